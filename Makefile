@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+CUDA_SOURCES := $(shell find src tests -name '*.cu' -o -name '*.cuh')
+
+.PHONY: run test lint format
+
+run: .venv/.runtime
+	$(BIN)/warpstore graph bfs rmat:16 --undirected
+
+test: .venv/.dev
+	$(BIN)/pytest -q --timeout=300
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CUDA_SOURCES)
+
+format: .venv/.dev
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CUDA_SOURCES)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.runtime: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e .
+	touch $@
+
+.venv/.dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e '.[dev]'
+	touch $@ .venv/.runtime

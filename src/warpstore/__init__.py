@@ -1,0 +1,1 @@
+"""GPU kernels that index files larger than GPU memory."""

@@ -1,0 +1,1 @@
+"""Devices, buffers and kernels, over a `cuda` and a `cpu` backend."""

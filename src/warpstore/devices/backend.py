@@ -1,0 +1,97 @@
+"""The protocol that the `cuda` and `cpu` backends implement.
+
+A backend moves bytes and runs PTX. Shapes, dtypes, argument checks, leases and the error record
+live above it, once for both.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+Dim3 = tuple[int, int, int]
+
+# A CUstream handle. The `cpu` backend finishes all work before it returns, and ignores streams.
+Stream = int
+DEFAULT_STREAM: Stream = 0
+
+
+class Poller(NamedTuple):
+    """A native `int64 step(void* context)` that never blocks and returns how much work it did."""
+
+    step: int
+    context: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One launch, already checked against the kernel's signature and the limits of a grid."""
+
+    grid: Dim3
+    block: Dim3
+    parameters: Sequence[bytes]
+    shared: int = 0
+    stream: Stream = DEFAULT_STREAM
+    cooperative: bool = False
+    # For a backend that schedules threads itself: the seed, and the host services to step.
+    seed: int = 0
+    pollers: Sequence[Poller] = ()
+
+
+class Memory(Protocol):
+    """Bytes that kernels may address for as long as this object lives."""
+
+    address: int
+    nbytes: int
+    # Set once another library has the address, and so may have work queued on it.
+    exported: bool
+
+
+class Event(Protocol):
+    """A point in a stream."""
+
+    def done(self) -> bool: ...
+
+    def hold(self, stream: Stream) -> None:
+        """Make later work on `stream` wait for this point."""
+
+
+class Function(Protocol):
+    """A loaded kernel."""
+
+    def launch(self, launch: Launch) -> None:
+        """Queue the launch. ValueError if it asks for more than the device has."""
+
+    def resident_blocks(self, block_threads: int, shared: int) -> int:
+        """How many blocks run at once, which is also the largest cooperative grid."""
+
+
+class Backend(Protocol):
+    name: str  # "cpu" or "cuda:N"
+    description: str
+    architecture: int  # compute capability to compile for, such as 90
+    dlpack_device: tuple[int, int]
+    steps_pollers: bool  # true if launches step their pollers, so that no thread has to
+
+    def allocate(self, nbytes: int, stream: Stream, *, zeroed: bool) -> Memory:
+        """Device memory, 256-byte aligned. CapacityError if there is none left."""
+
+    def allocate_host(self, nbytes: int) -> Memory:
+        """Zeroed, page-aligned memory that the host and kernels see at one address."""
+
+    def adopt(self, address: int, nbytes: int, owner: object, *, writable: bool) -> Memory:
+        """Another library's memory on this device, which `owner` keeps alive."""
+
+    def upload(self, target: int, host_source: int, nbytes: int, stream: Stream) -> None:
+        """Copy to the device. The source may be reused on return."""
+
+    def download(self, host_target: int, source: int, nbytes: int, stream: Stream) -> None:
+        """Copy from the device. The target is complete on return."""
+
+    def clear(self, target: int, nbytes: int, stream: Stream) -> None: ...
+
+    def load(self, ptx: str, entry: str) -> Function:
+        """CompileError if the PTX is malformed."""
+
+    def record(self, stream: Stream) -> Event: ...
+
+    def synchronize(self) -> None: ...

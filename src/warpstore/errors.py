@@ -1,0 +1,33 @@
+"""The exceptions. Bad arguments raise ValueError, TypeError or IndexError instead."""
+
+
+class Error(Exception):
+    """The base of every warpstore exception."""
+
+
+class DeviceError(Error):
+    """A device is missing, or its driver refused a call."""
+
+
+class CompileError(Error):
+    """CUDA C++ or PTX did not compile. The message holds the compiler's log."""
+
+
+class KernelError(Error):
+    """A kernel failed while it ran."""
+
+
+class CapacityError(Error):
+    """Something is full: device memory, or a cache whose pages are all pinned."""
+
+
+class FormatError(Error):
+    """A file is not in a form that warpstore reads."""
+
+
+class StorageError(Error, OSError):
+    """A file could not be read."""
+
+
+class KernelIndexError(KernelError, IndexError):
+    """An index that only the device could check was out of range. Catch it by either base."""
