@@ -1,0 +1,12 @@
+"""The pure instructions of sm_90 as LLVM IR, giving the bits that an H100 gives.
+
+Operands and results are `iN` bit patterns, whatever their PTX type. The emitted code has no
+branch, so the builder stays in its block; it never traps, never yields poison and leaves the host's
+floating-point mode alone. Long sequences become internal functions of the builder's module.
+"""
+
+# Importing a family of instructions enters it in the table.
+from . import integer, logic  # noqa: F401
+from .table import Operation, forms, lookup, width
+
+__all__ = ["Operation", "forms", "lookup", "width"]
