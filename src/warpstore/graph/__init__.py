@@ -1,0 +1,3 @@
+"""Graph algorithms over edges that stay on disk."""
+
+__all__: list[str] = []

@@ -1,0 +1,78 @@
+"""The R-MAT graphs of the Graph500 benchmark.
+
+Each edge is a function of its number alone, so any range can be made on any thread.
+"""
+
+import numpy as np
+
+from warpstore.graph.build import Edges, Pairs, require_memory
+from warpstore.graph.csr import MAX_VERTICES
+from warpstore.native import jit
+
+EDGE_FACTOR = 16
+MAX_SCALE = MAX_VERTICES.bit_length() - 1
+
+# At each level a 16-bit draw picks a quadrant, with probabilities 0.57, 0.19, 0.19 and 0.05.
+_TOP_RIGHT, _BOTTOM_LEFT, _BOTTOM_RIGHT = (round(p * 2**16) for p in (0.57, 0.76, 0.95))
+_DRAWS_PER_WORD = 4
+_WORDS_PER_EDGE = 8
+_TILE = 1024
+
+# SplitMix64's constants.
+_GAMMA = np.uint64(0x9E3779B97F4A7C15)
+_MIX_1 = np.uint64(0xBF58476D1CE4E5B9)
+_MIX_2 = np.uint64(0x94D049BB133111EB)
+
+
+def rmat(scale: int) -> Edges:
+    """A directed graph of `2**scale` vertices, with its repeated edges and loops left in."""
+    if not 1 <= scale <= MAX_SCALE:
+        raise ValueError(f"the scale of an R-MAT graph is from 1 to {MAX_SCALE}, not {scale}")
+    require_memory(1 << scale)
+
+    def read(start: int, stop: int) -> Pairs:
+        pairs = np.zeros((stop - start, 2), np.uint32)
+        _generate(scale, start, pairs.reshape(-1), np.empty(_TILE, np.uint64))
+        return pairs
+
+    return Edges(1 << scale, EDGE_FACTOR << scale, read)
+
+
+@jit
+def _generate(scale: int, first: int, ends: Pairs, words: np.ndarray) -> None:
+    """Fills `ends`, a tile at a time and a level at a time, so that the inner loops vectorise."""
+    for start in range(0, len(ends) // 2, _TILE):
+        tile = ends[2 * start : 2 * (start + _TILE)]
+        count = len(tile) // 2
+        for level in range(scale):
+            if level % _DRAWS_PER_WORD == 0:
+                for i in range(count):
+                    edge = first + start + i
+                    words[i] = _random(edge * _WORDS_PER_EDGE + level // _DRAWS_PER_WORD)
+            for i in range(count):
+                draw = np.int32(np.uint16(words[i]))
+                words[i] >>= np.uint64(16)
+                bottom = draw >= _BOTTOM_LEFT
+                right = (draw >= _TOP_RIGHT) ^ bottom ^ (draw >= _BOTTOM_RIGHT)
+                tile[2 * i] = 2 * tile[2 * i] + bottom
+                tile[2 * i + 1] = 2 * tile[2 * i + 1] + right
+        for i in range(len(tile)):
+            tile[i] = _scramble(tile[i], scale)
+
+
+@jit
+def _random(counter: int) -> np.uint64:
+    word = np.uint64(counter + 1) * _GAMMA
+    word = (word ^ (word >> np.uint64(30))) * _MIX_1
+    word = (word ^ (word >> np.uint64(27))) * _MIX_2
+    return word ^ (word >> np.uint64(31))
+
+
+@jit
+def _scramble(vertex: int, scale: int) -> int:
+    """A permutation that spreads the hubs over all ids. The largest hub stays vertex 0."""
+    mask = (1 << scale) - 1
+    for _ in range(3):
+        vertex = (vertex * 0x2C1B3C6D) & mask
+        vertex ^= vertex >> (scale // 2 + 1)
+    return vertex
