@@ -44,6 +44,7 @@ class Edges:
     read: Callable[[int, int], Pairs]
     ids: NDArray[np.uint64] | None = None
     undirected: bool = False
+    note: str = ""
 
 
 class PairFile:
@@ -84,7 +85,7 @@ def build(edges: Edges, folder: Path, progress: Progress) -> Csr:
     except BaseException:
         Path(name).unlink()
         raise
-    return Csr(offsets, Path(name), edges.ids)
+    return Csr(offsets, Path(name), edges.ids, edges.undirected, edges.note)
 
 
 def require_memory(vertices: int) -> None:

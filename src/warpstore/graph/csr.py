@@ -20,6 +20,8 @@ class Csr:
     offsets: NDArray[np.int64]
     neighbours: Path  # a .npy file of uint32
     ids: NDArray[np.uint64] | None
+    undirected: bool = False
+    note: str = ""  # what the user should know about how the file was read
 
     @property
     def vertices(self) -> int:

@@ -1,0 +1,68 @@
+"""Matrix Market files. The entry in row `i` and column `j` is an edge from `i` to `j`."""
+
+import re
+
+import numpy as np
+
+from warpstore.graph.build import Edges, PairFile, require_memory
+from warpstore.graph.csr import MAX_VERTICES
+from warpstore.graph.rows import Layout, fields, is_comment, read_rows
+from warpstore.graph.scan import BLANKS
+from warpstore.graph.text import Lines, TextFile, quoted
+
+_COLUMNS = {"pattern": 2, "integer": 3, "unsigned-integer": 3, "real": 3, "double": 3, "complex": 4}
+_SYMMETRIES = ("general", "symmetric", "skew-symmetric", "hermitian")
+
+
+def is_banner(comment: Lines) -> bool:
+    # Some collections write it with a single %.
+    return (
+        re.match(r"%%\s*matrixmarket|%\s*matrixmarket\s+matrix\s", comment.text, re.I) is not None
+    )
+
+
+def read(file: TextFile, banner: Lines, size: Lines, pairs: PairFile) -> Edges:
+    """Reads the entries that follow the `size` line into `pairs`."""
+    columns, symmetry = _parse_banner(file, banner)
+    vertices, entries = _parse_size(file, size)
+    require_memory(vertices)
+    content = (line for line in file.lines() if line.text and not is_comment(line))
+    first = next(content, Lines(size.number, b"\n"))
+    # Files that say "pattern" and hold values all the same are common, and harmless.
+    width = max(columns, len(fields(first, BLANKS, label_from=2))) if columns == 2 else columns
+    layout = Layout(BLANKS, (0, 1), (width, width), (1, vertices), entries)
+    for ids in read_rows(file, first, layout):
+        pairs.append((ids - 1).astype(np.uint32))
+    ids = np.arange(1, vertices + 1, dtype=np.uint64)
+    return Edges(vertices, pairs.count, pairs.read, ids, undirected=symmetry != "general")
+
+
+def _parse_banner(file: TextFile, banner: Lines) -> tuple[int, str]:
+    """The columns of an entry, and the symmetry."""
+    words = banner.text.lstrip("%").lower().split()[1:]
+    if words[:2] == ["matrix", "array"]:
+        problem = "a dense 'array' matrix is not read as a graph: save it in 'coordinate' format"
+        raise file.error(banner.number, problem)
+    choices = (("matrix",), ("coordinate",), tuple(_COLUMNS), _SYMMETRIES)
+    for position, allowed in enumerate(choices):
+        if position >= len(words) or words[position] not in allowed:
+            found = quoted(words[position]) if position < len(words) else "nothing"
+            expected = " or ".join(map(repr, allowed))
+            raise file.error(banner.number, f"the banner has {found} in place of {expected}")
+    return _COLUMNS[words[2]], words[3]
+
+
+def _parse_size(file: TextFile, size: Lines) -> tuple[int, int]:
+    """The vertices and the entries."""
+    numbers = fields(size, BLANKS)
+    if len(numbers) != 3 or not all(re.fullmatch(r"[0-9]{1,20}", n) for n in numbers):
+        problem = f"expected the numbers of rows, columns and entries, found {quoted(size.text)}"
+        raise file.error(size.number, problem)
+    rows, columns, entries = map(int, numbers)
+    if rows != columns:
+        problem = f"the matrix is {rows:,} by {columns:,}, and only a square one is a graph"
+        raise file.error(size.number, problem)
+    if not 1 <= rows <= MAX_VERTICES:
+        problem = f"a graph has from 1 to {MAX_VERTICES:,} vertices, and this one has {rows:,}"
+        raise file.error(size.number, problem)
+    return rows, entries

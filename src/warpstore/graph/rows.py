@@ -1,0 +1,101 @@
+"""Reads the rows of edges under a header, and says what is wrong with a bad one."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warpstore.graph import scan
+from warpstore.graph.text import Lines, TextFile, quoted
+
+MAX_ID = 2**64 - 1
+
+# These start as a comment does, but stand where an id was lost.
+_SPREADSHEET_ERROR = re.compile(rb"^#(N/A|(REF|VALUE|DIV/0|NUM|NULL)!|NAME\?)", re.MULTILINE)
+_SHORTEST_ROW = len("0 0\n")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What every row of a file looks like."""
+
+    separator: int
+    columns: tuple[int, int]  # of the source and the target
+    widths: tuple[int, int]  # the fewest and the most columns; enough for both of those above
+    limits: tuple[int, int] = (0, MAX_ID)  # the lowest and the highest id
+    rows: int | None = None  # if the header promises a number
+
+
+def is_comment(line: Lines) -> bool:
+    return line.text.startswith(("#", "%", "//")) and not _SPREADSHEET_ERROR.match(line.data)
+
+
+def fields(line: Lines, separator: int, *, label_from: int | None = None) -> list[str]:
+    """Splits a line as `read_rows` does. A bad quote ends the list."""
+    spans = np.empty((len(line.data), 2), np.int64)
+    data = np.frombuffer(line.data, np.uint8)
+    count, _, _ = scan.split(data, 0, separator, label_from or len(spans), spans)
+    return [line.data[start:stop].decode(errors="replace") for start, stop in spans[:count]]
+
+
+def read_rows(file: TextFile, first: Lines, layout: Layout) -> Iterator[NDArray[np.uint64]]:
+    """The ids of `first` and the rest of the file, in batches with a row for each edge."""
+    limits = np.uint64(layout.limits[0]), np.uint64(layout.limits[1])
+    spans = np.empty((max(layout.columns) + 1, 2), np.int64)
+    total = 0
+    for run in chain([first], file.runs()):
+        lost = _SPREADSHEET_ERROR.search(run.data) if b"#" in run.data else None
+        data = np.frombuffer(run.data, np.uint8)[: lost.start() if lost else None]
+        room = len(data) // _SHORTEST_ROW + 1
+        if layout.rows is not None:
+            room = min(room, layout.rows - total)
+        ids = np.empty((room, 2), np.uint64)
+        count, status, start, column = scan.scan(
+            data, layout.separator, layout.columns, layout.widths, limits, spans, ids
+        )
+        if status != scan.OK:
+            line = _line_at(run, start)
+            raise file.error(line.number, _explain(status, line, column, layout))
+        if lost:
+            problem = f"{quoted(lost[0].decode())} is a spreadsheet's error, not a vertex id"
+            raise file.error(_line_at(run, lost.start()).number, problem)
+        total += count
+        last = run
+        yield ids[:count]
+    if layout.rows is not None and total < layout.rows:
+        raise file.error(
+            last.number + last.data.count(b"\n") - 1,
+            f"the file ends after {total:,} of the {layout.rows:,} entries that its header counts",
+        )
+
+
+def _line_at(run: Lines, start: int) -> Lines:
+    number = run.number + run.data.count(b"\n", 0, start)
+    return Lines(number, run.data[start : run.data.index(b"\n", start) + 1])
+
+
+def _explain(status: int, line: Lines, column: int, layout: Layout) -> str:
+    found = fields(line, layout.separator, label_from=max(layout.columns) + 1)
+    if status == scan.BAD_QUOTE:
+        return f"a quoted field does not end at a separator on this line: {quoted(line.text)}"
+    if status == scan.TOO_MANY_ROWS:
+        return f"there are more entries than the {layout.rows:,} that the header counts"
+    if status == scan.BAD_WIDTH:
+        fewest, most = layout.widths
+        expected = fewest if len(found) < fewest else most
+        between = "blanks" if layout.separator == scan.BLANKS else repr(chr(layout.separator))
+        return (
+            f"expected {expected} columns separated by {between}, "
+            f"found {len(found)}: {quoted(line.text)}"
+        )
+    if not found[column]:
+        return f"column {column + 1} has no vertex id: {quoted(line.text)}"
+    value = quoted(found[column])
+    if status == scan.INEXACT:
+        return f"{value} may have been rounded or grouped: write vertex ids as plain digits"
+    if status == scan.OUT_OF_RANGE:
+        return f"vertex id {value} is not between {layout.limits[0]} and {layout.limits[1]}"
+    return f"{value} is not a vertex id, which is a whole number and not negative"
