@@ -2,7 +2,7 @@
 
 from .bits import Bits, join, outlined
 from .exact import ROUNDINGS, Exact
-from .formats import BF16, F32, F64, FORMATS, TF32, Float, Format, Real
+from .formats import BF16, F16, F32, F64, FORMATS, TF32, Float, Format, Real
 from .integer import INTEGER
 from .table import Form, instruction, lanewise, width
 
@@ -10,6 +10,7 @@ _ANY_INTEGER = f"u8|s8|{INTEGER}"
 _ROUNDED = "rn|rz|rm|rp"
 _TO_INTEGRAL = {"rni": "rint", "rzi": "trunc", "rmi": "floor", "rpi": "ceil"}
 _INTEGRAL = "|".join(_TO_INTEGRAL)
+_TF32_PADDING = F32.width - TF32.width
 
 
 def operands(form: Form, *sources: Bits) -> list[Float]:
@@ -125,6 +126,8 @@ def round_to_integral(form: Form, source: Bits) -> Bits:
         number = convert_float(
             integral.unless(number.is_nan, number.real().encoded()), number.format
         )
+    elif "ftz" in form or source.width == 16:
+        number = number.canonical()
     return finish(form, number, flushes=False)
 
 
@@ -149,11 +152,12 @@ def round_to_integral(form: Form, source: Bits) -> Bits:
 @lanewise
 def float_to_float(form: Form, source: Bits) -> Bits:
     number, target = Float(source, FORMATS[form.type]), FORMATS[form.types[0].removesuffix("x2")]
-    # Here `.ftz` acts only on whichever side is f32.
-    if "ftz" in form and number.format is F32:
-        number = number.flushed()
     if number.format is BF16 and target is F32:
-        return finish(form, number.real().encoded())
+        widened = number.real().encoded()
+        return finish(form, widened.canonical() if "ftz" in form else widened)
+    # Here `.ftz` acts only on a side that is f32, and the GPU ignores it on the way to f16.
+    if "ftz" in form and number.format is F32 and target is not F16:
+        number = number.flushed().canonical()
     result = convert_float(number, target, form.choice(ROUNDINGS, "rn"))
     if "satfinite" in form:
         result = result.unless(~result.is_finite & ~number.is_nan, result.bits - 1)
@@ -169,6 +173,16 @@ def pack_floats(form: Form, high: Bits, low: Bits) -> Bits:
     return join([float_to_float(form, low), float_to_float(form, high)])
 
 
-@instruction("D = T", "cvt.rn|rz.relu?.tf32.f32", "cvt.rna.satfinite?.tf32.f32")
+@instruction("D = T", "cvt.rn|rz.relu?.tf32.f32")
 def to_tensor_float(form: Form, source: Bits) -> Bits:
-    return float_to_float(form, source).to(32) << F32.width - TF32.width
+    return float_to_float(form, source).to(32) << _TF32_PADDING
+
+
+@instruction("D = T", "cvt.rna.satfinite?.tf32.f32")
+def to_tensor_float_ties_away(form: Form, source: Bits) -> Bits:
+    """The GPU does this one with integer instructions, which cut a NaN short like any number."""
+    last_place = 1 << _TF32_PADDING
+    bits = Float(source, F32).is_finite.select(source + last_place // 2, source) & -last_place
+    if "satfinite" in form:
+        return Float(bits, F32).is_finite.select(bits, bits - last_place)
+    return bits

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from .bits import Bits, outlined
 from .formats import Float, Format
 
-ROUNDINGS = ("rn", "rz", "rm", "rp", "rna")
+ROUNDINGS = ("rn", "rz", "rm", "rp")
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,9 +96,8 @@ def _round(
     kept = normal >> dropped
     rest = (dropped > 64).select(1, normal << 64 - dropped)  # in 2^-64 of the last place
 
-    if rounding.startswith("rn"):
-        tie_breaker = 1 if rounding == "rna" else kept & 1
-        increment = (rest | tie_breaker) > 1 << 63
+    if rounding == "rn":
+        increment = (rest | kept & 1) > 1 << 63  # an odd number breaks a tie upward
         limit = kept.like(format.infinity)
     else:
         outward = rounds_outward(rounding, negative)

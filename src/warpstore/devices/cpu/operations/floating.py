@@ -40,6 +40,12 @@ _INVERSES: dict[str, Callable[..., tuple[Float, Float, Float]]] = {
     "sqrt": lambda root, a: (root, root, a),
 }
 
+# Doubling these operands doubles the result. The other instructions never round a subnormal up.
+_SCALING_OPERANDS = {"mul": (0,), "div": (0,), "fma": (0, 2)}
+
+# Whose payload an f64 result takes, weakest first, where that is not the order of the operands.
+_NAN_PRECEDENCE = {"div": (1, 0), "fma": (0, 2, 1)}
+
 
 @instruction(
     "T = T T",
@@ -63,18 +69,28 @@ def arithmetic(form: Form, *sources: Bits) -> Bits:
     opcode = "fma" if form.opcode == "mad" else form.opcode
     rounding = form.choice(ROUNDINGS, "rn")
     numbers = operands(form, *sources)
-    format = numbers[0].format
-    # f32 has over twice the digits of a half, so rounding through it is harmless, except in fma.
-    if rounding == "rn" and (format.width >= 32 or opcode != "fma"):
-        result = _nearest(opcode, numbers)
-    else:
-        emit = _fused if opcode in _AS_FMA else _nudged
-        result = Float(emit(opcode, format, rounding, *(each.bits for each in numbers)), format)
+    result = _rounded(opcode, rounding, numbers)
+    if "ftz" in form and opcode in _SCALING_OPERANDS:
+        # The GPU flushes what would be subnormal if rounded to full precision, even where the
+        # subnormals' coarser rounding reaches a normal number. Twice the result has that precision.
+        for at in _SCALING_OPERANDS[opcode]:
+            numbers[at] = _nearest("add", [numbers[at]] * 2)
+        tiny = _rounded(opcode, rounding, numbers).magnitude < 2 * result.format.smallest_normal
+        result = result.unless(tiny, result.bits & result.format.sign)
     return finish(form, result)
 
 
+def _rounded(opcode: str, rounding: str, numbers: Sequence[Float]) -> Float:
+    format = numbers[0].format
+    # f32 has over twice the digits of a half, so rounding through it is harmless, except in fma.
+    if rounding == "rn" and (format.width >= 32 or opcode != "fma"):
+        return _nearest(opcode, numbers)
+    emit = _fused if opcode in _AS_FMA else _nudged
+    return Float(emit(opcode, format, rounding, *(each.bits for each in numbers)), format)
+
+
 def with_nan_of(result: Float, numbers: Sequence[Float]) -> Float:
-    """Replace a NaN of the host's making with the GPU's."""
+    """Replace a NaN of the host's making with the GPU's. In f64, the last NaN given wins."""
     if result.format is not F64:
         return result.canonical()
     nan = result.like(F64.nan)
@@ -86,7 +102,8 @@ def with_nan_of(result: Float, numbers: Sequence[Float]) -> Float:
 def _nearest(opcode: str, numbers: Sequence[Float]) -> Float:
     result = _ON_HOST[opcode](*(number.real() for number in numbers)).encoded()
     if result.format is numbers[0].format:
-        return with_nan_of(result, numbers)
+        order = _NAN_PRECEDENCE.get(opcode, range(len(numbers)))
+        return with_nan_of(result, [numbers[at] for at in order])
     return convert_float(result, numbers[0].format)
 
 

@@ -122,18 +122,21 @@ def _find_nth_set(mask: Bits, base: Bits, offset: Bits) -> Bits:
         too_few = (ahead & _low_mask(ahead, distance + step)).call("ctpop") < wanted
         distance = too_few.select(distance + step, distance)
     found = (base < 32) & (ahead.call("ctpop") >= wanted)
-    return found.select(downward.select(base - distance, base + distance), -1)
+    position = found.select(downward.select(base - distance, base + distance), -1)
+    # The GPU's own search gives 0 for the one offset that cannot be negated.
+    return (offset == -(1 << 31)).select(0, position)
 
 
 @instruction("T = T u32 u32", "bfe.u32|u64|s32|s64")
 def extract_field(form: Form, a: Bits, start: Bits, length: Bits) -> Bits:
-    return _extend(a >> (start & 0xFF), length & 0xFF)
+    start, length = _field_bounds(a, start, length)
+    return _extend(a >> start, length)
 
 
 @instruction("T = T T u32 u32", "bfi.b32|b64")
 def insert_field(form: Form, field: Bits, into: Bits, start: Bits, length: Bits) -> Bits:
-    start &= 0xFF
-    mask = _low_mask(into, length & 0xFF) << start
+    start, length = _field_bounds(into, start, length)
+    mask = _low_mask(into, length) << start
     return (into & ~mask) | (field << start & mask)
 
 
@@ -147,6 +150,11 @@ def field_mask(form: Form, start: Bits, length: Bits) -> Bits:
 @instruction("T = T u32", "szext.clamp|wrap.u32|s32")
 def extend_field(form: Form, a: Bits, length: Bits) -> Bits:
     return _extend(a, length & 31 if "wrap" in form else length)
+
+
+def _field_bounds(a: Bits, start: Bits, length: Bits) -> tuple[Bits, Bits]:
+    # The manual says that only the low bytes count, but the GPU does that only for 32 bits.
+    return (start & 0xFF, length & 0xFF) if a.width == 32 else (start, length)
 
 
 def _low_mask(model: Bits, length: Bits) -> Bits:
