@@ -21,7 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warpstore.errors import CapacityError, StorageError
-from warpstore.graph.csr import Csr
+from warpstore.graph.csr import NEIGHBOUR_BYTES, Csr
 from warpstore.native import jit
 from warpstore.sizes import format_size
 
@@ -29,7 +29,6 @@ BLOCK_EDGES = 1 << 20
 _MAX_BUCKETS = 1024
 _MAX_THREADS = 16
 _PAIR_BYTES = 8
-_NEIGHBOUR_BYTES = 4
 
 Pairs = NDArray[np.uint32]  # a row for each edge: source, target
 Progress = Callable[[str, int, int], None]  # the stage, how much of it is done, and its total
@@ -73,7 +72,7 @@ class PairFile:
 def build(edges: Edges, folder: Path, progress: Progress) -> Csr:
     """Writes one new file in `folder`. Each vertex keeps its edges in order, repeats included."""
     most_edges = edges.count * (2 if edges.undirected else 1)
-    _require_disk(folder, most_edges * (_PAIR_BYTES + _NEIGHBOUR_BYTES))
+    _require_disk(folder, most_edges * (_PAIR_BYTES + NEIGHBOUR_BYTES))
     wanted_buckets = min(most_edges // (2 * BLOCK_EDGES) + 1, _MAX_BUCKETS)
     shift = ((edges.vertices - 1) // wanted_buckets).bit_length()
     descriptor, name = tempfile.mkstemp(prefix="neighbours-", suffix=".npy", dir=folder)
@@ -104,8 +103,8 @@ def _require_disk(folder: Path, needed: int) -> None:
     if needed > free:
         raise StorageError(
             errno.ENOSPC,
-            f"sorting the edges needs {format_size(needed)}, and {format_size(free)} is free",
-            str(folder),
+            f"sorting the edges needs {format_size(needed)} of disk in {folder}, "
+            f"and {format_size(free)} is free",
         )
 
 
@@ -143,7 +142,7 @@ def _collect(
     output.flush()
     data_start = output.tell()
     # With the blocks reserved, a full disk is an error here and not a SIGBUS in the mapping.
-    os.posix_fallocate(output.fileno(), 0, data_start + spill.count * _NEIGHBOUR_BYTES)
+    os.posix_fallocate(output.fileno(), 0, data_start + spill.count * NEIGHBOUR_BYTES)
     sizes = np.diff(bounds).sum(axis=0)
     starts = np.cumsum(sizes) - sizes
     offsets = np.zeros(vertices + 1, np.int64)
@@ -163,7 +162,7 @@ def _collect(
                 _count_degrees(pairs, lowest, cursors)
             cursors[:] = np.cumsum(cursors) - cursors
             # Mapped, because one vertex may have more edges than fit in memory.
-            position = data_start + int(starts[bucket]) * _NEIGHBOUR_BYTES
+            position = data_start + int(starts[bucket]) * NEIGHBOUR_BYTES
             with mapping:
                 part = np.asarray(np.memmap(output, np.uint32, "r+", position, int(sizes[bucket])))
             for pairs in pieces(bucket):

@@ -6,7 +6,7 @@ from itertools import chain
 from warpstore.errors import FormatError
 from warpstore.graph.rows import Layout, fields, is_comment
 from warpstore.graph.scan import BLANKS
-from warpstore.graph.text import Lines, TextFile
+from warpstore.graph.text import Lines, TextFile, quoted
 
 _MAX_TITLE_LINES = 10
 _PUNCTUATION = ",;|"
@@ -40,8 +40,12 @@ def find_layout(file: TextFile, first: Lines) -> tuple[Layout, Lines]:
 
 
 def _is_row(line: Lines, above: list[Lines]) -> bool:
-    if above and _named_ends(_names(above[-1], _separator(above[-1], is_header=True))):
-        return True
+    if above:
+        separator = _separator(above[-1], is_header=True)
+        if _named_ends(_names(above[-1], separator)):
+            return True
+        if separator != BLANKS and any(map(str.isdecimal, fields(line, separator))):
+            return True
     found = fields(line, _separator(line, is_header=False))
     return not found or any(re.match(r"[-+.]?\d", field) for field in found[:2])
 
@@ -55,12 +59,10 @@ def _layout(file: TextFile, above: list[Lines], row: Lines) -> Layout:
     if headers_separator != BLANKS and len(fields(row, headers_separator)) > 1:
         separator = headers_separator
     names = _names(header, separator)
-    if len(above) > 1 and not _named_ends(names):
-        raise file.error(
-            above[1].number,
-            "this is neither an edge nor a header that names a source and a target; "
-            "start comments with #",
-        )
+    # Titles are skipped only if they cannot be edges between vertices with names.
+    if not _named_ends(names) and any(sum(map(bool, fields(t, separator))) > 1 for t in above[:-1]):
+        problem = f"expected an edge, or a comment after #, found {quoted(header.text)}"
+        raise file.error(header.number, problem)
     if len(names) < 2:  # a title
         return _layout_like(row, separator, (0, 1))
     if separator == BLANKS:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 MAX_VERTICES = 2**31
+NEIGHBOUR_BYTES = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +32,10 @@ class Csr:
     def edges(self) -> int:
         """The stored edges. An undirected edge is stored once from each end."""
         return int(self.offsets[-1])
+
+    @property
+    def edge_bytes(self) -> int:
+        return self.edges * NEIGHBOUR_BYTES
 
     def id_of(self, vertex: int) -> int:
         return vertex if self.ids is None else int(self.ids[vertex])

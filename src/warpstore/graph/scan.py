@@ -130,15 +130,17 @@ def _parse_id(data: Bytes, at: int, stop: int) -> tuple[np.uint64, int]:
             return value, OUT_OF_RANGE
         value = value * _TEN + digit
         at += 1
-    if at == start or (at < stop and data[at] != _POINT):
+    if at == start:
         return value, NOT_AN_ID
-    return (value, OK) if at == stop else _finish_float(data, at + 1, stop, value)
+    return (value, OK) if at == stop else _finish_float(data, at, stop, value)
 
 
 @jit
-def _finish_float(data: Bytes, start: int, stop: int, value: np.uint64) -> tuple[np.uint64, int]:
-    """Takes `12.0` and `1.200e+01`, as pandas and NumPy write ids, if no digit can be lost."""
-    at = start
+def _finish_float(data: Bytes, at: int, stop: int, value: np.uint64) -> tuple[np.uint64, int]:
+    """Takes 12.0, 1.200e+01 and 1e+05, as pandas, NumPy and R write ids, but not 1.23e+11."""
+    if data[at] == _POINT:
+        at += 1
+    start = at
     while at < stop and _ZERO <= data[at] <= _NINE:
         at += 1
     places = at - start
@@ -155,11 +157,12 @@ def _finish_float(data: Bytes, start: int, stop: int, value: np.uint64) -> tuple
             exponent = 10 * exponent + data[i] - _ZERO
     elif places == 3:  # 1.000 is a thousand in much of the world
         return value, INEXACT
-    for place in range(places):
-        if value >= _EXACT_IN_A_DOUBLE:
-            break
-        if place < exponent:
-            value = value * _TEN + np.uint64(data[start + place] - _ZERO)
-        elif data[start + place] != _ZERO:
+    if 0 < places < exponent:
+        return value, INEXACT
+    for place in range(max(places, exponent)):
+        digit = data[start + place] - _ZERO if place < places else 0
+        if place >= exponent and digit != 0:
             return value, NOT_AN_ID
-    return value, INEXACT if exponent > places or value >= _EXACT_IN_A_DOUBLE else OK
+        if place < exponent and value < _EXACT_IN_A_DOUBLE:
+            value = value * _TEN + np.uint64(digit)
+    return value, OK if value < _EXACT_IN_A_DOUBLE else INEXACT

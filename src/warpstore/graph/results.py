@@ -1,0 +1,61 @@
+"""A value for each vertex, written as CSV in the graph's own ids."""
+
+import errno
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Any, TextIO
+
+from numpy.typing import NDArray
+
+from warpstore.graph.build import Progress
+from warpstore.graph.csr import Csr
+
+_BATCH = 1 << 16
+
+
+def check_destination(path: Path, graph: str) -> None:
+    """Finds, before any long work, the reasons why `path` cannot take the results for `graph`."""
+    if path.exists():
+        if not path.is_file():
+            raise ValueError(f"cannot write the results to {path}: it is not a regular file")
+        if Path(graph).exists() and path.samefile(graph):
+            raise ValueError(f"cannot write the results to {path}: it is the graph itself")
+    folder = path.resolve().parent
+    if not folder.is_dir():
+        raise ValueError(f"cannot write the results to {path}: its folder does not exist")
+    if not os.access(folder, os.W_OK) or (path.exists() and not os.access(path, os.W_OK)):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
+
+
+def write_csv(path: Path, graph: Csr, values: NDArray[Any], progress: Progress) -> None:
+    """Replaces `path` whole, or leaves it as it was."""
+    with _replacing(path.resolve()) as file:
+        file.write("vertex,value\n")
+        for start in range(0, graph.vertices, _BATCH):
+            stop = min(start + _BATCH, graph.vertices)
+            ids = range(start, stop) if graph.ids is None else graph.ids[start:stop].tolist()
+            rows = zip(ids, values[start:stop].tolist(), strict=True)
+            file.write("%d,%s\n" * (stop - start) % tuple(chain.from_iterable(rows)))
+            progress("Writing results", stop, graph.vertices)
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[TextIO]:
+    draft = path.with_name(f".warpstore-{secrets.token_hex(8)}")
+    try:
+        with draft.open("x", encoding="ascii") as file:
+            if path.exists():
+                shutil.copymode(path, draft)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        draft.unlink(missing_ok=True)

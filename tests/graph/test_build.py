@@ -1,0 +1,89 @@
+import os
+import shutil
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from warpstore.errors import StorageError
+from warpstore.graph import build
+
+
+def quiet(stage, done, total):
+    pass
+
+
+def edges(vertices, pairs, undirected=False):
+    pairs = np.asarray(pairs, np.uint32).reshape(-1, 2)
+    return build.Edges(vertices, len(pairs), lambda a, b: pairs[a:b], undirected=undirected)
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(build, "BLOCK_EDGES", 64)
+
+
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize("undirected", [False, True])
+@pytest.mark.parametrize("vertices", [1, 2, 64, 65, 5000])
+def test_build_is_a_stable_sort_by_source(tmp_path, edges_of, vertices, undirected):
+    # Cubing makes hubs, and leaves some buckets empty.
+    pairs = (np.random.default_rng(vertices).random((1500, 2)) ** 3 * vertices).astype(int).tolist()
+    expected = []
+    for source, target in pairs:
+        expected.append((source, target))
+        if undirected and source != target:
+            expected.append((target, source))
+
+    csr = build.build(edges(vertices, pairs, undirected), tmp_path, quiet)
+
+    assert edges_of(csr) == sorted(expected, key=lambda edge: edge[0])
+    assert (csr.vertices, csr.edges) == (vertices, len(expected))
+    assert (csr.offsets.dtype, np.load(csr.neighbours).dtype) == (np.int64, np.uint32)
+    assert list(tmp_path.iterdir()) == [csr.neighbours]
+
+
+def test_a_graph_may_have_no_edges(tmp_path):
+    csr = build.build(edges(3, []), tmp_path, quiet)
+    assert csr.offsets.tolist() == [0, 0, 0, 0]
+    assert np.load(csr.neighbours).shape == (0,)
+    assert csr.first_with_edges() == 0
+
+
+def test_two_graphs_share_a_folder(tmp_path, edges_of):
+    first = build.build(edges(3, [(2, 1)]), tmp_path, quiet)
+    second = build.build(edges(3, [(1, 0)]), tmp_path, quiet)
+    assert (edges_of(first), edges_of(second)) == ([(2, 1)], [(1, 0)])
+    assert (first.first_with_edges(), second.first_with_edges()) == (2, 1)
+
+
+def test_memory_does_not_grow_with_the_edges_even_of_one_vertex(tmp_path, monkeypatch):
+    monkeypatch.setattr(build, "BLOCK_EDGES", 1 << 15)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0})
+    build.build(edges(2, [(0, 1)]), tmp_path, quiet)  # compiles
+    star = build.Edges(100, 1 << 22, lambda a, b: np.zeros((b - a, 2), np.uint32))
+    tracemalloc.start()
+    try:
+        csr = build.build(star, tmp_path, quiet)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < csr.edge_bytes / 8
+
+
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize("interrupted", ["Grouping edges", "Sorting edges"])
+def test_an_interrupted_build_leaves_nothing(tmp_path, interrupted):
+    def interrupt(stage, done, total):
+        if stage == interrupted and done:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        build.build(edges(1000, np.arange(1000)), tmp_path, interrupt)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_graph_too_large_for_the_disk_is_refused_before_any_work(tmp_path):
+    too_many = build.Edges(2, shutil.disk_usage(tmp_path).total, read=None)
+    with pytest.raises(StorageError, match="sorting the edges needs"):
+        build.build(too_many, tmp_path, quiet)
