@@ -1,125 +1,135 @@
-"""The `.approx` and `.full` instructions.
-
-The GPU interpolates these from tables that are not published. Here they are computed in f64 and
-rounded, so they differ from the GPU's by its own error, while zeros, infinities, NaNs and flushing
-agree. The series are our own and not libm's, so that every host gives the same bits.
-"""
+"""The `.approx` and `.full` instructions, as ptxas builds them around the special function unit."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from .bits import Bits, outlined
-from .convert import convert_float, finish, operands
-from .floating import with_nan_of
+from . import special
+from .bits import Bits, join, outlined
+from .convert import convert_float, operands
+from .floating import multiply, with_nan_of
 from .formats import F32, F64, Float, Format, Real
 from .table import Form, instruction, lanewise
 
+_UPPER_WORD = Format("f64_upper", F64.exponent_bits, F64.fraction_bits - 32)
 
-def _polynomial(x: Real, coefficients: Sequence[float]) -> Real:
-    total = x.like(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        total = total * x + coefficient
-    return total
-
-
-def _clamp(x: Real, limit: float) -> Real:
-    return x.unless(x.compare(">", limit), limit).unless(x.compare("<", -limit), -limit)
-
-
-def _exp2(x: Real) -> Real:
-    x = _clamp(x, 200)
-    whole = x.call("rint")
-    scale = Float((whole.to_integer(64, signed=True).unsigned + F64.bias) << F64.fraction_bits, F64)
-    series = [math.log(2) ** n / math.factorial(n) for n in range(11)]
-    return _polynomial(x - whole, series) * scale.real()
-
-
-def _log2(x: Real) -> Real:
-    # Take out a power of two to leave [0.75, 1.5), where the series for atanh is quick.
-    bits = x.encoded().bits
-    whole = (bits + F64.quiet - F64.one).signed >> F64.fraction_bits
-    rest = Float(bits - (whole << F64.fraction_bits), F64).real()
-    ratio = (rest - 1) / (rest + 1)
-    series = [2 / math.log(2) / n for n in range(1, 16, 2)]
-    result = _polynomial(ratio * ratio, series) * ratio + Real.from_integer(whole, F64)
-    result = result.unless(x.compare("==", 0), -math.inf).unless(x.compare("<", 0), math.nan)
-    return result.unless(x.compare("==", math.inf, if_nan=True), x)
-
-
-def _turns(radians: Real) -> Real:
-    """As on the GPU, one f32 product rounded toward zero: that is most of the error of a sine."""
-    per_radian = radians.like(1 / math.tau).to(F32).to(F64)
-    return convert_float((radians * per_radian).encoded(), F32, "rz").flushed().real().to(F64)
-
-
-def _sine_of_turns(turns: Real) -> Real:
-    series = [(-1) ** (n // 2) * math.tau**n / math.factorial(n) for n in range(1, 16, 2)]
-    return _polynomial(turns * turns, series) * turns
-
-
-def _sin(x: Real) -> Real:
-    turns = _turns(x)
-    phase = (turns - turns.call("rint")).unless(turns.compare("==", 0), turns)
-    mirrored = phase.like(0.5).call("copysign", phase) - phase
-    return _sine_of_turns(phase.unless(phase.call("fabs").compare(">", 0.25), mirrored))
-
-
-def _cos(x: Real) -> Real:
-    turns = _turns(x)
-    return _sine_of_turns(x.like(0.25) - (turns - turns.call("rint")).call("fabs"))
-
-
-def _tanh(x: Real) -> Real:
-    growth = _exp2(x * (2 / math.log(2)))
-    return ((growth - 1) / (growth + 1)).unless(x.call("fabs").compare("<", 2**-13), x)
-
-
-_FUNCTIONS: dict[str, Callable[[Real], Real]] = {
-    "rcp": lambda x: 1 / x,
-    "sqrt": lambda x: x.call("sqrt"),
-    "rsqrt": lambda x: 1 / x.call("sqrt"),
-    "ex2": _exp2,
-    "lg2": _log2,
-    "sin": _sin,
-    "cos": _cos,
-    "tanh": _tanh,
+# The unit has no subnormals, so without `.ftz` they are scaled up first and the result is mended.
+_LIFT = 2.0**24
+_MEND: dict[str, Callable[[Real], Real]] = {
+    "sqrt": lambda y: y * _LIFT**-0.5,
+    "rsqrt": lambda y: y * _LIFT**0.5,
+    "lg2": lambda y: y - math.log2(_LIFT),
 }
 
 
-@instruction(
-    "T = T",
-    "rcp|sqrt|rsqrt|ex2|lg2|sin|cos.approx.ftz?.f32",
-    "tanh.approx.f32|f16|f16x2|bf16|bf16x2",
-    "ex2.approx.f16|f16x2",
-    "ex2.approx.ftz.bf16|bf16x2",
-    "rsqrt.approx.f64",
-)
-@lanewise
-def evaluate(form: Form, source: Bits) -> Bits:
-    (x,) = operands(form, source)
-    return finish(form, x.like(_evaluate(form.opcode, x.format, x.bits)))
+def _unit(function: str, x: Real) -> Real:
+    return special.evaluate(function, x.encoded()).real()
 
 
-@outlined
-def _evaluate(opcode: str, format: Format, source: Bits) -> Bits:
-    x = Float(source, format)
-    result = _FUNCTIONS[opcode](x.real().to(F64)).encoded()
-    return with_nan_of(convert_float(result, format), [x]).bits
+def _is_subnormal(x: Real) -> Bits:
+    return x.encoded().magnitude < x.format.smallest_normal
 
 
-@instruction("T = T", "rcp|rsqrt.approx.ftz.f64")
-def evaluate_upper_word(form: Form, source: Bits) -> Bits:
-    """The seeds for Newton's method: they read and write only the upper 32 bits."""
-    upper_word = -1 << 32
-    (x,) = operands(form, source & upper_word)
-    result = _FUNCTIONS[form.opcode](x.real()).encoded().flushed()
-    return result.unless(result.is_nan, F32.nan << 32).bits & upper_word
+@instruction("T = T", "rcp|sqrt|rsqrt|ex2|lg2.approx.ftz.f32")
+def direct(form: Form, source: Bits) -> Bits:
+    return special.evaluate(form.opcode, Float(source, F32)).bits
+
+
+@instruction("T = T", "sqrt|rsqrt|lg2.approx.f32")
+def lifted(form: Form, source: Bits) -> Bits:
+    x = Float(source, F32).real()
+    lifts = _is_subnormal(x)
+    y = _unit(form.opcode, x.unless(lifts, x * _LIFT))
+    return y.unless(lifts, _MEND[form.opcode](y)).encoded().canonical().bits
+
+
+@instruction("T = T", "ex2.approx.f32")
+def exp2(form: Form, source: Bits) -> Bits:
+    x = Float(source, F32).real()
+    underflows = x.compare("<", 1 - F32.bias)
+    y = _unit("ex2", x.unless(underflows, x * 0.5))
+    return y.unless(underflows, y * y).encoded().bits
+
+
+@instruction("T = T", "sin|cos.approx.ftz?.f32")
+def wave(form: Form, source: Bits) -> Bits:
+    radians = Float(source, F32).real()
+    per_radian = radians.like(1 / math.tau)
+    turns = convert_float((radians.to(F64) * per_radian.to(F64)).encoded(), F32, "rz")
+    return special.evaluate(form.opcode, turns).bits
+
+
+@instruction("T = T", "rcp.approx.f32")
+def reciprocal(form: Form, source: Bits) -> Bits:
+    return _divide(True, False, source.like(F32.one), source)
 
 
 @instruction("T = T T", "div.approx|full.ftz?.f32")
-def divide(form: Form, *sources: Bits) -> Bits:
-    a, b = operands(form, *sources)
-    if "approx" in form:
-        # This multiplies by a reciprocal, which is flushed to zero for the largest divisors.
-        b = b.unless(abs(b).real().compare(">", 2.0**126), b.bits & F32.sign | F32.infinity)
-    return finish(form, (a.real() / b.real()).encoded().canonical())
+def divide(form: Form, a: Bits, b: Bits) -> Bits:
+    return _divide("full" in form, "ftz" in form, a, b)
+
+
+@outlined
+def _divide(full_range: bool, flushes: bool, dividend: Bits, divisor: Bits) -> Bits:
+    """Multiply by the reciprocal, having scaled both sides so that it is a normal number."""
+    a, b = Float(dividend, F32), Float(divisor, F32)
+    scale = b.real().like(1)
+    if not flushes:
+        scale = scale.unless(_is_subnormal(b.real()), _LIFT)
+    if full_range:
+        scale = scale.unless(abs(b).real().compare(">", 2.0 ** (F32.bias - 1)), 0.25)
+    a, b = (multiply(each, scale.encoded(), flushes=flushes) for each in (a, b))
+    return multiply(a, special.evaluate("rcp", b), flushes=flushes).bits
+
+
+@instruction("T = T", "rcp|rsqrt.approx.ftz.f64")
+def upper_word(form: Form, source: Bits) -> Bits:
+    """The seeds for Newton's method, which read and write only the upper 32 bits."""
+    return _seed(form.opcode, Float(source, F64)).bits
+
+
+def _seed(function: str, x: Float) -> Float:
+    low, high = x.bits.split(32)
+    return x.like(join([low.like(0), special.evaluate(function, Float(high, _UPPER_WORD)).bits]))
+
+
+@instruction("T = T", "rsqrt.approx.f64")
+def refined_reciprocal_root(form: Form, source: Bits) -> Bits:
+    return _refined_reciprocal_root(source)
+
+
+@outlined
+def _refined_reciprocal_root(source: Bits) -> Bits:
+    number = Float(source, F64)
+    lifts = _is_subnormal(number.real())
+    x = number.real().unless(lifts, number.real() * 2.0**54)
+    seed = _seed("rsqrt", x.encoded()).real()
+    error = x.call("fma", seed * seed * -1, x.like(1))
+    y = error.call("fma", x.like(0.375), x.like(0.5)).call("fma", seed * error, seed)
+    y = y.unless(y.is_nan & ~x.is_nan, seed)
+    return with_nan_of(y.unless(lifts, y * 2.0**27).encoded(), [number]).bits
+
+
+@instruction("T = T", "ex2.approx.f16|f16x2", "ex2.approx.ftz.bf16|bf16x2")
+@lanewise
+def half_exp2(form: Form, source: Bits) -> Bits:
+    (x,) = operands(form, source)
+    y = _unit("ex2", x.real())
+    y = y.unless(x.real().compare(">=", x.format.bias + 1), math.inf)
+    return convert_float(y.encoded(), x.format, "rz").bits
+
+
+@instruction("T = T", "tanh.approx.f32|f16|f16x2|bf16|bf16x2")
+@lanewise
+def tanh(form: Form, source: Bits) -> Bits:
+    (x,) = operands(form, source)
+    return convert_float(Float(_tanh(x.real().encoded().bits), F32), x.format, "rz").bits
+
+
+@outlined
+def _tanh(source: Bits) -> Bits:
+    x = Float(source, F32)
+    size = abs(x).real()
+    decay = _unit("ex2", size * (-2 / math.log(2)))
+    y = (size.like(1) - decay) / (decay + 1)
+    y = y.unless(size.compare("<", 2**-4), size - size * size * size / 3)
+    return y.encoded().with_sign(x.negative).bits

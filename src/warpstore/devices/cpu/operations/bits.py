@@ -229,3 +229,14 @@ def outlined(body: Callable[P, Bits]) -> Callable[P, Bits]:
         return Bits(builder, builder.call(function, [operand.value for operand in operands]))
 
     return call
+
+
+def look_up(name: str, entries: Sequence[int], index: Bits) -> Bits:
+    """An entry of a constant table of 64-bit integers. The index must be within it."""
+    builder, name = index.builder, f"ptx.{name}"
+    table = builder.module.globals.get(name)
+    if table is None:
+        contents = ir.Constant(ir.ArrayType(ir.IntType(64), len(entries)), list(entries))
+        table = ir.GlobalVariable(builder.module, contents.type, name)
+        table.initializer, table.global_constant, table.linkage = contents, True, "internal"
+    return Bits(builder, builder.load(builder.gep(table, [index.like(0).value, index.value])))

@@ -67,17 +67,29 @@ _NAN_PRECEDENCE = {"div": (1, 0), "fma": (0, 2, 1)}
 @lanewise
 def arithmetic(form: Form, *sources: Bits) -> Bits:
     opcode = "fma" if form.opcode == "mad" else form.opcode
-    rounding = form.choice(ROUNDINGS, "rn")
-    numbers = operands(form, *sources)
+    compute = _flushed if "ftz" in form else _rounded
+    result = compute(opcode, form.choice(ROUNDINGS, "rn"), operands(form, *sources))
+    return finish(form, result, flushes=False)
+
+
+def multiply(a: Float, b: Float, *, flushes: bool) -> Float:
+    if flushes:
+        return _flushed("mul", "rn", [a.flushed(), b.flushed()])
+    return _rounded("mul", "rn", [a, b])
+
+
+def _flushed(opcode: str, rounding: str, numbers: Sequence[Float]) -> Float:
     result = _rounded(opcode, rounding, numbers)
-    if "ftz" in form and opcode in _SCALING_OPERANDS:
-        # The GPU flushes what would be subnormal if rounded to full precision, even where the
-        # subnormals' coarser rounding reaches a normal number. Twice the result has that precision.
-        for at in _SCALING_OPERANDS[opcode]:
-            numbers[at] = _nearest("add", [numbers[at]] * 2)
-        tiny = _rounded(opcode, rounding, numbers).magnitude < 2 * result.format.smallest_normal
-        result = result.unless(tiny, result.bits & result.format.sign)
-    return finish(form, result)
+    if opcode not in _SCALING_OPERANDS:
+        return result.flushed()
+    # The GPU flushes what would be subnormal if rounded to full precision, even where the coarser
+    # rounding of a subnormal reaches a normal number. Twice the result has that precision.
+    doubled = [
+        _nearest("add", [number, number]) if at in _SCALING_OPERANDS[opcode] else number
+        for at, number in enumerate(numbers)
+    ]
+    tiny = _rounded(opcode, rounding, doubled).magnitude < 2 * result.format.smallest_normal
+    return result.unless(tiny, result.bits & result.format.sign)
 
 
 def _rounded(opcode: str, rounding: str, numbers: Sequence[Float]) -> Float:

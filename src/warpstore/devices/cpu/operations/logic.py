@@ -41,7 +41,7 @@ def is_zero(form: Form, a: Bits) -> Bits:
 
 
 @instruction("T = T T T b32", "lop3.b32")
-def look_up(form: Form, a: Bits, b: Bits, c: Bits, truth_table: Bits) -> Bits:
+def apply_truth_table(form: Form, a: Bits, b: Bits, c: Bits, truth_table: Bits) -> Bits:
     # A tree of multiplexers. The table is an immediate, so LLVM folds most of it away.
     rows = [bit.signed.to(32) for bit in truth_table.to(8).split(1)]
     for selector in (c, b, a):
@@ -51,10 +51,10 @@ def look_up(form: Form, a: Bits, b: Bits, c: Bits, truth_table: Bits) -> Bits:
 
 
 @instruction("T pred = T T T b32 pred", "lop3.and|or.b32")
-def look_up_and_test(
+def apply_truth_table_and_test(
     form: Form, a: Bits, b: Bits, c: Bits, truth_table: Bits, other: Bits
 ) -> tuple[Bits, Bits]:
-    result = look_up(form, a, b, c, truth_table)
+    result = apply_truth_table(form, a, b, c, truth_table)
     return result, CONNECTIVES[form.choice(CONNECTIVES)](result != 0, other)
 
 

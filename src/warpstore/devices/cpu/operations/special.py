@@ -1,0 +1,140 @@
+"""The GPU's special function unit, bit for bit.
+
+The unit splits a 23-bit argument into a segment and an offset t, and sums c0 + c1·t + c2·t² with
+that segment's coefficients, using a squarer that leaves out its low partial products. Rounding is
+folded into c0, so the sum is only truncated. Subnormals count as zero, going in and coming out.
+"""
+
+from collections.abc import Callable
+
+from .bits import Bits, look_up, outlined
+from .coefficients import COEFFICIENTS
+from .exact import Exact
+from .formats import F32, Float, Format
+
+ARGUMENT_BITS = 23
+OFFSET_BITS = 17  # a table of more segments pads its offsets with zeros
+SQUARE_DROPS = 19  # the squarer has no partial product of a weight below this power of two
+RESULT_BITS = 40  # of a sum, after the binary point
+
+_FRACTION = (1 << ARGUMENT_BITS) - 1
+
+
+def evaluate(function: str, x: Float) -> Float:
+    return x.like(_evaluate(function, x.format, x.bits))
+
+
+@outlined
+def _evaluate(function: str, format: Format, source: Bits) -> Bits:
+    x = Float(source, format).flushed()
+    return _FUNCTIONS[function](x).flushed().unless(x.is_nan, format.nan).bits
+
+
+def _square(t: Bits) -> Bits:
+    total = t.like(0)
+    for bit in range((SQUARE_DROPS + 1) // 2, OFFSET_BITS):
+        # This bit times itself, and twice this bit times each one below it.
+        row = ((t & (1 << bit) - 1) >> SQUARE_DROPS - 1 - bit) + (1 << 2 * bit - SQUARE_DROPS)
+        total += t.field(bit, 1).select(row, 0)
+    return total
+
+
+def _interpolate(table: str, argument: Bits) -> Bits:
+    segments = COEFFICIENTS[table]
+    offset_bits = ARGUMENT_BITS - (len(segments) - 1).bit_length()
+    argument = argument.unsigned.to(64) & _FRACTION
+    t = (argument & (1 << offset_bits) - 1) << OFFSET_BITS - offset_bits
+    c0, c1, c2 = (
+        look_up(f"{table}.c{power}", column, argument >> offset_bits)
+        for power, column in enumerate(zip(*segments, strict=True))
+    )
+    return c0 + c1 * t + c2 * _square(t)
+
+
+def _decompose(x: Float) -> tuple[Bits, Bits]:
+    """The exponent of a normal number, and its fraction as an argument for the tables."""
+    format = x.format
+    exponent = (x.magnitude >> format.fraction_bits).signed - format.bias
+    return exponent, x.bits << ARGUMENT_BITS - format.fraction_bits & _FRACTION
+
+
+def _fixed_point(x: Float, fraction_bits: int) -> Bits:
+    """The magnitude, truncated below and wrapped above."""
+    exact = Exact.from_float(x)
+    shift = exact.exponent + fraction_bits
+    return (shift < 0).select(exact.significand >> -shift, exact.significand << shift)
+
+
+def _compose(format: Format, negative: Bits, exponent: Bits, total: Bits) -> Float:
+    return Exact(negative, exponent - RESULT_BITS, total).rounded(format, "rz")
+
+
+def _at_limits(result: Float, x: Float, *, zero: Bits | int, infinity: Bits | int) -> Float:
+    return result.unless(x.magnitude == 0, zero).unless(~x.is_finite, infinity)
+
+
+def _not_for_negative(result: Float, x: Float) -> Float:
+    return result.unless(x.bits > x.format.sign, x.format.nan)
+
+
+def _reciprocal(x: Float) -> Float:
+    exponent, fraction = _decompose(x)
+    result = _compose(x.format, x.negative, -exponent, _interpolate("rcp", fraction))
+    return _at_limits(result, x, zero=x.bits | x.format.infinity, infinity=x.bits & x.format.sign)
+
+
+def _root(name: str, exponent: Bits, fraction: Bits) -> Bits:
+    """A root of a number in [1, 4). The root of 1 is exact, whatever the table says."""
+    even = (fraction == 0).select(1 << RESULT_BITS, _interpolate(f"{name}_even", fraction))
+    return exponent.to(1).select(_interpolate(f"{name}_odd", fraction), even)
+
+
+def _square_root(x: Float) -> Float:
+    exponent, fraction = _decompose(x)
+    result = _compose(x.format, x.negative, exponent >> 1, _root("sqrt", exponent, fraction))
+    return _not_for_negative(_at_limits(result, x, zero=x.bits, infinity=x.bits), x)
+
+
+def _reciprocal_root(x: Float) -> Float:
+    exponent, fraction = _decompose(x)
+    result = _compose(x.format, x.negative, -(exponent >> 1), _root("rsqrt", exponent, fraction))
+    return _not_for_negative(_at_limits(result, x, zero=x.bits | x.format.infinity, infinity=0), x)
+
+
+def _exp2(x: Float) -> Float:
+    fixed = _fixed_point(x, ARGUMENT_BITS).signed
+    # The unit negates a fraction by inverting its bits.
+    fixed = x.negative.select(((fixed & _FRACTION) == 0).select(-fixed, ~fixed), fixed)
+    exponent = (fixed >> ARGUMENT_BITS).to(32)
+    result = _compose(F32, x.negative.like(0), exponent, _interpolate("ex2", fixed))
+    out_of_range = abs(x).real().compare(">=", F32.bias + 1)
+    return result.unless(out_of_range, x.negative.select(0, x.bits.like(F32.infinity)))
+
+
+def _log2(x: Float) -> Float:
+    exponent, fraction = _decompose(x)
+    total = (exponent.to(64) << RESULT_BITS) + _interpolate("lg2", fraction)
+    magnitude = (total < 0).select(~total, total).unsigned & -16
+    result = _compose(F32, total < 0, exponent.like(0), magnitude).unless(x.bits == F32.one, 0)
+    return _not_for_negative(
+        _at_limits(result, x, zero=F32.sign | F32.infinity, infinity=x.bits), x
+    )
+
+
+def _wave(turns: Float, quarters_ahead: int, negative: Bits) -> Float:
+    phase = _fixed_point(turns, ARGUMENT_BITS + 2) + (quarters_ahead << ARGUMENT_BITS)
+    falling, second_half = phase.field(ARGUMENT_BITS, 2).split(1)
+    total = _interpolate("sin", falling.select(~phase, phase))
+    result = _compose(F32, negative ^ second_half, phase.constant(0, 32).signed, total)
+    return result.unless(~turns.is_finite, F32.nan)
+
+
+_FUNCTIONS: dict[str, Callable[[Float], Float]] = {
+    "rcp": _reciprocal,
+    "sqrt": _square_root,
+    "rsqrt": _reciprocal_root,
+    "ex2": _exp2,
+    "lg2": _log2,
+    "sin": lambda turns: _wave(turns, 0, turns.negative),
+    "cos": lambda turns: _wave(turns, 1, turns.negative.like(0)),
+}
