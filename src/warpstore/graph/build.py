@@ -13,7 +13,9 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import cycle, islice
 from pathlib import Path
 from typing import IO
 
@@ -69,6 +71,13 @@ class PairFile:
         return pairs
 
 
+@contextmanager
+def pair_file(folder: Path) -> Iterator[PairFile]:
+    """The file has no name, so not even a killed process leaves it behind."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        yield PairFile(file)
+
+
 def build(edges: Edges, folder: Path, progress: Progress) -> Csr:
     """Writes one new file in `folder`. Each vertex keeps its edges in order, repeats included."""
     most_edges = edges.count * (2 if edges.undirected else 1)
@@ -77,10 +86,12 @@ def build(edges: Edges, folder: Path, progress: Progress) -> Csr:
     shift = ((edges.vertices - 1) // wanted_buckets).bit_length()
     descriptor, name = tempfile.mkstemp(prefix="neighbours-", suffix=".npy", dir=folder)
     try:
-        with os.fdopen(descriptor, "r+b") as output, tempfile.TemporaryFile(dir=folder) as scratch:
-            spill = PairFile(scratch)
-            bounds = _distribute(edges, shift, spill, progress)
-            offsets = _collect(spill, bounds, edges.vertices, shift, output, progress)
+        with os.fdopen(descriptor, "r+b") as output, ExitStack() as stack:
+            # The kernel lets one thread at a time write to a file, so blocks take turns at several.
+            files = [stack.enter_context(pair_file(folder)) for _ in range(_threads())]
+            spills = list(islice(cycle(files), -(-edges.count // BLOCK_EDGES)))
+            bounds = _distribute(edges, shift, spills, progress)
+            offsets = _collect(spills, bounds, edges.vertices, shift, output, progress)
     except BaseException:
         Path(name).unlink()
         raise
@@ -108,11 +119,12 @@ def _require_disk(folder: Path, needed: int) -> None:
         )
 
 
-def _distribute(edges: Edges, shift: int, spill: PairFile, progress: Progress) -> NDArray[np.int64]:
-    """Block `k` leaves its edges for bucket `b` at `bounds[k, b]` up to `bounds[k, b + 1]`."""
-    blocks = -(-edges.count // BLOCK_EDGES)
+def _distribute(
+    edges: Edges, shift: int, spills: list[PairFile], progress: Progress
+) -> NDArray[np.int64]:
+    """Block `k` leaves bucket `b` in `spills[k]`, from `bounds[k, b]` up to `bounds[k, b + 1]`."""
     buckets = ((edges.vertices - 1) >> shift) + 1
-    bounds = np.zeros((blocks, buckets + 1), np.int64)
+    bounds = np.zeros((len(spills), buckets + 1), np.int64)
 
     def spill_block(block: int) -> None:
         start = block * BLOCK_EDGES
@@ -122,14 +134,14 @@ def _distribute(edges: Edges, shift: int, spill: PairFile, progress: Progress) -
         np.cumsum(starts, out=starts)
         grouped = np.empty((starts[-1], 2), np.uint32)
         _group(pairs, edges.undirected, shift, starts.copy(), grouped)
-        starts += spill.append(grouped)
+        starts += spills[block].append(grouped)
 
-    _on_threads(spill_block, blocks, "Grouping edges", progress)
+    _on_threads(spill_block, len(spills), "Grouping edges", progress)
     return bounds
 
 
 def _collect(
-    spill: PairFile,
+    spills: list[PairFile],
     bounds: NDArray[np.int64],
     vertices: int,
     shift: int,
@@ -137,19 +149,22 @@ def _collect(
     progress: Progress,
 ) -> NDArray[np.int64]:
     """Writes the neighbours and returns the offsets."""
-    header = {"descr": "<u4", "fortran_order": False, "shape": (spill.count,)}
+    sizes = np.diff(bounds).sum(axis=0)
+    starts = np.cumsum(sizes) - sizes
+    total = int(sizes.sum())
+    header = {"descr": "<u4", "fortran_order": False, "shape": (total,)}
     np.lib.format.write_array_header_1_0(output, header)
     output.flush()
     data_start = output.tell()
     # With the blocks reserved, a full disk is an error here and not a SIGBUS in the mapping.
-    os.posix_fallocate(output.fileno(), 0, data_start + spill.count * NEIGHBOUR_BYTES)
-    sizes = np.diff(bounds).sum(axis=0)
-    starts = np.cumsum(sizes) - sizes
+    os.posix_fallocate(output.fileno(), 0, data_start + total * NEIGHBOUR_BYTES)
     offsets = np.zeros(vertices + 1, np.int64)
     mapping = threading.Lock()  # np.memmap seeks
 
     def pieces(bucket: int) -> Iterator[Pairs]:
-        for start, stop in bounds[:, bucket : bucket + 2].tolist():
+        for spill, (start, stop) in zip(
+            spills, bounds[:, bucket : bucket + 2].tolist(), strict=True
+        ):
             if start < stop:
                 yield spill.read(start, stop)
 
@@ -173,9 +188,13 @@ def _collect(
     return offsets
 
 
+def _threads() -> int:
+    return min(len(os.sched_getaffinity(0)), _MAX_THREADS)
+
+
 def _on_threads(task: Callable[[int], None], count: int, stage: str, progress: Progress) -> None:
     progress(stage, 0, count)
-    pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_THREADS))
+    pool = ThreadPoolExecutor(_threads())
     try:
         for done, _ in enumerate(pool.map(task, range(count)), 1):
             progress(stage, done, count)

@@ -12,10 +12,11 @@ _MAX_TITLE_LINES = 10
 _PUNCTUATION = ",;|"
 _TAB = ord("\t")
 
-# Column names are matched in lower case, with only their letters and digits.
+# Column names are matched in lower case, with only their letters and digits. A bare
+# "start" or "end" is more often a time than a vertex.
 _NOUN = "(node|vertex)?(id|idx|index)?"
-_SOURCE = re.compile(f"{_NOUN}(source|src|from|start|origin){_NOUN}")
-_TARGET = re.compile(f"{_NOUN}(target|tgt|dst|dest|destination|to|end){_NOUN}")
+_SOURCE = re.compile(f"{_NOUN}(source|src|from|origin){_NOUN}|start(node|id|nodeid)")
+_TARGET = re.compile(f"{_NOUN}(target|tgt|dst|dest|destination|to){_NOUN}|end(node|id|nodeid)")
 _ATTRIBUTE = re.compile(
     r"|unnamed\d+|index|row|edge(id)?|weight|value|cost|length|distance|count|rating"
     r"|label|type|time(stamp)?|date|year"
@@ -40,6 +41,7 @@ def find_layout(file: TextFile, first: Lines) -> tuple[Layout, Lines]:
 
 
 def _is_row(line: Lines, above: list[Lines]) -> bool:
+    """A line that is even partly numbers is a row, so that a bad one is reported, not skipped."""
     if above:
         separator = _separator(above[-1], is_header=True)
         if _named_ends(_names(above[-1], separator)):
@@ -68,7 +70,7 @@ def _layout(file: TextFile, above: list[Lines], row: Lines) -> Layout:
     if separator == BLANKS:
         width = len(fields(row, BLANKS, label_from=len(names) - 1))
         if width < len(names):  # a title, or names with spaces in them
-            return _layout_like(row, separator, (0, 1))
+            return _layout_like(row, separator, (1, 0) if _named_ends(names) == (1, 0) else (0, 1))
         if width == len(names):
             return _layout_like(row, separator, _ends(file, header, names))
     # Short rows are safe here, since the header says which columns matter.
@@ -89,7 +91,7 @@ def _separator(line: Lines, *, is_header: bool) -> int:
     if is_header:
         mark = max("\t" + _PUNCTUATION, key=text.count)
         return ord(mark) if mark in text else BLANKS
-    if match := re.match(rf"\s*[^\s{_PUNCTUATION}]*\s*([{_PUNCTUATION}])", text):
+    if match := re.match(rf"\s*+[^\s{_PUNCTUATION}]*+\s*+([{_PUNCTUATION}])", text):
         return ord(match[1])
     # Tabs are taken strictly only where they may hold labels and empty cells apart.
     return _TAB if re.match(r" *\S+ *\t *\S+ *\t", text) else BLANKS

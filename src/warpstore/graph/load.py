@@ -1,14 +1,13 @@
 """From what the user calls a graph to a CSR on disk."""
 
 import re
-import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 from warpstore.errors import FormatError
 from warpstore.graph import edgelist, matrixmarket
-from warpstore.graph.build import Edges, PairFile, Progress, build
+from warpstore.graph.build import Edges, PairFile, Progress, build, pair_file
 from warpstore.graph.csr import Csr
 from warpstore.graph.rmat import rmat
 from warpstore.graph.rows import is_comment
@@ -28,8 +27,7 @@ def load(
             edges = rmat(_scale(graph))
         else:
             file = stack.enter_context(open_text(Path(graph), progress))
-            scratch = stack.enter_context(tempfile.TemporaryFile(dir=folder))
-            edges = _read(file, PairFile(scratch))
+            edges = _read(file, stack.enter_context(pair_file(folder)))
         return build(replace(edges, undirected=undirected or edges.undirected), folder, progress)
 
 
