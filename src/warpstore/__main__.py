@@ -1,0 +1,3 @@
+from warpstore.cli import main
+
+main()

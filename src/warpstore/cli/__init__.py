@@ -1,0 +1,42 @@
+"""The commands. They parse and print, and import the rest late so that `--help` is quick."""
+
+import signal
+import sys
+from collections.abc import Sequence
+from types import FrameType
+
+import typer
+
+from warpstore.cli import doctor, graph
+from warpstore.cli.terminal import reporting_errors
+
+__all__ = ["main"]
+
+app = typer.Typer(
+    help="GPU kernels that index files larger than GPU memory, and run on a CPU too.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.add_typer(graph.app, name="graph")
+app.command()(doctor.doctor)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs a command, and raises SystemExit with its status."""
+    # Unwind on these as on Ctrl-C, so that temporary files go too. Under nohup, SIGHUP is ignored.
+    fatal = [s for s in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(s) == signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, _unwind)
+    try:
+        with reporting_errors():
+            app(arguments, prog_name="warpstore")
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _unwind(number: int, frame: FrameType | None) -> None:
+    sys.exit(128 + number)

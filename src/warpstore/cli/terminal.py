@@ -1,0 +1,71 @@
+"""All that the commands print. File names and lines of files reach the terminal only as text."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import NoReturn, TextIO
+
+from warpstore.errors import CompileError, Error, KernelError
+
+FAILURE = 1
+MISTAKE = 2
+
+
+def show(rows: Iterable[tuple[str, str]]) -> None:
+    """Prints labels and values in two columns."""
+    rows = list(rows)
+    width = max(len(label) for label, _ in rows)
+    for label, value in rows:
+        _write(sys.stdout, f"{label:<{width}}  {value}")
+
+
+@contextmanager
+def reporting_errors() -> Iterator[None]:
+    """Turns an error that the user can act on into one message and an exit status."""
+    try:
+        yield
+    except (CompileError, KernelError) as error:
+        _exit(FAILURE, *str(error).split("\n"))
+    except OSError as error:
+        place = "" if error.filename is None else f"{error.filename}: "
+        _exit(MISTAKE, place + (error.strerror or str(error)))
+    except MemoryError:
+        _exit(MISTAKE, "this machine does not have enough memory for that")
+    except (Error, ValueError) as error:
+        _exit(MISTAKE, str(error))
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
+    """Gives `report(stage, done, total)`, which draws only on a terminal. 0 is an unknown total."""
+    if not sys.stderr.isatty():
+        yield lambda stage, done, total: None
+        return
+
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
+
+    columns = "{task.description}", BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+    console = Console(stderr=True)
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+
+        def report(stage: str, done: int, total: int) -> None:
+            if bar.tasks and bar.tasks[0].description != stage:
+                bar.remove_task(bar.task_ids[0])
+            if not bar.tasks:
+                bar.add_task(stage, total=total or None)
+            bar.update(bar.task_ids[0], completed=done)
+
+        yield report
+
+
+def _exit(status: int, message: str, *details: str) -> NoReturn:
+    for line in (f"warpstore: {message}", *details):
+        _write(sys.stderr, line)
+    sys.exit(status)
+
+
+def _write(stream: TextIO, line: str) -> None:
+    printable = "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
+    encoding = stream.encoding or "utf-8"
+    print(printable.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)

@@ -1,0 +1,150 @@
+"""What this machine has of the things that warpstore uses, and what to do about each gap."""
+
+import os
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cuda.bindings import driver
+
+from warpstore import scratch
+from warpstore.devices import compiler, diskcache
+from warpstore.devices.device import device as open_device
+from warpstore.errors import DeviceError, Error
+from warpstore.sizes import format_size
+
+_OLDEST_CUDA = 13000  # as the driver counts: 1000 * major + 10 * minor
+_OLDEST_GPU = (7, 5)  # the first that CUDA 13 compiles for
+_REMOTE = ("nfs", "cifs", "smb", "9p", "fuse", "lustre", "ceph", "gpfs", "virtiofs")
+_WITHOUT_A_GPU = "Until then, kernels run on the cpu device, which is for development and tests."
+_TRIAL = 'extern "C" __global__ void trial(int* out) { out[threadIdx.x] = 3 * threadIdx.x; }'
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    found: str
+    advice: str = ""  # empty if all is well
+    fatal: bool = False  # kernels cannot run on the chosen device
+
+
+def diagnose(device_name: str | None) -> list[Finding]:
+    """ValueError if `device_name` is not the name of a device."""
+    return [
+        *_driver_and_gpus(),
+        _compiler(),
+        _trial(device_name),
+        _folder("file system", Path.cwd(), "keep data files on a local disk"),
+        _scratch(),
+        _code_cache(),
+    ]
+
+
+def _driver_and_gpus() -> list[Finding]:
+    install = f"To use an NVIDIA GPU, install driver 580 or later. {_WITHOUT_A_GPU}"
+    unreachable = Finding("GPU", "none that can be used")
+    try:
+        version = _call(driver.cuDriverGetVersion)
+    except (RuntimeError, OSError, DeviceError):  # the bindings raise if there is no library
+        advice = f"{install} A container also needs the GPU passed in, as by `docker --gpus all`."
+        return [Finding("driver", "not found", advice), unreachable]
+    found = f"supports CUDA {version // 1000}.{version % 1000 // 10}"
+    if version < _OLDEST_CUDA:
+        return [Finding("driver", f"{found}, which is too old", install), unreachable]
+    try:
+        _call(driver.cuInit, 0)
+        gpus = [_gpu(ordinal) for ordinal in range(_call(driver.cuDeviceGetCount))]
+    except DeviceError as error:
+        hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
+        check = (
+            "that `nvidia-smi` lists one" if hidden is None else f"CUDA_VISIBLE_DEVICES={hidden}"
+        )
+        gpus = [Finding("GPU", f"none ({error})", f"Check {check}. {_WITHOUT_A_GPU}")]
+    return [Finding("driver", found), *gpus]
+
+
+def _gpu(ordinal: int) -> Finding:
+    gpu = _call(driver.cuDeviceGet, ordinal)
+    name = _call(driver.cuDeviceGetName, 256, gpu).partition(b"\0")[0].decode()
+    memory = format_size(_call(driver.cuDeviceTotalMem, gpu))
+    attribute = driver.CUdevice_attribute
+    major, minor = (
+        _call(driver.cuDeviceGetAttribute, which, gpu)
+        for which in (
+            attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+            attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+        )
+    )
+    found = f"cuda:{ordinal}, {name}, {memory}, compute capability {major}.{minor}"
+    if (major, minor) < _OLDEST_GPU:
+        oldest = ".".join(map(str, _OLDEST_GPU))
+        return Finding("GPU", found, f"Use a GPU of capability {oldest} or later, or --device cpu.")
+    return Finding("GPU", found)
+
+
+def _call(function: Any, *arguments: object) -> Any:
+    status, *values = function(*arguments)
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise DeviceError(status.name)
+    return values[0] if values else None
+
+
+def _compiler() -> Finding:
+    try:
+        major, minor = compiler.version()
+    except (Error, RuntimeError, OSError):
+        advice = "Run `pip install --force-reinstall warpstore`, which brings NVRTC with it."
+        return Finding("compiler", "NVRTC not found", advice, fatal=True)
+    return Finding("compiler", f"NVRTC {major}.{minor}")
+
+
+def _trial(device_name: str | None) -> Finding:
+    """Compiles and runs a kernel, which is the only proof that the parts work together."""
+    advice = "Close the gaps above, or choose another device with --device or WARPSTORE_DEVICE."
+    try:
+        device = open_device(device_name)
+        out = device.zeros(32, "int32")
+        device.compile(_TRIAL, "trial").launch(1, 32, out)
+        correct = out.numpy().tolist() == list(range(0, 96, 3))
+    except (Error, RuntimeError, OSError) as error:
+        return Finding("device", " ".join(str(error).split()), advice, fatal=True)
+    if not correct:
+        return Finding("device", f"{device} gave a wrong result", advice, fatal=True)
+    return Finding("device", f"{device} compiled and ran a kernel")
+
+
+def _folder(subject: str, path: Path, remedy: str) -> Finding:
+    kind = scratch.file_system(path)
+    found = f"{path} is on {kind}, with {format_size(shutil.disk_usage(path).free)} free"
+    if kind in scratch.IN_MEMORY:
+        return Finding(subject, found, f"Files here take up memory: {remedy}.")
+    if kind.startswith(_REMOTE):
+        return Finding(subject, found, f"Random reads may be slow here: {remedy}.")
+    return Finding(subject, found)
+
+
+def _scratch() -> Finding:
+    path = scratch.directory()
+    remedy = "set TMPDIR to a folder on a local disk"
+    if problem := _why_unwritable(path):
+        return Finding("scratch", f"{path}: {problem}", f"To load graphs, {remedy}.")
+    return _folder("scratch", path, remedy)
+
+
+def _code_cache() -> Finding:
+    path = diskcache.directory()
+    nearest = next(place for place in (path, *path.parents) if os.access(place, os.F_OK))
+    if problem := _why_unwritable(nearest):
+        advice = "Set WARPSTORE_CACHE_DIR to a writable folder, or every run compiles anew."
+        return Finding("code cache", f"{path}: {problem}", advice)
+    return Finding("code cache", str(path))
+
+
+def _why_unwritable(folder: Path) -> str | None:
+    try:
+        with tempfile.TemporaryFile(dir=folder):
+            return None
+    except OSError as error:
+        return error.strerror

@@ -1,0 +1,36 @@
+"""Where large temporary files go. On many systems /tmp is memory, which they would not fit in."""
+
+import os
+import re
+import tempfile
+from pathlib import Path
+
+IN_MEMORY = frozenset({"tmpfs", "ramfs"})
+_MOUNTS = Path("/proc/self/mounts")
+
+
+def directory() -> Path:
+    """TMPDIR if it is set, else the first usual place that is on a disk."""
+    if chosen := os.environ.get("TMPDIR"):
+        return Path(chosen)
+    default = Path(tempfile.gettempdir())
+    for place in (default, Path("/var/tmp"), Path()):
+        if os.access(place, os.W_OK | os.X_OK) and file_system(place) not in IN_MEMORY:
+            return place
+    return default
+
+
+def file_system(path: Path) -> str:
+    """The type of the file system that holds `path`, such as "ext4", or "unknown"."""
+    try:
+        table = _MOUNTS.read_bytes()
+    except OSError:
+        return "unknown"
+    # A later mount hides an earlier one at the same place.
+    kinds = {_unescape(line.split()[1]): line.split()[2].decode() for line in table.splitlines()}
+    path = path.resolve()
+    return next((kinds[place] for place in (path, *path.parents) if place in kinds), "unknown")
+
+
+def _unescape(field: bytes) -> Path:
+    return Path(os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), field)))

@@ -1,0 +1,90 @@
+import re
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from cuda.bindings.driver import CUdevice_attribute, CUresult
+
+from warpstore import scratch
+from warpstore.devices import diagnosis
+
+OK = CUresult.CUDA_SUCCESS
+
+
+def driver(version=13000, start=OK, major=9):
+    def get_version():
+        if version is None:
+            raise RuntimeError("no libcuda")
+        return OK, version
+
+    return SimpleNamespace(
+        CUresult=CUresult,
+        CUdevice_attribute=CUdevice_attribute,
+        cuDriverGetVersion=get_version,
+        cuInit=lambda flags: (start,),
+        cuDeviceGetCount=lambda: (OK, 1),
+        cuDeviceGet=lambda ordinal: (OK, ordinal),
+        cuDeviceGetName=lambda size, gpu: (OK, b"Model X\0   "),
+        cuDeviceTotalMem=lambda gpu: (OK, 2**34),
+        cuDeviceGetAttribute=lambda which, gpu: (OK, major if "MAJOR" in which.name else 0),
+    )
+
+
+def test_a_working_device(run, dev):
+    status, out, _ = run("doctor", "--device", dev.name)
+    assert status == 0
+    assert f"{dev} compiled and ran a kernel" in out
+    for subject in ("driver", "GPU", "compiler", "file system", "scratch", "code cache"):
+        assert re.search(f"^{subject}  ", out, re.MULTILINE)
+
+
+def test_a_missing_device_fails_and_a_bad_name_is_a_mistake(run):
+    assert run("doctor", "--device", "cuda:99").status == 1
+    assert run("doctor", "--device", "abacus").status == 2
+
+
+@pytest.mark.parametrize(
+    ("machine", "expected"),
+    [
+        (driver(), r"cuda:0, Model X, 16 GiB, compute capability 9.0\ncompiler"),
+        (driver(version=None), r"not found\n +-> .* install driver 580"),
+        (driver(version=12040), r"CUDA 12.4, which is too old\n +-> .* install driver 580"),
+        (driver(start=CUresult.CUDA_ERROR_NO_DEVICE), r"NO_DEVICE\)\n +-> Check "),
+        (driver(major=7), r"capability 7.0\n +-> Use a GPU of capability 7.5"),
+    ],
+    ids=["good", "no driver", "old driver", "no GPU", "old GPU"],
+)
+def test_each_gap_has_advice(run, monkeypatch, machine, expected):
+    monkeypatch.setattr(diagnosis, "driver", machine)
+    assert re.search(expected, run("doctor").out)
+
+
+@pytest.fixture
+def mounts(tmp_path, monkeypatch):
+    def mount(table):
+        (tmp_path / "mounts").write_text(table)
+        monkeypatch.setattr(scratch, "_MOUNTS", tmp_path / "mounts")
+
+    return mount
+
+
+def test_slow_and_volatile_file_systems_have_advice(run, mounts, scratch_folder):
+    mounts(f"server:/ / nfs4 rw 0 0\nnone {scratch_folder} tmpfs rw 0 0\n")
+    out = run("doctor").out
+    assert re.search(r"is on nfs4, .*\n +-> Random reads may be slow", out)
+    assert re.search(r"is on tmpfs, .*\n +-> Files here take up memory: set TMPDIR", out)
+
+
+def test_scratch_files_avoid_memory_unless_told(mounts, monkeypatch, tmp_path):
+    default = tmp_path / "t m p"
+    default.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(default))
+    monkeypatch.delenv("TMPDIR")
+    mounts("a / ext4 rw 0 0\n")
+    assert scratch.directory() == default
+    escaped = str(default).replace(" ", r"\040")
+    mounts(f"a / ext4 rw 0 0\nb {escaped} tmpfs rw 0 0\n")
+    assert scratch.directory() in (Path("/var/tmp"), Path())
+    monkeypatch.setenv("TMPDIR", str(default))
+    assert scratch.directory() == default
