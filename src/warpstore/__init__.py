@@ -1,1 +1,28 @@
-"""GPU kernels that index files larger than GPU memory."""
+"""GPU kernels that index files larger than GPU memory, and run on a CPU too."""
+
+from warpstore.devices.buffer import Buffer
+from warpstore.devices.device import Device, device
+from warpstore.devices.kernel import Kernel
+from warpstore.errors import (
+    CapacityError,
+    CompileError,
+    DeviceError,
+    Error,
+    FormatError,
+    KernelError,
+    StorageError,
+)
+
+__all__ = [
+    "Buffer",
+    "CapacityError",
+    "CompileError",
+    "Device",
+    "DeviceError",
+    "Error",
+    "FormatError",
+    "Kernel",
+    "KernelError",
+    "StorageError",
+    "device",
+]

@@ -1,0 +1,107 @@
+"""A launch's arguments, checked against the kernel's parameters and packed."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from warpstore.devices import dlpack
+from warpstore.devices.backend import Stream
+from warpstore.devices.buffer import Buffer
+from warpstore.devices.parameters import Element, Kind, Parameter, Shape
+from warpstore.devices.runtime import Lessor, Runtime
+from warpstore.devices.scalars import pack_scalar
+
+_POINTER_BYTES = 8
+
+
+class Container(ABC):
+    """A Python owner that kernels see as a small view."""
+
+    @abstractmethod
+    def _lease(self, parameter: Parameter, runtime: Runtime) -> tuple[bytes, Lessor] | None:
+        """The view and whom it is borrowed from. None if the parameter is not such a view."""
+
+
+class Arguments:
+    """The packed arguments, and all that must outlive the launch."""
+
+    def __init__(self, runtime: Runtime, stream: Stream) -> None:
+        self._runtime = runtime
+        self._stream = stream
+        self.packed: list[bytes] = []
+        self.buffers: list[Buffer] = []
+        self.lessors: list[Lessor] = []
+        self.keep_alive: list[object] = []
+
+    def bind(self, name: str, parameters: Sequence[Parameter], values: Sequence[object]) -> None:
+        if len(values) != len(parameters):
+            raise TypeError(f"{name} takes {len(parameters)} arguments, not {len(values)}")
+        for position, (parameter, value) in enumerate(zip(parameters, values, strict=True), 1):
+            try:
+                packed = self._pack(parameter, value)
+                if packed is None:
+                    raise TypeError(f"it takes {parameter}, not {_describe(value)}")
+            except (TypeError, ValueError) as error:
+                kind = TypeError if isinstance(error, TypeError) else ValueError
+                raise kind(f"argument {position} of {name}: {error}") from None
+            self.packed.append(packed)
+
+    def _pack(self, parameter: Parameter, value: object) -> bytes | None:
+        if isinstance(value, Container):
+            return self._pack_container(parameter, value)
+        if _may_be_pointer(parameter):
+            if value is None:
+                return bytes(_POINTER_BYTES)
+            if hasattr(value, "__dlpack__"):
+                return self._address(parameter, value).to_bytes(_POINTER_BYTES, "little")
+        if parameter.shape in (Shape.VALUE, Shape.UNTOLD):
+            return pack_scalar(value, parameter.element)
+        return None
+
+    def _pack_container(self, parameter: Parameter, container: Container) -> bytes | None:
+        lease = container._lease(parameter, self._runtime)
+        if lease is None or len(lease[0]) != parameter.nbytes:
+            return None
+        view, lessor = lease
+        self.keep_alive.append(container)
+        if lessor not in self.lessors:
+            self.lessors.append(lessor)
+        return view
+
+    def _address(self, parameter: Parameter, array: Any) -> int:
+        backend = self._runtime.backend
+        if dlpack.device_of(array) != backend.dlpack_device:
+            raise TypeError(f"it is not on {backend.name}; copy it there with asarray")
+        if isinstance(array, Buffer):
+            _check_target(parameter, Element.of(array.dtype), array._writable)
+            array._enter(self._stream)
+            self.buffers.append(array)
+            memory = array._memory
+        else:
+            borrowed = dlpack.borrow(array, self._stream)
+            if not borrowed.contiguous:
+                raise ValueError("it is strided, and a kernel needs contiguous memory")
+            _check_target(parameter, borrowed.element, borrowed.writable)
+            memory = backend.adopt(
+                borrowed.address, borrowed.nbytes, borrowed, writable=borrowed.writable
+            )
+        self.keep_alive.append(memory)
+        return memory.address
+
+
+def _may_be_pointer(parameter: Parameter) -> bool:
+    if parameter.shape is Shape.UNTOLD:
+        return parameter.nbytes == _POINTER_BYTES and parameter.element.kind is not Kind.OPAQUE
+    return parameter.shape is Shape.POINTER
+
+
+def _check_target(parameter: Parameter, stored: Element, writable: bool) -> None:
+    if parameter.shape is Shape.POINTER and not parameter.element.accepts(stored):
+        raise TypeError(f"it takes {parameter}, but the array holds {stored}")
+    if parameter.writes and not writable:
+        raise ValueError("the array is read-only, and the pointer is not to const")
+
+
+def _describe(value: object) -> str:
+    short = isinstance(value, float | bool | None)
+    return repr(value) if short else f"a value of type {type(value).__name__}"

@@ -1,0 +1,214 @@
+"""CUDA C++ to PTX with NVRTC. It needs no GPU and no driver."""
+
+import functools
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from warpstore.devices import diskcache
+from warpstore.devices.includes import reachable_headers
+from warpstore.devices.parameters import Element, Kind, Parameter, Shape
+from warpstore.errors import CompileError
+from warpstore.ptx.signature import declared_parameters
+
+INCLUDE_DIR = Path(__file__).parents[1] / "include"
+
+_KERNEL_NAME = re.compile(r"(?:::)?([A-Za-z_]\w*)(?:::\w+)*(?: *<[\w :,<>*&+\-.()\[\]]*>)?", re.A)
+_MACRO_NAME = re.compile(r"[A-Za-z_]\w*(?:\([\w, .]*\))?", re.A)
+_MANGLED_INTEGER = re.compile(r"Li(\d+)E")
+# Options that make the compiler read files which the scan of #include lines would not find.
+_READS_FILES = re.compile(r"\s*(-I|--?include|--pre-include|--?(use-)?pch)")
+
+
+class Compiled(NamedTuple):
+    ptx: str
+    entry: str
+    parameters: list[Parameter]
+
+
+def compile_source(
+    source: str,
+    name: str,
+    architecture: int,
+    include_dirs: Iterable[str | os.PathLike[str]],
+    defines: Mapping[str, object],
+    options: Iterable[str],
+) -> Compiled:
+    if not isinstance(source, str) or not isinstance(name, str):
+        raise TypeError("the source and the kernel's name are both str")
+    named = _KERNEL_NAME.fullmatch(name)
+    if not named:
+        raise ValueError(f"{name!r} is not a kernel's name, such as 'saxpy' or 'f<float>'")
+    if "\0" in source:
+        raise ValueError("the source holds a NUL character; was it read with the wrong encoding?")
+    directories = [*map(_directory, _several(include_dirs, "include_dirs")), INCLUDE_DIR]
+    extra = [_one_line(option) for option in _several(options, "options")]
+    flags = [
+        *_default_options(architecture, extra),
+        *(f"-I{path}" for path in (*directories, *toolkit_headers())),
+        *(_define(macro, value) for macro, value in defines.items()),
+        *extra,
+    ]
+    text = source.removeprefix("\ufeff").encode(errors="surrogateescape")
+    build = functools.partial(_build, text, f"{named[1]}.cu", name, flags)
+    headers = None if any(map(_READS_FILES.match, extra)) else reachable_headers(text, directories)
+    if headers is None:
+        return _decode(build())
+    inputs: list[str | bytes] = [_toolchain_identity(), text, _probe(), name, *flags]
+    for path, content in headers.items():
+        inputs += [str(path), content]
+    return _decode(diskcache.cached("ptx", inputs, build))
+
+
+@functools.cache
+def toolkit_headers() -> tuple[Path, ...]:
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    found = (find_nvidia_header_directory(library) for library in ("cudart", "cccl"))
+    return tuple(Path(directory) for directory in found if directory)
+
+
+def version() -> tuple[int, int]:
+    major, minor = _call(_nvrtc().nvrtcVersion)
+    return major, minor
+
+
+@functools.cache
+def supported_architectures() -> list[int]:
+    return sorted(_call(_nvrtc().nvrtcGetSupportedArchs)[0])
+
+
+def _several(values: Iterable[Any], what: str) -> list[Any]:
+    if isinstance(values, str | bytes | os.PathLike):
+        raise TypeError(f"{what} is a list, as in {what}=[{values!r}]")
+    return list(values)
+
+
+def _directory(path: str | os.PathLike[str]) -> Path:
+    if not Path(path).is_dir():
+        raise ValueError(f"the include directory {os.fspath(path)!r} does not exist")
+    return Path(path).resolve()
+
+
+def _one_line(text: str) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"a compiler option is a str, not {text!r}")
+    if re.search(r"[\0\r\n]", text):
+        raise ValueError(f"an option or macro must be one line: {text!r}")
+    return text
+
+
+def _define(macro: str, value: object) -> str:
+    if not _MACRO_NAME.fullmatch(macro):
+        raise ValueError(f"{macro!r} is not a macro's name")
+    if value is None:
+        return f"-D{macro}"
+    return _one_line(f"-D{macro}={int(value) if isinstance(value, bool) else value}")
+
+
+def _default_options(architecture: int, chosen: list[str]) -> list[str]:
+    supported = supported_architectures()
+    target = max((known for known in supported if known <= architecture), default=supported[0])
+    defaults = {
+        f"-arch=compute_{target}": ("-arch", "--gpu-architecture"),
+        "-std=c++17": ("-std", "--std"),
+        "-lineinfo": ("-G", "--device-debug", "-lineinfo", "--generate-line-info"),
+    }
+    return [
+        option
+        for option, rivals in defaults.items()
+        if not any(given.startswith(rivals) for given in chosen)
+    ]
+
+
+@functools.cache
+def _probe() -> bytes:
+    return b"\n\n" + Path(__file__).with_name("signature_probe.cuh").read_bytes()
+
+
+@functools.cache
+def _toolchain_identity() -> str:
+    """Changes when NVRTC or its headers are installed anew, even under the same version."""
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    paths = [*toolkit_headers(), Path(load_nvidia_dynamic_lib("nvrtc").abs_path or "/")]
+    return repr([version(), [(str(path), path.stat().st_mtime_ns) for path in paths]])
+
+
+def _nvrtc() -> Any:
+    from cuda.bindings import nvrtc
+
+    return nvrtc
+
+
+def _call(function: Any, *arguments: object) -> list[Any]:
+    try:
+        status, *results = function(*arguments)
+    except RuntimeError as error:
+        raise CompileError(f"NVRTC did not load; run `warpstore doctor`: {error}") from None
+    if status:
+        raise CompileError(f"{function.__name__} failed: {status.name}")
+    return results
+
+
+def _fetch(size_of: Any, getter: Any, program: Any) -> str:
+    text = bytes(_call(size_of, program)[0])
+    if len(text) > 1:
+        _call(getter, program, text)
+    return text.rstrip(b"\0").decode(errors="replace")
+
+
+def _build(text: bytes, file_name: str, name: str, flags: list[str]) -> bytes:
+    signature = f"&__ws_probe::__signature<decltype(__ws_probe::__parameters({name}))>"
+    try:
+        ptx, lowered = _run_nvrtc(text + _probe(), file_name, [name, signature], flags)
+    except CompileError as error:
+        # Again without the probe, so that the log is about the user's code alone.
+        try:
+            _run_nvrtc(text, file_name, [], flags)
+        except CompileError as own:
+            raise CompileError(f"{name} did not compile:\n{own}") from None
+        reason = str(error).partition("error: ")[2].partition("\n")[0]
+        if "__ws_probe" in reason:
+            reason = "a template needs its arguments, and an overloaded name is ambiguous"
+        raise CompileError(f"the source has no __global__ function {name}: {reason}") from None
+    # NVRTC puts the working directory before the name, but no such file is there.
+    return json.dumps(
+        [ptx.replace(f'"{Path.cwd() / file_name}"', f'"{file_name}"'), *lowered]
+    ).encode()
+
+
+def _run_nvrtc(
+    text: bytes, file_name: str, names: list[str], flags: list[str]
+) -> tuple[str, list[str]]:
+    """The PTX, and the mangled form of each name."""
+    nvrtc = _nvrtc()
+    (program,) = _call(nvrtc.nvrtcCreateProgram, text, file_name.encode(), 0, [], [])
+    try:
+        for name in names:
+            _call(nvrtc.nvrtcAddNameExpression, program, name.encode())
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), list(map(os.fsencode, flags)))
+        if status:
+            log = _fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, program)
+            raise CompileError(log.strip())
+        lowered = [_call(nvrtc.nvrtcGetLoweredName, program, name.encode())[0] for name in names]
+        ptx = _fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX, program)
+        return ptx, [name.decode() for name in lowered]
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _decode(stored: bytes) -> Compiled:
+    ptx, entry, signature = json.loads(stored)
+    numbers = [int(number) for number in _MANGLED_INTEGER.findall(signature)]
+    described = zip(*[iter(numbers)] * 4, strict=True)
+    parameters = [
+        Parameter(declared.nbytes, Shape(shape), Element(Kind(kind), size), bool(writes))
+        for declared, (shape, writes, kind, size) in zip(
+            declared_parameters(ptx, entry), described, strict=True
+        )
+    ]
+    return Compiled(ptx, entry, parameters)

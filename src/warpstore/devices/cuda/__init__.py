@@ -1,0 +1,1 @@
+"""The backend that hands PTX to NVIDIA's driver."""

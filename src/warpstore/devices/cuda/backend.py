@@ -1,0 +1,93 @@
+"""One GPU, through its primary context, which PyTorch and CuPy use too."""
+
+import ctypes
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from warpstore.devices import dlpack
+from warpstore.devices.backend import Event, Function, Memory, Stream
+from warpstore.devices.compiler import supported_architectures
+from warpstore.devices.cuda.assembler import assemble
+from warpstore.devices.cuda.driver import OLDEST_ARCHITECTURE, Context, call, count_gpus
+from warpstore.devices.cuda.events import CudaEvent
+from warpstore.devices.cuda.function import CudaFunction
+from warpstore.devices.cuda.memory import CudaMemory, Pool
+from warpstore.errors import DeviceError
+
+
+class CudaBackend:
+    steps_pollers = False
+
+    def __init__(self, ordinal: int) -> None:
+        self.name = f"cuda:{ordinal}"
+        try:
+            count = count_gpus()
+        except DeviceError as error:
+            raise DeviceError(f"{self.name} is not there: {error}") from None
+        if ordinal >= count:
+            raise DeviceError(f"{self.name} is not there: the driver sees {count} GPU(s)")
+        from cuda.core import Device
+
+        gpu = Device(ordinal)
+        major, minor = gpu.compute_capability
+        self.description: str = gpu.name
+        self.architecture: int = major * 10 + minor
+        if self.architecture < OLDEST_ARCHITECTURE:
+            raise DeviceError(f"the {gpu.name} is too old; warpstore needs compute capability 7.5")
+        self.dlpack_device = (dlpack.CUDA, ordinal)
+        self._multiprocessors = gpu.properties.multiprocessor_count
+        self._block_shared = gpu.properties.max_shared_memory_per_block_optin
+        self._context = Context(ordinal)
+        self._pool = Pool(self._context, ordinal)
+        self._spare_events: list[Any] = []
+
+    def allocate(self, nbytes: int, stream: Stream, *, zeroed: bool) -> Memory:
+        memory = self._pool.allocate(nbytes, stream)
+        if zeroed and nbytes:
+            self.clear(memory.address, nbytes, stream)
+        return memory
+
+    def allocate_host(self, nbytes: int) -> Memory:
+        memory = self._pool.allocate_host(nbytes)
+        ctypes.memset(memory.address, 0, nbytes)
+        return memory
+
+    def adopt(self, address: int, nbytes: int, owner: object, *, writable: bool) -> Memory:
+        return CudaMemory(address, nbytes, lambda memory: owner)
+
+    def upload(self, target: int, host_source: int, nbytes: int, stream: Stream) -> None:
+        with self._context:
+            call(cu.cuMemcpyHtoDAsync, target, host_source, nbytes, stream)
+            # The driver has staged pageable memory by now, but reads pinned memory later.
+            kind = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+            unknown_to_driver = cu.cuPointerGetAttribute(kind, host_source)[0]
+            if not unknown_to_driver:
+                call(cu.cuStreamSynchronize, stream)
+
+    def download(self, host_target: int, source: int, nbytes: int, stream: Stream) -> None:
+        with self._context:
+            call(cu.cuMemcpyDtoHAsync, host_target, source, nbytes, stream)
+            call(cu.cuStreamSynchronize, stream)
+
+    def clear(self, target: int, nbytes: int, stream: Stream) -> None:
+        with self._context:
+            call(cu.cuMemsetD8Async, target, 0, nbytes, stream)
+
+    def load(self, ptx: str, entry: str) -> Function:
+        from cuda.core import ObjectCode
+
+        if self.architecture in supported_architectures():
+            code = ObjectCode.from_cubin(assemble(ptx, self.architecture))
+        else:
+            code = ObjectCode.from_ptx(ptx.encode())  # a GPU newer than the compiler
+        with self._context:
+            kernel = code.get_kernel(entry)
+        return CudaFunction(self._context, kernel, self._multiprocessors, self._block_shared)
+
+    def record(self, stream: Stream) -> Event:
+        return CudaEvent(self._context, self._spare_events, stream)
+
+    def synchronize(self) -> None:
+        with self._context:
+            call(cu.cuCtxSynchronize)

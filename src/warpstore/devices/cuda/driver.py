@@ -1,0 +1,82 @@
+"""Calls into the CUDA driver, with its failures as warpstore's exceptions."""
+
+import functools
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from warpstore.errors import CapacityError, CompileError, DeviceError, KernelError
+
+OLDEST_DRIVER = 13000
+OLDEST_ARCHITECTURE = 75
+
+_KERNEL_FAILURES = (
+    "ILLEGAL_ADDRESS",
+    "ILLEGAL_INSTRUCTION",
+    "MISALIGNED_ADDRESS",
+    "INVALID_ADDRESS_SPACE",
+    "INVALID_PC",
+    "HARDWARE_STACK_ERROR",
+    "ASSERT",
+    "LAUNCH_FAILED",
+    "LAUNCH_TIMEOUT",
+)
+_EXCEPTIONS: dict[str, type[Exception]] = {
+    "OUT_OF_MEMORY": CapacityError,
+    "INVALID_PTX": CompileError,
+    "UNSUPPORTED_PTX_VERSION": CompileError,
+    "LAUNCH_OUT_OF_RESOURCES": ValueError,
+    "COOPERATIVE_LAUNCH_TOO_LARGE": ValueError,
+}
+
+
+def call(function: Any, *arguments: object) -> Any:
+    """The call's one result, if it has any."""
+    status, *results = function(*arguments)
+    if status:
+        raise failure(status, function.__name__)
+    return results[0] if results else None
+
+
+def failure(status: Any, during: str) -> Exception:
+    name = status.name.removeprefix("CUDA_ERROR_")
+    text = (cu.cuGetErrorString(status)[1] or b"unknown error").decode()
+    if name in _KERNEL_FAILURES:
+        return KernelError(
+            f"a kernel failed: {text}. CUDA cannot go on in this process; "
+            "run with WARPSTORE_DEVICE=cpu to get the source line"
+        )
+    return _EXCEPTIONS.get(name, DeviceError)(f"{text} ({status.name} from {during})")
+
+
+def count_gpus() -> int:
+    """DeviceError, with the reason, unless there is a GPU and a driver that is new enough."""
+    try:
+        call(cu.cuInit, 0)
+    except RuntimeError:
+        raise DeviceError("no NVIDIA driver is installed") from None
+    version = call(cu.cuDriverGetVersion)
+    if version < OLDEST_DRIVER:
+        raise DeviceError(f"the driver is for CUDA {version // 1000}; warpstore needs 13 (R580)")
+    return int(call(cu.cuDeviceGetCount))
+
+
+@functools.cache
+def usable() -> bool:
+    try:
+        return count_gpus() > 0
+    except DeviceError:
+        return False
+
+
+class Context:
+    """A GPU's primary context, current inside `with` only, so that other libraries keep theirs."""
+
+    def __init__(self, ordinal: int) -> None:
+        self.handle = call(cu.cuDevicePrimaryCtxRetain, call(cu.cuDeviceGet, ordinal))
+
+    def __enter__(self) -> None:
+        call(cu.cuCtxPushCurrent, self.handle)
+
+    def __exit__(self, *exception: object) -> None:
+        cu.cuCtxPopCurrent()

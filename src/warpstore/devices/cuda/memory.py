@@ -1,0 +1,81 @@
+"""GPU memory from a stream-ordered pool, so that neither taking nor freeing it waits for kernels."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+
+from cuda.bindings import driver as cu
+
+from warpstore.devices.backend import Stream
+from warpstore.devices.cuda.driver import Context, call
+from warpstore.errors import CapacityError, Error
+from warpstore.sizes import format_size
+
+# Freed memory beyond this share of the GPU goes back to the driver, for other libraries.
+_KEPT_SHARE = 1 / 32
+
+
+class CudaMemory:
+    def __init__(
+        self, address: int, nbytes: int, release: Callable[["CudaMemory"], object]
+    ) -> None:
+        self.address = address
+        self.nbytes = nbytes
+        self.exported = False
+        self._release = release
+
+    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not finalizing():
+            # After a kernel has faulted every call fails, and the caller has been told already.
+            with contextlib.suppress(Error):
+                self._release(self)
+
+
+class Pool:
+    def __init__(self, context: Context, ordinal: int) -> None:
+        self._context = context
+        properties = cu.CUmemPoolProps()
+        properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = ordinal
+        with context:
+            self._total = int(call(cu.cuDeviceTotalMem, call(cu.cuDeviceGet, ordinal)))
+            self._pool = call(cu.cuMemPoolCreate, properties)
+            threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+            kept = cu.cuuint64_t(int(self._total * _KEPT_SHARE))
+            call(cu.cuMemPoolSetAttribute, self._pool, threshold, kept)
+            independent = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
+            self._free_now = call(cu.cuStreamCreate, independent)
+            self._free_later = call(cu.cuStreamCreate, independent)
+
+    def allocate(self, nbytes: int, stream: Stream) -> CudaMemory:
+        if nbytes <= self._total:
+            with self._context, contextlib.suppress(CapacityError):
+                address = call(cu.cuMemAllocFromPoolAsync, max(nbytes, 1), self._pool, stream)
+                return CudaMemory(int(address), nbytes, self._free)
+        raise CapacityError(
+            f"the GPU has no room for {format_size(nbytes)}; it has {format_size(self._total)} in all"
+        )
+
+    def allocate_host(self, nbytes: int) -> CudaMemory:
+        flags = cu.CU_MEMHOSTALLOC_PORTABLE | cu.CU_MEMHOSTALLOC_DEVICEMAP
+        with self._context:
+            address = call(cu.cuMemHostAlloc, max(nbytes, 4096), flags)
+        return CudaMemory(int(address), nbytes, self._free_host)
+
+    def _free(self, memory: CudaMemory) -> None:
+        """Our own work on it is done, as launches keep memory alive. Another library's may not be."""
+        with self._context:
+            stream = self._free_later if memory.exported else self._free_now
+            if memory.exported:
+                event = call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+                try:
+                    call(cu.cuCtxRecordEvent, self._context.handle, event)
+                    call(cu.cuStreamWaitEvent, stream, event, 0)
+                finally:
+                    cu.cuEventDestroy(event)
+            call(cu.cuMemFreeAsync, memory.address, stream)
+
+    def _free_host(self, memory: CudaMemory) -> None:
+        with self._context:
+            call(cu.cuMemFreeHost, memory.address)

@@ -1,0 +1,104 @@
+"""The host side of the error record. The device side is include/warpstore/faults.cuh."""
+
+import enum
+import itertools
+import weakref
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from warpstore.devices.backend import DEFAULT_STREAM, Backend
+from warpstore.devices.memory import as_numpy
+from warpstore.errors import KernelError
+
+_RECORD = np.dtype(
+    {
+        "names": ["abort", "cause", "subject", "first", "second", "block", "thread"],
+        "formats": ["u4", "u4", "u4", "u8", "u8", "3u4", "3u4"],
+        "offsets": [0, 64, 68, 72, 80, 88, 100],
+        "itemsize": 128,
+    }
+)
+
+
+class Cause(enum.IntEnum):
+    ABORTED = 1
+    HOST_SILENT = 2
+    OUT_OF_RANGE = 3
+    READ_FAILED = 4
+    ALL_PINNED = 5
+    NO_SUCH_AXIS = 6
+    ROW_OUT_OF_RANGE = 7
+
+
+class Fault(NamedTuple):
+    cause: Cause
+    first: int
+    second: int
+    where: str
+
+
+class Subject(Protocol):
+    """A container that kernels can fail on."""
+
+    def explain(self, fault: Fault) -> Exception: ...
+
+
+class ErrorRecord:
+    """The first failure of any kernel on one device, and the flag that makes waits give up."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._taken = backend.allocate(4, DEFAULT_STREAM, zeroed=True)
+        self._host = backend.allocate_host(_RECORD.itemsize)
+        self._fields = as_numpy(self._host, _RECORD)[0]
+        self._subjects = weakref.WeakValueDictionary[int, Subject]()
+        self._numbers = itertools.count(1)
+        self._settle()
+
+    @property
+    def addresses(self) -> tuple[int, int]:
+        """The fields of ws::detail::Faults."""
+        return self._taken.address, self._host.address
+
+    @property
+    def abort_address(self) -> int:
+        return self._host.address
+
+    def enrol(self, subject: Subject) -> int:
+        """The number by which kernels name `subject` in the record."""
+        number = next(self._numbers)
+        self._subjects[number] = subject
+        return number
+
+    def abort(self) -> None:
+        self._fields["abort"] = 1
+
+    def is_set(self) -> bool:
+        return bool(self._fields["cause"] or self._fields["abort"])
+
+    def take(self) -> Exception | None:
+        """Clear the record and give its error. No kernel that holds a view may be running."""
+        fields = self._fields.copy()
+        self._backend.clear(self._taken.address, self._taken.nbytes, DEFAULT_STREAM)
+        self._settle()
+        self._fields["cause"] = self._fields["abort"] = 0
+        if not fields["cause"]:
+            return None
+        where = (
+            f"block {tuple(fields['block'].tolist())}, thread {tuple(fields['thread'].tolist())}"
+        )
+        fault = Fault(Cause(fields["cause"]), int(fields["first"]), int(fields["second"]), where)
+        subject = self._subjects.get(int(fields["subject"]))
+        if fault.cause is Cause.ABORTED:
+            return KernelError("a kernel was interrupted, and its results are incomplete")
+        if fault.cause is Cause.HOST_SILENT:
+            return KernelError(f"a kernel gave up on the service threads, which stalled ({where})")
+        if subject is None:
+            return KernelError(f"a kernel failed with {fault.cause.name} ({where})")
+        return subject.explain(fault)
+
+    def _settle(self) -> None:
+        """Wait for the flag to be zero, since the next kernel may be on any stream."""
+        seen = np.empty(1, np.uint32)
+        self._backend.download(seen.ctypes.data, self._taken.address, 4, DEFAULT_STREAM)

@@ -1,0 +1,86 @@
+"""Compiled kernels and their launches."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from warpstore.devices.arguments import Arguments
+from warpstore.devices.backend import Dim3, Launch
+from warpstore.devices.compiler import Compiled
+from warpstore.devices.streams import resolve_stream
+from warpstore.errors import KernelError
+
+if TYPE_CHECKING:
+    from warpstore.devices.device import Device
+
+_LARGEST_GRID = (2**31 - 1, 65535, 65535)
+_LARGEST_BLOCK = (1024, 1024, 64)
+_MOST_BLOCK_THREADS = 1024
+
+
+class Kernel:
+    """A kernel that is ready to run. Get one from Device.compile or Device.load_ptx."""
+
+    def __init__(self, device: Device, name: str, compiled: Compiled) -> None:
+        self._device = device
+        self._name = name
+        self._parameters = compiled.parameters
+        self._function = device._runtime.backend.load(compiled.ptx, compiled.entry)
+
+    def launch(
+        self,
+        grid: int | Sequence[int],
+        block: int | Sequence[int],
+        *args: object,
+        shared: int = 0,
+        stream: object = None,
+        cooperative: bool = False,
+    ) -> None:
+        """Queue the kernel. `shared` is the dynamic shared memory of a block, in bytes."""
+        grid, block = _extent(grid, "grid", _LARGEST_GRID), _extent(block, "block", _LARGEST_BLOCK)
+        if math.prod(block) > _MOST_BLOCK_THREADS:
+            raise ValueError(f"a block has at most {_MOST_BLOCK_THREADS} threads, not {block}")
+        if not 0 <= (shared := operator.index(shared)) < 2**31:
+            raise ValueError(f"a block cannot have {shared} bytes of shared memory")
+        runtime = self._device._runtime
+        handle = resolve_stream(stream, runtime.backend)
+        with runtime.lock:
+            runtime.check()
+            bound = Arguments(runtime, handle)
+            bound.bind(self._name, self._parameters, args)
+            pollers = [poller for lessor in bound.lessors for poller in lessor.begin_launch()]
+            seed = self._device._seed
+            launch = Launch(grid, block, bound.packed, shared, handle, cooperative, seed, pollers)
+            try:
+                self._function.launch(launch)
+            except (KernelError, KeyboardInterrupt):
+                if runtime.backend.steps_pollers:
+                    for lessor in bound.lessors:
+                        lessor.recover()
+                raise
+            finally:
+                event = runtime.track(handle, (self, bound.keep_alive), bound.lessors)
+                for buffer in bound.buffers:
+                    buffer._last_use[handle] = event
+
+    def _resident_blocks(self, block_threads: int) -> int:
+        return self._function.resident_blocks(block_threads, 0)
+
+    def __repr__(self) -> str:
+        return f"Kernel({self._name!r}, device={self._device.name!r})"
+
+
+def _extent(given: Any, what: str, largest: Dim3) -> Dim3:
+    try:
+        sizes = [operator.index(n) for n in (given if isinstance(given, Sequence) else [given])]
+    except TypeError:
+        raise TypeError(f"a {what} is an integer or up to three of them, not {given!r}") from None
+    if not 1 <= len(sizes) <= 3:
+        raise ValueError(f"a {what} has one to three dimensions, not {len(sizes)}")
+    x, y, z = (*sizes, 1, 1)[:3]
+    if not all(1 <= size <= limit for size, limit in zip((x, y, z), largest, strict=True)):
+        raise ValueError(f"a {what} must be between (1, 1, 1) and {largest}, not {(x, y, z)}")
+    return x, y, z

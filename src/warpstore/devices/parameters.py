@@ -1,0 +1,81 @@
+"""What a kernel's source or PTX tells of each of its parameters."""
+
+import enum
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from warpstore.ptx.signature import Declared
+
+
+class Shape(enum.IntEnum):
+    """The numbers are shared with signature_probe.cuh and with each view's `__ws_shape`."""
+
+    VALUE = 0
+    POINTER = 1
+    ARRAY = 2
+    UNTOLD = -1  # PTX does not tell a pointer from an integer, or a view from a struct
+
+
+class Kind(enum.IntEnum):
+    """The numbers are shared with signature_probe.cuh."""
+
+    OPAQUE = 0  # void, or a struct
+    INT = 1
+    UINT = 2
+    FLOAT = 3
+    BOOL = 4
+    BFLOAT = 5
+    EITHER_SIGN = 6  # plain char, and integers in PTX
+    BITS = 7  # an untyped PTX parameter
+
+
+_NUMPY_KINDS = {"i": Kind.INT, "u": Kind.UINT, "f": Kind.FLOAT, "b": Kind.BOOL}
+
+
+@dataclass(frozen=True)
+class Element:
+    kind: Kind
+    nbytes: int
+
+    @classmethod
+    def of(cls, dtype: np.dtype[Any]) -> "Element":
+        return cls(_NUMPY_KINDS.get(dtype.kind, Kind.OPAQUE), dtype.itemsize)
+
+    def accepts(self, stored: "Element") -> bool:
+        """Whether a kernel that expects this element may be given data made of `stored`."""
+        if self.kind is Kind.EITHER_SIGN:
+            return stored.nbytes == self.nbytes
+        return self.kind is Kind.OPAQUE or self == stored
+
+    def __str__(self) -> str:
+        if self.kind is Kind.OPAQUE:
+            return f"{self.nbytes}-byte struct"
+        if self.kind is Kind.BOOL:
+            return "bool"
+        if self.kind in (Kind.EITHER_SIGN, Kind.BITS):
+            return f"{self.nbytes * 8}-bit integer"
+        return f"{self.kind.name.lower()}{self.nbytes * 8}"
+
+
+@dataclass(frozen=True)
+class Parameter:
+    nbytes: int
+    shape: Shape
+    element: Element  # of the value itself, or of what a pointer or view refers to
+    writes: bool = False  # a pointer or view whose elements are not const
+
+    @classmethod
+    def from_ptx(cls, declared: Declared) -> "Parameter":
+        kinds = {"f": Kind.FLOAT, "b": Kind.BITS, "s": Kind.EITHER_SIGN, "u": Kind.EITHER_SIGN}
+        kind = Kind.OPAQUE if declared.aggregate else kinds[declared.letter]
+        shape = Shape.VALUE if kind is Kind.FLOAT else Shape.UNTOLD
+        return cls(declared.nbytes, shape, Element(kind, declared.nbytes))
+
+    def __str__(self) -> str:
+        if self.shape is Shape.POINTER:
+            return "a pointer" + ("" if self.element.kind is Kind.OPAQUE else f" to {self.element}")
+        if self.shape is Shape.ARRAY:
+            return f"a ws::Array of {self.element}"
+        return f"one {self.element}"

@@ -1,0 +1,159 @@
+"""What all Devices over one backend share: work in flight, its leases, and the error record."""
+
+import atexit
+import contextlib
+import functools
+import sys
+import threading
+import time
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from warpstore.devices.backend import Backend, Event, Poller, Stream
+from warpstore.devices.faults import ErrorRecord
+from warpstore.errors import Error
+
+_SPIN_SECONDS = 100e-6
+_LONGEST_NAP_SECONDS = 1e-3
+_EXIT_PATIENCE_SECONDS = 5.0
+
+
+class Lessor(Protocol):
+    """The owner of what a launch borrows, such as a cache."""
+
+    def begin_launch(self) -> Sequence[Poller]:
+        """Get ready for a kernel, and give the services that its scheduler must step."""
+
+    def recover(self) -> None:
+        """A kernel stopped at an arbitrary instruction and none is running: mend what it left."""
+
+
+class _InFlight(NamedTuple):
+    event: Event
+    lessors: Sequence[Lessor]
+    keep_alive: object
+
+
+class Runtime:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        # Held from taking a view until its launch is tracked, and to close what views refer to.
+        self.lock = threading.RLock()
+        self._in_flight: dict[Stream, deque[_InFlight]] = defaultdict(deque)
+        self._finalizers: list[weakref.finalize[Any, Any]] = []
+        self._record: ErrorRecord | None = None
+        atexit.register(self._shut_down)
+
+    @property
+    def record(self) -> ErrorRecord:
+        with self.lock:
+            if self._record is None:
+                self._record = ErrorRecord(self.backend)
+            return self._record
+
+    def track(self, stream: Stream, keep_alive: object, lessors: Sequence[Lessor] = ()) -> Event:
+        """Hold `keep_alive` and the leases until the work queued on `stream` so far is done."""
+        with self.lock:
+            event = self.backend.record(stream)
+            self._in_flight[stream].append(_InFlight(event, lessors, keep_alive))
+            return event
+
+    def check(self) -> None:
+        """Let go of finished work, and raise and clear the error record if it is set."""
+        with self.lock:
+            # Held until the record is read, since it may name one of these containers.
+            finished = self._take_finished()
+            error = None
+            if self._record is not None and self._record.is_set():
+                self.wait(self._events(lambda work: bool(work.lessors)))
+                error = self._record.take()
+            del finished
+        if error is not None:
+            raise error
+
+    def wait(self, events: Iterable[Event]) -> None:
+        """Poll, so that Ctrl-C gets through. It makes the kernels' own waits give up too."""
+        start = time.monotonic()
+        try:
+            for event in events:
+                while not event.done():
+                    if (waited := time.monotonic() - start) > _SPIN_SECONDS:
+                        time.sleep(min(waited / 64, _LONGEST_NAP_SECONDS))
+        except KeyboardInterrupt:
+            if self._record is not None:
+                self._record.abort()
+            raise
+
+    def wait_for_leases(self, lessor: Lessor) -> None:
+        self.wait(self._events(lambda work: lessor in work.lessors))
+
+    def synchronize(self) -> None:
+        self.wait(self._events(lambda work: True))
+        self.backend.synchronize()
+        self.check()
+
+    def finalize(self, owner: object, release: Callable[[], None]) -> Callable[[], object]:
+        """Call `release` once: when asked, when `owner` is collected, or after the last kernel."""
+        finalizer = weakref.finalize(owner, release)
+        finalizer.atexit = False
+        with self.lock:
+            if len(self._finalizers).bit_count() == 1:
+                self._finalizers = [other for other in self._finalizers if other.alive]
+            self._finalizers.append(finalizer)
+        return finalizer
+
+    def _events(self, wanted: Callable[[_InFlight], bool]) -> list[Event]:
+        with self.lock:
+            return [w.event for queue in self._in_flight.values() for w in queue if wanted(w)]
+
+    def _take_finished(self) -> list[_InFlight]:
+        finished = []
+        for stream, queue in list(self._in_flight.items()):
+            while queue and queue[0].event.done():
+                finished.append(queue.popleft())
+            if not queue:
+                del self._in_flight[stream]
+        return finished
+
+    def _shut_down(self) -> None:
+        if self._record is None:
+            return
+        unreported = self._record.is_set()
+        self._record.abort()
+        # A daemon thread may be inside a kernel. Leaking beats unmapping what that still reads.
+        if not self.lock.acquire(timeout=_EXIT_PATIENCE_SECONDS):
+            return
+        with contextlib.ExitStack() as stack, contextlib.suppress(Error):
+            stack.callback(self.lock.release)
+            deadline = time.monotonic() + _EXIT_PATIENCE_SECONDS
+            for event in self._events(lambda work: bool(work.lessors)):
+                while not event.done():
+                    if time.monotonic() > deadline:
+                        return
+                    time.sleep(_LONGEST_NAP_SECONDS)
+            if unreported and (error := self._record.take()):
+                print(f"warpstore: no call saw this error: {error}", file=sys.stderr)
+            for finalizer in reversed(self._finalizers):
+                finalizer()
+
+
+_opening = threading.Lock()
+
+
+def runtime_for(ordinal: int | None) -> Runtime:
+    """The runtime of a GPU, or of the CPU for None."""
+    with _opening:
+        return _open(ordinal)
+
+
+@functools.cache
+def _open(ordinal: int | None) -> Runtime:
+    if ordinal is None:
+        from warpstore.devices.cpu.backend import CpuBackend
+
+        return Runtime(CpuBackend())
+    from warpstore.devices.cuda.backend import CudaBackend
+
+    return Runtime(CudaBackend(ordinal))

@@ -1,0 +1,50 @@
+"""Python and NumPy scalars as the bytes of a kernel parameter."""
+
+import struct
+
+import numpy as np
+
+from warpstore.devices.parameters import Element, Kind
+
+_FLOAT_FORMATS = {2: "<e", 4: "<f", 8: "<d"}
+_Integer = int | np.integer | np.bool_
+_Real = float | np.floating
+
+
+def pack_scalar(value: object, element: Element) -> bytes | None:
+    """None for the wrong type of value. ValueError for one that does not fit."""
+    kind = element.kind
+    if kind is Kind.OPAQUE:
+        if isinstance(value, np.generic) and not value.dtype.hasobject:
+            value = value.tobytes()
+        return value if isinstance(value, bytes) and len(value) == element.nbytes else None
+    if kind in (Kind.FLOAT, Kind.BFLOAT) or (kind is Kind.BITS and isinstance(value, _Real)):
+        return _pack_real(value, element) if isinstance(value, _Integer | _Real) else None
+    return _pack_integer(int(value), element) if isinstance(value, _Integer) else None
+
+
+def _pack_integer(value: int, element: Element) -> bytes:
+    span = 1 << 8 * element.nbytes
+    ranges = {Kind.INT: (-span // 2, span // 2), Kind.UINT: (0, span), Kind.BOOL: (0, 2)}
+    low, high = ranges.get(element.kind, (-span // 2, span))
+    if not low <= value < high:
+        raise ValueError(f"{value} does not fit {element}")
+    return (value % span).to_bytes(element.nbytes, "little")
+
+
+def _pack_real(value: _Integer | _Real, element: Element) -> bytes | None:
+    try:
+        if element.kind is Kind.BFLOAT:
+            return _pack_bfloat(float(value))
+        layout = _FLOAT_FORMATS.get(element.nbytes)
+        return struct.pack(layout, float(value)) if layout else None
+    except OverflowError:
+        raise ValueError(f"{value} does not fit {element}") from None
+
+
+def _pack_bfloat(value: float) -> bytes:
+    bits = int.from_bytes(struct.pack("<f", value), "little")
+    nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    if np.isfinite(value) and nearest_even & 0x7FFF == 0x7F80:
+        raise OverflowError
+    return nearest_even.to_bytes(2, "little")
