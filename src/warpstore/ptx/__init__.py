@@ -1,0 +1,1 @@
+"""PTX text to a typed tree (`parser`, `tree`) and back (`printer`)."""
