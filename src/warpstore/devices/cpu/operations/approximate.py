@@ -122,14 +122,8 @@ def half_exp2(form: Form, source: Bits) -> Bits:
 @lanewise
 def tanh(form: Form, source: Bits) -> Bits:
     (x,) = operands(form, source)
-    return convert_float(Float(_tanh(x.real().encoded().bits), F32), x.format, "rz").bits
-
-
-@outlined
-def _tanh(source: Bits) -> Bits:
-    x = Float(source, F32)
-    size = abs(x).real()
-    decay = _unit("ex2", size * (-2 / math.log(2)))
-    y = (size.like(1) - decay) / (decay + 1)
-    y = y.unless(size.compare("<", 2**-4), size - size * size * size / 3)
-    return y.encoded().with_sign(x.negative).bits
+    y = _unit("tanh", x.real()).encoded()
+    if x.format is not F32:
+        y = convert_float(y, x.format, "rz")
+    # Below its table the unit passes x through, even a subnormal one.
+    return y.unless(abs(x).real().compare("<", 2.0 ** min(special.TANH_SEGMENTS)), x).bits

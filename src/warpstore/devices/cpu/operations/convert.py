@@ -19,10 +19,19 @@ def operands(form: Form, *sources: Bits) -> list[Float]:
     return [number.flushed() for number in numbers] if "ftz" in form else numbers
 
 
-def finish(form: Form, result: Float, *, flushes: bool = True) -> Bits:
-    """Apply the modifiers that act on a rounded result."""
-    if flushes and "ftz" in form:
-        result = result.flushed()
+def flush_result(result: Float, doubled: Float) -> Float:
+    """`.ftz` on the way out, given also twice the exact result, rounded.
+
+    The GPU flushes what would be subnormal if rounded to full precision, even where the coarser
+    rounding of a subnormal reaches a normal number. Twice the result has that precision.
+    """
+    tiny = doubled.magnitude < 2 * result.format.smallest_normal
+    # The doubling of an operand can overflow, but then a small result is exact.
+    return result.flushed().unless(tiny, result.bits & result.format.sign)
+
+
+def finish(form: Form, result: Float) -> Bits:
+    """Apply the modifiers that clamp a rounded result."""
     if "sat" in form:
         result = result.saturated()
     return (result.rectified() if "relu" in form else result).bits
@@ -92,7 +101,7 @@ def integer_to_float(form: Form, a: Bits) -> Bits:
         result = Real.from_integer(a, target).encoded()
     else:
         result = Exact.from_integer(a).rounded(target, rounding)
-    return finish(form, result, flushes=False)
+    return finish(form, result)
 
 
 @instruction(
@@ -128,7 +137,7 @@ def round_to_integral(form: Form, source: Bits) -> Bits:
         )
     elif "ftz" in form or source.width == 16:
         number = number.canonical()
-    return finish(form, number, flushes=False)
+    return finish(form, number)
 
 
 @instruction(
@@ -154,14 +163,18 @@ def float_to_float(form: Form, source: Bits) -> Bits:
     number, target = Float(source, FORMATS[form.type]), FORMATS[form.types[0].removesuffix("x2")]
     if number.format is BF16 and target is F32:
         widened = number.real().encoded()
-        return finish(form, widened.canonical() if "ftz" in form else widened)
+        return (widened.flushed().canonical() if "ftz" in form else widened).bits
     # Here `.ftz` acts only on a side that is f32, and the GPU ignores it on the way to f16.
     if "ftz" in form and number.format is F32 and target is not F16:
         number = number.flushed().canonical()
-    result = convert_float(number, target, form.choice(ROUNDINGS, "rn"))
+    rounding = form.choice(ROUNDINGS, "rn")
+    result = convert_float(number, target, rounding)
+    if "ftz" in form and number.format is F64:
+        doubled = (number.real() * 2).encoded()
+        result = flush_result(result, convert_float(doubled, target, rounding))
     if "satfinite" in form:
         result = result.unless(~result.is_finite & ~number.is_nan, result.bits - 1)
-    return finish(form, result, flushes=target is F32)
+    return finish(form, result)
 
 
 @instruction(

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 from .bits import Bits, outlined
-from .convert import convert_float, finish, operands
+from .convert import convert_float, finish, flush_result, operands
 from .exact import ROUNDINGS, Exact, rounds_outward
 from .formats import F64, Float, Format, Real
 from .table import Form, instruction, lanewise
@@ -69,7 +69,7 @@ def arithmetic(form: Form, *sources: Bits) -> Bits:
     opcode = "fma" if form.opcode == "mad" else form.opcode
     compute = _flushed if "ftz" in form else _rounded
     result = compute(opcode, form.choice(ROUNDINGS, "rn"), operands(form, *sources))
-    return finish(form, result, flushes=False)
+    return finish(form, result)
 
 
 def multiply(a: Float, b: Float, *, flushes: bool) -> Float:
@@ -82,14 +82,11 @@ def _flushed(opcode: str, rounding: str, numbers: Sequence[Float]) -> Float:
     result = _rounded(opcode, rounding, numbers)
     if opcode not in _SCALING_OPERANDS:
         return result.flushed()
-    # The GPU flushes what would be subnormal if rounded to full precision, even where the coarser
-    # rounding of a subnormal reaches a normal number. Twice the result has that precision.
     doubled = [
         _nearest("add", [number, number]) if at in _SCALING_OPERANDS[opcode] else number
         for at, number in enumerate(numbers)
     ]
-    tiny = _rounded(opcode, rounding, doubled).magnitude < 2 * result.format.smallest_normal
-    return result.unless(tiny, result.bits & result.format.sign)
+    return flush_result(result, _rounded(opcode, rounding, doubled))
 
 
 def _rounded(opcode: str, rounding: str, numbers: Sequence[Float]) -> Float:

@@ -5,6 +5,7 @@ that segment's coefficients, using a squarer that leaves out its low partial pro
 folded into c0, so the sum is only truncated. Subnormals count as zero, going in and coming out.
 """
 
+import itertools
 from collections.abc import Callable
 
 from .bits import Bits, look_up, outlined
@@ -16,6 +17,9 @@ ARGUMENT_BITS = 23
 OFFSET_BITS = 17  # a table of more segments pads its offsets with zeros
 SQUARE_DROPS = 19  # the squarer has no partial product of a weight below this power of two
 RESULT_BITS = 40  # of a sum, after the binary point
+
+# The segments that tanh has in each binade, by exponent. Above them it is 1, and below them x.
+TANH_SEGMENTS = {-8: 1, -7: 1, -6: 1, -5: 2, -4: 2, -3: 4, -2: 4, -1: 4, 0: 8, 1: 16, 2: 8}
 
 _FRACTION = (1 << ARGUMENT_BITS) - 1
 
@@ -39,16 +43,19 @@ def _square(t: Bits) -> Bits:
     return total
 
 
-def _interpolate(table: str, argument: Bits) -> Bits:
-    segments = COEFFICIENTS[table]
-    offset_bits = ARGUMENT_BITS - (len(segments) - 1).bit_length()
-    argument = argument.unsigned.to(64) & _FRACTION
-    t = (argument & (1 << offset_bits) - 1) << OFFSET_BITS - offset_bits
+def _quadratic(table: str, position: Bits) -> Bits:
+    """`position` holds the number of a segment above an offset into it."""
+    segment, t = position >> OFFSET_BITS, position & (1 << OFFSET_BITS) - 1
     c0, c1, c2 = (
-        look_up(f"{table}.c{power}", column, argument >> offset_bits)
-        for power, column in enumerate(zip(*segments, strict=True))
+        look_up(f"{table}.c{power}", column, segment)
+        for power, column in enumerate(zip(*COEFFICIENTS[table], strict=True))
     )
     return c0 + c1 * t + c2 * _square(t)
+
+
+def _interpolate(table: str, argument: Bits) -> Bits:
+    stretch = (len(COEFFICIENTS[table]) << OFFSET_BITS) >> ARGUMENT_BITS
+    return _quadratic(table, (argument.unsigned.to(64) & _FRACTION) * stretch)
 
 
 def _decompose(x: Float) -> tuple[Bits, Bits]:
@@ -114,6 +121,7 @@ def _exp2(x: Float) -> Float:
 def _log2(x: Float) -> Float:
     exponent, fraction = _decompose(x)
     total = (exponent.to(64) << RESULT_BITS) + _interpolate("lg2", fraction)
+    # The sum is negated by inverting its bits, and its lowest four go no further.
     magnitude = (total < 0).select(~total, total).unsigned & -16
     result = _compose(F32, total < 0, exponent.like(0), magnitude).unless(x.bits == F32.one, 0)
     return _not_for_negative(
@@ -129,12 +137,25 @@ def _wave(turns: Float, quarters_ahead: int, negative: Bits) -> Float:
     return result.unless(~turns.is_finite, F32.nan)
 
 
+def _tanh(x: Float) -> Float:
+    exponent, fraction = _decompose(x)
+    lowest, highest = min(TANH_SEGMENTS), max(TANH_SEGMENTS)
+    binade = exponent.max(lowest).min(highest) - lowest
+    counts = list(TANH_SEGMENTS.values())
+    count = look_up("tanh.count", counts, binade)
+    first = look_up("tanh.first", [0, *itertools.accumulate(counts[:-1])], binade)
+    position = (first << OFFSET_BITS) + (fraction.to(64) * count >> ARGUMENT_BITS - OFFSET_BITS)
+    result = _compose(F32, x.negative, (exponent + 1).min(0), _quadratic("tanh", position))
+    return result.unless(exponent > highest, x.bits & F32.sign | F32.one)
+
+
 _FUNCTIONS: dict[str, Callable[[Float], Float]] = {
     "rcp": _reciprocal,
     "sqrt": _square_root,
     "rsqrt": _reciprocal_root,
     "ex2": _exp2,
     "lg2": _log2,
+    "tanh": _tanh,
     "sin": lambda turns: _wave(turns, 0, turns.negative),
     "cos": lambda turns: _wave(turns, 1, turns.negative.like(0)),
 }
