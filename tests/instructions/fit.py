@@ -3,8 +3,8 @@
     PYTHONPATH=tests python -m instructions.fit
 
 Each table is swept over all its arguments. Within a segment the answers are a linear function of
-the offset and its truncated square, cut down to f32. Least squares finds c1 and c2 to about their last
-place, and every answer then bounds c0 from both sides.
+the offset and its truncated square, cut down to f32. Least squares finds c1 and c2 to about their
+last place, and every answer then bounds c0 from both sides.
 """
 
 import itertools
@@ -103,9 +103,12 @@ def fit_tables(sweep):
 def module_text(tables):
     lines = []
     for name, rows in tables:
-        cells = [f"({c0:#x}, {c1}, {c2})," for c0, c1, c2 in rows]
-        lines.append(f'  "{name}": [')
-        lines += ["    " + " ".join(cells[at : at + 3]) for at in range(0, len(cells), 3)]
+        lines += [f'  "{name}": [', "   "]
+        for c0, c1, c2 in rows:
+            cell = f" ({c0:#x}, {c1}, {c2}),"
+            if len(lines[-1] + cell) > 100:
+                lines.append("   ")
+            lines[-1] += cell
         lines.append("  ],")
     return HEADER + "\n".join(lines) + "\n}\n"
 

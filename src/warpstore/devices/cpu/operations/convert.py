@@ -41,7 +41,26 @@ def convert_float(number: Float, target: Format, rounding: str = "rn") -> Float:
     if target is F64 or (target is F32 and (number.format is not F64 or rounding == "rn")):
         result = number.real().to(target).encoded()
         return result.unless(result.is_nan, _convert_nan(number, target))
+    if number.format is F32 and rounding == "rn":
+        return Float(_narrow_to_nearest(target, number.bits), target)
     return Float(_narrow(number.format, target, rounding, number.bits), target)
+
+
+@outlined
+def _narrow_to_nearest(target: Format, bits: Bits) -> Bits:
+    """A short way for f32, which every sum and product of halves goes through."""
+    number = Float(bits, F32)
+    dropped = F32.fraction_bits - target.fraction_bits
+    rebiased = number.magnitude.signed - (F32.bias - target.bias << F32.fraction_bits)
+    below_half = (1 << dropped - 1) - 1
+    magnitude = (rebiased + below_half + (rebiased >> dropped & 1)).unsigned >> dropped
+    if target.bias < F32.bias:
+        # The host rounds a subnormal when it is added to a number with the same last place.
+        anchor = number.real().like(2.0 ** (1 - target.bias + dropped))
+        subnormal = (abs(number).real() + anchor).encoded().bits - anchor.encoded().bits
+        magnitude = (rebiased < F32.smallest_normal).select(subnormal, magnitude)
+    result = Float(magnitude.min(target.infinity).to(target.width), target)
+    return result.with_sign(number.negative).unless(number.is_nan, target.nan).bits
 
 
 @outlined
