@@ -1,0 +1,1 @@
+"""The `cpu` device: PTX translated to native code, its threads run by a seeded scheduler."""

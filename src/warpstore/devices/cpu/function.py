@@ -1,0 +1,71 @@
+"""A loaded kernel."""
+
+import ctypes
+import math
+import threading
+
+from warpstore.devices import diskcache
+from warpstore.devices.backend import Launch
+from warpstore.devices.cpu import faults, jit
+from warpstore.devices.cpu.grid import Grid, resident_blocks
+from warpstore.devices.cpu.hostcalls import HostCalls
+from warpstore.devices.cpu.image import Image
+from warpstore.devices.cpu.memory import AddressSpace
+from warpstore.devices.cpu.program import ENTRY_SYMBOL, HINTS_SYMBOL, Program
+from warpstore.devices.cpu.runtime import lowering, scheduler
+from warpstore.devices.cpu.runtime.state import Space, Status
+
+MAX_SHARED_BYTES = 227 << 10
+
+_Run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
+
+
+class CpuFunction:
+    def __init__(
+        self, ptx: str, entry: str, space: AddressSpace, launching: threading.Lock
+    ) -> None:
+        packed = diskcache.cached("cpu", [jit.identity(), ptx, entry], lambda: _build(ptx, entry))
+        self._program, code = Program.unpack(packed)
+        self._name, self._space, self._launching = entry, space, launching
+        self._image = Image(self._program)
+        self._static_shared = sum(each.nbytes for each in self._image.regions(Space.SHARED))
+        runtime = jit.runtime().addresses
+        self._library = jit.Library(code, [ENTRY_SYMBOL, HINTS_SYMBOL], runtime)
+        self._run = _Run(runtime[lowering.symbol(scheduler.run)])
+
+    def resident_blocks(self, block_threads: int, shared: int) -> int:
+        fits = self._static_shared + shared <= MAX_SHARED_BYTES
+        return resident_blocks(block_threads) if fits else 0
+
+    def launch(self, launch: Launch) -> None:
+        self._check(launch)
+        with self._launching:
+            self._image.set_parameters(launch.parameters)
+            with Grid(self._program, self._image, self._library, self._space, launch) as grid:
+                host = HostCalls(grid)
+                # Python gets control back every few milliseconds, and so sees signals.
+                while (status := self._run(grid.machine.address)) != Status.FINISHED:
+                    if status == Status.HOST_CALL:
+                        host.answer()
+                    elif status != Status.RUNNING:
+                        raise faults.explain(grid, Status(status))
+
+    def _check(self, launch: Launch) -> None:
+        program, threads = self._program, math.prod(launch.block)
+        if (shared := self._static_shared + launch.shared) > MAX_SHARED_BYTES:
+            raise ValueError(f"{shared} bytes of shared memory, and a block has {MAX_SHARED_BYTES}")
+        if program.max_threads and threads > program.max_threads:
+            raise ValueError(f"{self._name} allows at most {program.max_threads} threads a block")
+        if program.required_block and list(launch.block) != program.required_block:
+            raise ValueError(f"{self._name} needs blocks of {tuple(program.required_block)}")
+        if launch.cooperative and math.prod(launch.grid) > (most := resident_blocks(threads)):
+            raise ValueError(f"a cooperative launch has at most {most} blocks of {threads} threads")
+
+
+def _build(ptx: str, entry: str) -> bytes:
+    # A kernel that is cached needs neither the parser nor the tables of instructions.
+    from warpstore.devices.cpu.translate.kernel import translate
+    from warpstore.ptx.parser import parse
+
+    program, text = translate(parse(ptx), entry)
+    return program.pack(jit.compile_kernel(text))

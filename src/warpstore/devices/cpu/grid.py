@@ -1,0 +1,186 @@
+"""Lays out the runtime's records for one launch."""
+
+import ctypes
+import hashlib
+import math
+import mmap
+from collections.abc import Iterable
+from typing import Self, TypeVar
+
+import numpy as np
+
+from warpstore.devices.backend import Launch
+from warpstore.devices.cpu import jit
+from warpstore.devices.cpu.image import Image
+from warpstore.devices.cpu.memory import AddressSpace, Bytes, Region, range_table
+from warpstore.devices.cpu.program import ENTRY_SYMBOL, HINTS_SYMBOL, Program
+from warpstore.devices.cpu.runtime import state
+from warpstore.devices.cpu.runtime.records import WORD, Array, Record
+from warpstore.devices.cpu.runtime.state import WARP_SIZE, Space
+
+R = TypeVar("R", bound=Record)
+
+MAX_RESIDENT_BLOCKS = 32
+MAX_RESIDENT_THREADS = 8192
+# What recursion may add to a thread's frames, and as much to its local memory.
+RECURSION_BYTES = 128 << 10
+
+# Below the kernel's frames: the runtime's, and those of a signal handler.
+_STACK_RESERVE = 32 << 10
+# Stacks a whole number of pages apart would all fall in the same cache sets.
+_STACK_STAGGER = 5 * 64
+_WORKSPACE_BYTES = 64
+
+# Touching a page for the first time costs more than a short thread does, so stacks are reused.
+_spare_stacks: dict[int, Bytes] = {}
+_MAX_SPARE_STACKS = 3
+
+
+def resident_blocks(block_threads: int) -> int:
+    warps = -(-block_threads // WARP_SIZE)
+    return min(MAX_RESIDENT_BLOCKS, MAX_RESIDENT_THREADS // (warps * WARP_SIZE))
+
+
+class Grid:
+    """Owns everything that `machine` points to."""
+
+    def __init__(
+        self,
+        program: Program,
+        image: Image,
+        library: jit.Library,
+        space: AddressSpace,
+        launch: Launch,
+    ) -> None:
+        self.program, self.image, self.launch, self.space = program, image, launch, space
+        self._hints = library.addresses[HINTS_SYMBOL]
+        self._owned: list[object] = []
+        machine = self.machine = self._new(state.Machine)[0]
+        machine.entry = library.addresses[ENTRY_SYMBOL]
+        machine.grid_x, machine.grid_y, machine.grid_z = launch.grid
+        machine.block_x, machine.block_y, machine.block_z = launch.block
+        machine.block_threads = math.prod(launch.block)
+        machine.block_warps = -(-machine.block_threads // WARP_SIZE)
+        machine.block_capacity = min(resident_blocks(machine.block_threads), math.prod(launch.grid))
+        machine.random = int.from_bytes(hashlib.sha256(b"%d" % launch.seed).digest()[:8], "little")
+        machine.pollers = state.Poller.array(self._hold(np.array(launch.pollers, np.uint64)))
+        machine.poller_count = len(launch.pollers)
+        machine.epoch = 1
+        self._lay_out_blocks()
+        self._lay_out_memory()
+        self._lay_out_stacks()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _spare_stacks[self._stacks.nbytes] = self._stacks
+        for nbytes in list(_spare_stacks)[:-_MAX_SPARE_STACKS]:
+            _spare_stacks.pop(nbytes, None)
+        # A traceback may keep this object, and must not keep the user's memory with it.
+        self.regions.clear()
+        self._owned.clear()
+
+    def refresh_global_memory(self) -> None:
+        """Take account of what has been allocated and freed."""
+        regions = [*self.space.snapshot(), *self._own_regions]
+        machine = self.machine
+        self._tables = [
+            _describe(machine.readable, regions),
+            _describe(machine.writable, (each for each in regions if each.writable)),
+            _describe(machine.host_visible, (each for each in regions if each.host_visible)),
+        ]
+        ctypes.memset(self._hints, 0, self.program.hint_count * state.Hint.nbytes())
+        self.regions[Space.GLOBAL] = regions
+
+    def _lay_out_blocks(self) -> None:
+        machine = self.machine
+        blocks = machine.block_capacity
+        warps = blocks * machine.block_warps
+        machine.blocks = self._new(state.Block, blocks)
+        machine.barriers = self._new(state.Barrier, blocks * state.BARRIERS)
+        machine.warps = self._new(state.Warp, warps)
+        machine.threads = self._new(state.Thread, warps * WARP_SIZE)
+        machine.trails = self._new(state.Trail, warps * WARP_SIZE)
+        machine.free_blocks, machine.free_stacks = self._pool(blocks), self._pool(warps * WARP_SIZE)
+        machine.ready, machine.sleeping = self._pool(warps), self._pool(warps)
+        machine.host = self._new(state.Thread)[0]
+        machine.host.machine = machine
+        # Anything but zero says that it has started.
+        machine.host.stack = 1
+
+    def _lay_out_memory(self) -> None:
+        machine, image, launch = self.machine, self.image, self.launch
+        machine.variables, machine.constants = image.variables.address, image.constants.address
+        dynamic = Region(
+            self.program.dynamic_shared_offset,
+            launch.shared,
+            None,
+            name="the dynamic shared memory",
+        )
+        self.regions = {
+            Space.SHARED: [*image.regions(Space.SHARED), dynamic],
+            Space.CONST: image.regions(Space.CONST),
+        }
+        machine.dynamic_shared_bytes = launch.shared
+        machine.shared_bytes = max(
+            r.address + r.nbytes if r.nbytes else 0 for r in self.regions[Space.SHARED]
+        )
+        machine.shared_stride = machine.shared_bytes + -machine.shared_bytes % 256
+        machine.shared_memory = self._allocate(machine.block_capacity * machine.shared_stride)
+
+        tables = self._new(state.Ranges, 5)
+        machine.readable, machine.writable, machine.host_visible = tables[0], tables[1], tables[2]
+        machine.shared_ranges, machine.constant_ranges = tables[3], tables[4]
+        self._owned.append(_describe(machine.shared_ranges, self.regions[Space.SHARED]))
+        self._owned.append(_describe(machine.constant_ranges, self.regions[Space.CONST]))
+        self._own_regions = image.regions(Space.GLOBAL)
+        if launch.cooperative:
+            machine.grid_workspace = self._allocate(_WORKSPACE_BYTES)
+            self._own_regions.append(Region(machine.grid_workspace, _WORKSPACE_BYTES, None))
+        self.refresh_global_memory()
+
+    def _lay_out_stacks(self) -> None:
+        """A call is refused beyond the limits, and the one before it may still use a whole frame."""
+        machine, program = self.machine, self.program
+        allowance = RECURSION_BYTES if program.recursive else 0
+        machine.frame_limit = program.frame_bytes + allowance
+        machine.local_limit = program.local_bytes + allowance
+        calls = 2 if program.recursive else 1
+        below = _whole_pages(_STACK_RESERVE + calls * program.frame_bytes + allowance)
+        above = _whole_pages(calls * program.local_bytes + allowance)
+        machine.stack_stride = below + above + _STACK_STAGGER
+        threads = machine.block_capacity * machine.block_threads
+        nbytes = threads * machine.stack_stride
+        roomy = [size for size in list(_spare_stacks) if size >= nbytes]
+        spare = _spare_stacks.pop(min(roomy), None) if roomy else None
+        self._stacks = spare or Bytes(nbytes, mmap.PAGESIZE, sparse=True)
+        machine.next_stack = self._stacks.address + below
+
+    def _allocate(self, nbytes: int) -> int:
+        storage = Bytes(nbytes)
+        self._owned.append(storage)
+        return storage.address
+
+    def _hold(self, array: np.ndarray) -> int:
+        self._owned.append(array)
+        return int(array.ctypes.data)
+
+    def _new(self, kind: type[R], count: int = 1) -> Array[R]:
+        return kind.array(self._allocate(count * kind.nbytes()))
+
+    def _pool(self, capacity: int) -> state.Pool:
+        pool = state.Pool(self._allocate(state.Pool.nbytes() + capacity * WORD))
+        pool.items = Array(pool.address + pool.nbytes(), int)
+        return pool
+
+
+def _whole_pages(nbytes: int) -> int:
+    return nbytes + -nbytes % mmap.PAGESIZE
+
+
+def _describe(ranges: state.Ranges, regions: Iterable[Region]) -> np.ndarray:
+    """The caller keeps the result for as long as `ranges` is in use."""
+    table = range_table(regions)
+    ranges.items, ranges.count = state.Range.array(table.ctypes.data), len(table)
+    return table

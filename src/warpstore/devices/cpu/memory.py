@@ -1,0 +1,90 @@
+"""The memory that kernels may address. A device address is a host address."""
+
+import contextlib
+import ctypes
+import itertools
+import mmap
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from warpstore.errors import CapacityError
+
+ALIGNMENT = 256
+# Below this a mapping of its own would waste more than it saves.
+_MAPPING_THRESHOLD = 64 << 10
+
+
+class Bytes:
+    """Zeroed, aligned bytes, followed by some that belong to nothing. Large ones are lazy."""
+
+    def __init__(self, nbytes: int, alignment: int = ALIGNMENT, *, sparse: bool = False) -> None:
+        total = nbytes + alignment + ALIGNMENT
+        self._storage: mmap.mmap | bytearray
+        try:
+            self._storage = _map(total, sparse) if total >= _MAPPING_THRESHOLD else bytearray(total)
+        except (OSError, OverflowError, MemoryError) as error:
+            raise CapacityError(f"the cpu device cannot allocate {nbytes} bytes") from error
+        start = ctypes.addressof(ctypes.c_char.from_buffer(self._storage))
+        self.address = start + -start % alignment
+        self.nbytes = nbytes
+
+
+def _map(nbytes: int, sparse: bool) -> mmap.mmap:
+    mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if sparse and hasattr(mmap, "MADV_NOHUGEPAGE"):
+        with contextlib.suppress(OSError):
+            mapping.madvise(mmap.MADV_NOHUGEPAGE)
+    return mapping
+
+
+class Region(NamedTuple):
+    address: int
+    nbytes: int
+    owner: object
+    writable: bool = True
+    # Whether a host thread is expected to write it while a kernel runs.
+    host_visible: bool = False
+    name: str = ""
+
+
+class AddressSpace:
+    """Finalisers change it at any moment, so each change is one step on a dictionary."""
+
+    def __init__(self) -> None:
+        self._regions: dict[int, Region] = {}
+        self._keys = itertools.count()
+        # What kernels have from `malloc`, which outlives a launch.
+        self.heap: dict[int, CpuMemory] = {}
+        self.heap_bytes = 0
+
+    def add(self, region: Region) -> "CpuMemory":
+        key = next(self._keys)
+        self._regions[key] = region
+        return CpuMemory(region, self._regions, key)
+
+    def snapshot(self) -> list[Region]:
+        """Holding the result keeps the bytes alive, whatever other Python threads drop."""
+        return list(self._regions.copy().values())
+
+
+class CpuMemory:
+    def __init__(self, region: Region, regions: dict[int, Region], key: int) -> None:
+        self.address, self.nbytes = region.address, region.nbytes
+        self.exported = False
+        self._regions, self._key = regions, key
+
+    def __del__(self) -> None:
+        del self._regions[self._key]
+
+
+def range_table(regions: Iterable[Region]) -> np.ndarray:
+    """Rows of start and end, sorted, with overlapping regions merged."""
+    rows: list[list[int]] = []
+    for start, nbytes in sorted(region[:2] for region in regions):
+        if rows and start < rows[-1][1]:
+            rows[-1][1] = max(rows[-1][1], start + nbytes)
+        elif nbytes:
+            rows.append([start, start + nbytes])
+    return np.array(rows, np.int64).reshape(-1, 2)

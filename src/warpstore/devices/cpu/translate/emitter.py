@@ -1,0 +1,208 @@
+"""What an instruction's translation works with: operands, thread state, and the runtime."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from llvmlite import ir
+
+from warpstore.devices.cpu.runtime import records, turns
+from warpstore.devices.cpu.runtime.state import WINDOW_SHIFT, Space, Status, Thread
+from warpstore.devices.cpu.translate import special
+from warpstore.devices.cpu.translate.layout import Symbol, literal_bits
+from warpstore.devices.cpu.translate.registers import Register, Registers
+from warpstore.devices.cpu.translate.scopes import Binding, Local, Names
+from warpstore.devices.cpu.translate.unit import (
+    DYNAMIC_SHARED,
+    I8,
+    I64,
+    POINTER,
+    Unit,
+    Unsupported,
+)
+from warpstore.errors import CompileError
+from warpstore.ptx import tree
+from warpstore.ptx.tokens import malformed
+
+T = TypeVar("T")
+
+SINK = tree.Name("_")
+
+
+class Emitter:
+    def __init__(self, unit: Unit, source: tree.Function) -> None:
+        self.unit, self.source = unit, source
+        self.function = unit.function(source)
+        self.thread = self.function.args[0]
+        self.prologue = ir.IRBuilder(self.function.append_basic_block())
+        self.builder = ir.IRBuilder(self.function.append_basic_block())
+        self.exit = self.function.append_basic_block()
+        self.registers = Registers(self.builder, self.prologue)
+        self.carry = Register(1)
+        self.names = Names(None)
+        self.instruction = tree.Instruction(source.name, line=source.line)
+        # Where this call's local variables start, and how far they go.
+        self.local_base: ir.Value = I64(0)
+        self.local_bytes = 0
+        # An upper bound on the native frame.
+        self.frame_bytes = 256
+
+    def malformed(self, problem: str) -> CompileError:
+        return malformed(self.instruction.line, f"{self.instruction.mnemonic}: {problem}")
+
+    def operands(self, *counts: int) -> tuple[tree.Operand, ...]:
+        given = self.instruction.operands
+        if len(given) not in counts:
+            raise self.malformed(f"takes {' or '.join(map(str, counts))} operands")
+        return given
+
+    def choice(self, table: dict[str, T], default: T | None = None) -> T:
+        """The entry for whichever of the table's keys is among the modifiers."""
+        found = next((table[key] for key in self.instruction.modifiers if key in table), default)
+        if found is None:
+            raise Unsupported
+        return found
+
+    def allow(self, *known: Sequence[str] | set[str] | dict[str, Any]) -> None:
+        """A modifier that is not understood must not be ignored."""
+        for modifier in self.instruction.modifiers:
+            if not any(modifier in group for group in known):
+                raise Unsupported
+
+    def type(self) -> str:
+        return self.choice(
+            {name: name for name in self.instruction.modifiers if name in tree.TYPE_BITS}
+        )
+
+    def find(self, name: str) -> Binding:
+        if binding := self.names.find(name):
+            return binding
+        if name.startswith("%") and not self.unit.declares(name) and special.is_reserved(name):
+            raise Unsupported
+        return self.unit.symbol(name, self.instruction.line)
+
+    def read(self, operand: tree.Operand, type_name: str) -> ir.Value:
+        width = tree.TYPE_BITS.get(type_name) or 32
+        match operand:
+            case tree.Integer(value) if width == 1:
+                return ir.IntType(1)(int(value != 0))
+            case tree.Integer() | tree.Float():
+                return ir.IntType(width)(literal_bits(operand, type_name))
+            case tree.Name(name, offset, negated):
+                value = self.value(name)
+                if offset:
+                    value = self.builder.add(value, value.type(offset))
+                value = self.resize(value, width)
+                return self.builder.not_(value) if negated else value
+            case tree.Vector(items) if items and width % (8 * len(items)) == 0:
+                return self.join([self.read(item, f"b{width // len(items)}") for item in items])
+        raise self.malformed("an operand has the wrong form")
+
+    def word(self, operand: tree.Operand, type_name: str = "u32") -> ir.Value:
+        return self.resize(self.read(operand, type_name), 64, type_name)
+
+    def value(self, name: str) -> ir.Value:
+        """What a register holds, or the address of a variable within its own space."""
+        if name in special.REGISTERS and not self.names.find(name):
+            return special.REGISTERS[name](self)
+        match self.find(name):
+            case Register() as register:
+                return self.registers.read(register)
+            case Local(offset):
+                return self.builder.add(self.local_base, I64(offset))
+            case Symbol() as symbol if symbol is DYNAMIC_SHARED:
+                return self.builder.load(self.unit.dynamic_shared)
+            case Symbol(Space.GLOBAL, offset):
+                return self.builder.add(self.state("machine.variables"), I64(offset))
+            case Symbol(Space.CODE, number):
+                return I64((Space.CODE << WINDOW_SHIFT) + number)
+            case Symbol(_, offset):
+                return I64(offset)
+        raise self.malformed(f"{name} has no value")
+
+    def write(self, operand: tree.Operand, value: ir.Value, type_name: str = "b") -> None:
+        """A register wider than the value gets it extended as `type_name` says."""
+        if operand == SINK:
+            return
+        if isinstance(operand, tree.Vector) and operand.items:
+            parts = self.split(value, len(operand.items))
+            for item, part in zip(operand.items, parts, strict=True):
+                self.write(item, part, type_name)
+            return
+        register = self.find(operand.name) if isinstance(operand, tree.Name) else None
+        if not isinstance(register, Register):
+            raise self.malformed("the destination is not a register")
+        self.frame_bytes += max(register.width // 8, 8)
+        self.registers.write(register, self.resize(value, register.width, type_name))
+
+    def resize(self, value: ir.Value, width: int, type_name: str = "b") -> ir.Value:
+        kind = ir.IntType(width)
+        if width <= value.type.width:
+            return self.builder.trunc(value, kind)
+        return (self.builder.sext if type_name[0] == "s" else self.builder.zext)(value, kind)
+
+    def join(self, parts: Sequence[ir.Value]) -> ir.Value:
+        step = parts[0].type.width
+        whole = self.resize(parts[0], step * len(parts))
+        for index, part in enumerate(parts[1:], 1):
+            shifted = self.builder.shl(
+                self.builder.zext(part, whole.type), whole.type(index * step)
+            )
+            whole = self.builder.or_(whole, shifted)
+        return whole
+
+    def split(self, whole: ir.Value, count: int) -> list[ir.Value]:
+        if whole.type.width % (8 * count):
+            raise self.malformed(f"{whole.type.width} bits do not make {count} parts")
+        step = whole.type.width // count
+        shifted = [self.builder.lshr(whole, whole.type(step * i)) for i in range(1, count)]
+        return [self.resize(part, step) for part in (whole, *shifted)]
+
+    def pointer(self, address: ir.Value) -> ir.Value:
+        return self.builder.inttoptr(address, POINTER)
+
+    def displaced(self, pointer: ir.Value, offset: int) -> ir.Value:
+        return self.builder.gep(pointer, [I64(offset)], source_etype=I8) if offset else pointer
+
+    def _field(self, path: str) -> ir.Value:
+        record: Any = Thread
+        *owners, last = path.split(".")
+        for owner in owners:
+            record = records.field(record, owner).type
+        base = self.state(".".join(owners)) if owners else self.thread
+        return self.displaced(self.pointer(base), records.field(record, last).offset)
+
+    def state(self, path: str) -> ir.Value:
+        """A field of the thread, or of what it points to, such as "block.shared"."""
+        return self.builder.load(self._field(path), typ=I64)
+
+    def set_state(self, path: str, value: ir.Value) -> None:
+        self.builder.store(value, self._field(path))
+
+    def site(self, note: str = "", space: int = 0, size: int = 0) -> ir.Value:
+        return I64(self.unit.site(self.instruction, note, space, size))
+
+    def service(self, service: Callable[..., Any], *arguments: ir.Value | int) -> ir.Value:
+        words = [I64(int(each)) if isinstance(each, int) else each for each in arguments]
+        return self.builder.call(self.unit.service(service), [self.thread, *words])
+
+    def stop(self, note: str = "", status: Status = Status.STOPPED) -> None:
+        self.service(turns.stop, self.site(note), status, 0)
+
+    def allocate(self, nbytes: int) -> ir.Value:
+        """Zeroed bytes in the native frame."""
+        kind = ir.ArrayType(I64, -(-nbytes // 8))
+        self.frame_bytes += nbytes + 8
+        slot = self.prologue.alloca(kind)
+        self.prologue.store(kind(None), slot)
+        slot.type = POINTER
+        return slot
+
+    @contextlib.contextmanager
+    def rarely(self, condition: ir.Value) -> Iterator[None]:
+        """The code inside must not read or write registers."""
+        with self.builder.if_then(condition, likely=False):
+            yield
+
+
+Handler = Callable[[Emitter], None]
