@@ -141,7 +141,7 @@ class Grid:
         self.refresh_global_memory()
 
     def _lay_out_stacks(self) -> None:
-        """A call is refused beyond the limits, and the one before it may still use a whole frame."""
+        """The last call that the limits allow may still use a whole frame beyond them."""
         machine, program = self.machine, self.program
         allowance = RECURSION_BYTES if program.recursive else 0
         machine.frame_limit = program.frame_bytes + allowance

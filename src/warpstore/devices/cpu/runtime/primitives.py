@@ -47,7 +47,8 @@ _X86_64 = _Switch(
     start="movq %rsi, %rdi\nxorl %ebp, %ebp\npushq %rbp\njmpq *%rdx",
 )
 _AARCH64 = _Switch(
-    suspend=f"sub sp, sp, #160\n{_pairs('stp')}mov x9, sp\nstr x9, [x0]\nldr x9, [x1]\nmov sp, x9\n",
+    suspend=f"sub sp, sp, #160\n{_pairs('stp')}"
+    + "mov x9, sp\nstr x9, [x0]\nldr x9, [x1]\nmov sp, x9\n",
     resume=f"{_pairs('ldp')}add sp, sp, #160\nret",
     start="mov x0, x1\nmov x29, xzr\nmov x30, xzr\nmov x16, x2\nbr x16",
 )

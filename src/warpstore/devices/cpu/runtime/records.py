@@ -81,7 +81,7 @@ class _Word:
     def __init__(self, name: str, offset: int) -> None:
         self._name, self._offset = name, offset
 
-    def __get__(self, record: Record, owner: type[Record]) -> Any:
+    def __get__(self, record: Record, owner: Any) -> Any:
         word = ctypes.c_int64.from_address(record.address + self._offset).value
         kind = field(owner, self._name).type
         if kind is int:

@@ -56,6 +56,14 @@ def _name(e: Emitter, operand: tree.Operand) -> str:
     return operand.name
 
 
+def forward_target(e: Emitter) -> ir.Block | None:
+    """Where the instruction leads, if all it does is to branch forward."""
+    if e.instruction.opcode != "bra":
+        return None
+    label = _label(e, _name(e, e.operands(1)[0]))
+    return None if label.placed else label.block
+
+
 def _branch(e: Emitter) -> None:
     label = _label(e, _name(e, e.operands(1)[0]))
     if label.placed:

@@ -14,6 +14,7 @@ from warpstore.devices.cpu.translate.registers import Register, Registers
 from warpstore.devices.cpu.translate.scopes import Binding, Local, Names
 from warpstore.devices.cpu.translate.unit import (
     DYNAMIC_SHARED,
+    I1,
     I8,
     I64,
     POINTER,
@@ -85,7 +86,7 @@ class Emitter:
         width = tree.TYPE_BITS.get(type_name) or 32
         match operand:
             case tree.Integer(value) if width == 1:
-                return ir.IntType(1)(int(value != 0))
+                return I1(int(value != 0))
             case tree.Integer() | tree.Float():
                 return ir.IntType(width)(literal_bits(operand, type_name))
             case tree.Name(name, offset, negated):
@@ -163,6 +164,10 @@ class Emitter:
 
     def displaced(self, pointer: ir.Value, offset: int) -> ir.Value:
         return self.builder.gep(pointer, [I64(offset)], source_etype=I8) if offset else pointer
+
+    def copy(self, target: ir.Value, source: ir.Value, nbytes: ir.Value) -> None:
+        memcpy = self.unit.module.declare_intrinsic("llvm.memcpy", [POINTER, POINTER, I64])
+        self.builder.call(memcpy, [target, source, nbytes, I1(0)])
 
     def _field(self, path: str) -> ir.Value:
         record: Any = Thread

@@ -9,6 +9,8 @@ from warpstore.devices.cpu.translate import (
     atomics,
     calls,
     control,
+    copies,
+    mbarriers,
     transfers,
     warps,
 )
@@ -16,7 +18,7 @@ from warpstore.devices.cpu.translate.emitter import Emitter, Handler
 from warpstore.devices.cpu.translate.layout import align_up
 from warpstore.devices.cpu.translate.registers import Register
 from warpstore.devices.cpu.translate.scopes import Binding, Label, Local, Names, Parameter
-from warpstore.devices.cpu.translate.unit import I1, I64, POINTER, Unit, Unsupported
+from warpstore.devices.cpu.translate.unit import I64, Unit, Unsupported
 from warpstore.ptx import tree
 from warpstore.ptx.tokens import malformed
 
@@ -26,7 +28,7 @@ LOCAL_ALIGNMENT = 64
 
 _HANDLERS: dict[str, Handler] = {
     opcode: handler
-    for family in (addresses, atomics, calls, control, transfers, warps)
+    for family in (addresses, atomics, calls, control, copies, mbarriers, transfers, warps)
     for opcode, handler in family.HANDLERS.items()
 }
 
@@ -84,7 +86,7 @@ def _bind_parameters(e: Emitter) -> None:
             )
         elif formal.name in address_taken:
             copy = bindings[formal.name] = _local(e, formal)
-            _copy(e, _local_pointer(e, copy), pointer, copy.nbytes)
+            e.copy(_local_pointer(e, copy), pointer, I64(copy.nbytes))
         else:
             bindings[formal.name] = Parameter(pointer, formal.nbytes)
 
@@ -95,16 +97,11 @@ def _hand_back_results(e: Emitter) -> None:
             case Register() as register:
                 e.builder.store(e.registers.read(register), pointer, align=1)
             case Local() as copy:
-                _copy(e, pointer, _local_pointer(e, copy), copy.nbytes)
+                e.copy(pointer, _local_pointer(e, copy), I64(copy.nbytes))
 
 
 def _local_pointer(e: Emitter, local: Local) -> ir.Value:
     return e.displaced(e.pointer(e.builder.add(e.state("stack"), e.local_base)), local.offset)
-
-
-def _copy(e: Emitter, target: ir.Value, source: ir.Value, nbytes: int) -> None:
-    copy = e.unit.module.declare_intrinsic("llvm.memcpy", [POINTER, POINTER, I64])
-    e.builder.call(copy, [target, source, I64(nbytes), I1(0)])
 
 
 def _local(e: Emitter, variable: tree.Variable) -> Local:
@@ -162,7 +159,7 @@ def _fall_into(e: Emitter, block: ir.Block) -> None:
     e.registers.leave_block()
     e.builder.branch(block)
     e.builder.position_at_end(block)
-    e.registers.merge({})
+    e.registers.forget()
 
 
 def _instruction(e: Emitter, instruction: tree.Instruction) -> None:
@@ -170,17 +167,18 @@ def _instruction(e: Emitter, instruction: tree.Instruction) -> None:
     if not instruction.guard:
         _execute(e)
         return
-    taken, after = e.function.append_basic_block(), e.function.append_basic_block()
-    guard = e.read(instruction.guard, "pred")
+    guard, after = e.read(instruction.guard, "pred"), e.function.append_basic_block()
     e.registers.leave_block()
-    known = e.registers.known()
-    e.builder.cbranch(guard, taken, after)
-    e.builder.position_at_end(taken)
-    _execute(e)
-    e.registers.leave_block()
-    e.builder.branch(after)
+    if target := control.forward_target(e):
+        e.builder.cbranch(guard, target, after)
+    else:
+        taken = e.function.append_basic_block()
+        e.builder.cbranch(guard, taken, after)
+        e.builder.position_at_end(taken)
+        with e.registers.conditionally():
+            _execute(e)
+        e.builder.branch(after)
     e.builder.position_at_end(after)
-    e.registers.merge(known)
 
 
 def _execute(e: Emitter) -> None:

@@ -6,6 +6,9 @@ and LLVM turns slots into phi nodes. A register that was never written reads as 
 could drop a bounds check on an undefined value.
 """
 
+import contextlib
+from collections import ChainMap
+from collections.abc import Iterator, MutableMapping
 from dataclasses import dataclass
 
 from llvmlite import ir
@@ -20,7 +23,7 @@ class Register:
 class Registers:
     def __init__(self, builder: ir.IRBuilder, prologue: ir.IRBuilder) -> None:
         self._builder, self._prologue = builder, prologue
-        self._known: dict[Register, ir.Value] = {}
+        self._known: MutableMapping[Register, ir.Value] = {}
         self._written: dict[Register, ir.Value] = {}
         self._pending: list[tuple[ir.Block, dict[Register, ir.Value]]] = []
 
@@ -42,12 +45,20 @@ class Registers:
             self._pending.append((self._builder.block, self._written))
             self._written = {}
 
-    def known(self) -> dict[Register, ir.Value]:
-        return dict(self._known)
+    def forget(self) -> None:
+        """Other paths join here."""
+        self._known.clear()
 
-    def merge(self, other: dict[Register, ir.Value]) -> None:
-        """Another path, on which `other` was known, joins here."""
-        self._known = {key: value for key, value in other.items() if self._known.get(key) is value}
+    @contextlib.contextmanager
+    def conditionally(self) -> Iterator[None]:
+        """For code that may be skipped. What it learns does not hold after it."""
+        before, learned = self._known, dict[Register, ir.Value]()
+        self._known = ChainMap(learned, before)
+        yield
+        self.leave_block()
+        self._known = before
+        for register in learned:
+            before.pop(register, None)
 
     def finish(self) -> None:
         for block, written in self._pending:
