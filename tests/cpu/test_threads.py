@@ -188,3 +188,19 @@ def test_barrier_in_shared_memory_with_a_warp_that_drops_out(dev):
     x = dev.asarray(np.arange(64, dtype="int32"))
     dev.compile(source, "rotate").launch(1, 96, x)
     np.testing.assert_array_equal(x.numpy(), np.roll(np.arange(64), -21))
+
+
+def test_a_warp_that_arrives_and_exits_counts_once(dev):
+    source = """
+    extern "C" __global__ void meet(int* out) {
+      __shared__ int slots[3];
+      int warp = threadIdx.x / 32;
+      if (warp == 2) __nanosleep(1000);
+      if (threadIdx.x % 32 == 0) slots[warp] = 1 << warp;
+      if (warp == 0) asm volatile("bar.arrive 1, 96; exit;" ::: "memory");
+      asm volatile("bar.sync 1, 96;" ::: "memory");
+      if (threadIdx.x == 32) out[blockIdx.x] = slots[0] + slots[1] + slots[2];
+    }"""
+    out = dev.zeros(20, "int32")
+    dev.compile(source, "meet").launch(20, 96, out)
+    assert set(out.numpy()) == {7}

@@ -28,7 +28,8 @@ class CpuBackend:
     def __init__(self) -> None:
         self.description = f"{platform.machine()} CPU, running PTX for sm_{self.architecture}"
         self._space = AddressSpace()
-        self._launching = threading.Lock()
+        # Reentrant, since a finaliser or a signal handler can run in the middle of a launch.
+        self._launching = threading.RLock()
 
     def allocate(self, nbytes: int, stream: Stream, *, zeroed: bool) -> Memory:
         storage = Bytes(nbytes)

@@ -1,5 +1,7 @@
 """A loaded kernel."""
 
+from __future__ import annotations
+
 import ctypes
 import math
 import threading
@@ -22,7 +24,7 @@ _Run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
 
 class CpuFunction:
     def __init__(
-        self, ptx: str, entry: str, space: AddressSpace, launching: threading.Lock
+        self, ptx: str, entry: str, space: AddressSpace, launching: threading.RLock
     ) -> None:
         packed = diskcache.cached("cpu", [jit.identity(), ptx, entry], lambda: _build(ptx, entry))
         self._program, code = Program.unpack(packed)

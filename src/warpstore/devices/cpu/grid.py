@@ -4,7 +4,6 @@ import ctypes
 import hashlib
 import math
 import mmap
-from collections.abc import Iterable
 from typing import Self, TypeVar
 
 import numpy as np
@@ -12,8 +11,9 @@ import numpy as np
 from warpstore.devices.backend import Launch
 from warpstore.devices.cpu import jit
 from warpstore.devices.cpu.image import Image
-from warpstore.devices.cpu.memory import AddressSpace, Bytes, Region, range_table
+from warpstore.devices.cpu.memory import AddressSpace, Bytes, Region
 from warpstore.devices.cpu.program import ENTRY_SYMBOL, HINTS_SYMBOL, Program
+from warpstore.devices.cpu.ranges import RangeTable
 from warpstore.devices.cpu.runtime import state
 from warpstore.devices.cpu.runtime.records import WORD, Array, Record
 from warpstore.devices.cpu.runtime.state import WARP_SIZE, Space
@@ -30,10 +30,12 @@ _STACK_RESERVE = 32 << 10
 # Stacks a whole number of pages apart would all fall in the same cache sets.
 _STACK_STAGGER = 5 * 64
 _WORKSPACE_BYTES = 64
+_DYNAMIC = "the dynamic shared memory"
 
 # Touching a page for the first time costs more than a short thread does, so stacks are reused.
 _spare_stacks: dict[int, Bytes] = {}
 _MAX_SPARE_STACKS = 3
+_MAX_SPARE_BYTES = 1 << 30
 
 
 def resident_blocks(block_threads: int) -> int:
@@ -74,24 +76,25 @@ class Grid:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _spare_stacks[self._stacks.nbytes] = self._stacks
+        if self._stacks.nbytes <= _MAX_SPARE_BYTES:
+            _spare_stacks[self._stacks.nbytes] = self._stacks
         for nbytes in list(_spare_stacks)[:-_MAX_SPARE_STACKS]:
             _spare_stacks.pop(nbytes, None)
         # A traceback may keep this object, and must not keep the user's memory with it.
         self.regions.clear()
         self._owned.clear()
 
-    def refresh_global_memory(self) -> None:
-        """Take account of what has been allocated and freed."""
-        regions = [*self.space.snapshot(), *self._own_regions]
-        machine = self.machine
-        self._tables = [
-            _describe(machine.readable, regions),
-            _describe(machine.writable, (each for each in regions if each.writable)),
-            _describe(machine.host_visible, (each for each in regions if each.host_visible)),
-        ]
+    def grant(self, region: Region) -> None:
+        self.readable[Space.GLOBAL].add(region)
+        self._writable.add(region)
+
+    def revoke(self, region: Region) -> None:
+        self.readable[Space.GLOBAL].remove(region)
+        self._writable.remove(region)
+        self._forget_hints()
+
+    def _forget_hints(self) -> None:
         ctypes.memset(self._hints, 0, self.program.hint_count * state.Hint.nbytes())
-        self.regions[Space.GLOBAL] = regions
 
     def _lay_out_blocks(self) -> None:
         machine = self.machine
@@ -112,33 +115,31 @@ class Grid:
     def _lay_out_memory(self) -> None:
         machine, image, launch = self.machine, self.image, self.launch
         machine.variables, machine.constants = image.variables.address, image.constants.address
-        dynamic = Region(
-            self.program.dynamic_shared_offset,
-            launch.shared,
-            None,
-            name="the dynamic shared memory",
-        )
-        self.regions = {
-            Space.SHARED: [*image.regions(Space.SHARED), dynamic],
-            Space.CONST: image.regions(Space.CONST),
-        }
+        dynamic = Region(self.program.dynamic_shared_offset, launch.shared, None, name=_DYNAMIC)
+        shared, constant = [*image.regions(Space.SHARED), dynamic], image.regions(Space.CONST)
         machine.dynamic_shared_bytes = launch.shared
-        machine.shared_bytes = max(
-            r.address + r.nbytes if r.nbytes else 0 for r in self.regions[Space.SHARED]
-        )
+        machine.shared_bytes = max(r.address + r.nbytes if r.nbytes else 0 for r in shared)
         machine.shared_stride = machine.shared_bytes + -machine.shared_bytes % 256
         machine.shared_memory = self._allocate(machine.block_capacity * machine.shared_stride)
-
-        tables = self._new(state.Ranges, 5)
-        machine.readable, machine.writable, machine.host_visible = tables[0], tables[1], tables[2]
-        machine.shared_ranges, machine.constant_ranges = tables[3], tables[4]
-        self._owned.append(_describe(machine.shared_ranges, self.regions[Space.SHARED]))
-        self._owned.append(_describe(machine.constant_ranges, self.regions[Space.CONST]))
-        self._own_regions = image.regions(Space.GLOBAL)
+        regions = [*self.space.snapshot(), *image.regions(Space.GLOBAL)]
         if launch.cooperative:
             machine.grid_workspace = self._allocate(_WORKSPACE_BYTES)
-            self._own_regions.append(Region(machine.grid_workspace, _WORKSPACE_BYTES, None))
-        self.refresh_global_memory()
+            regions.append(Region(machine.grid_workspace, _WORKSPACE_BYTES, None))
+        self.regions = {Space.GLOBAL: regions, Space.SHARED: shared, Space.CONST: constant}
+        heap = self.space.heap.values()
+
+        records = self._new(state.Ranges, 5)
+        machine.readable, machine.shared_ranges = records[0], records[1]
+        machine.constant_ranges, machine.writable = records[2], records[3]
+        machine.host_visible = records[4]
+        self.readable = {
+            Space.GLOBAL: RangeTable(machine.readable, [*regions, *heap]),
+            Space.SHARED: RangeTable(machine.shared_ranges, shared),
+            Space.CONST: RangeTable(machine.constant_ranges, constant),
+        }
+        self._writable = RangeTable(machine.writable, (r for r in (*regions, *heap) if r.writable))
+        self._owned.append(RangeTable(machine.host_visible, (r for r in regions if r.host_visible)))
+        self._forget_hints()
 
     def _lay_out_stacks(self) -> None:
         """The last call that the limits allow may still use a whole frame beyond them."""
@@ -177,10 +178,3 @@ class Grid:
 
 def _whole_pages(nbytes: int) -> int:
     return nbytes + -nbytes % mmap.PAGESIZE
-
-
-def _describe(ranges: state.Ranges, regions: Iterable[Region]) -> np.ndarray:
-    """The caller keeps the result for as long as `ranges` is in use."""
-    table = range_table(regions)
-    ranges.items, ranges.count = state.Range.array(table.ctypes.data), len(table)
-    return table

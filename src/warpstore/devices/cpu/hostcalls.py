@@ -15,6 +15,8 @@ HOST_FUNCTIONS = {"vprintf": 2, "__assertfail": 5, "malloc": 1, "free": 1}
 
 # CUDA's default. Beyond it `malloc` gives null.
 HEAP_BYTES = 8 << 20
+# Charged to each allocation, which bounds their number.
+_HEADER_BYTES = 64
 _MAX_STRING_BYTES = 1 << 20
 
 
@@ -53,20 +55,20 @@ class HostCalls:
         raise faults.blame(self._grid, f"assertion `{condition}` failed at {path}:{line}")
 
     def _allocate(self, nbytes: int) -> int:
-        space = self._grid.space
-        if space.heap_bytes + nbytes > HEAP_BYTES:
+        space, nbytes = self._grid.space, max(nbytes, 1)
+        if space.heap_bytes + nbytes + _HEADER_BYTES > HEAP_BYTES:
             return 0
         storage = Bytes(nbytes)
-        space.heap[storage.address] = space.add(Region(storage.address, nbytes, storage))
-        space.heap_bytes += nbytes
-        self._grid.refresh_global_memory()
+        space.heap[storage.address] = Region(storage.address, nbytes, storage)
+        space.heap_bytes += nbytes + _HEADER_BYTES
+        self._grid.grant(space.heap[storage.address])
         return storage.address
 
     def _free(self, address: int) -> int:
         space = self._grid.space
-        if address in space.heap:
-            space.heap_bytes -= space.heap.pop(address).nbytes
-            self._grid.refresh_global_memory()
+        if region := space.heap.pop(address, None):
+            space.heap_bytes -= region.nbytes + _HEADER_BYTES
+            self._grid.revoke(region)
         elif address:
             raise faults.blame(self._grid, f"free of {address:#x}, which malloc has not given out")
         return 0
@@ -79,8 +81,9 @@ class HostCalls:
 
     def _string(self, address: int, limit: int = _MAX_STRING_BYTES) -> bytes:
         start, available = self._extent(address)
-        text, terminated, _ = ctypes.string_at(start, min(available, limit)).partition(b"\0")
-        if not terminated and available < limit:
+        view = (ctypes.c_char * min(available, limit)).from_address(start)
+        text = view.value
+        if len(text) == available < limit:
             raise faults.blame(self._grid, f"out-of-bounds read of a string at {address:#x}")
         return text
 
@@ -90,8 +93,5 @@ class HostCalls:
         space, offset = faults.split_generic(address)
         if space == Space.LOCAL:
             return thread.stack + offset, max(thread.local_bytes - offset, 0)
-        base = {Space.SHARED: thread.block.shared, Space.CONST: grid.machine.constants}.get(
-            space, 0
-        )
-        ends = (r.address + r.nbytes for r in grid.regions[space] if r.address <= offset)
-        return base + offset, max(max(ends, default=0) - offset, 0)
+        bases = {Space.SHARED: thread.block.shared, Space.CONST: grid.machine.constants}
+        return bases.get(space, 0) + offset, grid.readable[space].bytes_from(offset)

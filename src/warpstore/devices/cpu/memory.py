@@ -4,10 +4,7 @@ import contextlib
 import ctypes
 import itertools
 import mmap
-from collections.abc import Iterable
 from typing import NamedTuple
-
-import numpy as np
 
 from warpstore.errors import CapacityError
 
@@ -56,7 +53,7 @@ class AddressSpace:
         self._regions: dict[int, Region] = {}
         self._keys = itertools.count()
         # What kernels have from `malloc`, which outlives a launch.
-        self.heap: dict[int, CpuMemory] = {}
+        self.heap: dict[int, Region] = {}
         self.heap_bytes = 0
 
     def add(self, region: Region) -> "CpuMemory":
@@ -77,14 +74,3 @@ class CpuMemory:
 
     def __del__(self) -> None:
         del self._regions[self._key]
-
-
-def range_table(regions: Iterable[Region]) -> np.ndarray:
-    """Rows of start and end, sorted, with overlapping regions merged."""
-    rows: list[list[int]] = []
-    for start, nbytes in sorted(region[:2] for region in regions):
-        if rows and start < rows[-1][1]:
-            rows[-1][1] = max(rows[-1][1], start + nbytes)
-        elif nbytes:
-            rows.append([start, start + nbytes])
-    return np.array(rows, np.int64).reshape(-1, 2)

@@ -71,7 +71,7 @@ def _reduce(warp: Warp, group: int, kind: int) -> None:
 
 
 def _combine(kind: int, a: int, b: int) -> int:
-    if kind == Collective.OR:
+    if kind <= Collective.OR:
         return a | b
     if kind == Collective.AND:
         return a & b
@@ -103,7 +103,8 @@ def group_lanes(machine: Machine, warp: Warp) -> None:
 
 def _arrive(machine: Machine, warp: Warp, kind: int, expected: int) -> None:
     barrier = warp.block.barriers[kind % BARRIERS]
-    barrier.arrived += 1
+    barrier.arrivals += 1
+    barrier.arrived |= 1 << warp.rank
     barrier.expected = expected
     barrier.tally += count_bits(warp.live) << 32
     for lane in bits(warp.live):
@@ -116,13 +117,13 @@ def _arrive(machine: Machine, warp: Warp, kind: int, expected: int) -> None:
 
 
 def _release_if_complete(machine: Machine, block: Block, barrier: Barrier) -> None:
-    if barrier.arrived < (barrier.expected if barrier.expected else block.live_warps):
+    if barrier.arrivals < barrier.expected if barrier.expected else block.live & ~barrier.arrived:
         return
     for rank in bits(barrier.waiting):
         warp = block.warps[rank]
         warp.barrier_result = barrier.tally
         wake(machine, warp, warp.live)
-    barrier.arrived = barrier.waiting = barrier.tally = 0
+    barrier.arrivals = barrier.arrived = barrier.waiting = barrier.tally = 0
 
 
 def leave(thread: Thread) -> None:
@@ -133,17 +134,17 @@ def leave(thread: Thread) -> None:
         if warp.waiting >> lane & 1:
             settle(warp.threads[lane])
     if not warp.live:
-        _retire_warp(thread.machine, warp.block)
+        _retire_warp(thread.machine, warp.block, warp.rank)
 
 
-def _retire_warp(machine: Machine, block: Block) -> None:
-    block.live_warps -= 1
+def _retire_warp(machine: Machine, block: Block, rank: int) -> None:
+    block.live ^= 1 << rank
     for number in range(BARRIERS):
         barrier = block.barriers[number]
-        if not block.live_warps:
-            barrier.arrived = barrier.tally = 0
+        if not block.live:
+            barrier.arrivals = barrier.arrived = barrier.tally = 0
         elif barrier.waiting:
             _release_if_complete(machine, block, barrier)
-    if not block.live_warps:
+    if not block.live:
         machine.resident -= 1
         put(machine.free_blocks, block.index)

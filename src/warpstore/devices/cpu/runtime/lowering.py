@@ -63,6 +63,8 @@ class _Unit:
         if source not in self.functions:
             self.functions[source] = self._declare(symbol(source), source.__code__.co_argcount)
             self.functions[source].linkage = "internal"
+            # Every frame that a thread is suspended in costs cache misses when it resumes.
+            self.functions[source].attributes.add("alwaysinline")
             _Body(self, source, self.functions[source])
         return self.functions[source]
 

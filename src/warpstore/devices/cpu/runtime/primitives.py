@@ -82,6 +82,7 @@ DECLARATIONS = """
 declare i32 @clock_gettime(i32, ptr)
 declare i64 @llvm.cttz.i64(i64, i1)
 declare i64 @llvm.ctpop.i64(i64)
+declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
 declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)
 """
 
@@ -93,6 +94,12 @@ count_bits: Callable[[int], int] = Primitive(
 )
 load: Callable[[int], int] = Primitive(
     ("address",), "%at = inttoptr i64 %address to ptr\n%word = load i64, ptr %at\nret i64 %word"
+)
+prefetch: Callable[[int], None] = Primitive(
+    ("address",),
+    """%at = inttoptr i64 %address to ptr
+    call void @llvm.prefetch.p0(ptr %at, i32 0, i32 3, i32 1)
+    ret i64 0""",
 )
 fill: Callable[[int, int, int], None] = Primitive(
     ("address", "value", "count"),

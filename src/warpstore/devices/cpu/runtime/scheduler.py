@@ -5,7 +5,7 @@ Every choice comes from the seed. Real time decides only when to return to Pytho
 
 from warpstore.devices.cpu.runtime.collectives import group_lanes
 from warpstore.devices.cpu.runtime.fibers import switch
-from warpstore.devices.cpu.runtime.primitives import call, fill, nanoseconds
+from warpstore.devices.cpu.runtime.primitives import bits, call, fill, nanoseconds, prefetch
 from warpstore.devices.cpu.runtime.spins import all_spinning
 from warpstore.devices.cpu.runtime.state import (
     BARRIERS,
@@ -29,6 +29,7 @@ from warpstore.devices.cpu.runtime.turns import (
 _SLICE_NS = 20_000_000
 _TURNS_PER_TIME_CHECK = 64
 _CYCLES_PER_TURN = 32
+_CACHE_LINE = 64
 
 # Each of these happens once in so many turns, besides when nothing else can.
 _CHANGE_WARP = 4
@@ -74,8 +75,16 @@ def _take_turn(machine: Machine) -> None:
     machine.turn = warp.ready
     if one_in(machine, _RUN_SOME_LANES):
         machine.turn &= random_word(machine)
-    if machine.turn:
-        switch(machine.host, next_in_turn(machine, warp))
+    if not machine.turn:
+        return
+    first = next_in_turn(machine, warp)
+    if first.stack:
+        # Every stack is on a page of its own, so it pays to take the misses all at once.
+        for lane in bits(machine.turn):
+            prefetch(warp.threads[lane].stack_pointer)
+            prefetch(warp.threads[lane].stack_pointer + _CACHE_LINE)
+            prefetch(warp.threads[lane].stack_pointer + 2 * _CACHE_LINE)
+    switch(machine.host, first)
 
 
 def _choose_warp(machine: Machine) -> Warp | None:
@@ -114,7 +123,7 @@ def _admit_block(machine: Machine) -> None:
     block.x = number % machine.grid_x
     block.y = number // machine.grid_x % machine.grid_y
     block.z = number // machine.grid_x // machine.grid_y
-    block.live_warps = machine.block_warps
+    block.live = (1 << machine.block_warps) - 1
     fill(block.shared, _UNINITIALIZED, machine.shared_bytes)
     for rank in range(machine.block_warps):
         warp = block.warps[rank]

@@ -45,12 +45,15 @@ class Status(IntEnum):
 class Collective(IntEnum):
     SHUFFLE = 0
     MATCH = 1
-    ADD = 2
-    MIN = 3
-    MAX = 4
+    # These three all take the union of the lanes' values.
+    SYNC = 2
+    VOTE = 3
+    OR = 4
     AND = 5
-    OR = 6
-    XOR = 7
+    XOR = 6
+    ADD = 7
+    MIN = 8
+    MAX = 9
     # One of each for every barrier, so that lanes at different barriers never meet.
     BARRIER_WAIT = BARRIERS
     BARRIER_ARRIVE = 2 * BARRIERS
@@ -130,9 +133,11 @@ class Warp(Record):
 
 
 class Barrier(Record):
-    arrived: int
-    # In warps. Zero means all that have not exited.
+    # Counts of warps. Expecting none means all that have not exited.
+    arrivals: int
     expected: int
+    # Sets of warps.
+    arrived: int
     waiting: int
     # True predicates in the low half, and threads in the high half.
     tally: int
@@ -143,7 +148,7 @@ class Block(Record):
     barriers: Array[Barrier]
     index: int
     shared: int
-    live_warps: int
+    live: int
     x: int
     y: int
     z: int

@@ -49,6 +49,8 @@ def locate(e: Emitter, operand: tree.Operand, access: Access) -> ir.Value:
     if isinstance(binding, Parameter):
         if not 0 <= operand.offset <= binding.nbytes - access.size:
             raise e.malformed(f"the access lies outside {operand.base}")
+        if access.synchronizes:
+            raise e.malformed(f"{operand.base} is a parameter, which no other thread can see")
         return e.displaced(binding.pointer, operand.offset)
 
     address = I64(operand.offset)
@@ -69,7 +71,7 @@ def locate(e: Emitter, operand: tree.Operand, access: Access) -> ir.Value:
         e.service(services.interleave, site, address)
     if read_only:
         e.stop(f"{access.kind} in {space.name.lower()} memory, which is read-only")
-    host = builder.add(address, e.state(_BASES[space])) if space in _BASES else address
+    host = builder.add(address, e.constant(_BASES[space])) if space in _BASES else address
     return e.pointer(
         host if inside else _checked(e, site, address, host, access._replace(space=space))
     )
@@ -102,10 +104,10 @@ def _checked(
     description |= addressing.WRITES * (access.kind != "load")
     fast = builder.block
     with e.rarely(missed):
-        resolved, slow = (
-            e.service(addressing.resolve, site, address, description, hint),
-            builder.block,
-        )
+        # Keeping the registers spares the allocator a split at every access.
+        resolve = e.unit.through(addressing.resolve, "preserve_mostcc")
+        resolved = builder.call(resolve, [e.thread, site, address, I64(description), hint])
+        slow = builder.block
     if access.space != Space.GENERIC:
         return host
     merged = builder.phi(I64)

@@ -85,10 +85,10 @@ def _call_directly(e: Emitter, callee: tree.Function, passed: _Passed) -> None:
         e.set_state("call_site", e.site())
     else:
         burn_fuel(e)
-        depth = builder.sub(e.state("stack"), stack_pointer(e))
+        depth = builder.sub(e.constant("stack"), stack_pointer(e))
         too_deep = builder.or_(
-            builder.icmp_signed(">", depth, e.state("machine.frame_limit")),
-            builder.icmp_signed(">", e.state("local_bytes"), e.state("machine.local_limit")),
+            builder.icmp_signed(">", depth, e.constant("machine.frame_limit")),
+            builder.icmp_signed(">", e.state("local_bytes"), e.constant("machine.local_limit")),
         )
         with e.rarely(too_deep):
             e.stop(status=Status.STACK_OVERFLOW)

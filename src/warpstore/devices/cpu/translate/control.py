@@ -5,7 +5,7 @@ from llvmlite import ir
 from warpstore.devices.cpu.runtime import fibers, services
 from warpstore.devices.cpu.translate.emitter import Emitter, Handler
 from warpstore.devices.cpu.translate.scopes import Label
-from warpstore.devices.cpu.translate.unit import I32, I64, POINTER, Unit
+from warpstore.devices.cpu.translate.unit import I32, I64, POINTER
 from warpstore.ptx import tree
 
 
@@ -15,25 +15,14 @@ def burn_fuel(e: Emitter) -> None:
     fuel = builder.sub(e.state("fuel"), I64(1))
     e.set_state("fuel", fuel)
     with e.rarely(builder.icmp_signed("<=", fuel, I64(0))):
-        builder.call(_refuel(e.unit), [e.thread, e.site(), stack_pointer(e)])
+        # With no register preserved, the whole state is on the stack for `spins` to see.
+        refuel = e.unit.through(services.refuel, "preserve_nonecc")
+        builder.call(refuel, [e.thread, e.site(), stack_pointer(e)])
 
 
 def stack_pointer(e: Emitter) -> ir.Value:
     save = e.unit.module.declare_intrinsic("llvm.stacksave.p0", (), ir.FunctionType(POINTER, []))
     return e.builder.ptrtoint(e.builder.call(save, []), I64)
-
-
-def _refuel(unit: Unit) -> ir.Function:
-    """It preserves no register, so its caller's whole state is on the stack for `spins` to see."""
-    if "refuel" not in unit.module.globals:
-        service = unit.service(services.refuel)
-        function = ir.Function(unit.module, service.ftype, "refuel")
-        function.linkage, function.calling_convention = "internal", "preserve_nonecc"
-        function.attributes.add("noinline")
-        function.attributes.add("nounwind")
-        builder = ir.IRBuilder(function.append_basic_block())
-        builder.ret(builder.call(service, function.args))
-    return unit.module.globals["refuel"]
 
 
 def jump(e: Emitter, block: ir.Block) -> None:

@@ -45,8 +45,10 @@ class Emitter:
         # Where this call's local variables start, and how far they go.
         self.local_base: ir.Value = I64(0)
         self.local_bytes = 0
-        # An upper bound on the native frame.
+        # More than the native frame can take: room to spill every value, twice over.
         self.frame_bytes = 256
+        self._fields: dict[str, ir.Value] = {}
+        self._constants: dict[str, ir.Value] = {}
 
     def malformed(self, problem: str) -> CompileError:
         return malformed(self.instruction.line, f"{self.instruction.mnemonic}: {problem}")
@@ -114,7 +116,7 @@ class Emitter:
             case Symbol() as symbol if symbol is DYNAMIC_SHARED:
                 return self.builder.load(self.unit.dynamic_shared)
             case Symbol(Space.GLOBAL, offset):
-                return self.builder.add(self.state("machine.variables"), I64(offset))
+                return self.builder.add(self.constant("machine.variables"), I64(offset))
             case Symbol(Space.CODE, number):
                 return I64((Space.CODE << WINDOW_SHIFT) + number)
             case Symbol(_, offset):
@@ -133,7 +135,7 @@ class Emitter:
         register = self.find(operand.name) if isinstance(operand, tree.Name) else None
         if not isinstance(register, Register):
             raise self.malformed("the destination is not a register")
-        self.frame_bytes += max(register.width // 8, 8)
+        self.frame_bytes += 2 * max(register.width // 8, 8)
         self.registers.write(register, self.resize(value, register.width, type_name))
 
     def resize(self, value: ir.Value, width: int, type_name: str = "b") -> ir.Value:
@@ -169,20 +171,28 @@ class Emitter:
         memcpy = self.unit.module.declare_intrinsic("llvm.memcpy", [POINTER, POINTER, I64])
         self.builder.call(memcpy, [target, source, nbytes, I1(0)])
 
+    def constant(self, path: str) -> ir.Value:
+        """A field that is fixed while the thread lives, such as "block.shared". Read once."""
+        if path not in self._constants:
+            self._constants[path] = self.prologue.load(self._field(path), typ=I64)
+        return self._constants[path]
+
+    def state(self, name: str) -> ir.Value:
+        return self.builder.load(self._field(name), typ=I64)
+
+    def set_state(self, name: str, value: ir.Value) -> None:
+        self.builder.store(value, self._field(name))
+
     def _field(self, path: str) -> ir.Value:
-        record: Any = Thread
-        *owners, last = path.split(".")
-        for owner in owners:
-            record = records.field(record, owner).type
-        base = self.state(".".join(owners)) if owners else self.thread
-        return self.displaced(self.pointer(base), records.field(record, last).offset)
-
-    def state(self, path: str) -> ir.Value:
-        """A field of the thread, or of what it points to, such as "block.shared"."""
-        return self.builder.load(self._field(path), typ=I64)
-
-    def set_state(self, path: str, value: ir.Value) -> None:
-        self.builder.store(value, self._field(path))
+        if path not in self._fields:
+            record: Any = Thread
+            *owners, last = path.split(".")
+            for owner in owners:
+                record = records.field(record, owner).type
+            base = self.constant(".".join(owners)) if owners else self.thread
+            address = self.prologue.add(base, I64(records.field(record, last).offset))
+            self._fields[path] = self.prologue.inttoptr(address, POINTER)
+        return self._fields[path]
 
     def site(self, note: str = "", space: int = 0, size: int = 0) -> ir.Value:
         return I64(self.unit.site(self.instruction, note, space, size))

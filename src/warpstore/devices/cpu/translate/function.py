@@ -101,7 +101,7 @@ def _hand_back_results(e: Emitter) -> None:
 
 
 def _local_pointer(e: Emitter, local: Local) -> ir.Value:
-    return e.displaced(e.pointer(e.builder.add(e.state("stack"), e.local_base)), local.offset)
+    return e.displaced(e.pointer(e.builder.add(e.constant("stack"), e.local_base)), local.offset)
 
 
 def _local(e: Emitter, variable: tree.Variable) -> Local:

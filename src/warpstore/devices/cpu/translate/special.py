@@ -27,11 +27,11 @@ def is_reserved(name: str) -> bool:
     return bool(_RESERVED.fullmatch(name))
 
 
-def _state(path: str) -> Reader:
-    return lambda e: e.state(path)
+def _field(path: str) -> Reader:
+    return lambda e: e.constant(path)
 
 
-def _constant(value: int) -> Reader:
+def _number(value: int) -> Reader:
     return lambda e: I64(value)
 
 
@@ -40,7 +40,7 @@ def _high_half(reader: Reader) -> Reader:
 
 
 def _lane_mask(shifted: int, less: int) -> Reader:
-    return lambda e: e.builder.sub(e.builder.shl(I64(shifted), e.state("lane")), I64(less))
+    return lambda e: e.builder.sub(e.builder.shl(I64(shifted), e.constant("lane")), I64(less))
 
 
 def _clock(e: Emitter) -> ir.Value:
@@ -53,7 +53,7 @@ def _timer(e: Emitter) -> ir.Value:
 
 REGISTERS: dict[str, Reader] = {
     **{
-        f"%{name}.{axis}": _state(path + axis)
+        f"%{name}.{axis}": _field(path + axis)
         for axis in "xyz"
         for name, path in {
             "tid": "",
@@ -65,18 +65,18 @@ REGISTERS: dict[str, Reader] = {
             "nclusterid": "machine.grid_",
         }.items()
     },
-    **{f"%cluster_ctaid.{axis}": _constant(0) for axis in "xyz"},
-    **{f"%cluster_nctaid.{axis}": _constant(1) for axis in "xyz"},
-    "%cluster_ctarank": _constant(0),
-    "%cluster_nctarank": _constant(1),
-    "%is_explicit_cluster": _constant(0),
-    "%laneid": _state("lane"),
-    "%warpid": _state("warp.rank"),
-    "%nwarpid": _constant(64),
+    **{f"%cluster_ctaid.{axis}": _number(0) for axis in "xyz"},
+    **{f"%cluster_nctaid.{axis}": _number(1) for axis in "xyz"},
+    "%cluster_ctarank": _number(0),
+    "%cluster_nctarank": _number(1),
+    "%is_explicit_cluster": _number(0),
+    "%laneid": _field("lane"),
+    "%warpid": _field("warp.rank"),
+    "%nwarpid": _number(64),
     # Every resident block has a multiprocessor to itself.
-    "%smid": _state("block.index"),
-    "%nsmid": _state("machine.block_capacity"),
-    "%gridid": _constant(1),
+    "%smid": _field("block.index"),
+    "%nsmid": _field("machine.block_capacity"),
+    "%gridid": _number(1),
     "%lanemask_eq": _lane_mask(1, 0),
     "%lanemask_lt": _lane_mask(1, 1),
     "%lanemask_le": _lane_mask(2, 1),
@@ -88,9 +88,9 @@ REGISTERS: dict[str, Reader] = {
     "%globaltimer": _timer,
     "%globaltimer_lo": _timer,
     "%globaltimer_hi": _high_half(_timer),
-    "%dynamic_smem_size": _state("machine.dynamic_shared_bytes"),
-    **{f"%envreg{number}": _constant(0) for number in range(32)},
+    "%dynamic_smem_size": _field("machine.dynamic_shared_bytes"),
+    **{f"%envreg{number}": _number(0) for number in range(32)},
     # Cooperative groups find the word that a grid synchronises on through these two.
-    "%envreg1": _high_half(_state("machine.grid_workspace")),
-    "%envreg2": _state("machine.grid_workspace"),
+    "%envreg1": _high_half(_field("machine.grid_workspace")),
+    "%envreg2": _field("machine.grid_workspace"),
 }

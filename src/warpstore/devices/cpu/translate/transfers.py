@@ -102,7 +102,7 @@ def _create_policy(e: Emitter) -> None:
 
 
 def _hint(e: Emitter) -> None:
-    """There is no cache to steer, and a hint never faults."""
+    """There is no cache, register file or next launch to steer, and a hint never faults."""
 
 
 HANDLERS: dict[str, Handler] = {
@@ -114,4 +114,5 @@ HANDLERS: dict[str, Handler] = {
     "membar": _fence,
     "createpolicy": _create_policy,
     **dict.fromkeys(["prefetch", "prefetchu", "applypriority", "discard", "pmevent"], _hint),
+    **dict.fromkeys(["griddepcontrol", "setmaxnreg"], _hint),
 }

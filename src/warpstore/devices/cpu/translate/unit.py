@@ -114,6 +114,18 @@ class Unit:
             ir.Function(self.module, signature, name).attributes.add("nounwind")
         return self.module.globals[name]
 
+    def through(self, service: Callable[..., Any], convention: str) -> ir.Function:
+        """The service behind a function with another calling convention."""
+        if service.__name__ not in self.module.globals:
+            inner = self.service(service)
+            outer = ir.Function(self.module, inner.ftype, service.__name__)
+            outer.linkage, outer.calling_convention = "internal", convention
+            outer.attributes.add("noinline")
+            outer.attributes.add("nounwind")
+            builder = ir.IRBuilder(outer.append_basic_block())
+            builder.ret(builder.call(inner, outer.args))
+        return self.module.globals[service.__name__]
+
     def site(self, instruction: tree.Instruction, note: str, space: int, size: int) -> int:
         chain = instruction.location.chain() if instruction.location else ()
         source = [f"{self._files.get(at.file, '?')}:{at.line}" for at in chain if at.line]

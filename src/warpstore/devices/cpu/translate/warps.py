@@ -55,7 +55,7 @@ def _require_sync(e: Emitter) -> None:
 def _shuffle(e: Emitter) -> None:
     _require_sync(e)
     targets, value, selector, control, mask = e.operands(5)
-    b, lane, packed = e.builder, e.state("lane"), e.word(control)
+    b, lane, packed = e.builder, e.constant("lane"), e.word(control)
     segment = b.and_(b.lshr(packed, I64(8)), I64(31))
     clamp = b.and_(packed, I64(31))
     bound = b.or_(b.and_(lane, segment), b.and_(clamp, b.not_(segment)))
@@ -69,8 +69,8 @@ def _shuffle(e: Emitter) -> None:
 def _vote(e: Emitter) -> None:
     _require_sync(e)
     target, predicate, mask = e.operands(3)
-    own = e.builder.shl(e.word(predicate, "pred"), e.state("lane"))
-    e.write(target, e.choice(_VOTES)(e.builder, *_meet(e, Collective.OR, mask, own)))
+    own = e.builder.shl(e.word(predicate, "pred"), e.constant("lane"))
+    e.write(target, e.choice(_VOTES)(e.builder, *_meet(e, Collective.VOTE, mask, own)))
 
 
 def _match(e: Emitter) -> None:
@@ -91,7 +91,7 @@ def _reduce(e: Emitter) -> None:
 
 def _elect(e: Emitter) -> None:
     targets, mask = e.operands(2)
-    lane = e.state("lane")
+    lane = e.constant("lane")
     leader, _ = _meet(e, Collective.MIN, mask, lane)
     elected = e.builder.icmp_unsigned("==", leader, e.resize(lane, 32))
     for target, each in zip(_both(targets), (leader, elected), strict=True):
@@ -105,7 +105,7 @@ def _active_mask(e: Emitter) -> None:
 def _barrier(e: Emitter) -> None:
     modifiers = e.instruction.modifiers
     if modifiers == ("warp", "sync"):
-        _meet(e, Collective.OR, e.operands(1)[0])
+        _meet(e, Collective.SYNC, e.operands(1)[0])
         return
     e.allow(["cta", "sync", "arrive", "red", "aligned", "u32", "pred"], _TALLIES)
     vote = I1(0)
