@@ -47,6 +47,15 @@ def test_an_error_inside_a_call_names_the_line_of_the_call(cpu):
     assert "at k.cu:2, in k.cu:1" in failure(cpu, "*x = get(x, n);", helper, n=10)
 
 
+@pytest.mark.parametrize("options", [[], ["-G"]])
+def test_an_error_in_a_header_leads_with_the_line_that_uses_it(cpu, options, tmp_path):
+    (tmp_path / "poke.cuh").write_text("__device__ __forceinline__ void poke(int* p) { *p = 1; }")
+    source = '#include "poke.cuh"\nextern "C" __global__ void k(int* x) {\n  poke(x + 1);\n}'
+    poke = cpu.compile(source, "k", include_dirs=[tmp_path], options=options)
+    with pytest.raises(ws.KernelError, match=r"at \S*k\.cu:3, in \S*poke\.cuh:1"):
+        poke.launch(1, 1, cpu.zeros(1, "int32"))
+
+
 # What to declare, an access at byte `n`, the number of valid bytes, and the space.
 BOUNDED = {
     "global": ("", "*x = ((char*)x)[n];", 40, "global"),

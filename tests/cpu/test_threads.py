@@ -204,3 +204,20 @@ def test_a_warp_that_arrives_and_exits_counts_once(dev):
     out = dev.zeros(20, "int32")
     dev.compile(source, "meet").launch(20, 96, out)
     assert set(out.numpy()) == {7}
+
+
+def test_tiles_of_cooperative_groups(dev):
+    source = """
+    #include <cooperative_groups.h>
+    #include <cooperative_groups/reduce.h>
+    namespace cg = cooperative_groups;
+    extern "C" __global__ void tiles(int* out) {
+      auto block = cg::this_thread_block();
+      int t = threadIdx.x;
+      out[t] = cg::reduce(cg::tiled_partition<8>(block), t, cg::plus<int>());
+      out[256 + t] = cg::reduce(cg::tiled_partition<128>(block), t, cg::plus<int>());
+    }"""
+    out = dev.zeros((2, 256), "int32")
+    dev.compile(source, "tiles").launch(1, 256, out)
+    expected = [np.arange(256).reshape(-1, size).sum(axis=1).repeat(size) for size in (8, 128)]
+    np.testing.assert_array_equal(out.numpy(), expected)

@@ -6,12 +6,10 @@ import math
 import mmap
 from typing import Self, TypeVar
 
-import numpy as np
-
 from warpstore.devices.backend import Launch
 from warpstore.devices.cpu import jit
 from warpstore.devices.cpu.image import Image
-from warpstore.devices.cpu.memory import AddressSpace, Bytes, Region
+from warpstore.devices.cpu.memory import ALIGNMENT, AddressSpace, Bytes, Region
 from warpstore.devices.cpu.program import ENTRY_SYMBOL, HINTS_SYMBOL, Program
 from warpstore.devices.cpu.ranges import RangeTable
 from warpstore.devices.cpu.runtime import state
@@ -30,6 +28,7 @@ _STACK_RESERVE = 32 << 10
 # Stacks a whole number of pages apart would all fall in the same cache sets.
 _STACK_STAGGER = 5 * 64
 _WORKSPACE_BYTES = 64
+_CHUNK_BYTES = 32 << 10
 _DYNAMIC = "the dynamic shared memory"
 
 # Touching a page for the first time costs more than a short thread does, so stacks are reused.
@@ -57,6 +56,7 @@ class Grid:
         self.program, self.image, self.launch, self.space = program, image, launch, space
         self._hints = library.addresses[HINTS_SYMBOL]
         self._owned: list[object] = []
+        self._chunk_next = self._chunk_end = 0
         machine = self.machine = self._new(state.Machine)[0]
         machine.entry = library.addresses[ENTRY_SYMBOL]
         machine.grid_x, machine.grid_y, machine.grid_z = launch.grid
@@ -65,8 +65,10 @@ class Grid:
         machine.block_warps = -(-machine.block_threads // WARP_SIZE)
         machine.block_capacity = min(resident_blocks(machine.block_threads), math.prod(launch.grid))
         machine.random = int.from_bytes(hashlib.sha256(b"%d" % launch.seed).digest()[:8], "little")
-        machine.pollers = state.Poller.array(self._hold(np.array(launch.pollers, np.uint64)))
+        machine.pollers = self._new(state.Poller, len(launch.pollers))
         machine.poller_count = len(launch.pollers)
+        for index, given in enumerate(launch.pollers):
+            machine.pollers[index].step, machine.pollers[index].context = given
         machine.epoch = 1
         self._lay_out_blocks()
         self._lay_out_memory()
@@ -119,7 +121,7 @@ class Grid:
         shared, constant = [*image.regions(Space.SHARED), dynamic], image.regions(Space.CONST)
         machine.dynamic_shared_bytes = launch.shared
         machine.shared_bytes = max(r.address + r.nbytes if r.nbytes else 0 for r in shared)
-        machine.shared_stride = machine.shared_bytes + -machine.shared_bytes % 256
+        machine.shared_stride = machine.shared_bytes + -machine.shared_bytes % ALIGNMENT
         machine.shared_memory = self._allocate(machine.block_capacity * machine.shared_stride)
         regions = [*self.space.snapshot(), *image.regions(Space.GLOBAL)]
         if launch.cooperative:
@@ -159,13 +161,14 @@ class Grid:
         machine.next_stack = self._stacks.address + below
 
     def _allocate(self, nbytes: int) -> int:
-        storage = Bytes(nbytes)
-        self._owned.append(storage)
-        return storage.address
-
-    def _hold(self, array: np.ndarray) -> int:
-        self._owned.append(array)
-        return int(array.ctypes.data)
+        """Zeroed. Small things share a chunk, since allocating is much of what a launch costs."""
+        nbytes += ALIGNMENT - nbytes % ALIGNMENT
+        if self._chunk_next + nbytes > self._chunk_end:
+            chunk = Bytes(max(nbytes, _CHUNK_BYTES))
+            self._owned.append(chunk)
+            self._chunk_next, self._chunk_end = chunk.address, chunk.address + chunk.nbytes
+        self._chunk_next += nbytes
+        return self._chunk_next - nbytes
 
     def _new(self, kind: type[R], count: int = 1) -> Array[R]:
         return kind.array(self._allocate(count * kind.nbytes()))

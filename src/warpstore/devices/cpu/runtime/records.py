@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Self, Type
 T = TypeVar("T")
 WORD = 8
 
+_word_at = ctypes.c_int64.from_address
+
 
 class Field(NamedTuple):
     offset: int
@@ -58,7 +60,7 @@ class Array(Generic[T]):
             return Array(self.address + index.start * stride, self._element)
         address = self.address + index * stride
         if self._element is int:
-            return ctypes.c_int64.from_address(address).value
+            return _word_at(address).value
         return self._element(address)
 
     if TYPE_CHECKING:
@@ -82,14 +84,14 @@ class _Word:
         self._name, self._offset = name, offset
 
     def __get__(self, record: Record, owner: Any) -> Any:
-        word = ctypes.c_int64.from_address(record.address + self._offset).value
+        word = _word_at(record.address + self._offset).value
         kind = field(owner, self._name).type
         if kind is int:
             return word
-        if typing.get_origin(kind) is Array:
-            return Array(word, typing.get_args(kind)[0])
-        return kind(word) if word else None
+        if isinstance(kind, type):
+            return kind(word) if word else None
+        return Array(word, typing.get_args(kind)[0])
 
     def __set__(self, record: Record, value: "int | Record | Array[Any]") -> None:
         word = value if isinstance(value, int) else value.address
-        ctypes.c_int64.from_address(record.address + self._offset).value = word
+        _word_at(record.address + self._offset).value = word

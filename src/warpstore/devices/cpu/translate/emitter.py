@@ -42,6 +42,8 @@ class Emitter:
         self.carry = Register(1)
         self.names = Names(None)
         self.instruction = tree.Instruction(source.name, line=source.line)
+        # The latest line in the file that the function starts in.
+        self.own_line: tree.Location | None = None
         # Where this call's local variables start, and how far they go.
         self.local_base: ir.Value = I64(0)
         self.local_bytes = 0
@@ -195,7 +197,17 @@ class Emitter:
         return self._fields[path]
 
     def site(self, note: str = "", space: int = 0, size: int = 0) -> ir.Value:
-        return I64(self.unit.site(self.instruction, note, space, size))
+        location = self.instruction.location
+        chain = [each for each in location.chain() if each.line] if location else []
+        # Debug builds inline without saying where, and optimised code can belong to no line.
+        if self.own_line and all(each.file != self.own_line.file for each in chain):
+            chain.append(self.own_line)
+        return I64(self.unit.site(self.instruction, chain, note, space, size))
+
+    def pass_location(self, location: tree.Location) -> None:
+        in_own_file = not self.own_line or location.file == self.own_line.file
+        if location.line and not location.inlined_at and in_own_file:
+            self.own_line = location
 
     def service(self, service: Callable[..., Any], *arguments: ir.Value | int) -> ir.Value:
         words = [I64(int(each)) if isinstance(each, int) else each for each in arguments]

@@ -150,6 +150,8 @@ def _scope(e: Emitter, scope: tree.Scope) -> None:
                 names.families[statement.name] = statement
             case tree.Variable():
                 names.bindings[statement.name] = _declare(e, statement)
+            case tree.Location():
+                e.pass_location(statement)
             case tree.Scope():
                 _scope(e, statement)
     e.names = outer

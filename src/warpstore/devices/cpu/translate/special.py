@@ -43,6 +43,10 @@ def _lane_mask(shifted: int, less: int) -> Reader:
     return lambda e: e.builder.sub(e.builder.shl(I64(shifted), e.constant("lane")), I64(less))
 
 
+def _reserved_shared(e: Emitter) -> ir.Value:
+    return I64(e.unit.reserved_shared.offset)
+
+
 def _clock(e: Emitter) -> ir.Value:
     return e.service(services.read_clock)
 
@@ -89,6 +93,8 @@ REGISTERS: dict[str, Reader] = {
     "%globaltimer_lo": _timer,
     "%globaltimer_hi": _high_half(_timer),
     "%dynamic_smem_size": _field("machine.dynamic_shared_bytes"),
+    # Cooperative groups keep the scratch space of tiles wider than a warp here.
+    **{f"%reserved_smem_offset_{name}": _reserved_shared for name in ("begin", "0", "1")},
     **{f"%envreg{number}": _number(0) for number in range(32)},
     # Cooperative groups find the word that a grid synchronises on through these two.
     "%envreg1": _high_half(_field("machine.grid_workspace")),

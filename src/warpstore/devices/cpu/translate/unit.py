@@ -67,6 +67,12 @@ class Unit:
             mentioned.update(_references(variable.initializer))
         return {self.definitions[name].name for name in mentioned if name in self.definitions}
 
+    @functools.cached_property
+    def reserved_shared(self) -> Symbol:
+        return self.place(
+            tree.Variable("shared", "b8", "the reserved shared memory", shape=(1024,))
+        )
+
     def code_address(self, name: str) -> int:
         return (Space.CODE << WINDOW_SHIFT) + self._numbers[name]
 
@@ -126,9 +132,15 @@ class Unit:
             builder.ret(builder.call(inner, outer.args))
         return self.module.globals[service.__name__]
 
-    def site(self, instruction: tree.Instruction, note: str, space: int, size: int) -> int:
-        chain = instruction.location.chain() if instruction.location else ()
-        source = [f"{self._files.get(at.file, '?')}:{at.line}" for at in chain if at.line]
+    def site(
+        self,
+        instruction: tree.Instruction,
+        chain: list[tree.Location],
+        note: str,
+        space: int,
+        size: int,
+    ) -> int:
+        source = [f"{self._files.get(at.file, '?')}:{at.line}" for at in chain]
         text = render_instruction(instruction)
         self.sites.append(Site(text, instruction.line, source, note, space, size))
         return len(self.sites) - 1
