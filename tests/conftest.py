@@ -24,3 +24,8 @@ def cpu():
     if "cpu" not in present_devices():
         pytest.skip("WARPSTORE_DEVICE picks another device")
     return ws.device("cpu")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "x.npy"

@@ -18,6 +18,9 @@ INCLUDE_DIR = Path(__file__).parents[1] / "include"
 
 _KERNEL_NAME = re.compile(r"(?:::)?([A-Za-z_]\w*)(?:::\w+)*(?: *<[\w :,<>*&+\-.()\[\]]*>)?", re.A)
 _MACRO_NAME = re.compile(r"[A-Za-z_]\w*(?:\([\w, .]*\))?", re.A)
+# -D also reaches NVRTC's built-in header, which a macro named T breaks. So only the macros that
+# header may read go by -D, and the rest go above the source.
+_FOR_NVRTC = re.compile(r"NDEBUG$|_|CUDA_")
 _MANGLED_INTEGER = re.compile(r"Li(\d+)E")
 # Options that make the compiler read files which the scan of #include lines would not find.
 _READS_FILES = re.compile(r"\s*(-I|--?include|--pre-include|--?(use-)?pch)")
@@ -46,13 +49,16 @@ def compile_source(
         raise ValueError("the source holds a NUL character; was it read with the wrong encoding?")
     directories = [*map(_directory, _several(include_dirs, "include_dirs")), INCLUDE_DIR]
     extra = [_one_line(option) for option in _several(options, "options")]
+    macros = {macro: _macro_body(macro, value) for macro, value in defines.items()}
     flags = [
         *_default_options(architecture, extra),
         *(f"-I{path}" for path in (*directories, *toolkit_headers())),
-        *(_define(macro, value) for macro, value in defines.items()),
+        *(f"-D{macro}={body}" for macro, body in macros.items() if _FOR_NVRTC.match(macro)),
         *extra,
     ]
-    text = source.removeprefix("\ufeff").encode(errors="surrogateescape")
+    lines = [f"#define {m} {body}" for m, body in macros.items() if not _FOR_NVRTC.match(m)]
+    lines += ["#line 1"] * bool(lines) + [source.removeprefix("\ufeff")]
+    text = "\n".join(lines).encode(errors="surrogateescape")
     build = functools.partial(_build, text, f"{named[1]}.cu", name, flags)
     headers = None if any(map(_READS_FILES.match, extra)) else reachable_headers(text, directories)
     if headers is None:
@@ -101,12 +107,13 @@ def _one_line(text: str) -> str:
     return text
 
 
-def _define(macro: str, value: object) -> str:
+def _macro_body(macro: str, value: object) -> str:
     if not _MACRO_NAME.fullmatch(macro):
         raise ValueError(f"{macro!r} is not a macro's name")
-    if value is None:
-        return f"-D{macro}"
-    return _one_line(f"-D{macro}={int(value) if isinstance(value, bool) else value}")
+    body = str(1 if value is None else int(value) if isinstance(value, bool) else value)
+    if body.rstrip().endswith("\\") or body.rfind("/*") > body.rfind("*/"):
+        raise ValueError(f"the macro {macro} must be one line, and {body!r} runs on")
+    return _one_line(body)
 
 
 def _default_options(architecture: int, chosen: list[str]) -> list[str]:
@@ -151,7 +158,7 @@ def _call(function: Any, *arguments: object) -> list[Any]:
         raise CompileError(f"NVRTC did not load; run `warpstore doctor`: {error}") from None
     if status:
         raise CompileError(f"{function.__name__} failed: {status.name}")
-    return results
+    return list(results)
 
 
 def _fetch(size_of: Any, getter: Any, program: Any) -> str:

@@ -49,7 +49,7 @@ class ErrorRecord:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._taken = backend.allocate(4, DEFAULT_STREAM, zeroed=True)
+        self._flags = backend.allocate(8, DEFAULT_STREAM, zeroed=True)
         self._host = backend.allocate_host(_RECORD.itemsize)
         self._fields = as_numpy(self._host, _RECORD)[0]
         self._subjects = weakref.WeakValueDictionary[int, Subject]()
@@ -59,7 +59,7 @@ class ErrorRecord:
     @property
     def addresses(self) -> tuple[int, int]:
         """The fields of ws::detail::Faults."""
-        return self._taken.address, self._host.address
+        return self._flags.address, self._host.address
 
     @property
     def abort_address(self) -> int:
@@ -80,7 +80,7 @@ class ErrorRecord:
     def take(self) -> Exception | None:
         """Clear the record and give its error. No kernel that holds a view may be running."""
         fields = self._fields.copy()
-        self._backend.clear(self._taken.address, self._taken.nbytes, DEFAULT_STREAM)
+        self._backend.clear(self._flags.address, self._flags.nbytes, DEFAULT_STREAM)
         self._settle()
         self._fields["cause"] = self._fields["abort"] = 0
         if not fields["cause"]:
@@ -99,6 +99,6 @@ class ErrorRecord:
         return subject.explain(fault)
 
     def _settle(self) -> None:
-        """Wait for the flag to be zero, since the next kernel may be on any stream."""
+        """Wait for the flags to be zero, since the next kernel may be on any stream."""
         seen = np.empty(1, np.uint32)
-        self._backend.download(seen.ctypes.data, self._taken.address, 4, DEFAULT_STREAM)
+        self._backend.download(seen.ctypes.data, self._flags.address, 4, DEFAULT_STREAM)

@@ -51,7 +51,7 @@ class Kernel:
             runtime.check()
             bound = Arguments(runtime, handle)
             bound.bind(self._name, self._parameters, args)
-            pollers = [poller for lessor in bound.lessors for poller in lessor.begin_launch()]
+            pollers = sorted({each for lessor in bound.lessors for each in lessor.begin_launch()})
             seed = self._device._seed
             launch = Launch(grid, block, bound.packed, shared, handle, cooperative, seed, pollers)
             try:
@@ -65,9 +65,6 @@ class Kernel:
                 event = runtime.track(handle, (self, bound.keep_alive), bound.lessors)
                 for buffer in bound.buffers:
                     buffer._last_use[handle] = event
-
-    def _resident_blocks(self, block_threads: int) -> int:
-        return self._function.resident_blocks(block_threads, 0)
 
     def __repr__(self) -> str:
         return f"Kernel({self._name!r}, device={self._device.name!r})"

@@ -43,6 +43,7 @@ class Runtime:
         self.lock = threading.RLock()
         self._in_flight: dict[Stream, deque[_InFlight]] = defaultdict(deque)
         self._finalizers: list[weakref.finalize[Any, Any]] = []
+        self._unreleased: deque[Callable[[], None]] = deque()
         self._record: ErrorRecord | None = None
         atexit.register(self._shut_down)
 
@@ -70,6 +71,7 @@ class Runtime:
                 self.wait(self._events(lambda work: bool(work.lessors)))
                 error = self._record.take()
             del finished
+            self._release_now()
         if error is not None:
             raise error
 
@@ -86,6 +88,9 @@ class Runtime:
                 self._record.abort()
             raise
 
+    def drain(self, stream: Stream) -> None:
+        self.wait([self.backend.record(stream)])
+
     def wait_for_leases(self, lessor: Lessor) -> None:
         self.wait(self._events(lambda work: lessor in work.lessors))
 
@@ -96,13 +101,26 @@ class Runtime:
 
     def finalize(self, owner: object, release: Callable[[], None]) -> Callable[[], object]:
         """Call `release` once: when asked, when `owner` is collected, or after the last kernel."""
-        finalizer = weakref.finalize(owner, release)
+        finalizer = weakref.finalize(owner, self._release_soon, release)
         finalizer.atexit = False
         with self.lock:
             if len(self._finalizers).bit_count() == 1:
                 self._finalizers = [other for other in self._finalizers if other.alive]
             self._finalizers.append(finalizer)
         return finalizer
+
+    def _release_soon(self, release: Callable[[], None]) -> None:
+        """The collector runs in any thread at any point, so it must not wait for the lock."""
+        self._unreleased.append(release)
+        if self.lock.acquire(blocking=False):
+            try:
+                self._release_now()
+            finally:
+                self.lock.release()
+
+    def _release_now(self) -> None:
+        while self._unreleased:
+            self._unreleased.popleft()()
 
     def _events(self, wanted: Callable[[_InFlight], bool]) -> list[Event]:
         with self.lock:

@@ -1,4 +1,4 @@
-"""GPU memory from a stream-ordered pool, so that neither taking nor freeing it waits for kernels."""
+"""GPU memory from a stream-ordered pool, so that taking and freeing it wait for no kernel."""
 
 import contextlib
 import sys
@@ -53,9 +53,8 @@ class Pool:
             with self._context, contextlib.suppress(CapacityError):
                 address = call(cu.cuMemAllocFromPoolAsync, max(nbytes, 1), self._pool, stream)
                 return CudaMemory(int(address), nbytes, self._free)
-        raise CapacityError(
-            f"the GPU has no room for {format_size(nbytes)}; it has {format_size(self._total)} in all"
-        )
+        total = format_size(self._total)
+        raise CapacityError(f"the GPU has no room for {format_size(nbytes)}; it has {total} in all")
 
     def allocate_host(self, nbytes: int) -> CudaMemory:
         flags = cu.CU_MEMHOSTALLOC_PORTABLE | cu.CU_MEMHOSTALLOC_DEVICEMAP
@@ -64,7 +63,7 @@ class Pool:
         return CudaMemory(int(address), nbytes, self._free_host)
 
     def _free(self, memory: CudaMemory) -> None:
-        """Our own work on it is done, as launches keep memory alive. Another library's may not be."""
+        """Launches keep memory alive, so our work on it is done. Another library's may not be."""
         with self._context:
             stream = self._free_later if memory.exported else self._free_now
             if memory.exported:
@@ -75,6 +74,8 @@ class Pool:
                 finally:
                     cu.cuEventDestroy(event)
             call(cu.cuMemFreeAsync, memory.address, stream)
+            if not memory.exported and memory.nbytes > self._total * _KEPT_SHARE:
+                call(cu.cuStreamSynchronize, stream)  # which is when the pool gives memory back
 
     def _free_host(self, memory: CudaMemory) -> None:
         with self._context:

@@ -54,15 +54,27 @@ _UPDATES: dict[str, Update] = {
 
 
 def _float_addition(e: Emitter, address: tree.Operand, space: Space) -> Update:
-    """On f32, the adder of global memory flushes subnormals and that of shared memory does not."""
+    """Shared memory adds as `add` does. Global memory has an adder of its own."""
     shared = I1(int(space == Space.SHARED))
     if space == Space.GENERIC and isinstance(address, tree.Address) and address.base:
         shared = is_in(e, e.resize(e.value(address.base), 64), Space.SHARED)
 
-    def update(e: Emitter, *values: ir.Value) -> ir.Value:
-        return e.builder.select(shared, _pure("add")(e, *values), _pure("add", "ftz")(e, *values))
+    def update(e: Emitter, old: ir.Value, addend: ir.Value) -> ir.Value:
+        in_shared = _pure("add")(e, addend, old)
+        return e.builder.select(shared, in_shared, _global_addition(e, old, addend))
 
     return update
+
+
+def _global_addition(e: Emitter, old: ir.Value, addend: ir.Value) -> ir.Value:
+    """It flushes f32 subnormals, and passes on an f64 NaN without making it quiet."""
+    if e.type() == "f32":
+        return _pure("add", "ftz")(e, old, addend)
+    total = _pure("add")(e, old, addend)
+    for each in (old, addend):
+        number = e.builder.bitcast(each, ir.DoubleType())
+        total = e.builder.select(e.builder.fcmp_unordered("uno", number, number), each, total)
+    return total
 
 
 def _atomic(e: Emitter) -> None:
@@ -75,7 +87,7 @@ def _atomic(e: Emitter) -> None:
     returns = e.instruction.opcode == "atom"
     given = e.operands(returns + 1 + arity + ("L2::cache_hint" in e.instruction.modifiers))
     address, *sources = given[returns : returns + 1 + arity]
-    if e.type() == "f32" and update is _UPDATES["add"]:
+    if e.type() in ("f32", "f64") and update is _UPDATES["add"]:
         update = _float_addition(e, address, space)
 
     count = e.choice(transfers.VECTORS, 1)

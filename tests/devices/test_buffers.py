@@ -1,0 +1,109 @@
+import gc
+import operator
+
+import numpy as np
+import pytest
+
+import warpstore as ws
+
+DTYPES = ["bool", "int8", "uint16", "int64", "float16", "float32", "complex128", "i4,f8", "S3"]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_data_comes_back_as_it_went(dev, dtype):
+    data = np.arange(24).reshape(2, 3, 4).astype(dtype)
+    buffer = dev.asarray(data)
+    assert (buffer.shape, buffer.dtype, buffer.device) == (data.shape, data.dtype, dev)
+    assert (len(buffer), buffer.nbytes) == (2, data.nbytes)
+    assert np.array_equal(buffer.numpy(), data)
+
+
+@pytest.mark.parametrize("shape", [0, (), (3, 0), 5, (2, 3), np.int64(4)])
+def test_zeros(dev, shape):
+    assert np.array_equal(dev.zeros(shape, "float32").numpy(), np.zeros(shape, "float32"))
+    assert dev.empty(shape, "int8").shape == np.empty(shape).shape
+
+
+def test_any_host_layout_is_copied_by_value(dev):
+    data = np.arange(12, dtype=">i4").reshape(3, 4)
+    for given in (data, data.T, data[::-1, ::2], data.tolist(), 7):
+        assert np.array_equal(dev.asarray(given).numpy(), given)
+
+
+def test_numpy_arrays_never_alias_a_buffer(dev):
+    data = np.ones(4)
+    buffer = dev.asarray(data)
+    data[0] = buffer.numpy()[1] = np.asarray(buffer)[2] = 9
+    assert buffer.numpy().tolist() == [1, 1, 1, 1]
+
+
+def test_a_buffer_moves_between_devices(dev):
+    cpu = ws.device("cpu")
+    buffer = dev.asarray([1, 2, 3])
+    assert dev.asarray(buffer) is buffer
+    assert dev.asarray(cpu.asarray(buffer)).numpy().tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "error", "message"),
+    [
+        (-1, "f4", ValueError, "negative"),
+        (2.5, "f4", TypeError, "shape"),
+        (4, object, TypeError, "object"),
+        (4, ">f4", TypeError, "big-endian"),
+        ((1,) * 65, "f4", ValueError, "64 axes"),
+        (2**47, "u1", ws.CapacityError, "room|allocate"),
+        ((2**40, 2**40), "f4", ws.CapacityError, "room"),
+    ],
+)
+def test_a_bad_request_is_refused(dev, shape, dtype, error, message):
+    with pytest.raises(error, match=message):
+        dev.zeros(shape, dtype)
+
+
+@pytest.mark.parametrize("use", [operator.add, operator.mul, operator.eq, operator.getitem])
+def test_arithmetic_points_to_other_libraries(dev, use):
+    with pytest.raises(TypeError, match=r"torch\.from_dlpack"):
+        use(dev.zeros(2, "f4"), 1)
+
+
+def test_numpy_does_no_arithmetic_on_a_buffer_either(dev):
+    with pytest.raises(TypeError, match="no arithmetic"):
+        np.ones(2) + dev.zeros(2, "f4")
+
+
+def test_dlpack_shares_memory_and_keeps_it_alive(cpu):
+    buffer = cpu.asarray(np.arange(100_000))
+    shared = np.from_dlpack(buffer)
+    shared[0] = 7
+    assert buffer.numpy()[0] == 7
+    del buffer
+    cpu.synchronize()
+    gc.collect()
+    assert shared[-1] == 99_999
+
+
+def test_dlpack_copies_to_the_host_on_request(dev):
+    buffer = dev.asarray([1, 2])
+    copy = np.from_dlpack(buffer, device="cpu", copy=True)
+    copy[0] = 5
+    assert (copy.tolist(), buffer.numpy().tolist()) == ([5, 2], [1, 2])
+
+
+class OldExporter:
+    """Knows no max_version, as before DLPack 1.0."""
+
+    def __init__(self, buffer):
+        self.__dlpack_device__ = buffer.__dlpack_device__
+        self._buffer = buffer
+
+    def __dlpack__(self, stream=None):
+        return self._buffer.__dlpack__(stream=stream)
+
+
+def test_an_exporter_on_the_device_is_shared(dev):
+    original = dev.zeros((2, 2), "int32")
+    shared = dev.asarray(OldExporter(original))
+    dev.compile("__global__ void set(int* x) { x[3] = 5; }", "set").launch(1, 1, shared)
+    assert shared.shape == (2, 2)
+    assert original.numpy()[1, 1] == 5

@@ -1,0 +1,82 @@
+"""Sharing a GPU, its streams and its memory with PyTorch and CuPy."""
+
+import numpy as np
+import pytest
+
+import warpstore as ws
+
+DOUBLE = "__global__ void twice(float* x) { x[blockIdx.x * 256 + threadIdx.x] *= 2; }"
+SLOW_CYCLES = 200_000_000
+
+
+@pytest.fixture
+def gpu(dev):
+    if dev.name == "cpu":
+        pytest.skip("needs a GPU")
+    return dev
+
+
+@pytest.fixture
+def torch(gpu):
+    return pytest.importorskip("torch")
+
+
+def test_tensors_go_in_and_out_with_no_copy(gpu, torch):
+    tensor = torch.ones(256, device="cuda")
+    gpu.compile(DOUBLE, "twice").launch(1, 256, tensor)
+    back = torch.from_dlpack(gpu.asarray(tensor))
+    assert back.data_ptr() == tensor.data_ptr()
+    assert back.sum().item() == 512
+    assert torch.as_tensor(gpu.asarray(tensor), device="cuda").data_ptr() == tensor.data_ptr()
+
+
+def test_unfit_tensors_are_refused(gpu, torch):
+    twice = gpu.compile(DOUBLE, "twice")
+    with pytest.raises(ValueError, match="strided"):
+        twice.launch(1, 256, torch.ones(512, device="cuda")[::2])
+    with pytest.raises(TypeError, match="bfloat16"):
+        twice.launch(1, 256, torch.ones(512, device="cuda", dtype=torch.bfloat16))
+    with pytest.raises(TypeError, match="asarray"):
+        twice.launch(1, 256, torch.ones(256))
+
+
+def test_work_follows_the_current_stream(gpu, torch, tmp_path):
+    data = np.arange(256_000, dtype="f4").reshape(-1, 256)
+    np.save(tmp_path / "x.npy", data)
+    twice = gpu.compile(DOUBLE, "twice")
+    with ws.Cache("64KiB", device=gpu) as cache:
+        x = cache.open(tmp_path / "x.npy")
+        x[0].numpy()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            indices = torch.zeros(100, dtype=torch.int64, device="cuda")
+            torch.cuda._sleep(SLOW_CYCLES)
+            indices += 7
+            rows = x[indices]
+            twice.launch(100, 256, rows)
+        # Another stream takes the result while the first is still busy.
+        assert np.array_equal(torch.from_dlpack(rows).cpu().numpy(), 2 * data[[7] * 100])
+
+
+def test_memory_outlives_another_librarys_pending_work(gpu, torch):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        tensor = torch.from_dlpack(gpu.asarray(np.ones(1 << 20, "f4")))
+        gpu.synchronize()
+        torch.cuda._sleep(SLOW_CYCLES)
+        total = tensor.sum()
+        del tensor
+    overwriters = [gpu.zeros(1 << 20, "f4") for _ in range(8)]
+    gpu.synchronize()
+    assert total.item() == 1 << 20
+    assert not overwriters[0].numpy().any()
+
+
+def test_cupy_arrays_and_streams(gpu):
+    cupy = pytest.importorskip("cupy")
+    stream, buffer = cupy.cuda.Stream(non_blocking=True), gpu.asarray(np.ones(256, "f4"))
+    twice = gpu.compile(DOUBLE, "twice")
+    twice.launch(1, 256, buffer, stream=stream)
+    array = cupy.from_dlpack(buffer)
+    twice.launch(1, 256, array, stream=stream)
+    stream.synchronize()
+    assert cupy.asarray(buffer).data.ptr == array.data.ptr
+    assert float(array.sum()) == 1024
