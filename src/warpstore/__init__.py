@@ -1,5 +1,7 @@
 """GPU kernels that index files larger than GPU memory, and run on a CPU too."""
 
+from warpstore.arrays.array import Array
+from warpstore.arrays.cache import Cache
 from warpstore.devices.buffer import Buffer
 from warpstore.devices.device import Device, device
 from warpstore.devices.kernel import Kernel
@@ -14,7 +16,9 @@ from warpstore.errors import (
 )
 
 __all__ = [
+    "Array",
     "Buffer",
+    "Cache",
     "CapacityError",
     "CompileError",
     "Device",

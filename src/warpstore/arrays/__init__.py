@@ -1,0 +1,1 @@
+"""Files as arrays, through a page cache in the device's memory."""

@@ -1,0 +1,76 @@
+"""Which rows an index means, as NumPy has it for the first axis."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from warpstore.devices import dlpack
+from warpstore.devices.backend import Stream
+from warpstore.devices.buffer import Buffer
+from warpstore.devices.device import Device
+
+_KINDS = "an integer, a slice, a mask or an array of integers"
+
+
+class Selection(NamedTuple):
+    shape: tuple[int, ...]
+    rows: range | Buffer  # a Buffer from the device has not been checked
+
+
+def select(index: Any, row_count: int, device: Device, stream: Stream) -> Selection:
+    if isinstance(index, slice) or index is Ellipsis:
+        rows = range(row_count)[slice(None) if index is Ellipsis else index]
+        return Selection((len(rows),), rows)
+    if isinstance(index, int | np.integer) and not isinstance(index, bool):
+        _check_range(int(index), int(index), row_count)
+        row = int(index) % row_count
+        return Selection((), range(row, row + 1))
+    if isinstance(index, Buffer) or _is_off_host(index):
+        buffer = device._asarray(index, stream)
+        if buffer.dtype.kind in "iu":
+            return Selection(buffer.shape, buffer)
+        index = buffer.numpy()  # a mask, whose count the host needs for the result's shape
+    elif hasattr(index, "__dlpack__") and not isinstance(index, np.ndarray):
+        index = np.from_dlpack(index)
+    indices = _host_indices(index, row_count)
+    return Selection(indices.shape, device._upload(indices, stream))
+
+
+def first_axis(key: Any, ndim: int) -> Any:
+    """The part of `x[key]` that picks rows. The rest may only take whole axes."""
+    if not isinstance(key, tuple):
+        return key
+    whole = [part is Ellipsis or (isinstance(part, slice) and part == slice(None)) for part in key]
+    if not all(whole[1:]) or sum(part is not Ellipsis for part in key) > ndim:
+        raise IndexError("an Array indexes its first axis only; index the rows that it gives")
+    return key[0] if key else Ellipsis
+
+
+def _is_off_host(index: Any) -> bool:
+    return hasattr(index, "__dlpack__") and dlpack.device_of(index)[0] != dlpack.CPU
+
+
+def _host_indices(index: Any, row_count: int) -> np.ndarray[Any, Any]:
+    indices = np.asarray(index)
+    if indices.dtype == bool:
+        if indices.shape != (row_count,):
+            raise IndexError(f"a mask for {row_count} rows cannot have the shape {indices.shape}")
+        return np.flatnonzero(indices)
+    if not isinstance(index, np.ndarray) and indices.dtype.kind in "fO":
+        # NumPy gives these dtypes to an empty list, and to integers that share no dtype.
+        exact = np.asarray(index, object)
+        if all(isinstance(each, int | np.integer) for each in exact.flat):
+            for each in exact.flat:
+                _check_range(int(each), int(each), row_count)
+            return exact.astype(np.int64)
+    if indices.dtype.kind not in "iu":
+        raise IndexError(f"an index is {_KINDS}, not {type(index).__name__} of {indices.dtype}")
+    if indices.size:
+        _check_range(int(indices.min()), int(indices.max()), row_count)
+    return indices
+
+
+def _check_range(lowest: int, highest: int, row_count: int) -> None:
+    for index in (lowest, highest):
+        if not -row_count <= index < row_count:
+            raise IndexError(f"index {index} is out of range for {row_count} rows")

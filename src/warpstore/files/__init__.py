@@ -1,0 +1,1 @@
+"""Every call on a data file."""

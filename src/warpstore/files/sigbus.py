@@ -1,0 +1,80 @@
+"""Surviving a mapped file that is cut short or cannot be read.
+
+The handler marks the file and puts zeros in place of its mapping, so that the copy can finish. The
+reader then sees the mark and asks the system, which says what is wrong. Any other SIGBUS goes to
+the action that was there before.
+"""
+
+import ctypes
+import mmap
+import signal
+
+from warpstore import intrinsics
+from warpstore.files import table
+from warpstore.files.table import (
+    FILES_EVER,
+    LENGTH,
+    MAPPING,
+    PREVIOUS_ACTION,
+    RECORD_BYTES,
+    RECORDS,
+    START,
+    UNMAPPED,
+    table_address,
+)
+from warpstore.intrinsics import load32, load64, store64
+from warpstore.native import c_function
+
+_SIGBUS = int(signal.SIGBUS)
+_SA_SIGINFO, _SA_ONSTACK = 0x4, 0x8000000
+_SI_CODE, _SI_ADDR = 8, 16  # in siginfo_t
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
+_ZEROS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED | _MAP_NORESERVE
+_READABLE = mmap.PROT_READ
+
+_mmap = intrinsics.libc("mmap")
+_sigaction = intrinsics.libc("sigaction")
+_raise = intrinsics.libc("raise")
+
+
+class _Action(ctypes.Structure):
+    _fields_ = (
+        ("handler", ctypes.c_void_p),
+        ("mask", ctypes.c_uint64 * 16),
+        ("flags", ctypes.c_int),
+        ("restorer", ctypes.c_void_p),
+    )
+
+
+@c_function(3)
+def _handler(number: int, information: int, context: int) -> int:
+    is_fault = 0 < load32(information + _SI_CODE) < 128  # else some process sent it
+    if is_fault:
+        address = load64(information + _SI_ADDR)
+        for index in range(load64(table_address(FILES_EVER))):
+            record = table_address(RECORDS + index * RECORD_BYTES)
+            mapping = load64(record + MAPPING)
+            length = load64(record + START) + load64(record + LENGTH)
+            if mapping != 0 and mapping <= address < mapping + length:
+                store64(record + UNMAPPED, 1)
+                if _mmap(mapping, length, _READABLE, _ZEROS, -1, 0) == mapping:
+                    return 0
+    # A fault comes again when its instruction does; a sent signal has to be sent again.
+    _sigaction(_SIGBUS, table_address(PREVIOUS_ACTION), 0)
+    if not is_fault:
+        _raise(_SIGBUS)
+    return 0
+
+
+_ours = _Action(handler=_handler.address, flags=_SA_SIGINFO | _SA_ONSTACK)
+
+
+def install() -> None:
+    """Called before each launch, since faulthandler and others replace the handler at any time.
+
+    Only the action found first is kept. One installed later may itself lead back to ours.
+    """
+    first = not table.get(table.INSTALLED)
+    table.put(table.INSTALLED, 1)
+    previous = ctypes.c_void_p(table.address(PREVIOUS_ACTION) if first else None)
+    table.libc.sigaction(_SIGBUS, ctypes.byref(_ours), previous)

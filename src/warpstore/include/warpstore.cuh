@@ -1,0 +1,4 @@
+// The device interface of warpstore. Names in ws::detail are private.
+#pragma once
+
+#include "warpstore/array.cuh"

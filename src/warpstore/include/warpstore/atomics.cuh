@@ -1,0 +1,93 @@
+// Ordered accesses to global memory, in inline PTX: <cuda/atomic> adds a second to each compile.
+// The scope is the GPU, except in the functions that name the host.
+#pragma once
+
+namespace ws {
+namespace detail {
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+
+struct alignas(16) u128 {
+  u64 low, high;
+};
+
+#define WS_LOAD(name, qualifiers, Word, constraint)                                                \
+  __device__ __forceinline__ Word name(const Word* address) {                                      \
+    Word value;                                                                                    \
+    asm volatile("ld." qualifiers " %0, [%1];" : "=" constraint(value) : "l"(address) : "memory"); \
+    return value;                                                                                  \
+  }
+WS_LOAD(load_relaxed, "relaxed.gpu.global.u32", u32, "r")
+WS_LOAD(load_relaxed, "relaxed.gpu.global.u64", u64, "l")
+WS_LOAD(load_acquire, "acquire.gpu.global.u16", u16, "h")
+WS_LOAD(load_acquire, "acquire.gpu.global.u32", u32, "r")
+WS_LOAD(load_acquire, "acquire.gpu.global.u64", u64, "l")
+WS_LOAD(load_from_host, "relaxed.sys.global.u32", u32, "r")
+WS_LOAD(acquire_from_host, "acquire.sys.global.u64", u64, "l")
+#undef WS_LOAD
+
+#define WS_WRITE(name, instruction, Word, constraint)                                    \
+  __device__ __forceinline__ void name(Word* address, Word value) {                      \
+    asm volatile(instruction " [%0], %1;" ::"l"(address), constraint(value) : "memory"); \
+  }
+WS_WRITE(store_relaxed, "st.relaxed.gpu.global.u32", u32, "r")
+WS_WRITE(store_release, "st.release.gpu.global.u32", u32, "r")
+WS_WRITE(release_to_host, "st.release.sys.global.u32", u32, "r")
+WS_WRITE(add_relaxed, "red.relaxed.gpu.global.add.u32", u32, "r")
+WS_WRITE(add_relaxed, "red.relaxed.gpu.global.add.u64", u64, "l")
+WS_WRITE(add_release, "red.release.gpu.global.add.u32", u32, "r")
+#undef WS_WRITE
+
+__device__ __forceinline__ u8 load_acquire(const u8* address) {
+  u32 value;
+  asm volatile("ld.acquire.gpu.global.u8 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
+}
+
+#define WS_LOAD_128(name, order)                                           \
+  __device__ __forceinline__ u128 name(const u128* address) {              \
+    u128 value;                                                            \
+    asm volatile("{ .reg .b128 both; ld." order                            \
+                 ".gpu.global.b128 both, [%2]; mov.b128 {%0, %1}, both; }" \
+                 : "=l"(value.low), "=l"(value.high)                       \
+                 : "l"(address)                                            \
+                 : "memory");                                              \
+    return value;                                                          \
+  }
+WS_LOAD_128(load_relaxed, "relaxed")
+WS_LOAD_128(load_acquire, "acquire")
+#undef WS_LOAD_128
+
+__device__ __forceinline__ void store_relaxed(u128* address, u128 value) {
+  asm volatile(
+      "{ .reg .b128 both; mov.b128 both, {%1, %2}; st.relaxed.gpu.global.b128 [%0], both; }" ::"l"(
+          address),
+      "l"(value.low), "l"(value.high)
+      : "memory");
+}
+
+__device__ __forceinline__ u32 fetch_add_acquire(u32* address, u32 amount) {
+  u32 old;
+  asm volatile("atom.acquire.gpu.global.add.u32 %0, [%1], %2;"
+               : "=r"(old)
+               : "l"(address), "r"(amount)
+               : "memory");
+  return old;
+}
+
+__device__ __forceinline__ bool replace_acquire(u32* address, u32 expected, u32 desired) {
+  u32 old;
+  asm volatile("atom.acquire.gpu.global.cas.b32 %0, [%1], %2, %3;"
+               : "=r"(old)
+               : "l"(address), "r"(expected), "r"(desired)
+               : "memory");
+  return old == expected;
+}
+
+__device__ __forceinline__ void fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
+}  // namespace detail
+}  // namespace ws

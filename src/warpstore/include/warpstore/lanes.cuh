@@ -1,0 +1,60 @@
+// Any subset of a warp, working as a team.
+#pragma once
+
+#include "atomics.cuh"
+
+namespace ws {
+namespace detail {
+
+constexpr u32 kWholeWarp = 0xffffffffu;
+
+__device__ __forceinline__ u32 lane_id() {
+  u32 lane;
+  asm("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
+
+// Every member must make the same calls on the team, in the same order.
+struct Team {
+  u32 mask;
+
+  // The lanes that happen to run together now and have the same key.
+  __device__ static Team sharing(const void* key) {
+    return {__match_any_sync(__activemask(), reinterpret_cast<u64>(key))};
+  }
+
+  __device__ u32 size() const { return __popc(mask); }
+  __device__ u32 rank() const { return __popc(mask & ((1u << lane_id()) - 1)); }
+  __device__ u32 leader() const { return __ffs(mask) - 1; }
+  __device__ bool leads() const { return lane_id() == leader(); }
+  __device__ void sync() const { __syncwarp(mask); }
+  __device__ bool any(bool vote) const { return __any_sync(mask, vote); }
+  __device__ Team those(bool vote) const { return {__ballot_sync(mask, vote)}; }
+
+  template <class Word>
+  __device__ Word from(u32 lane, Word value) const {
+    return __shfl_sync(mask, value, lane);
+  }
+  template <class Word>
+  __device__ Word from_leader(Word value) const {
+    return from(leader(), value);
+  }
+};
+
+__device__ __forceinline__ u32 scramble(u32 bits) {
+  bits = (bits ^ bits >> 16) * 0x9e3779b1u;
+  bits = (bits ^ bits >> 15) * 0x85ebca77u;
+  return bits ^ bits >> 13;
+}
+
+// Differs between threads and between salts, and repeats from run to run.
+__device__ __forceinline__ u32 thread_noise(u32 salt) {
+  u32 block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+  u32 thread = (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
+  return scramble(scramble(block * 1024 + thread) + salt);
+}
+
+__device__ __forceinline__ u32 noise_below(u32 noise, u32 bound) { return __umulhi(noise, bound); }
+
+}  // namespace detail
+}  // namespace ws

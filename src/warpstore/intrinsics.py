@@ -1,0 +1,100 @@
+"""Raw memory and C calls for Numba functions. Addresses and values are all int64.
+
+Every load acquires and every store releases. That is free on x86, and it keeps a poll from being
+hoisted out of its loop.
+"""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+_I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+_Emit = Callable[[Any, list[Any]], Any]
+
+
+def _define(emit: _Emit) -> Callable[..., int]:
+    """A function of integers, whose code `emit` writes."""
+
+    def typer(context: Any, *arguments: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            result = emit(builder, cgutils.unpack_tuple(builder, values[0]))
+            return _I64(0) if result is None else result
+
+        return types.int64(types.StarArgTuple.from_types([types.int64] * len(arguments))), generate
+
+    return cast(Callable[..., int], intrinsic(typer))
+
+
+def _loader(word: Any) -> Callable[[int], int]:
+    def emit(builder: Any, values: list[Any]) -> Any:
+        pointer = builder.inttoptr(values[0], word.as_pointer())
+        return builder.zext(builder.load_atomic(pointer, "acquire", word.width // 8), _I64)
+
+    return _define(emit)
+
+
+def _storer(word: Any) -> Callable[[int, int], int]:
+    def emit(builder: Any, values: list[Any]) -> None:
+        pointer = builder.inttoptr(values[0], word.as_pointer())
+        builder.store_atomic(builder.trunc(values[1], word), pointer, "release", word.width // 8)
+
+    return _define(emit)
+
+
+def _declare(builder: Any, name: str, result: Any, parameters: list[Any]) -> Any:
+    kind = ir.FunctionType(result, parameters)
+    return cgutils.get_or_insert_function(builder.module, kind, name)
+
+
+def _emit_copy(builder: Any, values: list[Any]) -> None:
+    target, source = (builder.inttoptr(value, _I8.as_pointer()) for value in values[:2])
+    cgutils.raw_memcpy(builder, target, source, values[2], 1)
+
+
+def _emit_prefetch(builder: Any, values: list[Any]) -> None:
+    pointer = builder.inttoptr(values[0], _I8.as_pointer())
+    function = _declare(builder, "llvm.prefetch.p0", ir.VoidType(), [pointer.type, *[_I32] * 3])
+    builder.call(function, [pointer, _I32(0), _I32(2), _I32(1)])  # for reading, into L2, as data
+
+
+def _emit_call(builder: Any, values: list[Any]) -> Any:
+    kind = ir.FunctionType(_I64, [_I64] * (len(values) - 1))
+    return builder.call(builder.inttoptr(values[0], kind.as_pointer()), values[1:])
+
+
+def libc(name: str) -> Callable[..., int]:
+    """A C function of integers and pointers. Only the low half of an `int` result is good."""
+    return _define(
+        lambda builder, values: builder.call(
+            _declare(builder, name, _I64, [_I64] * len(values)), values
+        )
+    )
+
+
+def symbol(name: str) -> Callable[[int], int]:
+    """An address past one given to `llvmlite.binding.add_symbol`, which cached code can use."""
+
+    def emit(builder: Any, values: list[Any]) -> Any:
+        # As a function, which the code may reach from any distance.
+        address = builder.ptrtoint(_declare(builder, name, _I64, []), _I64)
+        return builder.add(address, values[0])
+
+    return _define(emit)
+
+
+def _emit_touch(builder: Any, values: list[Any]) -> None:
+    builder.fence("acquire")
+    builder.load_atomic(builder.inttoptr(values[0], _I8.as_pointer()), "acquire", 1)
+
+
+load32, load64 = _loader(_I32), _loader(_I64)
+store32, store64 = _storer(_I32), _storer(_I64)
+copy: Callable[[int, int, int], int] = _define(_emit_copy)
+prefetch: Callable[[int], int] = _define(_emit_prefetch)
+call: Callable[..., int] = _define(_emit_call)
+# Reads a byte, after every earlier load, plain ones too.
+touch: Callable[[int], int] = _define(_emit_touch)

@@ -1,0 +1,168 @@
+"""A device's service: its channels, and the threads that run while anything uses them."""
+
+import functools
+import struct
+import threading
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from warpstore.devices.backend import DEFAULT_STREAM, Poller
+from warpstore.devices.memory import as_numpy
+from warpstore.devices.runtime import Runtime
+from warpstore.files import sigbus
+from warpstore.service import layout, serving, threads
+from warpstore.service.layout import Geometry
+
+HOST_PATIENCE_SECONDS = 10.0
+
+_CHANNEL_STATE_BYTES = 32  # ws::detail::ChannelState
+_SETTLE_SECONDS = 2.0
+
+
+class Service:
+    """Every method but `settle` is called with the runtime's lock held."""
+
+    def __init__(self, runtime: Runtime, geometry: Geometry, *, threaded: bool) -> None:
+        self._runtime = runtime
+        self._geometry = geometry
+        self._threaded = threaded
+        self._users = 0
+        self._threads: list[threading.Thread] = []
+        self._offsets, nbytes = geometry.regions()
+        self._host = runtime.backend.allocate_host(nbytes)
+        self._words = as_numpy(self._host, np.uint32)
+        self._header = as_numpy(self._host, np.int64)
+        # The last state is room for the time that requests have lately taken.
+        state_bytes = (geometry.channels + 1) * _CHANNEL_STATE_BYTES
+        self._states = runtime.backend.allocate(state_bytes, DEFAULT_STREAM, zeroed=True)
+        header = {word: self._address(word) for word in self._offsets} | {
+            layout.ABORT: runtime.record.abort_address,
+            layout.CHANNELS: geometry.channels,
+            layout.CHANNELS_PER_THREAD: geometry.channels_per_thread,
+            layout.STAGING_BYTES: geometry.staging_bytes,
+            layout.STAGING_STRIDE: geometry.staging_stride,
+        }
+        for word, value in header.items():
+            self._header[word // 8] = value
+
+    def describe(self) -> bytes:
+        """A ws::detail::Service."""
+        geometry = self._geometry
+        return struct.pack(
+            "<7Q4I",
+            self._states.address,
+            self._states.address + geometry.channels * _CHANNEL_STATE_BYTES,
+            *map(self._address, (layout.DOORBELLS, layout.MAILBOXES, layout.THREADS)),
+            self._address(layout.STAGING),
+            int(HOST_PATIENCE_SECONDS * 1e9),
+            geometry.channels,
+            geometry.channels_per_thread,
+            geometry.staging_bytes,
+            geometry.staging_stride,
+        )
+
+    def add_user(self) -> None:
+        self._users += 1
+        if self._threaded and not self._threads:
+            try:
+                self._start()
+            except BaseException:
+                self.remove_user()
+                raise
+
+    def remove_user(self) -> None:
+        self._users -= 1
+        if not self._users:
+            self._stop()
+
+    def begin_launch(self) -> Sequence[Poller]:
+        sigbus.install()
+        if not self._threaded:
+            return [Poller(serving.poll.address, self._host.address)]
+        self._wake_sentinel()
+        return []
+
+    def settle(self) -> bool:
+        """Wait for the requests made so far, which kernels may have given up on.
+
+        False if one is stuck in the system, so that its file must stay open.
+        """
+        if not self._threaded:
+            serving.step(self._host.address, 0)
+        served = self._per_channel(layout.SERVED)
+        before = served.copy()
+        unanswered = self._per_channel(layout.DOORBELLS) != before
+        deadline = time.monotonic() + _SETTLE_SECONDS
+        while (unanswered & (served == before)).any():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(1e-4)
+        return True
+
+    def recover(self) -> None:
+        """Free the channels of a kernel that stopped at an arbitrary instruction."""
+        self.settle()
+        states = np.zeros((self._geometry.channels, _CHANNEL_STATE_BYTES // 4), np.uint32)
+        states[:, 1] = self._per_channel(layout.DOORBELLS)
+        states[:, 2] = states[:, 1] != self._per_channel(layout.SERVED)
+        backend = self._runtime.backend
+        backend.upload(self._states.address, states.ctypes.data, states.nbytes, DEFAULT_STREAM)
+
+    def _address(self, region: int) -> int:
+        return self._host.address + self._offsets[region]
+
+    def _per_channel(self, region: int) -> np.ndarray[tuple[int], np.dtype[np.uint32]]:
+        return self._words[self._offsets[region] // 4 :][: self._geometry.channels]
+
+    def _wake_sentinel(self) -> None:
+        word = layout.LAUNCHES // 4
+        self._words[word] = (int(self._words[word]) + 1) % 2**32
+        threads.wake(self._host.address + layout.LAUNCHES)
+
+    def _start(self) -> None:
+        address = self._host.address
+        loops = [functools.partial(threads.work, address, n) for n in range(self._geometry.threads)]
+        loops.append(functools.partial(threads.watch, address))
+        # Stopped, each loop returns at once. That compiles it here, before a kernel waits for it.
+        self._header[layout.STOPPING // 8] = 1
+        for loop in loops:
+            loop(np.zeros(2, np.int64))
+        self._header[layout.STOPPING // 8] = 0
+        for loop in loops:
+            # A daemon, or Python would wait for it before running the hook that stops it.
+            thread = threading.Thread(
+                target=loop, args=(np.zeros(2, np.int64),), name="warpstore", daemon=True
+            )
+            thread.start()
+            self._threads.append(thread)
+
+    def _stop(self) -> None:
+        self._header[layout.STOPPING // 8] = 1
+        deadline = time.monotonic() + _SETTLE_SECONDS
+        while any(thread.is_alive() for thread in self._threads):
+            if time.monotonic() > deadline:
+                # Stuck in a read. That thread keeps this memory, and new users get another service.
+                _stuck.append(_services.pop(self._runtime, self))
+                return
+            self._wake_sentinel()
+            for index in range(self._geometry.threads):
+                parked = self._offsets[layout.THREADS] + index * layout.THREAD_BYTES + layout.PARKED
+                self._words[parked // 4] = 0
+                threads.wake(self._host.address + parked)
+            time.sleep(1e-4)
+        self._threads.clear()
+
+
+_services: dict[Runtime, Service] = {}
+_stuck: list[Service] = []
+
+
+def service_for(runtime: Runtime) -> Service:
+    """Its memory lasts as long as the process: freeing pinned memory waits for every kernel."""
+    if runtime not in _services:
+        stepped = runtime.backend.steps_pollers
+        geometry = Geometry.for_cpu() if stepped else Geometry.for_gpu()
+        _services[runtime] = Service(runtime, geometry, threaded=not stepped)
+    return _services[runtime]

@@ -1,0 +1,178 @@
+import gc
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import KERNELS, pick, run_script, same_bytes, saved
+
+import warpstore as ws
+
+
+def resources(path):
+    mapped = str(path) in Path("/proc/self/maps").read_text()
+    held = any(str(path) == os.path.realpath(entry) for entry in os.scandir("/proc/self/fd"))
+    return mapped, held, any(thread.name == "warpstore" for thread in threading.enumerate())
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "message"),
+    [
+        ("28KiB", {}, "from 8"),
+        ("1MiB", {"page_size": 256}, "power of two"),
+        ("1GiB", {"page_size": "4MiB"}, "power of two"),
+        ("1MiB", {"page_size": 1000}, "power of two"),
+        ("lots", {}, "not a size"),
+        ("1MiB", {"io": "fast"}, "io"),
+    ],
+)
+def test_a_bad_cache(dev, size, options, message):
+    with pytest.raises(ValueError, match=message):
+        ws.Cache(size, device=dev, **options)
+
+
+def test_closing_waits_for_launches_and_frees_everything(dev, path):
+    data = saved(path, (500, 1024))
+    with ws.Cache("32KiB", device=dev) as cache:
+        x = cache.open(path)
+        assert resources(path)[:2] == (True, True)
+        rows = x[::-1]
+    assert resources(path) == (False, False, False)
+    assert same_bytes(rows, data[::-1])
+    for use in (lambda: x[0], x.stats, cache.stats, lambda: cache.open(path), lambda: pick(x, [0])):
+        with pytest.raises(ValueError, match="closed"):
+            use()
+    x.close()
+    cache.close()
+
+
+def test_an_array_keeps_its_cache_alive_and_no_longer(dev, path):
+    data = saved(path, (50, 1024))
+    x = ws.Cache("32KiB", device=dev).open(path)
+    gc.collect()
+    rows = x[:]
+    del x
+    assert same_bytes(rows, data)
+    dev.synchronize()
+    assert resources(path) == (False, False, False)
+
+
+def test_a_forgotten_array_is_closed_by_a_later_open(dev, tmp_path):
+    first, second = tmp_path / "first.npy", tmp_path / "second.npy"
+    saved(first, 9), saved(second, 9)
+    with ws.Cache("32KiB", device=dev) as cache:
+        cache.open(first)[:].numpy()
+        cache.open(second)
+        assert resources(first)[:2] == (False, False)
+
+
+def test_a_new_array_never_sees_a_closed_ones_pages(dev, tmp_path, path):
+    kept = saved(tmp_path / "kept.npy", (20, 1024), seed=99)
+    with ws.Cache("32KiB", device=dev) as cache:
+        other = cache.open(tmp_path / "kept.npy")
+        for seed in range(6):
+            data = saved(path, (5, 1024), seed=seed)
+            with cache.open(path) as x:
+                assert same_bytes(x[:], data)
+            assert same_bytes(other[seed : seed + 6], kept[seed : seed + 6])
+
+
+@pytest.mark.parametrize("call", ["numpy", "dlpack", "zeros", "take", "stats", "array", "cache"])
+def test_the_next_call_raises_and_clears_a_kernels_error(dev, path, call):
+    saved(path, 10)
+    with ws.Cache("32KiB", device=dev) as cache:
+        x = cache.open(path)
+        out = pick(x, [10])
+        dev._runtime.backend.synchronize()
+        calls = {
+            "numpy": out.numpy,
+            "dlpack": out.__dlpack__,
+            "zeros": lambda: dev.zeros(1, "f4"),
+            "take": lambda: x[0],
+            "stats": cache.stats,
+            "array": x.close,
+            "cache": cache.close,
+        }
+        with pytest.raises(ws.KernelError, match="index 10"):
+            calls[call]()
+        assert resources(path)[1] == (call not in ("array", "cache"))
+        assert out.numpy()[0] == 0
+
+
+def test_threads_open_read_and_close_in_one_cache(dev, tmp_path):
+    def work(seed):
+        data = saved(tmp_path / f"{seed}.npy", (300, 100), seed=seed)
+        indices = np.random.default_rng(seed).integers(0, 300, (5, 200))
+        with cache.open(tmp_path / f"{seed}.npy") as x:
+            return all(same_bytes(x[some], data[some]) for some in indices)
+
+    with ws.Cache("32KiB", device=dev) as cache, ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, range(12)))
+
+
+def test_a_cache_survives_a_kernel_that_dies_holding_pins(cpu, path):
+    data = saved(path, (64, 1024))
+    source = (
+        KERNELS.read_text()
+        + """
+      __global__ void die(Words x, int* out) {
+        auto page = x.pin(thread_index() * 1024);
+        out[1 + x[thread_index() * 999]] = 0;
+      }"""
+    )
+    with ws.Cache("64KiB", device=cpu) as cache:
+        x = cache.open(path)
+        with pytest.raises(ws.KernelError, match=r"die\.cu"):
+            cpu.compile(source, "die").launch(12, 1, x, cpu.zeros(1, "int32"))
+        out = cpu.zeros(16, "uint32")
+        cpu.compile(source, "pin_all").launch(1, 16, x, 1024, out)
+        assert same_bytes(out, data[:16, 0])
+
+
+PROLOGUE = """
+import os, signal, sys, threading
+import numpy as np, warpstore as ws
+from support import kernel, pick
+dev = ws.device()
+x = ws.Cache("32KiB").open(sys.argv[1])
+forever = kernel(dev, "read_forever")
+"""
+
+
+def test_ctrl_c_stops_a_kernel_and_the_cache_still_works(dev, path):
+    saved(path, (500, 1024))
+    script = """
+signal.signal(signal.SIGINT, signal.default_int_handler)
+threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
+try:
+    forever.launch(8, 64, x)
+    dev.synchronize()
+except KeyboardInterrupt:
+    print("stopped")
+try:
+    dev.synchronize()
+except ws.KernelError as error:
+    assert "interrupted" in str(error)
+print(np.array_equal(x[:].numpy(), np.load(sys.argv[1])))
+"""
+    done = run_script(PROLOGUE + script, dev, path)
+    assert done.stdout.split() == ["stopped", "True"], done.stderr
+
+
+def test_exit_stops_a_running_kernel(dev, path):
+    saved(path, (500, 1024))
+    script = """
+thread = threading.Thread(target=forever.launch, args=(8, 64, x), daemon=True)
+thread.start()
+thread.join(0.5)
+"""
+    done = run_script(PROLOGUE + script, dev, path)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_exit_reports_an_error_that_nothing_saw(dev, path):
+    saved(path, 10)
+    done = run_script(PROLOGUE + "pick(x, [10]); dev._runtime.backend.synchronize()", dev, path)
+    assert "index 10 is out of range" in done.stderr

@@ -1,0 +1,60 @@
+"""What the tests of arrays and of the service share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import warpstore as ws
+
+KERNELS = Path(__file__).with_name("kernels.cu")
+
+
+def kernel(dev, name):
+    return dev._own_kernel(KERNELS, name)
+
+
+def saved(path, shape, dtype="uint32", seed=0):
+    """A .npy of random bytes, none of them zero, and its contents."""
+    nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    raw = np.random.default_rng(seed).integers(1, 256, nbytes, dtype="uint8")
+    data = raw.view(dtype).reshape(shape)
+    np.save(path, data)
+    return data
+
+
+def same_bytes(buffer, expected):
+    got = buffer.numpy()
+    return (got.shape, got.dtype, got.tobytes()) == (
+        expected.shape,
+        expected.dtype,
+        expected.tobytes(),
+    )
+
+
+def pick(x, indices, kind="unsigned", dtype="uint32"):
+    """The Buffer that a kernel fills with x[i], a thread for each index."""
+    dev = x._pool.device
+    indices = dev.asarray(np.asarray(indices, "int64"))
+    out = dev.asarray(np.ones(len(indices), dtype))
+    kernel(dev, f"pick<{kind}>").launch(-(-len(indices) // 256), 256, x, indices, len(indices), out)
+    return out
+
+
+def full_grid(dev):
+    """More threads than the device keeps resident."""
+    return 8192 if dev.name == "cpu" else 1 << 19
+
+
+def run_script(text, dev, *arguments):
+    paths = [str(Path(ws.__file__).parents[1]), str(KERNELS.parent)]
+    return subprocess.run(
+        [sys.executable, "-c", text, *map(str, arguments)],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(paths), "WARPSTORE_DEVICE": dev.name},
+        capture_output=True,
+        text=True,
+        timeout=120,
+        check=False,
+    )
