@@ -1,0 +1,1 @@
+"""Benchmarks. Each checks its results, and runs its peer in the same run."""

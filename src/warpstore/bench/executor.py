@@ -1,0 +1,50 @@
+"""The CPU device beside Numba's CUDA simulator, on the same grids, compile time aside."""
+
+import functools
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from warpstore.bench import simulated
+from warpstore.bench.measuring import Figure, median_seconds, require, timed
+from warpstore.bench.simulated import BLOCK_THREADS
+from warpstore.devices.device import device
+
+_SOURCE = Path(__file__).with_suffix(".cu")
+
+
+def measure(threads: int) -> Iterator[Figure]:
+    for work in ("saxpy", "reduction"):
+        ours = median_seconds(functools.partial(_trial, work, threads))
+        theirs = _simulator_seconds(work, threads)
+        rates = threads / ours / 1e3, threads / theirs / 1e3
+        name = f"CPU device, {work} of {threads} threads"
+        yield Figure(name, "k threads/s", rates[0], "Numba's CUDA simulator", rates[1], 1000)
+
+
+def _trial(work: str, threads: int) -> float:
+    cpu = device("cpu")
+    *given, expected = simulated.inputs(work, threads)
+    x, out = map(cpu.asarray, given)
+    arguments = (2.0, x, out, threads) if work == "saxpy" else (x, out)
+    launch = cpu._own_kernel(_SOURCE, work).launch
+    run = functools.partial(launch, threads // BLOCK_THREADS, BLOCK_THREADS, *arguments)
+    seconds = timed(run, cpu.synchronize)
+    require(np.array_equal(out.numpy(), expected), work)
+    return seconds
+
+
+def _simulator_seconds(work: str, threads: int) -> float:
+    done = subprocess.run(
+        [sys.executable, "-P", simulated.__file__, work, str(threads)],
+        env=os.environ | {"NUMBA_ENABLE_CUDASIM": "1"},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    require(done.returncode == 0, f"Numba's simulator failed: {done.stderr.strip()[-500:]}")
+    return float(done.stdout.split()[-1])

@@ -1,0 +1,118 @@
+"""Rows of a file in the OS cache: gathered, read by a user's kernel, and gathered again."""
+
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from warpstore.arrays.array import Array
+from warpstore.arrays.cache import Cache
+from warpstore.bench import peers, rows
+from warpstore.bench.measuring import Figure, require
+from warpstore.bench.rows import BLOCK_THREADS, WORD, Indices, blocks_for
+from warpstore.devices.buffer import Buffer
+from warpstore.devices.device import Device
+
+PAGE_SIZE = 4096
+_SMALL_ROW = 512
+_CACHED_REPEATS = 10  # the launches overlap, as in a training loop
+_WAYS = {"x[i]": "kIndex", "cursor": "kCursor", "pin": "kPin", "read": "kRead"}
+
+Work = Callable[[], object]
+
+
+def measure(device: Device, folder: Path, file_bytes: int) -> Iterator[Figure]:
+    """The cache is an eighth of the file."""
+    path = folder / "rows.npy"
+    rows.write_file(path, file_bytes, PAGE_SIZE)
+    with Cache(file_bytes // 8, page_size=PAGE_SIZE, device=device) as cache:
+        bench = Gathers(device, cache, path)
+        yield from bench.pages()
+        yield from bench.user_kernels()
+        yield from bench.small_rows()
+        yield from bench.cached_rows()
+    path.unlink()
+
+
+def empty_cache(array: Array) -> None:
+    """Make the cache cold and keep the file's mapping warm, which reopening would not."""
+    array._pool.device.synchronize()
+    array._pool.recover()
+    array._cache.stats(reset=True)
+
+
+class Gathers:
+    def __init__(self, device: Device, cache: Cache, path: Path) -> None:
+        self._device = device
+        self._capacity = cache.capacity
+        self._mapping = peers.warm_mapping(path)
+        self._bus = peers.copy_rate(device, cache.capacity)
+        self._large = cache.open(path)
+        self._small = cache.open(
+            path, dtype=WORD, offset=self._large._layout.offset, shape=(-1, _SMALL_ROW // 4)
+        )
+        for array in (self._large, self._small):
+            step = len(array) // 16
+            for start in range(0, len(array), step):
+                array.take(slice(start, start + step))  # faults our mapping in, like the peer's
+                device.synchronize()
+
+    def pages(self) -> Iterator[Figure]:
+        rate = self._cold_pages(lambda _, indices, out: lambda: self._large.take(indices, out=out))
+        yield Figure("cold gather, 4 KiB rows", "GB/s", rate, "pinned copy", self._bus, 0.8)
+
+    def user_kernels(self) -> Iterator[Figure]:
+        for name, way in _WAYS.items():
+            rate = self._cold_pages(functools.partial(self._copy_pages, way))
+            work = f"kernel, cold 4 KiB pages by {name}"
+            yield Figure(work, "GB/s", rate, "pinned copy", self._bus, 0.7)
+
+    def small_rows(self) -> Iterator[Figure]:
+        def prepare(on_host: Indices, _: Buffer, out: Buffer) -> Work:
+            empty_cache(self._small)
+            return lambda: self._small.take(on_host, out=out)  # the peer's indices are there too
+
+        count = self._capacity // _SMALL_ROW
+        sizes = len(self._small), count, _SMALL_ROW
+        rate = rows.rate(self._device, prepare, *sizes)
+        table = self._mapping.reshape(self._small.shape)
+        bar: float | None = 1.5
+        for name, peer in peers.host_gathers(self._device, table, count).items():
+            theirs = rows.rate(self._device, peer, *sizes)
+            yield Figure("cold gather, 512 B rows", "GB/s", rate, name, theirs, bar, self._bus)
+            bar = None
+
+    def cached_rows(self) -> Iterator[Figure]:
+        device, array = self._device, self._small
+        count = self._capacity // _SMALL_ROW // 8 * 7
+        empty_cache(array)
+        table = array[:count]
+        array.stats(reset=True)
+        plain = rows.kernel(device, "gather_plain")
+
+        def rate(run: Callable[[Buffer, Buffer], object]) -> float:
+            def prepare(_: Indices, indices: Buffer, out: Buffer) -> Work:
+                return functools.partial(run, indices, out)
+
+            return rows.rate(device, prepare, count, count, _SMALL_ROW, _CACHED_REPEATS)
+
+        ours = rate(lambda indices, out: array.take(indices, out=out))
+        require(array.stats().misses == 0, "a cached gather missed")
+        grid = blocks_for(count * 8)
+        theirs = rate(lambda at, out: plain.launch(grid, BLOCK_THREADS, table, at, count, out))
+        yield Figure("cached gather, 512 B rows", "GB/s", ours, "plain device memory", theirs, 0.6)
+
+    def _copy_pages(self, way: str, _: Indices, pages: Buffer, out: Buffer) -> Work:
+        launch, count = rows.kernel(self._device, f"copy_pages<{way}>").launch, len(pages)
+        return lambda: launch(blocks_for(count * 32), BLOCK_THREADS, self._large, pages, count, out)
+
+    def _cold_pages(self, prepare: rows.Prepare) -> float:
+        """Twice as many pages as the cache holds, so that half of the loads evict."""
+
+        def cold(on_host: Indices, indices: Buffer, out: Buffer) -> Work:
+            empty_cache(self._large)
+            return prepare(on_host, indices, out)
+
+        count = 2 * self._capacity // PAGE_SIZE
+        rate = rows.rate(self._device, cold, len(self._large), count, PAGE_SIZE)
+        require(self._large.stats().misses >= count, "a cold read found its page in the cache")
+        return rate

@@ -1,0 +1,85 @@
+"""What people use today to get rows of a file onto a device, and the bus's own limit."""
+
+import functools
+import mmap
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from warpstore.bench.measuring import median_seconds, require, timed
+from warpstore.bench.rows import WORD, Indices, Prepare
+from warpstore.devices.backend import DEFAULT_STREAM
+from warpstore.devices.buffer import Buffer
+from warpstore.devices.device import Device
+from warpstore.devices.memory import as_numpy
+from warpstore.errors import DeviceError
+
+_OVERLAPPED_PARTS = 16
+
+
+def copy_rate(device: Device, nbytes: int) -> float:
+    """GB/s from pinned memory."""
+    backend = device._runtime.backend
+    source, target = backend.allocate_host(nbytes), device.empty(nbytes // WORD.itemsize, WORD)
+    words = as_numpy(source, WORD)
+    words[:] = np.arange(len(words), dtype=WORD)
+    addresses = target._memory.address, source.address
+    copy = functools.partial(backend.upload, *addresses, nbytes, DEFAULT_STREAM)
+    seconds = median_seconds(lambda: timed(copy, device.synchronize))
+    require(np.array_equal(target.numpy(), words), "the pinned copy")
+    return nbytes / seconds / 1e9
+
+
+def warm_mapping(path: Path) -> np.ndarray[Any, Any]:
+    """The file's words, with every page faulted in."""
+    words = np.asarray(np.load(path, mmap_mode="r")).reshape(-1)
+    words[:: mmap.PAGESIZE // WORD.itemsize].sum()
+    return words
+
+
+def import_torch() -> Any:
+    try:
+        import torch
+    except ImportError:
+        raise DeviceError("on a GPU the peer is PyTorch: pip install 'warpstore[bench]'") from None
+    if not torch.cuda.is_available():
+        raise DeviceError("on a GPU the peer is PyTorch, and this build of it has no CUDA")
+    return torch
+
+
+def host_gathers(device: Device, table: np.ndarray[Any, Any], count: int) -> dict[str, Prepare]:
+    """Ways to gather `count` rows of a mapped table, by name. The first is the usual one."""
+    if device.name == "cpu":
+        return {
+            "np.take": lambda rows, _, out: (
+                lambda: np.take(
+                    table,
+                    rows,
+                    axis=0,
+                    out=as_numpy(out._memory, WORD).reshape(out.shape),
+                    mode="clip",
+                )
+            )
+        }
+    torch = import_torch()
+    with warnings.catch_warnings(action="ignore"):  # about a read-only mapping
+        source = torch.from_numpy(table.view(np.int32))
+    pinned = torch.empty((count, table.shape[1]), dtype=torch.int32, pin_memory=True)
+
+    def prepare(parts: int, rows: Indices, _: Buffer, out: Buffer) -> Callable[[], None]:
+        whole = torch.from_numpy(rows), pinned, torch.from_dlpack(out).view(torch.int32)
+
+        def run() -> None:
+            for some, staged, target in zip(*(each.chunk(parts) for each in whole), strict=True):
+                torch.index_select(source, 0, some, out=staged)
+                target.copy_(staged, non_blocking=True)
+
+        return run
+
+    return {
+        "torch.index_select, then copy": functools.partial(prepare, 1),
+        "torch.index_select, overlapped": functools.partial(prepare, _OVERLAPPED_PARTS),
+    }

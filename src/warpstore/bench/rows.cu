@@ -1,0 +1,54 @@
+// The benchmark's file holds word_at(i) at index i, so every result can be checked in full.
+#include <warpstore.cuh>
+
+using u64 = unsigned long long;
+
+constexpr unsigned kPageWords = 1024;
+
+__device__ unsigned word_at(u64 index) { return unsigned(index) * 2654435761u + 1; }
+
+__device__ u64 thread_index() { return u64(blockIdx.x) * blockDim.x + threadIdx.x; }
+
+// Counts the wrong words, and spoils the rest so that the next run has to write them.
+extern "C" __global__ void check_rows(unsigned* out, const long long* rows, u64 words,
+                                      unsigned row_words, u64* wrong) {
+  u64 at = thread_index();
+  if (at >= words) return;
+  if (out[at] != word_at(rows[at / row_words] * row_words + at % row_words)) atomicAdd(wrong, 1);
+  out[at] = 0;
+}
+
+// The peer of the cached gather: 512-byte rows from plain memory, four to a warp.
+extern "C" __global__ void gather_plain(const uint4* __restrict__ table, const long long* rows,
+                                        u64 count, uint4* __restrict__ out) {
+  u64 first = thread_index() / 32 * 4;
+  unsigned lane = threadIdx.x % 32;
+  if (first >= count) return;
+  uint4 values[4];
+  for (int k = 0; k < 4; ++k) values[k] = table[rows[first + k] * 32 + lane];
+  for (int k = 0; k < 4; ++k) out[(first + k) * 32 + lane] = values[k];
+}
+
+// Kernels as a user would write them: a warp copies a page, by each of the four ways to read.
+enum Way { kIndex, kCursor, kPin, kRead };
+
+template <Way way>
+__global__ void copy_pages(ws::Array<const unsigned> x, const long long* pages, u64 count,
+                           unsigned* out) {
+  u64 warp = thread_index() / 32;
+  unsigned lane = threadIdx.x % 32;
+  if (warp >= count) return;
+  u64 first = pages[warp] * kPageWords;
+  out += warp * kPageWords;
+  if constexpr (way == kIndex) {
+    for (unsigned k = lane; k < kPageWords; k += 32) out[k] = x[first + k];
+  } else if constexpr (way == kCursor) {
+    auto cursor = x.cursor();
+    for (unsigned k = lane; k < kPageWords; k += 32) out[k] = cursor[first + k];
+  } else if constexpr (way == kPin) {
+    auto page = x.pin(first);
+    for (unsigned k = lane; k < page.size(); k += 32) out[k] = page[k];
+  } else {
+    x.read(first, kPageWords, out);
+  }
+}

@@ -1,0 +1,63 @@
+"""The benchmarks by name, at the size that suits the device."""
+
+import dataclasses
+import errno
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from warpstore import scratch
+from warpstore.bench import executor, gathers, peers, traversal
+from warpstore.bench.measuring import Figure
+from warpstore.devices.device import Device
+from warpstore.errors import StorageError
+from warpstore.sizes import format_size
+
+
+class Workload(NamedTuple):
+    file_bytes: int
+    graph_scale: int
+    simulated_threads: int
+
+
+ON_GPU = Workload(8 << 30, 24, 1 << 14)
+ON_CPU = Workload(16 << 20, 14, 1 << 14)
+
+
+def workload(device: Device) -> Workload:
+    return ON_CPU if device.name == "cpu" else ON_GPU
+
+
+def conditions(name: str, device: Device) -> str:
+    cores = len(os.sched_getaffinity(0))
+    if name == "cpu":
+        return "one core"
+    file_bytes = workload(device).file_bytes
+    return (
+        f"{device}, {cores} cores; a .npy of {format_size(file_bytes)} in the OS cache, a cache of "
+        f"{format_size(file_bytes // 8)}, pages of {format_size(gathers.PAGE_SIZE)}"
+    )
+
+
+def _array(device: Device) -> Iterator[Figure]:
+    sizes, place = workload(device), scratch.directory()
+    if device.name != "cpu":
+        peers.import_torch()
+    if shutil.disk_usage(place).free < (needed := sizes.file_bytes * 5 // 4):
+        reason = f"the benchmark needs {format_size(needed)}; set TMPDIR to a place with room"
+        raise StorageError(errno.ENOSPC, reason, str(place))
+    with tempfile.TemporaryDirectory(prefix="warpstore-", dir=place) as folder:
+        for figure in gathers.measure(device, Path(folder), sizes.file_bytes):
+            # The bars are about a GPU and its bus.
+            yield dataclasses.replace(figure, bar=None) if device.name == "cpu" else figure
+        yield from traversal.measure(device, Path(folder), sizes.graph_scale)
+
+
+def _cpu(device: Device) -> Iterator[Figure]:
+    return executor.measure(workload(device).simulated_threads)
+
+
+BENCHMARKS: dict[str, Callable[[Device], Iterator[Figure]]] = {"array": _array, "cpu": _cpu}
