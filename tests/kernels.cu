@@ -36,6 +36,19 @@ __global__ void two_cursors(Words x, Words y, const long long* indices, int step
   out[t] = sum;
 }
 
+// Each warp dwells on a page, which the other warps' misses take from under its cursor.
+__global__ void dwell(Words x, unsigned page_words, int visits, unsigned* wrong) {
+  auto cursor = x.cursor();
+  u64 pages = x.size() / page_words, warp = thread_index() / 32;
+  for (int visit = 0; visit < visits; ++visit) {
+    u64 first = (warp * 37 + visit * (warp + 1)) % pages * page_words;
+    for (unsigned k = 0; k < 16; ++k) {
+      u64 index = first + (threadIdx.x + k * 33) % page_words;
+      if (cursor[index] != index) atomicAdd(wrong, 1);
+    }
+  }
+}
+
 // The lanes of `mask` in each warp read one run, and a lane that did not copy it checks the end.
 template <class T>
 __global__ void read_runs(ws::Array<const T> x, const long long* starts, u64 length, unsigned mask,

@@ -55,6 +55,18 @@ def test_eight_pages_serve_a_full_grid_with_two_cursors_and_a_barrier(dev, cache
     assert same_bytes(out, sum(x[indices + k] + 3 * y[indices + k] for k in range(steps)))
 
 
+@pytest.mark.parametrize("page_size", [512, 65536])
+def test_a_cursor_never_reads_a_slot_that_was_reused(dev, path, page_size):
+    page_words = page_size // 4
+    np.save(path, np.arange(61 * page_words, dtype="uint32"))
+    blocks, visits = (8, 2) if dev.name == "cpu" else (256, 100)
+    wrong = dev.zeros(1, "uint32")
+    with ws.Cache(8 * page_size, page_size=page_size, device=dev) as cache:
+        kernel(dev, "dwell").launch(blocks, 128, cache.open(path), page_words, visits, wrong)
+        assert cache.stats().evictions > 30
+    assert wrong.numpy()[0] == 0
+
+
 def test_a_block_of_1024_threads_fits(dev, cache, path, data):
     x, out = cache.open(path), dev.zeros(1024, "uint32")
     kernel(dev, "two_cursors").launch(1, 1024, x, x, dev.asarray(np.arange(1024)), 1, out)

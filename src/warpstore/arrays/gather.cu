@@ -79,16 +79,21 @@ __device__ __noinline__ void copy_pieces(bool has, char* target, const char* sou
 
 // An absent entry counts the bytes asked of its page in this epoch, which lasts for as much traffic
 // as the cache holds. A page that gets most of its size in that time is worth loading whole.
-// Updates that collide are dropped, which only delays the page.
+// An update that keeps colliding is dropped, which only delays the page.
 __device__ bool stays_out(const Pages& pages, u64 page, u32 cost, u32 epoch) {
-  constexpr u32 kHeatBits = 22;
+  constexpr u32 kHeatBits = 22, kAttempts = 16;
   u32* entry = pages.table + page;
-  u32 seen = load_relaxed(entry);
-  if (seen >= kLoading) return false;
   epoch %= kLoading >> kHeatBits;
-  u32 heat = cost + (seen >> kHeatBits == epoch ? seen % (1u << kHeatBits) : 0);
-  if (heat >= pages.page_bytes() / 4 * 3) return false;
-  atomicCAS(entry, seen, epoch << kHeatBits | heat);
+  u32 seen = load_relaxed(entry);
+#pragma unroll 1
+  for (u32 attempt = 0; attempt < kAttempts; ++attempt) {
+    if (seen >= kLoading) return false;
+    u32 heat = cost + (seen >> kHeatBits == epoch ? seen % (1u << kHeatBits) : 0);
+    if (heat >= pages.page_bytes() / 4 * 3) return false;
+    u32 old = atomicCAS(entry, seen, epoch << kHeatBits | heat);
+    if (old == seen) break;
+    seen = old;
+  }
   return true;
 }
 

@@ -29,6 +29,7 @@ def measure(device: Device, folder: Path, file_bytes: int) -> Iterator[Figure]:
         yield from bench.pages()
         yield from bench.user_kernels()
         yield from bench.small_rows()
+        yield from bench.first_touch()
         yield from bench.cached_rows()
     path.unlink()
 
@@ -44,12 +45,13 @@ class Gathers:
     def __init__(self, device: Device, cache: Cache, path: Path) -> None:
         self._device = device
         self._capacity = cache.capacity
-        self._mapping = peers.warm_mapping(path)
+        self._cache = cache
+        self._path = path
+        self._table = peers.mapping(path, _SMALL_ROW)
+        peers.fault_in(self._table)
         self._bus = peers.copy_rate(device, cache.capacity)
         self._large = cache.open(path)
-        self._small = cache.open(
-            path, dtype=WORD, offset=self._large._layout.offset, shape=(-1, _SMALL_ROW // 4)
-        )
+        self._small = self._open_small()
         for array in (self._large, self._small):
             step = len(array) // 16
             for start in range(0, len(array), step):
@@ -74,12 +76,25 @@ class Gathers:
         count = self._capacity // _SMALL_ROW
         sizes = len(self._small), count, _SMALL_ROW
         rate = rows.rate(self._device, prepare, *sizes)
-        table = self._mapping.reshape(self._small.shape)
         bar: float | None = 1.5
-        for name, peer in peers.host_gathers(self._device, table, count).items():
+        for name, peer in peers.host_gathers(self._device, lambda: self._table, count).items():
             theirs = rows.rate(self._device, peer, *sizes)
             yield Figure("cold gather, 512 B rows", "GB/s", rate, name, theirs, bar, self._bus)
             bar = None
+
+    def first_touch(self) -> Iterator[Figure]:
+        """As a new process meets the file: the system has yet to map its pages, for either side."""
+
+        def prepare(on_host: Indices, _: Buffer, out: Buffer) -> Work:
+            return functools.partial(self._open_small().take, on_host, out=out)
+
+        count = self._capacity // _SMALL_ROW
+        sizes = len(self._small), count, _SMALL_ROW
+        rate = rows.rate(self._device, prepare, *sizes)
+        table = functools.partial(peers.mapping, self._path, _SMALL_ROW)
+        name, peer = next(iter(peers.host_gathers(self._device, table, count).items()))
+        theirs = rows.rate(self._device, peer, *sizes)
+        yield Figure("the same, on new mappings", "GB/s", rate, name, theirs, ceiling=self._bus)
 
     def cached_rows(self) -> Iterator[Figure]:
         device, array = self._device, self._small
@@ -100,6 +115,10 @@ class Gathers:
         grid = blocks_for(count * 8)
         theirs = rate(lambda at, out: plain.launch(grid, BLOCK_THREADS, table, at, count, out))
         yield Figure("cached gather, 512 B rows", "GB/s", ours, "plain device memory", theirs, 0.6)
+
+    def _open_small(self) -> Array:
+        offset, shape = self._large._layout.offset, (-1, _SMALL_ROW // WORD.itemsize)
+        return self._cache.open(self._path, dtype=WORD, offset=offset, shape=shape)
 
     def _copy_pages(self, way: str, _: Indices, pages: Buffer, out: Buffer) -> Work:
         launch, count = rows.kernel(self._device, f"copy_pages<{way}>").launch, len(pages)

@@ -25,6 +25,16 @@ class Figure:
         return self.value / self.peer_value
 
 
+@dataclass(frozen=True)
+class Cost:
+    """A figure with no peer, of which less is better."""
+
+    work: str
+    unit: str
+    value: float
+    bar: float
+
+
 def require(correct: object, what: str) -> None:
     if not correct:
         raise Error(f"the benchmark got a wrong result: {what}")

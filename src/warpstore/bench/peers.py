@@ -19,6 +19,8 @@ from warpstore.errors import DeviceError
 
 _OVERLAPPED_PARTS = 16
 
+Table = np.ndarray[Any, Any]
+
 
 def copy_rate(device: Device, nbytes: int) -> float:
     """GB/s from pinned memory."""
@@ -33,11 +35,12 @@ def copy_rate(device: Device, nbytes: int) -> float:
     return nbytes / seconds / 1e9
 
 
-def warm_mapping(path: Path) -> np.ndarray[Any, Any]:
-    """The file's words, with every page faulted in."""
-    words = np.asarray(np.load(path, mmap_mode="r")).reshape(-1)
-    words[:: mmap.PAGESIZE // WORD.itemsize].sum()
-    return words
+def mapping(path: Path, row_bytes: int) -> Table:
+    return np.asarray(np.load(path, mmap_mode="r")).reshape(-1, row_bytes // WORD.itemsize)
+
+
+def fault_in(table: Table) -> None:
+    table.reshape(-1)[:: mmap.PAGESIZE // WORD.itemsize].sum()
 
 
 def import_torch() -> Any:
@@ -50,26 +53,16 @@ def import_torch() -> Any:
     return torch
 
 
-def host_gathers(device: Device, table: np.ndarray[Any, Any], count: int) -> dict[str, Prepare]:
+def host_gathers(device: Device, table: Callable[[], Table], count: int) -> dict[str, Prepare]:
     """Ways to gather `count` rows of a mapped table, by name. The first is the usual one."""
     if device.name == "cpu":
-        return {
-            "np.take": lambda rows, _, out: (
-                lambda: np.take(
-                    table,
-                    rows,
-                    axis=0,
-                    out=as_numpy(out._memory, WORD).reshape(out.shape),
-                    mode="clip",
-                )
-            )
-        }
+        return {"np.take": functools.partial(_take, table)}
     torch = import_torch()
-    with warnings.catch_warnings(action="ignore"):  # about a read-only mapping
-        source = torch.from_numpy(table.view(np.int32))
-    pinned = torch.empty((count, table.shape[1]), dtype=torch.int32, pin_memory=True)
+    pinned = torch.empty((count, table().shape[1]), dtype=torch.int32, pin_memory=True)
 
     def prepare(parts: int, rows: Indices, _: Buffer, out: Buffer) -> Callable[[], None]:
+        with warnings.catch_warnings(action="ignore"):  # about a read-only mapping
+            source = torch.from_numpy(table().view(np.int32))
         whole = torch.from_numpy(rows), pinned, torch.from_dlpack(out).view(torch.int32)
 
         def run() -> None:
@@ -83,3 +76,10 @@ def host_gathers(device: Device, table: np.ndarray[Any, Any], count: int) -> dic
         "torch.index_select, then copy": functools.partial(prepare, 1),
         "torch.index_select, overlapped": functools.partial(prepare, _OVERLAPPED_PARTS),
     }
+
+
+def _take(
+    table: Callable[[], Table], rows: Indices, _: Buffer, out: Buffer
+) -> Callable[[], object]:
+    target = as_numpy(out._memory, WORD).reshape(out.shape)
+    return functools.partial(np.take, table(), rows, axis=0, out=target, mode="clip")

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from warpstore.bench.measuring import Figure
+from warpstore.bench.measuring import Cost, Figure
 
 _CHART_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -15,7 +15,7 @@ _CHART_SUFFIXES = (".png", ".svg", ".pdf")
 class Result(NamedTuple):
     name: str
     conditions: str
-    figures: list[Figure]
+    figures: list[Figure | Cost]
 
 
 def check_destinations(json_path: Path | None, chart_path: Path | None) -> None:
@@ -35,7 +35,7 @@ def write_json(path: Path, results: list[Result]) -> None:
         {
             "name": name,
             "conditions": conditions,
-            "figures": [dataclasses.asdict(each) | {"ratio": each.ratio} for each in figures],
+            "figures": [dataclasses.asdict(each) for each in figures],
         }
         for name, conditions, figures in results
     ]
@@ -49,7 +49,8 @@ def write_chart(path: Path, results: list[Result]) -> None:
     heights = [len(result.figures) + 1 for result in results]
     canvas = Canvas(figsize=(11, 1 + 0.45 * sum(heights)), layout="constrained")
     panels = canvas.subplots(len(results), squeeze=False, height_ratios=heights)[:, 0]
-    for axes, (_, conditions, figures) in zip(panels, results, strict=True):
+    for axes, (_, conditions, measured) in zip(panels, results, strict=True):
+        figures = [each for each in measured if isinstance(each, Figure)]
         labels = [f"{each.work}\nagainst {each.peer}" for each in figures]
         bars = axes.barh(labels, [each.ratio for each in figures])
         axes.bar_label(bars, [f"{each.value:,.1f} {each.unit}" for each in figures], padding=3)

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from warpstore import scratch
-from warpstore.bench import executor, gathers, peers, traversal
-from warpstore.bench.measuring import Figure
+from warpstore.bench import costs, executor, gathers, peers, traversal
+from warpstore.bench.measuring import Cost, Figure
 from warpstore.devices.device import Device
 from warpstore.errors import StorageError
 from warpstore.sizes import format_size
@@ -42,7 +42,7 @@ def conditions(name: str, device: Device) -> str:
     )
 
 
-def _array(device: Device) -> Iterator[Figure]:
+def _array(device: Device) -> Iterator[Figure | Cost]:
     sizes, place = workload(device), scratch.directory()
     if device.name != "cpu":
         peers.import_torch()
@@ -54,10 +54,11 @@ def _array(device: Device) -> Iterator[Figure]:
             # The bars are about a GPU and its bus.
             yield dataclasses.replace(figure, bar=None) if device.name == "cpu" else figure
         yield from traversal.measure(device, Path(folder), sizes.graph_scale)
+        yield from costs.measure(device, Path(folder), sizes.file_bytes // 8)
 
 
 def _cpu(device: Device) -> Iterator[Figure]:
     return executor.measure(workload(device).simulated_threads)
 
 
-BENCHMARKS: dict[str, Callable[[Device], Iterator[Figure]]] = {"array": _array, "cpu": _cpu}
+BENCHMARKS: dict[str, Callable[[Device], Iterator[Figure | Cost]]] = {"array": _array, "cpu": _cpu}

@@ -1,15 +1,13 @@
 """`warpstore bench`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from warpstore.bench.measuring import Cost, Figure
 from warpstore.cli.options import DeviceName
 from warpstore.cli.terminal import progress_bar, show
-
-if TYPE_CHECKING:
-    from warpstore.bench.measuring import Figure
 
 Names = Annotated[
     list[str] | None, typer.Argument(metavar="[NAME]...", help="array or cpu. Default: both.")
@@ -47,13 +45,21 @@ def bench(
         reports.write_chart(plot, results)
 
 
-def _compare(figure: "Figure") -> str:
-    text = (
-        f"{figure.value:9,.1f} {figure.unit}, {figure.ratio:,.2f} x {figure.peer} "
-        f"({figure.peer_value:,.1f})"
-    )
+def _compare(figure: Figure | Cost) -> str:
+    text = f"{_number(figure.value):>7} {figure.unit}"
+    if isinstance(figure, Cost):
+        return f"{text}; bar {figure.bar:g} {_verdict(figure.value < figure.bar)}"
+    text += f", {_number(figure.ratio)} x {figure.peer} ({_number(figure.peer_value)})"
     if figure.ceiling is not None:
-        text += f"; ceiling {figure.ceiling:,.1f}"
+        text += f"; ceiling {_number(figure.ceiling)}"
     if figure.bar is not None:
-        text += f"; bar {figure.bar:,g} x {'met' if figure.ratio >= figure.bar else 'MISSED'}"
+        text += f"; bar {figure.bar:,g} x {_verdict(figure.ratio >= figure.bar)}"
     return text
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _verdict(met: bool) -> str:
+    return "met" if met else "MISSED"

@@ -8,6 +8,10 @@ from warpstore.devices import diskcache
 from warpstore.errors import CompileError
 
 _TARGET = re.compile(r"^\s*\.target\s+sm_(\d+)([af]?)(.*)", re.M)
+_OUR_FUNCTIONS = "_ZN2ws6detail"
+# A kernel is given the registers of its hungriest callee. Left alone, the rare miss path takes all
+# there are, which cuts the occupancy and the largest block of every kernel that can miss.
+_CALLEE_REGISTERS = 56
 
 
 def assemble(ptx: str, architecture: int) -> bytes:
@@ -15,6 +19,8 @@ def assemble(ptx: str, architecture: int) -> bytes:
     variant = target[2] if target and int(target[1]) == architecture else ""
     debug = target is not None and "debug" in target[3]
     options = [f"-arch=sm_{architecture}{variant}", *(["-g", "-O0"] if debug else ["-lineinfo"])]
+    if _OUR_FUNCTIONS in ptx:
+        options.append(f"-Xptxas=-func-maxrregcount={_CALLEE_REGISTERS}")
     inputs = [ptx, repr(nvjitlink.version()), *options]
     return diskcache.cached("cubin", inputs, lambda: _link(ptx.encode() + b"\0", options))
 

@@ -34,6 +34,7 @@ _CACHE_LINE = 64
 # Each of these happens once in so many turns, besides when nothing else can.
 _CHANGE_WARP = 4
 _WAKE_SLEEPERS = 8
+_WAKE_OUT_OF_TURN = 8
 _RUN_SOME_LANES = 8
 _GROUP_EARLY = 8
 _POLL = 16
@@ -100,12 +101,27 @@ def _choose_warp(machine: Machine) -> Warp | None:
     ):
         _admit_block(machine)
     if machine.sleeping.count and (not machine.ready.count or one_in(machine, _WAKE_SLEEPERS)):
-        sleeper = machine.warps[take_any(machine, machine.sleeping)]
+        sleeper = _take_sleeper(machine)
         wake(machine, sleeper, sleeper.asleep)
         sleeper.asleep = 0
     if machine.ready.count:
         machine.warp = machine.warps[take_any(machine, machine.ready)]
     return machine.warp
+
+
+def _take_sleeper(machine: Machine) -> Warp:
+    """Mostly the one that is due first, so that backing off lets others get on, as on a GPU."""
+    pool = machine.sleeping
+    if one_in(machine, _WAKE_OUT_OF_TURN):
+        return machine.warps[take_any(machine, pool)]
+    first = 0
+    for index in range(pool.count):
+        if machine.warps[pool.items[index]].due < machine.warps[pool.items[first]].due:
+            first = index
+    sleeper = machine.warps[pool.items[first]]
+    pool.items[first] = take_last(pool)
+    machine.sleep_time = max(machine.sleep_time, sleeper.due)
+    return sleeper
 
 
 def _can_admit(machine: Machine) -> bool:

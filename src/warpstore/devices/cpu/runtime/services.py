@@ -15,6 +15,7 @@ from warpstore.devices.cpu.runtime.state import (
 from warpstore.devices.cpu.runtime.turns import one_in, put, stop
 
 _CYCLES_PER_CLOCK_READ = 64
+_RETRY_NS = 1000
 
 
 def interleave(thread: Thread, site: int, address: int) -> None:
@@ -24,7 +25,7 @@ def interleave(thread: Thread, site: int, address: int) -> None:
     thread.site = site
     thread.last_address = address
     if retrying:
-        _doze(thread)
+        _doze(thread, _RETRY_NS)
     elif one_in(machine, 2):
         thread.warp.ready |= 1 << thread.lane
         suspend(thread)
@@ -36,7 +37,7 @@ def interleave(thread: Thread, site: int, address: int) -> None:
 def sleep(thread: Thread, site: int, duration: int) -> None:
     thread.site = site
     thread.machine.clock += duration // WARP_SIZE
-    _doze(thread)
+    _doze(thread, max(duration, 1))
 
 
 def refuel(thread: Thread, site: int, stack_pointer: int) -> None:
@@ -45,14 +46,18 @@ def refuel(thread: Thread, site: int, stack_pointer: int) -> None:
     thread.fuel = FUEL
     if not thread.progressed and not machine.poller_count:
         sample(thread, stack_pointer)
-    _doze(thread)
+    _doze(thread, _RETRY_NS)
 
 
-def _doze(thread: Thread) -> None:
+def _doze(thread: Thread, duration: int) -> None:
     """Give way, and run again only now and then while other threads have work."""
     warp = thread.warp
-    if not warp.asleep:
+    due = thread.machine.sleep_time + duration
+    if warp.asleep:
+        warp.due = min(warp.due, due)
+    else:
         put(thread.machine.sleeping, warp.index)
+        warp.due = due
     warp.asleep |= 1 << thread.lane
     thread.machine.poll_soon = 1
     suspend(thread)

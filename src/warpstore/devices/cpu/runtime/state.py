@@ -126,6 +126,7 @@ class Warp(Record):
     live: int
     ready: int
     asleep: int
+    due: int  # when the first of the sleepers wants to wake, in `Machine.sleep_time`
     # In `activemask`, and in any other collective.
     gathering: int
     waiting: int
@@ -216,6 +217,7 @@ class Machine(Record):
     turn: int
     host: Thread
     clock: int
+    sleep_time: int
     poll_soon: int
     # An epoch ends whenever a thread makes progress.
     epoch: int

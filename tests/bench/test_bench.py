@@ -1,0 +1,70 @@
+"""The benchmarks, at a size that says nothing of speed."""
+
+import json
+
+import numpy as np
+import pytest
+
+import warpstore as ws
+from warpstore.bench import costs, measuring, rows, suite
+from warpstore.cli import main
+
+
+@pytest.fixture(autouse=True)
+def small(monkeypatch, tmp_path):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(measuring, "TRIALS", 1)
+    monkeypatch.setattr(costs, "_IDLE_SECONDS", 0.01)
+    for name in ("ON_CPU", "ON_GPU"):
+        monkeypatch.setattr(suite, name, suite.Workload(1 << 20, 12, 256))
+
+
+def run(*arguments):
+    with pytest.raises(SystemExit) as done:
+        main(["bench", *map(str, arguments)])
+    return done.value.code
+
+
+def test_every_benchmark_runs_and_is_saved(dev, tmp_path, capsys):
+    if dev.name != "cpu":
+        pytest.importorskip("torch")
+    assert run("--device", dev.name, "--json", tmp_path / "figures.json") == 0
+    printed = capsys.readouterr().out
+    saved = json.loads((tmp_path / "figures.json").read_text())["benchmarks"]
+    assert [each["name"] for each in saved] == ["array", "cpu"]
+    assert "pages of 4 KiB" in printed
+    for figure in (figure for each in saved for figure in each["figures"]):
+        assert figure["work"] in printed
+        assert figure["value"] >= 0
+    assert [each.name for each in tmp_path.iterdir()] == ["figures.json"]
+
+
+def test_a_chart(tmp_path):
+    pytest.importorskip("matplotlib")
+    assert run("cpu", "--plot", tmp_path / "chart.svg") == 0
+    assert "saxpy" in (tmp_path / "chart.svg").read_text()
+
+
+def test_a_wrong_result_stops_the_benchmark(dev, path):
+    rows.write_file(path, 1 << 16, 512)
+    damaged = np.load(path, mmap_mode="r+")
+    damaged[77, 5] += 1
+    with ws.Cache("32KiB", device=dev) as cache:
+        x = cache.open(path)
+        with pytest.raises(ws.Error, match="wrong result: 1 words"):
+            rows.rate(dev, lambda _, at, out: lambda: x.take(at, out=out), 128, 128, 512)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["arrays"], "try array or cpu"),
+        (["--json", "/no/such/x"], "cannot write"),
+        (["--plot", "x.txt"], ".png"),
+    ],
+)
+def test_a_mistake_is_caught_before_anything_is_measured(arguments, message, capsys):
+    assert run(*arguments) == 2
+    captured = capsys.readouterr()
+    assert message in captured.err
+    assert not captured.out
