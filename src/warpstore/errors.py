@@ -29,5 +29,9 @@ class StorageError(Error, OSError):
     """A file could not be read."""
 
 
+class KernelInterruptedError(KernelError):
+    """Ctrl-C made a kernel's waits give up."""
+
+
 class KernelIndexError(KernelError, IndexError):
     """An index that only the device could check was out of range. Catch it by either base."""

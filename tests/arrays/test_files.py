@@ -52,6 +52,16 @@ def test_headers_from_other_writers(cache, path, header):
     assert same_bytes(cache.open(with_header(path, header))[:], DATA)
 
 
+def test_a_header_needs_no_newline_but_text_mode_damage_is_caught(cache, path):
+    np.save(path, DATA[:2])
+    whole = path.read_bytes()
+    path.write_bytes(whole.replace(b"\n", b" "))
+    assert same_bytes(cache.open(path)[:], DATA[:2])
+    path.write_bytes(whole.replace(b"\n", b"\r\n"))
+    with pytest.raises(ws.FormatError, match="text mode"):
+        cache.open(path)
+
+
 def test_a_second_array_in_the_file_is_left_alone(cache, path):
     with path.open("wb") as file:
         np.save(file, DATA)

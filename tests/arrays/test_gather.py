@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import same_bytes, saved
+from support import pick, same_bytes, saved
 
 import warpstore as ws
 
@@ -60,6 +60,12 @@ def test_a_bad_index_on_the_device_is_raised_by_the_next_call(dev, cache, path, 
         out.numpy()
     assert isinstance(caught.value, ws.KernelError)
     assert np.array_equal(out.numpy(), [data[1], [0] * 7, data[2]])
+
+
+def test_narrow_negative_indices_on_the_host(cache, path):
+    data = saved(path, (300, 2))
+    indices = np.array([-128, -1, 127], "int8")
+    assert same_bytes(cache.open(path)[indices], data[indices])
 
 
 def test_take_fills_out(dev, cache, path):
@@ -122,18 +128,19 @@ def test_arrays_with_nothing_in_them(cache, tmp_path):
         cache.open(tmp_path / "scalar.npy")[0]
 
 
-def test_a_sparse_terabyte(dev, path):
-    shape = (2**40 // 512 + 5, 128)
+@pytest.mark.parametrize(("nbytes", "page_size"), [(2**40, 4096), (2**41, 512)])
+def test_sparse_terabytes_and_page_numbers_past_32_bits(dev, path, nbytes, page_size):
+    shape = (nbytes // 512 + 5, 128)
     far = [0, 2**23, 2**31 - 1, shape[0] - 1]
-    try:
-        mapped = np.lib.format.open_memmap(path, "w+", "uint32", shape)
-    except OSError as error:
-        pytest.skip(f"no sparse terabyte here: {error}")
     expected = np.arange(1, 513, dtype="uint32").reshape(4, 128)
-    mapped[far] = expected
-    del mapped
-    with ws.Cache("32KiB", device=dev) as cache:
-        x = cache.open(path)
+    with ws.Cache("32KiB", page_size=page_size, device=dev) as cache:
+        try:
+            np.lib.format.open_memmap(path, "w+", "uint32", shape)[far] = expected
+            x = cache.open(path)
+        except (OSError, ws.CapacityError) as error:
+            pytest.skip(f"no room for the file or its table: {error}")
+        finally:
+            path.unlink()
         assert same_bytes(x[far], expected)
-        assert x._paged()._table.nbytes == 4 * (2**28 + 1)
-    path.unlink()
+        assert same_bytes(pick(x, np.array(far) * 128 + 5), expected[:, 5])
+        assert x._paged()._table.nbytes == 4 * -(-shape[0] * 512 // page_size)

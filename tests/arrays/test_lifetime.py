@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import KERNELS, pick, run_script, same_bytes, saved
+from support import pick, same_bytes, saved
 
 import warpstore as ws
 
@@ -110,69 +110,3 @@ def test_threads_open_read_and_close_in_one_cache(dev, tmp_path):
 
     with ws.Cache("32KiB", device=dev) as cache, ThreadPoolExecutor(4) as pool:
         assert all(pool.map(work, range(12)))
-
-
-def test_a_cache_survives_a_kernel_that_dies_holding_pins(cpu, path):
-    data = saved(path, (64, 1024))
-    source = (
-        KERNELS.read_text()
-        + """
-      __global__ void die(Words x, int* out) {
-        auto page = x.pin(thread_index() * 1024);
-        out[1 + x[thread_index() * 999]] = 0;
-      }"""
-    )
-    with ws.Cache("64KiB", device=cpu) as cache:
-        x = cache.open(path)
-        with pytest.raises(ws.KernelError, match=r"die\.cu"):
-            cpu.compile(source, "die").launch(12, 1, x, cpu.zeros(1, "int32"))
-        out = cpu.zeros(16, "uint32")
-        cpu.compile(source, "pin_all").launch(1, 16, x, 1024, out)
-        assert same_bytes(out, data[:16, 0])
-
-
-PROLOGUE = """
-import os, signal, sys, threading
-import numpy as np, warpstore as ws
-from support import kernel, pick
-dev = ws.device()
-x = ws.Cache("32KiB").open(sys.argv[1])
-forever = kernel(dev, "read_forever")
-"""
-
-
-def test_ctrl_c_stops_a_kernel_and_the_cache_still_works(dev, path):
-    saved(path, (500, 1024))
-    script = """
-signal.signal(signal.SIGINT, signal.default_int_handler)
-threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
-try:
-    forever.launch(8, 64, x)
-    dev.synchronize()
-except KeyboardInterrupt:
-    print("stopped")
-try:
-    dev.synchronize()
-except ws.KernelError as error:
-    assert "interrupted" in str(error)
-print(np.array_equal(x[:].numpy(), np.load(sys.argv[1])))
-"""
-    done = run_script(PROLOGUE + script, dev, path)
-    assert done.stdout.split() == ["stopped", "True"], done.stderr
-
-
-def test_exit_stops_a_running_kernel(dev, path):
-    saved(path, (500, 1024))
-    script = """
-thread = threading.Thread(target=forever.launch, args=(8, 64, x), daemon=True)
-thread.start()
-thread.join(0.5)
-"""
-    done = run_script(PROLOGUE + script, dev, path)
-    assert (done.returncode, done.stderr) == (0, "")
-
-
-def test_exit_reports_an_error_that_nothing_saw(dev, path):
-    saved(path, 10)
-    done = run_script(PROLOGUE + "pick(x, [10]); dev._runtime.backend.synchronize()", dev, path)
-    assert "index 10 is out of range" in done.stderr

@@ -1,6 +1,7 @@
 import pytest
 
 import warpstore as ws
+from warpstore.devices.cuda import driver
 from warpstore.sizes import format_size, parse_size
 
 
@@ -15,6 +16,15 @@ def test_the_environment_overrides_the_default(monkeypatch):
 def test_a_gpu_that_is_not_there_is_an_error():
     with pytest.raises(ws.DeviceError, match="cuda:99 is not there"):
         ws.device("cuda:99")
+
+
+def test_a_gpu_with_an_old_driver_is_not_passed_over_in_silence(monkeypatch):
+    monkeypatch.delenv("WARPSTORE_DEVICE", raising=False)
+    monkeypatch.setattr(driver.cu, "cuInit", lambda flags: (0,))
+    monkeypatch.setattr(driver.cu, "cuDriverGetVersion", lambda: (0, 12080))
+    monkeypatch.setattr(driver, "usable", driver.usable.__wrapped__)
+    with pytest.warns(UserWarning, match="driver is for CUDA 12"):
+        assert ws.device().name == "cpu"
 
 
 def test_seeds_share_one_device():

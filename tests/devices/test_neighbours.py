@@ -1,5 +1,7 @@
 """Sharing a GPU, its streams and its memory with PyTorch and CuPy."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -80,3 +82,17 @@ def test_cupy_arrays_and_streams(gpu):
     stream.synchronize()
     assert cupy.asarray(buffer).data.ptr == array.data.ptr
     assert float(array.sum()) == 1024
+
+
+def test_streams_share_a_small_cache(gpu, torch, tmp_path):
+    def work(seed):
+        width = (100, 172, 1024, 3000)[seed % 4]
+        data = np.random.default_rng(seed).random((2000, width), "f4")
+        np.save(tmp_path / f"{seed}.npy", data)
+        with torch.cuda.stream(torch.cuda.Stream()), cache.open(tmp_path / f"{seed}.npy") as x:
+            table = torch.from_numpy(data).cuda()
+            batches = [torch.randint(2000, (3000,), device="cuda") for _ in range(30)]
+            return all(torch.equal(torch.from_dlpack(x[at]), table[at]) for at in batches)
+
+    with ws.Cache("256KiB", device=gpu) as cache, ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, range(12)))

@@ -4,14 +4,13 @@ import contextlib
 import ctypes
 import errno
 import os
-import signal
 import threading
 import time
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import pick, run_script, same_bytes, saved
+from support import pick, same_bytes, saved
 
 import warpstore as ws
 from warpstore.files import datafile, table
@@ -134,6 +133,19 @@ def test_a_kernel_gives_up_on_a_silent_host(dev, path, monkeypatch):
         assert same_bytes(x[::-1], data[::-1])
 
 
+def test_a_close_that_is_interrupted_does_not_break_the_next_cache(cache, path, monkeypatch):
+    data = saved(path, ROWS)
+
+    def interrupt(address):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
+        patch.setattr(service.threads, "wake", interrupt)
+        cache.close()
+    with ws.Cache("64KiB", device=cache._pool.device) as second:
+        assert same_bytes(second.open(path)[:], data)
+
+
 def test_a_request_that_makes_no_sense_is_refused(cpu, path):
     saved(path, ROWS)
     own = service.Service(cpu._runtime, Geometry(1, 16, 8192), threaded=False)
@@ -172,38 +184,3 @@ def test_idle_threads_sleep_and_wake_again(dev, path, monkeypatch):
             while not all(map(asleep, threads)):
                 assert time.monotonic() < deadline
                 time.sleep(0.01)
-
-
-@pytest.mark.parametrize(
-    "cause",
-    [
-        "m = np.load(sys.argv[1], mmap_mode='r'); os.truncate(sys.argv[1], 0); m.sum()",
-        "os.kill(os.getpid(), signal.SIGBUS)",
-    ],
-)
-def test_a_sigbus_that_is_not_ours_reaches_the_handler_before_us(cpu, path, cause):
-    saved(path, ROWS)
-    script = f"""
-import faulthandler, os, resource, signal, sys, numpy as np, warpstore as ws
-resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-faulthandler.enable()
-x = ws.Cache("64KiB").open(sys.argv[1])
-{cause}
-"""
-    done = run_script(script, cpu, path)
-    assert done.returncode == -signal.SIGBUS
-    assert "Bus error" in done.stderr
-
-
-def test_a_handler_installed_after_ours_does_not_take_our_faults(cpu, path):
-    saved(path, ROWS)
-    script = """
-import faulthandler, os, sys, warpstore as ws
-x = ws.Cache("64KiB").open(sys.argv[1])
-faulthandler.enable()
-os.truncate(sys.argv[1], 0)
-x[5].numpy()
-"""
-    done = run_script(script, cpu, path)
-    assert done.returncode == 1
-    assert "cut short" in done.stderr

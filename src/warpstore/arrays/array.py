@@ -89,8 +89,9 @@ class Array(Container):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, exception: object, traceback: object) -> None:
+        with self._pool.runtime.leaving(exception):
+            self.close()
 
     def __repr__(self) -> str:
         return f"Array({self._path!r}, shape={self.shape}, dtype={self.dtype})"

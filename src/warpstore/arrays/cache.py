@@ -98,8 +98,9 @@ class Cache:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, exception: object, traceback: object) -> None:
+        with self._runtime.leaving(exception):
+            self.close()
 
     def __repr__(self) -> str:
         return f"Cache({format_size(self._capacity)!r}, device={self._pool.device.name!r})"

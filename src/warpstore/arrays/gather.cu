@@ -142,9 +142,6 @@ __device__ u64 index_at(const void* indices, u64 position, const Batch& batch) {
   return batch.index_is_signed ? static_cast<long long>(bits << spare) >> spare : bits;
 }
 
-#ifndef WS_GATHER_BLOCKS
-#define WS_GATHER_BLOCKS 8
-#endif
 // `view` has the layout of a ws::Array.
 struct View {
   static constexpr int __ws_shape = 2;
@@ -152,7 +149,7 @@ struct View {
   Pages pages;
 };
 
-extern "C" __global__ void __launch_bounds__(kBlockThreads, WS_GATHER_BLOCKS)
+extern "C" __global__ void __launch_bounds__(kBlockThreads, 8)
     gather(View view, const void* indices, void* out, Batch batch) {
   const Pages& pages = view.pages;
   u64 warp = (u64(blockIdx.x) * kBlockThreads + threadIdx.x) / 32;

@@ -65,9 +65,15 @@ def _host_indices(index: Any, row_count: int) -> np.ndarray[Any, Any]:
             return exact.astype(np.int64)
     if indices.dtype.kind not in "iu":
         raise IndexError(f"an index is {_KINDS}, not {type(index).__name__} of {indices.dtype}")
-    if indices.size:
+    if indices.size and not _all_below(indices, row_count):
         _check_range(int(indices.min()), int(indices.max()), row_count)
     return indices
+
+
+def _all_below(indices: np.ndarray[Any, Any], row_count: int) -> bool:
+    """One pass in place of two, for the usual batch with no negative index."""
+    unsigned = indices.view(indices.dtype.str.replace("i", "u"))
+    return int(unsigned.max()) < min(row_count, 1 << (8 * indices.itemsize - 1))
 
 
 def _check_range(lowest: int, highest: int, row_count: int) -> None:

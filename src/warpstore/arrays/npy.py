@@ -48,8 +48,8 @@ def read_header(read: Callable[[int, int], bytes]) -> Layout:
     if length > LONGEST_HEADER:
         raise FormatError(f"its header has {length} bytes, past the limit of {LONGEST_HEADER}")
     header = exactly(8 + width, length)
-    if not header.endswith(b"\n"):
-        raise FormatError("its header is damaged; was the file copied as text?")
+    if header.endswith(b"\r"):
+        raise FormatError("it is damaged: a copy in text mode changed its line ends")
     fields = _parse(header, encoding)
     shape, dtype = _shape(fields["shape"]), _dtype(fields["descr"])
     if fields["fortran_order"] and 0 not in shape and sum(n > 1 for n in shape) > 1:

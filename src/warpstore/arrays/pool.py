@@ -33,7 +33,7 @@ class Pool:
         self._closed_counts = no_counts()
         self._slots: Slots | None = Slots(self.runtime.backend, slot_count, page_size)
         self._service = service_for(self.runtime)
-        self._service.add_user()
+        self._service.add_user(self)
 
     @property
     def slots(self) -> Slots:
@@ -98,13 +98,14 @@ class Pool:
 
     def release(self) -> None:
         """No kernel may be using the cache."""
-        if self._service.settle():
-            for paged in self.files:
-                paged.file.close()
-        self.files.clear()
-        self.orphans.clear()
-        self._slots = None
-        self._service.remove_user()
+        try:
+            files, self.files, self._slots = self.files, set(), None
+            self.orphans.clear()
+            if self._service.settle():
+                for paged in files:
+                    paged.file.close()
+        finally:
+            self._service.remove_user(self)
 
     def begin_launch(self) -> Sequence[Poller]:
         return self._service.begin_launch()

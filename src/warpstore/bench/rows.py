@@ -1,5 +1,6 @@
 """A file of known words, and timed, checked reads of random rows from it."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -33,6 +34,8 @@ def write_file(path: Path, nbytes: int, row_bytes: int) -> None:
             part *= 2654435761
             part += 1
             file.write(part.data)
+        file.flush()
+        os.fsync(file.fileno())  # or writing it back would disturb the first timings
 
 
 def kernel(device: Device, name: str) -> Kernel:

@@ -57,6 +57,7 @@ class Buffer:
     def numpy(self) -> np.ndarray[Any, Any]:
         """A copy on the host, made once the launches that were given this buffer are done."""
         runtime = self._device._runtime
+        runtime.refuse_if_forked()
         stream = resolve_stream(None, runtime.backend)
         runtime.wait([*self._last_use.values(), runtime.backend.record(stream)])
         runtime.check()

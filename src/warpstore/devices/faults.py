@@ -9,7 +9,7 @@ import numpy as np
 
 from warpstore.devices.backend import DEFAULT_STREAM, Backend
 from warpstore.devices.memory import as_numpy
-from warpstore.errors import KernelError
+from warpstore.errors import KernelError, KernelInterruptedError
 
 _RECORD = np.dtype(
     {
@@ -91,7 +91,9 @@ class ErrorRecord:
         fault = Fault(Cause(fields["cause"]), int(fields["first"]), int(fields["second"]), where)
         subject = self._subjects.get(int(fields["subject"]))
         if fault.cause is Cause.ABORTED:
-            return KernelError("a kernel was interrupted, and its results are incomplete")
+            return KernelInterruptedError(
+                "a kernel was interrupted, and its results are incomplete"
+            )
         if fault.cause is Cause.HOST_SILENT:
             return KernelError(f"a kernel gave up on the service threads, which stalled ({where})")
         if subject is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -11,7 +12,6 @@ from warpstore.devices.arguments import Arguments
 from warpstore.devices.backend import Dim3, Launch
 from warpstore.devices.compiler import Compiled
 from warpstore.devices.streams import resolve_stream
-from warpstore.errors import KernelError
 
 if TYPE_CHECKING:
     from warpstore.devices.device import Device
@@ -54,17 +54,10 @@ class Kernel:
             pollers = sorted({each for lessor in bound.lessors for each in lessor.begin_launch()})
             seed = self._device._seed
             launch = Launch(grid, block, bound.packed, shared, handle, cooperative, seed, pollers)
-            try:
-                self._function.launch(launch)
-            except (KernelError, KeyboardInterrupt):
-                if runtime.backend.steps_pollers:
-                    for lessor in bound.lessors:
-                        lessor.recover()
-                raise
-            finally:
-                event = runtime.track(handle, (self, bound.keep_alive), bound.lessors)
-                for buffer in bound.buffers:
-                    buffer._last_use[handle] = event
+            start = functools.partial(self._function.launch, launch)
+            event = runtime.launch(start, handle, (self, bound.keep_alive), bound.lessors)
+            for buffer in bound.buffers:
+                buffer._last_use[handle] = event
 
     def __repr__(self) -> str:
         return f"Kernel({self._name!r}, device={self._device.name!r})"

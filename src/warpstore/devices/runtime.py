@@ -2,18 +2,20 @@
 
 import atexit
 import contextlib
+import copy
 import functools
+import os
 import sys
 import threading
 import time
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from warpstore.devices.backend import Backend, Event, Poller, Stream
 from warpstore.devices.faults import ErrorRecord
-from warpstore.errors import Error
+from warpstore.errors import DeviceError, Error, KernelInterruptedError
 
 _SPIN_SECONDS = 100e-6
 _LONGEST_NAP_SECONDS = 1e-3
@@ -34,6 +36,7 @@ class _InFlight(NamedTuple):
     event: Event
     lessors: Sequence[Lessor]
     keep_alive: object
+    thread: threading.Thread
 
 
 class Runtime:
@@ -45,7 +48,11 @@ class Runtime:
         self._finalizers: list[weakref.finalize[Any, Any]] = []
         self._unreleased: deque[Callable[[], None]] = deque()
         self._record: ErrorRecord | None = None
+        self._untracked: tuple[Stream, object, Sequence[Lessor]] | None = None
+        self._owed = weakref.WeakKeyDictionary[threading.Thread, Exception]()
+        self._forked = False
         atexit.register(self._shut_down)
+        os.register_at_fork(after_in_child=self._after_fork)
 
     @property
     def record(self) -> ErrorRecord:
@@ -58,22 +65,59 @@ class Runtime:
         """Hold `keep_alive` and the leases until the work queued on `stream` so far is done."""
         with self.lock:
             event = self.backend.record(stream)
-            self._in_flight[stream].append(_InFlight(event, lessors, keep_alive))
+            work = _InFlight(event, lessors, keep_alive, threading.current_thread())
+            self._in_flight[stream].append(work)
             return event
 
+    def launch(
+        self,
+        start: Callable[[], None],
+        stream: Stream,
+        keep_alive: object,
+        lessors: Sequence[Lessor],
+    ) -> Event:
+        """Call `start` and track its kernel. The caller holds the lock."""
+        # If an exception gets between the two, the next call does the tracking.
+        self._untracked = stream, keep_alive, lessors
+        try:
+            start()
+        except BaseException:
+            if self.backend.steps_pollers and lessors:
+                self._recover(lessors)
+            raise
+        event = self.track(*self._untracked)
+        self._untracked = None
+        return event
+
     def check(self) -> None:
-        """Let go of finished work, and raise and clear the error record if it is set."""
+        """Let go of finished work, and raise and clear the error record if it is set.
+
+        The record does not say whose launch failed. So each thread with a launch that might have
+        gets the error too, at its next call, and none is left with zeros in silence.
+        """
+        self.refuse_if_forked()
         with self.lock:
             # Held until the record is read, since it may name one of these containers.
             finished = self._take_finished()
-            error = None
             if self._record is not None and self._record.is_set():
                 self.wait(self._events(lambda work: bool(work.lessors)))
-                error = self._record.take()
+                finished += self._take_finished()
+                unfinished = [work for queue in self._in_flight.values() for work in queue]
+                if error := self._record.take():
+                    self._owed[threading.current_thread()] = error
+                    for thread in {work.thread for work in finished + unfinished if work.lessors}:
+                        self._owed.setdefault(thread, copy.copy(error))
             del finished
             self._release_now()
-        if error is not None:
-            raise error
+            if self._owed and (error := self._owed.pop(threading.current_thread(), None)):
+                raise error
+
+    def refuse_if_forked(self) -> None:
+        if self._forked:
+            raise DeviceError(
+                f"{self.backend.name} was in use when this process was forked; "
+                "start processes with 'spawn', or fork before opening the device"
+            )
 
     def wait(self, events: Iterable[Event]) -> None:
         """Poll, so that Ctrl-C gets through. It makes the kernels' own waits give up too."""
@@ -95,9 +139,19 @@ class Runtime:
         self.wait(self._events(lambda work: lessor in work.lessors))
 
     def synchronize(self) -> None:
+        self.refuse_if_forked()
         self.wait(self._events(lambda work: True))
         self.backend.synchronize()
         self.check()
+
+    @contextlib.contextmanager
+    def leaving(self, exception: object) -> Iterator[None]:
+        """For `__exit__`, where Ctrl-C must not turn into the error that it caused."""
+        try:
+            yield
+        except KernelInterruptedError:
+            if not isinstance(exception, KeyboardInterrupt):
+                raise
 
     def finalize(self, owner: object, release: Callable[[], None]) -> Callable[[], object]:
         """Call `release` once: when asked, when `owner` is collected, or after the last kernel."""
@@ -109,6 +163,27 @@ class Runtime:
             self._finalizers.append(finalizer)
         return finalizer
 
+    def _recover(self, lessors: Sequence[Lessor]) -> None:
+        """After a kernel that the CPU device stopped at an arbitrary instruction."""
+        for lessor in lessors:
+            lessor.recover()
+        if not self.record.is_set():
+            self.record.take()  # a thread may have won the record and never written it
+
+    def _track_interrupted(self) -> None:
+        if self._untracked is not None:
+            self.track(*self._untracked)
+            self._untracked = None
+
+    def _after_fork(self) -> None:
+        """The CPU device carries on in a child, unless the fork caught it in a call."""
+        idle = self.lock.acquire(blocking=False)
+        self.lock = threading.RLock()
+        self._forked |= not (idle and self.backend.steps_pollers)
+        if self._forked:
+            self._in_flight.clear()
+            self._untracked = None
+
     def _release_soon(self, release: Callable[[], None]) -> None:
         """The collector runs in any thread at any point, so it must not wait for the lock."""
         self._unreleased.append(release)
@@ -119,14 +194,16 @@ class Runtime:
                 self.lock.release()
 
     def _release_now(self) -> None:
-        while self._unreleased:
+        while self._unreleased and not self._forked:
             self._unreleased.popleft()()
 
     def _events(self, wanted: Callable[[_InFlight], bool]) -> list[Event]:
         with self.lock:
+            self._track_interrupted()
             return [w.event for queue in self._in_flight.values() for w in queue if wanted(w)]
 
     def _take_finished(self) -> list[_InFlight]:
+        self._track_interrupted()
         finished = []
         for stream, queue in list(self._in_flight.items()):
             while queue and queue[0].event.done():
@@ -136,7 +213,7 @@ class Runtime:
         return finished
 
     def _shut_down(self) -> None:
-        if self._record is None:
+        if self._record is None or self._forked:
             return
         unreported = self._record.is_set()
         self._record.abort()

@@ -13,9 +13,10 @@ from warpstore import intrinsics
 from warpstore.files import table
 from warpstore.files.table import (
     FILES_EVER,
+    FIRST_ACTION,
     LENGTH,
     MAPPING,
-    PREVIOUS_ACTION,
+    NEXT_ACTION,
     RECORD_BYTES,
     RECORDS,
     START,
@@ -60,7 +61,8 @@ def _handler(number: int, information: int, context: int) -> int:
                 if _mmap(mapping, length, _READABLE, _ZEROS, -1, 0) == mapping:
                     return 0
     # A fault comes again when its instruction does; a sent signal has to be sent again.
-    _sigaction(_SIGBUS, table_address(PREVIOUS_ACTION), 0)
+    _sigaction(_SIGBUS, table_address(load64(table_address(NEXT_ACTION))), 0)
+    store64(table_address(NEXT_ACTION), FIRST_ACTION)  # a later handler may lead back to ours
     if not is_fault:
         _raise(_SIGBUS)
     return 0
@@ -70,11 +72,13 @@ _ours = _Action(handler=_handler.address, flags=_SA_SIGINFO | _SA_ONSTACK)
 
 
 def install() -> None:
-    """Called before each launch, since faulthandler and others replace the handler at any time.
-
-    Only the action found first is kept. One installed later may itself lead back to ours.
-    """
-    first = not table.get(table.INSTALLED)
-    table.put(table.INSTALLED, 1)
-    previous = ctypes.c_void_p(table.address(PREVIOUS_ACTION) if first else None)
-    table.libc.sigaction(_SIGBUS, ctypes.byref(_ours), previous)
+    """Called before each launch, since faulthandler and others replace the handler at any time."""
+    old = _Action()
+    table.libc.sigaction(_SIGBUS, None, ctypes.byref(old))
+    if old.handler == _ours.handler:
+        return
+    leads_nowhere = (old.handler or 0) in (signal.SIG_DFL, signal.SIG_IGN)
+    place = FIRST_ACTION if leads_nowhere or not table.get(NEXT_ACTION) else table.LATEST_ACTION
+    ctypes.memmove(table.address(place), ctypes.byref(old), ctypes.sizeof(old))
+    table.put(NEXT_ACTION, place)
+    table.libc.sigaction(_SIGBUS, ctypes.byref(_ours), None)

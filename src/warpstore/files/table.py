@@ -13,8 +13,9 @@ MOST_FILES = 65536  # a request names its file in 16 bits
 # Byte offsets of the int64 words at the head of the table.
 PREAD = 0  # the system call, which tests replace
 FILES_EVER = 8  # no record at or past this index has been used
-INSTALLED = 16  # the SIGBUS handler has been installed once
-PREVIOUS_ACTION = 64  # the struct sigaction that it replaced
+NEXT_ACTION = 16  # which of these two gets a SIGBUS that is not ours; zero before any is saved
+FIRST_ACTION = 64  # the struct sigaction that our handler replaced first
+LATEST_ACTION = 256  # and the one that it replaced last
 RECORDS = 512
 
 # Byte offsets of the int64 words in a file's record.

@@ -1,9 +1,11 @@
 """A device's service: its channels, and the threads that run while anything uses them."""
 
+import ctypes
 import functools
 import struct
 import threading
 import time
+import weakref
 from collections.abc import Sequence
 
 import numpy as np
@@ -22,16 +24,19 @@ _SETTLE_SECONDS = 2.0
 
 
 class Service:
-    """Every method but `settle` is called with the runtime's lock held."""
+    """Every method is called with the runtime's lock held."""
 
     def __init__(self, runtime: Runtime, geometry: Geometry, *, threaded: bool) -> None:
         self._runtime = runtime
         self._geometry = geometry
         self._threaded = threaded
-        self._users = 0
+        self._users = weakref.WeakSet[object]()
+        self._running = False
         self._threads: list[threading.Thread] = []
         self._offsets, nbytes = geometry.regions()
         self._host = runtime.backend.allocate_host(nbytes)
+        # Freeing pinned memory waits for every kernel, and a thread may outlive Python's exit.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._host))
         self._words = as_numpy(self._host, np.uint32)
         self._header = as_numpy(self._host, np.int64)
         # The last state is room for the time that requests have lately taken.
@@ -63,17 +68,18 @@ class Service:
             geometry.staging_stride,
         )
 
-    def add_user(self) -> None:
-        self._users += 1
-        if self._threaded and not self._threads:
-            try:
+    def add_user(self, user: object) -> None:
+        self._users.add(user)
+        try:
+            if self._threaded and not self._running:
+                self._stop()  # any threads that an interrupted start or stop left behind
                 self._start()
-            except BaseException:
-                self.remove_user()
-                raise
+        except BaseException:
+            self.remove_user(user)
+            raise
 
-    def remove_user(self) -> None:
-        self._users -= 1
+    def remove_user(self, user: object) -> None:
+        self._users.discard(user)
         if not self._users:
             self._stop()
 
@@ -135,16 +141,18 @@ class Service:
             thread = threading.Thread(
                 target=loop, args=(np.zeros(2, np.int64),), name="warpstore", daemon=True
             )
-            thread.start()
             self._threads.append(thread)
+            thread.start()
+        self._running = True
 
     def _stop(self) -> None:
+        self._running = False
         self._header[layout.STOPPING // 8] = 1
         deadline = time.monotonic() + _SETTLE_SECONDS
         while any(thread.is_alive() for thread in self._threads):
             if time.monotonic() > deadline:
-                # Stuck in a read. That thread keeps this memory, and new users get another service.
-                _stuck.append(_services.pop(self._runtime, self))
+                # Stuck in a read. New users get another service.
+                _services.pop(self._runtime, None)
                 return
             self._wake_sentinel()
             for index in range(self._geometry.threads):
@@ -156,11 +164,9 @@ class Service:
 
 
 _services: dict[Runtime, Service] = {}
-_stuck: list[Service] = []
 
 
 def service_for(runtime: Runtime) -> Service:
-    """Its memory lasts as long as the process: freeing pinned memory waits for every kernel."""
     if runtime not in _services:
         stepped = runtime.backend.steps_pollers
         geometry = Geometry.for_cpu() if stepped else Geometry.for_gpu()

@@ -31,7 +31,8 @@ from warpstore.service.layout import (
 
 _EINVAL = errno.EINVAL
 # The processor's own prefetcher takes over after this much of a run.
-_EXPECTED_BYTES = 256
+_EXPECTED_BYTES = 1024
+_EXTENTS_AHEAD = 4
 
 
 @jit
@@ -44,21 +45,32 @@ def next_request(service: int, channel: int, end: int) -> int:
 
 
 @jit
-def _expect_request(service: int, channel: int) -> None:
-    mailbox = load64(service + MAILBOXES) + channel * MAILBOX_BYTES
-    for index in range(min(load32(load64(service + DOORBELLS) + 4 * channel) & 0xFF, MOST_EXTENTS)):
-        extent = mailbox + index * EXTENT_BYTES
-        nbytes = min(load32(extent + 8), _EXPECTED_BYTES)
-        expect(load32(extent + 12) & 0xFFFF, load64(extent), nbytes)
+def _count(doorbell: int) -> int:
+    return min(doorbell & 0xFF, MOST_EXTENTS)
 
 
 @jit
-def _answer(service: int, channel: int) -> None:
-    doorbell = load32(load64(service + DOORBELLS) + 4 * channel)
-    mailbox = load64(service + MAILBOXES) + channel * MAILBOX_BYTES
+def _expect(mailbox: int, index: int) -> None:
+    extent = mailbox + index * EXTENT_BYTES
+    expect(load32(extent + 12) & 0xFFFF, load64(extent), min(load32(extent + 8), _EXPECTED_BYTES))
+
+
+@jit
+def _answer(service: int, channel: int, following: int) -> None:
+    """Random rows miss the processor's caches, so it asks ahead, on into the next request."""
+    doorbells, mailboxes = load64(service + DOORBELLS), load64(service + MAILBOXES)
+    doorbell = load32(doorbells + 4 * channel)
+    count = _count(doorbell)
+    following_count = _count(load32(doorbells + 4 * following)) if following != channel else 0
+    mailbox = mailboxes + channel * MAILBOX_BYTES
     staging = load64(service + STAGING) + channel * load64(service + STAGING_STRIDE)
     failures = 0
-    for index in range(min(doorbell & 0xFF, MOST_EXTENTS)):
+    for index in range(count):
+        ahead = index + min(count, _EXTENTS_AHEAD)
+        if ahead < count:
+            _expect(mailbox, ahead)
+        elif ahead - count < following_count:
+            _expect(mailboxes + following * MAILBOX_BYTES, ahead - count)
         extent = mailbox + index * EXTENT_BYTES
         nbytes, file_and_place = load32(extent + 8), load32(extent + 12)
         place = (file_and_place >> 16) * STAGING_UNIT
@@ -84,12 +96,9 @@ def step(service: int, thread: int) -> int:
     answered = 0
     channel = next_request(service, thread * share, end)
     while channel < end:
-        # The next request's misses in the processor's cache overlap this one's copies.
         following = next_request(service, channel + 1, end)
-        if following < end:
-            _expect_request(service, following)
         store32(pulse, load32(pulse) + 1)
-        _answer(service, channel)
+        _answer(service, channel, following if following < end else channel)
         store32(pulse, load32(pulse) + 1)
         answered += 1
         channel = following

@@ -11,7 +11,7 @@ _TARGET = re.compile(r"^\s*\.target\s+sm_(\d+)([af]?)(.*)", re.M)
 _OUR_FUNCTIONS = "_ZN2ws6detail"
 # A kernel is given the registers of its hungriest callee. Left alone, the rare miss path takes all
 # there are, which cuts the occupancy and the largest block of every kernel that can miss.
-_CALLEE_REGISTERS = 56
+_CALLEE_REGISTERS = 48
 
 
 def assemble(ptx: str, architecture: int) -> bytes:

@@ -24,9 +24,9 @@ class CudaBackend:
         try:
             count = count_gpus()
         except DeviceError as error:
-            raise DeviceError(f"{self.name} is not there: {error}") from None
+            raise DeviceError(f"{self.name} cannot be used: {error}") from None
         if ordinal >= count:
-            raise DeviceError(f"{self.name} is not there: the driver sees {count} GPU(s)")
+            raise DeviceError(f"{self.name} is not there: {count} GPUs were found")
         from cuda.core import Device
 
         gpu = Device(ordinal)
@@ -46,6 +46,7 @@ class CudaBackend:
         memory = self._pool.allocate(nbytes, stream)
         if zeroed and nbytes:
             self.clear(memory.address, nbytes, stream)
+        memory.prepared = self.record(stream)
         return memory
 
     def allocate_host(self, nbytes: int) -> Memory:

@@ -1,6 +1,7 @@
 """Calls into the CUDA driver, with its failures as warpstore's exceptions."""
 
 import functools
+import warnings
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -50,11 +51,15 @@ def failure(status: Any, during: str) -> Exception:
 
 
 def count_gpus() -> int:
-    """DeviceError, with the reason, unless there is a GPU and a driver that is new enough."""
+    """Zero on a machine with no driver or no GPU. DeviceError if they are there but unusable."""
     try:
-        call(cu.cuInit, 0)
+        (status,) = cu.cuInit(0)
     except RuntimeError:
-        raise DeviceError("no NVIDIA driver is installed") from None
+        return 0
+    if status in (cu.CUresult.CUDA_ERROR_NO_DEVICE, cu.CUresult.CUDA_ERROR_STUB_LIBRARY):
+        return 0
+    if status:
+        raise DeviceError(f"the driver did not start ({status.name})")
     version = call(cu.cuDriverGetVersion)
     if version < OLDEST_DRIVER:
         raise DeviceError(f"the driver is for CUDA {version // 1000}; warpstore needs 13 (R580)")
@@ -65,7 +70,8 @@ def count_gpus() -> int:
 def usable() -> bool:
     try:
         return count_gpus() > 0
-    except DeviceError:
+    except DeviceError as error:
+        warnings.warn(f"using the CPU device, since {error}; see `warpstore doctor`", stacklevel=4)
         return False
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from cuda.bindings import driver as cu
 
-from warpstore.devices.backend import Stream
+from warpstore.devices.backend import Event, Stream
 from warpstore.devices.cuda.driver import Context, call
 from warpstore.errors import CapacityError, Error
 from warpstore.sizes import format_size
@@ -22,6 +22,7 @@ class CudaMemory:
         self.address = address
         self.nbytes = nbytes
         self.exported = False
+        self.prepared: Event | None = None  # when it has been allocated and cleared
         self._release = release
 
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
@@ -65,8 +66,9 @@ class Pool:
     def _free(self, memory: CudaMemory) -> None:
         """Launches keep memory alive, so our work on it is done. Another library's may not be."""
         with self._context:
-            stream = self._free_later if memory.exported else self._free_now
-            if memory.exported:
+            busy = memory.exported or memory.prepared is None or not memory.prepared.done()
+            stream = self._free_later if busy else self._free_now
+            if busy:
                 event = call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
                 try:
                     call(cu.cuCtxRecordEvent, self._context.handle, event)
@@ -74,7 +76,7 @@ class Pool:
                 finally:
                     cu.cuEventDestroy(event)
             call(cu.cuMemFreeAsync, memory.address, stream)
-            if not memory.exported and memory.nbytes > self._total * _KEPT_SHARE:
+            if not busy and memory.nbytes > self._total * _KEPT_SHARE:
                 call(cu.cuStreamSynchronize, stream)  # which is when the pool gives memory back
 
     def _free_host(self, memory: CudaMemory) -> None:

@@ -6,10 +6,7 @@
 namespace ws {
 namespace detail {
 
-#ifndef WS_LOADS_IN_FLIGHT
-#define WS_LOADS_IN_FLIGHT 4
-#endif
-constexpr u32 kLoadsInFlight = WS_LOADS_IN_FLIGHT;
+constexpr u32 kLoadsInFlight = 4;
 
 struct PlainStore {
   template <class Word>

@@ -18,7 +18,8 @@
 //   readers are done before the bytes are overwritten.
 // - The acquire of the stamp in peek() pairs with the fence in publish(): the bytes.
 // - The acquire of the data in Cursor pairs with the fence that loaders make before they copy: a
-//   reader that saw a new byte sees the new version.
+//   reader that saw a new byte sees the new version. PTX promises this only for accesses of one
+//   size. For a narrower load within a 16-byte store it rests on the GPU's single, coherent L2.
 // - The acquire of an entry that starts a load pairs with nothing: the entry guards no data.
 #pragma once
 

@@ -44,13 +44,8 @@ class Wait {
   u64 stalled_ns_ = 0;
 };
 
-#ifndef WS_LONGEST_NAP_SHIFT
-#define WS_LONGEST_NAP_SHIFT 7
-#endif
-// For a wait on other warps: from a quarter of a microsecond, doubling.
-__device__ __forceinline__ u32 backoff_ns(u32 naps) {
-  return 256u << min(naps, WS_LONGEST_NAP_SHIFT + 0u);
-}
+// For a wait on other warps: from a quarter of a microsecond, doubling up to 33.
+__device__ __forceinline__ u32 backoff_ns(u32 naps) { return 256u << min(naps, 7u); }
 
 }  // namespace detail
 }  // namespace ws

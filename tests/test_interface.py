@@ -1,0 +1,104 @@
+"""What is public can never be taken back, so changing this list is a decision."""
+
+import ast
+import inspect
+import re
+from pathlib import Path
+
+import warpstore as ws
+import warpstore.graph
+
+PACKAGE = Path(ws.__file__).parent
+
+PUBLIC = """
+Array.close()
+Array.dtype
+Array.shape
+Array.stats(*, reset=False)
+Array.take(indices, *, out=None, stream=None)
+Buffer.device
+Buffer.dtype
+Buffer.nbytes
+Buffer.numpy()
+Buffer.shape
+Cache(size, *, page_size=4096, io='auto', device=None)
+Cache.capacity
+Cache.close()
+Cache.open(path, *, mode='r', dtype=None, offset=0, shape=None)
+Cache.stats(*, reset=False)
+CapacityError < Error
+CompileError < Error
+Device.asarray(data)
+Device.compile(source, name, *, include_dirs=(), defines=None, options=())
+Device.empty(shape, dtype)
+Device.load_ptx(text, name)
+Device.name
+Device.synchronize()
+Device.zeros(shape, dtype)
+DeviceError < Error
+Error < Exception
+FormatError < Error
+Kernel.launch(grid, block, *args, shared=0, stream=None, cooperative=False)
+KernelError < Error
+StorageError < Error, OSError
+device(name=None, *, seed=None)
+"""
+
+# A package imports only from the rows below its own.
+LAYERS = [
+    {"__main__"},
+    {"cli"},
+    {"__init__"},
+    {"bench"},
+    {"graph"},
+    {"arrays"},
+    {"service"},
+    {"devices"},
+    {"ptx", "files"},
+    {"errors", "intrinsics", "native", "scratch", "sizes"},
+]
+
+
+def spell(function):
+    parameters = inspect.signature(function).parameters.values()
+    bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
+    return str(inspect.Signature(bare))
+
+
+def describe(name, thing):
+    if not inspect.isclass(thing) or thing is ws.Cache:
+        yield name + spell(thing)
+    if inspect.isclass(thing) and issubclass(thing, Exception):
+        yield f"{name} < {', '.join(base.__name__ for base in thing.__bases__)}"
+    elif inspect.isclass(thing):
+        for member, value in inspect.getmembers(thing):
+            if not member.startswith("_"):
+                yield f"{name}.{member}{spell(value) if callable(value) else ''}"
+
+
+def test_the_public_python_names():
+    found = [line for name in ws.__all__ for line in describe(name, getattr(ws, name))]
+    assert sorted(found) == PUBLIC.strip().splitlines()
+    assert warpstore.graph.__all__ == []
+
+
+def test_the_public_device_names():
+    names = set()
+    for header in (PACKAGE / "include").rglob("*.cuh"):
+        text = re.sub(r"(?s)namespace detail \{.*?// namespace detail", "", header.read_text())
+        names.update(re.findall(r"(?m)^(?:class|struct|enum|using|__device__) (\w+)", text))
+    assert names == {"Array", "Cursor", "Pin"}
+
+
+def test_packages_import_only_from_the_layers_below():
+    row = {name: index for index, names in enumerate(LAYERS) for name in names}
+    for source in PACKAGE.rglob("*.py"):
+        own = source.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(source.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                modules = [f"{node.module}.{each.name}" for each in node.names]
+            else:
+                modules = [each.name for each in node.names] if isinstance(node, ast.Import) else []
+            for package, used, *_ in (f"{module}.__init__".split(".") for module in modules):
+                if package == "warpstore":
+                    assert used == own or row[used] > row[own], f"{source} imports {used}"
