@@ -1,5 +1,6 @@
 """The peer of the CPU device. Run as a program, since Numba picks its simulator at import."""
 
+import os
 import sys
 import time
 from typing import Any
@@ -11,6 +12,8 @@ BLOCK_THREADS = 256
 
 def main(work: str, count: int) -> None:
     """Prints the seconds that one launch took."""
+    # Its Python threads share the GIL, and pass it fastest on one core.
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     # numba-cuda, if it is installed, still uses this name.
     vars(np).setdefault("row_stack", np.vstack)
     global cuda  # the simulator replaces it in a kernel's globals

@@ -36,7 +36,8 @@ class Library:
     def __init__(self, code: bytes, exports: Iterable[str], imports: Mapping[str, int]) -> None:
         names = list(exports)
         # The engine is this library's own, so that dropping it frees everything.
-        self._engine = llvm.create_lljit_compiler(_target(2))
+        # JITLink keeps an object's sections together; the default may put them out of reach.
+        self._engine = llvm.create_lljit_compiler(_target(2), use_jit_link=True)
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name, address in imports.items():
             builder.import_symbol(name, address)
