@@ -1,19 +1,51 @@
 """Numba decorators for hot host loops: no GIL, cached on disk, and visible to the type checker."""
 
+import functools
+import hashlib
+import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_PACKAGE = Path(__file__).parent
+_IMPORT = re.compile(rb"^from warpstore([\w.]*) import (\([^)]*\)|.*)", re.M)
+
 
 def jit(function: F) -> F:
-    return cast(F, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+    return cast(F, numba.njit(nogil=True, cache=True, error_model="numpy")(_stamp(function)))
 
 
 def c_function(arguments: int) -> Callable[[Callable[..., int]], Any]:
     """A C function of int64s, compiled at once. Its `.address` is for native code to call."""
     signature = numba.int64(*[numba.int64] * arguments)
-    decorator = numba.cfunc(signature, cache=True, error_model="numpy")
-    return cast(Callable[[Callable[..., int]], Any], decorator)
+    return lambda function: numba.cfunc(signature, cache=True, error_model="numpy")(
+        _stamp(function)
+    )
+
+
+def _stamp(function: F) -> F:
+    """Numba's cache sees edits to a function's own file, but not to what it inlines from others.
+
+    The cache's file is named after the function, so a digest in the name makes up for that.
+    """
+    function.__qualname__ += "_" + _digest(Path(function.__code__.co_filename), _PACKAGE)
+    return function
+
+
+@functools.cache
+def _digest(source: Path, package: Path) -> str:
+    """Of a module and all of the package that it imports."""
+    texts: dict[Path, bytes] = {}
+    unread = [source]
+    while unread:
+        if (path := unread.pop()) not in texts and path.is_file():
+            texts[path] = path.read_bytes()
+            for module, names in _IMPORT.findall(texts[path]):
+                place = package.joinpath(*module.decode().split("."))
+                unread.append(place.with_suffix(".py"))
+                unread += [place / f"{name}.py" for name in re.findall(r"\w+", names.decode())]
+    return hashlib.sha256(b"".join(texts.values())).hexdigest()[:8]

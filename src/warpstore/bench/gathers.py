@@ -49,7 +49,7 @@ class Gathers:
         self._path = path
         self._table = peers.mapping(path, _SMALL_ROW)
         peers.fault_in(self._table)
-        self._bus = peers.copy_rate(device, cache.capacity)
+        self._bus = peers.PinnedCopy(device, cache.capacity)
         self._large = cache.open(path)
         self._small = self._open_small()
         for array in (self._large, self._small):
@@ -60,13 +60,13 @@ class Gathers:
 
     def pages(self) -> Iterator[Figure]:
         rate = self._cold_pages(lambda _, indices, out: lambda: self._large.take(indices, out=out))
-        yield Figure("cold gather, 4 KiB rows", "GB/s", rate, "pinned copy", self._bus, 0.8)
+        yield Figure("cold gather, 4 KiB rows", "GB/s", rate, "pinned copy", self._bus.rate(), 0.8)
 
     def user_kernels(self) -> Iterator[Figure]:
         for name, way in _WAYS.items():
             rate = self._cold_pages(functools.partial(self._copy_pages, way))
             work = f"kernel, cold 4 KiB pages by {name}"
-            yield Figure(work, "GB/s", rate, "pinned copy", self._bus, 0.7)
+            yield Figure(work, "GB/s", rate, "pinned copy", self._bus.rate(), 0.7)
 
     def small_rows(self) -> Iterator[Figure]:
         def prepare(on_host: Indices, _: Buffer, out: Buffer) -> Work:
@@ -76,10 +76,11 @@ class Gathers:
         count = self._capacity // _SMALL_ROW
         sizes = len(self._small), count, _SMALL_ROW
         rate = rows.rate(self._device, prepare, *sizes)
+        bus = self._bus.rate()
         bar: float | None = 1.5
         for name, peer in peers.host_gathers(self._device, lambda: self._table, count).items():
             theirs = rows.rate(self._device, peer, *sizes)
-            yield Figure("cold gather, 512 B rows", "GB/s", rate, name, theirs, bar, self._bus)
+            yield Figure("cold gather, 512 B rows", "GB/s", rate, name, theirs, bar, bus)
             bar = None
 
     def first_touch(self) -> Iterator[Figure]:
@@ -91,10 +92,11 @@ class Gathers:
         count = self._capacity // _SMALL_ROW
         sizes = len(self._small), count, _SMALL_ROW
         rate = rows.rate(self._device, prepare, *sizes)
+        bus = self._bus.rate()
         table = functools.partial(peers.mapping, self._path, _SMALL_ROW)
         name, peer = next(iter(peers.host_gathers(self._device, table, count).items()))
         theirs = rows.rate(self._device, peer, *sizes)
-        yield Figure("the same, on new mappings", "GB/s", rate, name, theirs, ceiling=self._bus)
+        yield Figure("the same, on new mappings", "GB/s", rate, name, theirs, ceiling=bus)
 
     def cached_rows(self) -> Iterator[Figure]:
         device, array = self._device, self._small

@@ -22,17 +22,26 @@ _OVERLAPPED_PARTS = 16
 Table = np.ndarray[Any, Any]
 
 
-def copy_rate(device: Device, nbytes: int) -> float:
-    """GB/s from pinned memory."""
-    backend = device._runtime.backend
-    source, target = backend.allocate_host(nbytes), device.empty(nbytes // WORD.itemsize, WORD)
-    words = as_numpy(source, WORD)
-    words[:] = np.arange(len(words), dtype=WORD)
-    addresses = target._memory.address, source.address
-    copy = functools.partial(backend.upload, *addresses, nbytes, DEFAULT_STREAM)
-    seconds = median_seconds(lambda: timed(copy, device.synchronize))
-    require(np.array_equal(target.numpy(), words), "the pinned copy")
-    return nbytes / seconds / 1e9
+class PinnedCopy:
+    """Measured again beside each figure, since a shared machine's bus varies by the second."""
+
+    def __init__(self, device: Device, nbytes: int) -> None:
+        self._device = device
+        self._source = device._runtime.backend.allocate_host(nbytes)
+        self._words = as_numpy(self._source, WORD)
+        self._words[:] = np.arange(len(self._words), dtype=WORD)
+
+    def rate(self) -> float:
+        """GB/s."""
+        device, source = self._device, self._source
+        target = device.zeros(len(self._words), WORD)
+        ends = target._memory.address, source.address
+        copy = functools.partial(
+            device._runtime.backend.upload, *ends, source.nbytes, DEFAULT_STREAM
+        )
+        seconds = median_seconds(lambda: timed(copy, device.synchronize))
+        require(np.array_equal(target.numpy(), self._words), "the pinned copy")
+        return source.nbytes / seconds / 1e9
 
 
 def mapping(path: Path, row_bytes: int) -> Table:

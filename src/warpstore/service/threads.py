@@ -26,7 +26,7 @@ from warpstore.service.serving import next_request, step
 
 _SPIN_NS = 2_000_000
 _SCANS_PER_YIELD = 64
-_SHORTEST_SLEEP_NS, _LONGEST_SLEEP_NS = 50_000, 10_000_000
+_SHORTEST_SLEEP_NS, _LONGEST_SLEEP_NS = 50_000, 25_000_000
 _SLEEP_PER_IDLE = 16  # the sentinel delays a request by at most this part of the quiet before it
 
 _FUTEX = {"x86_64": 202, "aarch64": 98}[platform.machine()]
