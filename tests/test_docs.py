@@ -1,0 +1,23 @@
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/devices.md", "docs/arrays.md"])
+def test_the_examples_run(dev, page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("WARPSTORE_DEVICE", dev.name)
+    examples = re.findall(r"(?s)```python\n(.*?)```", (ROOT / page).read_text())
+    assert any("assert" in example for example in examples)
+    exec(compile("\n".join(examples), page, "exec"), {})
+
+
+def test_links_lead_somewhere_and_the_readme_lists_every_page():
+    pages = sorted((ROOT / "docs").glob("*.md"))
+    for page in (ROOT / "README.md", *pages):
+        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    assert all(f"(docs/{page.name})" in (ROOT / "README.md").read_text() for page in pages)
