@@ -67,6 +67,25 @@ __global__ void read_to_shared_and_local(Words x, u64 start, unsigned* out) {
   out[threadIdx.x] = tile[299 - threadIdx.x] + own[4];
 }
 
+// Lanes that share a mask but not their arguments, and lanes whose equal targets are local.
+__global__ void read_apart(Words x, unsigned* out) {
+  unsigned t = threadIdx.x, own[40];
+  x.read(t / 3 * 500, 7, out + t / 3 * 7);
+  x.read(t % 2 * 1000, 40, own);
+  for (unsigned k = 0; k < 40; ++k) out[77 + t] += own[k];
+}
+
+// The lanes of one warp are inside different calls at once.
+__global__ void every_way(Words x, unsigned* out) {
+  u64 t = thread_index();
+  const auto cursor = x.cursor();
+  unsigned own[2];
+  out[t] = cursor[t * 99] + x[t * 50];
+  x.read(t * 70, 2, own, 1u << t % 32);
+  auto page = x.pin(t * 20);
+  out[t] += own[1] + page[t * 20 - page.first()];
+}
+
 __global__ void pin_one(Words x, const long long* indices, u64* spans, unsigned* out) {
   u64 t = thread_index();
   auto page = x.pin(indices[t]);

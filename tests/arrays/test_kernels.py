@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support import full_grid, kernel, pick, same_bytes, saved
+from support import KERNELS, full_grid, kernel, pick, same_bytes, saved
 
 import warpstore as ws
 from warpstore.arrays import paged_file
@@ -110,6 +110,23 @@ def test_a_read_into_shared_and_local_memory(dev, cache, path, data):
     out, t = dev.zeros(32, "uint32"), np.arange(32)
     kernel(dev, "read_to_shared_and_local").launch(1, 32, cache.open(path), 77, out)
     assert same_bytes(out, data[77 + 299 - t] + data[77 + 300 + 5 * t + 4])
+
+
+def test_lanes_of_one_read_may_disagree(dev, cache, path, data):
+    out = dev.zeros(77 + 32, "uint32")
+    kernel(dev, "read_apart").launch(1, 32, cache.open(path), out)
+    runs = data[np.arange(11)[:, None] * 500 + np.arange(7)]
+    sums = [data[t % 2 * 1000 :][:40].sum(dtype="uint32") for t in range(32)]
+    assert same_bytes(out, np.append(runs, sums))
+
+
+@pytest.mark.parametrize("options", [[], ["-G"]], ids=["optimised", "debug"])
+def test_every_way_to_read_at_once(dev, cache, path, data, options):
+    x, t = cache.open(path), np.arange(128)
+    for seed in range(3):
+        out, seeded = dev.zeros(128, "uint32"), ws.device(dev.name, seed=seed)
+        seeded.compile(KERNELS.read_text(), "every_way", options=options).launch(2, 64, x, out)
+        assert same_bytes(out, data[t * 99] + data[t * 50] + data[t * 70 + 1] + data[t * 20])
 
 
 def test_every_thread_of_a_grid_pins_a_page_in_turn(dev, cache, path, data):

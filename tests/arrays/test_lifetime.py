@@ -1,5 +1,6 @@
 import gc
 import os
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -31,6 +32,19 @@ def resources(path):
 def test_a_bad_cache(dev, size, options, message):
     with pytest.raises(ValueError, match=message):
         ws.Cache(size, device=dev, **options)
+
+
+def test_what_an_array_cannot_do_is_said_plainly(dev, path):
+    saved(path, 10)
+    with ws.Cache("32KiB", device=dev) as cache:
+        x = cache.open(path)
+        with pytest.raises(ValueError, match="read-only"):
+            x[0] = 1
+        with pytest.raises(TypeError, match="ask for its rows"):
+            np.asarray(x)
+        for thing in (dev, cache, x, x[0]):
+            with pytest.raises(TypeError, match="open it again"):
+                pickle.dumps(thing)
 
 
 def test_closing_waits_for_launches_and_frees_everything(dev, path):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 
@@ -49,6 +49,13 @@ class Array(Container):
 
     def __getitem__(self, indices: Any) -> Buffer:
         return self.take(first_axis(indices, len(self.shape)))
+
+    def __setitem__(self, indices: Any, rows: Any) -> NoReturn:
+        raise ValueError(f"the array {self._path!r} is read-only")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+        """Else NumPy would fetch the rows one by one."""
+        raise TypeError("an Array may not fit in memory; ask for its rows, as in x[:].numpy()")
 
     def take(self, indices: Any, *, out: Any = None, stream: object = None) -> Buffer:
         """The rows at `indices`, in a new Buffer or in `out`. It returns before they arrive."""

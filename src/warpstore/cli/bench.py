@@ -10,7 +10,7 @@ from warpstore.cli.options import DeviceName
 from warpstore.cli.terminal import progress_bar, show
 
 Names = Annotated[
-    list[str] | None, typer.Argument(metavar="[NAME]...", help="array or cpu. Default: both.")
+    list[str] | None, typer.Argument(metavar="NAME", help="array or cpu. Default: both.")
 ]
 Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Save the figures.")]
 Plot = Annotated[

@@ -11,7 +11,7 @@ import time
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from warpstore.devices.backend import Backend, Event, Poller, Stream
 from warpstore.devices.faults import ErrorRecord
@@ -53,6 +53,9 @@ class Runtime:
         self._forked = False
         atexit.register(self._shut_down)
         os.register_at_fork(after_in_child=self._after_fork)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("what lives on a device cannot be pickled; open it again in each process")
 
     @property
     def record(self) -> ErrorRecord:

@@ -26,7 +26,8 @@ class CudaBackend:
         except DeviceError as error:
             raise DeviceError(f"{self.name} cannot be used: {error}") from None
         if ordinal >= count:
-            raise DeviceError(f"{self.name} is not there: {count} GPUs were found")
+            found = f"the last GPU is cuda:{count - 1}" if count else "see `warpstore doctor`"
+            raise DeviceError(f"{self.name} is not there; {found}")
         from cuda.core import Device
 
         gpu = Device(ordinal)

@@ -57,7 +57,7 @@ class Cursor {
   using Value = typename detail::Unqualified<Element>::Type;
 
  public:
-  __device__ const Value operator[](unsigned long long index) {
+  __device__ const Value operator[](unsigned long long index) const {
     using namespace detail;
     if (u64 size = pages_.bytes / sizeof(Value); index >= size) {
       pages_.state->faults.report(Cause::kOutOfRange, index, size);
@@ -86,7 +86,7 @@ class Cursor {
   __device__ explicit Cursor(const detail::Pages& pages) : pages_(pages) {}
 
   detail::Pages pages_;
-  detail::Hint hint_;
+  mutable detail::Hint hint_;
 };
 
 // The elements of one page, which stays in the cache until this goes out of scope. It is empty if
@@ -167,19 +167,25 @@ class Array {
     return Pin<Element>(pages_, index);
   }
 
-  // The lanes in `mask` copy `count` elements together, and all pass the same arguments. Each
-  // sees all of `target` on return. A range that is not in the array leaves `target` as it was.
+  // Copies `count` elements. Every lane in `mask` must call it, and those that pass the same
+  // arguments share the work. A range that is not in the array leaves `target` as it was.
   __device__ void read(unsigned long long index, unsigned long long count, Value* target,
                        unsigned mask = detail::kWholeWarp) const {
     using namespace detail;
-    Team team = Team{mask}.those(true);  // less any lanes that do not exist or have exited
+    Team callers = Team{mask}.those(true);  // less any lanes that do not exist or have exited
+    callers.sync();
+    // Lanes' local arrays have equal addresses, but are not the same memory.
+    u64 place = __isLocal(target) ? lane_id() : reinterpret_cast<u64>(target);
+    Team team{callers.agreeing(reinterpret_cast<u64>(pages_.state)).mask &
+              callers.agreeing(index).mask & callers.agreeing(count).mask &
+              callers.agreeing(place).mask};
     if (index > size() || count > size() - index) {
       pages_.state->faults.report(Cause::kOutOfRange, index > size() ? index : size(), size());
     } else if (count) {
-      team.sync();
       read_together(*pages_.state, team, index * sizeof(Value), (index + count) * sizeof(Value),
                     reinterpret_cast<char*>(target));
     }
+    callers.sync();
   }
 
  private:

@@ -18,11 +18,15 @@ __device__ __forceinline__ u32 lane_id() {
 struct Team {
   u32 mask;
 
-  // The lanes that happen to run together now and have the same key.
-  __device__ static Team sharing(const void* key) {
-    return {__match_any_sync(__activemask(), reinterpret_cast<u64>(key))};
+  // The lanes that happen to run together now and have the same key. Inlined even under -G, or
+  // lanes on their way from different callers could meet in here and then part.
+  __device__ __forceinline__ static Team sharing(const void* key) {
+    Team active;
+    asm volatile("activemask.b32 %0;" : "=r"(active.mask));
+    return active.agreeing(reinterpret_cast<u64>(key));
   }
 
+  __device__ Team agreeing(u64 value) const { return {__match_any_sync(mask, value)}; }
   __device__ u32 size() const { return __popc(mask); }
   __device__ u32 rank() const { return __popc(mask & ((1u << lane_id()) - 1)); }
   __device__ u32 leader() const { return __ffs(mask) - 1; }

@@ -127,7 +127,7 @@ __device__ __noinline__ inline u32 try_load(const ArrayState& array, Team team, 
 // One round. A lane that `wants` its page gets a referenced slot, kFailed or kTryAgain.
 __device__ __forceinline__ u32 try_reference(const Pages& pages, Team team, bool wants, u64 page,
                                              u32 attempt) {
-  Team peers{__match_any_sync(team.mask, wants ? page : ~0ull)};
+  Team peers = team.agreeing(wants ? page : ~0ull);
   u32 result = kTryAgain;
   bool absent = false;
   if (wants && peers.leads()) {

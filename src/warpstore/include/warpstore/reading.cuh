@@ -22,7 +22,7 @@ __device__ __forceinline__ Hint look_up(const Pages& pages, u64 page) {
   u64 version = slot->peek(entry);
   if (!version) return {};
   Team team = Team::sharing(pages.state);
-  bool first_for_page = Team{__match_any_sync(team.mask, seen)}.leads();
+  bool first_for_page = team.agreeing(seen).leads();
   if (first_for_page) slot->touch();
   u64 hits = team.those(first_for_page).size();
   if (team.leads()) add_relaxed(&own_stripe(pages.counters)->hits, hits);
