@@ -11,12 +11,11 @@ from cuda.bindings import driver
 
 from warpstore import scratch
 from warpstore.devices import compiler, diskcache
+from warpstore.devices.cuda.driver import OLDEST_ARCHITECTURE, OLDEST_DRIVER
 from warpstore.devices.device import device as open_device
 from warpstore.errors import DeviceError, Error
 from warpstore.sizes import format_size
 
-_OLDEST_CUDA = 13000  # as the driver counts: 1000 * major + 10 * minor
-_OLDEST_GPU = (7, 5)  # the first that CUDA 13 compiles for
 _REMOTE = ("nfs", "cifs", "smb", "9p", "fuse", "lustre", "ceph", "gpfs", "virtiofs")
 _WITHOUT_A_GPU = "Until then, kernels run on the cpu device, which is for development and tests."
 _TRIAL = 'extern "C" __global__ void trial(int* out) { out[threadIdx.x] = 3 * threadIdx.x; }'
@@ -51,7 +50,7 @@ def _driver_and_gpus() -> list[Finding]:
         advice = f"{install} A container also needs the GPU passed in, as by `docker --gpus all`."
         return [Finding("driver", "not found", advice), unreachable]
     found = f"supports CUDA {version // 1000}.{version % 1000 // 10}"
-    if version < _OLDEST_CUDA:
+    if version < OLDEST_DRIVER:
         return [Finding("driver", f"{found}, which is too old", install), unreachable]
     try:
         _call(driver.cuInit, 0)
@@ -78,8 +77,8 @@ def _gpu(ordinal: int) -> Finding:
         )
     )
     found = f"cuda:{ordinal}, {name}, {memory}, compute capability {major}.{minor}"
-    if (major, minor) < _OLDEST_GPU:
-        oldest = ".".join(map(str, _OLDEST_GPU))
+    if (major, minor) < divmod(OLDEST_ARCHITECTURE, 10):
+        oldest = ".".join(map(str, divmod(OLDEST_ARCHITECTURE, 10)))
         return Finding("GPU", found, f"Use a GPU of capability {oldest} or later, or --device cpu.")
     return Finding("GPU", found)
 

@@ -8,8 +8,8 @@ from cuda.bindings import driver as cu
 
 from warpstore.errors import CapacityError, CompileError, DeviceError, KernelError
 
-OLDEST_DRIVER = 13000
-OLDEST_ARCHITECTURE = 75
+OLDEST_DRIVER = 13000  # as the driver counts: 1000 * major + 10 * minor
+OLDEST_ARCHITECTURE = 75  # the first that CUDA 13 compiles for
 
 _KERNEL_FAILURES = (
     "ILLEGAL_ADDRESS",
