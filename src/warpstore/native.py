@@ -32,12 +32,12 @@ def _stamp(function: F) -> F:
 
     The cache's file is named after the function, so a digest in the name makes up for that.
     """
-    function.__qualname__ += "_" + _digest(Path(function.__code__.co_filename), _PACKAGE)
+    function.__qualname__ += "_" + _digest(Path(function.__code__.co_filename))
     return function
 
 
 @functools.cache
-def _digest(source: Path, package: Path) -> str:
+def _digest(source: Path) -> str:
     """Of a module and all of the package that it imports."""
     texts: dict[Path, bytes] = {}
     unread = [source]
@@ -45,7 +45,7 @@ def _digest(source: Path, package: Path) -> str:
         if (path := unread.pop()) not in texts and path.is_file():
             texts[path] = path.read_bytes()
             for module, names in _IMPORT.findall(texts[path]):
-                place = package.joinpath(*module.decode().split("."))
+                place = _PACKAGE.joinpath(*module.decode().split("."))
                 unread.append(place.with_suffix(".py"))
                 unread += [place / f"{name}.py" for name in re.findall(r"\w+", names.decode())]
     return hashlib.sha256(b"".join(texts.values())).hexdigest()[:8]

@@ -20,6 +20,15 @@ def directory() -> Path:
     return default
 
 
+def folder() -> tempfile.TemporaryDirectory[str]:
+    parent = directory()
+    try:
+        return tempfile.TemporaryDirectory(prefix="warpstore-", dir=parent)
+    except OSError as error:
+        problem = f"cannot keep temporary files here ({error.strerror}); set TMPDIR to a folder"
+        raise OSError(error.errno, problem, str(parent)) from error
+
+
 def file_system(path: Path) -> str:
     """The type of the file system that holds `path`, such as "ext4", or "unknown"."""
     try:

@@ -112,8 +112,7 @@ class Array(Container):
     def _destination(self, out: Any, shape: tuple[int, ...], stream: Stream) -> Buffer:
         device = self._pool.device
         here = device._runtime.backend.dlpack_device
-        shared = hasattr(out, "__dlpack__") and not isinstance(out, np.ndarray)
-        if not shared or dlpack.device_of(out) != here:
+        if not dlpack.is_tensor(out) or dlpack.device_of(out) != here:
             raise TypeError(f"out must be a Buffer or a tensor on {device.name}")
         rows = device._asarray(out, stream)
         if rows.dtype != self.dtype:

@@ -12,7 +12,9 @@ struct Batch {
   u64 chunks;
   u64 row_count, row_bytes, chunks_per_row;
   u64 traffic, epoch_bytes;  // epoch_bytes is zero if every miss should load its page
-  u32 chunk_bytes, chunks_per_warp;
+  u32 chunk_bytes;
+  u32 cost;  // the traffic that one chunk counts as
+  u32 chunks_per_warp;
   u32 index_bytes, index_is_signed;
 };
 
@@ -179,10 +181,8 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 8)
   while (kWarp.any(left)) {
     u64 page = offset >> pages.page_shift;
     if (batch.epoch_bytes) {
-      // A request costs the host about as much as copying 256 bytes.
-      u32 cost = max(batch.chunk_bytes, min(256u, pages.page_bytes() / 4));
-      u32 epoch = (batch.traffic + chunk * cost) / batch.epoch_bytes;
-      bool direct = left && stays_out(pages, page, cost, epoch);
+      u32 epoch = (batch.traffic + chunk * batch.cost) / batch.epoch_bytes;
+      bool direct = left && stays_out(pages, page, batch.cost, epoch);
       if (kWarp.any(direct)) {
         fetch_directly(*pages.state, direct, offset, left, target, batch.chunk_bytes);
       }

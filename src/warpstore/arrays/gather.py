@@ -17,14 +17,15 @@ if TYPE_CHECKING:
     from warpstore.arrays.pool import Pool
 
 _SOURCE = Path(__file__).with_suffix(".cu")
-_BATCH = struct.Struct("<2q6Q4I")
+_BATCH = struct.Struct("<2q6Q5I4x")
 _BLOCK_THREADS = 128
 _LARGEST_CHUNK = 4096
 # A smaller batch is spread thinly, so that its misses overlap.
 _WARPS_TO_FILL_A_GPU = 4096
 # Whole pages for a batch this small take about as long as one round trip to the host.
 _FREE_PAGE_BYTES = 4 << 20
-_LEAST_COST = 256  # as in gather.cu
+# A request costs the host about as much as copying this many bytes.
+_LEAST_COST = 256
 
 
 def gather(
@@ -54,13 +55,14 @@ def gather(
     else:
         indices, start, step = rows, 0, 0
         index_type = (rows.dtype.itemsize, rows.dtype.kind == "i")
+    cost = max(chunk_bytes, min(_LEAST_COST, page_size // 4))
     batch = _BATCH.pack(
         *(start, step, chunks, row_count, row_bytes, chunks_per_row),
         *(pool.traffic, 0 if whole_pages else capacity),
-        *(chunk_bytes, chunks_per_warp, *index_type),
+        *(chunk_bytes, cost, chunks_per_warp, *index_type),
     )
     if not whole_pages:
-        pool.traffic += chunks * max(chunk_bytes, min(_LEAST_COST, page_size // 4))
+        pool.traffic += chunks * cost
     blocks = -(-chunks // (chunks_per_warp * _BLOCK_THREADS // 32))
     kernel = pool.device._own_kernel(_SOURCE, "gather")
     kernel.launch(blocks, _BLOCK_THREADS, array, indices, out, batch, stream=stream)

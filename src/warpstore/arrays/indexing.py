@@ -30,7 +30,7 @@ def select(index: Any, row_count: int, device: Device, stream: Stream) -> Select
         if buffer.dtype.kind in "iu":
             return Selection(buffer.shape, buffer)
         index = buffer.numpy()  # a mask, whose count the host needs for the result's shape
-    elif hasattr(index, "__dlpack__") and not isinstance(index, np.ndarray):
+    elif dlpack.is_tensor(index):
         index = np.from_dlpack(index)
     indices = _host_indices(index, row_count)
     return Selection(indices.shape, device._upload(indices, stream))

@@ -67,13 +67,13 @@ class Pool:
         try:
             self.runtime.check()
         finally:
-            self.forget(paged)
+            self._forget(paged)
             self._closed_counts += paged.counts()
             self.files.remove(paged)
             if self._service.settle():
                 paged.file.close()
 
-    def forget(self, paged: PagedFile) -> None:
+    def _forget(self, paged: PagedFile) -> None:
         """Drop a file's pages. No kernel may be using the cache."""
         count = self.slots.count
         self.device._own_kernel(_FORGET, "forget").launch(

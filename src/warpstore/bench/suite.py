@@ -4,7 +4,6 @@ import dataclasses
 import errno
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -49,7 +48,7 @@ def _array(device: Device) -> Iterator[Figure | Cost]:
     if shutil.disk_usage(place).free < (needed := sizes.file_bytes * 5 // 4):
         reason = f"the benchmark needs {format_size(needed)}; set TMPDIR to a place with room"
         raise StorageError(errno.ENOSPC, reason, str(place))
-    with tempfile.TemporaryDirectory(prefix="warpstore-", dir=place) as folder:
+    with scratch.folder() as folder:
         for figure in gathers.measure(device, Path(folder), sizes.file_bytes):
             # The bars are about a GPU and its bus.
             yield dataclasses.replace(figure, bar=None) if device.name == "cpu" else figure

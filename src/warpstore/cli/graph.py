@@ -1,7 +1,6 @@
 """`warpstore graph`."""
 
 import math
-import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -69,7 +68,7 @@ def bfs(
         results.check_destination(out, graph)
     dev = ws.device(device)
 
-    with _scratch_folder() as folder, progress_bar() as progress:
+    with scratch.folder() as folder, progress_bar() as progress:
         csr = load(graph, Path(folder), undirected=undirected, progress=progress)
         start = csr.first_with_edges() if source is None else csr.vertex_of(source)
         size = chosen_size or _default_cache_size(csr)
@@ -105,15 +104,6 @@ def _parse_cache_size(text: str) -> int:
 def _default_cache_size(csr: "Csr") -> int:
     pages = math.ceil(csr.edge_bytes / 8 / _PAGE_SIZE)
     return max(pages * _PAGE_SIZE, _SMALLEST_CACHE)
-
-
-def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
-    parent = scratch.directory()
-    try:
-        return tempfile.TemporaryDirectory(prefix="warpstore-", dir=parent)
-    except OSError as error:
-        problem = f"cannot keep temporary files here ({error.strerror}); set TMPDIR to a folder"
-        raise OSError(error.errno, problem, str(parent)) from error
 
 
 def _describe(name: str, csr: "Csr") -> list[tuple[str, str]]:

@@ -61,9 +61,6 @@ class Function(Protocol):
     def launch(self, launch: Launch) -> None:
         """Queue the launch. ValueError if it asks for more than the device has."""
 
-    def resident_blocks(self, block_threads: int, shared: int) -> int:
-        """How many blocks run at once, which is also the largest cooperative grid."""
-
 
 class Backend(Protocol):
     name: str  # "cpu" or "cuda:N"

@@ -10,7 +10,6 @@ import numpy as np
 from warpstore.devices import dlpack
 from warpstore.devices.backend import DEFAULT_STREAM, Event, Memory, Stream
 from warpstore.devices.memory import as_numpy
-from warpstore.devices.streams import resolve_stream
 
 if TYPE_CHECKING:
     from warpstore.devices.device import Device
@@ -58,7 +57,7 @@ class Buffer:
         """A copy on the host, made once the launches that were given this buffer are done."""
         runtime = self._device._runtime
         runtime.refuse_if_forked()
-        stream = resolve_stream(None, runtime.backend)
+        stream = self._device._stream(None)
         runtime.wait([*self._last_use.values(), runtime.backend.record(stream)])
         runtime.check()
         copy = np.empty(self._shape, self._dtype)
@@ -105,7 +104,7 @@ class Buffer:
         if self.__dlpack_device__()[0] != dlpack.CUDA:
             raise AttributeError("only a Buffer on a GPU has __cuda_array_interface__")
         # Some consumers ignore the stream named here and use their current one.
-        stream = resolve_stream(None, self._device._runtime.backend)
+        stream = self._device._stream(None)
         self._export(stream)
         return {
             "version": 3,

@@ -123,7 +123,7 @@ class Device:
     def _asarray(self, data: Any, stream: Stream) -> Buffer:
         if isinstance(data, Buffer):
             return data if data.device == self else self._upload(data.numpy(), stream)
-        if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray):
+        if dlpack.is_tensor(data):
             home = dlpack.device_of(data)
             if home == self._runtime.backend.dlpack_device:
                 return self._share(dlpack.borrow(data, stream), stream)

@@ -69,6 +69,11 @@ class Borrowed:
         return math.prod(self.shape) * self.element.nbytes
 
 
+def is_tensor(value: object) -> bool:
+    """A DLPack exporter other than a NumPy array, which is host data and gets copied."""
+    return hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
+
+
 def device_of(exporter: Any) -> tuple[int, int]:
     device_type, ordinal = exporter.__dlpack_device__()
     return (CPU, 0) if device_type in (CPU, CUDA_PINNED) else (int(device_type), int(ordinal or 0))

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 from warpstore.devices.arguments import Arguments
 from warpstore.devices.backend import Dim3, Launch
 from warpstore.devices.compiler import Compiled
-from warpstore.devices.streams import resolve_stream
 
 if TYPE_CHECKING:
     from warpstore.devices.device import Device
@@ -46,7 +45,7 @@ class Kernel:
         if not 0 <= (shared := operator.index(shared)) < 2**31:
             raise ValueError(f"a block cannot have {shared} bytes of shared memory")
         runtime = self._device._runtime
-        handle = resolve_stream(stream, runtime.backend)
+        handle = self._device._stream(stream)
         with runtime.lock:
             runtime.check()
             bound = Arguments(runtime, handle)

@@ -11,6 +11,7 @@ import platform
 import numpy as np
 
 from warpstore import intrinsics
+from warpstore.files.table import libc
 from warpstore.intrinsics import load32, load64, store32
 from warpstore.native import jit
 from warpstore.service.layout import (
@@ -35,14 +36,13 @@ _CLOCK_MONOTONIC = 1
 _syscall = intrinsics.libc("syscall")
 _clock_gettime = intrinsics.libc("clock_gettime")
 _sched_yield = intrinsics.libc("sched_yield")
-_libc = ctypes.CDLL(None)
 
 # Room for a struct timespec. The caller makes it, so that the loops allocate nothing.
 Timespec = np.ndarray[tuple[int], np.dtype[np.int64]]
 
 
 def wake(address: int) -> None:
-    _libc.syscall(*map(ctypes.c_long, (_FUTEX, address, _FUTEX_WAKE, 1)))
+    libc.syscall(*map(ctypes.c_long, (_FUTEX, address, _FUTEX_WAKE, 1)))
 
 
 @jit

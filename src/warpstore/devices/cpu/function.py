@@ -13,11 +13,9 @@ from warpstore.devices.cpu.grid import Grid, resident_blocks
 from warpstore.devices.cpu.hostcalls import HostCalls
 from warpstore.devices.cpu.image import Image
 from warpstore.devices.cpu.memory import AddressSpace
-from warpstore.devices.cpu.program import ENTRY_SYMBOL, HINTS_SYMBOL, Program
+from warpstore.devices.cpu.program import ENTRY_SYMBOL, HINTS_SYMBOL, MAX_SHARED_BYTES, Program
 from warpstore.devices.cpu.runtime import lowering, scheduler
 from warpstore.devices.cpu.runtime.state import Space, Status
-
-MAX_SHARED_BYTES = 227 << 10
 
 _Run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
 
@@ -34,10 +32,6 @@ class CpuFunction:
         runtime = jit.runtime().addresses
         self._library = jit.Library(code, [ENTRY_SYMBOL, HINTS_SYMBOL], runtime)
         self._run = _Run(runtime[lowering.symbol(scheduler.run)])
-
-    def resident_blocks(self, block_threads: int, shared: int) -> int:
-        fits = self._static_shared + shared <= MAX_SHARED_BYTES
-        return resident_blocks(block_threads) if fits else 0
 
     def launch(self, launch: Launch) -> None:
         self._check(launch)

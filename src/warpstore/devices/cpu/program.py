@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 ENTRY_SYMBOL = "kernel"
 HINTS_SYMBOL = "hints"
+MAX_SHARED_BYTES = 227 << 10
 
 
 class Site(NamedTuple):

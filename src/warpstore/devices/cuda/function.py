@@ -37,7 +37,7 @@ class CudaFunction:
             else:
                 call(cu.cuLaunchKernel, self._handle, *shape, ctypes.addressof(pointers), 0)
 
-    def resident_blocks(self, block_threads: int, shared: int) -> int:
+    def _resident_blocks(self, block_threads: int, shared: int) -> int:
         occupancy = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor
         with self._context:
             return int(call(occupancy, self._handle, block_threads, shared)) * self._multiprocessors
@@ -58,6 +58,6 @@ class CudaFunction:
                 f"not {launch.shared}"
             )
         if launch.cooperative:
-            resident = self.resident_blocks(threads, launch.shared)
+            resident = self._resident_blocks(threads, launch.shared)
             if math.prod(launch.grid) > resident:
                 raise ValueError(f"a cooperative grid of this kernel has at most {resident} blocks")

@@ -1,13 +1,12 @@
 """`cvt`, and the modifiers that all floating-point instructions apply on the way in and out."""
 
 from .bits import Bits, join, outlined
-from .exact import ROUNDINGS, Exact
+from .exact import ROUNDED, ROUNDINGS, Exact
 from .formats import BF16, F16, F32, F64, FORMATS, TF32, Float, Format, Real
 from .integer import INTEGER
 from .table import Form, instruction, lanewise, width
 
 _ANY_INTEGER = f"u8|s8|{INTEGER}"
-_ROUNDED = "rn|rz|rm|rp"
 _TO_INTEGRAL = {"rni": "rint", "rzi": "trunc", "rmi": "floor", "rpi": "ceil"}
 _INTEGRAL = "|".join(_TO_INTEGRAL)
 _TF32_PADDING = F32.width - TF32.width
@@ -110,9 +109,9 @@ def pack_integers(form: Form, high: Bits, low: Bits, *rest: Bits) -> Bits:
 
 @instruction(
     "D = T",
-    f"cvt.{_ROUNDED}.ftz?.sat?.f32.{_ANY_INTEGER}",
-    f"cvt.{_ROUNDED}.sat?.f16|f64.{_ANY_INTEGER}",
-    f"cvt.{_ROUNDED}.bf16.{INTEGER}",
+    f"cvt.{ROUNDED}.ftz?.sat?.f32.{_ANY_INTEGER}",
+    f"cvt.{ROUNDED}.sat?.f16|f64.{_ANY_INTEGER}",
+    f"cvt.{ROUNDED}.bf16.{INTEGER}",
 )
 def integer_to_float(form: Form, a: Bits) -> Bits:
     target, rounding = FORMATS[form.types[0]], form.choice(ROUNDINGS)
@@ -164,14 +163,14 @@ def round_to_integral(form: Form, source: Bits) -> Bits:
     "cvt.ftz?.sat?.f64.f32",
     "cvt.ftz?.sat?.f32.f16",
     "cvt.sat?.f64.f16",
-    f"cvt.{_ROUNDED}?.ftz?.f32.bf16",
-    f"cvt.{_ROUNDED}?.f16|f64.bf16",
-    f"cvt.{_ROUNDED}?.bf16.f16",
-    f"cvt.{_ROUNDED}.ftz?.sat?.f32.f64",
-    f"cvt.{_ROUNDED}.sat?.f16.f64",
-    f"cvt.{_ROUNDED}.bf16.f64",
-    f"cvt.{_ROUNDED}.ftz?.sat?.f16.f32",
-    f"cvt.{_ROUNDED}.ftz?.bf16.f32",
+    f"cvt.{ROUNDED}?.ftz?.f32.bf16",
+    f"cvt.{ROUNDED}?.f16|f64.bf16",
+    f"cvt.{ROUNDED}?.bf16.f16",
+    f"cvt.{ROUNDED}.ftz?.sat?.f32.f64",
+    f"cvt.{ROUNDED}.sat?.f16.f64",
+    f"cvt.{ROUNDED}.bf16.f64",
+    f"cvt.{ROUNDED}.ftz?.sat?.f16.f32",
+    f"cvt.{ROUNDED}.ftz?.bf16.f32",
     "cvt.rn|rz.relu.f16|bf16.f32",
     "cvt.rn|rz.relu?.satfinite.f16|bf16.f32",
     "cvt.rn.relu?.satfinite.e4m3x2|e5m2x2.f16x2",

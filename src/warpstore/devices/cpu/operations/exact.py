@@ -12,6 +12,7 @@ from .bits import Bits, outlined
 from .formats import Float, Format
 
 ROUNDINGS = ("rn", "rz", "rm", "rp")
+ROUNDED = "|".join(ROUNDINGS)  # any of them, in a pattern
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,11 +9,9 @@ from collections.abc import Callable, Sequence
 
 from .bits import Bits, outlined
 from .convert import convert_float, finish, flush_result, operands
-from .exact import ROUNDINGS, Exact, rounds_outward
+from .exact import ROUNDED, ROUNDINGS, Exact, rounds_outward
 from .formats import F64, Float, Format, Real
 from .table import Form, instruction, lanewise
-
-_ROUNDED = "rn|rz|rm|rp"
 
 _ON_HOST: dict[str, Callable[..., Real]] = {
     "add": operator.add,
@@ -49,21 +47,21 @@ _NAN_PRECEDENCE = {"div": (1, 0), "fma": (0, 2, 1)}
 
 @instruction(
     "T = T T",
-    f"add|sub|mul.{_ROUNDED}?.ftz?.sat?.f32",
-    f"add|sub|mul.{_ROUNDED}?.f64",
+    f"add|sub|mul.{ROUNDED}?.ftz?.sat?.f32",
+    f"add|sub|mul.{ROUNDED}?.f64",
     "add|sub|mul.rn?.ftz?.sat?.f16|f16x2",
     "add|sub|mul.rn?.bf16|bf16x2",
-    f"div.{_ROUNDED}.ftz?.f32",
-    f"div.{_ROUNDED}.f64",
+    f"div.{ROUNDED}.ftz?.f32",
+    f"div.{ROUNDED}.f64",
 )
 @instruction(
     "T = T T T",
-    f"fma|mad.{_ROUNDED}.ftz?.sat?.f32",
-    f"fma|mad.{_ROUNDED}.f64",
+    f"fma|mad.{ROUNDED}.ftz?.sat?.f32",
+    f"fma|mad.{ROUNDED}.f64",
     "fma.rn.ftz?.sat|relu?.f16|f16x2",
     "fma.rn.relu?.bf16|bf16x2",
 )
-@instruction("T = T", f"rcp|sqrt.{_ROUNDED}.ftz?.f32", f"rcp|sqrt.{_ROUNDED}.f64")
+@instruction("T = T", f"rcp|sqrt.{ROUNDED}.ftz?.f32", f"rcp|sqrt.{ROUNDED}.f64")
 @lanewise
 def arithmetic(form: Form, *sources: Bits) -> Bits:
     opcode = "fma" if form.opcode == "mad" else form.opcode

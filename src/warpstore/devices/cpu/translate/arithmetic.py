@@ -3,7 +3,7 @@
 from llvmlite import ir
 
 from warpstore.devices.cpu import operations
-from warpstore.devices.cpu.translate.emitter import SINK, Emitter
+from warpstore.devices.cpu.translate.emitter import Emitter, both
 from warpstore.devices.cpu.translate.unit import Unsupported
 from warpstore.ptx import tree
 
@@ -20,11 +20,7 @@ def compute(e: Emitter) -> None:
     if _CARRY in operation.sources:
         values.append(e.registers.read(e.carry))
 
-    targets = (
-        [destination.first, destination.second]
-        if isinstance(destination, tree.Pair)
-        else [destination, SINK]
-    )
+    targets = both(destination)
     for index, value in enumerate(operation.emit(e.builder, values)):
         kind = operation.results[index]
         if kind == _CARRY:

@@ -9,7 +9,7 @@ from warpstore.devices.cpu.runtime.state import Space
 from warpstore.devices.cpu.translate import transfers
 from warpstore.devices.cpu.translate.addresses import SPACES, Access, is_in, locate, stated_space
 from warpstore.devices.cpu.translate.emitter import SINK, Emitter, Handler
-from warpstore.devices.cpu.translate.unit import I1, I64, Unsupported
+from warpstore.devices.cpu.translate.unit import I1, Unsupported
 from warpstore.ptx import tree
 
 # From the old value and the operands to the new value.
@@ -117,7 +117,7 @@ def _with_retries(
 ) -> tuple[ir.Value, ir.Value]:
     builder = e.builder
     attempt, done = e.function.append_basic_block(), e.function.append_basic_block()
-    typed = builder.inttoptr(builder.ptrtoint(pointer, I64), ir.PointerType(kind))
+    typed = e.typed(pointer, kind)
     builder.branch(attempt)
     builder.position_at_end(attempt)
     old = transfers.load_atomically(e, pointer, kind)

@@ -30,6 +30,11 @@ T = TypeVar("T")
 SINK = tree.Name("_")
 
 
+def both(operand: tree.Operand) -> tuple[tree.Operand, tree.Operand]:
+    """The destinations of `a|b`. Of one alone, the second is the sink."""
+    return (operand.first, operand.second) if isinstance(operand, tree.Pair) else (operand, SINK)
+
+
 class Emitter:
     def __init__(self, unit: Unit, source: tree.Function) -> None:
         self.unit, self.source = unit, source
@@ -165,6 +170,10 @@ class Emitter:
 
     def pointer(self, address: ir.Value) -> ir.Value:
         return self.builder.inttoptr(address, POINTER)
+
+    def typed(self, pointer: ir.Value, kind: ir.Type) -> ir.Value:
+        """llvmlite's atomic writes want a typed pointer."""
+        return self.builder.inttoptr(self.builder.ptrtoint(pointer, I64), ir.PointerType(kind))
 
     def displaced(self, pointer: ir.Value, offset: int) -> ir.Value:
         return self.builder.gep(pointer, [I64(offset)], source_etype=I8) if offset else pointer

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from warpstore.devices.cpu.program import Placement, Relocation
+from warpstore.devices.cpu.program import MAX_SHARED_BYTES, Placement, Relocation
 from warpstore.devices.cpu.runtime.state import WINDOW_SHIFT, Space
 from warpstore.ptx import tree
 from warpstore.ptx.tokens import malformed
@@ -15,7 +15,7 @@ SPACES = {"global": Space.GLOBAL, "shared": Space.SHARED, "const": Space.CONST}
 MAX_ALIGNMENT = 4096
 # Unowned bytes around every variable, so that running off one does not land in the next.
 _GAP = 256
-_LIMITS = {Space.GLOBAL: 1 << 40, Space.SHARED: 227 << 10, Space.CONST: 96 << 10}
+_LIMITS = {Space.GLOBAL: 1 << 40, Space.SHARED: MAX_SHARED_BYTES, Space.CONST: 96 << 10}
 
 
 class Symbol(NamedTuple):

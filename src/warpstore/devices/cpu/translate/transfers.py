@@ -81,9 +81,7 @@ def _store(e: Emitter) -> None:
         at, value = e.displaced(pointer, index * kind.width // 8), e.read(each, e.type())
         if access.synchronizes:
             note_progress(e, load_atomically(e, at, kind), value)
-            # llvmlite wants a typed pointer here.
-            typed = e.builder.inttoptr(e.builder.ptrtoint(at, I64), ir.PointerType(kind))
-            e.builder.store_atomic(value, typed, "release", kind.width // 8)
+            e.builder.store_atomic(value, e.typed(at, kind), "release", kind.width // 8)
         else:
             e.builder.store(value, at, align=1)
     if not access.synchronizes and not any(m.startswith("param") for m in e.instruction.modifiers):

@@ -6,7 +6,7 @@ from llvmlite import ir
 
 from warpstore.devices.cpu.runtime import services
 from warpstore.devices.cpu.runtime.state import Collective
-from warpstore.devices.cpu.translate.emitter import SINK, Emitter, Handler
+from warpstore.devices.cpu.translate.emitter import Emitter, Handler, both
 from warpstore.devices.cpu.translate.unit import I1, I32, I64, Unsupported
 from warpstore.ptx import tree
 
@@ -42,10 +42,6 @@ def _meet(
     return e.split(e.service(services.meet, e.site(), kind, e.word(mask), value, operand), 2)
 
 
-def _both(operand: tree.Operand) -> tuple[tree.Operand, tree.Operand]:
-    return (operand.first, operand.second) if isinstance(operand, tree.Pair) else (operand, SINK)
-
-
 def _require_sync(e: Emitter) -> None:
     """The forms without a mask ended with sm_70."""
     if "sync" not in e.instruction.modifiers:
@@ -62,7 +58,7 @@ def _shuffle(e: Emitter) -> None:
     source = e.choice(_SHUFFLES)(b, lane, b.and_(e.word(selector), I64(31)), segment)
     in_range = b.icmp_signed(">=" if "up" in e.instruction.modifiers else "<=", source, bound)
     result, _ = _meet(e, Collective.SHUFFLE, mask, e.word(value), b.select(in_range, source, lane))
-    for target, each in zip(_both(targets), (result, in_range), strict=True):
+    for target, each in zip(both(targets), (result, in_range), strict=True):
         e.write(target, each)
 
 
@@ -79,7 +75,7 @@ def _match(e: Emitter) -> None:
     same = e.builder.icmp_unsigned("==", peers, group)
     if "all" in e.instruction.modifiers:
         peers = e.builder.select(same, group, I32(0))
-    for target, each in zip(_both(targets), (peers, same), strict=True):
+    for target, each in zip(both(targets), (peers, same), strict=True):
         e.write(target, each)
 
 
@@ -94,7 +90,7 @@ def _elect(e: Emitter) -> None:
     lane = e.constant("lane")
     leader, _ = _meet(e, Collective.MIN, mask, lane)
     elected = e.builder.icmp_unsigned("==", leader, e.resize(lane, 32))
-    for target, each in zip(_both(targets), (leader, elected), strict=True):
+    for target, each in zip(both(targets), (leader, elected), strict=True):
         e.write(target, each)
 
 
