@@ -3,13 +3,16 @@ import operator
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
 import warpstore as ws
+from warpstore.devices import dlpack
 
 DTYPES = ["bool", "int8", "uint16", "int64", "float16", "float32", "complex128", "i4,f8", "S3"]
+EXTENSIONS = ["bfloat16", "float8_e4m3fn", "float8_e5m2"]
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", DTYPES + EXTENSIONS)
 def test_data_comes_back_as_it_went(dev, dtype):
     data = np.arange(24).reshape(2, 3, 4).astype(dtype)
     buffer = dev.asarray(data)
@@ -107,3 +110,50 @@ def test_an_exporter_on_the_device_is_shared(dev):
     dev.compile("__global__ void set(int* x) { x[3] = 5; }", "set").launch(1, 1, shared)
     assert shared.shape == (2, 2)
     assert original.numpy()[1, 1] == 5
+
+
+@pytest.mark.parametrize("dtype", ["bool", "float16", "complex64", *EXTENSIONS])
+def test_dlpack_keeps_the_dtype(dev, dtype):
+    data = np.arange(6).astype(dtype)
+    back = dev.asarray(OldExporter(dev.asarray(data))).numpy()
+    assert (back.dtype, back.tobytes()) == (data.dtype, data.tobytes())
+
+
+def test_bfloat16_has_dlpacks_own_code(dev):
+    capsule = dev.zeros(2, "bfloat16").__dlpack__(dl_device=(dlpack.CPU, 0), copy=True)
+    tensor, _ = dlpack._open(capsule)
+    assert (tensor.code, tensor.bits, tensor.lanes) == (4, 16, 1)
+
+
+def test_a_host_tensor_of_bfloat16_is_read_in_any_layout():
+    data = np.arange(12).astype(bfloat16).reshape(3, 4)
+    for given in (data, data.T, data[::-1, 1::2], data[:0], data[1, 1, ...]):
+        viewed = dlpack.view_on_host(given)
+        assert viewed.dtype == bfloat16
+        assert np.array_equal(viewed, given)
+
+
+@pytest.mark.parametrize("dtype", ["i4,f8", "S3", "V2", "M8[s]", "int4"])
+def test_a_dtype_that_dlpack_lacks_is_named(dev, dtype):
+    with pytest.raises(BufferError, match=r"DLPack has no type for .*numpy\(\)"):
+        dev.zeros(2, dtype).__dlpack__()
+
+
+def test_a_pytorch_dtype_is_taken_by_its_name(dev):
+    like_torch = type("dtype", (), {"__module__": "torch", "__str__": lambda _: "torch.bfloat16"})
+    assert dev.zeros(2, like_torch()).dtype == bfloat16
+
+
+def test_kernels_tell_bfloat16_from_float16(dev):
+    source = """
+    #include <cuda_bf16.h>
+    #include <cuda_fp16.h>
+    __global__ void put(__nv_bfloat16* x, __nv_bfloat16 value, __half*) { *x = value; }"""
+    put, brain, half = dev.compile(source, "put"), dev.zeros(1, "bfloat16"), dev.zeros(1, "f2")
+    put.launch(1, 1, OldExporter(brain), bfloat16(1e30), half)
+    assert brain.numpy()[0] == bfloat16(1e30)
+    with pytest.raises(TypeError, match="to float16, but the array holds bfloat16"):
+        put.launch(1, 1, brain, 1, brain)
+    for other in ("float16", "complex64", "float8_e5m2"):
+        with pytest.raises(TypeError, match=f"to bfloat16, but the array holds {other}"):
+            put.launch(1, 1, dev.zeros(1, other), 1, half)

@@ -89,10 +89,11 @@ class Buffer:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
+        dlpack.type_code(self._dtype)  # refuses before anything is copied or marked as exported
         device = self.__dlpack_device__()
         target = device if dl_device is None else tuple(dl_device)
         if target == (dlpack.CPU, 0) and (copy or (target != device and copy is None)):
-            return self.numpy().__dlpack__(max_version=max_version)
+            return dlpack.lend(self.numpy(), (dlpack.CPU, 0), max_version)
         if copy or target != device:
             raise BufferError(f"a Buffer is shared only where it is, on {self._device.name}")
         self._export(DEFAULT_STREAM if stream is None else stream)

@@ -129,19 +129,18 @@ class Device:
                 return self._share(dlpack.borrow(data, stream), stream)
             if home[0] != dlpack.CPU:
                 raise TypeError(f"the {type(data).__name__} is not on {self.name} or on the host")
-            data = np.from_dlpack(data)
+            data = dlpack.view_on_host(data)
         return self._upload(np.asarray(data), stream)
 
     def _share(self, borrowed: dlpack.Borrowed, stream: Stream) -> Buffer:
-        if borrowed.dtype is None:
-            raise TypeError(f"a Buffer cannot hold {borrowed.element}, which NumPy lacks")
+        dtype = borrowed.known_dtype()
         if not borrowed.contiguous:
             raise ValueError("the array is strided, and a Buffer is contiguous")
         writable = borrowed.writable
         memory = self._runtime.backend.adopt(
             borrowed.address, borrowed.nbytes, borrowed, writable=writable
         )
-        buffer = Buffer(self, memory, borrowed.shape, borrowed.dtype, writable=writable)
+        buffer = Buffer(self, memory, borrowed.shape, dtype, writable=writable)
         buffer._fill(stream)
         return buffer
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from warpstore.devices import extension_types
 from warpstore.devices.backend import DEFAULT_STREAM, Stream
 from warpstore.devices.parameters import Element, Kind
 
@@ -14,9 +15,18 @@ CPU, CUDA, CUDA_PINNED = 1, 2, 3
 LEGACY_STREAM = 1  # how the exchange protocols spell the default stream
 
 _READ_ONLY = 1
-_COMPLEX = 5
-_KINDS = {0: Kind.INT, 1: Kind.UINT, 2: Kind.FLOAT, 4: Kind.BFLOAT, 6: Kind.BOOL}
-_NUMPY_LETTERS = {0: "i", 1: "u", 2: "f", _COMPLEX: "c", 6: "b"}
+_FLOAT8S = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+# The dtype for each of DLPack's type codes and widths.
+_NAMES = {
+    **{(0, bits): f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{(1, bits): f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{(2, bits): f"float{bits}" for bits in (16, 32, 64)},
+    (4, 16): "bfloat16",
+    **{(5, bits): f"complex{bits}" for bits in (64, 128)},
+    (6, 8): "bool",
+    **{(code, 8): f"float8_{kind}" for code, kind in enumerate(_FLOAT8S, 7)},
+}
+_CODES = {name: code for (code, _), name in _NAMES.items()}
 
 
 class _Tensor(ctypes.Structure):
@@ -60,13 +70,37 @@ class Borrowed:
     address: int
     shape: tuple[int, ...]
     element: Element
-    dtype: np.dtype[Any] | None  # None where NumPy has no such type
-    contiguous: bool
+    dtype: np.dtype[Any] | None  # None where NumPy and ml_dtypes have no such type
+    strides: tuple[int, ...] | None  # in elements; None for C order
     writable: bool
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.element.nbytes
+
+    @property
+    def contiguous(self) -> bool:
+        return self.strides is None or _is_contiguous(self.shape, self.strides)
+
+    def known_dtype(self) -> np.dtype[Any]:
+        if self.dtype is None:
+            raise TypeError(f"a Buffer cannot hold {self.element}, which has no NumPy dtype")
+        return self.dtype
+
+
+class _HostBytes:
+    """What NumPy needs to view a borrowed array on the host, and keep it alive."""
+
+    def __init__(self, borrowed: Borrowed) -> None:
+        self._borrowed = borrowed
+        nbytes, strides = borrowed.element.nbytes, borrowed.strides
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": borrowed.shape,
+            "typestr": f"|V{nbytes}",
+            "strides": strides and tuple(stride * nbytes for stride in strides),
+            "data": (borrowed.address, True),
+        }
 
 
 def is_tensor(value: object) -> bool:
@@ -85,34 +119,64 @@ def borrow(exporter: Any, stream: Stream) -> Borrowed:
     if device_of(exporter)[0] == CUDA:
         request["stream"] = LEGACY_STREAM if stream == DEFAULT_STREAM else stream
     try:
-        try:
-            capsule = exporter.__dlpack__(max_version=(1, 0), **request)
-        except TypeError:
-            capsule = exporter.__dlpack__(**request)
+        capsule = _capsule_of(exporter, request)
     except BufferError as error:
         raise TypeError(f"the {type(exporter).__name__} cannot be shared: {error}") from None
     tensor, flags = _open(capsule)
     shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
-    nbytes = tensor.bits * tensor.lanes // 8
-    letter = _NUMPY_LETTERS.get(tensor.code) if tensor.lanes == 1 else None
-    known = letter is not None and (tensor.code, nbytes) != (_COMPLEX, 4)
+    name = _NAMES.get((tensor.code, tensor.bits)) if tensor.lanes == 1 else None
+    if name is None:
+        dtype = None
+        name = f"DLPack type {tensor.code} ({tensor.lanes} x {tensor.bits} bits)"
+        element = Element(Kind.OPAQUE, tensor.bits * tensor.lanes // 8, name)
+    else:
+        dtype = extension_types.lookup(name)
+        element = Element.of(dtype)
     return Borrowed(
         capsule,
         tensor.data + tensor.byte_offset,
         shape,
-        Element(_KINDS.get(tensor.code, Kind.OPAQUE), nbytes),
-        np.dtype(f"{letter}{nbytes}") if known else None,
-        not tensor.strides or _is_contiguous(shape, tensor.strides[: tensor.ndim]),
+        element,
+        dtype,
+        tuple(tensor.strides[: tensor.ndim]) if tensor.strides else None,
         not flags & _READ_ONLY,
     )
 
 
+def view_on_host(exporter: Any) -> np.ndarray[Any, Any]:
+    """As np.from_dlpack, which refuses bfloat16 and the 8-bit floats."""
+    borrowed = borrow(exporter, DEFAULT_STREAM)
+    dtype = borrowed.known_dtype()
+    if not borrowed.nbytes:  # its address may be null
+        return np.empty(borrowed.shape, dtype)
+    return np.asarray(_HostBytes(borrowed)).view(dtype)
+
+
+def type_code(dtype: np.dtype[Any]) -> int:
+    if (code := _CODES.get(dtype.name)) is None:
+        raise BufferError(f"DLPack has no type for {dtype}; a Buffer's numpy() gives a copy")
+    return code
+
+
 def lend(array: np.ndarray[Any, Any], device: tuple[int, int], max_version: Any) -> object:
     """A capsule for an array whose address is on `device`. NumPy never reads through it."""
+    code = type_code(array.dtype)
+    if extension_types.is_extension(array.dtype):
+        array = array.view(f"u{array.itemsize}")  # NumPy exports only its own types
     capsule = array.__dlpack__(max_version=max_version)
     tensor, _ = _open(capsule)
     tensor.device_type, tensor.device_id = device
+    tensor.code = code
     return capsule
+
+
+def _capsule_of(exporter: Any, request: dict[str, Any]) -> object:
+    if isinstance(exporter, np.ndarray) and extension_types.is_extension(exporter.dtype):
+        return lend(exporter, (CPU, 0), (1, 0))
+    try:
+        return exporter.__dlpack__(max_version=(1, 0), **request)
+    except TypeError:
+        return exporter.__dlpack__(**request)
 
 
 def _open(capsule: object) -> tuple[_Tensor, int]:
@@ -126,7 +190,7 @@ def _open(capsule: object) -> tuple[_Tensor, int]:
     raise TypeError(f"not an unused DLPack 0 or 1 capsule: {name!r}")
 
 
-def _is_contiguous(shape: tuple[int, ...], strides: list[int]) -> bool:
+def _is_contiguous(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     expected = 1
     for length, stride in zip(reversed(shape), reversed(strides), strict=True):
         if length != 1 and stride != expected:

@@ -1,11 +1,12 @@
 """What a kernel's source or PTX tells of each of its parameters."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from warpstore.devices.extension_types import is_extension
 from warpstore.ptx.signature import Declared
 
 
@@ -38,9 +39,13 @@ _NUMPY_KINDS = {"i": Kind.INT, "u": Kind.UINT, "f": Kind.FLOAT, "b": Kind.BOOL}
 class Element:
     kind: Kind
     nbytes: int
+    name: str = field(default="", compare=False)  # of a number that kernels see as a struct
 
     @classmethod
     def of(cls, dtype: np.dtype[Any]) -> "Element":
+        if dtype.kind == "c" or is_extension(dtype):
+            name = dtype.type.__name__
+            return cls(Kind.BFLOAT if name == "bfloat16" else Kind.OPAQUE, dtype.itemsize, name)
         return cls(_NUMPY_KINDS.get(dtype.kind, Kind.OPAQUE), dtype.itemsize)
 
     def accepts(self, stored: "Element") -> bool:
@@ -51,7 +56,7 @@ class Element:
 
     def __str__(self) -> str:
         if self.kind is Kind.OPAQUE:
-            return f"{self.nbytes}-byte struct"
+            return self.name or f"{self.nbytes}-byte struct"
         if self.kind is Kind.BOOL:
             return "bool"
         if self.kind in (Kind.EITHER_SIGN, Kind.BITS):

@@ -4,6 +4,7 @@ import struct
 
 import numpy as np
 
+from warpstore.devices.extension_types import is_extension
 from warpstore.devices.parameters import Element, Kind
 
 _FLOAT_FORMATS = {2: "<e", 4: "<f", 8: "<d"}
@@ -18,6 +19,10 @@ def pack_scalar(value: object, element: Element) -> bytes | None:
         if isinstance(value, np.generic) and not value.dtype.hasobject:
             value = value.tobytes()
         return value if isinstance(value, bytes) and len(value) == element.nbytes else None
+    if isinstance(value, np.generic) and is_extension(value.dtype):
+        if kind is Kind.BITS and value.itemsize == element.nbytes:
+            return value.tobytes()  # as a Python float, two bytes would be packed as a float16
+        value = value.item()
     if kind in (Kind.FLOAT, Kind.BFLOAT) or (kind is Kind.BITS and isinstance(value, _Real)):
         return _pack_real(value, element) if isinstance(value, _Integer | _Real) else None
     return _pack_integer(int(value), element) if isinstance(value, _Integer) else None

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from warpstore.devices import extension_types
+
 MOST_AXES = 64  # as in NumPy
 
 
@@ -21,8 +23,10 @@ def parse_shape(shape: Any) -> tuple[int, ...]:
 
 
 def parse_dtype(given: DTypeLike) -> np.dtype[Any]:
-    """A dtype whose bytes a kernel can use as they are."""
-    dtype = np.dtype(given)
+    """A dtype whose bytes a kernel can use as they are. It may be given as PyTorch's."""
+    if type(given).__module__ == "torch":
+        given = str(given).removeprefix("torch.")
+    dtype = extension_types.lookup(given)
     if dtype.hasobject:
         raise TypeError(
             f"an object array holds Python pointers, which a kernel cannot use: {dtype}"
