@@ -1,6 +1,8 @@
-"""The header of a .npy file, versions 1 to 3. Needs no device."""
+"""The header of a .npy file, versions 1 to 3, read and made. Needs no device."""
 
 import ast
+import contextlib
+import itertools
 import math
 import re
 import warnings
@@ -9,15 +11,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from warpstore.devices import extension_types
 from warpstore.devices.shapes import MOST_AXES, parse_dtype
 from warpstore.errors import FormatError
 
 MAGIC = b"\x93NUMPY"
 LONGEST_HEADER = 1 << 20
+DATA_ALIGNMENT = 4096
 
 # For each version, the bytes that give the header's length, and the header's encoding.
 _VERSIONS = {(1, 0): (2, "latin-1"), (2, 0): (4, "latin-1"), (3, 0): (4, "utf-8")}
 _PYTHON_2_LONG = re.compile(r"(?<=\d)L(?=\s*[,)])")
+_LONGEST_FOR_NUMPY = 10_000  # np.load's default max_header_size, in characters
+_NUMPY_ALIGNMENT = 64
+# A descr can give bfloat16 and its like only as void. A comment, which NumPy skips, names the type
+# of each void in turn, and the list repeats if it is short.
+_TYPES_MARK = " # voids: "
+_TYPES_COMMENT = re.compile(rf"\}}{_TYPES_MARK}([\w ]+)\s*\Z".encode())
 
 
 class Layout(NamedTuple):
@@ -30,6 +40,60 @@ class Layout(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+def header(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
+    """All that comes before the data of a new C-order file.
+
+    Its length is a multiple of DATA_ALIGNMENT, unless that padding alone would make np.load refuse
+    the file, as it would for a description of 8 to 10 thousand characters.
+    """
+    try:
+        description = np.lib.format.dtype_to_descr(extension_types.as_void(dtype))
+    except ValueError:
+        raise ValueError(
+            f"a .npy file cannot have fields that overlap or are out of order: {dtype}"
+        ) from None
+    fields = {"descr": description, "fortran_order": False, "shape": tuple(map(int, shape))}
+    text = repr(fields) + _types_comment(dtype)
+    framed, characters = _frame(text, DATA_ALIGNMENT)
+    if len(framed) > LONGEST_HEADER:
+        raise ValueError(
+            f"the dtype needs a header of {len(framed)} bytes, past the limit of {LONGEST_HEADER}"
+        )
+    if characters > _LONGEST_FOR_NUMPY:
+        tight, characters = _frame(text, _NUMPY_ALIGNMENT)
+        if characters <= _LONGEST_FOR_NUMPY:
+            return tight
+    return framed
+
+
+def _frame(text: str, alignment: int) -> tuple[bytes, int]:
+    """The header in the oldest version that holds it, and its padded length in characters."""
+    for version, (width, encoding) in _VERSIONS.items():
+        try:
+            encoded = text.encode(encoding)
+        except UnicodeEncodeError:
+            continue
+        padding = b" " * (-(8 + width + len(encoded) + 1) % alignment) + b"\n"
+        if (length := len(encoded) + len(padding)) < 1 << 8 * width:
+            prefix = MAGIC + bytes(version) + length.to_bytes(width, "little")
+            return prefix + encoded + padding, len(text) + len(padding)
+    raise ValueError("no version of .npy can describe the dtype")
+
+
+def _types_comment(dtype: np.dtype[Any]) -> str:
+    names = []
+
+    def note(leaf: np.dtype[Any]) -> np.dtype[Any]:
+        if extension_types.is_extension(leaf) or leaf.kind == "V":
+            names.append(leaf.type.__name__)
+        return leaf
+
+    extension_types.replace_leaves(dtype, note)
+    if set(names) <= {"void"}:
+        return ""
+    return _TYPES_MARK + " ".join(names[:1] if len(set(names)) == 1 else names)
 
 
 def read_header(read: Callable[[int, int], bytes]) -> Layout:
@@ -47,19 +111,21 @@ def read_header(read: Callable[[int, int], bytes]) -> Layout:
     length = int.from_bytes(exactly(8, width), "little")
     if length > LONGEST_HEADER:
         raise FormatError(f"its header has {length} bytes, past the limit of {LONGEST_HEADER}")
-    header = exactly(8 + width, length)
-    if header.endswith(b"\r"):
+    text = exactly(8 + width, length)
+    if text.endswith(b"\r"):
         raise FormatError("it is damaged: a copy in text mode changed its line ends")
-    fields = _parse(header, encoding)
+    fields = _parse(text, encoding)
     shape, dtype = _shape(fields["shape"]), _dtype(fields["descr"])
+    if comment := _TYPES_COMMENT.search(text):
+        dtype = _with_types(dtype, comment[1].decode().split() or ["void"])
     if fields["fortran_order"] and 0 not in shape and sum(n > 1 for n in shape) > 1:
         raise FormatError("it is in Fortran order; save np.ascontiguousarray(array) instead")
     return Layout(8 + width + length, shape, dtype)
 
 
-def _parse(header: bytes, encoding: str) -> dict[str, Any]:
+def _parse(encoded: bytes, encoding: str) -> dict[str, Any]:
     try:
-        text = header.decode(encoding).strip()
+        text = encoded.decode(encoding).strip()
         with warnings.catch_warnings(action="ignore"):
             try:
                 fields = ast.literal_eval(text)
@@ -72,6 +138,21 @@ def _parse(header: bytes, encoding: str) -> dict[str, Any]:
     if not isinstance(fields["fortran_order"], bool):
         raise FormatError("its header's fortran_order is not True or False")
     return fields
+
+
+def _with_types(dtype: np.dtype[Any], names: list[str]) -> np.dtype[Any]:
+    remaining = itertools.cycle(names)
+
+    def restore(leaf: np.dtype[Any]) -> np.dtype[Any]:
+        if leaf.kind != "V" or (name := next(remaining)) == "void":
+            return leaf
+        with contextlib.suppress(TypeError, ValueError, SyntaxError):
+            named = extension_types.lookup(name)
+            if extension_types.is_extension(named) and named.itemsize == leaf.itemsize:
+                return named
+        raise FormatError(f"its header names {name[:50]!r}, which is no ml_dtypes type for {leaf}")
+
+    return extension_types.replace_leaves(dtype, restore)
 
 
 def _shape(shape: object) -> tuple[int, ...]:
