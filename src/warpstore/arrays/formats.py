@@ -1,4 +1,4 @@
-"""Finding the array in a file: by its .npy header, or from what the caller says of a raw file."""
+"""Finding the array in a file: by its header, or from what the caller says of a raw file."""
 
 import math
 import operator
@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from warpstore.arrays import npy
+from warpstore.arrays import npy, safetensors
 from warpstore.arrays.npy import Layout
+from warpstore.devices.extension_types import as_void
 from warpstore.devices.shapes import parse_dtype, parse_shape
 from warpstore.errors import FormatError
 from warpstore.files.datafile import DataFile
@@ -20,23 +21,33 @@ _LOOKALIKES = {
 }
 
 
-def find_layout(file: DataFile, dtype: Any, offset: int, shape: Any) -> Layout:
+def find_layout(
+    file: DataFile, dtype: Any, offset: int, shape: Any, name: str | None = None
+) -> Layout:
     offset = operator.index(offset)
     if offset < 0:
         raise ValueError(f"the offset cannot be negative: {offset}")
     dtype = None if dtype is None else parse_dtype(dtype)
     shape = None if shape is None else parse_shape(shape)
-    start = file.read(0, 32)
+    if name is not None:
+        if not isinstance(name, str):
+            raise TypeError(f"a tensor's name is a str, not {name!r}")
+        if dtype is not None or offset or shape is not None:
+            raise ValueError("name picks a tensor, which has its own dtype, offset and shape")
+    start = file.read(0, 64)
     try:
         if start.startswith(npy.MAGIC) and offset == 0:
-            layout = npy.read_header(file.read)
-            _check_agreement(layout, dtype, shape)
+            if name is not None:
+                raise ValueError(f"name is for safetensors files, and {file.path!r} is a .npy")
+            layout = _npy_layout(file, dtype, shape)
+        elif offset == 0 and _is_safetensors(file, start, name):
+            layout = _tensor_layout(file, name, described=dtype is not None or shape is not None)
         elif dtype is not None:
             layout = _raw_layout(file.size, dtype, offset, shape)
         elif offset or shape is not None:
             raise ValueError("offset and shape describe a raw file, which needs a dtype too")
         else:
-            raise FormatError(_why_not_npy(start))
+            raise FormatError(_why_unknown(start))
         if (needed := layout.offset + layout.nbytes) > file.size:
             raise FormatError(
                 f"it is cut short: {layout.shape} of {layout.dtype} takes {needed} bytes, "
@@ -47,24 +58,58 @@ def find_layout(file: DataFile, dtype: Any, offset: int, shape: Any) -> Layout:
     return layout
 
 
-def _why_not_npy(start: bytes) -> str:
+def _why_unknown(start: bytes) -> str:
     if npy.MAGIC.startswith(start):
         return "it is cut short inside its header" if start else "it is empty"
+    return _lookalike(start) or (
+        "it is not a .npy or safetensors file; to read it as raw data, give its dtype"
+    )
+
+
+def _lookalike(start: bytes) -> str | None:
     for magic, explanation in _LOOKALIKES.items():
         if start.startswith(magic):
             return f"it is {explanation}"
-    return "it is not a .npy file; to read it as raw data, give its dtype"
+    return None
 
 
-def _check_agreement(
-    layout: Layout, dtype: np.dtype[Any] | None, shape: tuple[int, ...] | None
-) -> None:
-    """Else the header would be read as data."""
+def _npy_layout(
+    file: DataFile, dtype: np.dtype[Any] | None, shape: tuple[int, ...] | None
+) -> Layout:
+    """A description must agree with the header, which would otherwise be read as data."""
+    layout = npy.read_header(file.read)
+    if dtype is not None and as_void(dtype) == layout.dtype:
+        layout = layout._replace(dtype=dtype)  # np.save writes bfloat16 as void
     if (dtype is not None and dtype != layout.dtype) or shape not in (None, layout.shape):
         raise ValueError(
             f"the file is a .npy of {layout.shape} {layout.dtype}; "
             f"to read its data as something else, give offset={layout.offset}"
         )
+    return layout
+
+
+def _is_safetensors(file: DataFile, start: bytes, name: str | None) -> bool:
+    """A damaged one is known by what the caller expects, so that the error names the damage."""
+    if safetensors.is_start(start):
+        return True
+    if name is None and not file.path.endswith(".safetensors"):
+        return False
+    if explanation := _lookalike(start):
+        raise FormatError(explanation)
+    return True
+
+
+def _tensor_layout(file: DataFile, name: str | None, *, described: bool) -> Layout:
+    header = safetensors.read_header(file.read, file.size)
+    if name is None:
+        raw = f"; to read its data as something else, give offset={header.data_offset}"
+        raise ValueError(
+            f"{file.path!r} is a safetensors file, so give a tensor's name: "
+            f"it has {header.list_names()}{raw if described else ''}"
+        )
+    if name not in header.tensors:
+        raise ValueError(f"{file.path!r} has no tensor {name!r}; it has {header.list_names(name)}")
+    return header.layout(name)
 
 
 def _raw_layout(
