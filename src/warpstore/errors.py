@@ -26,7 +26,7 @@ class FormatError(Error):
 
 
 class StorageError(Error, OSError):
-    """A file could not be read."""
+    """A file could not be read, written or synced, or has another writer."""
 
 
 class RaceError(Error):

@@ -66,6 +66,11 @@ def _emit_call(builder: Any, values: list[Any]) -> Any:
     return builder.call(builder.inttoptr(values[0], kind.as_pointer()), values[1:])
 
 
+def _emit_exchange(builder: Any, values: list[Any]) -> Any:
+    pointer = builder.inttoptr(values[0], _I64.as_pointer())
+    return builder.atomic_rmw("xchg", pointer, values[1], "seq_cst")
+
+
 def libc(name: str) -> Callable[..., int]:
     """A C function of integers and pointers. Only the low half of an `int` result is good."""
     return _define(
@@ -93,6 +98,7 @@ def _emit_touch(builder: Any, values: list[Any]) -> None:
 
 load32, load64 = _loader(_I32), _loader(_I64)
 store32, store64 = _storer(_I32), _storer(_I64)
+exchange64: Callable[[int, int], int] = _define(_emit_exchange)
 copy: Callable[[int, int, int], int] = _define(_emit_copy)
 prefetch: Callable[[int], int] = _define(_emit_prefetch)
 call: Callable[..., int] = _define(_emit_call)

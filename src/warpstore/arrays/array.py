@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 import numpy as np
 
 from warpstore.arrays.gather import gather
-from warpstore.arrays.indexing import first_axis, select
-from warpstore.arrays.stats import Stats, as_stats
+from warpstore.arrays.indexing import Selection, first_axis, is_on_device, select
+from warpstore.arrays.scatter import prefetch, scatter
+from warpstore.arrays.stats import Stats
 from warpstore.devices import dlpack
-from warpstore.devices.arguments import Container
+from warpstore.devices.arguments import Container, Earlier
 from warpstore.devices.backend import Stream
 from warpstore.devices.buffer import Buffer
 from warpstore.devices.parameters import Element, Parameter, Shape
@@ -19,28 +20,28 @@ from warpstore.devices.runtime import Lessor, Runtime
 
 if TYPE_CHECKING:
     from warpstore.arrays.cache import Cache
-    from warpstore.arrays.paged_file import PagedFile
+    from warpstore.arrays.opening import Opening
 
 
 class Array(Container):
-    """A file that kernels take as a `ws::Array<T>`. Get one from Cache.open."""
+    """A file that kernels take as a `ws::Array<T>`. Get one from a Cache."""
 
-    def __init__(self, cache: Cache, paged: PagedFile) -> None:
+    def __init__(self, cache: Cache, opening: Opening) -> None:
         self._cache = cache  # which closes when it is collected
         self._pool = cache._pool
-        self._path = paged.file.path
-        self._layout = paged.layout
+        self._name = opening.paged.name
+        self._shape, self._dtype = opening.shape, opening.dtype
         # The pool owns it, so that closing frees its memory while this handle lives on.
-        self._paged = weakref.ref(paged)
-        weakref.finalize(self, self._pool.orphans.append, self._paged).atexit = False
+        self._opening = weakref.ref(opening)
+        weakref.finalize(self, self._pool.orphans.append, self._opening).atexit = False
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._layout.shape
+        return self._shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._layout.dtype
+        return self._dtype
 
     def __len__(self) -> int:
         if not self.shape:
@@ -50,8 +51,8 @@ class Array(Container):
     def __getitem__(self, indices: Any) -> Buffer:
         return self.take(first_axis(indices, len(self.shape)))
 
-    def __setitem__(self, indices: Any, rows: Any) -> NoReturn:
-        raise ValueError(f"the array {self._path!r} is read-only")
+    def __setitem__(self, indices: Any, rows: Any) -> None:
+        self._write(first_axis(indices, len(self.shape)), rows, None, adds=False)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
         """Else NumPy would fetch the rows one by one."""
@@ -59,39 +60,50 @@ class Array(Container):
 
     def take(self, indices: Any, *, out: Any = None, stream: object = None) -> Buffer:
         """The rows at `indices`, in a new Buffer or in `out`. It returns before they arrive."""
-        device, runtime = self._pool.device, self._pool.runtime
+        device = self._pool.device
         handle = device._stream(stream)
-        with runtime.lock:
-            runtime.check()
-            self._open_file()
-            if not self.shape:
-                raise IndexError("an Array with no axes has no rows")
-            selection = select(indices, self.shape[0], device, handle)
+        with self._pool.runtime.lock:
+            selection = self._select(indices, handle)
             shape = selection.shape + self.shape[1:]
             if out is None:
                 rows = device._allocate(shape, self.dtype, handle)
             else:
                 rows = self._destination(out, shape, handle)
-            gather(self, self._layout, self._pool, selection, rows, handle)
+            gather(self, selection, rows, handle)
             rows._fill(handle)
         return rows
 
+    def add_at(self, indices: Any, rows: Any, *, stream: object = None) -> None:
+        """Add `rows` to those at `indices`. An index that is there twice gets both."""
+        self._write(indices, rows, stream, adds=True)
+
+    def prefetch(self, indices: Any, *, stream: object = None) -> None:
+        """Start loading the rows into the cache. Later work on `stream` does not wait for that."""
+        backend = self._pool.runtime.backend
+        with self._pool.runtime.lock:
+            if is_on_device(indices):
+                backend.record(self._pool.device._stream(stream)).hold(backend.side_stream())
+            prefetch(self, self._select(indices, backend.side_stream()), backend.side_stream())
+
+    def flush(self) -> None:
+        """Wait for the launches on the cache, and return when this array's bytes are on disk."""
+        with self._pool.runtime.idle(self._pool):
+            self._pool.flush([self._opened()])
+
     def stats(self, *, reset: bool = False) -> Stats:
         """Counts since the last reset, once the launches on the cache are done."""
-        self._pool.runtime.wait_for_leases(self._pool)
-        with self._pool.runtime.lock:
-            self._pool.runtime.check()
-            paged = self._open_file()
-            counts, before = paged.counts(), paged.counts_at_reset
+        with self._pool.runtime.idle(self._pool):
+            opening = self._opened()
+            tally, before = opening.tally(), opening.at_reset
             if reset:
-                paged.counts_at_reset = counts
-        return as_stats(counts - before)
+                opening.at_reset = tally
+        return tally.since(before)
 
     def close(self) -> None:
-        """Wait for the launches on the cache, drop this array's pages and close its file."""
+        """Wait for the launches on the cache, flush, and let go of this array's pages and files."""
         self._pool.runtime.wait_for_leases(self._pool)
         with self._pool.runtime.lock:
-            self._pool.close_file(self._paged())
+            self._pool.close(filter(None, [self._opening()]))
 
     def __enter__(self) -> Self:
         return self
@@ -101,13 +113,30 @@ class Array(Container):
             self.close()
 
     def __repr__(self) -> str:
-        return f"Array({self._path!r}, shape={self.shape}, dtype={self.dtype})"
+        return f"Array({self._name}, shape={self.shape}, dtype={self.dtype})"
 
-    def _open_file(self) -> PagedFile:
-        paged = self._paged()
-        if paged is None or paged not in self._pool.files:
-            raise ValueError(f"the array {self._path!r} is closed")
-        return paged
+    def _opened(self) -> Opening:
+        opening = self._opening()
+        if opening is None or opening not in self._pool.openings:
+            raise ValueError(f"the array {self._name} is closed")
+        return opening
+
+    def _refuse_if_read_only(self, advice: str = "") -> None:
+        if not self._opened().writable:
+            raise ValueError(f"the array {self._name} is read-only; open it with mode='r+'{advice}")
+
+    def _select(self, indices: Any, stream: Stream) -> Selection:
+        self._pool.runtime.check()
+        self._opened()
+        if not self.shape:
+            raise IndexError("an Array with no axes has no rows")
+        return select(indices, self.shape[0], self._pool.device, stream)
+
+    def _write(self, indices: Any, rows: Any, stream: object, *, adds: bool) -> None:
+        handle = self._pool.device._stream(stream)
+        with self._pool.runtime.lock:
+            self._refuse_if_read_only()
+            scatter(self, self._select(indices, handle), rows, handle, adds=adds)
 
     def _destination(self, out: Any, shape: tuple[int, ...], stream: Stream) -> Buffer:
         device = self._pool.device
@@ -121,15 +150,30 @@ class Array(Container):
             raise ValueError(f"out has the shape {rows.shape}, and the rows have {shape}")
         return rows
 
-    def _lease(self, parameter: Parameter, runtime: Runtime) -> tuple[bytes, Lessor] | None:
+    def _lease(
+        self, parameter: Parameter, runtime: Runtime, earlier: Earlier
+    ) -> tuple[bytes, Lessor] | None:
         if parameter.shape not in (Shape.ARRAY, Shape.UNTOLD):
             return None
         if runtime is not self._pool.runtime:
             raise TypeError(f"its cache is on {self._pool.device.name}")
+        opening, writes = self._opened(), self._is_written_by(parameter)
         if parameter.shape is Shape.ARRAY:
             element = parameter.element
             if not element.accepts(Element.of(self.dtype)):
-                raise TypeError(f"it takes {parameter}, but {self._path!r} holds {self.dtype}")
-            if element.nbytes and self._layout.nbytes % element.nbytes:
-                raise TypeError(f"{self._path!r} is not a whole number of {element}s")
-        return self._open_file().view, self._pool
+                raise TypeError(f"it takes {parameter}, but {self._name} holds {self.dtype}")
+            if element.nbytes and opening.paged.volume.nbytes % element.nbytes:
+                raise TypeError(f"{self._name} is not a whole number of {element}s")
+        if writes:
+            self._refuse_if_read_only(", or make the kernel's elements const")
+        for other, its in earlier if opening.paged.overlaps else ():
+            shares = isinstance(other, Array) and other._opened().paged in opening.paged.overlaps
+            if isinstance(other, Array) and shares and (writes or other._is_written_by(its)):
+                raise ValueError(
+                    f"{self!r} shares only a part of its bytes with {other!r}, "
+                    "so a launch that writes one cannot take the other"
+                )
+        return self._pool.lease(opening, writes=writes), self._pool
+
+    def _is_written_by(self, parameter: Parameter) -> bool:
+        return parameter.writes if parameter.shape is Shape.ARRAY else self._opened().writable

@@ -1,17 +1,19 @@
 """The page cache, as Python sees it."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 from numpy.typing import DTypeLike
 
 from warpstore.arrays.array import Array
 from warpstore.arrays.slots import MOST_SLOTS
-from warpstore.arrays.stats import Stats, as_stats
+from warpstore.arrays.stats import Stats
 from warpstore.devices.device import Device
 from warpstore.devices.device import device as open_device
 from warpstore.sizes import format_size, parse_size
+
+Path = str | os.PathLike[str]
 
 _SMALLEST_PAGE, _LARGEST_PAGE = 512, 2 << 20
 _FEWEST_PAGES = 8
@@ -29,6 +31,7 @@ class Cache:
         device: Device | str | None = None,
     ) -> None:
         # It loads Numba, which a program with no cache need not wait for.
+        from warpstore.arrays.opener import Opener
         from warpstore.arrays.pool import Pool
 
         page_size = parse_size(page_size)
@@ -40,15 +43,16 @@ class Cache:
                 f"a cache holds from {_FEWEST_PAGES} to 2**30 pages, "
                 f"and {size!r} is {pages} pages of {format_size(page_size)}"
             )
-        if io != "auto":
-            raise ValueError(f"io must be 'auto', not {io!r}")
+        if io not in ("auto", "direct"):
+            raise ValueError(f"io must be 'auto' or 'direct', not {io!r}")
         device = device if isinstance(device, Device) else open_device(device)
         self._capacity = pages * page_size
         self._runtime = device._runtime
         with self._runtime.lock:
             self._runtime.check()
-            self._pool = Pool(device, pages, page_size)
-            self._release = self._runtime.finalize(self, self._pool.release)
+            self._pool = Pool(device, pages, page_size, direct=io == "direct")
+            self._release = self._runtime.finalize(self, self._pool)
+        self._opener = Opener(self._pool)
 
     @property
     def capacity(self) -> int:
@@ -57,40 +61,67 @@ class Cache:
 
     def open(
         self,
-        path: str | os.PathLike[str],
+        path: Path | Iterable[Path],
         *,
         mode: str = "r",
         dtype: DTypeLike | None = None,
         offset: int = 0,
         shape: int | Sequence[int] | None = None,
+        name: str | None = None,
     ) -> Array:
-        """A .npy file, or with `dtype` a raw one. One length in `shape` may be -1."""
-        if mode != "r":
-            raise ValueError(f"mode must be 'r', not {mode!r}")
+        """A .npy file, a safetensors tensor by `name`, a set by its paths, or a raw file.
+
+        A raw file needs its `dtype`. One length in its `shape` may be -1.
+        """
+        if mode not in ("r", "r+"):
+            raise ValueError(f"mode must be 'r' or 'r+', not {mode!r}; create() makes a new file")
         with self._runtime.lock:
-            self._runtime.check()
-            return Array(self, self._pool.open(path, dtype, offset, shape))
+            opening = self._opener.open(path, dtype, offset, shape, name, writes=mode == "r+")
+            return Array(self, opening)
+
+    def create(
+        self,
+        path: Path | Iterable[Path],
+        shape: int | Sequence[int],
+        dtype: DTypeLike,
+        *,
+        layout: str | None = None,
+        overwrite: bool = False,
+    ) -> Array:
+        """A writable .npy file of zeros, or with several paths a "stripe" or "replicate" set."""
+        with self._runtime.lock:
+            return Array(self, self._opener.create(path, shape, dtype, layout, overwrite))
+
+    def concatenate(self, arrays: Iterable[Array]) -> Array:
+        """One array over these, along the first axis. It is writable if they all are."""
+        parts = [] if isinstance(arrays, Array) else list(arrays)
+        if isinstance(arrays, Array) or not all(isinstance(each, Array) for each in parts):
+            raise TypeError("concatenate takes a list of Arrays, such as those that open gives")
+        if any(each._cache is not self for each in parts):
+            raise ValueError("only arrays of this cache can be concatenated")
+        with self._runtime.lock:
+            return Array(self, self._opener.concatenate([each._opened() for each in parts]))
+
+    def flush(self) -> None:
+        """Wait for the launches on the cache, and return when all that they wrote is on disk."""
+        with self._runtime.idle(self._pool):
+            self._pool.flush()
 
     def stats(self, *, reset: bool = False) -> Stats:
         """Counts since the last reset, once the launches on the cache are done.
 
         They include arrays that have been closed. A reset here resets each array's too.
         """
-        pool = self._pool
-        self._runtime.wait_for_leases(pool)
-        with self._runtime.lock:
-            self._runtime.check()
-            counts, before = pool.counts(reset=reset), pool.counts_at_reset
-            if reset:
-                pool.counts_at_reset = counts
-        return as_stats(counts - before)
+        with self._runtime.idle(self._pool):
+            return self._pool.stats(reset=reset)
 
     def close(self) -> None:
-        """Wait for the launches on the cache, close its arrays and free its memory."""
+        """Wait for the launches on the cache, flush and close its arrays, and free its memory."""
         self._runtime.wait_for_leases(self._pool)
         with self._runtime.lock:
             self._runtime.wait_for_leases(self._pool)  # any that another thread made meanwhile
             try:
+                self._pool.close_writers()
                 self._runtime.check()
             finally:
                 self._release()

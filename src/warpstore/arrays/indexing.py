@@ -25,7 +25,7 @@ def select(index: Any, row_count: int, device: Device, stream: Stream) -> Select
         _check_range(int(index), int(index), row_count)
         row = int(index) % row_count
         return Selection((), range(row, row + 1))
-    if isinstance(index, Buffer) or _is_off_host(index):
+    if is_on_device(index):
         buffer = device._asarray(index, stream)
         if buffer.dtype.kind in "iu":
             return Selection(buffer.shape, buffer)
@@ -33,7 +33,7 @@ def select(index: Any, row_count: int, device: Device, stream: Stream) -> Select
     elif dlpack.is_tensor(index):
         index = np.from_dlpack(index)
     indices = _host_indices(index, row_count)
-    return Selection(indices.shape, device._upload(indices, stream))
+    return Selection(indices.shape, _as_run(indices) or device._upload(indices, stream))
 
 
 def first_axis(key: Any, ndim: int) -> Any:
@@ -46,8 +46,20 @@ def first_axis(key: Any, ndim: int) -> Any:
     return key[0] if key else Ellipsis
 
 
-def _is_off_host(index: Any) -> bool:
-    return hasattr(index, "__dlpack__") and dlpack.device_of(index)[0] != dlpack.CPU
+def is_on_device(data: Any) -> bool:
+    if isinstance(data, Buffer):
+        return True
+    return hasattr(data, "__dlpack__") and dlpack.device_of(data)[0] != dlpack.CPU
+
+
+def _as_run(indices: np.ndarray[Any, Any]) -> range | None:
+    """Rows that follow each other are moved as one, so that whole pages are seen to be whole."""
+    if indices.size:
+        first, last = int(indices.flat[0]), int(indices.flat[-1])
+        if first >= 0 and last - first == indices.size - 1:
+            rising = indices.ravel()
+            return range(first, last + 1) if (rising[1:] > rising[:-1]).all() else None
+    return None
 
 
 def _host_indices(index: Any, row_count: int) -> np.ndarray[Any, Any]:

@@ -1,94 +1,132 @@
-"""One open file's part of a cache. The device side is include/warpstore/paging.cuh."""
+"""One volume's part of a cache. The device side is include/warpstore/pages.cuh."""
 
 import ctypes
+import enum
 import struct
+from collections.abc import Sequence
 
 import numpy as np
 
-from warpstore.arrays.npy import Layout
 from warpstore.arrays.slots import Slots
-from warpstore.arrays.stats import COUNTERS, STRIPES, Counts, no_counts
-from warpstore.devices.backend import DEFAULT_STREAM
+from warpstore.arrays.stats import COUNTER_WORDS, COUNTERS, STRIPES, Tally
+from warpstore.devices.backend import DEFAULT_STREAM, Memory
 from warpstore.devices.faults import Cause, Fault
 from warpstore.devices.runtime import Runtime
-from warpstore.devices.shapes import MOST_AXES
-from warpstore.errors import CapacityError, KernelIndexError
-from warpstore.files.datafile import DataFile
+from warpstore.errors import CapacityError, KernelError, KernelIndexError
+from warpstore.files import datafile
+from warpstore.files.volume import Segment, Volume
+from warpstore.files.ways import Chooser
 from warpstore.service.service import Service
 
 PIN_PATIENCE_SECONDS = 3.0
 
 _ENTRY_BYTES = 4
-_PAGES = struct.Struct("<6QI4x")  # ws::detail::Pages
-_STATE_BYTES = 1024  # room for a ws::detail::ArrayState
+_PAGES = struct.Struct("<6Q2IQ")  # ws::detail::Pages
+_STATE_BYTES = 256  # room for a ws::detail::ArrayState
+
+
+class Holds(enum.Enum):
+    """What the cache may have of a volume."""
+
+    NOTHING = enum.auto()
+    CLEAN_PAGES = enum.auto()
+    DIRTY_PAGES = enum.auto()
+    STALE_PAGES = enum.auto()  # the same bytes have been written through another volume
 
 
 class PagedFile:
+    _table: Memory
+
     def __init__(
-        self, runtime: Runtime, service: Service, slots: Slots, file: DataFile, layout: Layout
+        self,
+        runtime: Runtime,
+        service: Service,
+        slots: Slots,
+        segments: Sequence[Segment],
+        *,
+        direct: bool,
     ) -> None:
         self._backend = runtime.backend
         self._service = service
         self._slots = slots
-        self.file = file
-        self.layout = layout
-        self.counts_at_reset = no_counts()
-        self.counters = self._backend.allocate(STRIPES * COUNTERS * 8, DEFAULT_STREAM, zeroed=True)
-        self._state = self._backend.allocate(_STATE_BYTES, DEFAULT_STREAM, zeroed=False)
+        self.holds = Holds.NOTHING
+        self.overlaps: set[PagedFile] = set()
+        self.readers = self.writers = 0  # the openings of each kind
+        self._counted = False
+        self._nbytes = sum(each.nbytes for each in segments)
+        self._counters = self._backend.allocate(
+            STRIPES * COUNTER_WORDS * 8, DEFAULT_STREAM, zeroed=True
+        )
+        self.state = self._backend.allocate(_STATE_BYTES, DEFAULT_STREAM, zeroed=False)
         self._faults = struct.pack("<3Q", *runtime.record.addresses, runtime.record.enrol(self))
-        self._number = file.expose(layout.offset, layout.nbytes)
-        self.start_empty()
+        self.volume = Volume(segments)
+        try:
+            self.chooser = Chooser(self.volume.files, self._nbytes, direct=direct)
+            self.clear_table()
+        except BaseException:
+            self.volume.close()
+            raise
 
-    def start_empty(self) -> None:
-        """A new table, since clearing a large one would make the CPU device touch all of it."""
-        slots, layout = self._slots, self.layout
-        pages = -(-layout.nbytes // slots.page_size)
-        self._table = self._backend.allocate(pages * _ENTRY_BYTES, DEFAULT_STREAM, zeroed=True)
-        memories = (self._state, self._table, slots.headers, slots.data, self.counters)
-        page_shift = slots.page_size.bit_length() - 1
-        self.view = _PAGES.pack(*(each.address for each in memories), layout.nbytes, page_shift)
-        rest = struct.pack(
-            f"<2Q2IQ{MOST_AXES}Q",
-            slots.clock.address,
-            int(PIN_PATIENCE_SECONDS * 1e9),
-            slots.count,
-            self._number,
-            len(layout.shape),
-            *layout.shape,
-            *[0] * (MOST_AXES - len(layout.shape)),
-        )
+    @property
+    def name(self) -> str:
+        first, *others = self.volume.files
+        return repr(first.path) + (f" and {len(others)} more" if others else "")
+
+    def view(self, *, writable: bool = False, shape_address: int = 0) -> bytes:
+        """A ws::Array."""
+        slots = self._slots
+        memories = (self.state, self._table, slots.headers, slots.data, self._counters)
+        sizes = self._nbytes, slots.page_size.bit_length() - 1
+        return _PAGES.pack(*(each.address for each in memories), *sizes, writable, shape_address)
+
+    def begin_use(self, *, writes: bool) -> None:
+        self._counted = True
+        if self.holds is not Holds.DIRTY_PAGES:
+            self.holds = Holds.DIRTY_PAGES if writes else Holds.CLEAN_PAGES
+
+    def clear_table(self) -> None:
+        """Clearing makes the CPU device touch all of it, so it is new unless slots point at it."""
+        slots, backend = self._slots, self._backend
+        if self.holds is Holds.DIRTY_PAGES:
+            return backend.clear(self._table.address, self._table.nbytes, DEFAULT_STREAM)
+        pages = -(-self._nbytes // slots.page_size)
+        self._table = backend.allocate(pages * _ENTRY_BYTES, DEFAULT_STREAM, zeroed=True)
+        patience = int(PIN_PATIENCE_SECONDS * 1e9)
+        rest = struct.pack("<2Q2I", slots.clock.address, patience, slots.count, self.volume.number)
         state = ctypes.create_string_buffer(
-            self.view + self._faults + self._service.describe() + rest, _STATE_BYTES
+            self.view() + self._faults + self._service.describe() + rest, _STATE_BYTES
         )
-        address = self._state.address
-        self._backend.upload(address, ctypes.addressof(state), _STATE_BYTES, DEFAULT_STREAM)
+        backend.upload(self.state.address, ctypes.addressof(state), _STATE_BYTES, DEFAULT_STREAM)
 
-    def counts(self) -> Counts:
-        stripes = np.empty((STRIPES, COUNTERS), np.uint64)
-        address = self.counters.address
+    def tally(self) -> Tally:
+        if not self._counted:
+            return Tally()
+        stripes = np.empty((STRIPES, COUNTER_WORDS), np.int64)
+        address = self._counters.address
         self._backend.download(stripes.ctypes.data, address, stripes.nbytes, DEFAULT_STREAM)
-        return np.asarray(stripes.sum(axis=0), np.uint64)
+        return Tally(stripes.sum(axis=0)[:COUNTERS])
 
     def explain(self, fault: Fault) -> Exception:
-        path, layout = self.file.path, self.layout
         signed = fault.first - (fault.first >> 63 << 64)
-        if fault.cause is Cause.READ_FAILED:
-            status = ctypes.c_int32(fault.second).value
-            return self.file.failure(status, layout.offset + fault.first)
+        if fault.cause is Cause.FILE_FAILED:
+            return datafile.failure(signed)
+        if fault.cause is Cause.READ_ONLY:
+            return KernelError(f"a kernel wrote to {self.name}, which is read-only ({fault.where})")
         if fault.cause is Cause.ALL_PINNED:
             return CapacityError(
-                f"a kernel needs a page of {path!r}, but all {self._slots.count} pages of the "
+                f"a kernel needs a page of {self.name}, but all {self._slots.count} pages of the "
                 f"cache are pinned; pin fewer at once, or use a larger cache ({fault.where})"
             )
         if fault.cause is Cause.ROW_OUT_OF_RANGE:
-            index = signed if fault.second else fault.first
+            negative, rows = divmod(fault.second, 1 << 63)
+            index = signed if negative else fault.first
             return KernelIndexError(
-                f"index {index} is out of range for the {layout.shape[0]} rows of {path!r}"
+                f"index {index} is out of range for the {rows} rows of {self.name}"
             )
         what, things = (
             ("axis", "axes") if fault.cause is Cause.NO_SUCH_AXIS else ("index", "elements")
         )
         return KernelIndexError(
-            f"{what} {signed} is out of range for {fault.second} {things} of {path!r} "
+            f"{what} {signed} is out of range for {fault.second} {things} of {self.name} "
             f"({fault.where})"
         )

@@ -1,117 +1,217 @@
 """What a cache owns, apart from the handles that users hold, so that it can outlive them."""
 
+import contextlib
 import os
 import weakref
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from warpstore.arrays.formats import find_layout
-from warpstore.arrays.paged_file import PagedFile
+import numpy as np
+
+from warpstore.arrays.opening import Opening
+from warpstore.arrays.paged_file import Holds, PagedFile
 from warpstore.arrays.slots import Slots
-from warpstore.arrays.stats import Counts, no_counts
+from warpstore.arrays.sources import Source, Sources
+from warpstore.arrays.stats import Stats, Tally
+from warpstore.arrays.volumes import Volumes
 from warpstore.devices.backend import DEFAULT_STREAM, Poller
 from warpstore.devices.device import Device
-from warpstore.files.datafile import DataFile
-from warpstore.service.service import service_for
-
-_FORGET = Path(__file__).with_name("forget.cu")
-_BLOCK_THREADS = 256
+from warpstore.errors import DeviceError, Error, KernelError
+from warpstore.files import datafile
+from warpstore.service.service import HOST_PATIENCE_SECONDS, service_for
 
 
 class Pool:
     """Every method is called with the runtime's lock held."""
 
-    def __init__(self, device: Device, slot_count: int, page_size: int) -> None:
+    def __init__(self, device: Device, slot_count: int, page_size: int, *, direct: bool) -> None:
         self.device = device
         self.runtime = device._runtime
-        self.files: set[PagedFile] = set()
-        # Files whose Array was collected. Closing launches a kernel, which a collector must not.
-        self.orphans: list[weakref.ref[PagedFile]] = []
+        self.sources = Sources()
+        self.openings: set[Opening] = set()
+        # Those whose Array was collected. Closing launches a kernel, which a collector must not.
+        self.orphans: list[weakref.ref[Opening]] = []
         self.traffic = 0  # bytes of small rows gathered: the clock by which pages cool
-        self.counts_at_reset = no_counts()
-        self._closed_counts = no_counts()
-        self._slots: Slots | None = Slots(self.runtime.backend, slot_count, page_size)
+        self._direct = direct
+        self._writers: set[Opening] = set()
+        self._writing_process = 0
+        self._errors_seen = 0
+        self._at_reset = Tally()
+        slots = Slots(self.runtime.backend, slot_count, page_size)
+        self._memory: tuple[Slots, Volumes] | None = slots, Volumes(device, self, slots)
         self._service = service_for(self.runtime)
         self._service.add_user(self)
 
     @property
     def slots(self) -> Slots:
-        return self._check_open()
+        return self._check_open()[0]
 
-    def _check_open(self) -> Slots:
-        if self._slots is None:
-            raise ValueError("the cache is closed")
-        return self._slots
+    @property
+    def _volumes(self) -> Volumes:
+        return self._check_open()[1]
 
-    def open(self, path: str | os.PathLike[str], dtype: Any, offset: int, shape: Any) -> PagedFile:
-        slots = self.slots
-        while self.orphans:
-            self.close_file(self.orphans.pop()())
-        file = DataFile(path)
-        try:
-            layout = find_layout(file, dtype, offset, shape)
-            paged = PagedFile(self.runtime, self._service, slots, file, layout)
+    @property
+    def writes(self) -> bool:
+        """A forked child has a copy of the dirty pages, which are not its own to write."""
+        return bool(self._writers) and self._writing_process == os.getpid()
+
+    def begin_call(self) -> None:
+        """For a call that opens an array."""
+        self.runtime.check()
+        self._check_open()
+        self._refuse_if_inherited()
+        orphans = [self.orphans.pop()() for _ in range(len(self.orphans))]
+        self.close(each for each in orphans if each)
+
+    def add(
+        self,
+        sources: Sequence[Source],
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        *,
+        writable: bool,
+    ) -> Opening:
+        """It takes over one hold of each source, but only if it succeeds."""
+        segments = [source.segment for source in sources]
+        volumes = self._volumes
+        if writable:
+            volumes.prepare_upkeep()
+        with contextlib.ExitStack() as on_failure:
+            if not (paged := volumes.find(segments)):
+                paged = PagedFile(
+                    self.runtime, self._service, self.slots, segments, direct=self._direct
+                )
+                on_failure.callback(paged.volume.close)
+                volumes.add(paged)
+                on_failure.callback(volumes.remove, paged)
+            opening = Opening(self.runtime.backend, paged, sources, shape, dtype, writable=writable)
             self.runtime.drain(DEFAULT_STREAM)
-        except BaseException:
-            file.close()
-            raise
-        self.files.add(paged)
-        return paged
+            on_failure.pop_all()
+        self.openings.add(opening)
+        paged.readers += not writable
+        if writable:
+            self._writers.add(opening)
+            self._writing_process = os.getpid()
+            paged.writers += 1
+            paged.volume.allow_writes(True)
+        return opening
 
-    def close_file(self, paged: PagedFile | None) -> None:
-        """A kernel on any of the cache's arrays may evict this one's pages, so it waits for all."""
-        if paged is None or paged not in self.files:
+    def lease(self, opening: Opening, *, writes: bool) -> bytes:
+        self._refuse_if_inherited()
+        paged = opening.paged
+        self._volumes.admit(paged, writes=writes)
+        paged.chooser.review()
+        if paged.chooser.queues:
+            self._service.open_queues()
+        return opening.view(writable=writes)
+
+    def flush(self, openings: Iterable[Opening] | None = None) -> None:
+        """What was written to their bytes through any array, or else everything."""
+        self._check_open()
+        self._refuse_if_inherited()
+        chosen = list(self._writers if openings is None else openings)
+        self._volumes.write_back({each for o in chosen for each in (o.paged, *o.paged.overlaps)})
+        datafile.sync({file for opening in chosen for file in opening.files if file.writers})
+
+    def close(self, openings: Iterable[Opening]) -> None:
+        """They close whatever error is raised, but Ctrl-C leaves them open."""
+        if not (closing := self.openings.intersection(openings)):
             return
         self.runtime.wait_for_leases(self)
+        failure, flushed = None, False
         try:
             self.runtime.check()
-        finally:
-            self._forget(paged)
-            self._closed_counts += paged.counts()
-            self.files.remove(paged)
-            if self._service.settle():
-                paged.file.close()
+        except Error as error:
+            failure = error
+        try:
+            if self.writes:
+                self.flush(closing & self._writers)
+                flushed = True
+        except Error as error:
+            error.add_note("The array is closed, and writes since its last flush may be lost.")
+            error.__cause__, failure = failure, error
+        self._remove(closing, flushed=flushed)
+        if failure:
+            raise failure
 
-    def _forget(self, paged: PagedFile) -> None:
-        """Drop a file's pages. No kernel may be using the cache."""
-        count = self.slots.count
-        self.device._own_kernel(_FORGET, "forget").launch(
-            -(-count // _BLOCK_THREADS),
-            _BLOCK_THREADS,
-            self.slots.headers.address,
-            count,
-            paged.counters.address,
-            stream=DEFAULT_STREAM,
-        )
-        self.runtime.drain(DEFAULT_STREAM)
+    def discard(self, opening: Opening) -> None:
+        """For one that no user has seen."""
+        self._remove({opening}, flushed=False)
 
-    def counts(self, *, reset: bool) -> Counts:
-        """Of every file, ever. A reset is of the open files' own counts."""
-        self._check_open()
-        total = self._closed_counts.copy()
-        for paged in self.files:
-            total += (counts := paged.counts())
-            if reset:
-                paged.counts_at_reset = counts
-        return total
+    def stats(self, *, reset: bool) -> Stats:
+        """Of every array, ever. A reset is of the open arrays' own counts too."""
+        volumes = self._volumes
+        total = volumes.closed + self.sources.closed
+        total += sum((paged.tally() for paged in volumes), Tally())
+        total += Tally.of_files(self.sources.files)
+        stats = total.since(self._at_reset)
+        if reset:
+            self._at_reset = total
+            for opening in self.openings:
+                opening.at_reset = opening.tally()
+        return stats
+
+    def close_writers(self) -> None:
+        if self.writes:
+            self.close(self._writers)
 
     def release(self) -> None:
-        """No kernel may be using the cache."""
+        """No kernel may be using the cache. Only if it `writes` does this launch one."""
         try:
-            files, self.files, self._slots = self.files, set(), None
-            self.orphans.clear()
-            if self._service.settle():
-                for paged in files:
-                    paged.file.close()
+            self.close_writers()
         finally:
-            self._service.remove_user(self)
+            try:
+                self._memory = None
+                self.orphans.clear()
+                self._remove(set(self.openings), flushed=False)
+            finally:
+                self._service.remove_user(self)
 
     def begin_launch(self) -> Sequence[Poller]:
+        # A write that a kernel gave up on must not land after a newer one of the same page.
+        if self._writers and self._errors_seen != (taken := self.runtime.record.times_taken):
+            if not self._service.settle(HOST_PATIENCE_SECONDS):
+                raise KernelError("a request that a kernel gave up on is still stuck in the system")
+            self._errors_seen = taken
         return self._service.begin_launch()
 
     def recover(self) -> None:
         self._service.recover()
-        self.slots.empty()
-        for paged in self.files:
-            paged.start_empty()
+        for paged in self._volumes:
+            paged.clear_table()
+        self.slots.empty(keep_dirty=any(each.holds is Holds.DIRTY_PAGES for each in self._volumes))
+
+    def _check_open(self) -> tuple[Slots, Volumes]:
+        if self._memory is None:
+            raise ValueError("the cache is closed")
+        return self._memory
+
+    def _refuse_if_inherited(self) -> None:
+        if self._writers and not self.writes:
+            raise DeviceError(
+                "this cache had arrays open for writing when the process was forked; "
+                "make a cache in each process"
+            )
+
+    def _remove(self, openings: set[Opening], *, flushed: bool) -> None:
+        """Every step is taken, whichever fail. What a stuck request may still use is leaked."""
+        self.openings -= openings
+        self._writers -= openings
+        settled = self._service.settle()
+        with contextlib.ExitStack() as steps:
+            for opening in openings:
+                paged, writes = opening.paged, opening.writable
+                for source in opening.sources:
+                    steps.callback(
+                        self.sources.release, source, writes=writes, flushed=flushed, closes=settled
+                    )
+                paged.writers -= writes
+                paged.readers -= not writes
+                paged.volume.allow_writes(paged.writers > 0)
+            for paged in {opening.paged for opening in openings}:
+                if not paged.readers + paged.writers:
+                    steps.callback(paged.volume.close if settled else paged.volume.leak)
+                    if self._memory:
+                        steps.callback(self._volumes.remove, paged)
+                elif not paged.writers and paged.holds is Holds.DIRTY_PAGES:
+                    steps.callback(self._volumes.forget, paged)

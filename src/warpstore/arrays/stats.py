@@ -1,14 +1,31 @@
 """What a cache has done."""
 
-from dataclasses import dataclass
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-# ws::detail::Counters, as its four words.
-Counts = NDArray[np.uint64]
-COUNTERS = 4
-STRIPES = 128
+if TYPE_CHECKING:
+    from warpstore.files.datafile import DataFile
+
+# ws::detail::Counters: the words in use, the words that it takes, and how many an array has.
+COUNTERS, COUNTER_WORDS, STRIPES = 5, 8, 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class PathStats:
+    """What the host did with one file. The order is that of files/table.py."""
+
+    reads: int
+    bytes_read: int
+    writes: int
+    bytes_written: int
+    errors: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,12 +37,33 @@ class Stats:
     evictions: int
     bytes_read: int
     bytes_written: int
+    paths: Mapping[str, PathStats] = field(repr=False, hash=False)
 
 
-def no_counts() -> Counts:
-    return np.zeros(COUNTERS, np.uint64)
+@dataclass(frozen=True)
+class Tally:
+    counts: NDArray[np.int64] = field(default_factory=lambda: np.zeros(COUNTERS, np.int64))
+    paths: Mapping[str, NDArray[np.int64]] = field(default_factory=dict)
+
+    @classmethod
+    def of_files(cls, files: Iterable[DataFile]) -> Tally:
+        paths: dict[str, NDArray[np.int64]] = {}
+        for file in files:
+            paths[file.path] = paths.get(file.path, 0) + file.traffic()
+        return cls(paths=paths)
+
+    def __add__(self, other: Tally) -> Tally:
+        sums = {path: self.paths.get(path, 0) + counts for path, counts in other.paths.items()}
+        return Tally(self.counts + other.counts, {**self.paths, **sums})
+
+    def since(self, earlier: Tally) -> Stats:
+        paths = {
+            path: PathStats(**_named(PathStats, counts - earlier.paths.get(path, 0)))
+            for path, counts in self.paths.items()
+        }
+        return Stats(**_named(Stats, self.counts - earlier.counts), paths=paths)
 
 
-def as_stats(counts: Counts) -> Stats:
-    hits, misses, evictions, read = counts.tolist()
-    return Stats(hits=hits, misses=misses, evictions=evictions, bytes_read=read, bytes_written=0)
+def _named(kind: type, counts: NDArray[np.int64]) -> dict[str, int]:
+    names = (each.name for each in dataclasses.fields(kind))
+    return dict(zip(names, counts.tolist(), strict=False))

@@ -119,7 +119,10 @@ class Gathers:
         yield Figure("cached gather, 512 B rows", "GB/s", ours, "plain device memory", theirs, 0.6)
 
     def _open_small(self) -> Array:
-        offset, shape = self._large._layout.offset, (-1, _SMALL_ROW // WORD.itemsize)
+        offset, shape = (
+            self._large._opened().sources[0].layout.offset,
+            (-1, _SMALL_ROW // WORD.itemsize),
+        )
         return self._cache.open(self._path, dtype=WORD, offset=offset, shape=shape)
 
     def _copy_pages(self, way: str, _: Indices, pages: Buffer, out: Buffer) -> Work:

@@ -15,11 +15,17 @@ from warpstore.devices.scalars import pack_scalar
 _POINTER_BYTES = 8
 
 
+# The containers among a launch's arguments so far, each with its parameter.
+Earlier = Sequence[tuple["Container", Parameter]]
+
+
 class Container(ABC):
     """A Python owner that kernels see as a small view."""
 
     @abstractmethod
-    def _lease(self, parameter: Parameter, runtime: Runtime) -> tuple[bytes, Lessor] | None:
+    def _lease(
+        self, parameter: Parameter, runtime: Runtime, earlier: Earlier
+    ) -> tuple[bytes, Lessor] | None:
         """The view and whom it is borrowed from. None if the parameter is not such a view."""
 
 
@@ -29,6 +35,7 @@ class Arguments:
     def __init__(self, runtime: Runtime, stream: Stream) -> None:
         self._runtime = runtime
         self._stream = stream
+        self._containers: list[tuple[Container, Parameter]] = []
         self.packed: list[bytes] = []
         self.buffers: list[Buffer] = []
         self.lessors: list[Lessor] = []
@@ -61,10 +68,11 @@ class Arguments:
         return None
 
     def _pack_container(self, parameter: Parameter, container: Container) -> bytes | None:
-        lease = container._lease(parameter, self._runtime)
+        lease = container._lease(parameter, self._runtime, self._containers)
         if lease is None or len(lease[0]) != parameter.nbytes:
             return None
         view, lessor = lease
+        self._containers.append((container, parameter))
         self.keep_alive.append(container)
         # A view begins with the address by which the device side names its container.
         identity = int.from_bytes(view[:_POINTER_BYTES], "little")

@@ -104,6 +104,9 @@ class Backend(Protocol):
     def load(self, ptx: str, entry: str) -> Function:
         """CompileError if the PTX is malformed."""
 
+    def side_stream(self) -> Stream:
+        """For work that no other stream should wait for."""
+
     def record(self, stream: Stream) -> Event: ...
 
     def synchronize(self) -> None: ...

@@ -99,7 +99,9 @@ class Device:
     def _own_kernel(self, source: Path, name: str) -> Kernel:
         """One of the package's kernels, compiled on first use."""
         if (source, name) not in self._own_kernels:
-            self._own_kernels[source, name] = self.compile(source.read_text(), name)
+            self._own_kernels[source, name] = self.compile(
+                source.read_text(), name, include_dirs=[source.parent]
+            )
         return self._own_kernels[source, name]
 
     def _new(self, shape: int | Sequence[int], dtype: DTypeLike, *, zeroed: bool) -> Buffer:

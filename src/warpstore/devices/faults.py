@@ -25,10 +25,11 @@ class Cause(enum.IntEnum):
     ABORTED = 1
     HOST_SILENT = 2
     OUT_OF_RANGE = 3
-    READ_FAILED = 4
+    FILE_FAILED = 4
     ALL_PINNED = 5
     NO_SUCH_AXIS = 6
     ROW_OUT_OF_RANGE = 7
+    READ_ONLY = 8
 
 
 class Fault(NamedTuple):
@@ -54,6 +55,7 @@ class ErrorRecord:
         self._fields = as_numpy(self._host, _RECORD)[0]
         self._subjects = weakref.WeakValueDictionary[int, Subject]()
         self._numbers = itertools.count(1)
+        self.times_taken = 0
         self._settle()
 
     @property
@@ -80,6 +82,7 @@ class ErrorRecord:
     def take(self) -> Exception | None:
         """Clear the record and give its error. No kernel that holds a view may be running."""
         fields = self._fields.copy()
+        self.times_taken += 1
         self._backend.clear(self._flags.address, self._flags.nbytes, DEFAULT_STREAM)
         self._settle()
         self._fields["cause"] = self._fields["abort"] = 0

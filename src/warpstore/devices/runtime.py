@@ -21,16 +21,23 @@ from warpstore.errors import DeviceError, Error, KernelInterruptedError
 _SPIN_SECONDS = 100e-6
 _LONGEST_NAP_SECONDS = 1e-3
 _EXIT_PATIENCE_SECONDS = 5.0
+_EXIT_GRACE_SECONDS = 20.0  # for kernels that may be writing to files
 
 
 class Lessor(Protocol):
     """The owner of what a launch borrows, such as a cache."""
+
+    @property
+    def writes(self) -> bool:
+        """Whether kernels can change its files, so that releasing it takes a launch."""
 
     def begin_launch(self) -> Sequence[Poller]:
         """Get ready for a kernel, and give the services that its scheduler must step."""
 
     def recover(self) -> None:
         """A kernel stopped at an arbitrary instruction and none is running: mend what it left."""
+
+    def release(self) -> None: ...
 
 
 class _InFlight(NamedTuple):
@@ -47,7 +54,8 @@ class Runtime:
         self.lock = threading.RLock()
         self._in_flight: dict[Stream, deque[_InFlight]] = defaultdict(deque)
         self._finalizers: list[weakref.finalize[Any, Any]] = []
-        self._unreleased: deque[Callable[[], None]] = deque()
+        self._lessors = weakref.WeakSet[Lessor]()
+        self._unreleased: deque[Lessor] = deque()
         self._record: ErrorRecord | None = None
         self._untracked: tuple[Stream, object, Sequence[Lessor]] | None = None
         self._owed = weakref.WeakKeyDictionary[threading.Thread, Exception]()
@@ -112,9 +120,13 @@ class Runtime:
                     for thread in {work.thread for work in finished + unfinished if work.lessors}:
                         self._owed.setdefault(thread, copy.copy(error))
             del finished
-            self._release_now()
-            if self._owed and (error := self._owed.pop(threading.current_thread(), None)):
-                raise error
+            # Taken first, or a release that launches a kernel would fail on it.
+            error = self._owed.pop(threading.current_thread(), None) if self._owed else None
+            try:
+                self._release_now()
+            finally:
+                if error:
+                    raise error
 
     def refuse_if_forked(self) -> None:
         if self._forked:
@@ -148,6 +160,15 @@ class Runtime:
     def wait_for_leases(self, lessor: Lessor) -> None:
         self.wait(self._events(lambda work: lessor in work.lessors))
 
+    @contextlib.contextmanager
+    def idle(self, lessor: Lessor) -> Iterator[None]:
+        """Hold the lock, with the lessor's launches done and their errors raised."""
+        self.wait_for_leases(lessor)
+        with self.lock:
+            self.wait_for_leases(lessor)  # any that another thread made meanwhile
+            self.check()
+            yield
+
     def synchronize(self) -> None:
         self.refuse_if_forked()
         self.wait(self._events(lambda work: True))
@@ -163,14 +184,15 @@ class Runtime:
             if not isinstance(exception, KeyboardInterrupt):
                 raise
 
-    def finalize(self, owner: object, release: Callable[[], None]) -> Callable[[], object]:
-        """Call `release` once: when asked, when `owner` is collected, or after the last kernel."""
-        finalizer = weakref.finalize(owner, self._release_soon, release)
+    def finalize(self, owner: object, lessor: Lessor) -> Callable[[], object]:
+        """Release `lessor` once: when asked, when `owner` is collected, or at exit."""
+        finalizer = weakref.finalize(owner, self._release_soon, lessor)
         finalizer.atexit = False
         with self.lock:
             if len(self._finalizers).bit_count() == 1:
                 self._finalizers = [other for other in self._finalizers if other.alive]
             self._finalizers.append(finalizer)
+            self._lessors.add(lessor)
         return finalizer
 
     def _recover(self, lessors: Sequence[Lessor]) -> None:
@@ -194,18 +216,19 @@ class Runtime:
             self._in_flight.clear()
             self._untracked = None
 
-    def _release_soon(self, release: Callable[[], None]) -> None:
-        """The collector runs in any thread at any point, so it must not wait for the lock."""
-        self._unreleased.append(release)
-        if self.lock.acquire(blocking=False):
+    def _release_soon(self, lessor: Lessor) -> None:
+        """The collector runs in any thread at any point, so it must not wait or launch."""
+        if lessor.writes or self._forked or not self.lock.acquire(blocking=False):
+            self._unreleased.append(lessor)
+        else:
             try:
-                self._release_now()
+                lessor.release()
             finally:
                 self.lock.release()
 
     def _release_now(self) -> None:
         while self._unreleased and not self._forked:
-            self._unreleased.popleft()()
+            self._unreleased.popleft().release()
 
     def _events(self, wanted: Callable[[_InFlight], bool]) -> list[Event]:
         with self.lock:
@@ -225,23 +248,39 @@ class Runtime:
     def _shut_down(self) -> None:
         if self._record is None or self._forked:
             return
-        unreported = self._record.is_set()
-        self._record.abort()
-        # A daemon thread may be inside a kernel. Leaking beats unmapping what that still reads.
-        if not self.lock.acquire(timeout=_EXIT_PATIENCE_SECONDS):
-            return
         with contextlib.ExitStack() as stack, contextlib.suppress(Error):
-            stack.callback(self.lock.release)
+            if self.lock.acquire(blocking=False):
+                stack.callback(self.lock.release)
+                writing = self._events(lambda work: any(each.writes for each in work.lessors))
+                if not self.wait(writing, time.monotonic() + _EXIT_GRACE_SECONDS):
+                    _warn("a kernel was still running at exit, so its writes may be incomplete")
+            unreported = self._record.is_set()
+            self._record.abort()
+            # A daemon thread may be in a kernel. Leaking beats unmapping what that still reads.
+            if locked := self.lock.acquire(timeout=_EXIT_PATIENCE_SECONDS):
+                stack.callback(self.lock.release)
             deadline = time.monotonic() + _EXIT_PATIENCE_SECONDS
-            for event in self._events(lambda work: bool(work.lessors)):
-                while not event.done():
-                    if time.monotonic() > deadline:
-                        return
-                    time.sleep(_LONGEST_NAP_SECONDS)
-            if unreported and (error := self._record.take()):
-                print(f"warpstore: no call saw this error: {error}", file=sys.stderr)
+            if not locked or not self.wait(self._events(lambda work: bool(work.lessors)), deadline):
+                if any(lessor.writes for lessor in self._lessors):
+                    _warn(
+                        "a kernel would not stop at exit, so writes since the last flush are lost"
+                    )
+                return
+            if (error := self._record.take()) and unreported:
+                _warn(f"no call saw this error: {error}")
+            stack.callback(self._record.abort)
+            self._owed.clear()
             for finalizer in reversed(self._finalizers):
                 finalizer()
+            while self._unreleased:
+                try:
+                    self._release_now()
+                except Error as error:
+                    _warn(f"at exit, writes since the last flush may be lost: {error}")
+
+
+def _warn(message: str) -> None:
+    print(f"warpstore: {message}", file=sys.stderr)
 
 
 _opening = threading.Lock()

@@ -14,12 +14,11 @@ from warpstore.files import table
 from warpstore.files.table import (
     FILES_EVER,
     FIRST_ACTION,
-    LENGTH,
     MAPPING,
     NEXT_ACTION,
     RECORD_BYTES,
     RECORDS,
-    START,
+    SIZE,
     UNMAPPED,
     table_address,
 )
@@ -55,7 +54,7 @@ def _handler(number: int, information: int, context: int) -> int:
         for index in range(load64(table_address(FILES_EVER))):
             record = table_address(RECORDS + index * RECORD_BYTES)
             mapping = load64(record + MAPPING)
-            length = load64(record + START) + load64(record + LENGTH)
+            length = load64(record + SIZE)
             if mapping != 0 and mapping <= address < mapping + length:
                 store64(record + UNMAPPED, 1)
                 if _mmap(mapping, length, _READABLE, _ZEROS, -1, 0) == mapping:

@@ -2,3 +2,4 @@
 #pragma once
 
 #include "warpstore/array.cuh"
+#include "warpstore/tlb.cuh"

@@ -6,18 +6,24 @@ One allocation starts with a header, whose address is all that the native loops 
 import os
 from dataclasses import dataclass
 
-# Byte offsets of the header's int64 words. The first six are addresses.
+from warpstore.files.jobs import ERRAND_BYTES, QUEUE_BYTES
+from warpstore.files.table import MOST_THREADS
+
+# Byte offsets of the header's int64 words. The first nine are addresses.
 ABORT = 0  # the error record's flag
 DOORBELLS = 8  # a u32 for each channel
 SERVED = 16  # a u32 for each channel: the last doorbell that was answered
 MAILBOXES = 24
 THREADS = 32
 STAGING = 40
-CHANNELS = 48
-CHANNELS_PER_THREAD = 56
-STAGING_BYTES = 64
-STAGING_STRIDE = 72
-STOPPING = 80
+TAKEN = 48  # a u32 for each channel: the last doorbell that was seen
+ERRANDS = 56  # one for each channel
+QUEUES = 64  # one for each thread
+CHANNELS = 72
+CHANNELS_PER_THREAD = 80  # at most 64
+STAGING_BYTES = 88  # of each of a channel's two areas
+STAGING_STRIDE = 96
+STOPPING = 104
 LAUNCHES = 128  # a u32 that the sentinel sleeps on
 
 # ws::detail::Mailbox and ws::detail::Extent.
@@ -27,17 +33,18 @@ STATUSES = 512
 COMPLETION = 640
 MAILBOX_BYTES = 768
 STAGING_UNIT = 16
+READ, WRITE, SYNC, ADVISE = range(4)  # ws::detail::Request
 
-# A thread's u32 words. The first is ws::detail::Pulse.
+# A thread's words. The first is ws::detail::Pulse.
 PULSE = 0
-PARKED = 64
+PARKED = 64  # a u32
+WAITING = 72  # a mask of its channels whose jobs are under way
 THREAD_BYTES = 128
 
-ABORTED = -1  # a status, beside those of files/reading.py
+ABORTED = -1  # a status, beside those of files/statuses.py
 
 _PAGE = 4096
 _DOORBELLS_PER_LINE = 16
-_MOST_THREADS = 14  # enough to fill PCIe 5
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,7 @@ class Geometry:
     @classmethod
     def for_gpu(cls) -> "Geometry":
         # One core is left to Python and one to the driver.
-        threads = min(max(len(os.sched_getaffinity(0)) - 2, 1), _MOST_THREADS)
+        threads = min(max(len(os.sched_getaffinity(0)) - 2, 1), MOST_THREADS)
         return cls(threads, 4 * _DOORBELLS_PER_LINE, 32 * 1024)
 
     @classmethod
@@ -63,13 +70,16 @@ class Geometry:
     @property
     def staging_stride(self) -> int:
         """Not a power of two, or the areas' busy first pages would share a few cache sets."""
-        return self.staging_bytes + _PAGE
+        return 2 * self.staging_bytes + _PAGE
 
     def regions(self) -> tuple[dict[int, int], int]:
         """The offset of each region, by its word in the header, and the size of the whole."""
         sizes = {
             DOORBELLS: 4 * self.channels,
             SERVED: 4 * self.channels,
+            TAKEN: 4 * self.channels,
+            ERRANDS: ERRAND_BYTES * self.channels,
+            QUEUES: QUEUE_BYTES * self.threads,
             THREADS: THREAD_BYTES * self.threads,
             MAILBOXES: MAILBOX_BYTES * self.channels,
             STAGING: self.staging_stride * self.channels,

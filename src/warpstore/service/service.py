@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import struct
 import threading
 import time
@@ -9,11 +10,13 @@ import weakref
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from warpstore.devices.backend import DEFAULT_STREAM, Poller
 from warpstore.devices.memory import as_numpy
 from warpstore.devices.runtime import Runtime
-from warpstore.files import sigbus
+from warpstore.files import futex, jobs, sigbus
+from warpstore.files.queue import Queue
 from warpstore.service import layout, serving, threads
 from warpstore.service.layout import Geometry
 
@@ -21,6 +24,8 @@ HOST_PATIENCE_SECONDS = 10.0
 
 _CHANNEL_STATE_BYTES = 32  # ws::detail::ChannelState
 _SETTLE_SECONDS = 2.0
+_HELPERS = 128  # threads in all, where io_uring is forbidden
+_MOST_HELPERS_A_QUEUE = 32
 
 
 class Service:
@@ -33,6 +38,8 @@ class Service:
         self._users = weakref.WeakSet[object]()
         self._running = False
         self._threads: list[threading.Thread] = []
+        self._queues: list[Queue] = []
+        self._process = os.getpid()
         self._offsets, nbytes = geometry.regions()
         self._host = runtime.backend.allocate_host(nbytes)
         # Freeing pinned memory waits for every kernel, and a thread may outlive Python's exit.
@@ -51,6 +58,12 @@ class Service:
         }
         for word, value in header.items():
             self._header[word // 8] = value
+        self._records(layout.QUEUES, jobs.QUEUE_BYTES, geometry.threads)[:, jobs.THREAD // 8] = (
+            range(geometry.threads)
+        )
+        errands = self._records(layout.ERRANDS, jobs.ERRAND_BYTES, geometry.channels)
+        mailboxes = self._address(layout.MAILBOXES) + np.arange(len(errands)) * layout.MAILBOX_BYTES
+        errands[:, jobs.STATUSES // 8] = mailboxes + layout.STATUSES
 
     def describe(self) -> bytes:
         """A ws::detail::Service."""
@@ -83,24 +96,34 @@ class Service:
         if not self._users:
             self._stop()
 
+    def open_queues(self) -> None:
+        """For files that are not in the OS cache. Until then, each read waits for the last."""
+        self._leave_parents_queues()
+        if len(self._queues) == (count := self._geometry.threads):
+            return
+        for words in self._records(layout.QUEUES, jobs.QUEUE_BYTES, count)[len(self._queues) :]:
+            self._queues.append(Queue(words, min(_HELPERS // count, _MOST_HELPERS_A_QUEUE)))
+
     def begin_launch(self) -> Sequence[Poller]:
         sigbus.install()
+        self._leave_parents_queues()
         if not self._threaded:
             return [Poller(serving.poll.address, self._host.address)]
         self._wake_sentinel()
         return []
 
-    def settle(self) -> bool:
+    def settle(self, seconds: float = _SETTLE_SECONDS) -> bool:
         """Wait for the requests made so far, which kernels may have given up on.
 
         False if one is stuck in the system, so that its file must stay open.
         """
         if not self._threaded:
-            serving.step(self._host.address, 0)
+            self._leave_parents_queues()
+            serving.poll.ctypes(self._host.address)
         served = self._per_channel(layout.SERVED)
         before = served.copy()
         unanswered = self._per_channel(layout.DOORBELLS) != before
-        deadline = time.monotonic() + _SETTLE_SECONDS
+        deadline = time.monotonic() + seconds
         while (unanswered & (served == before)).any():
             if time.monotonic() > deadline:
                 return False
@@ -119,13 +142,23 @@ class Service:
     def _address(self, region: int) -> int:
         return self._host.address + self._offsets[region]
 
+    def _records(self, region: int, record_bytes: int, count: int) -> NDArray[np.int64]:
+        words = self._header[self._offsets[region] // 8 :][: count * record_bytes // 8]
+        return words.reshape(count, -1)
+
+    def _leave_parents_queues(self) -> None:
+        if self._process != os.getpid():
+            self._process = os.getpid()
+            while self._queues:
+                self._queues.pop().abandon()
+
     def _per_channel(self, region: int) -> np.ndarray[tuple[int], np.dtype[np.uint32]]:
         return self._words[self._offsets[region] // 4 :][: self._geometry.channels]
 
     def _wake_sentinel(self) -> None:
         word = layout.LAUNCHES // 4
         self._words[word] = (int(self._words[word]) + 1) % 2**32
-        threads.wake(self._host.address + layout.LAUNCHES)
+        futex.wake(self._host.address + layout.LAUNCHES)
 
     def _start(self) -> None:
         address = self._host.address
@@ -151,16 +184,20 @@ class Service:
         deadline = time.monotonic() + _SETTLE_SECONDS
         while any(thread.is_alive() for thread in self._threads):
             if time.monotonic() > deadline:
-                # Stuck in a read. New users get another service.
+                # Stuck in the system. New users get another service, and this one is leaked.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
                 _services.pop(self._runtime, None)
                 return
             self._wake_sentinel()
             for index in range(self._geometry.threads):
                 parked = self._offsets[layout.THREADS] + index * layout.THREAD_BYTES + layout.PARKED
                 self._words[parked // 4] = 0
-                threads.wake(self._host.address + parked)
+                futex.wake(self._host.address + parked)
             time.sleep(1e-4)
         self._threads.clear()
+        self._leave_parents_queues()
+        while self._queues:
+            self._queues.pop().close()
 
 
 _services: dict[Runtime, Service] = {}

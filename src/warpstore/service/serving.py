@@ -5,107 +5,184 @@ A kernel can write anything into a mailbox, so each field is read once and check
 
 import errno
 
-from warpstore.files.reading import expect, read
+from warpstore import intrinsics
+from warpstore.files import extents, jobs
+from warpstore.files.jobs import ERRAND_BYTES, FAILURES, PENDING, QUEUE_BYTES, UNDER_WAY
+from warpstore.files.transfers import advise, transfer
 from warpstore.intrinsics import load32, load64, store32, store64
 from warpstore.native import c_function, jit
 from warpstore.service.layout import (
     ABORT,
     ABORTED,
+    ADVISE,
     CHANNELS_PER_THREAD,
     COMPLETION,
     DOORBELLS,
+    ERRANDS,
     EXTENT_BYTES,
     MAILBOX_BYTES,
     MAILBOXES,
     MOST_EXTENTS,
     PULSE,
+    QUEUES,
+    READ,
     SERVED,
     STAGING,
     STAGING_BYTES,
     STAGING_STRIDE,
     STAGING_UNIT,
-    STATUSES,
+    SYNC,
+    TAKEN,
     THREAD_BYTES,
     THREADS,
+    WAITING,
+    WRITE,
 )
 
 _EINVAL = errno.EINVAL
 # The processor's own prefetcher takes over after this much of a run.
 _EXPECTED_BYTES = 1024
 _EXTENTS_AHEAD = 4
+_sched_yield = intrinsics.libc("sched_yield")
 
 
 @jit
 def next_request(service: int, channel: int, end: int) -> int:
     """The first channel from `channel` on whose doorbell has rung, or `end`."""
-    doorbells, served = load64(service + DOORBELLS), load64(service + SERVED)
-    while channel < end and load32(doorbells + 4 * channel) == load32(served + 4 * channel):
+    doorbells, taken = load64(service + DOORBELLS), load64(service + TAKEN)
+    while channel < end and load32(doorbells + 4 * channel) == load32(taken + 4 * channel):
         channel += 1
     return channel
 
 
 @jit
 def _count(doorbell: int) -> int:
-    return min(doorbell & 0xFF, MOST_EXTENTS)
+    return min(doorbell & 63, MOST_EXTENTS)
+
+
+@jit
+def _extent(mailbox: int, index: int) -> tuple[int, int, int, int]:
+    """Its volume, offset, length and place."""
+    extent = mailbox + index * EXTENT_BYTES
+    both = load32(extent + 12)
+    return both & 0xFFFF, load64(extent), load32(extent + 8), (both >> 16) * STAGING_UNIT
 
 
 @jit
 def _expect(mailbox: int, index: int) -> None:
-    extent = mailbox + index * EXTENT_BYTES
-    expect(load32(extent + 12) & 0xFFFF, load64(extent), min(load32(extent + 8), _EXPECTED_BYTES))
+    volume, offset, nbytes, _ = _extent(mailbox, index)
+    extents.expect(volume, offset, min(nbytes, _EXPECTED_BYTES))
 
 
 @jit
-def _answer(service: int, channel: int, following: int) -> None:
+def _take(service: int, queue: int, channel: int, following: int) -> None:
     """Random rows miss the processor's caches, so it asks ahead, on into the next request."""
     doorbells, mailboxes = load64(service + DOORBELLS), load64(service + MAILBOXES)
     doorbell = load32(doorbells + 4 * channel)
-    count = _count(doorbell)
+    store32(load64(service + TAKEN) + 4 * channel, doorbell)
+    request, count = doorbell >> 6 & 3, _count(doorbell)
     following_count = _count(load32(doorbells + 4 * following)) if following != channel else 0
     mailbox = mailboxes + channel * MAILBOX_BYTES
     staging = load64(service + STAGING) + channel * load64(service + STAGING_STRIDE)
-    failures = 0
-    for index in range(count):
-        ahead = index + min(count, _EXTENTS_AHEAD)
-        if ahead < count:
+    errand = load64(service + ERRANDS) + channel * ERRAND_BYTES
+    index = 0
+    while index < count:
+        first = index
+        volume, offset, nbytes, place = _extent(mailbox, index)
+        index += 1
+        # Neighbours in both the file and the staging area become one read or write.
+        while index < count:
+            other = _extent(mailbox, index)
+            if (other[0], other[1], other[3]) != (volume, offset + nbytes, place + nbytes):
+                break
+            nbytes, index = nbytes + other[2], index + 1
+        ahead = index - 1 + min(count, _EXTENTS_AHEAD)
+        if request == READ and ahead < count:
             _expect(mailbox, ahead)
-        elif ahead - count < following_count:
+        elif request == READ and ahead - count < following_count:
             _expect(mailboxes + following * MAILBOX_BYTES, ahead - count)
-        extent = mailbox + index * EXTENT_BYTES
-        nbytes, file_and_place = load32(extent + 8), load32(extent + 12)
-        place = (file_and_place >> 16) * STAGING_UNIT
+
+        parts = (1 << index) - (1 << first)
         if load32(load64(service + ABORT)):
-            status = ABORTED
-        elif place + nbytes > load64(service + STAGING_BYTES):
-            status = _EINVAL
+            jobs.fail(errand, parts, ABORTED)
+        elif request == SYNC:
+            found = extents.map_of(volume, 0, 0)
+            jobs.fail(errand, parts, extents.sync(found) if found else _EINVAL)
+        elif request == ADVISE:
+            advise(volume, offset, nbytes)
+        elif place + nbytes > 2 * load64(service + STAGING_BYTES):
+            jobs.fail(errand, parts, _EINVAL)
         else:
-            status = read(file_and_place & 0xFFFF, load64(extent), nbytes, staging + place)
-        if status:
-            store32(mailbox + STATUSES + 4 * index, status)
-            failures |= 1 << index
-    store64(mailbox + COMPLETION, failures << 32 | doorbell)
+            writes = request == WRITE
+            transfer(queue, errand, parts, writes, volume, offset, nbytes, staging + place)
+
+
+@jit
+def _answer_if_done(service: int, channel: int) -> bool:
+    errand = load64(service + ERRANDS) + channel * ERRAND_BYTES
+    if load64(errand + PENDING):
+        return False
+    doorbell = load32(load64(service + TAKEN) + 4 * channel)
+    mailbox = load64(service + MAILBOXES) + channel * MAILBOX_BYTES
+    store64(mailbox + COMPLETION, load64(errand + FAILURES) << 32 | doorbell)
+    store64(errand + FAILURES, 0)
     store32(load64(service + SERVED) + 4 * channel, doorbell)
+    return True
+
+
+@jit
+def _answer_waiting(service: int, thread: int, queue: int) -> int:
+    """Those of the thread's requests whose jobs are done."""
+    own = load64(service + THREADS) + thread * THREAD_BYTES
+    waiting, finished = load64(own + WAITING), jobs.advance(queue)
+    share = load64(service + CHANNELS_PER_THREAD)
+    for index in range(share):
+        if waiting >> index & 1 and _answer_if_done(service, thread * share + index):
+            waiting ^= 1 << index
+    store64(own + WAITING, waiting)
+    return finished
+
+
+@jit
+def is_waiting(service: int, thread: int) -> bool:
+    """Whether the thread has requests that the disk has yet to finish."""
+    return load64(load64(service + THREADS) + thread * THREAD_BYTES + WAITING) != 0
 
 
 @jit
 def step(service: int, thread: int) -> int:
-    """Answer what has been asked of one thread's channels, and say how many requests that was."""
-    pulse = load64(service + THREADS) + thread * THREAD_BYTES + PULSE
+    """Serve one thread's channels, and say how many requests were taken and jobs finished."""
+    own = load64(service + THREADS) + thread * THREAD_BYTES
+    queue = load64(service + QUEUES) + thread * QUEUE_BYTES
     share = load64(service + CHANNELS_PER_THREAD)
     end = (thread + 1) * share
-    answered = 0
+    work = 0
     channel = next_request(service, thread * share, end)
     while channel < end:
         following = next_request(service, channel + 1, end)
-        store32(pulse, load32(pulse) + 1)
-        _answer(service, channel, following if following < end else channel)
-        store32(pulse, load32(pulse) + 1)
-        answered += 1
+        store32(own + PULSE, load32(own + PULSE) + 2 | 1)
+        _take(service, queue, channel, following if following < end else channel)
+        if not _answer_if_done(service, channel):
+            store64(own + WAITING, load64(own + WAITING) | 1 << channel % share)
+        if not load64(queue + jobs.FREE) and load64(queue + UNDER_WAY):
+            _answer_waiting(service, thread, queue)  # or answers would wait for the whole round
+        work += 1
         channel = following
-    return answered
+    if load64(own + WAITING):
+        work += _answer_waiting(service, thread, queue)
+    if load32(own + PULSE) & 1 and not load64(own + WAITING):
+        store32(own + PULSE, load32(own + PULSE) + 1)
+    return work
 
 
 @c_function(1)
 def poll(service: int) -> int:
-    """For a scheduler that stands in for the one service thread."""
-    return step(service, 0)
+    """For a scheduler that stands in for the one service thread.
+
+    It waits for the disk, so that a seed repeats its run.
+    """
+    work = step(service, 0)
+    while is_waiting(service, 0):
+        if not step(service, 0):
+            _sched_yield(0)
+    return work

@@ -5,13 +5,10 @@ park. One sentinel watches the parked workers' doorbells, less often the longer 
 A worker that parks just as its doorbell rings is woken by the sentinel's next look.
 """
 
-import ctypes
-import platform
-
 import numpy as np
 
 from warpstore import intrinsics
-from warpstore.files.table import libc
+from warpstore.files import futex
 from warpstore.intrinsics import load32, load64, store32
 from warpstore.native import jit
 from warpstore.service.layout import (
@@ -23,17 +20,16 @@ from warpstore.service.layout import (
     THREAD_BYTES,
     THREADS,
 )
-from warpstore.service.serving import next_request, step
+from warpstore.service.serving import is_waiting, next_request, step
 
 _SPIN_NS = 2_000_000
 _SCANS_PER_YIELD = 64
+_SLOW_DISK_NAP_MICROSECONDS = 100
 _SHORTEST_SLEEP_NS, _LONGEST_SLEEP_NS = 50_000, 25_000_000
 _SLEEP_PER_IDLE = 16  # the sentinel delays a request by at most this part of the quiet before it
 
-_FUTEX = {"x86_64": 202, "aarch64": 98}[platform.machine()]
-_FUTEX_WAIT, _FUTEX_WAKE = 128, 129
 _CLOCK_MONOTONIC = 1
-_syscall = intrinsics.libc("syscall")
+_usleep = intrinsics.libc("usleep")
 _clock_gettime = intrinsics.libc("clock_gettime")
 _sched_yield = intrinsics.libc("sched_yield")
 
@@ -41,15 +37,11 @@ _sched_yield = intrinsics.libc("sched_yield")
 Timespec = np.ndarray[tuple[int], np.dtype[np.int64]]
 
 
-def wake(address: int) -> None:
-    libc.syscall(*map(ctypes.c_long, (_FUTEX, address, _FUTEX_WAKE, 1)))
-
-
 @jit
 def work(service: int, thread: int, time: Timespec) -> None:
     parked = load64(service + THREADS) + thread * THREAD_BYTES + PARKED
     empty_scans = quiet_since = 0
-    while not load64(service + STOPPING):
+    while not load64(service + STOPPING) or is_waiting(service, thread):
         empty_scans = 0 if step(service, thread) else empty_scans + 1
         if empty_scans and empty_scans % _SCANS_PER_YIELD == 0:
             _clock_gettime(_CLOCK_MONOTONIC, time.ctypes.data)
@@ -58,9 +50,11 @@ def work(service: int, thread: int, time: Timespec) -> None:
                 quiet_since = now
             if now - quiet_since < _SPIN_NS:
                 _sched_yield(0)
+            elif is_waiting(service, thread):
+                _usleep(_SLOW_DISK_NAP_MICROSECONDS)
             else:
                 store32(parked, 1)
-                _syscall(_FUTEX, parked, _FUTEX_WAIT, 1, 0)
+                futex.sleep(parked, 1, 0)
                 store32(parked, 0)
                 empty_scans = 0
 
@@ -78,9 +72,9 @@ def watch(service: int, time: Timespec) -> None:
                 idle_ns = 0
             elif next_request(service, thread * share, end) < end:
                 store32(parked, 0)
-                _syscall(_FUTEX, parked, _FUTEX_WAKE, 1, 0)
+                futex.wake(parked)
                 idle_ns = 0
         sleep_ns = min(max(idle_ns // _SLEEP_PER_IDLE, _SHORTEST_SLEEP_NS), _LONGEST_SLEEP_NS)
         time[0], time[1] = 0, sleep_ns
-        _syscall(_FUTEX, service + LAUNCHES, _FUTEX_WAIT, launches, time.ctypes.data)
+        futex.sleep(service + LAUNCHES, launches, time.ctypes.data)
         idle_ns = idle_ns + sleep_ns if load32(service + LAUNCHES) == launches else 0

@@ -5,7 +5,7 @@ import mmap
 import platform
 import threading
 
-from warpstore.devices.backend import Event, Function, Memory, Stream
+from warpstore.devices.backend import DEFAULT_STREAM, Event, Function, Memory, Stream
 from warpstore.devices.cpu.memory import AddressSpace, Bytes, Region
 
 
@@ -59,6 +59,9 @@ class CpuBackend:
         from warpstore.devices.cpu.function import CpuFunction
 
         return CpuFunction(ptx, entry, self._space, self._launching)
+
+    def side_stream(self) -> Stream:
+        return DEFAULT_STREAM
 
     def record(self, stream: Stream) -> Event:
         return _Past()

@@ -42,6 +42,10 @@ class CudaBackend:
         self._context = Context(ordinal)
         self._pool = Pool(self._context, ordinal)
         self._spare_events: list[Any] = []
+        with self._context:
+            self._side_stream = int(
+                call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+            )
 
     def allocate(self, nbytes: int, stream: Stream, *, zeroed: bool) -> Memory:
         memory = self._pool.allocate(nbytes, stream)
@@ -89,6 +93,9 @@ class CudaBackend:
         with self._context:
             kernel = code.get_kernel(entry)
         return CudaFunction(self._context, kernel, self._multiprocessors, self._block_shared)
+
+    def side_stream(self) -> Stream:
+        return self._side_stream
 
     def record(self, stream: Stream) -> Event:
         return CudaEvent(self._context, self._spare_events, stream)

@@ -1,5 +1,5 @@
 // Ordered accesses to global memory, in inline PTX: <cuda/atomic> adds a second to each compile.
-// The scope is the GPU, except in the functions that name the host.
+// The scope is the GPU, except in the functions that name the host or the block.
 #pragma once
 
 namespace ws {
@@ -20,6 +20,7 @@ struct alignas(16) u128 {
     asm volatile("ld." qualifiers " %0, [%1];" : "=" constraint(value) : "l"(address) : "memory"); \
     return value;                                                                                  \
   }
+WS_LOAD(load_relaxed, "relaxed.gpu.global.u16", u16, "h")
 WS_LOAD(load_relaxed, "relaxed.gpu.global.u32", u32, "r")
 WS_LOAD(load_relaxed, "relaxed.gpu.global.u64", u64, "l")
 WS_LOAD(load_acquire, "acquire.gpu.global.u16", u16, "h")
@@ -33,7 +34,10 @@ WS_LOAD(acquire_from_host, "acquire.sys.global.u64", u64, "l")
   __device__ __forceinline__ void name(Word* address, Word value) {                      \
     asm volatile(instruction " [%0], %1;" ::"l"(address), constraint(value) : "memory"); \
   }
+WS_WRITE(store_relaxed, "st.relaxed.gpu.global.u16", u16, "h")
 WS_WRITE(store_relaxed, "st.relaxed.gpu.global.u32", u32, "r")
+WS_WRITE(store_relaxed, "st.relaxed.gpu.global.u64", u64, "l")
+WS_WRITE(or_relaxed, "red.relaxed.gpu.global.or.b32", u32, "r")
 WS_WRITE(store_release, "st.release.gpu.global.u32", u32, "r")
 WS_WRITE(release_to_host, "st.release.sys.global.u32", u32, "r")
 WS_WRITE(add_relaxed, "red.relaxed.gpu.global.add.u32", u32, "r")
@@ -47,36 +51,48 @@ __device__ __forceinline__ u8 load_acquire(const u8* address) {
   return value;
 }
 
-#define WS_LOAD_128(name, order)                                           \
-  __device__ __forceinline__ u128 name(const u128* address) {              \
-    u128 value;                                                            \
-    asm volatile("{ .reg .b128 both; ld." order                            \
-                 ".gpu.global.b128 both, [%2]; mov.b128 {%0, %1}, both; }" \
-                 : "=l"(value.low), "=l"(value.high)                       \
-                 : "l"(address)                                            \
-                 : "memory");                                              \
-    return value;                                                          \
+__device__ __forceinline__ void store_relaxed(u8* address, u8 value) {
+  asm volatile("st.relaxed.gpu.global.u8 [%0], %1;" ::"l"(address), "r"(u32(value)) : "memory");
+}
+
+#define WS_LOAD_128(name, qualifiers)                           \
+  __device__ __forceinline__ u128 name(const u128* address) {   \
+    u128 value;                                                 \
+    asm volatile("{ .reg .b128 both; ld." qualifiers            \
+                 ".b128 both, [%2]; mov.b128 {%0, %1}, both; }" \
+                 : "=l"(value.low), "=l"(value.high)            \
+                 : "l"(address)                                 \
+                 : "memory");                                   \
+    return value;                                               \
   }
-WS_LOAD_128(load_relaxed, "relaxed")
-WS_LOAD_128(load_acquire, "acquire")
+WS_LOAD_128(load_relaxed, "relaxed.gpu.global")
+WS_LOAD_128(load_acquire, "acquire.gpu.global")
+WS_LOAD_128(acquire_in_block, "acquire.cta")
 #undef WS_LOAD_128
 
-__device__ __forceinline__ void store_relaxed(u128* address, u128 value) {
-  asm volatile(
-      "{ .reg .b128 both; mov.b128 both, {%1, %2}; st.relaxed.gpu.global.b128 [%0], both; }" ::"l"(
-          address),
-      "l"(value.low), "l"(value.high)
-      : "memory");
-}
+#define WS_STORE_128(name, qualifiers)                                        \
+  __device__ __forceinline__ void name(u128* address, u128 value) {           \
+    asm volatile("{ .reg .b128 both; mov.b128 both, {%1, %2}; st." qualifiers \
+                 ".b128 [%0], both; }" ::"l"(address),                        \
+                 "l"(value.low), "l"(value.high)                              \
+                 : "memory");                                                 \
+  }
+WS_STORE_128(store_relaxed, "relaxed.gpu.global")
+WS_STORE_128(release_in_block, "release.cta")
+#undef WS_STORE_128
 
-__device__ __forceinline__ u32 fetch_add_acquire(u32* address, u32 amount) {
-  u32 old;
-  asm volatile("atom.acquire.gpu.global.add.u32 %0, [%1], %2;"
-               : "=r"(old)
-               : "l"(address), "r"(amount)
-               : "memory");
-  return old;
-}
+#define WS_FETCH(name, operation)                                      \
+  __device__ __forceinline__ u32 name(u32* address, u32 operand) {     \
+    u32 old;                                                           \
+    asm volatile("atom.acquire.gpu.global." operation " %0, [%1], %2;" \
+                 : "=r"(old)                                           \
+                 : "l"(address), "r"(operand)                          \
+                 : "memory");                                          \
+    return old;                                                        \
+  }
+WS_FETCH(fetch_add_acquire, "add.u32")
+WS_FETCH(fetch_or_acquire, "or.b32")
+#undef WS_FETCH
 
 __device__ __forceinline__ bool replace_acquire(u32* address, u32 expected, u32 desired) {
   u32 old;

@@ -1,17 +1,18 @@
 // Requests from kernels to the host's service threads. The host side is service/layout.py.
 //
-// A channel is a doorbell, a mailbox and a staging area in host memory, and a lock in GPU memory.
-// The GPU has no atomics that are coherent with the CPU's, so each host word has one writer.
+// A channel is a doorbell, a mailbox and two staging areas in host memory, one for each direction,
+// and a lock in GPU memory. The GPU has no atomics that are coherent with the CPU's, so each host
+// word has one writer.
 //
 // Invariants
-// - The team that holds the lock writes the extents and the doorbell. The host writes the
-//   staging area, the statuses and the completion, and only between a doorbell and its completion.
-// - A channel has one request at a time. A team that gives up leaves it `unanswered`, and the
-//   next holder waits for that answer before it writes anything.
+// - The team that holds the lock writes the extents, the outgoing area and the doorbell. The host
+//   writes the incoming area, the statuses and the completion, between a doorbell and its answer.
+// - A channel has one request at a time. A team that gives up, or does not wait, leaves it
+//   `unanswered`, and the next holder waits for that answer before it writes anything.
 // - A holder waits for nothing but the host, so waiting for a channel cannot deadlock.
 //
 // Pairs
-// - The host's acquire of the doorbell pairs with release_to_host in exchange(): the extents.
+// - The host's acquire of the doorbell pairs with release_to_host in post(): extents and data.
 // - acquire_from_host of the completion pairs with the host's release: data and statuses.
 // - The acquire of the lock pairs with the release in close(): ChannelState, and the last
 //   holder's reads of the staging area, which the next doorbell lets the host overwrite.
@@ -27,14 +28,16 @@ namespace detail {
 
 constexpr u32 kStagingUnit = 16;
 
-// A status is zero, an errno, or one of the negative codes of service/layout.py.
+// A status is zero, this, or one of files/statuses.py.
 constexpr int kStatusAborted = -1;
+
+enum class Request : u32 { kRead, kWrite, kSync, kAdvise };
 
 struct alignas(16) Extent {
   u64 offset;
   u32 bytes;
-  u16 file;
-  u16 place;  // in the staging area, in units
+  u16 volume;
+  u16 place;  // in the staging areas, in units
 };
 
 struct alignas(128) Mailbox {
@@ -43,14 +46,21 @@ struct alignas(128) Mailbox {
   u64 completion;  // the doorbell that is answered, under a mask of the extents that failed
 };
 
+// A read that was left for a later holder to finish.
+struct Parked {
+  const void* owner;  // null if there is none
+  u64 epoch;
+};
+
 struct alignas(32) ChannelState {
   u32 lock;
-  u32 doorbell;  // a sequence number, over a byte that counts the extents
+  u32 doorbell;  // a sequence number, two bits for the Request, and six that count the extents
   u32 unanswered;
+  Parked parked;
 };
 
 struct alignas(128) Pulse {
-  u32 beats;  // odd while the thread serves a request
+  u32 beats;  // odd while the thread has a request in hand
 };
 
 struct Service {
@@ -63,86 +73,115 @@ struct Service {
   u64 patience_ns;
   u32 channels;
   u32 channels_per_thread;
-  u32 staging_bytes;
+  u32 staging_bytes;  // of each area. The outgoing one follows the incoming one
   u32 staging_stride;
+
+  // One of `choices` channels, which are spread over the service threads.
+  __device__ u32 pick(u32 choices, u32 salt) const {
+    return noise_below(thread_noise(salt), choices) * (channels / choices);
+  }
 };
 
 class Channel {
  public:
-  // Tries one of `choices` channels, which are spread over the service threads. Never waits.
-  __device__ Channel(const Service& service, Team team, u32 choices, u32 salt)
+  static constexpr u64 kLost = ~0ull;
+
+  // Tries the channel that the leader names. Never waits.
+  __device__ Channel(const Service& service, Team team, u32 index)
       : service_(service), team_(team), index_(kNone) {
     if (team.leads()) {
-      u32 index = noise_below(thread_noise(salt), choices) * (service.channels / choices);
       u32* lock = &service.states[index].lock;
       if (!load_relaxed(lock) && replace_acquire(lock, 0, 1)) index_ = index;
     }
     index_ = team.from_leader(index_);
+    team.sync();
   }
 
   __device__ bool is_open() const { return index_ != kNone; }
+  __device__ u32 index() const { return index_; }
+  __device__ Team team() const { return team_; }
+  __device__ ChannelState& state() const { return service_.states[index_]; }
+  __device__ u32 extent_count() const { return state().doorbell % 64; }
+  __device__ Extent& extent(u32 rank) const { return service_.mailboxes[index_].extents[rank]; }
 
-  __device__ void close() const {
+  __device__ void close() {
     team_.sync();
-    if (team_.leads()) store_release(&service_.states[index_].lock, 0);
+    if (team_.leads()) store_release(&state().lock, 0);
+    index_ = kNone;
   }
 
-  __device__ const char* staged(u32 place_bytes) const {
+  __device__ char* staged(u32 place_bytes) const {
     return service_.staging + u64(index_) * service_.staging_stride + place_bytes;
   }
 
-  // Each lane that `asks` gets its extent staged, or false and an error on record.
-  [[nodiscard]] __device__ bool exchange(const Faults& faults, bool asks, Extent extent) const {
-    ChannelState* state = &service_.states[index_];
-    Mailbox* mailbox = &service_.mailboxes[index_];
-    bool ready = team_.leads() && (!state->unanswered || await(service_, faults, index_) != kLost);
-    if (!team_.any(ready)) return false;
-    team_.sync();
+  // Whether this holder has given up on a request, so that the host may yet use the channel.
+  __device__ bool is_lost() const { return team_.any(team_.leads() && state().unanswered); }
 
+  // Whether answer() would return at once.
+  __device__ bool is_answered() const {
+    auto& completion = service_.mailboxes[index_].completion;
+    return team_.any(team_.leads() && (!state().unanswered ||
+                                       u32(acquire_from_host(&completion)) == state().doorbell));
+  }
+
+  // Asks for the extent of each lane that `asks`. The last request must have been answered.
+  __device__ void post(Request request, bool asks, Extent wanted) const {
     Team askers = team_.those(asks);
-    if (asks) mailbox->extents[askers.rank()] = extent;
+    if (asks) extent(askers.rank()) = wanted;
     team_.sync();
-    u64 failures = 0;
     if (team_.leads()) {
-      state->doorbell = ((state->doorbell >> 8) + 1) << 8 | askers.size();
-      release_to_host(&service_.doorbells[index_], state->doorbell);
-      failures = await(service_, faults, index_);
+      u32 doorbell = ((state().doorbell >> 8) + 1) << 8 | u32(request) << 6 | askers.size();
+      state().doorbell = doorbell, state().unanswered = 1;
+      release_to_host(&service_.doorbells[index_], doorbell);
     }
-    team_.sync();
-    failures = team_.from_leader(failures);
-    if (!asks || failures == kLost) return false;
-    if (!(failures >> askers.rank() & 1)) return true;
+  }
 
-    int status = mailbox->statuses[askers.rank()];
+  // The mask of the last request's extents that failed, or kLost and an error on record.
+  __device__ u64 answer(const Faults& faults, bool just_posted) const {
+    u64 failures = team_.leads() ? await(service_, faults, index_, just_posted) : 0;
+    team_.sync();
+    return team_.from_leader(failures);
+  }
+
+  // Each lane that `asks` has its extent served, or gets false and an error on record.
+  [[nodiscard]] __device__ bool exchange(const Faults& faults, Request request, bool asks,
+                                         Extent wanted) const {
+    if (is_lost()) return false;
+    post(request, asks, wanted);
+    u64 failures = answer(faults, true);
+    u32 rank = team_.those(asks).rank();
+    if (!asks || failures == kLost) return false;
+    if (!(failures >> rank & 1)) return true;
+
+    int status = service_.mailboxes[index_].statuses[rank];
     if (status == kStatusAborted) {
       faults.give_up(Cause::kAborted);
     } else {
-      faults.report(Cause::kReadFailed, extent.offset, status);
+      faults.report(Cause::kFileFailed, status);
     }
     return false;
   }
 
  private:
   static constexpr u32 kNone = ~0u;
-  static constexpr u64 kLost = ~0ull;
   static constexpr u32 kShortestNapNs = 500;
   static constexpr u32 kLongestNapNs = 200'000;
 
-  // The mask of failed extents, or kLost. Polls share the bus with the data, so the first nap is
-  // half of what requests have lately taken, and each later one a part of the time so far.
-  __device__ __noinline__ static u64 await(const Service& service, const Faults& faults,
-                                           u32 index) {
+  // Polls share the bus with the data, so the first nap is half of what requests have lately
+  // taken, and each later one a part of the time so far.
+  __device__ __noinline__ static u64 await(const Service& service, const Faults& faults, u32 index,
+                                           bool just_posted) {
     ChannelState* state = &service.states[index];
     const u64* completion = &service.mailboxes[index].completion;
     u32 doorbell = state->doorbell;
-    u32 nap_ns = load_relaxed(service.recent_wait_ns) / 2;
+    u32 nap_ns = just_posted ? load_relaxed(service.recent_wait_ns) / 2 : 0;
     u32 waited_ns = 0;
     for (Wait wait;;) {
       bool look = wait.nap(nap_ns);
       waited_ns = min(waited_ns + nap_ns, 4 * kLongestNapNs);
       u64 answer = acquire_from_host(completion);
       if (u32(answer) == doorbell) {
-        store_relaxed(service.recent_wait_ns, min(waited_ns, kLongestNapNs));
+        if (just_posted) store_relaxed(service.recent_wait_ns, min(waited_ns, kLongestNapNs));
         state->unanswered = 0;
         return answer >> 32;
       }
@@ -150,12 +189,10 @@ class Channel {
         u32 beats = load_from_host(&service.pulses[index / service.channels_per_thread].beats);
         bool silent = wait.stalled(beats, beats & 1, service.patience_ns);
         if (silent) faults.give_up(Cause::kHostSilent);
-        if (silent || faults.aborted()) break;
+        if (silent || faults.aborted()) return kLost;
       }
       nap_ns = max(waited_ns / 4, kShortestNapNs);
     }
-    state->unanswered = 1;
-    return kLost;
   }
 
   const Service& service_;

@@ -8,19 +8,31 @@ namespace detail {
 
 constexpr u32 kLoadsInFlight = 4;
 
-struct PlainStore {
+struct Plainly {
+  template <class Word>
+  __device__ static Word load(const Word* source) {
+    return *source;
+  }
   template <class Word>
   __device__ static void store(Word* target, Word value) {
     *target = value;
   }
 };
 
-// For a slot, where readers that hold no reference may be looking.
-struct RelaxedStore {
-  __device__ static void store(u128* target, u128 value) { store_relaxed(target, value); }
+// Readers that hold no reference may be looking at the slot.
+struct IntoSlot : Plainly {
+  template <class Word>
+  __device__ static void store(Word* target, Word value) {
+    store_relaxed(target, value);
+  }
 };
 
-template <class Word, class Store = PlainStore>
+// Writers may be at work in a page that is being flushed.
+struct OutOfSlot : Plainly {
+  __device__ static u128 load(const u128* source) { return load_relaxed(source); }
+};
+
+template <class Word, class Way = Plainly>
 __device__ __forceinline__ void copy_words(Team team, char* target, const char* source, u32 count) {
   u32 step = team.size();
 #pragma unroll 1
@@ -29,30 +41,43 @@ __device__ __forceinline__ void copy_words(Team team, char* target, const char* 
 #pragma unroll
     for (u32 k = 0; k < kLoadsInFlight; ++k) {
       u32 index = first + k * step;
-      if (index < count) words[k] = reinterpret_cast<const Word*>(source)[index];
+      if (index < count) words[k] = Way::load(reinterpret_cast<const Word*>(source) + index);
     }
 #pragma unroll
     for (u32 k = 0; k < kLoadsInFlight; ++k) {
       u32 index = first + k * step;
-      if (index < count) Store::store(reinterpret_cast<Word*>(target) + index, words[k]);
+      if (index < count) Way::store(reinterpret_cast<Word*>(target) + index, words[k]);
     }
   }
 }
 
 // In the widest words that both addresses allow. A null source gives zeros.
+template <class Way = Plainly>
 __device__ inline void copy_bytes(Team team, char* target, const char* source, u32 bytes) {
   u64 alignment = reinterpret_cast<u64>(target) | reinterpret_cast<u64>(source);
   u32 done = 0;
   if (source && alignment % 16 == 0) {
-    copy_words<u128>(team, target, source, bytes / 16);
+    copy_words<u128, Way>(team, target, source, bytes / 16);
     done = bytes & ~15u;
   } else if (source && alignment % 4 == 0) {
-    copy_words<u32>(team, target, source, bytes / 4);
+    copy_words<u32, Way>(team, target, source, bytes / 4);
     done = bytes & ~3u;
   }
 #pragma unroll 1
   for (u32 at = done + team.rank(); at < bytes; at += team.size()) {
-    target[at] = source ? source[at] : 0;
+    Way::store(reinterpret_cast<u8*>(target) + at, u8(source ? source[at] : 0));
+  }
+}
+
+// Makes the copy of each lane that `has` one, in turn. Both ends have room for whole 16-byte words.
+template <class Way>
+__device__ __forceinline__ void copy_each(Team team, bool has, char* target, const char* source,
+                                          u32 bytes) {
+  for (u32 lanes = team.those(has).mask; lanes; lanes &= lanes - 1) {
+    u32 lane = __ffs(lanes) - 1;
+    copy_words<u128, Way>(team, reinterpret_cast<char*>(team.from(lane, u64(target))),
+                          reinterpret_cast<const char*>(team.from(lane, u64(source))),
+                          (team.from(lane, bytes) + 15) / 16);
   }
 }
 

@@ -15,10 +15,11 @@ enum class Cause : u32 {
   kAborted = 1,
   kHostSilent,
   kOutOfRange,
-  kReadFailed,
+  kFileFailed,
   kAllPinned,
   kNoSuchAxis,
   kRowOutOfRange,
+  kReadOnly,
 };
 
 struct FaultFlags {  // in GPU memory
@@ -54,6 +55,8 @@ struct Faults {
     report(cause);
     store_relaxed(&flags->giving_up, 1);
   }
+
+  __device__ bool is_set() const { return load_relaxed(&flags->taken); }
 
   __device__ bool giving_up() const { return load_relaxed(&flags->giving_up); }
 

@@ -26,14 +26,22 @@ struct Team {
     return active.agreeing(reinterpret_cast<u64>(key));
   }
 
+  __device__ static Team alone() { return {1u << lane_id()}; }
+
   __device__ Team agreeing(u64 value) const { return {__match_any_sync(mask, value)}; }
   __device__ u32 size() const { return __popc(mask); }
-  __device__ u32 rank() const { return __popc(mask & ((1u << lane_id()) - 1)); }
+  __device__ u32 rank_of(u32 lane) const { return __popc(mask & ((1u << lane) - 1)); }
+  __device__ u32 rank() const { return rank_of(lane_id()); }
   __device__ u32 leader() const { return __ffs(mask) - 1; }
   __device__ bool leads() const { return lane_id() == leader(); }
   __device__ void sync() const { __syncwarp(mask); }
   __device__ bool any(bool vote) const { return __any_sync(mask, vote); }
   __device__ Team those(bool vote) const { return {__ballot_sync(mask, vote)}; }
+
+  // Whether this lane votes, and is among the first `count` that do.
+  __device__ bool first_of(bool vote, u32 count) const {
+    return those(vote).rank() < count && vote;
+  }
 
   template <class Word>
   __device__ Word from(u32 lane, Word value) const {

@@ -18,6 +18,9 @@ namespace detail {
   }
 WS_MARK(mark_read, "reads")
 WS_MARK(mark_write, "writes")
+// An atomic lies between these two.
+WS_MARK(mark_update, "updates")
+WS_MARK(mark_observe, "observes")
 #undef WS_MARK
 
 }  // namespace detail

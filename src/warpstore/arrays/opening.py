@@ -1,0 +1,37 @@
+"""What one Array has of its cache."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from warpstore.arrays.paged_file import PagedFile
+from warpstore.arrays.sources import Source
+from warpstore.arrays.stats import Tally
+from warpstore.devices.backend import DEFAULT_STREAM, Backend
+
+
+class Opening:
+    def __init__(
+        self,
+        backend: Backend,
+        paged: PagedFile,
+        sources: Sequence[Source],
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        *,
+        writable: bool,
+    ) -> None:
+        self.paged, self.sources = paged, sources
+        self.shape, self.dtype, self.writable = shape, dtype, writable
+        self.files = list(dict.fromkeys(file for source in sources for file in source.files))
+        axes = np.array([len(shape), *shape], np.uint64)
+        self._axes = backend.allocate(axes.nbytes, DEFAULT_STREAM, zeroed=False)
+        backend.upload(self._axes.address, axes.ctypes.data, axes.nbytes, DEFAULT_STREAM)
+        self.at_reset = self.tally()
+
+    def view(self, *, writable: bool) -> bytes:
+        return self.paged.view(writable=writable, shape_address=self._axes.address)
+
+    def tally(self) -> Tally:
+        return self.paged.tally() + Tally.of_files(self.files)

@@ -1,0 +1,146 @@
+// y[indices] = rows, add_at and prefetch. Rows are cut where pages end, and a lane takes one piece.
+#include "rows.cuh"
+
+// The layout is shared with scatter.py.
+struct Batch {
+  Rows rows;
+  u64 pieces, pieces_per_row;
+  u64 period;       // of the values, which may be one row or one element over and over
+  u64 winner_mask;  // the size of the table of winners, less one
+  u32 pieces_per_warp;
+};
+
+// A hash table of positions, plus one, keyed by the row that each position names.
+struct Winners {
+  u64* cells;
+  const void* indices;
+  const Batch& batch;
+
+  __device__ u64 home(u64 row) const {
+    return row * 0x9e3779b97f4a7c15ull >> 20 & batch.winner_mask;
+  }
+  __device__ u64 next(u64 cell) const { return (cell + 1) & batch.winner_mask; }
+  __device__ bool is_for(u64 row, u64 seen) const {
+    return batch.rows.row_of(batch.rows.index_at(indices, seen - 1)) == row;
+  }
+
+  __device__ void enter(u64 row, u64 position) const {
+    for (u64 cell = home(row);; cell = next(cell)) {
+      u64 seen = load_relaxed(cells + cell);
+      if (!seen && !(seen = atomicCAS(cells + cell, 0, position + 1))) return;
+      if (is_for(row, seen)) {
+        if (seen <= position) atomicMax(cells + cell, position + 1);
+        return;
+      }
+    }
+  }
+
+  __device__ bool has_won(u64 row, u64 position) const {
+    for (u64 cell = home(row);; cell = next(cell)) {
+      u64 seen = cells[cell];
+      if (!seen || seen == position + 1 || is_for(row, seen)) return seen == position + 1;
+    }
+  }
+};
+
+// Comes first, so that one bad index stops the whole batch. Of equal rows it finds the last.
+extern "C" __global__ void survey(View<void> view, const void* indices, u64* winners, Batch batch) {
+  u64 position = thread_index();
+  if (position >= batch.pieces / batch.pieces_per_row) return;
+  u64 index = batch.rows.index_at(indices, position), row = batch.rows.row_of(index);
+  if (row >= batch.rows.count) return batch.rows.report(view.pages, index);
+  if (winners) Winners{winners, indices, batch}.enter(row, position);
+}
+
+struct Cut {
+  u64 position, row, page;
+  u64 skip;          // into the row
+  u32 first, bytes;  // within the page. It has no bytes if there is no such piece
+
+  __device__ Cut(const Pages& pages, const void* indices, const Batch& batch, u64 warp) : bytes(0) {
+    const Rows& rows = batch.rows;
+    u64 piece = warp * batch.pieces_per_warp + lane_id();
+    position = row = page = skip = first = 0;
+    if (lane_id() >= batch.pieces_per_warp || piece >= batch.pieces) return;
+    position = piece / batch.pieces_per_row;
+    row = rows.row_of(rows.index_at(indices, position));
+    if (row >= rows.count) return;
+    u64 start = rows.base + row * rows.bytes;
+    page = (start >> pages.page_shift) + piece % batch.pieces_per_row;
+    u64 begin = max(start, page << pages.page_shift);
+    u64 end = min(start + rows.bytes, (page + 1) << pages.page_shift);
+    if (begin < end) skip = begin - start, first = pages.within_page(begin), bytes = end - begin;
+  }
+};
+
+// The 16-bit floats, without the toolkit's headers, which take a second to compile.
+struct Half {
+  u16 bits;
+
+  __device__ Half operator+(Half other) const {
+    Half sum;
+    asm("add.f16 %0, %1, %2;" : "=h"(sum.bits) : "h"(bits), "h"(other.bits));
+    return sum;
+  }
+};
+
+struct BrainFloat {
+  u16 bits;
+
+  __device__ BrainFloat operator+(BrainFloat other) const {
+    float sum = __uint_as_float(u32(bits) << 16) + __uint_as_float(u32(other.bits) << 16);
+    u32 wide = __float_as_uint(sum);
+    return {u16(sum != sum ? 0x7fff : (wide + 0x7fff + (wide >> 16 & 1)) >> 16)};  // ties to even
+  }
+};
+
+struct Adding {
+  __device__ void mark_dirty() const {}  // the lane whose piece it is has done that
+
+  template <class Value>
+  __device__ static void store(Value* target, Value value) {
+    Adding page;
+    Add<Value>{value}(page, reinterpret_cast<char*>(target));
+  }
+};
+
+struct Overwrite;  // in place of the type to add in
+
+template <class Value>
+constexpr bool kAdds = true;
+template <>
+constexpr bool kAdds<Overwrite> = false;
+
+template <class Value>
+__global__ void __launch_bounds__(kBlockThreads, 8)
+    scatter(View<void> view, const void* indices, u64* winners, const void* values, Batch batch) {
+  const Pages& pages = view.pages;
+  Cut cut(pages, indices, batch, thread_index() / 32);
+  bool wants = cut.bytes && may_write(pages) &&
+               (!winners || Winners{winners, indices, batch}.has_won(cut.row, cut.position));
+  bool overwrites = !kAdds<Value> && wants && cut.bytes == pages.bytes_of(cut.page);
+  const char* source = static_cast<const char*>(values) +
+                       (cut.position * batch.rows.bytes + cut.skip) % batch.period;
+  u32 longest = min(batch.rows.bytes, u64(pages.page_bytes()));
+  visit_pages(pages, kWarp, wants, cut.page, overwrites, [&](bool served, u32 slot) {
+    served &= slot != kFailed;
+    if (served) pages.slots[slot].mark_dirty();
+    char* target = pages.slot_data(slot) + cut.first;
+    if constexpr (kAdds<Value>) {
+      const WarpScratch& scratch = share_pieces(served, target, source, cut.bytes);
+      move_words<Value, Adding>(scratch, kWarp.those(served).size(), longest);
+    } else {
+      copy_pieces<IntoSlot>(served, target, source, cut.bytes, longest);
+    }
+  });
+}
+
+// A small grid that loops, so that it leaves the GPU to the kernels that it runs beside.
+extern "C" __global__ void prefetch(View<const void> view, const void* indices, Batch batch) {
+  for (u64 warp = thread_index() / 32; warp * batch.pieces_per_warp < batch.pieces;
+       warp += gridDim.x * kBlockThreads / 32) {
+    Cut cut(view.pages, indices, batch, warp);
+    if (kWarp.any(view.pages.state->faults.is_set())) return;
+    visit_pages(view.pages, kWarp, cut.bytes, cut.page, false, [](bool, u32) {});
+  }
+}

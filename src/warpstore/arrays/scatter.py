@@ -1,0 +1,95 @@
+"""Planning and launching scatter.cu."""
+
+from __future__ import annotations
+
+import struct
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from warpstore.arrays.indexing import Selection, is_on_device
+from warpstore.arrays.rows import BLOCK_THREADS, Rows
+from warpstore.arrays.values import batches
+from warpstore.devices import dlpack
+from warpstore.devices.backend import Stream
+
+if TYPE_CHECKING:
+    from warpstore.arrays.array import Array
+
+_SOURCE = Path(__file__).with_suffix(".cu")
+_BATCH = struct.Struct("<4QI4x")
+_PREFETCH_BLOCKS = 128
+
+# What each dtype adds as. Unsigned sums have the bits of signed ones.
+_ADDENDS = {
+    **{f"{sign}int{bits}": f"u{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
+    **{"float16": "Half", "bfloat16": "BrainFloat", "float32": "float", "float64": "double"},
+    **{"complex64": "float", "complex128": "double"},
+}
+
+
+def scatter(array: Array, selection: Selection, given: Any, stream: Stream, *, adds: bool) -> None:
+    pool = array._pool
+    device, page_size = pool.device, pool.slots.page_size
+    name = f"scatter<{_addend(array.dtype, given) if adds else 'Overwrite'}>"
+    shapes = selection.shape, array.shape[1:]
+    for part, values, period in batches(given, *shapes, array.dtype, page_size, device, stream):
+        rows = Rows.of(array, selection, part)
+        if not rows.taken * rows.nbytes:
+            return
+        winners, cells = None, 1 << (2 * rows.taken - 1).bit_length()
+        batch, blocks = _plan(array, rows, period, cells)
+        if rows.indices is not None:
+            if not adds:
+                winners = device._allocate((cells,), np.dtype(np.uint64), stream, zeroed=True)
+            device._own_kernel(_SOURCE, "survey").launch(
+                -(-rows.taken // BLOCK_THREADS),
+                *(BLOCK_THREADS, array, rows.indices, winners, batch),
+                stream=stream,
+            )
+        device._own_kernel(_SOURCE, name).launch(
+            blocks, BLOCK_THREADS, array, rows.indices, winners, values, batch, stream=stream
+        )
+
+
+def prefetch(array: Array, selection: Selection, stream: Stream) -> None:
+    """No more than the cache holds, or the last pages would push out the first."""
+    rows, slots = Rows.of(array, selection), array._pool.slots
+    if not rows.taken * rows.nbytes:
+        return
+    capacity = slots.count * slots.page_size
+    rows = rows._replace(taken=min(rows.taken, -(-capacity // rows.nbytes)))
+    if rows.is_run:
+        rows = rows._replace(nbytes=min(rows.nbytes, capacity - rows.base % slots.page_size))
+    batch, blocks = _plan(array, rows, 1, 1)
+    array._pool.device._own_kernel(_SOURCE, "prefetch").launch(
+        min(blocks, _PREFETCH_BLOCKS), BLOCK_THREADS, array, rows.indices, batch, stream=stream
+    )
+
+
+def _plan(array: Array, rows: Rows, period: int, winners: int) -> tuple[bytes, int]:
+    """A Batch, and the blocks that it needs."""
+    page_size = array._pool.slots.page_size
+    # The farthest into a page that a row can start.
+    slack = (
+        rows.base % page_size
+        if rows.is_run
+        else page_size - min(rows.nbytes & -rows.nbytes, page_size)
+    )
+    pieces_per_row = -(-(slack + rows.nbytes) // page_size)
+    pieces = rows.taken * pieces_per_row
+    pieces_per_warp, blocks = rows.spread(array, pieces, min(rows.nbytes, page_size))
+    rest = _BATCH.pack(pieces, pieces_per_row, period, winners - 1, pieces_per_warp)
+    return rows.pack() + rest, blocks
+
+
+def _addend(dtype: np.dtype[Any], given: Any) -> str:
+    if dtype.name not in _ADDENDS:
+        raise TypeError(f"add_at is for integers, floats and complex numbers, not {dtype}")
+    if not is_on_device(given):
+        values = dlpack.view_on_host(given) if dlpack.is_tensor(given) else np.asarray(given)
+        lossy = {"i": "fcV", "u": "fcV", "c": ""}.get(dtype.kind, "c")
+        if values.size and values.dtype.kind in lossy:
+            raise TypeError(f"add_at cannot add {values.dtype} to {dtype} without losing a part")
+    return _ADDENDS[dtype.name]

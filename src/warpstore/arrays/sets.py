@@ -1,0 +1,194 @@
+"""The files of a striped or replicated array. docs/layouts.md has the format. Needs no device."""
+
+import secrets
+import struct
+import zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from warpstore.arrays import npy
+from warpstore.arrays.npy import Layout
+from warpstore.errors import FormatError
+from warpstore.files import datafile
+from warpstore.files.creating import Blueprint
+from warpstore.files.datafile import DataFile
+from warpstore.files.volume import Segment
+
+VERSION = 1
+MOST_MEMBERS = 256
+STRIPE_MAGIC = b"\x93STRIP"  # in place of NumPy's, so that nothing takes a stripe for the array
+
+_MAGIC = b"WARPSSET"
+_FIELDS = struct.Struct("<16s2QI2H?7x")
+_ENDING = struct.Struct("<2I8s")  # checksum, version and magic, which every version will end with
+_LABEL_BYTES = _FIELDS.size + _ENDING.size
+_BLOCK = 4096
+_LARGEST_STRIPE = 64 * 1024
+_COMPARED_BYTES = 8 << 20
+
+
+class Label(NamedTuple):
+    identity: bytes
+    stamp: int  # random, and new each time that the set is opened for writing
+    previous_stamp: int
+    stripe_bytes: int  # zero in a replica
+    position: int
+    members: int
+    unfinished: bool  # a writer has it open, or ended without a flush that worked
+
+
+class Member(NamedTuple):
+    file: DataFile
+    label: Label
+    layout: Layout
+
+
+def blueprints(
+    paths: Sequence[str], shape: tuple[int, ...], dtype: np.dtype[Any], *, striped: bool
+) -> list[Blueprint]:
+    if not 1 <= len(paths) <= MOST_MEMBERS:
+        raise ValueError(f"a set has from 1 to {MOST_MEMBERS} paths, not {len(paths)}")
+    header = npy.header(shape, dtype)
+    layout, stripe_bytes = Layout(len(header), shape, dtype), 0
+    if striped:
+        header = STRIPE_MAGIC + header[len(STRIPE_MAGIC) :]
+        # A small array is spread too.
+        fair = max(layout.nbytes // (4 * len(paths)), _BLOCK)
+        stripe_bytes = min(1 << fair.bit_length() - 1, _LARGEST_STRIPE)
+    label = Label(
+        secrets.token_bytes(16), secrets.randbits(64), 0, stripe_bytes, 0, len(paths), True
+    )
+    end = _label_position(layout, label)
+    return [
+        Blueprint(
+            path, end + _LABEL_BYTES, {0: header, end: _pack(label._replace(position=n), header)}
+        )
+        for n, path in enumerate(paths)
+    ]
+
+
+def read_member(file: DataFile) -> Member | None:
+    """None if the file is no member of a set."""
+    packed = file.read(max(file.size - _LABEL_BYTES, 0), _LABEL_BYTES)
+    start = file.read(0, len(STRIPE_MAGIC))
+    try:
+        labelled = len(packed) == _LABEL_BYTES and packed.endswith(_MAGIC)
+        if start == STRIPE_MAGIC and not labelled:
+            raise FormatError("it is a stripe that has lost its label, as if cut short")
+        if not labelled or start not in (STRIPE_MAGIC, npy.MAGIC):
+            return None
+        version = _ENDING.unpack(packed[_FIELDS.size :])[1]
+        if version > VERSION:
+            raise FormatError(
+                f"it is in a set of version {version}; this warpstore reads {VERSION}"
+            )
+        label, layout = Label(*_FIELDS.unpack_from(packed)), npy.read_header(file.read)
+        if packed != _pack(label, file.read(0, layout.offset)) or label.position >= label.members:
+            raise FormatError("its header or its label is damaged")
+        if _label_position(layout, label) + _LABEL_BYTES != file.size:
+            raise FormatError("it is damaged: its size is not the one that it was made with")
+    except FormatError as error:
+        raise FormatError(f"cannot open {file.path!r}: {error}") from None
+    return Member(file, label, layout)
+
+
+def assemble(files: Sequence[DataFile]) -> list[Member]:
+    """In their own order. FormatError unless they are one whole set, as it was at one time."""
+    members = [read_member(file) or _refuse_stranger(file) for file in files]
+    first = members[0]
+    by_position: dict[int, Member] = {}
+    for member in members:
+        path = member.file.path
+        if member.label.identity != first.label.identity:
+            raise FormatError(f"{path!r} and {first.file.path!r} are members of different sets")
+        if (twin := by_position.setdefault(member.label.position, member)) is not member:
+            raise FormatError(f"{path!r} and {twin.file.path!r} are the same member of their set")
+    if missing := [n + 1 for n in range(first.label.members) if n not in by_position]:
+        advice = "" if first.label.stripe_bytes else "; one replica can be read alone, by its path"
+        raise FormatError(
+            f"the set of {first.file.path!r} has {first.label.members} members, "
+            f"and these are missing: {', '.join(map(str, missing))}{advice}"
+        )
+    newest = _newest(members)
+    for member in members:
+        if member.label.stamp not in (newest.label.stamp, newest.label.previous_stamp):
+            raise FormatError(
+                f"{member.file.path!r} and {newest.file.path!r} are from different times: "
+                "one is a copy, and the set has been opened for writing since"
+            )
+    return [by_position[n] for n in range(len(members))]
+
+
+def segment(members: Sequence[Member], *, agree: bool) -> Segment:
+    """Replicas that are not known to `agree` are read from one, so that no byte flickers."""
+    _, label, layout = members[0]
+    if not (agree or label.stripe_bytes) and any(each.label.unfinished for each in members):
+        members = [_trusted(members)]
+    files = tuple(each.file for each in members)
+    return Segment(files, layout.offset, layout.nbytes, label.stripe_bytes)
+
+
+def begin_writing(members: Sequence[Member]) -> None:
+    """A crash leaves stamps one step apart. After two steps, an old copy cannot pass for that."""
+    if not members[0].label.stripe_bytes and any(each.label.unfinished for each in members):
+        _make_replicas_agree(members)
+    newest = _newest(members).label
+    stamps = [newest.previous_stamp, newest.stamp, secrets.randbits(64), secrets.randbits(64)]
+    level = all(each.label.stamp == newest.stamp for each in members)
+    for step in range(2 if level else 1, len(stamps)):
+        _relabel(members, stamp=stamps[step], previous_stamp=stamps[step - 1], unfinished=True)
+
+
+def finish_writing(files: Sequence[DataFile]) -> None:
+    """Every write has been synced."""
+    _relabel(assemble(files), unfinished=False)
+
+
+def _label_position(layout: Layout, label: Label) -> int:
+    """In a block of its own, which no write of data shares."""
+    nbytes = layout.nbytes
+    if label.stripe_bytes:
+        nbytes = -(-nbytes // (label.stripe_bytes * label.members)) * label.stripe_bytes
+    return -(-(layout.offset + nbytes) // _BLOCK) * _BLOCK
+
+
+def _pack(label: Label, header: bytes) -> bytes:
+    fields = _FIELDS.pack(*label)
+    return fields + _ENDING.pack(zlib.crc32(header + fields), VERSION, _MAGIC)
+
+
+def _relabel(members: Sequence[Member], **changes: Any) -> None:
+    for file, label, layout in members:
+        packed = _pack(label._replace(**changes), file.read(0, layout.offset))
+        file.write(file.size - _LABEL_BYTES, packed)
+    datafile.sync(each.file for each in members)
+
+
+def _newest(members: Sequence[Member]) -> Member:
+    stamps = {each.label.stamp for each in members}
+    return next((each for each in members if each.label.previous_stamp in stamps), members[0])
+
+
+def _trusted(members: Sequence[Member]) -> Member:
+    """Each has all that was flushed. One that was marked as finished has all that was written."""
+    return min(members, key=lambda each: each.label.unfinished)
+
+
+def _make_replicas_agree(members: Sequence[Member]) -> None:
+    model, _, layout = _trusted(members)
+    end = layout.offset + layout.nbytes
+    for position in range(layout.offset, end, _COMPARED_BYTES):
+        data = model.read(position, min(_COMPARED_BYTES, end - position))
+        for file, _, _ in members:
+            if file is not model and file.read(position, len(data)) != data:
+                file.write(position, data)
+    datafile.sync(each.file for each in members)
+
+
+def _refuse_stranger(file: DataFile) -> Member:
+    raise FormatError(
+        f"{file.path!r} is no member of a striped or replicated set, or it is cut short; "
+        "to join separate arrays, open each and use concatenate"
+    )

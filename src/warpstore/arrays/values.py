@@ -1,0 +1,69 @@
+"""The right-hand side of `y[indices] = rows`, cast and broadcast as NumPy has it."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from warpstore.arrays.indexing import is_on_device
+from warpstore.devices import dlpack
+from warpstore.devices.backend import Stream
+from warpstore.devices.buffer import Buffer
+from warpstore.devices.device import Device
+
+BATCH_BYTES = 256 << 20  # of host data on the device at once, which may have no room for it all
+
+
+class Values(NamedTuple):
+    part: slice  # of the selected rows
+    buffer: Buffer
+    period: int  # the rows repeat after this many bytes, and the buffer has a page more than that
+
+
+def batches(
+    given: Any,
+    index_shape: tuple[int, ...],
+    row_shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    page_size: int,
+    device: Device,
+    stream: Stream,
+) -> Iterator[Values]:
+    """Anything that is wrong with `given` is raised before the first."""
+    shape, count = index_shape + row_shape, math.prod(index_shape)
+    if is_on_device(given):
+        buffer = device._asarray(given, stream)
+        if buffer.dtype != dtype:
+            raise TypeError(f"the rows on the device hold {buffer.dtype}, and the array {dtype}")
+        if buffer.shape == shape:
+            yield Values(slice(None), buffer, buffer.nbytes)
+            return
+        given = buffer.numpy()
+    elif dlpack.is_tensor(given):
+        given = dlpack.view_on_host(given)
+    # A large array of a kind that always casts is cast a batch at a time.
+    lazy = isinstance(given, np.ndarray) and given.dtype.kind in "biuf" and not dtype.names
+    values = np.asarray(given, None if lazy else dtype)
+    while values.ndim > len(shape) and values.shape[0] == 1:
+        values = values[0]
+    try:
+        whole = np.broadcast_to(values, shape)
+    except ValueError:
+        raise ValueError(f"rows of the shape {values.shape} do not broadcast to {shape}") from None
+    if not whole.size:
+        return
+    if count > 1 and not any(whole.strides[: len(index_shape)]):
+        unit = whole[(0,) * (whole.ndim if values.size == 1 else len(index_shape))]
+        unit = np.asarray(unit).astype(dtype).ravel()
+        repeated = np.resize(unit, unit.size - (-page_size // dtype.itemsize))
+        yield Values(slice(None), device._upload(repeated, stream), unit.nbytes)
+        return
+    rows = whole.reshape(count, *row_shape)
+    step = max(BATCH_BYTES // (rows[:1].size * dtype.itemsize), 1)
+    for first in range(0, count, step):
+        if first:
+            device._runtime.drain(stream)
+            device._runtime.check()
+        buffer = device._upload(rows[first : first + step].astype(dtype, copy=False), stream)
+        yield Values(slice(first, first + step), buffer, buffer.nbytes)

@@ -1,0 +1,127 @@
+"""A cache's volumes, and keeping those that share bytes coherent.
+
+Arrays over just the same bytes are one volume, with one table. Where volumes only overlap, as a
+shard does with a concatenation, one at a time may have dirty pages, and they hand over between
+launches.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from warpstore.arrays.paged_file import Holds, PagedFile
+from warpstore.arrays.slots import Slots
+from warpstore.arrays.stats import Tally
+from warpstore.devices.arguments import Container, Earlier
+from warpstore.devices.backend import DEFAULT_STREAM
+from warpstore.devices.device import Device
+from warpstore.devices.parameters import Parameter
+from warpstore.devices.runtime import Lessor, Runtime
+from warpstore.files.volume import Segment
+
+_UPKEEP = Path(__file__).with_name("upkeep.cu")
+_BLOCK_THREADS = 128
+
+Identity = tuple[int, int]
+
+
+class Volumes:
+    """Every method is called with the runtime's lock held."""
+
+    def __init__(self, device: Device, lessor: Lessor, slots: Slots) -> None:
+        self._device, self._runtime = device, device._runtime
+        self._lessor = lessor
+        self._slots = slots
+        self._by_segments: dict[tuple[Segment, ...], PagedFile] = {}
+        self._spans: dict[Identity, list[tuple[int, int, PagedFile]]] = defaultdict(list)
+        self.closed = Tally()  # of the volumes that have been removed
+
+    def __iter__(self) -> Iterator[PagedFile]:
+        return iter(self._by_segments.values())
+
+    def find(self, segments: Sequence[Segment]) -> PagedFile | None:
+        return self._by_segments.get(tuple(segments))
+
+    def add(self, paged: PagedFile) -> None:
+        self._by_segments[paged.volume.segments] = paged
+        for segment in paged.volume.segments:
+            begin, end = segment.start, segment.start + segment.nbytes
+            for file in segment.files:
+                spans = self._spans[file.identity]
+                paged.overlaps.update(each for b, e, each in spans if max(b, begin) < min(e, end))
+                spans.append((begin, end, paged))
+        for other in paged.overlaps:
+            other.overlaps.add(paged)
+
+    def remove(self, paged: PagedFile) -> None:
+        del self._by_segments[paged.volume.segments]
+        for other in paged.overlaps - {paged}:
+            other.overlaps.remove(paged)
+        for identity in {file.identity for file in paged.volume.files}:
+            self._spans[identity] = [each for each in self._spans[identity] if each[2] is not paged]
+            if not self._spans[identity]:
+                del self._spans[identity]
+        self.forget(paged)
+        self.closed += paged.tally()
+
+    def admit(self, paged: PagedFile, *, writes: bool) -> None:
+        """Before a launch that may read the volume, or write it."""
+        if paged.holds is Holds.DIRTY_PAGES or (paged.holds is Holds.CLEAN_PAGES and not writes):
+            return
+        self.write_back(paged.overlaps)
+        if paged.holds is Holds.STALE_PAGES:
+            self.forget(paged)
+        if writes and (
+            others := [each for each in paged.overlaps if each.holds is Holds.CLEAN_PAGES]
+        ):
+            self._runtime.wait_for_leases(self._lessor)
+            for other in others:
+                other.holds = Holds.STALE_PAGES
+        paged.begin_use(writes=writes)
+
+    def prepare_upkeep(self) -> None:
+        """Compile now what a flush needs, which may come while Python is exiting."""
+        for name in ("write_dirty_pages", "forget"):
+            self._device._own_kernel(_UPKEEP, name)
+
+    def write_back(self, volumes: Iterable[PagedFile]) -> None:
+        """Give their dirty pages to the host. Those that it refuses stay dirty."""
+        dirty = {each for each in volumes if each.holds is Holds.DIRTY_PAGES}
+        if not dirty:
+            return
+        self._runtime.wait_for_leases(self._lessor)
+        # For several, one launch writes those of the whole cache.
+        self._run("write_dirty_pages", _AsItIs(next(iter(dirty)), self._lessor), len(dirty) > 1)
+        self._runtime.check()
+        for paged in dirty:
+            paged.holds = Holds.CLEAN_PAGES
+
+    def forget(self, paged: PagedFile) -> None:
+        """A kernel on any of the cache's arrays may evict this one's pages, so it waits for all."""
+        if paged.holds is not Holds.NOTHING:
+            self._runtime.wait_for_leases(self._lessor)
+            self._slots.drop_prefetches()
+            self._run("forget", self._slots.headers.address, self._slots.count, paged.state.address)
+            paged.holds = Holds.NOTHING
+
+    def _run(self, name: str, *arguments: object) -> None:
+        """A thread for each slot."""
+        blocks = -(-self._slots.count // _BLOCK_THREADS)
+        kernel = self._device._own_kernel(_UPKEEP, name)
+        kernel.launch(blocks, _BLOCK_THREADS, *arguments, stream=DEFAULT_STREAM)
+        self._runtime.drain(DEFAULT_STREAM)
+
+
+class _AsItIs(Container):
+    """A volume for a kernel that is itself part of handing over."""
+
+    def __init__(self, paged: PagedFile, lessor: Lessor) -> None:
+        self._paged, self._lessor = paged, lessor
+
+    def _lease(
+        self, parameter: Parameter, runtime: Runtime, earlier: Earlier
+    ) -> tuple[bytes, Lessor]:
+        return self._paged.view(), self._lessor
+
+    def __repr__(self) -> str:
+        return f"Array({self._paged.name})"

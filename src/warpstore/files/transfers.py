@@ -1,0 +1,75 @@
+"""Reads and writes of a volume's bytes, for threads that hold no GIL."""
+
+import errno
+import os
+
+from warpstore import intrinsics
+from warpstore.files import calls, jobs
+from warpstore.files.extents import (
+    MEMBER_BYTES,
+    RECORD,
+    START,
+    WRITABLE,
+    copies,
+    map_of,
+    piece_at,
+    segment_at,
+)
+from warpstore.files.jobs import BLOCK, LONGEST_JOB
+from warpstore.files.table import DESCRIPTOR, DIRECT, MAPPED, SYNC_ERROR, WAY
+from warpstore.intrinsics import load64
+from warpstore.native import jit
+
+_EINVAL, _EROFS, _WILL_NEED = errno.EINVAL, errno.EROFS, os.POSIX_FADV_WILLNEED
+_posix_fadvise = intrinsics.libc("posix_fadvise")
+
+
+@jit
+def _is_for_the_queue(writes: bool, member: int, inner: int, nbytes: int) -> bool:
+    record = load64(member + RECORD)
+    if not writes:
+        return load64(record + WAY) != MAPPED and not load64(record + SYNC_ERROR)
+    # A direct write that shared a block with a neighbour's could undo it.
+    whole_blocks = (load64(member + START) + inner | nbytes) % BLOCK == 0
+    return load64(record + WAY) == DIRECT and whole_blocks and not calls.refusal_to_write(record)
+
+
+@jit
+def transfer(
+    queue: int,
+    errand: int,
+    parts: int,
+    writes: bool,
+    volume: int,
+    offset: int,
+    nbytes: int,
+    memory: int,
+) -> None:
+    """Do it now, or start jobs for it. A failure is that of the errand's `parts`."""
+    extents = map_of(volume, offset, nbytes)
+    if not extents or (writes and not load64(extents + WRITABLE)):
+        jobs.fail(errand, parts, _EROFS if extents else _EINVAL)
+        return
+    while nbytes > 0:
+        segment = segment_at(extents, offset)
+        chosen, inner, length = piece_at(segment, offset, min(nbytes, LONGEST_JOB))
+        first, end = copies(segment, chosen) if writes else (chosen, chosen + MEMBER_BYTES)
+        for member in range(first, end, MEMBER_BYTES):
+            if _is_for_the_queue(writes, member, inner, length) and jobs.is_ready(queue):
+                jobs.start(queue, errand, parts, writes, segment, member, inner, length, memory)
+            else:
+                status = jobs.at_once(queue, writes, segment, member, inner, length, memory)
+                jobs.fail(errand, parts, status)
+        offset, nbytes, memory = offset + length, nbytes - length, memory + length
+
+
+@jit
+def advise(volume: int, offset: int, nbytes: int) -> None:
+    """Have the OS cache start reading these bytes, if they are read through it."""
+    extents = map_of(volume, offset, nbytes)
+    while extents and nbytes > 0:
+        member, inner, length = piece_at(segment_at(extents, offset), offset, nbytes)
+        record, position = load64(member + RECORD), load64(member + START) + inner
+        if load64(record + WAY) != DIRECT:
+            _posix_fadvise(load64(record + DESCRIPTOR), position, length, _WILL_NEED)
+        offset, nbytes = offset + length, nbytes - length

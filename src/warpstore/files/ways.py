@@ -1,0 +1,129 @@
+"""Choosing how each file is read."""
+
+import contextlib
+import ctypes
+import os
+import random
+import re
+import resource
+import struct
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from warpstore.files import table
+from warpstore.files.datafile import DataFile
+from warpstore.files.table import BUFFERED, DIRECT, MAPPED
+
+_SAMPLES = 32
+_REVIEW_SECONDS = 0.25
+_FILES_PER_REVIEW = 32
+# A thread that faults waits for the disk alone, so even a few cold pages make a mapping slow.
+_CACHED_BYTES_PER_COLD_BYTE = 256
+_SECTOR_BYTES = 512  # the unit of ru_inblock
+
+_AT_EMPTY_PATH, _STATX_DIOALIGN, _STATX_BYTES, _DIO_OFFSET_ALIGN = 0x1000, 0x2000, 256, 156
+_LARGEST_ALIGNMENT = 4096
+_MEMINFO = Path("/proc/meminfo")
+_GROUPS = Path("/sys/fs/cgroup")
+
+_random = random.Random()  # the user's seeded generator is left alone
+
+
+class Chooser:
+    """For the files of one array, which the OS cache would have to hold together."""
+
+    def __init__(self, files: Sequence[DataFile], nbytes: int, *, direct: bool) -> None:
+        self._files, self._direct = files, direct
+        self._cold_way = DIRECT if direct or nbytes > memory_bytes() else BUFFERED
+        self._reviews = 0
+        self._reviewed_at = time.monotonic()
+        self._disk_bytes = _disk_bytes()
+        self._bytes_read = dict.fromkeys(files, 0)
+        self.queues = False  # whether any file has had a way that needs them
+        for file in files:
+            self._set(file, MAPPED if not direct and _is_cached(file) else self._cold_way)
+
+    def review(self) -> None:
+        """Files warm up and cool down. What counts is the part of one that is being read."""
+        if self._direct or time.monotonic() - self._reviewed_at < _REVIEW_SECONDS:
+            return
+        self._reviewed_at, before = time.monotonic(), self._disk_bytes
+        self._disk_bytes = _disk_bytes()
+        turn = self._reviews % -(-len(self._files) // _FILES_PER_REVIEW)
+        self._reviews += 1
+        for file in self._files[turn * _FILES_PER_REVIEW :][:_FILES_PER_REVIEW]:
+            total = int(file.traffic()[table.BYTES_READ // 8])
+            lately, self._bytes_read[file] = total - self._bytes_read[file], total
+            if lately:
+                quiet = (self._disk_bytes - before) * _CACHED_BYTES_PER_COLD_BYTE < lately
+                warm = (quiet and file.get(table.WAY) != DIRECT) or _is_cached(file)
+                self._set(file, MAPPED if warm else self._cold_way)
+
+    def _set(self, file: DataFile, way: int) -> None:
+        file.put(table.WAY, BUFFERED if way == DIRECT and not _open_direct(file) else way)
+        self.queues |= way != MAPPED
+
+
+def memory_bytes() -> int:
+    """About how much the OS cache can hold, within any limit on a container."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    with contextlib.suppress(OSError):
+        limits += [1024 * int(n) for n in re.findall(r"MemAvailable: *(\d+)", _MEMINFO.read_text())]
+    own = []
+    with contextlib.suppress(OSError):
+        own = re.findall(r"(?m)^0::/(.+)", Path("/proc/self/cgroup").read_text())
+    groups = [_GROUPS / each for name in own for each in (name, *Path(name).parents)] or [_GROUPS]
+    for limit in (
+        *(each / "memory.max" for each in groups),
+        _GROUPS / "memory/memory.limit_in_bytes",
+    ):
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(limit.read_text()))
+    return min(limits)
+
+
+def _disk_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock * _SECTOR_BYTES
+
+
+def _is_cached(file: DataFile) -> bool:
+    """By reads that may not wait. mincore tells only those who could write the file."""
+    byte = bytearray(1)
+    try:
+        for _ in range(min(_SAMPLES, -(-file.size // 4096))):
+            os.preadv(file.descriptor, [byte], _random.randrange(file.size), os.RWF_NOWAIT)
+    except BlockingIOError:
+        return False
+    except OSError:
+        return _is_resident(file)  # tmpfs, overlayfs and others have no such reads
+    return True
+
+
+def _is_resident(file: DataFile) -> bool:
+    page, resident = os.sysconf("SC_PAGE_SIZE"), ctypes.c_uint8(1)
+    for _ in range(_SAMPLES if file.get(table.MAPPING) else 0):
+        address = file.get(table.MAPPING) + _random.randrange(0, file.size, page)
+        table.libc.mincore(ctypes.c_void_p(address), ctypes.c_size_t(1), ctypes.byref(resident))
+        if not resident.value & 1:
+            return False
+    return True
+
+
+def _open_direct(file: DataFile) -> bool:
+    """False if its file system has no O_DIRECT that we can use."""
+    if file.get(table.DIRECT_DESCRIPTOR) >= 0:
+        return True
+    status = ctypes.create_string_buffer(_STATX_BYTES)
+    if hasattr(table.libc, "statx"):
+        table.libc.statx(file.descriptor, b"", _AT_EMPTY_PATH, _STATX_DIOALIGN, status)
+    alignment = struct.unpack_from("I", status, _DIO_OFFSET_ALIGN)[0] or _LARGEST_ALIGNMENT
+    if alignment > _LARGEST_ALIGNMENT:
+        return False
+    try:
+        descriptor = file.reopen((os.O_RDWR if file.writers else os.O_RDONLY) | os.O_DIRECT)
+    except OSError:
+        return False
+    file.put(table.ALIGNMENT, alignment)
+    file.put(table.DIRECT_DESCRIPTOR, descriptor)
+    return True

@@ -1,0 +1,67 @@
+// ws::Cursor: an array, and where its last page was.
+#pragma once
+
+#include "writing.cuh"
+
+namespace ws {
+
+template <class Element>
+class Array;
+template <class Element, unsigned kEntries>
+class Tlb;
+
+// A run within a page is cheap, and a run over pages is read ahead. It holds no page, so a thread
+// may keep any number of cursors, across barriers too.
+template <class Element>
+class Cursor : public detail::Writing<Cursor<Element>, Element> {
+  using Value = typename detail::Unqualified<Element>::Type;
+
+ public:
+  __device__ const Value operator[](unsigned long long index) const {
+    using namespace detail;
+    u64 offset;
+    if (!locate(index, offset)) return Raw<Value>().value;
+    mark_read<sizeof(Value)>(pages_.state, offset, sizeof(Value));
+    u64 page = offset >> pages_.page_shift;
+    if (page != hint_.page) {
+      run_ = page == hint_.page + 1 ? run_ + 1 : 0;
+      if constexpr (WordOf<sizeof(Value)>::kExists) hint_ = look_up(pages_, page);
+      if (run_ >= kShortestRun && page != hint_.page) read_ahead(*pages_.state, page, run_);
+    }
+    if constexpr (WordOf<sizeof(Value)>::kExists) {
+      if (page == hint_.page) {
+        const char* source = pages_.slot_data(hint_.slot) + pages_.within_page(offset);
+        auto word = load_acquire(reinterpret_cast<const WordFor<Value>*>(source));
+        if (pages_.slots[hint_.slot].version() == hint_.version) return bits_as<Value>(word);
+      }
+    }
+    Raw<Value> raw;
+    hint_ = copy_alone<false>(*pages_.state, offset, sizeof(Value), raw.bytes);
+    return raw.value;
+  }
+
+ private:
+  friend class Array<Element>;
+  friend class detail::Writing<Cursor, Element>;
+  template <class, unsigned>
+  friend class Tlb;
+  static constexpr unsigned kShortestRun = 2;
+
+  __device__ explicit Cursor(const detail::Pages& pages, detail::Hint hint = {})
+      : pages_(pages), hint_(hint) {}
+
+  __device__ const detail::Pages& pages() const { return pages_; }
+  __device__ bool locate(detail::u64 index, detail::u64& offset) const {
+    return detail::locate<Value>(pages_, index, offset);
+  }
+  template <class Change>
+  __device__ Value change(detail::u64 offset, Change change) const {
+    return detail::change_element<Value>(pages_, hint_, offset, change);
+  }
+
+  detail::Pages pages_;
+  mutable detail::Hint hint_;
+  mutable unsigned run_ = 0;  // of pages, each right after the last
+};
+
+}  // namespace ws

@@ -1,0 +1,123 @@
+// The calls that write one element, which arrays, cursors, pins and the Tlb all have.
+#pragma once
+
+#include "changes.cuh"
+#include "marks.cuh"
+#include "ranges.cuh"
+
+namespace ws {
+namespace detail {
+
+// Nothing is written while an error is on record: it may have been computed from a failed read.
+__device__ __forceinline__ bool may_write(const Pages& pages) {
+  if (!pages.writable) pages.state->faults.report(Cause::kReadOnly);
+  return pages.writable && !pages.state->faults.is_set();
+}
+
+template <class Value, class Change>
+__device__ __noinline__ Hint change_with_waiting(const ArrayState& array, u64 offset, Change change,
+                                                 Value& old) {
+  const Pages& pages = array.pages;
+  u64 page = offset >> pages.page_shift;
+  Hint hint;
+  visit_pages(pages, Team::sharing(&array), true, page, false, [&](bool served, u32 slot) {
+    if (!served || slot == kFailed) return;
+    old = change(pages.slots[slot], pages.slot_data(slot) + pages.within_page(offset));
+    hint = {page, pages.slots[slot].version(), slot};
+  });
+  return hint;
+}
+
+// Lanes on one page share a reference, which lasts for this call alone.
+template <class Value, class Change>
+__device__ __forceinline__ Value change_element(const Pages& pages, Hint& hint, u64 offset,
+                                                Change change) {
+  u64 page = offset >> pages.page_shift;
+  if (page != hint.page) hint = look_up(pages, page);
+  Raw<Value> old;
+  if (page == hint.page) {
+    Team team = Team::sharing(pages.table + page);
+    u32 index = team.from_leader(hint.slot);
+    Slot& slot = pages.slots[index];
+    if (team.any(team.leads() && slot.try_reference(pages.table + page, 1))) {
+      team.sync();
+      old.value = change(slot, pages.slot_data(index) + pages.within_page(offset));
+      team.sync();
+      if (team.leads()) slot.unreference();
+      return old.value;
+    }
+  }
+  hint = change_with_waiting(*pages.state, offset, change, old.value);
+  return old.value;
+}
+
+// `Access` has `pages()`; `locate(index, offset)`, false and an error if it is out of range; and
+// `change(offset, change)`.
+template <class Access, class Element>
+class Writing {
+  using Value = typename Unqualified<Element>::Type;
+  using Index = unsigned long long;
+
+ public:
+  __device__ void store(Index index, const Value& value) const {
+    u64 offset;
+    if (!begin_write(index, offset)) return;
+    mark_write<sizeof(Value)>(access().pages().state, offset, sizeof(Value));
+    if constexpr (WordOf<sizeof(Value)>::kExists) {
+      access().change(offset, Store<Value>{value});
+    } else {
+      Raw<Value> raw;
+      memcpy(raw.bytes, &value, sizeof value);
+      copy_alone<true>(*access().pages().state, offset, sizeof(Value), raw.bytes);
+    }
+  }
+
+  // These are relaxed, for the whole GPU, and give the old value.
+  __device__ Value atomic_add(Index index, Value value) const {
+    return atomic(index, Add<Value>{value});
+  }
+  __device__ Value atomic_min(Index index, Value value) const {
+    return atomic(index, Extreme<Value, false>{value});
+  }
+  __device__ Value atomic_max(Index index, Value value) const {
+    return atomic(index, Extreme<Value, true>{value});
+  }
+  __device__ Value atomic_exchange(Index index, Value value) const {
+    return atomic(index, Exchange<Value>{value});
+  }
+  __device__ Value atomic_cas(Index index, Value expected, Value desired) const {
+    return atomic(index, Replace<Value>{expected, desired});
+  }
+
+ private:
+  __device__ const Access& access() const { return static_cast<const Access&>(*this); }
+
+  __device__ bool begin_write(Index index, u64& offset) const {
+    static_assert(!Unqualified<Element>::kWasConst, "an array of const elements is read-only");
+    return access().locate(index, offset) && may_write(access().pages());
+  }
+
+  template <class Change>
+  __device__ Value atomic(Index index, Change change) const {
+    static_assert(WordOf<sizeof(Value)>::kExists && sizeof(Value) <= 8,
+                  "atomics take elements of 1, 2, 4 or 8 bytes");
+    u64 offset;
+    if (!begin_write(index, offset)) return Raw<Value>().value;
+    mark_update<sizeof(Value)>(access().pages().state, offset, sizeof(Value));
+    Value old = access().change(offset, change);
+    mark_observe<sizeof(Value)>(access().pages().state, offset, sizeof(Value));
+    return old;
+  }
+};
+
+// Where element `index` starts. False, with an error on record, if the array has none.
+template <class Value>
+__device__ __forceinline__ bool locate(const Pages& pages, u64 index, u64& offset) {
+  u64 size = pages.bytes / sizeof(Value);
+  if (index >= size) pages.state->faults.report(Cause::kOutOfRange, index, size);
+  offset = index * sizeof(Value);
+  return index < size;
+}
+
+}  // namespace detail
+}  // namespace ws
