@@ -6,7 +6,6 @@ import re
 from pathlib import Path
 
 import warpstore as ws
-import warpstore.graph
 from warpstore.checker.findings import Access, Finding, Frame
 
 PACKAGE = Path(ws.__file__).parent
@@ -46,6 +45,23 @@ StorageError < Error, OSError
 check(*, strict=False, raises=True, kernels=None, suppress=(), stop_at_first=False, granularity=1, \
 locks=True, warps=True, memory=None, timeout=None)
 device(name=None, *, seed=None)
+"""
+
+GRAPH = """
+Graph.close()
+Graph.num_edges
+Graph.num_vertices
+Graph.undirected
+Result.count(value, /)
+Result.index(value, start=0, stop=9223372036854775807, /)
+Result.values
+Result.vertices
+bfs(graph, *, source=None, cache=None, device=None)
+cc(graph, *, cache=None, device=None)
+convert(graph, folder, *, undirected=False, weights='auto')
+load(graph, *, undirected=False, weights='auto')
+pagerank(graph, *, damping=0.85, tolerance=1e-09, cache=None, device=None)
+sssp(graph, *, source=None, cache=None, device=None)
 """
 
 REPORT = "complete findings gaps launches"
@@ -91,7 +107,11 @@ def describe(name, thing):
 def test_the_public_python_names():
     found = [line for name in ws.__all__ for line in describe(name, getattr(ws, name))]
     assert sorted(found) == PUBLIC.strip().splitlines()
-    assert warpstore.graph.__all__ == []
+
+
+def test_the_public_graph_names():
+    found = [line for name in ws.graph.__all__ for line in describe(name, getattr(ws.graph, name))]
+    assert sorted(found) == GRAPH.strip().splitlines()
 
 
 def test_the_public_names_of_a_report():

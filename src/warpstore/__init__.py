@@ -1,5 +1,6 @@
 """GPU kernels that index files larger than GPU memory, and run on a CPU too."""
 
+from warpstore import graph as graph
 from warpstore.arrays.array import Array
 from warpstore.arrays.cache import Cache
 from warpstore.checker.session import check

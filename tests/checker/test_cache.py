@@ -9,8 +9,8 @@ from support import pick, same_bytes, saved
 
 import warpstore as ws
 from warpstore.devices.compiler import INCLUDE_DIR
-from warpstore.graph.bfs import bfs
-from warpstore.graph.load import load
+from warpstore.graph.algorithms.bfs import bfs
+from warpstore.graph.loading import load
 
 PAGE, SLOTS = 512, 8
 WORDS = PAGE // 4
@@ -43,10 +43,10 @@ def test_rows_that_go_past_the_cache(dev, cache, path):
 
 def test_a_search_under_eviction(dev, cache, tmp_path):
     graph = load("rmat:7", tmp_path, undirected=True)
-    edges, source = cache.open(graph.neighbours), graph.first_with_edges()
-    expected = bfs(graph.offsets, dev.asarray(np.load(graph.neighbours)), source, dev).depths
+    edges, source = graph.neighbours.open(cache), graph.first_with_edges()
+    expected = bfs(graph.offsets, dev.asarray(graph.neighbours.read()), source, dev).values
     with ws.check(raises=False) as report:
-        assert np.array_equal(bfs(graph.offsets, edges, source, dev).depths, expected)
+        assert np.array_equal(bfs(graph.offsets, edges, source, dev).values, expected)
     assert_clean(report)
     assert edges.stats().evictions
 

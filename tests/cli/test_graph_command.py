@@ -64,13 +64,13 @@ def test_a_graph_with_no_edges(run, dev):
     ("arguments", "message"),
     [
         (["missing.txt"], "missing.txt: No such file or directory"),
-        (["."], "Is a directory"),
+        (["."], "a folder with no graph.json"),
         (["bad.txt", "--out", "out.csv"], "bad.txt, line 2: 'x' is not a vertex id"),
         (["rmat:big"], "is not rmat:SCALE"),
         (["g.txt", "--source", "2"], "no vertex 2: its ids run from 1 to 3, with gaps"),
         (["g.txt", "--source", "-1"], "no vertex -1"),
         (["g.txt", "--cache", "lots"], "'lots' is not a size"),
-        (["g.txt", "--cache", "0"], "--cache must be at least 32 KiB"),
+        (["g.txt", "--cache", "0"], "cache must be at least 32 KiB"),
         (["g.txt", "--device", "abacus"], "abacus"),
         (["g.txt", "--device", "cuda:99"], ""),
         (["g.txt", "--out", "g.txt"], "it is the graph itself"),
@@ -92,6 +92,62 @@ def test_a_mistake_is_one_line_and_status_2(run, arguments, message):
     assert message in err
     assert Path("g.txt").read_text() == "1 3\n"
     assert set(Path().iterdir()) == before
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "values", "finding"),
+    [
+        ("cc", [3, 3, 3, 8, 8], "2; the largest has 3 vertices"),
+        ("sssp", [0, 0.1, 0.1 + 0.2, np.inf, np.inf], "3 vertices from vertex 3, to distance 0.3"),
+        ("pagerank", [0.2] * 5, "0.2 at vertex 3, after 1 pass"),
+    ],
+)
+def test_the_other_algorithms_on_a_converted_folder(run, dev, algorithm, values, finding):
+    Path("g.txt").write_text("3 4 0.1\n4 7 0.2\n7 3 5\n8 9 1\n9 8 1\n")
+    status, out, _ = run("graph", "convert", "g.txt", "g", "--device", dev.name)
+    assert status == 0
+    assert "column 3" in out
+    Path("g.txt").unlink()
+
+    options = "--source", 3, "--cache", "1MiB", "--out", "out.csv", "--device", dev.name
+    status, out, err = run("graph", algorithm, "g", *options)
+
+    assert (status, err) == (0, "")
+    assert finding in out
+    assert ("--source was not used" in out) == (algorithm != "sssp")
+    vertices, written = np.loadtxt("out.csv", delimiter=",", skiprows=1).T
+    assert vertices.tolist() == [3, 4, 7, 8, 9]
+    assert written.tolist() == (pytest.approx(values) if algorithm == "pagerank" else values)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("sssp g.txt", "g.txt, line 2: the weight '-2' is negative; set the weights option"),
+        ("sssp g", "g.txt, line 2: the weight '-2' is negative"),
+        ("sssp g.txt --weights heavy", "weights must be 'auto', 'none'"),
+        ("sssp g.txt --weights uint32", "are for a .bel set"),
+        ("pagerank g.txt --damping 1", "damping must be at least 0 and less than 1"),
+        ("pagerank g.txt --tolerance nan", "tolerance must be a number above 0"),
+        ("cc g --out g/offsets.npy", "it is the graph itself"),
+        ("cc h.bel --out h.bel.col", "it is the graph itself"),
+        ("cc h.bel", "h.bel.col is cut short"),
+        ("convert g.txt g", "g: it exists already"),
+        ("convert g.txt nowhere/g", "nowhere: No such file or directory"),
+        ("convert missing.txt h", "missing.txt: No such file or directory"),
+    ],
+)
+def test_mistakes_with_weights_and_stored_graphs(run, arguments, message):
+    Path("g.txt").write_text("1 3 1\n3 4 -2\n")
+    Path("h.bel.col").touch()
+    assert "sssp will refuse" in run("graph", "convert", "g.txt", "g").out
+    before = set(Path().rglob("*"))
+
+    status, out, err = run("graph", *arguments.split())
+
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+    assert set(Path().rglob("*")) == before
 
 
 def test_a_missing_tmpdir_is_named(run, monkeypatch):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from warpstore.graph.load import load
+from warpstore.graph.loading import load
 
 
 @pytest.fixture
@@ -11,7 +11,7 @@ def edges_of():
     def edges_of(csr):
         ids = np.arange(csr.vertices) if csr.ids is None else csr.ids
         sources = np.repeat(ids, np.diff(csr.offsets))
-        return list(zip(sources.tolist(), ids[np.load(csr.neighbours)].tolist(), strict=True))
+        return list(zip(sources.tolist(), ids[csr.neighbours.read()].tolist(), strict=True))
 
     return edges_of
 
@@ -26,3 +26,17 @@ def read(tmp_path):
         return load(str(path), tmp_path, **options)
 
     return read
+
+
+@pytest.fixture
+def write_bel(tmp_path):
+    """Writes a .bel set, and gives its name."""
+
+    def write_bel(offsets, neighbours, weights=None):
+        arrays = {"col": np.asarray(offsets, "<u8"), "dst": np.asarray(neighbours, "<u8")}
+        for suffix, values in (arrays | ({} if weights is None else {"val": weights})).items():
+            header = np.array([len(values), 0xABCD], "<u8")
+            (tmp_path / f"g.bel.{suffix}").write_bytes(header.tobytes() + values.tobytes())
+        return str(tmp_path / "g.bel")
+
+    return write_bel

@@ -7,15 +7,13 @@ import pytest
 
 from warpstore.errors import StorageError
 from warpstore.graph import build
-
-
-def quiet(stage, done, total):
-    pass
+from warpstore.graph.progress import quiet
+from warpstore.graph.records import Edges
 
 
 def edges(vertices, pairs, undirected=False):
     pairs = np.asarray(pairs, np.uint32).reshape(-1, 2)
-    return build.Edges(vertices, len(pairs), lambda a, b: pairs[a:b], undirected=undirected)
+    return Edges(vertices, len(pairs), lambda a, b: pairs[a:b], undirected=undirected)
 
 
 @pytest.fixture
@@ -39,14 +37,14 @@ def test_build_is_a_stable_sort_by_source(tmp_path, edges_of, vertices, undirect
 
     assert edges_of(csr) == sorted(expected, key=lambda edge: edge[0])
     assert (csr.vertices, csr.edges) == (vertices, len(expected))
-    assert (csr.offsets.dtype, np.load(csr.neighbours).dtype) == (np.int64, np.uint32)
-    assert list(tmp_path.iterdir()) == [csr.neighbours]
+    assert (csr.offsets.dtype, np.load(csr.neighbours.path).dtype) == (np.int64, np.uint32)
+    assert list(tmp_path.iterdir()) == [csr.neighbours.path]
 
 
 def test_a_graph_may_have_no_edges(tmp_path):
     csr = build.build(edges(3, []), tmp_path, quiet)
     assert csr.offsets.tolist() == [0, 0, 0, 0]
-    assert np.load(csr.neighbours).shape == (0,)
+    assert np.load(csr.neighbours.path).shape == (0,)
     assert csr.first_with_edges() == 0
 
 
@@ -61,14 +59,14 @@ def test_memory_does_not_grow_with_the_edges_even_of_one_vertex(tmp_path, monkey
     monkeypatch.setattr(build, "BLOCK_EDGES", 1 << 15)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0})
     build.build(edges(2, [(0, 1)]), tmp_path, quiet)  # compiles
-    star = build.Edges(100, 1 << 22, lambda a, b: np.zeros((b - a, 2), np.uint32))
+    star = Edges(100, 1 << 22, lambda a, b: np.zeros((b - a, 2), np.uint32))
     tracemalloc.start()
     try:
         csr = build.build(star, tmp_path, quiet)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert peak < csr.edge_bytes / 8
+    assert peak < csr.neighbours.nbytes / 8
 
 
 @pytest.mark.usefixtures("small_blocks")
@@ -84,6 +82,6 @@ def test_an_interrupted_build_leaves_nothing(tmp_path, interrupted):
 
 
 def test_a_graph_too_large_for_the_disk_is_refused_before_any_work(tmp_path):
-    too_many = build.Edges(2, shutil.disk_usage(tmp_path).total, read=None)
+    too_many = Edges(2, shutil.disk_usage(tmp_path).total, read=None)
     with pytest.raises(StorageError, match="sorting the edges needs"):
         build.build(too_many, tmp_path, quiet)

@@ -122,7 +122,7 @@ def test_a_file_may_say_that_it_is_undirected(read, edges_of, opening):
 def test_the_sides_of_a_bipartite_graph_stay_apart(read, edges_of):
     csr = read("% bip unweighted\n1 1\n5 1\n5 2\n")
     assert edges_of(csr) == [(1, 6), (5, 6), (5, 7), (6, 1), (6, 5), (7, 5)]
-    assert "5 is added" in csr.note
+    assert "5 is added" in csr.remarks.note
 
 
 def test_the_limit_on_vertices(read, monkeypatch):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from warpstore.graph import build
-from warpstore.graph.load import load
+from warpstore.graph.loading import load
 from warpstore.graph.rmat import _scramble, rmat
 
 
@@ -28,6 +28,14 @@ def test_sizes(tmp_path, edges_of):
     forward = edges_of(directed)
     backward = [(target, source) for source, target in forward if source != target]
     assert sorted(edges_of(load("rmat:8", tmp_path, undirected=True))) == sorted(forward + backward)
+
+
+def test_weights_are_uniform_and_leave_the_edges_as_they_are():
+    records = rmat(12, weighted=True).read(0, 1 << 16)
+    assert np.array_equal(records[:, :2], rmat(12).read(0, 1 << 16))
+    assert np.array_equal(records[999:2000], rmat(12, weighted=True).read(999, 2000))
+    quartiles = np.quantile(records[:, 2].view("float32"), [0, 0.25, 0.5, 0.75, 1])
+    assert quartiles == pytest.approx([0, 0.25, 0.5, 0.75, 1], abs=0.01)
 
 
 @pytest.mark.parametrize("scale", range(1, 13))

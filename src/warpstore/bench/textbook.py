@@ -14,8 +14,8 @@ from warpstore.bench.measuring import require
 from warpstore.bench.traversal import reference_depths
 from warpstore.devices.buffer import Buffer
 from warpstore.devices.device import Device
-from warpstore.graph.bfs import bfs
-from warpstore.graph.load import load
+from warpstore.graph.algorithms.bfs import bfs
+from warpstore.graph.loading import load
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _BLOCK_THREADS = 256
@@ -117,7 +117,7 @@ def scan(device: Device, sizes: Sizes) -> Workload:
 def search(device: Device, sizes: Sizes) -> Workload:
     with scratch.folder() as folder:
         graph = load(f"rmat:{sizes.graph_scale}", Path(folder), undirected=True)
-        edges = np.load(graph.neighbours)
+        edges = graph.neighbours.read()
     source = graph.first_with_edges()
     expected = reference_depths(graph.offsets, edges, source)
     neighbours = device.asarray(edges)
@@ -130,7 +130,7 @@ def search(device: Device, sizes: Sizes) -> Workload:
             # Copying the vertices in and out is no launch, and would flatter the checker.
             copying = time.perf_counter() - entered - found.seconds
         seconds = time.perf_counter() - start - copying
-        require(np.array_equal(found.depths, expected), "the depths of a BFS")
+        require(np.array_equal(found.values, expected), "the depths of a BFS")
         return seconds
 
     launches = int(expected.max()) + 1

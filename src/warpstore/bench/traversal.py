@@ -14,8 +14,8 @@ from warpstore.bench.measuring import Figure, median_seconds, require
 from warpstore.devices.buffer import Buffer
 from warpstore.devices.device import Device
 from warpstore.devices.memory import as_numpy
-from warpstore.graph.bfs import bfs
-from warpstore.graph.load import load
+from warpstore.graph.algorithms.bfs import bfs
+from warpstore.graph.loading import load
 from warpstore.native import jit
 
 
@@ -25,7 +25,7 @@ def measure(device: Device, folder: Path, scale: int) -> Iterator[Figure]:
     source = graph.first_with_edges()
     pinned = device._runtime.backend.allocate_host(graph.edges * 4)
     edges = as_numpy(pinned, np.uint32)
-    edges[:] = np.load(graph.neighbours, mmap_mode="r")
+    edges[:] = np.load(graph.neighbours.path, mmap_mode="r")
     expected = reference_depths(offsets, edges, source)
     traversed = int(degrees.sum(where=expected >= 0))
     require(2 * traversed > graph.edges, "the source is outside the large component")
@@ -34,14 +34,14 @@ def measure(device: Device, folder: Path, scale: int) -> Iterator[Figure]:
         if isinstance(neighbours, Array):
             empty_cache(neighbours)
         found = bfs(offsets, neighbours, source, device)
-        require(np.array_equal(found.depths, expected), "the depths of a BFS")
+        require(np.array_equal(found.values, expected), "the depths of a BFS")
         return found.seconds
 
     def rate(neighbours: Array | Buffer) -> float:
         return traversed / median_seconds(functools.partial(trial, neighbours)) / 1e6
 
     with Cache(edges.nbytes // 8, page_size=PAGE_SIZE, device=device) as cache:
-        ours = rate(cache.open(graph.neighbours))
+        ours = rate(graph.neighbours.open(cache))
     work = f"BFS, rmat:{scale}, cache 1/8 of the edges"
     on_host = Buffer(device, pinned, edges.shape, edges.dtype)
     yield Figure(work, "M edges/s", ours, "pinned host memory", rate(on_host))

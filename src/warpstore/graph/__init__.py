@@ -1,3 +1,5 @@
 """Graph algorithms over edges that stay on disk."""
 
-__all__: list[str] = []
+from warpstore.graph.interface import Graph, Result, bfs, cc, convert, load, pagerank, sssp
+
+__all__ = ["Graph", "Result", "bfs", "cc", "convert", "load", "pagerank", "sssp"]

@@ -1,6 +1,7 @@
 """Works out an edge list's separator and columns from its first lines."""
 
 import re
+from dataclasses import replace
 from itertools import chain
 
 from warpstore.errors import FormatError
@@ -20,6 +21,13 @@ _TARGET = re.compile(f"{_NOUN}(target|tgt|dst|dest|destination|to){_NOUN}|end(no
 _ATTRIBUTE = re.compile(
     r"|unnamed\d+|index|row|edge(id)?|weight|value|cost|length|distance|count|rating"
     r"|label|type|time(stamp)?|date|year"
+)
+_NO_WEIGHT = r"|unnamed\d+|index|row|edge|(edge)?id|key|name|label|type|time(stamp)?|date|year"
+# The first of these to match any column decides.
+_WEIGHTS = (
+    re.compile("(edge)?weights?"),
+    re.compile("w|wt|value|cost|length|dist(ance)?"),
+    re.compile(f"(?!({_NO_WEIGHT})$).*"),
 )
 
 
@@ -72,10 +80,12 @@ def _layout(file: TextFile, above: list[Lines], row: Lines) -> Layout:
         if width < len(names):  # a title, or names with spaces in them
             return _layout_like(row, separator, (1, 0) if _named_ends(names) == (1, 0) else (0, 1))
         if width == len(names):
-            return _layout_like(row, separator, _ends(file, header, names))
+            layout = _layout_like(row, separator, _ends(file, header, names))
+            return replace(layout, weight_columns=_weight_columns(names, layout.columns))
     # Short rows are safe here, since the header says which columns matter.
     columns = _ends(file, header, names)
-    return Layout(separator, columns, (max(columns) + 1, len(names)))
+    widths = max(columns) + 1, len(names)
+    return Layout(separator, columns, widths, weight_columns=_weight_columns(names, columns))
 
 
 def _layout_like(row: Lines, separator: int, columns: tuple[int, int]) -> Layout:
@@ -83,7 +93,8 @@ def _layout_like(row: Lines, separator: int, columns: tuple[int, int]) -> Layout
     needed = max(columns) + 1
     found = fields(row, separator, label_from=needed)
     filled = max((number for number, field in enumerate(found, 1) if field), default=0)
-    return Layout(separator, columns, (max(filled, needed), max(len(found), needed)))
+    widths = max(filled, needed), max(len(found), needed)
+    return Layout(separator, columns, widths, weight_columns=(2,) if len(found) > 2 else ())
 
 
 def _separator(line: Lines, *, is_header: bool) -> int:
@@ -108,6 +119,13 @@ def _matching(pattern: re.Pattern[str], names: list[str]) -> list[int]:
 def _named_ends(names: list[str]) -> tuple[int, int] | None:
     sources, targets = _matching(_SOURCE, names), _matching(_TARGET, names)
     return (sources[0], targets[0]) if len(sources) == len(targets) == 1 else None
+
+
+def _weight_columns(names: list[str], ends: tuple[int, int]) -> tuple[int, ...]:
+    for pattern in _WEIGHTS:
+        if columns := tuple(c for c in _matching(pattern, names) if c not in ends):
+            return columns
+    return ()
 
 
 def _ends(file: TextFile, header: Lines, names: list[str]) -> tuple[int, int]:

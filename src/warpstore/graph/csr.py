@@ -1,13 +1,26 @@
 """A graph in compressed sparse rows, with its edges in a file."""
 
-from dataclasses import dataclass
-from pathlib import Path
+import os
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from warpstore.errors import CapacityError
+from warpstore.graph.flatfile import FlatFile
+from warpstore.sizes import format_size
+
 MAX_VERTICES = 2**31
-NEIGHBOUR_BYTES = 4
+UNWEIGHTED_ADVICE = "set the weights option to 'none' to count each edge as 1"
+
+
+class Remarks(NamedTuple):
+    """What the user should know about how a graph was read."""
+
+    note: str = ""
+    weights: str = ""  # where they came from
+    weights_problem: str = ""  # why those in the file were left out
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,10 +32,11 @@ class Csr:
     """
 
     offsets: NDArray[np.int64]
-    neighbours: Path  # a .npy file of uint32
+    neighbours: FlatFile  # of uint32 or uint64
     ids: NDArray[np.uint64] | None
     undirected: bool = False
-    note: str = ""  # what the user should know about how the file was read
+    weights: FlatFile | None = None  # none is negative or NaN
+    remarks: Remarks = field(default_factory=Remarks)
 
     @property
     def vertices(self) -> int:
@@ -34,8 +48,11 @@ class Csr:
         return int(self.offsets[-1])
 
     @property
-    def edge_bytes(self) -> int:
-        return self.edges * NEIGHBOUR_BYTES
+    def files(self) -> list[FlatFile]:
+        return [self.neighbours, self.weights] if self.weights else [self.neighbours]
+
+    def without_weights(self, problem: str) -> Self:
+        return replace(self, weights=None, remarks=Remarks(self.remarks.note, "", problem))
 
     def id_of(self, vertex: int) -> int:
         return vertex if self.ids is None else int(self.ids[vertex])
@@ -56,3 +73,14 @@ class Csr:
     def first_with_edges(self) -> int:
         """The lowest vertex that has an out-edge, or 0 if none has."""
         return int(self.offsets.searchsorted(0, side="right")) - 1 if self.edges else 0
+
+
+def require_memory(vertices: int) -> None:
+    """Refuses a graph whose offsets and ids alone would have the process killed."""
+    needed = 16 * vertices
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > installed:
+        raise CapacityError(
+            f"{vertices:,} vertices need {format_size(needed)} of memory, "
+            f"and this machine has {format_size(installed)}"
+        )

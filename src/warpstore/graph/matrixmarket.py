@@ -4,11 +4,12 @@ import re
 
 import numpy as np
 
-from warpstore.graph.build import Edges, PairFile, require_memory
-from warpstore.graph.csr import MAX_VERTICES
+from warpstore.graph.csr import MAX_VERTICES, require_memory
+from warpstore.graph.records import Edges, RecordFile, with_weights
 from warpstore.graph.rows import Layout, fields, is_comment, read_rows
 from warpstore.graph.scan import BLANKS
 from warpstore.graph.text import Lines, TextFile, quoted
+from warpstore.graph.weights import Weights
 
 _COLUMNS = {"pattern": 2, "integer": 3, "unsigned-integer": 3, "real": 3, "double": 3, "complex": 4}
 _SYMMETRIES = ("general", "symmetric", "skew-symmetric", "hermitian")
@@ -21,8 +22,8 @@ def is_banner(comment: Lines) -> bool:
     )
 
 
-def read(file: TextFile, banner: Lines, size: Lines, pairs: PairFile) -> Edges:
-    """Reads the entries that follow the `size` line into `pairs`."""
+def read(file: TextFile, banner: Lines, size: Lines, records: RecordFile, weighted: bool) -> Edges:
+    """Reads the entries that follow the `size` line into `records`."""
     columns, symmetry = _parse_banner(file, banner)
     vertices, entries = _parse_size(file, size)
     require_memory(vertices)
@@ -31,10 +32,24 @@ def read(file: TextFile, banner: Lines, size: Lines, pairs: PairFile) -> Edges:
     # Files that say "pattern" and hold values all the same are common, and harmless.
     width = max(columns, len(fields(first, BLANKS, label_from=2))) if columns == 2 else columns
     layout = Layout(BLANKS, (0, 1), (width, width), (1, vertices), entries)
-    for ids in read_rows(file, first, layout):
-        pairs.append((ids - 1).astype(np.uint32))
+    weights = _weights(file, columns, symmetry) if weighted else Weights(file)
+    for ids, values in read_rows(file, first, layout, weights):
+        records.append(with_weights((ids - 1).astype(np.uint32), values))
     ids = np.arange(1, vertices + 1, dtype=np.uint64)
-    return Edges(vertices, pairs.count, pairs.read, ids, undirected=symmetry != "general")
+    return weights.describe(
+        Edges(vertices, records.count, records.read, ids, symmetry != "general")
+    )
+
+
+def _weights(file: TextFile, columns: int, symmetry: str) -> Weights:
+    if columns == _COLUMNS["pattern"]:
+        return Weights(file)
+    if columns == _COLUMNS["complex"]:
+        return Weights(file, problem=f"{file.path} holds complex numbers, which are no weights")
+    if symmetry == "skew-symmetric":
+        problem = f"{file.path} is skew-symmetric, so half of its weights are negative"
+        return Weights(file, problem=problem)
+    return Weights(file, 2)
 
 
 def _parse_banner(file: TextFile, banner: Lines) -> tuple[int, str]:

@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warpstore.errors import CapacityError
-from warpstore.graph.build import Pairs
 from warpstore.graph.csr import MAX_VERTICES
 from warpstore.native import jit
 
@@ -28,7 +27,7 @@ class Numbering:
         """The id of each number."""
         return self._ids[: self._count]
 
-    def number(self, ids: NDArray[np.uint64]) -> Pairs:
+    def number(self, ids: NDArray[np.uint64]) -> NDArray[np.uint32]:
         if self._count + ids.size > len(self._ids):
             self._grow(self._count + ids.size)
         numbers = self._insert(ids.reshape(-1))

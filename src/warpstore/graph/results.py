@@ -12,18 +12,18 @@ from typing import Any, TextIO
 
 from numpy.typing import NDArray
 
-from warpstore.graph.build import Progress
 from warpstore.graph.csr import Csr
+from warpstore.graph.progress import Progress
 
 _BATCH = 1 << 16
 
 
-def check_destination(path: Path, graph: str) -> None:
-    """Finds, before any long work, the reasons why `path` cannot take the results for `graph`."""
+def check_destination(path: Path, graph_files: list[Path]) -> None:
+    """Finds, before any long work, the reasons why `path` cannot take the results."""
     if path.exists():
         if not path.is_file():
             raise ValueError(f"cannot write the results to {path}: it is not a regular file")
-        if Path(graph).exists() and path.samefile(graph):
+        if any(file.exists() and path.samefile(file) for file in graph_files):
             raise ValueError(f"cannot write the results to {path}: it is the graph itself")
     folder = path.resolve().parent
     if not folder.is_dir():

@@ -5,8 +5,8 @@ Each edge is a function of its number alone, so any range can be made on any thr
 
 import numpy as np
 
-from warpstore.graph.build import Edges, Pairs, require_memory
-from warpstore.graph.csr import MAX_VERTICES
+from warpstore.graph.csr import MAX_VERTICES, Remarks, require_memory
+from warpstore.graph.records import Edges, Records, with_weights
 from warpstore.native import jit
 
 EDGE_FACTOR = 16
@@ -17,6 +17,8 @@ _TOP_RIGHT, _BOTTOM_LEFT, _BOTTOM_RIGHT = (round(p * 2**16) for p in (0.57, 0.76
 _DRAWS_PER_WORD = 4
 _WORDS_PER_EDGE = 8
 _TILE = 1024
+_WEIGHT_COUNTERS = 2**62  # far from those that the edges use
+_WEIGHT_BITS = 24  # as many as a float32 holds
 
 # SplitMix64's constants.
 _GAMMA = np.uint64(0x9E3779B97F4A7C15)
@@ -24,22 +26,36 @@ _MIX_1 = np.uint64(0xBF58476D1CE4E5B9)
 _MIX_2 = np.uint64(0x94D049BB133111EB)
 
 
-def rmat(scale: int) -> Edges:
+def rmat(scale: int, *, weighted: bool = False) -> Edges:
     """A directed graph of `2**scale` vertices, with its repeated edges and loops left in."""
     if not 1 <= scale <= MAX_SCALE:
         raise ValueError(f"the scale of an R-MAT graph is from 1 to {MAX_SCALE}, not {scale}")
     require_memory(1 << scale)
 
-    def read(start: int, stop: int) -> Pairs:
+    def read(start: int, stop: int) -> Records:
         pairs = np.zeros((stop - start, 2), np.uint32)
         _generate(scale, start, pairs.reshape(-1), np.empty(_TILE, np.uint64))
-        return pairs
+        if not weighted:
+            return pairs
+        weights = np.empty(stop - start, np.float32)
+        _weigh(start, weights)
+        return with_weights(pairs, weights)
 
-    return Edges(1 << scale, EDGE_FACTOR << scale, read)
+    dtype, remarks = None, Remarks()
+    if weighted:
+        dtype, remarks = np.dtype(np.float32), Remarks(weights="uniform between 0 and 1")
+    return Edges(1 << scale, EDGE_FACTOR << scale, read, weight_dtype=dtype, remarks=remarks)
 
 
 @jit
-def _generate(scale: int, first: int, ends: Pairs, words: np.ndarray) -> None:
+def _weigh(first: int, weights: np.ndarray) -> None:
+    for i in range(len(weights)):
+        word = _random(_WEIGHT_COUNTERS + first + i)
+        weights[i] = (word >> np.uint64(64 - _WEIGHT_BITS)) / (1 << _WEIGHT_BITS)
+
+
+@jit
+def _generate(scale: int, first: int, ends: Records, words: np.ndarray) -> None:
     """Fills `ends`, a tile at a time and a level at a time, so that the inner loops vectorise."""
     for start in range(0, len(ends) // 2, _TILE):
         tile = ends[2 * start : 2 * (start + _TILE)]

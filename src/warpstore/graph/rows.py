@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from warpstore.graph import scan
 from warpstore.graph.text import Lines, TextFile, quoted
+from warpstore.graph.weights import Weights
 
 MAX_ID = 2**64 - 1
 
@@ -27,6 +28,7 @@ class Layout:
     widths: tuple[int, int]  # the fewest and the most columns; enough for both of those above
     limits: tuple[int, int] = (0, MAX_ID)  # the lowest and the highest id
     rows: int | None = None  # if the header promises a number
+    weight_columns: tuple[int, ...] = ()  # those that may hold the weight
 
 
 def is_comment(line: Lines) -> bool:
@@ -41,10 +43,14 @@ def fields(line: Lines, separator: int, *, label_from: int | None = None) -> lis
     return [line.data[start:stop].decode(errors="replace") for start, stop in spans[:count]]
 
 
-def read_rows(file: TextFile, first: Lines, layout: Layout) -> Iterator[NDArray[np.uint64]]:
-    """The ids of `first` and the rest of the file, in batches with a row for each edge."""
+def read_rows(
+    file: TextFile, first: Lines, layout: Layout, weights: Weights
+) -> Iterator[tuple[NDArray[np.uint64], NDArray[np.float64] | None]]:
+    """The ids and any weights of `first` and the rest of the file, in batches of edges."""
     limits = np.uint64(layout.limits[0]), np.uint64(layout.limits[1])
-    spans = np.empty((max(layout.columns) + 1, 2), np.int64)
+    weight_column = -1 if weights.column is None else weights.column
+    spans = np.empty((max(*layout.columns, weight_column) + 1, 2), np.int64)
+    form = layout.separator, layout.columns, layout.widths, limits, weight_column
     total = 0
     for run in chain([first], file.runs()):
         lost = _SPREADSHEET_ERROR.search(run.data) if b"#" in run.data else None
@@ -53,9 +59,8 @@ def read_rows(file: TextFile, first: Lines, layout: Layout) -> Iterator[NDArray[
         if layout.rows is not None:
             room = min(room, layout.rows - total)
         ids = np.empty((room, 2), np.uint64)
-        count, status, start, column = scan.scan(
-            data, layout.separator, layout.columns, layout.widths, limits, spans, ids
-        )
+        weight_spans = np.empty((0 if weight_column < 0 else room, 2), np.int64)
+        count, status, start, column = scan.scan(data, *form, spans, ids, weight_spans)
         if status != scan.OK:
             line = _line_at(run, start)
             raise file.error(line.number, _explain(status, line, column, layout))
@@ -64,7 +69,7 @@ def read_rows(file: TextFile, first: Lines, layout: Layout) -> Iterator[NDArray[
             raise file.error(_line_at(run, lost.start()).number, problem)
         total += count
         last = run
-        yield ids[:count]
+        yield ids[:count], weights.parse(run, weight_spans[:count], layout.separator)
     if layout.rows is not None and total < layout.rows:
         raise file.error(
             last.number + last.data.count(b"\n") - 1,

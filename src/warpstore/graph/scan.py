@@ -28,17 +28,20 @@ def scan(
     columns: tuple[int, int],
     widths: tuple[int, int],
     limits: tuple[np.uint64, np.uint64],
+    weight_column: int,
     spans: Spans,
     out: NDArray[np.uint64],
+    weight_spans: Spans,
 ) -> tuple[int, int, int, int]:
     """Reads two ids from each row into `out`, until the data ends or a line is bad.
 
+    Unless `weight_column` is -1, `weight_spans` gets that field, which is empty in a short row.
     Returns the rows read, the status, where the last line starts, and the column at fault.
     """
     rows = line = stop = 0
     while stop < len(data):
         line = stop
-        fields, filled, stop = split(data, line, separator, len(spans), spans)
+        fields, filled, stop = split(data, line, separator, max(columns) + 1, spans)
         if stop < 0:
             return rows, BAD_QUOTE, line, 0
         if filled == 0:
@@ -55,6 +58,11 @@ def scan(
             if status != OK:
                 return rows, status, line, column
             out[rows, end] = id_
+        if weight_column >= 0:
+            for side in range(2):
+                weight_spans[rows, side] = (
+                    spans[weight_column, side] if weight_column < fields else line
+                )
         rows += 1
     return rows, OK, line, 0
 

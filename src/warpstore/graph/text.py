@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from warpstore.errors import FormatError
-from warpstore.graph.build import Progress
+from warpstore.graph.progress import Progress
 
 MAX_LINE = 1 << 20  # characters
 _SNIFFED_BYTES = 512

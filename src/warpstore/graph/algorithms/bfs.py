@@ -1,0 +1,19 @@
+"""Breadth-first search."""
+
+import numpy as np
+
+from warpstore.devices.device import Device
+from warpstore.graph.algorithms.frontier import require_vertex, search
+from warpstore.graph.algorithms.tiles import Offsets, PerEdge, Run, kernel_for
+
+
+def bfs(offsets: Offsets, neighbours: PerEdge, source: int, device: Device) -> Run:
+    """The depths as int32, with -1 where the search did not reach."""
+    require_vertex(offsets, source)
+    initial = np.full(len(offsets) - 1, -1, np.int32)
+    initial[source] = 0
+    depths = device.asarray(initial)
+    expand = kernel_for(device, "bfs.cu", "expand", neighbours)
+    passes, seconds = search(offsets, source, device, expand, neighbours, depths)
+    found = depths.numpy()
+    return Run(found, int(np.diff(offsets).sum(where=found >= 0)), passes, seconds)

@@ -1,0 +1,34 @@
+"""Weakly connected components, in one pass over the edges."""
+
+import time
+
+import numpy as np
+
+from warpstore.devices.device import Device
+from warpstore.graph.algorithms.tiles import (
+    BLOCK_THREADS,
+    Offsets,
+    PerEdge,
+    Run,
+    Tiles,
+    blocks_for,
+    kernel_for,
+)
+
+
+def cc(offsets: Offsets, neighbours: PerEdge, device: Device) -> Run:
+    """The smallest vertex of each vertex's component, as uint32."""
+    vertices = len(offsets) - 1
+    unite = kernel_for(device, "cc.cu", "unite", neighbours)
+    flatten = kernel_for(device, "cc.cu", "flatten")
+    tiles = Tiles(offsets, device)
+    parents = device.asarray(np.arange(vertices, dtype=np.uint32))
+    roots = device.empty(vertices, np.uint32)
+    device.synchronize()
+
+    start = time.perf_counter()
+    tiles.walk_all(unite, neighbours, parents)
+    flatten.launch(blocks_for(vertices), BLOCK_THREADS, parents, roots, vertices)
+    device.synchronize()
+    seconds = time.perf_counter() - start
+    return Run(roots.numpy(), int(offsets[-1]), 1, seconds)

@@ -1,0 +1,40 @@
+"""The passes of a search from one vertex: the host's side of frontier.cuh."""
+
+import time
+
+import numpy as np
+
+from warpstore.devices.device import Device
+from warpstore.devices.kernel import Kernel
+from warpstore.graph.algorithms.tiles import BLOCK_THREADS, TILE_EDGES, Offsets, Tiles, blocks_for
+
+
+def require_vertex(offsets: Offsets, source: int) -> None:
+    if not 0 <= source < len(offsets) - 1:
+        raise IndexError(f"the source {source} is not among the {len(offsets) - 1} vertices")
+
+
+def search(
+    offsets: Offsets, source: int, device: Device, kernel: Kernel, *arguments: object
+) -> tuple[int, float]:
+    """Launches `kernel` until it queues no tile. Returns the passes and their seconds."""
+    if offsets[source] == offsets[source + 1]:
+        return 0, 0.0
+    tiles = Tiles(offsets, device)
+    seeds = np.arange(offsets[source] // TILE_EDGES, (offsets[source + 1] - 1) // TILE_EDGES + 1)
+    # A pass and the next may each hold every tile.
+    ring = np.zeros(2 * tiles.count, np.uint32)
+    ring[: len(seeds)] = seeds
+    head, tail = 0, len(seeds)
+    next_tail = device.asarray(np.array([tail], np.uint64))
+    frontier = device.zeros(tiles.count, np.int32), device.asarray(ring), len(ring), next_tail
+    fixed = *arguments, tiles.offsets, tiles.first_vertex, *frontier
+    device.synchronize()
+
+    start = time.perf_counter()
+    passes = 0
+    while head < tail:
+        count = tail - head
+        kernel.launch(blocks_for(32 * count), BLOCK_THREADS, *fixed, head, count, passes)
+        head, tail, passes = tail, int(next_tail.numpy()[0]), passes + 1
+    return passes, time.perf_counter() - start

@@ -1,0 +1,40 @@
+// One step of PageRank's power iteration: `spread`, and then `settle`.
+#include <tiles.cuh>
+
+// `shares` is what each vertex sends along each of its edges.
+template <class Edges>
+__global__ void __launch_bounds__(kBlockThreads)
+    spread(Edges edges, const double* shares, double* received, const long long* offsets,
+           const unsigned* first_vertex, u64 count) {
+  if (warp_index() >= count) return;
+  Tiles{offsets, first_vertex}.walk_all(warp_index(), edges, [&](unsigned vertex, unsigned next) {
+    atomicAdd(&received[next], shares[vertex]);
+  });
+}
+
+__device__ void add_from_warp(double* total, double value) {
+  for (unsigned distance = 16; distance; distance /= 2) {
+    value += __shfl_down_sync(kWholeWarp, value, distance);
+  }
+  if (threadIdx.x % 32 == 0) atomicAdd(total, value);
+}
+
+// `totals` gets how far the ranks moved, and the rank of the vertices that have no edge.
+__global__ void __launch_bounds__(kBlockThreads)
+    settle(double* ranks, double* shares, double* received, const long long* offsets, u64 vertices,
+           double damping, double from_jumps, double* totals) {
+  double change = 0, dangling = 0;
+  for (u64 vertex = thread_index(); vertex < vertices; vertex += u64(gridDim.x) * kBlockThreads) {
+    double rank = from_jumps + damping * received[vertex];
+    change += fabs(rank - ranks[vertex]);
+    ranks[vertex] = rank;
+    received[vertex] = 0;
+    if (long long degree = offsets[vertex + 1] - offsets[vertex]) {
+      shares[vertex] = rank / degree;
+    } else {
+      dangling += rank;
+    }
+  }
+  add_from_warp(&totals[0], change);
+  add_from_warp(&totals[1], dangling);
+}

@@ -1,0 +1,142 @@
+"""The public functions. They import the readers late, since those load Numba."""
+
+import os
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warpstore import scratch
+from warpstore.devices.device import Device
+from warpstore.graph.algorithms.pagerank import DAMPING, TOLERANCE, check_settings
+from warpstore.graph.csr import Csr
+from warpstore.graph.running import Outcome, Runner
+
+Name = str | os.PathLike[str]
+
+
+class Result(NamedTuple):
+    """`values[i]` belongs to the vertex whose id is `vertices[i]`. The ids rise."""
+
+    vertices: NDArray[np.uint64]
+    values: NDArray[Any]
+
+
+class Graph:
+    """A graph with its edges on disk, ready for any number of algorithms. Get one from `load`."""
+
+    def __init__(self, csr: Csr, remove_files: Callable[[], None]) -> None:
+        self._csr = csr
+        self._release = weakref.finalize(self, remove_files)
+
+    @property
+    def num_vertices(self) -> int:
+        return self._csr.vertices
+
+    @property
+    def num_edges(self) -> int:
+        """An undirected edge counts once from each end."""
+        return self._csr.edges
+
+    @property
+    def undirected(self) -> bool:
+        return self._csr.undirected
+
+    def close(self) -> None:
+        """Remove the graph's temporary files."""
+        self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, exception: object, traceback: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        kind = "undirected" if self.undirected else "directed"
+        weights = self._csr.remarks.weights or None
+        return f"<Graph: {self.num_vertices} vertices, {self.num_edges} edges, {kind}, {weights=}>"
+
+
+def load(graph: Name, *, undirected: bool = False, weights: str = "auto") -> Graph:
+    """Read a text file, a .bel set, a converted folder or "rmat:SCALE".
+
+    `weights` is "auto", "none" to leave them out, or "uint32" or "float32" for a .bel set's type.
+    """
+    from warpstore.graph import loading
+
+    name = os.fsdecode(graph)
+    folder = scratch.folder()
+    try:
+        csr = loading.load(name, Path(folder.name), undirected=undirected, weights=weights)
+    except BaseException:
+        folder.cleanup()
+        raise
+    return Graph(csr, folder.cleanup)
+
+
+def convert(graph: Name, folder: Name, *, undirected: bool = False, weights: str = "auto") -> None:
+    """Write what `load` would read as a new `folder`, which loads with no parsing or sorting."""
+    from warpstore.graph import loading
+
+    loading.convert(os.fsdecode(graph), Path(folder), undirected=undirected, weights=weights)
+
+
+def bfs(
+    graph: Graph | Name,
+    *,
+    source: int | None = None,
+    cache: int | str | None = None,
+    device: Device | str | None = None,
+) -> Result:
+    """The fewest edges from `source` to each vertex, or -1 if no path leads there."""
+    runner = Runner(cache, device)
+    return _solve(graph, "none", lambda csr: runner.bfs(csr, source))
+
+
+def sssp(
+    graph: Graph | Name,
+    *,
+    source: int | None = None,
+    cache: int | str | None = None,
+    device: Device | str | None = None,
+) -> Result:
+    """The least total weight from `source` to each vertex, or inf if no path leads there."""
+    runner = Runner(cache, device)
+    return _solve(graph, "auto", lambda csr: runner.sssp(csr, source))
+
+
+def cc(
+    graph: Graph | Name, *, cache: int | str | None = None, device: Device | str | None = None
+) -> Result:
+    """The smallest id in each vertex's component, whichever way the edges point."""
+    return _solve(graph, "none", Runner(cache, device).cc)
+
+
+def pagerank(
+    graph: Graph | Name,
+    *,
+    damping: float = DAMPING,
+    tolerance: float = TOLERANCE,
+    cache: int | str | None = None,
+    device: Device | str | None = None,
+) -> Result:
+    """Each vertex's PageRank, with weights left out. The ranks add up to 1."""
+    check_settings(damping, tolerance)
+    runner = Runner(cache, device)
+    return _solve(graph, "none", lambda csr: runner.pagerank(csr, damping, tolerance))
+
+
+def _solve(graph: Graph | Name, weights: str, algorithm: Callable[[Csr], Outcome]) -> Result:
+    if not isinstance(graph, Graph):
+        with load(graph, weights=weights) as loaded:
+            return _solve(loaded, weights, algorithm)
+    if not graph._release.alive:
+        raise ValueError("the graph is closed")
+    csr = graph._csr
+    values = algorithm(csr).run.values
+    ids = np.arange(csr.vertices, dtype=np.uint64) if csr.ids is None else csr.ids.copy()
+    return Result(ids, values)
