@@ -11,8 +11,11 @@ from warpstore.checker.findings import Access, Finding, Frame
 PACKAGE = Path(ws.__file__).parent
 
 PUBLIC = """
+Array.add_at(indices, rows, *, stream=None)
 Array.close()
 Array.dtype
+Array.flush()
+Array.prefetch(indices, *, stream=None)
 Array.shape
 Array.stats(*, reset=False)
 Array.take(indices, *, out=None, stream=None)
@@ -24,7 +27,10 @@ Buffer.shape
 Cache(size, *, page_size=4096, io='auto', device=None)
 Cache.capacity
 Cache.close()
-Cache.open(path, *, mode='r', dtype=None, offset=0, shape=None)
+Cache.concatenate(arrays)
+Cache.create(path, shape, dtype, *, layout=None, overwrite=False)
+Cache.flush()
+Cache.open(path, *, mode='r', dtype=None, offset=0, shape=None, name=None)
 Cache.stats(*, reset=False)
 CapacityError < Error
 CompileError < Error
@@ -127,7 +133,7 @@ def test_the_public_device_names():
     for header in (PACKAGE / "include").rglob("*.cuh"):
         text = re.sub(r"(?s)namespace detail \{.*?// namespace detail", "", header.read_text())
         names.update(re.findall(r"(?m)^(?:class|struct|enum|using|__device__) (\w+)", text))
-    assert names == {"Array", "Cursor", "Pin"}
+    assert names == {"Array", "Cursor", "Pin", "Tlb"}
 
 
 def test_packages_import_only_from_the_layers_below():

@@ -143,4 +143,4 @@ def test_sparse_terabytes_and_page_numbers_past_32_bits(dev, path, nbytes, page_
             path.unlink()
         assert same_bytes(x[far], expected)
         assert same_bytes(pick(x, np.array(far) * 128 + 5), expected[:, 5])
-        assert x._paged()._table.nbytes == 4 * -(-shape[0] * 512 // page_size)
+        assert x._opened().paged._table.nbytes == 4 * -(-shape[0] * 512 // page_size)

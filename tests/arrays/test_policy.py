@@ -1,5 +1,7 @@
 """What the cache reads, keeps and counts."""
 
+import shutil
+
 import numpy as np
 import pytest
 from support import full_grid, pick, same_bytes, saved
@@ -31,7 +33,7 @@ def test_lanes_that_want_one_page_make_one_lookup(dev, path):
 def test_pages_in_use_outlast_a_scan(dev, path, slots, hot):
     saved(path, (4 * slots, 128))
     with ws.Cache(slots * 512, page_size=512, device=dev) as cache:
-        favourite, scanned = cache.open(path), cache.open(path)
+        favourite, scanned = cache.open(path), cache.open(shutil.copy(path, f"{path}2"))
         favourite[:hot]
         for start in range(0, len(scanned), slots // 8):
             favourite[:hot]
@@ -63,7 +65,7 @@ def test_small_rows_that_keep_coming_back_are_cached(dev, path):
 def test_counts_by_array_and_their_resets(dev, path):
     saved(path, (16, 1024))
     with ws.Cache("32KiB", device=dev) as cache:
-        x, y = cache.open(path), cache.open(path)
+        x, y = cache.open(path), cache.open(shutil.copy(path, f"{path}2"))
         x[:8], y[:2], y[:2]
         counts = [(s.hits, s.misses, s.evictions) for s in (x.stats(reset=True), y.stats())]
         assert counts == [(0, 8, 2), (2, 2, 0)]

@@ -14,6 +14,7 @@ from support import pick, same_bytes, saved
 
 import warpstore as ws
 from warpstore.files import datafile, table
+from warpstore.files.volume import Segment, Volume
 from warpstore.service import layout, service
 from warpstore.service.layout import Geometry
 
@@ -140,7 +141,7 @@ def test_a_close_that_is_interrupted_does_not_break_the_next_cache(cache, path, 
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
-        patch.setattr(service.threads, "wake", interrupt)
+        patch.setattr(service.futex, "wake", interrupt)
         cache.close()
     with ws.Cache("64KiB", device=cache._pool.device) as second:
         assert same_bytes(second.open(path)[:], data)
@@ -149,20 +150,26 @@ def test_a_close_that_is_interrupted_does_not_break_the_next_cache(cache, path, 
 def test_a_request_that_makes_no_sense_is_refused(cpu, path):
     saved(path, ROWS)
     own = service.Service(cpu._runtime, Geometry(1, 16, 8192), threaded=False)
-    with contextlib.closing(datafile.DataFile(path)) as file:
-        number = file.expose(128, 4096)
+    with (
+        contextlib.closing(datafile.DataFile(path)) as file,
+        contextlib.closing(Volume([Segment((file,), 128, 4096)])) as volume,
+    ):
+        number = volume.number
         mailbox = own._words[own._offsets[layout.MAILBOXES] // 4 :]
         mailbox[:20] = np.ravel([
             [0, 0, 4096, number],
             [1, 0, 4096, number],  # past the array
             [0, 2**31, 16, number],  # before it
-            [0, 0, 4096, number | 257 << 16],  # past the staging area
-            [0, 0, 16, 65535],  # no such file
+            [0, 0, 4096, number | 769 << 16],  # past the staging areas
+            [0, 0, 16, 65535],  # no such volume
         ])  # fmt: skip
         own._per_channel(layout.DOORBELLS)[0] = 5
         assert own.settle()
-    assert mailbox[layout.COMPLETION // 4 :][:2].tolist() == [5, 0b11110]
-    assert mailbox[layout.STATUSES // 4 :][1:5].tolist() == [errno.EINVAL] * 4
+        assert mailbox[layout.COMPLETION // 4 :][:2].tolist() == [5, 0b11110]
+        assert mailbox[layout.STATUSES // 4 :][1:5].tolist() == [errno.EINVAL] * 4
+        own._per_channel(layout.DOORBELLS)[0] = layout.WRITE << 6 | 1
+        assert own.settle()
+        assert mailbox[layout.STATUSES // 4] == errno.EROFS
 
 
 def test_idle_threads_sleep_and_wake_again(dev, path, monkeypatch):
