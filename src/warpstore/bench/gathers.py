@@ -4,10 +4,12 @@ import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import numpy as np
+
 from warpstore.arrays.array import Array
 from warpstore.arrays.cache import Cache
 from warpstore.bench import peers, rows
-from warpstore.bench.measuring import Figure, require
+from warpstore.bench.measuring import Figure, median_seconds, require, timed
 from warpstore.bench.rows import BLOCK_THREADS, WORD, Indices, blocks_for
 from warpstore.devices.buffer import Buffer
 from warpstore.devices.device import Device
@@ -16,6 +18,12 @@ PAGE_SIZE = 4096
 _SMALL_ROW = 512
 _CACHED_REPEATS = 10  # the launches overlap, as in a training loop
 _WAYS = {"x[i]": "kIndex", "cursor": "kCursor", "pin": "kPin", "read": "kRead"}
+_SUMS = {
+    "a run for each warp": "sum_runs",
+    "grid-stride, x[i] of 16 B": "sum_strided<uint4>",
+    "grid-stride, x[i] of 4 B": "sum_strided<unsigned>",
+}
+_SUM_BLOCKS = 1024
 
 Work = Callable[[], object]
 
@@ -28,6 +36,7 @@ def measure(device: Device, folder: Path, file_bytes: int) -> Iterator[Figure]:
         bench = Gathers(device, cache, path)
         yield from bench.pages()
         yield from bench.user_kernels()
+        yield from bench.sums()
         yield from bench.small_rows()
         yield from bench.first_touch()
         yield from bench.cached_rows()
@@ -50,13 +59,11 @@ class Gathers:
         self._table = peers.mapping(path, _SMALL_ROW)
         peers.fault_in(self._table)
         self._bus = peers.PinnedCopy(device, cache.capacity)
-        self._large = cache.open(path)
-        self._small = self._open_small()
-        for array in (self._large, self._small):
-            step = len(array) // 16
-            for start in range(0, len(array), step):
-                array.take(slice(start, start + step))  # faults our mapping in, like the peer's
-                device.synchronize()
+        self._large, self._small = self._open_both()
+        step = len(self._large) // 16
+        for start in range(0, len(self._large), step):
+            self._large.take(slice(start, start + step))  # faults our mapping in, like the peer's
+            device.synchronize()
 
     def pages(self) -> Iterator[Figure]:
         rate = self._cold_pages(lambda _, indices, out: lambda: self._large.take(indices, out=out))
@@ -67,6 +74,24 @@ class Gathers:
             rate = self._cold_pages(functools.partial(self._copy_pages, way))
             work = f"kernel, cold 4 KiB pages by {name}"
             yield Figure(work, "GB/s", rate, "pinned copy", self._bus.rate(), 0.7)
+
+    def sums(self) -> Iterator[Figure]:
+        device, array = self._device, self._large
+        expected = int(self._table.sum(dtype=np.uint64))
+        blocks = min(_SUM_BLOCKS, len(array) // 256)
+
+        def trial(name: str) -> float:
+            empty_cache(array)
+            total, launch = device.zeros(1, np.uint64), rows.kernel(device, name).launch
+            seconds = timed(lambda: launch(blocks, BLOCK_THREADS, array, total), device.synchronize)
+            require(total.numpy()[0] == expected, "the sum of the file")
+            return seconds
+
+        for way, name in _SUMS.items():
+            rate = self._table.nbytes / median_seconds(functools.partial(trial, name)) / 1e9
+            yield Figure(
+                f"sequential sum, {way}", "GB/s", rate, "pinned copy", self._bus.rate(), 0.85
+            )
 
     def small_rows(self) -> Iterator[Figure]:
         def prepare(on_host: Indices, _: Buffer, out: Buffer) -> Work:
@@ -87,7 +112,10 @@ class Gathers:
         """As a new process meets the file: the system has yet to map its pages, for either side."""
 
         def prepare(on_host: Indices, _: Buffer, out: Buffer) -> Work:
-            return functools.partial(self._open_small().take, on_host, out=out)
+            for array in (self._small, self._large):
+                array.close()  # arrays of one file share its mapping
+            self._large, self._small = self._open_both()
+            return functools.partial(self._small.take, on_host, out=out)
 
         count = self._capacity // _SMALL_ROW
         sizes = len(self._small), count, _SMALL_ROW
@@ -118,12 +146,11 @@ class Gathers:
         theirs = rate(lambda at, out: plain.launch(grid, BLOCK_THREADS, table, at, count, out))
         yield Figure("cached gather, 512 B rows", "GB/s", ours, "plain device memory", theirs, 0.6)
 
-    def _open_small(self) -> Array:
-        offset, shape = (
-            self._large._opened().sources[0].layout.offset,
-            (-1, _SMALL_ROW // WORD.itemsize),
-        )
-        return self._cache.open(self._path, dtype=WORD, offset=offset, shape=shape)
+    def _open_both(self) -> tuple[Array, Array]:
+        offset = self._path.stat().st_size - self._table.nbytes
+        shape = -1, _SMALL_ROW // WORD.itemsize
+        large = self._cache.open(self._path)
+        return large, self._cache.open(self._path, dtype=WORD, offset=offset, shape=shape)
 
     def _copy_pages(self, way: str, _: Indices, pages: Buffer, out: Buffer) -> Work:
         launch, count = rows.kernel(self._device, f"copy_pages<{way}>").launch, len(pages)

@@ -18,6 +18,13 @@ extern "C" __global__ void check_rows(unsigned* out, const long long* rows, u64 
   out[at] = 0;
 }
 
+// What check_rows expects.
+extern "C" __global__ void fill_rows(unsigned* out, const long long* rows, u64 words,
+                                     unsigned row_words) {
+  u64 at = thread_index();
+  if (at < words) out[at] = word_at(rows[at / row_words] * row_words + at % row_words);
+}
+
 // The peer of the cached gather: 512-byte rows from plain memory, four to a warp.
 extern "C" __global__ void gather_plain(const uint4* __restrict__ table, const long long* rows,
                                         u64 count, uint4* __restrict__ out) {
@@ -51,4 +58,30 @@ __global__ void copy_pages(ws::Array<const unsigned> x, const long long* pages, 
   } else {
     x.read(first, kPageWords, out);
   }
+}
+
+__device__ void add_from_warp(u64* total, u64 sum) {
+  for (unsigned distance = 16; distance; distance /= 2) {
+    sum += __shfl_down_sync(0xffffffffu, sum, distance);
+  }
+  if (threadIdx.x % 32 == 0) atomicAdd(total, sum);
+}
+
+// Sums as a user would write them. Here each warp takes one long run, with a cursor.
+extern "C" __global__ void sum_runs(ws::Array<const unsigned> x, u64* total) {
+  u64 run = x.size() / (gridDim.x * blockDim.x / 32), first = thread_index() / 32 * run, sum = 0;
+  auto cursor = x.cursor();
+  for (u64 i = first + threadIdx.x % 32; i < first + run; i += 32) sum += cursor[i];
+  add_from_warp(total, sum);
+}
+
+__device__ u64 sum_of(unsigned word) { return word; }
+__device__ u64 sum_of(uint4 words) { return u64(words.x) + words.y + words.z + words.w; }
+
+// And here the whole grid strides over the array.
+template <class Words>
+__global__ void sum_strided(ws::Array<const Words> x, u64* total) {
+  u64 sum = 0;
+  for (u64 i = thread_index(); i < x.size(); i += gridDim.x * blockDim.x) sum += sum_of(x[i]);
+  add_from_warp(total, sum);
 }

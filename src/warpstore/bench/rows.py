@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from warpstore.arrays import npy
 from warpstore.bench.measuring import median_seconds, require, timed
 from warpstore.devices.buffer import Buffer
 from warpstore.devices.device import Device
@@ -23,17 +24,25 @@ Indices = NDArray[np.int64]
 Prepare = Callable[[Indices, Buffer, Buffer], Callable[[], object]]
 
 
-def write_file(path: Path, nbytes: int, row_bytes: int) -> None:
+def words_from(start: int, count: int) -> NDArray[np.uint32]:
+    words = np.arange(start, start + count, dtype=WORD)
+    words *= 2654435761
+    words += 1
+    return words
+
+
+def write_file(path: Path, nbytes: int, row_bytes: int, *, aligned: bool = False) -> None:
+    """With the header that np.save writes, or `aligned` with the one that Cache.create does."""
     shape = (nbytes // row_bytes, row_bytes // WORD.itemsize)
     words = nbytes // WORD.itemsize
     with path.open("wb") as file:
         header = {"descr": WORD.str, "fortran_order": False, "shape": shape}
-        np.lib.format.write_array_header_1_0(file, header)
+        if aligned:
+            file.write(npy.header(shape, WORD))
+        else:
+            np.lib.format.write_array_header_1_0(file, header)
         for start in range(0, words, _WRITE_WORDS):
-            part = np.arange(start, min(start + _WRITE_WORDS, words), dtype=WORD)
-            part *= 2654435761
-            part += 1
-            file.write(part.data)
+            file.write(words_from(start, min(_WRITE_WORDS, words - start)).data)
         file.flush()
         os.fsync(file.fileno())  # or writing it back would disturb the first timings
 
@@ -44,6 +53,18 @@ def kernel(device: Device, name: str) -> Kernel:
 
 def blocks_for(threads: int) -> int:
     return -(-threads // BLOCK_THREADS)
+
+
+def check(out: Buffer, rows: Buffer) -> None:
+    """That `out` holds these rows of the file. It is then spoilt."""
+    wrong, words, row_words = (
+        out.device.zeros(1, np.uint64),
+        out.nbytes // WORD.itemsize,
+        out.shape[1],
+    )
+    launch = kernel(out.device, "check_rows").launch
+    launch(blocks_for(words), BLOCK_THREADS, out, rows, words, row_words, wrong)
+    require(wrong.numpy()[0] == 0, f"{wrong.numpy()[0]} words of {4 * row_words} B rows")
 
 
 def rate(
@@ -58,10 +79,7 @@ def rate(
         rows = random.choice(among, count, replace=False)
         on_device = device.asarray(rows)
         seconds = timed(prepare(rows, on_device, out), device.synchronize, repeats)
-        wrong, words = device.zeros(1, np.uint64), count * row_words
-        check = kernel(device, "check_rows")
-        check.launch(blocks_for(words), BLOCK_THREADS, out, on_device, words, row_words, wrong)
-        require(wrong.numpy()[0] == 0, f"{wrong.numpy()[0]} words of {row_bytes} B rows")
+        check(out, on_device)
         return seconds
 
     return count * row_bytes / median_seconds(trial) / 1e9

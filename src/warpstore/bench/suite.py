@@ -1,5 +1,6 @@
 """The benchmarks by name, at the size that suits the device."""
 
+import contextlib
 import dataclasses
 import errno
 import os
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from warpstore import scratch
-from warpstore.bench import costs, executor, gathers, peers, slowdowns, traversal
+from warpstore.bench import costs, disk, executor, gathers, peers, slowdowns, traversal
 from warpstore.bench.measuring import Cost, Figure
 from warpstore.devices.device import Device
 from warpstore.errors import StorageError
@@ -37,6 +38,11 @@ def conditions(name: str, device: Device) -> str:
     if name == "check":
         return slowdowns.conditions(device)
     file_bytes = workload(device).file_bytes
+    if name == "graph":
+        return f"{device}, {cores} cores; edges in the OS cache"
+    if name == "disk":
+        place = scratch.directory()
+        return f"{device}, {cores} cores; {scratch.file_system(place)} at {place}"
     return (
         f"{device}, {cores} cores; a .npy of {format_size(file_bytes)} in the OS cache, a cache of "
         f"{format_size(file_bytes // 8)}, pages of {format_size(gathers.PAGE_SIZE)}"
@@ -44,18 +50,40 @@ def conditions(name: str, device: Device) -> str:
 
 
 def _array(device: Device) -> Iterator[Figure | Cost]:
-    sizes, place = workload(device), scratch.directory()
+    sizes = workload(device)
     if device.name != "cpu":
         peers.import_torch()
-    if shutil.disk_usage(place).free < (needed := sizes.file_bytes * 5 // 4):
+    with _room_for(sizes.file_bytes) as folder:
+        yield from _barred(gathers.measure(device, folder, sizes.file_bytes), device)
+        yield from costs.measure(device, folder, sizes.file_bytes // 8)
+
+
+def _graph(device: Device) -> Iterator[Figure]:
+    sizes = workload(device)
+    with _room_for(sizes.file_bytes) as folder:
+        yield from _barred(traversal.measure(device, folder, sizes.graph_scale), device)
+
+
+def _disk(device: Device) -> Iterator[Figure]:
+    sizes = workload(device)
+    with _room_for(sizes.file_bytes) as folder:
+        yield from _barred(disk.measure(device, folder, sizes.file_bytes), device)
+
+
+@contextlib.contextmanager
+def _room_for(file_bytes: int) -> Iterator[Path]:
+    place = scratch.directory()
+    if shutil.disk_usage(place).free < (needed := file_bytes * 5 // 4):
         reason = f"the benchmark needs {format_size(needed)}; set TMPDIR to a place with room"
         raise StorageError(errno.ENOSPC, reason, str(place))
     with scratch.folder() as folder:
-        for figure in gathers.measure(device, Path(folder), sizes.file_bytes):
-            # The bars are about a GPU and its bus.
-            yield dataclasses.replace(figure, bar=None) if device.name == "cpu" else figure
-        yield from traversal.measure(device, Path(folder), sizes.graph_scale)
-        yield from costs.measure(device, Path(folder), sizes.file_bytes // 8)
+        yield Path(folder)
+
+
+def _barred(figures: Iterator[Figure], device: Device) -> Iterator[Figure]:
+    """The bars are about a GPU and its bus."""
+    for figure in figures:
+        yield dataclasses.replace(figure, bar=None) if device.name == "cpu" else figure
 
 
 def _cpu(device: Device) -> Iterator[Figure]:
@@ -64,6 +92,8 @@ def _cpu(device: Device) -> Iterator[Figure]:
 
 BENCHMARKS: dict[str, Callable[[Device], Iterator[Figure | Cost]]] = {
     "array": _array,
+    "graph": _graph,
+    "disk": _disk,
     "cpu": _cpu,
     "check": slowdowns.measure,
 }

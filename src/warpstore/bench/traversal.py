@@ -1,8 +1,8 @@
-"""BFS through the cache, beside the same kernel on pinned host memory and on device memory."""
+"""BFS and CC through the cache, beside the same kernels on pinned host and device memory."""
 
-import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,8 @@ from warpstore.devices.buffer import Buffer
 from warpstore.devices.device import Device
 from warpstore.devices.memory import as_numpy
 from warpstore.graph.algorithms.bfs import bfs
+from warpstore.graph.algorithms.cc import cc
+from warpstore.graph.algorithms.tiles import PerEdge, Run
 from warpstore.graph.loading import load
 from warpstore.native import jit
 
@@ -30,22 +32,38 @@ def measure(device: Device, folder: Path, scale: int) -> Iterator[Figure]:
     traversed = int(degrees.sum(where=expected >= 0))
     require(2 * traversed > graph.edges, "the source is outside the large component")
 
-    def trial(neighbours: Array | Buffer) -> float:
-        if isinstance(neighbours, Array):
-            empty_cache(neighbours)
-        found = bfs(offsets, neighbours, source, device)
-        require(np.array_equal(found.values, expected), "the depths of a BFS")
-        return found.seconds
+    on_host = Buffer(device, pinned, edges.shape, edges.dtype)
+    on_device = device.asarray(edges)
+    algorithms: dict[str, tuple[Callable[[PerEdge], Run], NDArray[Any]]] = {
+        "BFS": (lambda neighbours: bfs(offsets, neighbours, source, device), expected),
+        "CC": (lambda neighbours: cc(offsets, neighbours, device), reference_roots(offsets, edges)),
+    }
 
-    def rate(neighbours: Array | Buffer) -> float:
-        return traversed / median_seconds(functools.partial(trial, neighbours)) / 1e6
+    def rate(name: str, neighbours: PerEdge) -> float:
+        run, answer = algorithms[name]
+
+        def trial() -> float:
+            if isinstance(neighbours, Array):
+                empty_cache(neighbours)
+            found = run(neighbours)
+            require(np.array_equal(found.values, answer), f"the values of {name}")
+            return found.seconds / found.edges
+
+        return 1e-6 / median_seconds(trial)
 
     with Cache(edges.nbytes // 8, page_size=PAGE_SIZE, device=device) as cache:
-        ours = rate(graph.neighbours.open(cache))
-    work = f"BFS, rmat:{scale}, cache 1/8 of the edges"
-    on_host = Buffer(device, pinned, edges.shape, edges.dtype)
-    yield Figure(work, "M edges/s", ours, "pinned host memory", rate(on_host))
-    yield Figure(work, "M edges/s", ours, "device memory", rate(device.asarray(edges)))
+        on_disk = graph.neighbours.open(cache)
+        for name in algorithms:
+            work, ours = f"{name}, rmat:{scale}, cache 1/8 of the edges", rate(name, on_disk)
+            yield Figure(work, "M edges/s", ours, "pinned host memory", rate(name, on_host), 0.85)
+            yield Figure(work, "M edges/s", ours, "device memory", rate(name, on_device))
+
+
+def reference_roots(offsets: NDArray[np.int64], edges: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    """For an undirected graph: a search from each vertex that no lower one has reached."""
+    roots = np.empty(len(offsets) - 1, np.uint32)
+    _label(offsets, edges, roots, np.full(len(roots), -1, np.int32), np.empty_like(roots))
+    return roots
 
 
 def reference_depths(
@@ -63,7 +81,8 @@ def _reference(
     source: int,
     depths: NDArray[np.int32],
     queue: NDArray[np.uint32],
-) -> None:
+) -> int:
+    """Gives how many vertices it reached, which are in `queue`."""
     depths[source], queue[0] = 0, source
     head, tail = 0, 1
     while head < tail:
@@ -74,3 +93,18 @@ def _reference(
                 depths[edges[position]] = depths[vertex] + 1
                 queue[tail] = edges[position]
                 tail += 1
+    return tail
+
+
+@jit
+def _label(
+    offsets: NDArray[np.int64],
+    edges: NDArray[np.uint32],
+    roots: NDArray[np.uint32],
+    depths: NDArray[np.int32],
+    queue: NDArray[np.uint32],
+) -> None:
+    for vertex in range(len(roots)):
+        if depths[vertex] < 0:
+            for position in range(_reference(offsets, edges, vertex, depths, queue)):
+                roots[queue[position]] = vertex

@@ -10,7 +10,8 @@ from warpstore.cli.options import DeviceName
 from warpstore.cli.terminal import progress_bar, show
 
 Names = Annotated[
-    list[str] | None, typer.Argument(metavar="NAME", help="array, cpu or check. Default: all.")
+    list[str] | None,
+    typer.Argument(metavar="NAME", help="array, graph, disk, cpu or check. Default: all."),
 ]
 Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Save the figures.")]
 Plot = Annotated[
@@ -27,7 +28,7 @@ def bench(
 
     for name in names or ():
         if name not in suite.BENCHMARKS:
-            raise ValueError(f"there is no benchmark {name!r}; try {' or '.join(suite.BENCHMARKS)}")
+            raise ValueError(f"there is no benchmark {name!r}; try {', '.join(suite.BENCHMARKS)}")
     reports.check_destinations(json, plot)
     dev = ws.device(device)
     results: list[reports.Result] = []

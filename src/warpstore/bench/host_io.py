@@ -1,0 +1,124 @@
+"""The host alone, reading and writing pages of a file in each way that might be the fastest."""
+
+import contextlib
+import functools
+import itertools
+import mmap
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warpstore import intrinsics
+from warpstore.bench.gathers import PAGE_SIZE
+from warpstore.bench.measuring import require
+from warpstore.files import ring
+from warpstore.native import jit
+
+_pread, _pwrite = intrinsics.libc("pread"), intrinsics.libc("pwrite")
+_sched_yield = intrinsics.libc("sched_yield")
+
+Positions = NDArray[np.int64]
+
+
+class Way(NamedTuple):
+    threads: int
+    direct: bool = False
+    depth: int = 0  # of each thread's io_uring, if it has one
+    mapped: bool = False
+
+    def __str__(self) -> str:
+        how = (
+            f"io_uring of {self.depth}" if self.depth else "mmap" if self.mapped else "plain calls"
+        )
+        return f"{self.threads} x {how}{', O_DIRECT' * self.direct}"
+
+    def move(
+        self, path: Path, positions: Positions, pages: NDArray[np.uint32], writes: bool
+    ) -> None:
+        """Page k of `pages` is at positions[k]. Writes are synced."""
+        bounds = np.linspace(0, len(positions), self.threads + 1, dtype=int)
+        with contextlib.ExitStack() as stack:
+            jobs = []
+            for first, end in itertools.pairwise(bounds):
+                # A descriptor each, or the threads would fight over its count of references.
+                descriptor = os.open(path, os.O_RDWR | os.O_DIRECT * self.direct)
+                stack.callback(os.close, descriptor)
+                loop = self._loop(descriptor, stack)
+                jobs.append(
+                    functools.partial(loop, writes, positions[first:end], pages[first:].ctypes.data)
+                )
+            with ThreadPoolExecutor(self.threads) as threads:
+                moved = sum(threads.map(lambda job: job(), jobs))
+            require(moved == pages.nbytes, f"the host moved {moved} of {pages.nbytes} bytes")
+            if writes:
+                os.fdatasync(descriptor)
+
+    def _loop(self, descriptor: int, stack: contextlib.ExitStack) -> Callable[..., int]:
+        if self.depth:
+            uring = stack.enter_context(contextlib.closing(ring.Ring(self.depth)))
+            return functools.partial(_by_ring, uring.address, self.depth, descriptor)
+        if self.mapped:
+            mapping = mmap.mmap(descriptor, 0)
+            mapping.madvise(mmap.MADV_RANDOM)
+            return functools.partial(_by_copying, np.frombuffer(mapping, np.uint8))
+        return functools.partial(_by_calls, descriptor)
+
+
+def ways_to_read() -> list[Way]:
+    rings = [(1, 32), (1, 256), (4, 64), (14, 128)]
+    return [Way(n, True) for n in (16, 64)] + [Way(n, True, depth) for n, depth in rings]
+
+
+def ways_to_write() -> list[Way]:
+    return [Way(1), Way(4), Way(16, mapped=True), Way(4, True, 64)]
+
+
+def page_aligned(count: int) -> NDArray[np.uint32]:
+    pages = np.frombuffer(mmap.mmap(-1, count * PAGE_SIZE, flags=mmap.MAP_PRIVATE), np.uint32)
+    pages[:] = 0
+    return pages.reshape(count, -1)
+
+
+@jit
+def _by_calls(descriptor: int, writes: bool, positions: Positions, memory: int) -> int:
+    moved = 0
+    for index, position in enumerate(positions):
+        if writes:
+            moved += _pwrite(descriptor, memory + index * PAGE_SIZE, PAGE_SIZE, position)
+        else:
+            moved += _pread(descriptor, memory + index * PAGE_SIZE, PAGE_SIZE, position)
+    return moved
+
+
+@jit
+def _by_copying(mapping: NDArray[np.uint8], writes: bool, positions: Positions, memory: int) -> int:
+    """It only writes."""
+    for index, position in enumerate(positions):
+        target = np.int64(mapping.ctypes.data) + position
+        intrinsics.copy(target, memory + index * PAGE_SIZE, PAGE_SIZE)
+    return len(positions) * PAGE_SIZE
+
+
+@jit
+def _by_ring(
+    uring: int, depth: int, descriptor: int, writes: bool, positions: Positions, memory: int
+) -> int:
+    asked = done = moved = 0
+    while done < len(positions):
+        while asked < min(done + depth, len(positions)):
+            page = memory + asked * PAGE_SIZE
+            ring.push(uring, writes, descriptor, positions[asked], PAGE_SIZE, page, 1)
+            asked += 1
+        ring.submit(uring)
+        tag, nbytes = ring.pop(uring)
+        if not tag:
+            _sched_yield(0)
+        while tag:
+            done, moved = done + 1, moved + nbytes
+            tag, nbytes = ring.pop(uring)
+    return moved
