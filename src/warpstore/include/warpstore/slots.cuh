@@ -121,9 +121,10 @@ struct alignas(32) Slot {
     u64 current = version();
     fence();
     store_relaxed(&stamp, {reinterpret_cast<u64>(entry), current});
+    // Still under the lock: with no references, the page may be dropped as soon as that is gone.
+    store_relaxed(entry, kResident | index);
     // Release, so that whoever takes a reference sees the stamp.
     add_release(&state, count - kLocked);
-    store_relaxed(entry, kResident | index);
   }
 
   __device__ void unlock() { add_release(&state, -kLocked); }
