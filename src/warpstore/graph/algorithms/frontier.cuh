@@ -1,23 +1,49 @@
-// The tiles that a search has yet to walk, in a ring. A pass takes `count` tiles from `head`, and
-// appends those of the next pass at `tail`.
+// The tiles that a search has yet to walk. Its layout is shared with frontier.py.
 #pragma once
 
 #include <tiles.cuh>
 
+struct Pass {
+  u64 head, count;  // in the ring
+  u64 tiles;
+  int number;
+  int sweeps;  // so many tiles are wanted that it looks at them all, in order
+};
+
+// A pass takes its tiles from a ring, and appends those of the next pass at `tail`.
 struct Frontier {
-  int* queued_for;  // the last pass that each tile was queued for
+  unsigned* wanted;  // the parts of each tile: for even passes, and then for odd ones
   unsigned* ring;
-  u64 ring_size;
   u64* tail;
+  Pass pass;
 
-  __device__ unsigned tile_at(u64 position) const { return ring[position % ring_size]; }
+  __device__ unsigned* wanted_in(int number) const { return wanted + number % 2 * pass.tiles; }
 
-  // Queues the tiles that hold the edges of `vertex`, each at most once for a pass.
-  __device__ void add(const Tiles& tiles, u64 vertex, int pass) const {
+  // Calls `tiles.walk` for this warp's tile, if it has one.
+  template <class... Arguments>
+  __device__ void walk(const Tiles& tiles, Arguments... arguments) const {
+    u64 turn = warp_index();
+    if (turn >= (pass.sweeps ? pass.tiles : pass.count)) return;
+    // Sweeps go back and forth, so that each starts among the pages that the last left cached.
+    u64 tile = !pass.sweeps      ? ring[(pass.head + turn) % (2 * pass.tiles)]
+               : pass.number % 2 ? pass.tiles - 1 - turn
+                                 : turn;
+    unsigned parts = threadIdx.x % 32 ? 0 : atomicExch(&wanted_in(pass.number)[tile], 0);
+    parts = __shfl_sync(kWholeWarp, parts, 0);
+    if (parts) tiles.walk(tile, parts, arguments...);
+  }
+
+  // Queues the tiles that hold the edges of `vertex`, each at most once, for the next pass.
+  __device__ void add(const Tiles& tiles, u64 vertex) const {
     long long start = tiles.offsets[vertex], stop = tiles.offsets[vertex + 1];
     if (start == stop) return;
-    for (u64 tile = u64(start) / kTileEdges; tile <= u64(stop - 1) / kTileEdges; ++tile) {
-      if (atomicExch(&queued_for[tile], pass) != pass) ring[atomicAdd(tail, 1) % ring_size] = tile;
+    u64 first = u64(start) / kPartEdges, last = u64(stop - 1) / kPartEdges;
+    for (u64 tile = first / 32; tile <= last / 32; ++tile) {
+      unsigned parts = (tile == first / 32 ? kWholeWarp << first % 32 : kWholeWarp) &
+                       (tile == last / 32 ? kWholeWarp >> (31 - last % 32) : kWholeWarp);
+      if (!atomicOr(&wanted_in(pass.number + 1)[tile], parts)) {
+        ring[atomicAdd(tail, 1) % (2 * pass.tiles)] = tile;
+      }
     }
   }
 };

@@ -1,12 +1,17 @@
 """The passes of a search from one vertex: the host's side of frontier.cuh."""
 
+import struct
 import time
 
 import numpy as np
 
 from warpstore.devices.device import Device
 from warpstore.devices.kernel import Kernel
-from warpstore.graph.algorithms.tiles import BLOCK_THREADS, TILE_EDGES, Offsets, Tiles, blocks_for
+from warpstore.graph.algorithms import tiles as T
+from warpstore.graph.algorithms.tiles import BLOCK_THREADS, Offsets, Tiles, blocks_for
+
+_PASS = struct.Struct("<3Q2i")
+_SWEEP_SHARE = 16  # a pass that wants one tile in so many looks at them all
 
 
 def require_vertex(offsets: Offsets, source: int) -> None:
@@ -21,13 +26,16 @@ def search(
     if offsets[source] == offsets[source + 1]:
         return 0, 0.0
     tiles = Tiles(offsets, device)
+    TILE_EDGES = T.TILE_EDGES
     seeds = np.arange(offsets[source] // TILE_EDGES, (offsets[source + 1] - 1) // TILE_EDGES + 1)
     # A pass and the next may each hold every tile.
     ring = np.zeros(2 * tiles.count, np.uint32)
     ring[: len(seeds)] = seeds
     head, tail = 0, len(seeds)
     next_tail = device.asarray(np.array([tail], np.uint64))
-    frontier = device.zeros(tiles.count, np.int32), device.asarray(ring), len(ring), next_tail
+    wanted = np.zeros(2 * tiles.count, np.uint32)
+    wanted[seeds] = 2**32 - 1
+    frontier = device.asarray(wanted), device.asarray(ring), next_tail
     fixed = *arguments, tiles.offsets, tiles.first_vertex, *frontier
     device.synchronize()
 
@@ -35,6 +43,8 @@ def search(
     passes = 0
     while head < tail:
         count = tail - head
-        kernel.launch(blocks_for(32 * count), BLOCK_THREADS, *fixed, head, count, passes)
+        sweeps = count * _SWEEP_SHARE >= tiles.count
+        this = _PASS.pack(head, count, tiles.count, passes, sweeps)
+        kernel.launch(blocks_for(32 * (tiles.count if sweeps else count)), BLOCK_THREADS, *fixed, this)
         head, tail, passes = tail, int(next_tail.numpy()[0]), passes + 1
     return passes, time.perf_counter() - start

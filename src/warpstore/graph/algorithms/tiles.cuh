@@ -8,9 +8,10 @@
 
 using u64 = unsigned long long;
 
-constexpr unsigned kTileEdges = 1024;    // shared with tiles.py
+constexpr unsigned kTileEdges = TILE;    // shared with tiles.py
 constexpr unsigned kBlockThreads = 128;  // likewise
 constexpr unsigned kWholeWarp = 0xffffffffu;
+constexpr unsigned kPartEdges = kTileEdges / 32;  // a mask of 32 bits says which parts are wanted
 
 __device__ inline u64 thread_index() { return u64(blockIdx.x) * kBlockThreads + threadIdx.x; }
 __device__ inline u64 warp_index() { return thread_index() / 32; }
@@ -38,6 +39,22 @@ __device__ Values reader(Values values) {
   return values;
 }
 
+// Lanes that miss together make one request for all their pages. Plain memory has none to load.
+template <class Element>
+__device__ void load_pages(ws::Array<const Element> values, u64 index, bool wanted) {
+#if TOUCH == 1
+  if (__any_sync(kWholeWarp, wanted)) {
+    u64 first = __shfl_sync(kWholeWarp, index, __ffs(__ballot_sync(kWholeWarp, wanted)) - 1);
+    (void)values[wanted ? index : first];
+  }
+#elif TOUCH == 2
+  if (wanted) values.prefetch(index);
+#endif
+  __syncwarp();
+}
+template <class Values>
+__device__ void load_pages(Values, u64, bool) {}
+
 struct Tiles {
   const long long* offsets;
   const unsigned* first_vertex;  // of each tile, and then the vertex of the last edge
@@ -46,12 +63,16 @@ struct Tiles {
   // for which `chosen(vertex)` holds. A whole warp calls this, and the host has checked that every
   // neighbour is a vertex.
   template <class Edges, class Weights, class Chosen, class Visit>
-  __device__ void walk(u64 tile, Edges edges, Weights weights, Chosen chosen, Visit visit) const {
+  __device__ void walk(u64 tile, unsigned parts, Edges edges, Weights weights, Chosen chosen, Visit visit) const {
     __shared__ unsigned all_ends[kBlockThreads], all_shifts[kBlockThreads];
     unsigned lane = threadIdx.x % 32;
     unsigned* ends = all_ends + threadIdx.x - lane;
     unsigned* shifts = all_shifts + threadIdx.x - lane;
     long long base = tile * kTileEdges;
+    u64 own_part = base + lane * kPartEdges;
+    bool wanted = parts >> lane & 1 && own_part < offsets[first_vertex[tile + 1] + 1ull];
+    load_pages(edges, own_part, wanted);
+    load_pages(weights, own_part, wanted);
     auto neighbour_of = reader(edges);
     auto weight_of = reader(weights);
 
@@ -95,7 +116,7 @@ struct Tiles {
   template <class Edges, class Visit>
   __device__ void walk_all(u64 tile, Edges edges, Visit visit) const {
     walk(
-        tile, edges, UnitWeights{}, [](unsigned) { return true; },
+        tile, kWholeWarp, edges, UnitWeights{}, [](unsigned) { return true; },
         [&](unsigned vertex, unsigned neighbour, int) { visit(vertex, neighbour); });
   }
 };

@@ -13,6 +13,7 @@ from warpstore.devices.device import Device
 from warpstore.devices.kernel import Kernel
 
 TILE_EDGES = 1024
+TOUCH = 1
 BLOCK_THREADS = 128
 
 _FOLDER = Path(__file__).parent
@@ -69,4 +70,4 @@ def _type_of(values: PerEdge) -> str:
 @functools.lru_cache(maxsize=64)
 def _compiled(device: Device, seed: int, source: str, name: str) -> Kernel:
     """A kernel keeps its device's seed, which the equality of devices leaves out."""
-    return device.compile((_FOLDER / source).read_text(), name, include_dirs=[_FOLDER])
+    return device.compile((_FOLDER / source).read_text(), name, include_dirs=[_FOLDER], defines={"TILE": TILE_EDGES, "TOUCH": TOUCH})

@@ -69,15 +69,33 @@ __device__ inline void copy_bytes(Team team, char* target, const char* source, u
   }
 }
 
-// Makes the copy of each lane that `has` one, in turn. Both ends have room for whole 16-byte words.
+// Makes the copy of each lane that `has` one. Both ends have room for whole 16-byte words. The loads
+// in flight run on from one copy into the next, since a small page has too few to hide the bus.
 template <class Way>
 __device__ __forceinline__ void copy_each(Team team, bool has, char* target, const char* source,
                                           u32 bytes) {
-  for (u32 lanes = team.those(has).mask; lanes; lanes &= lanes - 1) {
-    u32 lane = __ffs(lanes) - 1;
-    copy_words<u128, Way>(team, reinterpret_cast<char*>(team.from(lane, u64(target))),
-                          reinterpret_cast<const char*>(team.from(lane, u64(source))),
-                          (team.from(lane, bytes) + 15) / 16);
+  u32 done = 0;
+#pragma unroll 1
+  for (u32 lanes = team.those(has).mask; lanes;) {
+    u128 words[kLoadsInFlight];
+    u128* targets[kLoadsInFlight];
+#pragma unroll
+    for (u32 k = 0; k < kLoadsInFlight; ++k) {
+      targets[k] = nullptr;
+      if (!lanes) continue;
+      u32 lane = __ffs(lanes) - 1, length = team.from(lane, bytes), at = done + 16 * team.rank();
+      u64 from = team.from(lane, u64(source)), to = team.from(lane, u64(target));
+      if (at < length) {
+        words[k] = Way::load(reinterpret_cast<const u128*>(from + at));
+        targets[k] = reinterpret_cast<u128*>(to + at);
+      }
+      done += 16 * team.size();
+      if (done >= length) lanes &= lanes - 1, done = 0;
+    }
+#pragma unroll
+    for (u32 k = 0; k < kLoadsInFlight; ++k) {
+      if (targets[k]) Way::store(targets[k], words[k]);
+    }
   }
 }
 

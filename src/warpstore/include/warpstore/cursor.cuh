@@ -26,7 +26,7 @@ class Cursor : public detail::Writing<Cursor<Element>, Element> {
     if (page != hint_.page) {
       run_ = page == hint_.page + 1 ? run_ + 1 : 0;
       if constexpr (WordOf<sizeof(Value)>::kExists) hint_ = look_up(pages_, page);
-      if (run_ >= kShortestRun && page != hint_.page) read_ahead(*pages_.state, page, run_);
+      if (run_ >= kShortestRun && page != hint_.page) read_along_run(*pages_.state, page, run_);
     }
     if constexpr (WordOf<sizeof(Value)>::kExists) {
       if (page == hint_.page) {

@@ -59,11 +59,24 @@ __device__ __forceinline__ u32 scramble(u32 bits) {
   return bits ^ bits >> 13;
 }
 
+__device__ __forceinline__ u32 block_size() { return blockDim.x * blockDim.y * blockDim.z; }
+
+__device__ __forceinline__ u64 grid_threads() {
+  return u64(gridDim.x) * gridDim.y * gridDim.z * block_size();
+}
+
+__device__ __forceinline__ u32 thread_in_block() {
+  return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
+}
+
+__device__ __forceinline__ u64 thread_in_grid() {
+  u64 block = (u64(blockIdx.z) * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+  return block * block_size() + thread_in_block();
+}
+
 // Differs between threads and between salts, and repeats from run to run.
 __device__ __forceinline__ u32 thread_noise(u32 salt) {
-  u32 block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
-  u32 thread = (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
-  return scramble(scramble(block * 1024 + thread) + salt);
+  return scramble(scramble(thread_in_grid()) + salt);
 }
 
 __device__ __forceinline__ u32 noise_below(u32 noise, u32 bound) { return __umulhi(noise, bound); }

@@ -100,20 +100,5 @@ __device__ __noinline__ inline void prefetch_pages(const ArrayState& array, Team
   }
 }
 
-// For a cursor that has come to `page` through the `run` pages before it, and missed.
-__device__ __noinline__ inline void read_ahead(const ArrayState& array, u64 page, u32 run) {
-  constexpr u64 kMostResidentThreads = 1 << 18;
-  const Pages& pages = array.pages;
-  Team team = Team::sharing(pages.table + page);
-  // If every team did as this one does, their pages would take a quarter of the cache.
-  u64 threads = u64(gridDim.x) * gridDim.y * gridDim.z * blockDim.x * blockDim.y * blockDim.z;
-  u32 share = u64(array.slot_count / 4) * team.size() / min(threads, kMostResidentThreads);
-  u64 next = page + 1 + team.rank();
-  bool wants = team.rank() < min(share, 2 * min(run, array.room())) &&
-               next << pages.page_shift < pages.bytes &&
-               load_relaxed(pages.table + next) < kLoading;
-  prefetch_pages(array, team, team.first_of(wants, array.room()), next);
-}
-
 }  // namespace detail
 }  // namespace ws

@@ -1,7 +1,7 @@
 // Copying bytes out of and into an array, whatever its element type.
 #pragma once
 
-#include "paging.cuh"
+#include "readahead.cuh"
 
 namespace ws {
 namespace detail {
@@ -18,12 +18,13 @@ __device__ __forceinline__ void copy_part(const Pages& pages, Team team, u32 slo
   }
 }
 
-// One lane's own bytes, which may cross pages.
+// One lane's own element, which may cross pages.
 template <bool kWrites>
 __device__ __noinline__ Hint copy_alone(const ArrayState& array, u64 offset, u32 bytes,
                                         char* other) {
   const Pages& pages = array.pages;
   Team team = Team::sharing(&array);
+  if constexpr (!kWrites) read_along_stride(array, team, offset, bytes);
   Hint hint;
   while (team.any(bytes)) {
     u64 page = offset >> pages.page_shift;
