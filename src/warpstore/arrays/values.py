@@ -55,9 +55,10 @@ def batches(
         return
     if count > 1 and not any(whole.strides[: len(index_shape)]):
         unit = whole[(0,) * (whole.ndim if values.size == 1 else len(index_shape))]
-        unit = np.asarray(unit).astype(dtype).ravel()
-        repeated = np.resize(unit, unit.size - (-page_size // dtype.itemsize))
-        yield Values(slice(None), device._upload(repeated, stream), unit.nbytes)
+        # As bytes, or NumPy may close the gaps between a record's fields.
+        unit = np.asarray(unit).astype(dtype).ravel().view(np.uint8)
+        repeated = np.tile(unit, 1 - (-page_size // unit.size))[: unit.size + page_size]
+        yield Values(slice(None), device._upload(repeated, stream), unit.size)
         return
     rows = whole.reshape(count, *row_shape)
     step = max(BATCH_BYTES // (rows[:1].size * dtype.itemsize), 1)
