@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -54,31 +55,36 @@ def scatter(array: Array, selection: Selection, given: Any, stream: Stream, *, a
 
 
 def prefetch(array: Array, selection: Selection, stream: Stream) -> None:
-    """No more than the cache holds, or the last pages would push out the first."""
+    """No more bytes than the cache holds, or the last pages would push out the first."""
     rows, slots = Rows.of(array, selection), array._pool.slots
     if not rows.taken * rows.nbytes:
         return
-    capacity = slots.count * slots.page_size
-    rows = rows._replace(taken=min(rows.taken, -(-capacity // rows.nbytes)))
-    if rows.is_run:
-        rows = rows._replace(nbytes=min(rows.nbytes, capacity - rows.base % slots.page_size))
-    batch, blocks = _plan(array, rows, 1, 1)
+    most_pieces = slots.count
+    if rows.nbytes < slots.page_size:  # such rows may share their pages
+        most_pieces *= slots.page_size // rows.nbytes * _pieces_per_row(rows, slots.page_size)
+    batch, blocks = _plan(array, rows, 1, 1, most_pieces)
     array._pool.device._own_kernel(_SOURCE, "prefetch").launch(
         min(blocks, _PREFETCH_BLOCKS), BLOCK_THREADS, array, rows.indices, batch, stream=stream
     )
 
 
-def _plan(array: Array, rows: Rows, period: int, winners: int) -> tuple[bytes, int]:
-    """A Batch, and the blocks that it needs."""
-    page_size = array._pool.slots.page_size
+def _pieces_per_row(rows: Rows, page_size: int) -> int:
     # The farthest into a page that a row can start.
     slack = (
         rows.base % page_size
         if rows.is_run
         else page_size - min(rows.nbytes & -rows.nbytes, page_size)
     )
-    pieces_per_row = -(-(slack + rows.nbytes) // page_size)
-    pieces = rows.taken * pieces_per_row
+    return -(-(slack + rows.nbytes) // page_size)
+
+
+def _plan(
+    array: Array, rows: Rows, period: int, winners: int, most_pieces: int = sys.maxsize
+) -> tuple[bytes, int]:
+    """A Batch, and the blocks that it needs."""
+    page_size = array._pool.slots.page_size
+    pieces_per_row = _pieces_per_row(rows, page_size)
+    pieces = min(rows.taken * pieces_per_row, most_pieces)
     pieces_per_warp, blocks = rows.spread(array, pieces, min(rows.nbytes, page_size))
     rest = _BATCH.pack(pieces, pieces_per_row, period, winners - 1, pieces_per_warp)
     return rows.pack() + rest, blocks
