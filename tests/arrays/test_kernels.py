@@ -67,10 +67,12 @@ def test_a_cursor_never_reads_a_slot_that_was_reused(dev, path, page_size):
     assert wrong.numpy()[0] == 0
 
 
-def test_a_block_of_1024_threads_fits(dev, cache, path, data):
-    x, out = cache.open(path), dev.zeros(1024, "uint32")
-    kernel(dev, "two_cursors").launch(1, 1024, x, x, dev.asarray(np.arange(1024)), 1, out)
-    assert same_bytes(out, 4 * data[:1024])
+def test_a_block_of_1024_threads_fits(dev, cache, tmp_path):
+    x, y = (saved(tmp_path / f"{seed}.npy", WORDS, seed=seed) for seed in (1, 2))
+    arrays = cache.open(tmp_path / "1.npy"), cache.open(tmp_path / "2.npy")
+    out = dev.zeros(1024, "uint32")
+    kernel(dev, "two_cursors").launch(1, 1024, *arrays, dev.asarray(np.arange(1024)), 1, out)
+    assert same_bytes(out, x[:1024] + 3 * y[:1024])
 
 
 @pytest.mark.parametrize("seed", range(4))
