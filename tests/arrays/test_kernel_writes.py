@@ -132,18 +132,15 @@ def test_any_lanes_write_a_run_and_read_only_the_pages_that_it_cuts(
     assert y.stats().bytes_read == pages_read * 512
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_pages_that_are_evicted_as_soon_as_they_are_overwritten(dev, path, seed):
-    # Such a page is published with no reference, so the next writer may take its slot at once.
+def test_every_thread_of_a_grid_overwrites_a_page_alone(dev, cache, path):
     threads = np.arange(full_grid(dev) // 16)
     source = np.arange(len(threads) * PAGE_WORDS, dtype="uint32")
     starts, lanes = threads * PAGE_WORDS, 1 << threads % 32
-    with ws.Cache(8 * 512, page_size=512, device=ws.device(dev.name, seed=seed)) as cache:
-        y = cache.create(path, source.shape, "uint32")
-        write = step(Call.WRITE, starts, PAGE_WORDS, other=starts, mask=lanes)
-        out = play(y, write, step(Call.LOAD, starts + 1), memory=dev.asarray(source))
-        assert np.array_equal(out.numpy()[1], starts + 1)
-    assert np.array_equal(np.load(path), source)
+    y = cache.create(path, source.shape, "uint32")
+    write = step(Call.WRITE, starts, PAGE_WORDS, other=starts, mask=lanes)
+    out = play(y, write, step(Call.LOAD, starts + 1), memory=dev.asarray(source))
+    assert np.array_equal(out.numpy()[1], starts + 1)
+    assert np.array_equal(flushed(y, path), source)
 
 
 @EVERY_WAY

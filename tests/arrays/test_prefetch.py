@@ -129,6 +129,16 @@ def test_prefetched_bytes_never_replace_a_later_write(dev, tight, path, data, wo
     assert np.array_equal(np.load(path), data)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_a_prefetched_page_may_be_evicted_the_moment_that_it_lands(dev, path, seed):
+    data = saved(path, 12 * PAGE_WORDS)
+    indices = np.random.default_rng(seed).integers(0, len(data), (8, full_grid(dev) // 16))
+    calls = np.array([[Call.PREFETCH], [Call.LOAD]] * 4)
+    with ws.Cache(8 * 512, page_size=512, device=ws.device(dev.name, seed=seed)) as cache:
+        out = play(cache.open(path, mode="r+"), step(calls, indices))
+        assert np.array_equal(out.numpy()[1::2], data[indices[1::2]])
+
+
 def test_a_prefetch_outlives_its_array(dev, path, tmp_path, data):
     other = saved(tmp_path / "other.npy", data.shape, seed=1)
     with ws.Cache("16KiB", page_size=512, device=dev) as cache:
