@@ -19,6 +19,12 @@ def jit(function: F) -> F:
     return cast(F, numba.njit(nogil=True, cache=True, error_model="numpy")(_stamp(function)))
 
 
+def inlined(function: F) -> F:
+    """For the steps of a loop that counts nanoseconds."""
+    options = {"nogil": True, "cache": True, "error_model": "numpy", "forceinline": True}
+    return cast(F, numba.njit(**options)(_stamp(function)))
+
+
 def c_function(arguments: int) -> Callable[[Callable[..., int]], Any]:
     """A C function of int64s, compiled at once. Its `.address` is for native code to call."""
     signature = numba.int64(*[numba.int64] * arguments)

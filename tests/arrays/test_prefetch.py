@@ -163,7 +163,7 @@ def test_a_page_too_large_to_stage_is_only_hinted_at(dev, path, data):
         assert y.stats().misses == 1
 
 
-@pytest.mark.parametrize("page_size", [4096])
+@pytest.mark.parametrize("page_size", [512, 4096])
 def test_a_slice_is_read_in_long_runs(dev, path, page_size):
     data = saved(path, PAGES * page_size, "uint8")
     with ws.Cache(2 * data.nbytes, page_size=page_size, device=dev) as cache:

@@ -28,7 +28,8 @@ def gather(array: Array, selection: Selection, out: Buffer, stream: Stream) -> N
     if not out.nbytes:
         return
     pool, rows = array._pool, Rows.of(array, selection)
-    chunk_bytes = min(rows.nbytes, _LARGEST_CHUNK)
+    # At most a page, so that neighbouring lanes ask for neighbouring pages and their reads merge.
+    chunk_bytes = min(rows.nbytes, _LARGEST_CHUNK, pool.slots.page_size)
     chunks_per_row = -(-rows.nbytes // chunk_bytes)
     chunks = rows.taken * chunks_per_row
     chunks_per_warp, blocks = rows.spread(array, chunks, chunk_bytes)

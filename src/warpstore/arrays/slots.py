@@ -12,7 +12,7 @@ _SLOT = np.dtype(
     [("entry", "u8"), ("version", "u8"), ("state", "u4"), ("used", "u4"), ("owner", "u8")]
 )
 _RESIDENT, _DIRTY, _FLUSHING = 1 << 31, 1 << 30, 1 << 29
-_CLOCK_BYTES, _EPOCH = 384, 256
+_CLOCK_BYTES, _EPOCH = 512, 384
 
 _epochs = itertools.count(1)
 

@@ -23,7 +23,7 @@ from warpstore.files.table import (
     table_address,
 )
 from warpstore.intrinsics import call, copy, exchange64, load32, load64, store64, touch
-from warpstore.native import jit
+from warpstore.native import inlined, jit
 
 _SYSTEM_PAGE = mmap.PAGESIZE
 _EINTR, _EIO, _SEEK_END = errno.EINTR, errno.EIO, os.SEEK_END
@@ -52,7 +52,7 @@ def _by_system_calls(record: int, action: int, position: int, nbytes: int, memor
     return 0
 
 
-@jit
+@inlined
 def read(record: int, position: int, nbytes: int, target: int) -> int:
     if load64(record + SYNC_ERROR):
         return status_of(record, SYNCING, load64(record + SYNC_ERROR))

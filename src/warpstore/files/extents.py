@@ -19,7 +19,7 @@ from warpstore.files.table import (
     table_address,
 )
 from warpstore.intrinsics import load64, prefetch, store64
-from warpstore.native import jit
+from warpstore.native import inlined, jit
 
 # Byte offsets of int64 words: in a map, which its segments follow,
 LENGTH, SEGMENT_COUNT, WRITABLE, MAP_BYTES = 0, 8, 16, 24
@@ -32,14 +32,14 @@ _CACHE_LINE = 64
 _SCATTER = 0x2545F4914F6CDD1D
 
 
-@jit
+@inlined
 def map_of(volume: int, offset: int, nbytes: int) -> int:
     """Zero unless the volume is open and has these bytes."""
     extents = load64(table_address(VOLUMES + 8 * volume))
     return extents if extents and 0 <= offset <= load64(extents + LENGTH) - nbytes else 0
 
 
-@jit
+@inlined
 def segment_at(extents: int, offset: int) -> int:
     low, high = 0, load64(extents + SEGMENT_COUNT) - 1
     while low < high:
@@ -51,7 +51,7 @@ def segment_at(extents: int, offset: int) -> int:
     return extents + MAP_BYTES + low * SEGMENT_BYTES
 
 
-@jit
+@inlined
 def piece_at(segment: int, offset: int, nbytes: int) -> tuple[int, int, int]:
     """The member to read, the position past its start, and how many of the bytes lie there."""
     members, count = load64(segment + MEMBERS), load64(segment + MEMBER_COUNT)
@@ -72,7 +72,7 @@ def piece_at(segment: int, offset: int, nbytes: int) -> tuple[int, int, int]:
     return member, inner, nbytes
 
 
-@jit
+@inlined
 def copies(segment: int, member: int) -> tuple[int, int]:
     """The first and the end of the members that hold what `member` does."""
     if load64(segment + STRIPE_BYTES):
@@ -81,7 +81,7 @@ def copies(segment: int, member: int) -> tuple[int, int]:
     return members, members + load64(segment + MEMBER_COUNT) * MEMBER_BYTES
 
 
-@jit
+@inlined
 def count(record: int, thread: int, calls_word: int, nbytes: int, status: int) -> None:
     """`calls_word` is READS or WRITES. The bytes follow each."""
     line = record + TRAFFIC + thread * TRAFFIC_BYTES
@@ -93,7 +93,7 @@ def count(record: int, thread: int, calls_word: int, nbytes: int, status: int) -
         store64(total, load64(total) + nbytes)
 
 
-@jit
+@inlined
 def read_any(segment: int, member: int, inner: int, nbytes: int, target: int, thread: int) -> int:
     """From `member`, or if that fails from each other replica in turn."""
     first, end = copies(segment, member)
@@ -110,7 +110,7 @@ def read_any(segment: int, member: int, inner: int, nbytes: int, target: int, th
             return status
 
 
-@jit
+@inlined
 def expect(volume: int, offset: int, nbytes: int) -> None:
     """Start bringing bytes that are about to be read into the processor's cache. Cannot fault."""
     extents = map_of(volume, offset, max(nbytes, 1))

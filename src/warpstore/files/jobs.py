@@ -19,7 +19,7 @@ from warpstore.files.table import (
     WRITES,
 )
 from warpstore.intrinsics import copy, load64, store32, store64
-from warpstore.native import jit
+from warpstore.native import inlined, jit
 
 # Byte offsets of int64 words. In a queue, which has a ring, helpers or so far neither:
 THREAD, RING, HELPERS, FREE, UNDER_WAY, QUEUE_BYTES = 0, 8, 16, 24, 32, 128
@@ -39,7 +39,7 @@ _NOT_BOUNCED = -1
 _sched_yield = intrinsics.libc("sched_yield")
 
 
-@jit
+@inlined
 def fail(errand: int, parts: int, status: int) -> None:
     """`parts` is a mask. A status of zero is no failure."""
     if status:
@@ -49,7 +49,7 @@ def fail(errand: int, parts: int, status: int) -> None:
                 store32(load64(errand + STATUSES) + 4 * part, status)
 
 
-@jit
+@inlined
 def at_once(
     queue: int, writes: bool, segment: int, member: int, inner: int, nbytes: int, memory: int
 ) -> int:
@@ -104,7 +104,7 @@ def advance(queue: int) -> int:
     return finished
 
 
-@jit
+@inlined
 def is_ready(queue: int) -> bool:
     return (load64(queue + RING) | load64(queue + HELPERS)) != 0
 

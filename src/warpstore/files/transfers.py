@@ -6,7 +6,11 @@ import os
 from warpstore import intrinsics
 from warpstore.files import calls, jobs
 from warpstore.files.extents import (
+    MAP_BYTES,
     MEMBER_BYTES,
+    MEMBER_COUNT,
+    MEMBERS,
+    SEGMENT_COUNT,
     RECORD,
     START,
     WRITABLE,
@@ -18,13 +22,13 @@ from warpstore.files.extents import (
 from warpstore.files.jobs import BLOCK, LONGEST_JOB
 from warpstore.files.table import DESCRIPTOR, DIRECT, MAPPED, SYNC_ERROR, WAY
 from warpstore.intrinsics import load64
-from warpstore.native import jit
+from warpstore.native import inlined, jit
 
 _EINVAL, _EROFS, _WILL_NEED = errno.EINVAL, errno.EROFS, os.POSIX_FADV_WILLNEED
 _posix_fadvise = intrinsics.libc("posix_fadvise")
 
 
-@jit
+@inlined
 def _is_for_the_queue(writes: bool, member: int, inner: int, nbytes: int) -> bool:
     record = load64(member + RECORD)
     if not writes:
@@ -34,7 +38,7 @@ def _is_for_the_queue(writes: bool, member: int, inner: int, nbytes: int) -> boo
     return load64(record + WAY) == DIRECT and whole_blocks and not calls.refusal_to_write(record)
 
 
-@jit
+@inlined
 def transfer(
     queue: int,
     errand: int,
@@ -50,6 +54,13 @@ def transfer(
     if not extents or (writes and not load64(extents + WRITABLE)):
         jobs.fail(errand, parts, _EROFS if extents else _EINVAL)
         return
+    if not writes and load64(extents + SEGMENT_COUNT) == 1:
+        # The usual case, where a small row takes some tens of nanoseconds in all.
+        segment = extents + MAP_BYTES
+        member = load64(segment + MEMBERS)
+        if load64(segment + MEMBER_COUNT) == 1 and load64(load64(member + RECORD) + WAY) == MAPPED:
+            jobs.fail(errand, parts, jobs.at_once(queue, False, segment, member, offset, nbytes, memory))
+            return
     while nbytes > 0:
         segment = segment_at(extents, offset)
         chosen, inner, length = piece_at(segment, offset, min(nbytes, LONGEST_JOB))

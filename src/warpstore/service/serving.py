@@ -10,7 +10,7 @@ from warpstore.files import extents, jobs
 from warpstore.files.jobs import ERRAND_BYTES, FAILURES, PENDING, QUEUE_BYTES, UNDER_WAY
 from warpstore.files.transfers import advise, transfer
 from warpstore.intrinsics import load32, load64, store32, store64
-from warpstore.native import c_function, jit
+from warpstore.native import c_function, inlined, jit
 from warpstore.service.layout import (
     ABORT,
     ABORTED,
@@ -55,12 +55,12 @@ def next_request(service: int, channel: int, end: int) -> int:
     return channel
 
 
-@jit
+@inlined
 def _count(doorbell: int) -> int:
     return min(doorbell & 63, MOST_EXTENTS)
 
 
-@jit
+@inlined
 def _extent(mailbox: int, index: int) -> tuple[int, int, int, int]:
     """Its volume, offset, length and place."""
     extent = mailbox + index * EXTENT_BYTES
@@ -68,7 +68,7 @@ def _extent(mailbox: int, index: int) -> tuple[int, int, int, int]:
     return both & 0xFFFF, load64(extent), load32(extent + 8), (both >> 16) * STAGING_UNIT
 
 
-@jit
+@inlined
 def _expect(mailbox: int, index: int) -> None:
     volume, offset, nbytes, _ = _extent(mailbox, index)
     extents.expect(volume, offset, min(nbytes, _EXPECTED_BYTES))

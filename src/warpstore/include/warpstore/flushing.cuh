@@ -22,7 +22,7 @@ __device__ __noinline__ inline void flush_pages(const ArrayState& array, Team te
     bool began = false;
     if (Channel channel = open_channel(array, team, array.pick_channel(salt)); channel.is_open()) {
       bool held = team.first_of(entry, array.room()) && slots[slot].try_reference(entry, 1);
-      began = held && slots[slot].begin_flush();
+      began = held && !slots[slot].is_written() && slots[slot].begin_flush();
       if (held && !began) slots[slot].unreference();
       if (team.leads()) array.clock->begin_transfer();
       bool written = write_back(array, channel, began ? slot : kNoSlot);

@@ -107,8 +107,10 @@ class PageWait {
       hand_ = hand;
       return true;
     }
-    // Nothing has loaded for long. The cause is pins only if the hand goes round in vain.
+    // Nothing has loaded for long. The cause is pins only if the hand goes round in vain, and there
+    // are enough of them: pages that a whole grid keeps passing through are never idle either.
     if (hand - hand_ < 3ull * array.slot_count) return true;
+    if (load_relaxed(&array.clock->pins) < array.slot_count) return true;
     array.faults.give_up(Cause::kAllPinned);
     return false;
   }

@@ -9,7 +9,7 @@
 // - Lanes that want the same page act through one of them, which takes a reference for each.
 //   Team::sync passes its acquire on to the others.
 //
-// The acquire of an entry that starts a load pairs with nothing: the entry guards no data.
+// The acquire of an entry that starts a load pairs with the release in drop_page().
 #pragma once
 
 #include "prefetching.cuh"

@@ -18,7 +18,9 @@ class Pin : public detail::Writing<Pin<Element>, Element> {
   Pin(const Pin&) = delete;
   Pin& operator=(const Pin&) = delete;
   __device__ ~Pin() {
-    if (slot_) slot_->unreference();
+    if (!slot_) return;
+    slot_->unreference();
+    atomicSub(&pages_.state->clock->pins, 1);
   }
 
   // The index in the array of this span's element 0.
@@ -47,6 +49,7 @@ class Pin : public detail::Writing<Pin<Element>, Element> {
     u64 page = offset >> pages.page_shift;
     u32 slot = pin_page(*pages.state, page);
     if (slot == kFailed) return;
+    atomicAdd(&pages.state->clock->pins, 1);
     slot_ = &pages.slots[slot];
     data_ = reinterpret_cast<Value*>(pages.slot_data(slot));
     first_ = (page << pages.page_shift) / sizeof(Value);

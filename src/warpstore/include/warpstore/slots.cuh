@@ -111,7 +111,8 @@ struct alignas(32) Slot {
     u128 old = load_relaxed(&stamp);
     store_relaxed(&stamp, {0, old.high + 1});
     store_relaxed(&used, 0);
-    if (old.low) store_relaxed(reinterpret_cast<u32*>(old.low), 0);
+    // Release, so that whoever loads the page anew has seen it leave this slot and reach the host.
+    if (old.low) store_release(reinterpret_cast<u32*>(old.low), 0);
     return old.low;
   }
 
@@ -133,6 +134,7 @@ struct alignas(32) Slot {
 struct Clock {
   alignas(128) u64 hand;
   alignas(128) u64 loads;  // low half: requests for pages under way; high half: those finished
+  alignas(128) u32 pins;
   alignas(128) u64 epoch;  // no other cache has had it, and it changes when pages are forgotten
 
   __device__ void begin_transfer() { add_relaxed(&loads, 1ull); }

@@ -31,7 +31,8 @@ class Tlb : public detail::Writing<Tlb<Element, kEntries>, Element> {
   }
 
   __device__ const Value operator[](unsigned long long index) const {
-    return through(index * sizeof(Value), [&](auto& cursor) { return cursor[index]; });
+    return through(index * sizeof(Value),
+                   [&](const Cursor<Element>& cursor) { return cursor[index]; });
   }
 
  private:
@@ -61,7 +62,8 @@ class Tlb : public detail::Writing<Tlb<Element, kEntries>, Element> {
   }
   template <class Change>
   __device__ Value change(detail::u64 offset, Change change) const {
-    return through(offset, [&](auto& cursor) { return cursor.change(offset, change); });
+    return through(offset,
+                   [&](const Cursor<Element>& cursor) { return cursor.change(offset, change); });
   }
 
   detail::Pages pages_;
