@@ -52,7 +52,10 @@ class Helpers:
 
 @jit
 def _work(desk: int) -> None:
-    while (state := load32(desk + _STATE)) != _STOPPED:
+    while True:  # Numba cannot type an assignment in the condition
+        state = load32(desk + _STATE)
+        if state == _STOPPED:
+            return
         if state == _ASKED:
             function = load64(table_address(PWRITE if load64(desk + _WRITES) else PREAD))
             memory, nbytes = load64(desk + _MEMORY), load64(desk + _NBYTES)
