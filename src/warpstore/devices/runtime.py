@@ -12,11 +12,11 @@ import time
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import NamedTuple, NoReturn, Protocol
 
 from warpstore.devices.backend import Backend, Event, Poller, Stream
 from warpstore.devices.faults import ErrorRecord
-from warpstore.errors import DeviceError, Error, KernelInterruptedError
+from warpstore.errors import DeviceError, KernelInterruptedError
 
 _SPIN_SECONDS = 100e-6
 _LONGEST_NAP_SECONDS = 1e-3
@@ -37,7 +37,8 @@ class Lessor(Protocol):
     def recover(self) -> None:
         """A kernel stopped at an arbitrary instruction and none is running: mend what it left."""
 
-    def release(self) -> None: ...
+    def release(self) -> None:
+        """If Ctrl-C cuts it short, it is called again."""
 
 
 class _InFlight(NamedTuple):
@@ -53,8 +54,7 @@ class Runtime:
         # Held from taking a view until its launch is tracked, and to close what views refer to.
         self.lock = threading.RLock()
         self._in_flight: dict[Stream, deque[_InFlight]] = defaultdict(deque)
-        self._finalizers: list[weakref.finalize[Any, Any]] = []
-        self._lessors = weakref.WeakSet[Lessor]()
+        self._lessors: set[Lessor] = set()  # until they are released
         self._unreleased: deque[Lessor] = deque()
         self._record: ErrorRecord | None = None
         self._untracked: tuple[Stream, object, Sequence[Lessor]] | None = None
@@ -120,13 +120,10 @@ class Runtime:
                     for thread in {work.thread for work in finished + unfinished if work.lessors}:
                         self._owed.setdefault(thread, copy.copy(error))
             del finished
-            # Taken first, or a release that launches a kernel would fail on it.
-            error = self._owed.pop(threading.current_thread(), None) if self._owed else None
-            try:
-                self._release_now()
-            finally:
-                if error:
-                    raise error
+            if self._owed and (error := self._owed.pop(threading.current_thread(), None)):
+                raise error
+            # Only with no other error to raise, which would hide that of a failed flush.
+            self._release_now()
 
     def refuse_if_forked(self) -> None:
         if self._forked:
@@ -188,11 +185,7 @@ class Runtime:
         """Release `lessor` once: when asked, when `owner` is collected, or at exit."""
         finalizer = weakref.finalize(owner, self._release_soon, lessor)
         finalizer.atexit = False
-        with self.lock:
-            if len(self._finalizers).bit_count() == 1:
-                self._finalizers = [other for other in self._finalizers if other.alive]
-            self._finalizers.append(finalizer)
-            self._lessors.add(lessor)
+        self._lessors.add(lessor)
         return finalizer
 
     def _recover(self, lessors: Sequence[Lessor]) -> None:
@@ -222,13 +215,23 @@ class Runtime:
             self._unreleased.append(lessor)
         else:
             try:
-                lessor.release()
+                self._release(lessor)
             finally:
                 self.lock.release()
 
     def _release_now(self) -> None:
         while self._unreleased and not self._forked:
-            self._unreleased.popleft().release()
+            self._release(self._unreleased.popleft())
+
+    def _release(self, lessor: Lessor) -> None:
+        if lessor in self._lessors:
+            self._lessors.remove(lessor)
+            try:
+                lessor.release()
+            except (KeyboardInterrupt, SystemExit):
+                self._lessors.add(lessor)
+                self._unreleased.append(lessor)
+                raise
 
     def _events(self, wanted: Callable[[_InFlight], bool]) -> list[Event]:
         with self.lock:
@@ -248,35 +251,47 @@ class Runtime:
     def _shut_down(self) -> None:
         if self._record is None or self._forked:
             return
-        with contextlib.ExitStack() as stack, contextlib.suppress(Error):
-            if self.lock.acquire(blocking=False):
-                stack.callback(self.lock.release)
-                writing = self._events(lambda work: any(each.writes for each in work.lessors))
-                if not self.wait(writing, time.monotonic() + _EXIT_GRACE_SECONDS):
-                    _warn("a kernel was still running at exit, so its writes may be incomplete")
-            unreported = self._record.is_set()
-            self._record.abort()
-            # A daemon thread may be in a kernel. Leaking beats unmapping what that still reads.
-            if locked := self.lock.acquire(timeout=_EXIT_PATIENCE_SECONDS):
-                stack.callback(self.lock.release)
-            deadline = time.monotonic() + _EXIT_PATIENCE_SECONDS
-            if not locked or not self.wait(self._events(lambda work: bool(work.lessors)), deadline):
-                if any(lessor.writes for lessor in self._lessors):
-                    _warn(
-                        "a kernel would not stop at exit, so writes since the last flush are lost"
-                    )
+        writes = any(each.writes for each in list(self._lessors))
+        with contextlib.ExitStack() as stack:
+            try:
+                self._stop_kernels(stack, _EXIT_GRACE_SECONDS if writes else 0)
+            except Exception as error:
+                # Leaking beats unmapping what a kernel still reads.
+                if writes:
+                    _warn(f"at exit, writes since the last flush are lost: {error}")
                 return
-            if (error := self._record.take()) and unreported:
-                _warn(f"no call saw this error: {error}")
             stack.callback(self._record.abort)
             self._owed.clear()
-            for finalizer in reversed(self._finalizers):
-                finalizer()
+            # Not through the finalizers, which do nothing once weakref's own exit hook has run.
+            self._unreleased.extend(list(self._lessors))
             while self._unreleased:
                 try:
                     self._release_now()
-                except Error as error:
+                except Exception as error:
                     _warn(f"at exit, writes since the last flush may be lost: {error}")
+
+    def _stop_kernels(self, stack: contextlib.ExitStack, grace: float) -> None:
+        """Take the lock, which a daemon thread may have, and wait until no kernel has a lease."""
+
+        def wait(wanted: Callable[[_InFlight], bool], seconds: float) -> bool:
+            deadline = time.monotonic() + seconds
+            if not self.lock.acquire(timeout=seconds):
+                return False
+            stack.callback(self.lock.release)
+            return self.wait(self._events(wanted), deadline)
+
+        assert self._record is not None
+        finished = False
+        with contextlib.suppress(KeyboardInterrupt):  # which ends the wait, and not the flush
+            finished = wait(lambda work: any(each.writes for each in work.lessors), grace)
+        if grace and not finished:
+            _warn("a kernel was still running at exit, so its writes may be incomplete")
+        unreported = self._record.is_set()
+        self._record.abort()
+        if not wait(lambda work: bool(work.lessors), _EXIT_PATIENCE_SECONDS):
+            raise DeviceError("a kernel would not stop")
+        if (error := self._record.take()) and unreported:
+            _warn(f"no call saw this error: {error}")
 
 
 def _warn(message: str) -> None:
