@@ -122,8 +122,11 @@ class Array(Container):
         return opening
 
     def _refuse_if_read_only(self, advice: str = "") -> None:
-        if not self._opened().writable:
-            raise ValueError(f"the array {self._name} is read-only; open it with mode='r+'{advice}")
+        if not (opening := self._opened()).writable:
+            remedy = "open it with mode='r+'"
+            if len(opening.sources) > 1:
+                remedy = "open each part with mode='r+' and take no bytes twice"
+            raise ValueError(f"the array {self._name} is read-only; {remedy}{advice}")
 
     def _select(self, indices: Any, stream: Stream) -> Selection:
         self._pool.runtime.check()

@@ -31,12 +31,13 @@ class Opener:
             find = functools.partial(
                 find_layout, dtype=dtype, offset=offset, shape=shape, name=name
             )
-            source = self._sources.open(paths, find, writes=writes)
+            opened = self._sources.open(paths, find, writes=writes)
         elif dtype is not None or offset or shape is not None or name is not None:
             raise ValueError("a set describes itself, so it takes no dtype, offset, shape or name")
         else:
-            source = self._sources.open_set(paths, writes=writes)
-        return self._add([source], source.layout.shape, writes=writes)
+            opened = self._sources.open_set(paths, writes=writes)
+        with opened as source:
+            return self._pool.add([source], source.layout.shape, writable=writes)
 
     def create(
         self, path: Any, shape: Any, dtype: Any, layout: str | None, overwrite: bool
@@ -52,12 +53,9 @@ class Opener:
         paths = [paths] if isinstance(paths, str) else paths
         with contextlib.ExitStack() as on_failure:
             with self._sources.create(paths, shape, dtype, layout, overwrite) as source:
-                opening = self._pool.add([source], shape, dtype, writable=True)
-                # Until the files have their names, both this and `create` hold them.
-                self._sources.hold(source, writes=True)
-                on_failure.callback(self._pool.discard, opening)
+                opening = self._pool.add([source], shape, writable=True)
+                on_failure.callback(self._pool.discard, opening)  # if the files get no names
             on_failure.pop_all()
-        self._sources.release(source, writes=True, flushed=True, closes=True)
         return opening
 
     def concatenate(self, parts: Sequence[Opening]) -> Opening:
@@ -75,18 +73,8 @@ class Opener:
         self._pool.begin_call()
         sources = [source for part in parts for source in part.sources]
         writes = all(part.writable for part in parts) and not _repeat_bytes(sources)
-        for source in sources:
-            self._sources.hold(source, writes=writes)
         shape = (sum(part.shape[0] for part in parts), *first.shape[1:])
-        return self._add(sources, shape, writes=writes)
-
-    def _add(self, sources: Sequence[Source], shape: tuple[int, ...], *, writes: bool) -> Opening:
-        try:
-            return self._pool.add(sources, shape, sources[0].layout.dtype, writable=writes)
-        except BaseException:
-            for source in sources:
-                self._sources.release(source, writes=writes, flushed=True, closes=True)
-            raise
+        return self._pool.add(sources, shape, writable=writes)
 
 
 def _as_paths(given: Any) -> list[str] | str:
@@ -102,6 +90,8 @@ def _as_paths(given: Any) -> list[str] | str:
 def _repeat_bytes(sources: Sequence[Source]) -> bool:
     """Then two pages would hold the same bytes, and a write to one would not reach the other."""
     spans = sorted(
-        (each.files[0].identity, each.segment.start, each.segment.nbytes) for each in sources
+        (each.files[0].identity, each.segment.start, each.segment.nbytes)
+        for each in sources
+        if each.segment.nbytes
     )
     return any(a[0] == b[0] and a[1] + a[2] > b[1] for a, b in itertools.pairwise(spans))

@@ -1,7 +1,6 @@
 """What one Array has of its cache."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -18,12 +17,11 @@ class Opening:
         paged: PagedFile,
         sources: Sequence[Source],
         shape: tuple[int, ...],
-        dtype: np.dtype[Any],
         *,
         writable: bool,
     ) -> None:
         self.paged, self.sources = paged, sources
-        self.shape, self.dtype, self.writable = shape, dtype, writable
+        self.shape, self.dtype, self.writable = shape, sources[0].layout.dtype, writable
         self.files = list(dict.fromkeys(file for source in sources for file in source.files))
         axes = np.array([len(shape), *shape], np.uint64)
         self._axes = backend.allocate(axes.nbytes, DEFAULT_STREAM, zeroed=False)

@@ -1,12 +1,10 @@
 """What a cache owns, apart from the handles that users hold, so that it can outlive them."""
 
 import contextlib
+import functools
 import os
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any
-
-import numpy as np
 
 from warpstore.arrays.opening import Opening
 from warpstore.arrays.paged_file import Holds, PagedFile
@@ -16,9 +14,13 @@ from warpstore.arrays.stats import Stats, Tally
 from warpstore.arrays.volumes import Volumes
 from warpstore.devices.backend import DEFAULT_STREAM, Poller
 from warpstore.devices.device import Device
-from warpstore.errors import DeviceError, Error, KernelError
+from warpstore.errors import DeviceError, KernelError, StorageError
 from warpstore.files import datafile
 from warpstore.service.service import HOST_PATIENCE_SECONDS, service_for
+
+# The error record is the whole device's, so a first failure may be another kernel's.
+_FLUSHES_AT_CLOSE = 2
+_LOSS = "The array is closed, and writes since its last flush may be lost."
 
 
 class Pool:
@@ -63,15 +65,7 @@ class Pool:
         orphans = [self.orphans.pop()() for _ in range(len(self.orphans))]
         self.close(each for each in orphans if each)
 
-    def add(
-        self,
-        sources: Sequence[Source],
-        shape: tuple[int, ...],
-        dtype: np.dtype[Any],
-        *,
-        writable: bool,
-    ) -> Opening:
-        """It takes over one hold of each source, but only if it succeeds."""
+    def add(self, sources: Sequence[Source], shape: tuple[int, ...], *, writable: bool) -> Opening:
         segments = [source.segment for source in sources]
         volumes = self._volumes
         if writable:
@@ -84,9 +78,14 @@ class Pool:
                 on_failure.callback(paged.volume.close)
                 volumes.add(paged)
                 on_failure.callback(volumes.remove, paged)
-            opening = Opening(self.runtime.backend, paged, sources, shape, dtype, writable=writable)
+            elif writable and not paged.writers:
+                # They were read without the lock, and a write would put all of a stale page back.
+                volumes.forget(paged)
+            opening = Opening(self.runtime.backend, paged, sources, shape, writable=writable)
             self.runtime.drain(DEFAULT_STREAM)
             on_failure.pop_all()
+        for source in sources:
+            self.sources.hold(source, writes=writable)
         self.openings.add(opening)
         paged.readers += not writable
         if writable:
@@ -110,27 +109,38 @@ class Pool:
         self._check_open()
         self._refuse_if_inherited()
         chosen = list(self._writers if openings is None else openings)
-        self._volumes.write_back({each for o in chosen for each in (o.paged, *o.paged.overlaps)})
-        datafile.sync({file for opening in chosen for file in opening.files if file.writers})
+        volumes = {each for opening in chosen for each in (opening.paged, *opening.paged.overlaps)}
+        files = {file for opening in chosen for file in opening.files if file.writers}
+        try:
+            self._volumes.write_back(volumes)
+        except StorageError:
+            with contextlib.suppress(StorageError):
+                datafile.sync(files)  # one full disk must not cost the others their data
+            raise
+        datafile.sync(files)
 
     def close(self, openings: Iterable[Opening]) -> None:
         """They close whatever error is raised, but Ctrl-C leaves them open."""
         if not (closing := self.openings.intersection(openings)):
             return
-        self.runtime.wait_for_leases(self)
         failure, flushed = None, False
         try:
+            self.runtime.wait_for_leases(self)
             self.runtime.check()
-        except Error as error:
+        except Exception as error:
             failure = error
-        try:
-            if self.writes:
+        for tries_left in reversed(range(_FLUSHES_AT_CLOSE if self.writes else 0)):
+            try:
                 self.flush(closing & self._writers)
+            except Exception as error:
+                if not tries_left:
+                    error.add_note(_LOSS)
+                error.__cause__, failure = failure, error
+            else:
                 flushed = True
-        except Error as error:
-            error.add_note("The array is closed, and writes since its last flush may be lost.")
-            error.__cause__, failure = failure, error
-        self._remove(closing, flushed=flushed)
+                break
+        # check() finishes a close of the whole cache that Ctrl-C cut short.
+        self._remove(closing & self.openings, flushed=flushed)
         if failure:
             raise failure
 
@@ -160,12 +170,8 @@ class Pool:
         try:
             self.close_writers()
         finally:
-            try:
-                self._memory = None
-                self.orphans.clear()
-                self._remove(set(self.openings), flushed=False)
-            finally:
-                self._service.remove_user(self)
+            if not self.writes:  # else Ctrl-C came, and the dirty pages wait for another try
+                self._free()
 
     def begin_launch(self) -> Sequence[Poller]:
         # A write that a kernel gave up on must not land after a newer one of the same page.
@@ -193,18 +199,25 @@ class Pool:
                 "make a cache in each process"
             )
 
+    def _free(self) -> None:
+        self._memory = None
+        self.orphans.clear()
+        try:
+            self._remove(set(self.openings), flushed=False)
+        finally:
+            self._service.remove_user(self)
+
     def _remove(self, openings: set[Opening], *, flushed: bool) -> None:
         """Every step is taken, whichever fail. What a stuck request may still use is leaked."""
+        settled = self._service.settle()
         self.openings -= openings
         self._writers -= openings
-        settled = self._service.settle()
+        release = functools.partial(self.sources.release, flushed=flushed, settled=settled)
         with contextlib.ExitStack() as steps:
             for opening in openings:
                 paged, writes = opening.paged, opening.writable
                 for source in opening.sources:
-                    steps.callback(
-                        self.sources.release, source, writes=writes, flushed=flushed, closes=settled
-                    )
+                    steps.callback(release, source, writes=writes)
                 paged.writers -= writes
                 paged.readers -= not writes
                 paged.volume.allow_writes(paged.writers > 0)

@@ -1,5 +1,6 @@
 """The files of a striped or replicated array. docs/layouts.md has the format. Needs no device."""
 
+import itertools
 import secrets
 import struct
 import zlib
@@ -31,7 +32,7 @@ _COMPARED_BYTES = 8 << 20
 
 class Label(NamedTuple):
     identity: bytes
-    stamp: int  # random, and new each time that the set is opened for writing
+    stamp: int  # random, and new each time that a writer opens or closes the set
     previous_stamp: int
     stripe_bytes: int  # zero in a replica
     position: int
@@ -79,12 +80,15 @@ def read_member(file: DataFile) -> Member | None:
             raise FormatError("it is a stripe that has lost its label, as if cut short")
         if not labelled or start not in (STRIPE_MAGIC, npy.MAGIC):
             return None
+        layout = npy.read_header(file.read)
+        if start == npy.MAGIC and layout.offset + layout.nbytes >= file.size:
+            return None  # what looks like a label is the end of its data
         version = _ENDING.unpack(packed[_FIELDS.size :])[1]
         if version > VERSION:
             raise FormatError(
                 f"it is in a set of version {version}; this warpstore reads {VERSION}"
             )
-        label, layout = Label(*_FIELDS.unpack_from(packed)), npy.read_header(file.read)
+        label = Label(*_FIELDS.unpack_from(packed))
         if packed != _pack(label, file.read(0, layout.offset)) or label.position >= label.members:
             raise FormatError("its header or its label is damaged")
         if _label_position(layout, label) + _LABEL_BYTES != file.size:
@@ -116,7 +120,7 @@ def assemble(files: Sequence[DataFile]) -> list[Member]:
         if member.label.stamp not in (newest.label.stamp, newest.label.previous_stamp):
             raise FormatError(
                 f"{member.file.path!r} and {newest.file.path!r} are from different times: "
-                "one is a copy, and the set has been opened for writing since"
+                "one is a copy, and the set has had a writer since"
             )
     return [by_position[n] for n in range(len(members))]
 
@@ -131,19 +135,14 @@ def segment(members: Sequence[Member], *, agree: bool) -> Segment:
 
 
 def begin_writing(members: Sequence[Member]) -> None:
-    """A crash leaves stamps one step apart. After two steps, an old copy cannot pass for that."""
     if not members[0].label.stripe_bytes and any(each.label.unfinished for each in members):
         _make_replicas_agree(members)
-    newest = _newest(members).label
-    stamps = [newest.previous_stamp, newest.stamp, secrets.randbits(64), secrets.randbits(64)]
-    level = all(each.label.stamp == newest.stamp for each in members)
-    for step in range(2 if level else 1, len(stamps)):
-        _relabel(members, stamp=stamps[step], previous_stamp=stamps[step - 1], unfinished=True)
+    _restamp(members, unfinished=True)
 
 
 def finish_writing(files: Sequence[DataFile]) -> None:
     """Every write has been synced."""
-    _relabel(assemble(files), unfinished=False)
+    _restamp(assemble(files), unfinished=False)
 
 
 def _label_position(layout: Layout, label: Label) -> int:
@@ -157,6 +156,16 @@ def _label_position(layout: Layout, label: Label) -> int:
 def _pack(label: Label, header: bytes) -> bytes:
     fields = _FIELDS.pack(*label)
     return fields + _ENDING.pack(zlib.crc32(header + fields), VERSION, _MAGIC)
+
+
+def _restamp(members: Sequence[Member], *, unfinished: bool) -> None:
+    """A crash leaves stamps one step apart. After two steps, an old copy cannot pass for that."""
+    newest = _newest(members).label
+    stamps = [newest.stamp, secrets.randbits(64), secrets.randbits(64)]
+    if any(each.label.stamp != newest.stamp for each in members):
+        stamps.insert(0, newest.previous_stamp)  # those behind catch up first
+    for previous, stamp in itertools.pairwise(stamps):
+        _relabel(members, stamp=stamp, previous_stamp=previous, unfinished=unfinished)
 
 
 def _relabel(members: Sequence[Member], **changes: Any) -> None:

@@ -13,7 +13,7 @@ from warpstore.arrays.npy import Layout
 from warpstore.arrays.stats import Tally
 from warpstore.errors import FormatError, StorageError
 from warpstore.files.creating import Blueprint, created
-from warpstore.files.datafile import DataFile
+from warpstore.files.datafile import DataFile, Identity, is_named
 from warpstore.files.volume import Segment
 
 _LARGEST_FILE = 2**62
@@ -29,39 +29,40 @@ class Source(NamedTuple):
 
 
 class Sources:
-    """What open() and create() give is held once."""
+    """A source lasts for the block that it is given to, and for as long as it is held."""
 
     def __init__(self) -> None:
         self.closed = Tally()  # of the files that are no longer open
         self._users = Counter[DataFile]()
-        self._by_identity: dict[tuple[int, int], DataFile] = {}
+        self._by_identity: dict[Identity, DataFile] = {}
         self._torn: set[DataFile] = set()  # some writes to them were lost
 
     @property
     def files(self) -> Iterable[DataFile]:
         return self._users.keys()
 
-    def open(self, path: str, find: Callable[[DataFile], Layout], *, writes: bool) -> Source:
-        with contextlib.ExitStack() as on_failure:
-            file = self._open_file(path, writes, on_failure)
+    @contextlib.contextmanager
+    def open(
+        self, path: str, find: Callable[[DataFile], Layout], *, writes: bool
+    ) -> Iterator[Source]:
+        with contextlib.ExitStack() as stack:
+            file = self._open_file(path, writes, stack)
             if (member := sets.read_member(file)) and (writes or member.label.stripe_bytes):
                 kind = "stripe" if member.label.stripe_bytes else "replica"
                 raise FormatError(
                     f"{path!r} is {kind} {member.label.position + 1} of {member.label.members}; "
                     f"to {'write' if writes else 'read'} the array, open the list of them all"
                 )
-            source = _plain(file, find(file))
-            on_failure.pop_all()
-        return source
+            yield _plain(file, find(file))
 
-    def open_set(self, paths: Sequence[str], *, writes: bool) -> Source:
-        with contextlib.ExitStack() as on_failure:
-            members = sets.assemble([self._open_file(each, writes, on_failure) for each in paths])
+    @contextlib.contextmanager
+    def open_set(self, paths: Sequence[str], *, writes: bool) -> Iterator[Source]:
+        with contextlib.ExitStack() as stack:
+            members = sets.assemble([self._open_file(each, writes, stack) for each in paths])
             if writes and members[0].file.writers == 1:
                 sets.begin_writing(members)
                 self._torn -= {each.file for each in members}
-            on_failure.pop_all()
-        return _of_set(members)
+            yield _of_set(members)
 
     @contextlib.contextmanager
     def create(
@@ -72,7 +73,7 @@ class Sources:
         layout: str | None,
         overwrite: bool,
     ) -> Iterator[Source]:
-        """The files get their names if the block succeeds, and else are released."""
+        """The files get their names if the block succeeds."""
         header = npy.header(shape, dtype)
         whole = Layout(len(header), shape, dtype)
         if whole.nbytes > _LARGEST_FILE:
@@ -81,23 +82,20 @@ class Sources:
             blueprints = sets.blueprints(paths, shape, dtype, striped=layout == "stripe")
         else:
             blueprints = [Blueprint(paths[0], whole.offset + whole.nbytes, {0: header})]
-        with contextlib.ExitStack() as on_failure:
-            with created(blueprints, overwrite=overwrite) as files:
-                for file in files:
-                    self._by_identity[file.identity] = file
-                    self._users[file] += 1
-                    on_failure.callback(self._let_go, file, writes=True, closes=True)
-                yield _of_set(sets.assemble(files)) if layout else _plain(files[0], whole)
-            on_failure.pop_all()
+        with contextlib.ExitStack() as stack, created(blueprints, overwrite=overwrite) as files:
+            for file in files:
+                self._use(file, stack)
+                stack.callback(file.remove_writer)
+            yield _of_set(sets.assemble(files)) if layout else _plain(files[0], whole)
 
     def hold(self, source: Source, *, writes: bool) -> None:
-        """For one that is held already, by a writer if this one `writes`."""
+        """For one that is open, and for writing if this `writes`."""
         for file in source.files:
             self._users[file] += 1
             file.writers += writes
 
-    def release(self, source: Source, *, writes: bool, flushed: bool, closes: bool) -> None:
-        """Unless it `closes`, a file that has no other user is leaked."""
+    def release(self, source: Source, *, writes: bool, flushed: bool, settled: bool) -> None:
+        """Unless the service has `settled`, a file that has no other user is leaked."""
         first = source.files[0]
         try:
             if writes and not flushed:
@@ -106,34 +104,40 @@ class Sources:
                 sets.finish_writing(source.files)
         finally:
             for file in source.files:
-                self._let_go(file, writes=writes, closes=closes)
+                # A write that is stuck in the system may yet land, so its lock stays.
+                if writes and (flushed or settled):
+                    file.remove_writer()
+                self._let_go(file, closes=settled)
 
-    def _open_file(self, path: str, writes: bool, on_failure: contextlib.ExitStack) -> DataFile:
+    def _open_file(self, path: str, writes: bool, stack: contextlib.ExitStack) -> DataFile:
         file = DataFile(path)
         known = self._by_identity.get(file.identity)
         # One that has been rewritten since is another file, with pages of its own.
         if known and (known.writers or (known.size, known.modified) == (file.size, file.modified)):
             file.close()
             file = known
-        self._by_identity[file.identity] = file
-        self._users[file] += 1
-        on_failure.callback(self._let_go, file, writes=False, closes=True)
+        self._use(file, stack)
         if writes:
             file.add_writer()
-            on_failure.callback(file.remove_writer)
+            stack.callback(file.remove_writer)
+            # Else the writes would go to a file with no name.
+            if not is_named(file.identity, path):
+                raise StorageError(errno.EBUSY, "it was replaced while being opened", path)
         return file
 
-    def _let_go(self, file: DataFile, *, writes: bool, closes: bool) -> None:
+    def _use(self, file: DataFile, stack: contextlib.ExitStack) -> None:
+        self._by_identity[file.identity] = file
+        self._users[file] += 1
+        stack.callback(self._let_go, file, closes=True)
+
+    def _let_go(self, file: DataFile, *, closes: bool) -> None:
         self._users[file] -= 1
-        # A write that is stuck in the system may yet land, so its lock stays.
-        if writes and closes:
-            file.remove_writer()
         if not self._users[file]:
             del self._users[file]
             if self._by_identity.get(file.identity) is file:
                 del self._by_identity[file.identity]
             self._torn.discard(file)
-            self.closed += Tally.of_files([file])
+            self.closed.absorb(file)
             if closes:
                 file.close()
 

@@ -43,14 +43,18 @@ class Stats:
 @dataclass(frozen=True)
 class Tally:
     counts: NDArray[np.int64] = field(default_factory=lambda: np.zeros(COUNTERS, np.int64))
-    paths: Mapping[str, NDArray[np.int64]] = field(default_factory=dict)
+    paths: dict[str, NDArray[np.int64]] = field(default_factory=dict)
 
     @classmethod
     def of_files(cls, files: Iterable[DataFile]) -> Tally:
-        paths: dict[str, NDArray[np.int64]] = {}
+        tally = cls()
         for file in files:
-            paths[file.path] = paths.get(file.path, 0) + file.traffic()
-        return cls(paths=paths)
+            tally.absorb(file)
+        return tally
+
+    def absorb(self, file: DataFile) -> None:
+        """In place, since a sum copies the paths, and there may be thousands."""
+        self.paths[file.path] = self.paths.get(file.path, 0) + file.traffic()
 
     def __add__(self, other: Tally) -> Tally:
         sums = {path: self.paths.get(path, 0) + counts for path, counts in other.paths.items()}

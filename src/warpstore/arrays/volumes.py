@@ -17,12 +17,11 @@ from warpstore.devices.backend import DEFAULT_STREAM
 from warpstore.devices.device import Device
 from warpstore.devices.parameters import Parameter
 from warpstore.devices.runtime import Lessor, Runtime
+from warpstore.files.datafile import Identity
 from warpstore.files.volume import Segment
 
 _UPKEEP = Path(__file__).with_name("upkeep.cu")
 _BLOCK_THREADS = 128
-
-Identity = tuple[int, int]
 
 
 class Volumes:
@@ -34,6 +33,7 @@ class Volumes:
         self._slots = slots
         self._by_segments: dict[tuple[Segment, ...], PagedFile] = {}
         self._spans: dict[Identity, list[tuple[int, int, PagedFile]]] = defaultdict(list)
+        self._to_forget: set[PagedFile] = set()
         self.closed = Tally()  # of the volumes that have been removed
 
     def __iter__(self) -> Iterator[PagedFile]:
@@ -61,11 +61,14 @@ class Volumes:
             self._spans[identity] = [each for each in self._spans[identity] if each[2] is not paged]
             if not self._spans[identity]:
                 del self._spans[identity]
-        self.forget(paged)
-        self.closed += paged.tally()
+        try:
+            self.forget(paged)
+        finally:
+            self.closed += paged.tally()
 
     def admit(self, paged: PagedFile, *, writes: bool) -> None:
         """Before a launch that may read the volume, or write it."""
+        self._finish_forgetting()
         if paged.holds is Holds.DIRTY_PAGES or (paged.holds is Holds.CLEAN_PAGES and not writes):
             return
         self.write_back(paged.overlaps)
@@ -86,6 +89,7 @@ class Volumes:
 
     def write_back(self, volumes: Iterable[PagedFile]) -> None:
         """Give their dirty pages to the host. Those that it refuses stay dirty."""
+        self._finish_forgetting()
         dirty = {each for each in volumes if each.holds is Holds.DIRTY_PAGES}
         if not dirty:
             return
@@ -99,10 +103,20 @@ class Volumes:
     def forget(self, paged: PagedFile) -> None:
         """A kernel on any of the cache's arrays may evict this one's pages, so it waits for all."""
         if paged.holds is not Holds.NOTHING:
+            self._to_forget.add(paged)
+            self._finish_forgetting()
+
+    def _finish_forgetting(self) -> None:
+        """Any launch can raise, so this also comes before each use of the cache.
+
+        A slot that still named a closed volume would write its page to that number's next owner.
+        """
+        for paged in list(self._to_forget):
             self._runtime.wait_for_leases(self._lessor)
             self._slots.drop_prefetches()
             self._run("forget", self._slots.headers.address, self._slots.count, paged.state.address)
             paged.holds = Holds.NOTHING
+            self._to_forget.remove(paged)
 
     def _run(self, name: str, *arguments: object) -> None:
         """A thread for each slot."""

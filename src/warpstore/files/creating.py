@@ -8,9 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from warpstore.errors import StorageError
 from warpstore.files import datafile
 from warpstore.files.datafile import DataFile
+from warpstore.files.descriptors import naming, open_regular
+
+_NO_LINKS = errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS
 
 
 class Blueprint(NamedTuple):
@@ -25,97 +27,115 @@ def created(blueprints: Sequence[Blueprint], *, overwrite: bool) -> Iterator[lis
 
     The block takes over the job of closing them.
     """
-    # Through any link, as open() would write.
-    targets = [Path(os.path.realpath(each.path)) for each in blueprints]
-    if len(set(targets)) < len(targets):
+    drafts = [_Draft(each) for each in blueprints]
+    if len({each.target for each in drafts}) < len(drafts):
         raise ValueError("the paths must name different files")
-    drafts = [each.with_name(f".warpstore-{secrets.token_hex(8)}") for each in targets]
     with contextlib.ExitStack() as always:
-        for blueprint, target, draft in zip(blueprints, targets, drafts, strict=True):
-            _clear_the_way(blueprint.path, target, overwrite, always)
-            always.callback(_remove, draft)
+        for draft in drafts:
+            draft.reserve(overwrite, always)
         with contextlib.ExitStack() as on_failure:
-            files = [_fill(*pair, on_failure) for pair in zip(blueprints, drafts, strict=True)]
+            files = [draft.fill(on_failure) for draft in drafts]
             datafile.sync(files)
             on_failure.pop_all()
         yield files
         with contextlib.ExitStack() as on_failure:
-            for blueprint, target, draft in zip(blueprints, targets, drafts, strict=True):
-                with _naming(blueprint.path):
-                    if not _publish(draft, target, overwrite):
-                        on_failure.callback(_remove, target)
-            for folder in {target.parent for target in targets}:
-                with _naming(str(folder)):
-                    _sync_folder(folder)
+            for draft, file in zip(drafts, files, strict=True):
+                on_failure.callback(draft.withdraw, file.identity)
+                draft.publish()
+            for folder in {each.target.parent for each in drafts}:
+                _sync_folder(folder)
             on_failure.pop_all()
+        for draft in drafts:
+            _remove(draft.backup)
 
 
-def _clear_the_way(path: str, target: Path, overwrite: bool, stack: contextlib.ExitStack) -> None:
-    """A writer of the old file would go on writing to one with no name, so its lock is held."""
-    if os.path.lexists(target):
+class _Draft:
+    def __init__(self, blueprint: Blueprint) -> None:
+        self._blueprint = blueprint
+        self.target = Path(os.path.realpath(blueprint.path))  # through any link, as open() goes
+        self._name = self.target.parent / f".warpstore-{secrets.token_hex(8)}.new"
+        self.backup = self._name.with_suffix(".old")  # the old file, until all are in place
+        self._old: os.stat_result | None = None  # of the file that it replaces
+
+    def reserve(self, overwrite: bool, always: contextlib.ExitStack) -> None:
+        """A writer of the old file would go on writing to one with no name, so its lock is held."""
+        path = self._blueprint.path
+        always.callback(_remove, self._name)
+        if not os.path.lexists(self.target):
+            return
         if not overwrite:
             raise FileExistsError(errno.EEXIST, "the file exists, and overwrite is False", path)
-        old = datafile.open_regular(path, os.O_RDWR)
-        stack.callback(os.close, old)
-        datafile.lock(old, path)
+        with naming(path):
+            old = open_regular(path, os.O_RDWR)
+            always.callback(os.close, old)
+            datafile.claim(old, path)
+            self._old = os.fstat(old)
+
+    def fill(self, on_failure: contextlib.ExitStack) -> DataFile:
+        path, size, contents = self._blueprint
+        with naming(path):
+            descriptor = open_regular(self._name, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+            try:
+                os.ftruncate(descriptor, size)
+                if self._old and (self._old.st_mode ^ os.fstat(descriptor).st_mode) & 0o777:
+                    os.fchmod(descriptor, self._old.st_mode & 0o777)
+            finally:
+                os.close(descriptor)
+            file = DataFile(self._name)
+            on_failure.callback(file.close)
+            file.path = path
+            file.add_writer()
+        for position, data in contents.items():
+            file.write(position, data)
+        return file
+
+    def publish(self) -> None:
+        """Unlike a rename, a link fails if the name has been taken meanwhile."""
+        with naming(self._blueprint.path):
+            if self._old:
+                if not _link(self.target, self.backup):
+                    self.target.replace(self.backup)
+                self._name.replace(self.target)
+            elif _link(self._name, self.target):
+                _remove(self._name)
+            elif os.path.lexists(self.target):
+                raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
+            else:
+                self._name.replace(self.target)
+
+    def withdraw(self, identity: datafile.Identity) -> None:
+        """Undo as much of publish() as was done."""
+        if os.path.lexists(self.backup):
+            with contextlib.suppress(OSError):
+                self.backup.replace(self.target)
+                _remove(self.backup)  # a rename leaves both names if they are of one file
+        elif datafile.is_named(identity, self.target):
+            _remove(self.target)
 
 
-def _fill(blueprint: Blueprint, draft: Path, on_failure: contextlib.ExitStack) -> DataFile:
-    with _naming(blueprint.path):
-        descriptor = datafile.open_regular(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
-        try:
-            os.ftruncate(descriptor, blueprint.size)
-            with contextlib.suppress(FileNotFoundError):
-                os.fchmod(descriptor, Path(blueprint.path).stat().st_mode & 0o777)
-        finally:
-            os.close(descriptor)
-        file = DataFile(draft)
-        on_failure.callback(file.close)
-        file.path = blueprint.path
-        file.add_writer()
-    for position, data in blueprint.contents.items():
-        file.write(position, data)
-    return file
-
-
-def _publish(draft: Path, target: Path, overwrite: bool) -> bool:
-    """Whether a file was replaced. Unlike a rename, a link fails if the name has been taken."""
-    if not overwrite:
-        try:
-            os.link(draft, target)
-        except OSError as error:
-            no_links = error.errno in (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
-            if not no_links or os.path.lexists(target):
-                raise
-        else:
-            _remove(draft)
-            return False
-    existed = os.path.lexists(target)
-    draft.replace(target)
-    return existed
+def _link(source: Path, name: Path) -> bool:
+    """False if the file system has no links."""
+    try:
+        os.link(source, name)
+    except OSError as error:
+        if error.errno not in _NO_LINKS:
+            raise
+        return False
+    return True
 
 
 def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # which means that this file system has no such sync
-            raise
-    finally:
-        os.close(descriptor)
+    with naming(str(folder)):
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # which means that this file system has no such sync
+                raise
+        finally:
+            os.close(descriptor)
 
 
 def _remove(path: Path) -> None:
     with contextlib.suppress(OSError):
         path.unlink()
-
-
-@contextlib.contextmanager
-def _naming(path: str) -> Iterator[None]:
-    """An error names the user's path and not the draft."""
-    try:
-        yield
-    except OSError as error:
-        kind = StorageError if type(error) is OSError else type(error)
-        raise kind(error.errno, error.strerror, path) from None

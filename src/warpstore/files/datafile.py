@@ -6,8 +6,7 @@ import errno
 import fcntl
 import mmap
 import os
-import resource
-import stat
+import warnings
 import weakref
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -15,11 +14,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from numpy.typing import NDArray
 
-from warpstore.errors import FormatError, StorageError
+from warpstore.errors import StorageError
 from warpstore.files import calls, sigbus, table
+from warpstore.files.descriptors import busy, lock, naming, open_regular
 from warpstore.files.statuses import CUT_SHORT, READING, SYNCING, Failure
 
 Path = str | os.PathLike[str]
+Identity = tuple[int, int]  # a device and an inode
 
 _mmap, _munmap = table.libc.mmap, table.libc.munmap
 _mmap.restype = ctypes.c_ssize_t
@@ -27,6 +28,7 @@ _mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.
 _munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
 _SYNCS_AT_ONCE = 16
+_NO_LOCKS = "the file system has no flock, so a writer in another process will not be refused"
 
 _numbers = table.Numbers(table.MOST_FILES, "files")
 _by_number = weakref.WeakValueDictionary[int, "DataFile"]()
@@ -38,19 +40,17 @@ class DataFile:
     def __init__(self, path: Path) -> None:
         self.path = os.fsdecode(path)
         self.writers = 0
-        self.descriptor = open_regular(path, os.O_RDONLY)
-        try:
+        with naming(self.path), contextlib.ExitStack() as on_failure:
+            self.descriptor = open_regular(path, os.O_RDONLY)
+            on_failure.callback(os.close, self.descriptor)
             status = os.fstat(self.descriptor)
             self._number = _numbers.take()
-        except BaseException:
-            os.close(self.descriptor)
-            raise
-        self.identity = status.st_dev, status.st_ino
+            on_failure.pop_all()
+        self.identity = _identity(status)
         self.size, self.modified = status.st_size, status.st_mtime_ns
         self._locker = 0  # the process that took the lock
         self._place = table.RECORDS + self._number * table.RECORD_BYTES
         self.record = table.address(self._place)
-        _by_number[self._number] = self
         sigbus.install()
         # A file that cannot be mapped is read with system calls.
         mapping = max(_mmap(0, self.size, mmap.PROT_READ, mmap.MAP_SHARED, self.descriptor, 0), 0)
@@ -60,6 +60,7 @@ class DataFile:
         self.put(table.UNMAPPED, not mapping)
         self.put(table.SIZE, self.size)
         self.put(table.MAPPING, mapping)
+        _by_number[self._number] = self
         table.put(table.FILES_EVER, max(table.get(table.FILES_EVER), self._number + 1))
 
     def get(self, field: int) -> int:
@@ -71,10 +72,11 @@ class DataFile:
     def add_writer(self) -> None:
         """The first takes the file's lock."""
         if not self.writers:
-            with contextlib.ExitStack() as stack:
+            with naming(self.path), contextlib.ExitStack() as stack:
                 writable = self.reopen(os.O_RDWR)
                 stack.callback(os.close, writable)
-                lock(writable, self.path)
+                if not claim(writable, self.path):
+                    warnings.warn(_NO_LOCKS, RuntimeWarning, stacklevel=1)
                 # Service threads may be reading, so the descriptors keep their numbers.
                 if (direct := self.get(table.DIRECT_DESCRIPTOR)) >= 0:
                     writable_direct = self.reopen(os.O_RDWR | os.O_DIRECT)
@@ -89,15 +91,16 @@ class DataFile:
         self.writers -= 1
         # A forked child shares the lock: closing would not free it, and it is not the child's.
         if not self.writers and self._locker == os.getpid():
-            self.modified = os.fstat(self.descriptor).st_mtime_ns
-            fcntl.flock(self.descriptor, fcntl.LOCK_UN)
+            # Neither failure harms the data: the file looks changed, or is unlocked by closing.
+            with contextlib.suppress(OSError):
+                self.modified = os.fstat(self.descriptor).st_mtime_ns
+            with contextlib.suppress(OSError):
+                fcntl.flock(self.descriptor, fcntl.LOCK_UN)
 
     def reopen(self, flags: int) -> int:
         """Another descriptor of this file, even if it has been renamed."""
-        try:
+        with naming(self.path):
             return open_regular(f"/proc/self/fd/{self.descriptor}", flags)
-        except OSError as error:
-            raise type(error)(error.errno, error.strerror, self.path) from None
 
     def read(self, position: int, nbytes: int) -> bytes:
         """Fewer bytes only at the end of the file."""
@@ -128,11 +131,17 @@ class DataFile:
         self.put(table.MAPPING, 0)
         if mapping:
             _munmap(mapping, self.size)
-        if (direct := self.get(table.DIRECT_DESCRIPTOR)) >= 0:
-            os.close(direct)
+        if self.get(table.SYNC_ERROR):
+            # Linux keeps the pages that it failed to write, as clean, so they would pass for the
+            # disk's when the file is next opened.
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        for descriptor in {self.descriptor, self.get(table.DIRECT_DESCRIPTOR)} - {-1}:
+            # It is closed regardless, and a sync has reported whatever was not written.
+            with contextlib.suppress(OSError):
+                os.close(descriptor)
         del _by_number[self._number]
         _numbers.give_back(self._number)
-        os.close(self.descriptor)
 
     def _failure(self, action: int, code: int, position: int) -> StorageError:
         if code == CUT_SHORT:
@@ -157,48 +166,33 @@ def failure(status: int) -> StorageError:
 
 def sync(files: Iterable[DataFile]) -> None:
     """All of them, whatever fails, and at once, since they may be on several drives."""
-    records = [file.record for file in files]
-    if len(records) > 1:
+    files = list(files)
+    if len(due := [file.record for file in files if file.get(table.UNSYNCED)]) > 1:
         # No thread can start while Python exits. The loop below does whatever is left.
         with contextlib.suppress(RuntimeError), ThreadPoolExecutor(_SYNCS_AT_ONCE) as threads:
-            for record in records:
+            for record in due:
                 threads.submit(calls.sync, record)
-    if status := max(map(calls.sync, records), default=0):
+    if status := max((calls.sync(file.record) for file in files), default=0):
         raise failure(status)
 
 
-def open_regular(path: Path, flags: int) -> int:
-    # Without O_NONBLOCK, opening a pipe would wait for a writer.
+def claim(descriptor: int, path: str) -> bool:
+    """Refuse a file that has a writer. False if only this process's writers could be seen."""
+    if lock(descriptor, path):
+        return True
+    status = os.fstat(descriptor)
+    for reference in _by_number.valuerefs():
+        if (file := reference()) and file.writers and file.identity == _identity(status):
+            raise busy(path)
+    return False
+
+
+def is_named(identity: Identity, path: Path) -> bool:
     try:
-        descriptor = os.open(path, flags | os.O_NONBLOCK, 0o666)
-    except OSError as error:
-        if error.errno != errno.EMFILE or not _allow_more_descriptors():
-            raise
-        return open_regular(path, flags)
-    try:
-        mode, name = os.fstat(descriptor).st_mode, os.fsdecode(path)
-        if stat.S_ISDIR(mode):
-            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), name)
-        if not stat.S_ISREG(mode):
-            raise FormatError(f"{name!r} is a pipe or a device, not a regular file")
-        os.set_blocking(descriptor, True)
-    except BaseException:
-        os.close(descriptor)
-        raise
-    return descriptor
+        return _identity(os.stat(path)) == identity  # noqa: PTH116
+    except OSError:
+        return False
 
 
-def lock(descriptor: int, path: str) -> None:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        reason = "it is open for writing, in another cache or process or in an array of this one"
-        raise StorageError(errno.EBUSY, reason, path) from None
-
-
-def _allow_more_descriptors() -> bool:
-    """The usual soft limit of 1,024 is less than the shards of a data set."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 2 * soft if hard == resource.RLIM_INFINITY else min(2 * soft, hard)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-    return wanted > soft
+def _identity(status: os.stat_result) -> Identity:
+    return status.st_dev, status.st_ino

@@ -1,0 +1,78 @@
+"""Opening and locking regular files, with errors that name them."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import resource
+import stat
+from collections.abc import Iterator
+
+from warpstore.errors import FormatError, StorageError
+
+_SPARE_DESCRIPTORS = 256  # for the rest of the program
+
+
+def open_regular(path: str | os.PathLike[str], flags: int) -> int:
+    # Without O_NONBLOCK, opening a pipe would wait for a writer.
+    try:
+        descriptor = os.open(path, flags | os.O_NONBLOCK, 0o666)
+    except OSError as error:
+        if error.errno != errno.EMFILE:
+            raise
+        if _raise_limit():
+            return open_regular(path, flags)
+        reason = "too many open files; raise the hard limit that `ulimit -Hn` shows"
+        raise StorageError(errno.EMFILE, reason, os.fsdecode(path)) from None
+    try:
+        if descriptor + _SPARE_DESCRIPTORS >= resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
+            _raise_limit()
+        mode, name = os.fstat(descriptor).st_mode, os.fsdecode(path)
+        if stat.S_ISDIR(mode):
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), name)
+        if not stat.S_ISREG(mode):
+            raise FormatError(f"{name!r} is a pipe or a device, not a regular file")
+        os.set_blocking(descriptor, True)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def lock(descriptor: int, path: str) -> bool:
+    """False if the file system has no locks, as on many clusters."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise busy(path) from None
+    except OSError as error:
+        if error.errno in (errno.ENOSYS, errno.EOPNOTSUPP):
+            return False
+        raise StorageError(error.errno, f"locking it: {error.strerror}", path) from None
+    return True
+
+
+def busy(path: str) -> StorageError:
+    reason = "it is open for writing, in another cache or process or in an array of this one"
+    return StorageError(errno.EBUSY, reason, path)
+
+
+@contextlib.contextmanager
+def naming(path: str) -> Iterator[None]:
+    """An error names the user's path. One with no class of its own becomes a StorageError."""
+    try:
+        yield
+    except OSError as error:
+        kind = StorageError if type(error) is OSError else type(error)
+        raise kind(error.errno, error.strerror, path) from None
+
+
+def _raise_limit() -> bool:
+    """The usual soft limit of 1,024 is less than the shards of a data set."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 2 * soft if hard == resource.RLIM_INFINITY else min(2 * soft, hard)
+    try:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    except (OSError, ValueError):
+        return False
+    return wanted > soft
