@@ -29,3 +29,33 @@ def cpu():
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "x.npy"
+
+
+@pytest.fixture(params=["own", "threads"])
+def served(request, dev, monkeypatch):
+    """`dev`. On the CPU device, with the scheduler as the service and with a GPU's threads."""
+    from warpstore.service import layout, service
+
+    if request.param == "threads":
+        threaded = service.Service(dev._runtime, layout.Geometry(2, 16, 8192), threaded=True)
+        monkeypatch.setitem(service._services, dev._runtime, threaded)
+    return dev
+
+
+@pytest.fixture
+def system(monkeypatch):
+    """Replaces the system calls on data files until the test ends."""
+    from system import System
+
+    calls = System(monkeypatch)
+    yield calls
+    calls.restore()
+
+
+@pytest.fixture
+def disk(system, monkeypatch, tmp_path):
+    """A disk that forgets whatever was not synced."""
+    from system import Disk
+
+    (tmp_path / "disk").mkdir()
+    return Disk(system, monkeypatch, tmp_path / "disk")

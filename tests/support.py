@@ -43,6 +43,12 @@ def pick(x, indices, kind="unsigned", dtype="uint32"):
     return out
 
 
+def copy_into(y, x, *, flush=False, forever=False):
+    """y[:] = x[:len(y)], in a kernel of the user's."""
+    writer = y._pool.device._own_kernel(KERNELS.with_name("writer.cu"), "copy_into")
+    writer.launch(2, 64, y, x, int(flush), int(forever))
+
+
 def full_grid(dev):
     """More threads than the device keeps resident."""
     return 8192 if dev.name == "cpu" else 1 << 19

@@ -1,7 +1,6 @@
 """The service, when the file, the system or its own threads let it down."""
 
 import contextlib
-import ctypes
 import errno
 import os
 import threading
@@ -13,47 +12,32 @@ import pytest
 from support import pick, same_bytes, saved
 
 import warpstore as ws
-from warpstore.files import datafile, table
+from warpstore.files import datafile
 from warpstore.files.volume import Segment, Volume
 from warpstore.service import layout, service
 from warpstore.service.layout import Geometry
 
-PREAD = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5, use_errno=True)
 ROWS = (64, 1024)
 
 
-@pytest.fixture(params=["own", "threads"])
-def cache(request, dev, monkeypatch):
-    """On the CPU device, with the scheduler as the service and with a GPU's threads."""
-    if request.param == "threads":
-        runtime = dev._runtime
-        threaded = service.Service(runtime, Geometry(2, 16, 8192), threaded=True)
-        monkeypatch.setitem(service._services, runtime, threaded)
-    with ws.Cache("64KiB", device=dev) as cache:
+@pytest.fixture
+def cache(served):
+    with ws.Cache("64KiB", device=served) as cache:
         yield cache
 
 
 @pytest.fixture
-def replace_pread(monkeypatch):
+def replace_pread(system):
     """Files cannot be mapped, and `replacement(real, nbytes, position)` stands in for pread."""
-    monkeypatch.setattr(datafile, "_mmap", lambda *arguments: -1)
-    original, callbacks = table.get(table.PREAD), []
+    system.forbid_mappings()
 
     def install(replacement):
-        @PREAD
-        def pread(descriptor, target, nbytes, position):
-            def real(count):
-                return PREAD(original)(descriptor, target, count, position)
+        def pread(real, descriptor, target, nbytes, at):
+            return replacement(lambda count: real(descriptor, target, count, at), nbytes, at)
 
-            result = replacement(real, nbytes, position)
-            ctypes.set_errno(max(-result, 0))
-            return max(result, -1)
+        system.replace("pread", pread)
 
-        callbacks.append(pread)
-        table.put(table.PREAD, ctypes.cast(pread, ctypes.c_void_p).value)
-
-    yield install
-    table.put(table.PREAD, original)
+    return install
 
 
 def test_short_and_interrupted_reads_are_continued(replace_pread, cache, path):

@@ -1,0 +1,168 @@
+"""How files are read: mapped, queued through the OS cache, or direct."""
+
+import errno
+import fcntl
+import gc
+import os
+import threading
+
+import numpy as np
+import pytest
+from support import same_bytes, saved
+from system import has_direct, holdings, need_io_uring
+
+import warpstore as ws
+from warpstore.files import datafile, queue, table, ways
+
+ROWS = (256, 1024)
+SCATTERED = np.arange(0, 256, 2)
+
+
+def way_of(x):
+    return x._opened().files[0].get(table.WAY)
+
+
+def forbid_io_uring(monkeypatch):
+    def ring(depth):
+        raise PermissionError(errno.EPERM, "forbidden")
+
+    monkeypatch.setattr(queue, "Ring", ring)
+    gc.collect()  # a cache that lived on would keep its rings
+
+
+def evict(path):
+    """Twice, since looking at whether it worked reads some of the file again."""
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        try:
+            whole = bytearray(path.stat().st_size)
+            cold = os.preadv(file.fileno(), [whole], 0, os.RWF_NOWAIT) < len(whole)
+        except OSError as error:
+            cold = error.errno == errno.EAGAIN
+        if not cold:
+            pytest.skip("this file system does not show a file as cold")
+        file.read()  # so that no read-ahead is under way
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def test_direct_reads_go_deep_through_io_uring(served, system, path):
+    need_io_uring()
+    data, batches = saved(path, ROWS), []
+    system.replace("io_uring_enter", lambda real, *a: batches.append(a[2]) or real(*a))
+    system.fail("pread", errno.EIO)
+    with ws.Cache("2MiB", io="direct", device=served) as cache:
+        x = cache.open(path)
+        assert same_bytes(x[SCATTERED], data[SCATTERED])
+        assert sum(batches) >= len(SCATTERED)
+        assert max(batches) > 1
+        if has_direct(path):
+            descriptor = x._opened().files[0].get(table.DIRECT_DESCRIPTOR)
+            assert way_of(x) == table.DIRECT
+            assert fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT
+
+
+def test_threads_stand_in_where_io_uring_is_forbidden(served, system, path, monkeypatch):
+    forbid_io_uring(monkeypatch)
+    seen = {"pread": set(), "pwrite": set()}
+    before = holdings()
+    with ws.Cache("1MiB", io="direct", device=served) as cache:
+        y = cache.create(path, ROWS, "uint32")
+        for name, calls in seen.items():
+
+            def note(real, descriptor, *rest, calls=calls):
+                direct = bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT)
+                calls.add((threading.current_thread(), direct))
+                return real(descriptor, *rest)
+
+            system.replace(name, note)
+        y.add_at(SCATTERED, 5)
+    assert np.array_equal(np.load(path)[:, 0], [5, 0] * 128)
+    for name in seen if has_direct(path) else ["pread"]:
+        assert len(seen[name]) > 1
+        kinds = {(thread.name, thread.is_alive(), direct) for thread, direct in seen[name]}
+        assert kinds == {("warpstore-io", False, has_direct(path))}
+    assert holdings() <= before
+
+
+@pytest.mark.parametrize("trouble", ["refused", "one at a time", "no threads", "no O_DIRECT"])
+def test_direct_io_gets_by_with_less(dev, system, path, monkeypatch, trouble):
+    def reopen(file, flags, real=datafile.DataFile.reopen):
+        if flags & os.O_DIRECT:
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return real(file, flags)
+
+    def start(thread, real=threading.Thread.start):
+        if thread.name == "warpstore-io":
+            raise RuntimeError("can't start new thread")
+        real(thread)
+
+    if trouble == "refused":
+        system.fail("io_uring_enter", errno.EAGAIN)
+    elif trouble == "one at a time":
+        system.replace("io_uring_enter", lambda real, *a: real(*a[:2], 1, *a[3:]))
+    elif trouble == "no threads":
+        forbid_io_uring(monkeypatch)
+        monkeypatch.setattr(threading.Thread, "start", start)
+    else:
+        monkeypatch.setattr(datafile.DataFile, "reopen", reopen)
+    with ws.Cache("256KiB", io="direct", device=dev) as cache:
+        cache.create(path, ROWS, "uint32").add_at(SCATTERED, 5)
+    assert np.array_equal(np.load(path)[:, 1023], [5, 0] * 128)
+
+
+def test_a_direct_reader_gains_a_writer_and_sees_a_cut(served, path):
+    data = saved(path, ROWS)
+    with ws.Cache("32KiB", io="direct", device=served) as cache:
+        x = cache.open(path)
+        with cache.open(path, mode="r+") as y:
+            y[:20] = data[:20] = 7
+        assert same_bytes(x[:40], data[:40])
+        os.truncate(path, 128 + 100 * 4096 + 8)
+        with pytest.raises(ws.StorageError, match="cut short"):
+            x[100].numpy()
+
+
+def test_auto_copies_a_cached_file_with_no_system_call(dev, system, path):
+    data = saved(path, ROWS)
+    system.fail("pread", errno.EIO)
+    with ws.Cache("32KiB", device=dev) as cache:
+        x = cache.open(path)
+        assert way_of(x) == table.MAPPED
+        assert same_bytes(x[:20], data[:20])
+
+
+def test_auto_queues_a_cold_file_and_maps_it_once_it_is_warm(dev, path, monkeypatch):
+    data = saved(path, (4096, 1024))
+    evict(path)
+    with ws.Cache("32KiB", device=dev) as cache:
+        x = cache.open(path)
+        assert way_of(x) == table.BUFFERED
+        assert same_bytes(x[1000:1020], data[1000:1020])
+        assert cache._pool._service._queues
+        path.read_bytes()
+        monkeypatch.setattr(ways, "_REVIEW_SECONDS", 0)
+        assert same_bytes(x[:20], data[:20])
+        assert way_of(x) == table.MAPPED
+
+
+def test_auto_goes_past_the_os_cache_for_more_than_it_can_hold(dev, tmp_path, monkeypatch):
+    paths = [tmp_path / "a.npy", tmp_path / "b.npy"]
+    data = np.concatenate([saved(each, (4096, 1024)) for each in paths])
+    if not has_direct(paths[0]):
+        pytest.skip("this file system has no O_DIRECT")
+    for path in paths:
+        evict(path)
+    monkeypatch.setattr(ways, "memory_bytes", lambda: data.nbytes * 3 // 4)
+    with ws.Cache("32KiB", device=dev) as cache:
+        parts = [cache.open(each) for each in paths]
+        assert way_of(parts[0]) == table.BUFFERED
+        whole = cache.concatenate(parts)
+        assert way_of(whole) == table.DIRECT
+        assert same_bytes(whole[4090:4100], data[4090:4100])
+
+
+def test_a_containers_limit_counts_as_the_size_of_memory(tmp_path, monkeypatch):
+    (tmp_path / "memory.max").write_text("12345\n")
+    monkeypatch.setattr(ways, "_GROUPS", tmp_path)
+    assert ways.memory_bytes() == 12345

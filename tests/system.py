@@ -1,0 +1,137 @@
+"""Stand-ins for the system calls on data files, and for the disk behind them."""
+
+import contextlib
+import ctypes
+import itertools
+import os
+import threading
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from warpstore.files import datafile, ring, table
+
+CALLS = {
+    "pread": (table.PREAD, 4),
+    "pwrite": (table.PWRITE, 4),
+    "fdatasync": (table.FDATASYNC, 1),
+    "io_uring_enter": (table.RING_ENTER, 7),
+}
+_REAL = {name: table.get(word) for name, (word, _) in CALLS.items()}
+_callbacks = []  # for good, since a thread may still be in one
+
+
+class System:
+    def __init__(self, monkeypatch):
+        self._monkeypatch = monkeypatch
+
+    def replace(self, name, replacement):
+        """`replacement(real, *arguments)` and `real(*arguments)` give a count or -errno."""
+        word, count = CALLS[name]
+        prototype = ctypes.CFUNCTYPE(*[ctypes.c_int64] * (1 + count), use_errno=True)
+
+        def real(*arguments):
+            result = ctypes.c_int32(prototype(_REAL[name])(*arguments)).value
+            return result if result >= 0 else -ctypes.get_errno()
+
+        @prototype
+        def call(*arguments):
+            result = replacement(real, *arguments)
+            ctypes.set_errno(max(-result, 0))
+            return max(result, -1)
+
+        _callbacks.append(call)
+        table.put(word, ctypes.cast(call, ctypes.c_void_p).value)
+
+    def fail(self, name, code, path=None):
+        """Every such call, or those on one file."""
+
+        def failing(real, descriptor, *rest):
+            hit = path is None or os.path.samestat(os.fstat(descriptor), path.stat())
+            return -code if hit else real(descriptor, *rest)
+
+        self.replace(name, failing)
+
+    def restore(self, *names):
+        for name in names or CALLS:
+            table.put(CALLS[name][0], _REAL[name])
+
+    def forbid_mappings(self):
+        self._monkeypatch.setattr(datafile, "_mmap", lambda *arguments: -1)
+
+
+class Disk:
+    """One folder of a disk that has only what was synced: of a file, and of the list of names."""
+
+    def __init__(self, system, monkeypatch, folder):
+        self.folder = folder
+        self._synced, self._names = {}, {}
+        self.history = []  # before each sync: what each name had synced, and what it held
+        self._lock = threading.Lock()
+        self._crashes = itertools.count()
+        system.replace("fdatasync", self.fdatasync)
+        monkeypatch.setattr(os, "fsync", self._fsync)
+
+    def settle(self):
+        """As after a long wait."""
+        self._fsync(None)
+        self._synced = {each.stat().st_ino: each.read_bytes() for each in self.folder.iterdir()}
+
+    def fdatasync(self, real, descriptor):
+        status = os.fstat(descriptor)
+        with self._lock:
+            self.history.append((self.contents(), self._held()))
+            self._synced[status.st_ino] = os.pread(descriptor, status.st_size, 0)
+        return 0
+
+    def contents(self):
+        return {name: self._synced.get(inode, b"") for name, inode in self._names.items()}
+
+    def crash(self, contents=None):
+        """A new folder, as this one would be after a power cut."""
+        after = self.folder.with_name(f"{self.folder.name}-crash{next(self._crashes)}")
+        after.mkdir()
+        for name, data in (self.contents() if contents is None else contents).items():
+            (after / name).write_bytes(data)
+        return after
+
+    def _held(self):
+        return {each.name: each.read_bytes() for each in self.folder.iterdir()}
+
+    def _fsync(self, descriptor):
+        if descriptor is None or os.path.samestat(os.fstat(descriptor), self.folder.stat()):
+            self._names = {each.name: each.stat().st_ino for each in self.folder.iterdir()}
+
+
+def holdings():
+    """What a call that fails must give back. It may shrink, as other tests' garbage goes."""
+    volumes = table.words(table.VOLUMES, 8 * table.MOST_VOLUMES).nonzero()[0].size
+    held = Counter(files=len(datafile._by_number), volumes=volumes)
+    for entry in list(Path("/proc/self/fd").iterdir()):
+        with contextlib.suppress(FileNotFoundError):
+            link = str(entry.readlink())
+            # A GPU's driver opens devices, pipes and sockets when it likes.
+            if "io_uring" in link or (link.startswith("/") and "/dev/nvidia" not in link):
+                held[link] += 1
+    return held
+
+
+def members(folder, layout, count=2):
+    """What create() and open() take: one path, or a set's."""
+    return [folder / f"{n}.npy" for n in range(count)] if layout else folder / "0.npy"
+
+
+def has_direct(path):
+    try:
+        os.close(os.open(path, os.O_RDONLY | os.O_DIRECT))
+    except OSError:
+        return False
+    return True
+
+
+def need_io_uring():
+    try:
+        ring.Ring(1).close()
+    except OSError:
+        pytest.skip("io_uring is forbidden here")
