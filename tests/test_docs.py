@@ -7,7 +7,15 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/devices.md", "docs/arrays.md", "docs/checker.md", "docs/graphs.md"]
+    "page",
+    [
+        "README.md",
+        "docs/devices.md",
+        "docs/arrays.md",
+        "docs/layouts.md",
+        "docs/checker.md",
+        "docs/graphs.md",
+    ],
 )
 def test_the_examples_run(dev, page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
