@@ -37,6 +37,8 @@ class Ring:
             count, done_count, features, head, tail, array, *done = _PARAMETERS.unpack(parameters)
             if features & _NEEDED_FEATURES != _NEEDED_FEATURES:
                 raise OSError("io_uring needs Linux 5.6")
+            if libc.syscall(*map(ctypes.c_long, (_ENTER, descriptor, 0, 0, 0, 0, 0))) < 0:
+                raise OSError(ctypes.get_errno(), "io_uring can be set up, but not used")
             nbytes = max(array + 4 * count, done[-1] + _COMPLETION_BYTES * done_count)
             self._rings = np.frombuffer(mmap.mmap(descriptor, nbytes), np.uint32)
             entries = mmap.mmap(descriptor, _ENTRY_BYTES * count, offset=_ENTRIES_AT)
