@@ -43,6 +43,8 @@ def lay_out_shared(plan: Plan, launch: Launch, backend: Backend, room: int) -> S
 
 
 def rest_bytes(plan: Plan) -> int:
+    if plan.program.array_atomics:
+        return layout.REST_BYTES + layout.ELEMENT_BYTES
     if plan.tracked or plan.program.copies:
         return layout.REST_BYTES
     return 0 if plan.only_barriers else layout.UNTRACKED_REST_BYTES

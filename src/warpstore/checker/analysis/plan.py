@@ -63,9 +63,7 @@ class Plan:
         others = Role.WARP_SYNC, Role.DEPART, *_SYNCHRONIZING
         self.only_barriers = not (self.tracked or program.copies or program.having(*others))
         self.exchanges = {
-            number
-            for number in self.tracked & self.observing
-            if locks and {"cas", "exch"} & set(sites[number].instruction.modifiers)
+            number for number in self.tracked & self.observing if locks and sites[number].exchanges
         }
         self.tags = self._make_tags()
 
@@ -135,12 +133,16 @@ class Plan:
     def _granule(self, space: Space, granularity: int) -> int:
         """A read of a part of it races with just what a read of all of it does."""
         sizes = [site.nbytes for site in self.sites_in(space) if site.writes]
+        if space is Space.GLOBAL:
+            # In its slot, an array's atomic writes only its element, whatever word it takes.
+            sizes += [self.program.sites[number].nbytes for number in self.program.array_atomics]
         return min(max(min(sizes, default=_LARGEST_GRANULE), granularity), _LARGEST_GRANULE)
 
     def _observes(self, number: int) -> bool:
         """The assembler turns an atomic whose result is not used into one that has none."""
         site = self.program.sites[number]
         used = self.program.provenance.is_read(self.program.nodes[number])
+        used |= number in self.program.array_atomics  # a mark does not tell
         return site.reads and (not site.writes or used or site.acquires)
 
     def _make_tags(self) -> dict[int, int]:
@@ -169,5 +171,7 @@ class Plan:
                 | layout.MAY_STRAGGLE * straggles
                 | layout.CHECKED_IN_GLOBAL * (Space.GLOBAL in spaces)
                 | layout.CHECKED_IN_SHARED * (Space.SHARED in spaces)
+                | layout.CHECKED_IN_ARRAY * (Space.ARRAY in spaces)
+                | layout.MAY_BE_ON_ELEMENT * bool(program.array_atomics)
             )
         return tags

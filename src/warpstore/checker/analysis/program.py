@@ -33,6 +33,9 @@ class Program:
             if isinstance(each, tree.Variable) and each.space == "shared" and each.name in used
         ]
         self.copies = [number for number, site in self.sites.items() if site.lasts]
+        self.array_atomics = {
+            number for number, site in self.sites.items() if site.space == "array" and site.strength
+        }
         barriers = self.having(Role.BARRIER)
         # A barrier under a guard may be skipped.
         self.cuts = self.nodes_of(s for s in barriers if not self.sites[s].instruction.guard)

@@ -21,6 +21,7 @@ class Role(enum.Enum):
     ARRIVE = enum.auto()
     DEPART = enum.auto()
     COPY_GROUP = enum.auto()  # commits asynchronous copies, or waits for them
+    HOLD = enum.auto()  # says where the element of an array's atomic is
     UNMODELLED = enum.auto()
 
 
@@ -42,12 +43,14 @@ class Site:
     # Only lanes below this make the access.
     lanes: int = 32
     lasts: bool = False  # until its thread waits for it
+    exchanges: bool = False  # so it can take a lock
 
 
 _PRIVATE_SPACES = re.compile(r"local|const|param(::\w+)?")
 _ORDERS = {"relaxed", "acquire", "release", "acq_rel"}
 _VECTORS = {"v2": 2, "v4": 4, "v8": 8}
-_ARRAY_MARK = re.compile(r"__ws_(reads|writes)_(\d+)")
+_ARRAY_MARK = re.compile(r"__ws_(reads|writes|updates|exchanges)_(\d+)")
+_HELD_MARK = "__ws_held"
 _IDLE_RULES = {
     **{"cas": Idle.IF_OTHER, "exch": Idle.IF_SAME, "add": Idle.IF_ZERO, "xor": Idle.IF_ZERO},
     **{"or": Idle.IF_SUBSET, "and": Idle.IF_SUPERSET},
@@ -119,6 +122,7 @@ def _access(instruction: tree.Instruction) -> Iterator[Site]:
         acquires=bool(modifiers & {"acquire", "acq_rel"}),
         releases=bool(modifiers & {"release", "acq_rel"}),
         wide=wide,
+        exchanges=bool(modifiers & {"cas", "exch"}),
     )
 
 
@@ -192,9 +196,23 @@ def _call(instruction: tree.Instruction) -> Iterator[Site]:
 def _array_mark(instruction: tree.Instruction) -> Iterator[Site]:
     """See include/warpstore/marks.cuh."""
     target = instruction.operands[0] if instruction.operands else None
-    if isinstance(target, tree.Name) and (mark := _ARRAY_MARK.fullmatch(target.name)):
-        writes, size = mark[1] == "writes", int(mark[2])
-        yield Site(Role.ACCESS, instruction, None, "array", size & -size, not writes, writes)
+    name = target.name if isinstance(target, tree.Name) else ""
+    if name == _HELD_MARK:
+        yield Site(Role.HOLD, instruction)
+    elif mark := _ARRAY_MARK.fullmatch(name):
+        verb, size = mark[1], int(mark[2])
+        atomic = verb in ("updates", "exchanges")
+        yield Site(
+            Role.ACCESS,
+            instruction,
+            space="array",
+            nbytes=size & -size,
+            reads=verb != "writes",
+            writes=verb != "reads",
+            strength=Strength.WIDE_ATOMIC if atomic else Strength.PLAIN,
+            wide=atomic,
+            exchanges=verb == "exchanges",
+        )
 
 
 def _other(instruction: tree.Instruction) -> Iterator[Site]:

@@ -9,7 +9,7 @@ using namespace ws::detail::checking;
 #define HOOK extern "C" __device__
 
 static_assert(sizeof(Config) == 216 && sizeof(Block) == 272 && sizeof(Rest) == 48);
-static_assert(sizeof(Copies) == 1040);
+static_assert(sizeof(Copies) == 1040 && sizeof(Element) == 32);
 
 __device__ __forceinline__ u32 own_rank() {
   return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
@@ -97,6 +97,14 @@ HOOK void __ws_array(Self self, u64 identity, u64 offset, u64 bytes, u32 tag) {
     check_places(self, first + offset, bytes, tag);
 }
 
+HOOK void __ws_no_element(Self self) { element_of(self) = {}; }
+
+HOOK void __ws_array_atomic(Self self, u64 identity, u64 offset, u64 bytes, u32 tag) {
+  announce_atomic(self, identity, offset, bytes, tag);
+}
+
+HOOK void __ws_hold_element(Self self, u64 address) { hold_element(self, address); }
+
 HOOK void __ws_no_copies(Self self, u32 local_address) {
   thread(self).rest().copies = local_address;
   copies_of(self).first = copies_of(self).end = copies_of(self).groups = 0;
@@ -168,8 +176,8 @@ HOOK u32 __ws_quick_is_untracked(Self self) { return thread(self).flags & kUntra
 
 HOOK void __ws_fence(Self self, u32 tag) { log_fence(self, tag); }
 
-HOOK u32 __ws_before_read(Self self, const void* address, u32 failures) {
-  return look_at_stripe({self, address}, failures);
+HOOK u32 __ws_before_read(Self self, const void* address, u32 bytes, u32 tag, u32 failures) {
+  return look_at_stripe({self, address, bytes, tag}, failures);
 }
 
 // This and __ws_after_update give the count of failures, which is zero once the access is made.

@@ -18,7 +18,7 @@
 //   that the stripe has changed.
 #pragma once
 
-#include "accesses.cuh"
+#include "elements.cuh"
 
 namespace ws {
 namespace detail {
@@ -36,13 +36,18 @@ struct Signal {
   const void* address;
   u32 bytes, tag;
 
-  __device__ __forceinline__ u64 place() const { return place_of(self, address); }
+  __device__ __forceinline__ bool on_element() const { return is_on_element(self, address, tag); }
+
+  __device__ __forceinline__ u64 place() const {
+    return on_element() ? element_of(self).place : place_of(self, address);
+  }
 
   __device__ __forceinline__ u32* stripe() const {
     return &config().header->stripes[digest(place()) % kStripes];
   }
 
   __device__ __forceinline__ void check() const {
+    if (tag & kWrites && on_element()) return check_element(self);
     if (tag & (kCheckedInGlobal | kCheckedInShared)) check_generic(self, address, bytes, tag);
   }
 
@@ -154,7 +159,8 @@ __device__ __forceinline__ void finish_update(Signal signal, bool reads, u64 bef
   if (stripe == kNotTracked) return;
   Thread& me = thread(signal.self);
   u64 values = u64(digest(before)) << 32 | digest(signal.value());
-  u32 number = append(signal.self, kWrite, me.entry(signal.tag), signal.place(), values);
+  u32 tag = signal.on_element() ? element_of(signal.self).tag : signal.tag;
+  u32 number = append(signal.self, kWrite, me.entry(tag), signal.place(), values);
   me.change(kLogged | kStalePolls | (reads && (stripe || !number) ? kInformed | kFresh : 0));
   signal.check();
   advance(me, me.clock());

@@ -32,7 +32,8 @@ constexpr u32 kLooseNear = 1 << 8, kLooseFar = 1 << 9;
 constexpr u32 kSiteShift = 10;
 
 // A tag is the part of an entry that the rewriter knows, with these in the spare bits.
-constexpr u32 kMayStraggle = 1, kCheckedInGlobal = 2, kCheckedInShared = 4;
+constexpr u32 kMayStraggle = 1, kCheckedInGlobal = 2, kCheckedInShared = 4, kCheckedInArray = 8;
+constexpr u32 kMayBeOnElement = 16;  // see elements.cuh
 
 // A place is a byte of global memory, of one block's shared memory, or of one array.
 constexpr u32 kSpaceShift = 50, kBlockPlaceShift = 18, kArrayPlaceShift = 44;

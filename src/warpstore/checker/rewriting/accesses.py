@@ -21,6 +21,9 @@ class Accesses:
         self._at = surroundings
 
     def access(self, number: int, site: Site, inner: str) -> str:
+        if number in self._at.plan.program.array_atomics:
+            operands = map(spell, site.instruction.operands[1:])
+            return hook("array_atomic", *operands, self._at.plan.tags[number])
         if number not in self._at.plan.tracked:
             return self._checked(number, site, inner)
         track = self._tracked_update if site.writes else self._tracked_read
@@ -35,6 +38,11 @@ class Accesses:
             $ws_untracked: {self._checked(number, site, inner)}
             $ws_accessed:
         """
+
+    def hold(self, number: int, site: Site, inner: str) -> str:
+        if not self._at.plan.program.array_atomics:
+            return inner
+        return hook("hold_element", spell(site.instruction.operands[1]))
 
     def copy_group(self, number: int, site: Site, inner: str) -> str:
         """An mbarrier that is told of copies ends for no one before they do."""
@@ -101,11 +109,11 @@ class Accesses:
         kept = [m for m in site.instruction.modifiers if not m.startswith(("global", "shared"))]
         target, _, *rest = site.instruction.operands
         read = tree.Instruction("ld", tuple(kept), (target, tree.Address("%ws_address"), *rest))
-        details = "%ws_address", site.nbytes, self._at.plan.tags[number], "%ws_stripe"
+        details = "%ws_address", site.nbytes, self._at.plan.tags[number]
         return f"""
-            {_ATTEMPT} {hook("before_read", "%ws_address", "%ws_other", result="%ws_stripe")}
+            {_ATTEMPT} {hook("before_read", *details, "%ws_other", result="%ws_stripe")}
             {render_instruction(read)}
-            {hook("after_read", *details, "%ws_other", result="%ws_other")} {_AGAIN}
+            {hook("after_read", *details, "%ws_stripe", "%ws_other", result="%ws_other")} {_AGAIN}
         """
 
     def _tracked_update(self, number: int, site: Site) -> str:

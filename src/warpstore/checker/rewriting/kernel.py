@@ -83,6 +83,8 @@ def _prologue(program: Program) -> str:
         lines.append(f"mov.u32 %ws_word, {each.name};")
         lines.append(f"call __ws_place_variable, ({index}, %ws_word);")
     lines.append("$ws_begun: }")
+    if program.array_atomics:
+        lines.append(hook("no_element"))
     if program.copies:
         lines.append(f".local .align 16 .b8 __ws_copies[{layout.COPIES_BYTES}];")
         lines.append("mov.u32 %ws_word, __ws_copies;" + hook("no_copies", "%ws_word"))
@@ -97,6 +99,7 @@ class _Rewriter:
         self._roles: dict[Role, Callable[[int, Site, str], str]] = {
             Role.ACCESS: accesses.access,
             Role.COPY_GROUP: accesses.copy_group,
+            Role.HOLD: accesses.hold,
             Role.FENCE: meetings.fence,
             Role.BARRIER: meetings.barrier,
             Role.NAMED_SYNC: meetings.named_sync,

@@ -13,6 +13,7 @@ from warpstore.checker.verdicts.order import Order, are_volatile
 from warpstore.checker.verdicts.trace import (
     ACQUIRES,
     DECIDES,
+    OURS,
     RELEASES,
     TOOLKIT,
     WIDE,
@@ -44,6 +45,23 @@ class Judge:
         self._locks = Locks(trace)
 
     def verdicts(self, pairs: Pairs) -> Iterator[Verdict]:
+        """A race in an array can show again in the cache's copy, at lines of our headers."""
+        found = list(self._all_verdicts(pairs))
+        in_arrays = {
+            each.severity
+            for each in found
+            if (each.pairs.place >> layout.SPACE_SHIFT == Space.ARRAY).any()
+        }
+        for each in found:
+            echoes = in_arrays & {"error", each.severity}
+            yield each._replace(pairs=self._outside_headers(each.pairs)) if echoes else each
+
+    def _outside_headers(self, pairs: Pairs) -> Pairs:
+        traits = self._trace.site_traits
+        ours = traits[pairs.earlier.site] & traits[pairs.later.site] & OURS != 0
+        return pairs.take(~(ours & self._order.are_managed(pairs)))
+
+    def _all_verdicts(self, pairs: Pairs) -> Iterator[Verdict]:
         ordered, volatile = self._order.holds(pairs), are_volatile(pairs)
         # No user can mend the toolkit's volatile protocols, or its lanes that store one value.
         traits, first, second = self._trace.site_traits, pairs.earlier, pairs.later

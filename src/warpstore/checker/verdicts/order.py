@@ -61,18 +61,23 @@ class Order:
         """`adding` gives traits to every atomic and fence, and `without` leaves records out.
 
         Our headers' atomics order the memory that they manage, but none of the user's: whether
-        two threads meet in the page cache is luck.
+        two threads meet in the page cache is luck. An atomic on an array's element is the user's.
         """
-        ours = self._trace.site_traits & OURS != 0
-        managed = ours[pairs.earlier.site] | ours[pairs.later.site]
-        managed &= pairs.place >> layout.SPACE_SHIFT == Space.GLOBAL
-        managed[managed] = ~self._users_memory(pairs.place[managed])
+        managed = self.are_managed(pairs)
         found = np.zeros(len(managed), np.bool_)
         for with_ours in (False, True):
             if (chosen := (managed == with_ours) & (pairs.record >= 0)).any():
                 built = self.graph_of(with_ours, adding, without)
                 found[chosen] = self._search(built, pairs.take(chosen))
         return found
+
+    def are_managed(self, pairs: Pairs) -> Bools:
+        """Whether each is in memory that our headers manage."""
+        ours = self._trace.site_traits & OURS != 0
+        managed: Bools = ours[pairs.earlier.site] | ours[pairs.later.site]
+        managed &= pairs.place >> layout.SPACE_SHIFT == Space.GLOBAL
+        managed[managed] = ~self._users_memory(pairs.place[managed])
+        return managed
 
     def graph_of(
         self, with_ours: bool, adding: int = 0, without: Bools | None = None
@@ -82,7 +87,8 @@ class Order:
             return self._as_run[with_ours]
         kinds, traits, events = self._trace.kind, self._trace.traits, self._events.copy()
         orders = np.isin(kinds, (layout.READ, layout.WRITE, layout.FENCE))
-        absent = orders & (traits & OURS != 0) & (not with_ours)
+        on_elements = self._trace.place >> layout.SPACE_SHIFT == Space.ARRAY
+        absent = orders & (traits & OURS != 0) & ~on_elements & (not with_ours)
         added = adding * orders
         if adding & RELEASES:
             # With neither side fenced, only a read that is acted on makes a handoff.

@@ -120,6 +120,9 @@ def _traits(plan: Plan, number: int) -> int:
     program = plan.program
     site = program.sites[number]
     takes_part = number in plan.checked or number in plan.tracked or site.role is Role.FENCE
+    decides = number in plan.observing and (
+        number in program.array_atomics or program.provenance.decides(program.nodes[number])
+    )
     return (
         ACQUIRES * site.acquires
         | RELEASES * site.releases
@@ -131,6 +134,6 @@ def _traits(plan: Plan, number: int) -> int:
         | OURS * (takes_part and program.origins.in_our_headers(program.nodes[number]))
         | TOOLKIT * (number in plan.checked and program.origins.in_toolkit(program.nodes[number]))
         | TIGHT * (not plan.tags[number] & layout.LOOSE_NEAR)
-        | DECIDES * (number in plan.observing and program.provenance.decides(program.nodes[number]))
+        | DECIDES * decides
         | NAMED * (site.role not in (Role.ARRIVE, Role.DEPART))
     )

@@ -18,10 +18,16 @@ namespace detail {
   }
 WS_MARK(mark_read, "reads")
 WS_MARK(mark_write, "writes")
-// An atomic lies between these two.
+// These announce an atomic. Only an exchange or a compare-and-swap can take a lock.
 WS_MARK(mark_update, "updates")
-WS_MARK(mark_observe, "observes")
+WS_MARK(mark_exchange, "exchanges")
 #undef WS_MARK
+
+// Where the element of the announced atomic is held, or null once the atomic is done. In between,
+// the thread's atomic accesses to that address count as the container's.
+__device__ __forceinline__ void mark_held(const void* address) {
+  asm volatile("{ .reg .b64 __ws_held; mad.lo.u64 __ws_held, %0, 0, 0; }" ::"l"(address));
+}
 
 }  // namespace detail
 }  // namespace ws

@@ -51,6 +51,20 @@ __device__ __forceinline__ Value change_element(const Pages& pages, Hint& hint, 
   return old.value;
 }
 
+// The checker is told of an atomic in two steps: its line is known only in inlined code, and its
+// address only under the reference.
+template <class Change>
+struct Marked {
+  Change change;
+
+  __device__ auto operator()(Slot& slot, char* address) const {
+    mark_held(address);
+    auto old = change(slot, address);
+    mark_held(nullptr);
+    return old;
+  }
+};
+
 // `Access` has `pages()`; `locate(index, offset)`, false and an error if it is out of range; and
 // `change(offset, change)`.
 template <class Access, class Element>
@@ -83,10 +97,10 @@ class Writing {
     return atomic(index, Extreme<Value, true>{value});
   }
   __device__ Value atomic_exchange(Index index, Value value) const {
-    return atomic(index, Exchange<Value>{value});
+    return atomic<true>(index, Exchange<Value>{value});
   }
   __device__ Value atomic_cas(Index index, Value expected, Value desired) const {
-    return atomic(index, Replace<Value>{expected, desired});
+    return atomic<true>(index, Replace<Value>{expected, desired});
   }
 
  private:
@@ -97,16 +111,18 @@ class Writing {
     return access().locate(index, offset) && may_write(access().pages());
   }
 
-  template <class Change>
+  template <bool kExchanges = false, class Change>
   __device__ Value atomic(Index index, Change change) const {
     static_assert(WordOf<sizeof(Value)>::kExists && sizeof(Value) <= 8,
                   "atomics take elements of 1, 2, 4 or 8 bytes");
     u64 offset;
     if (!begin_write(index, offset)) return Raw<Value>().value;
-    mark_update<sizeof(Value)>(access().pages().state, offset, sizeof(Value));
-    Value old = access().change(offset, change);
-    mark_observe<sizeof(Value)>(access().pages().state, offset, sizeof(Value));
-    return old;
+    if constexpr (kExchanges) {
+      mark_exchange<sizeof(Value)>(access().pages().state, offset, sizeof(Value));
+    } else {
+      mark_update<sizeof(Value)>(access().pages().state, offset, sizeof(Value));
+    }
+    return access().change(offset, Marked<Change>{change});
   }
 };
 
