@@ -1,5 +1,6 @@
 """Arrays that are written, under the checker. The kernel is writing.cu."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -158,6 +159,10 @@ def test_a_flush_that_copies_with_plain_loads_is_found(dev, cache, path, tmp_pat
     assert Path(finding.accesses[1].file) == copying
 
 
+@pytest.mark.skipif(
+    not os.environ.get("WARPSTORE_TEST_BATCHES"),
+    reason="it checks five more kernels; set WARPSTORE_TEST_BATCHES=1",
+)
 def test_batches_under_eviction(cache, path):
     y = cache.create(path, (32, 3 * WORDS // 2), "uint32")
     rows = np.random.default_rng(0).integers(32, size=24)
