@@ -36,6 +36,7 @@ class Pool:
         self.traffic = 0  # bytes of small rows gathered: the clock by which pages cool
         self._direct = direct
         self._writers: set[Opening] = set()
+        self._volume_numbers: set[int] = set()  # those that are open, or were leaked
         self._writing_process = 0
         self._errors_seen = 0
         self._at_reset = Tally()
@@ -87,6 +88,7 @@ class Pool:
         for source in sources:
             self.sources.hold(source, writes=writable)
         self.openings.add(opening)
+        self._volume_numbers.add(paged.volume.number)
         paged.readers += not writable
         if writable:
             self._writers.add(opening)
@@ -176,7 +178,7 @@ class Pool:
     def begin_launch(self) -> Sequence[Poller]:
         # A write that a kernel gave up on must not land after a newer one of the same page.
         if self._writers and self._errors_seen != (taken := self.runtime.record.times_taken):
-            if not self._service.settle(HOST_PATIENCE_SECONDS):
+            if not self._service.settle(self._volume_numbers, HOST_PATIENCE_SECONDS):
                 raise KernelError("a request that a kernel gave up on is still stuck in the system")
             self._errors_seen = taken
         return self._service.begin_launch()
@@ -209,7 +211,7 @@ class Pool:
 
     def _remove(self, openings: set[Opening], *, flushed: bool) -> None:
         """Every step is taken, whichever fail. What a stuck request may still use is leaked."""
-        settled = self._service.settle()
+        settled = self._service.settle(self._volume_numbers)
         self.openings -= openings
         self._writers -= openings
         release = functools.partial(self.sources.release, flushed=flushed, settled=settled)
@@ -223,6 +225,8 @@ class Pool:
                 paged.volume.allow_writes(paged.writers > 0)
             for paged in {opening.paged for opening in openings}:
                 if not paged.readers + paged.writers:
+                    if settled:
+                        self._volume_numbers.discard(paged.volume.number)
                     steps.callback(paged.volume.close if settled else paged.volume.leak)
                     if self._memory:
                         steps.callback(self._volumes.remove, paged)

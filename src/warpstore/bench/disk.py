@@ -6,6 +6,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -18,12 +19,11 @@ from warpstore.bench.host_io import Way
 from warpstore.bench.measuring import Figure, require, timed
 from warpstore.bench.rows import BLOCK_THREADS, WORD, blocks_for
 from warpstore.devices.device import Device
+from warpstore.sizes import format_size
 
 _PAGE_WORDS = PAGE_SIZE // WORD.itemsize
 _MOST_TRIALS = 3  # each takes seconds
 _CHECKED_PAGES = 4096
-
-Trial = Callable[[], float]
 
 
 def measure(device: Device, folder: Path, file_bytes: int) -> Iterator[Figure]:
@@ -57,8 +57,10 @@ def _reads(device: Device, path: Path, file_bytes: int) -> Iterator[Figure]:
         rows.check(device.asarray(pages), device.asarray(indices))
         return seconds
 
-    trials = [functools.partial(ours, io) for io in ("direct", "auto")]
-    way, (best, direct, auto) = _beside_the_best(theirs, host_io.ways_to_read(), trials)
+    way = _fastest(theirs, host_io.ways_to_read())
+    best, direct, auto = _in_turns(
+        lambda: theirs(way), lambda: ours("direct"), lambda: ours("auto")
+    )
     peer, rate = f"the host, {way}", count / best / 1e3
     yield Figure(
         'random 4 KiB rows, io="direct"', "k rows/s", count / direct / 1e3, peer, rate, 0.9
@@ -67,66 +69,77 @@ def _reads(device: Device, path: Path, file_bytes: int) -> Iterator[Figure]:
     path.unlink()
 
 
-def _scatter(device: Device, path: Path, nbytes: int) -> Figure:
+class _Scatter:
     """Every page of a new file, in a random order."""
-    shape = nbytes // PAGE_SIZE, _PAGE_WORDS
-    order = np.random.default_rng(0).permutation(shape[0])
-    indices, values, words = (
-        device.asarray(order),
-        device.empty(shape, WORD),
-        nbytes // WORD.itemsize,
-    )
-    fill = rows.kernel(device, "fill_rows")
-    fill.launch(blocks_for(words), BLOCK_THREADS, values, indices, words, _PAGE_WORDS)
-    pages = host_io.page_aligned(shape[0])
-    pages[:] = values.numpy()
 
-    @contextlib.contextmanager
-    def new_file() -> Iterator[None]:
-        with path.open("wb") as file:
-            file.truncate(file.write(npy.header(shape, WORD)) + nbytes)
-        os.sync()
-        yield
-        written = np.load(path, mmap_mode="r")
-        for first in range(0, len(written), _CHECKED_PAGES):
-            part = written[first : first + _CHECKED_PAGES].ravel()
-            require(np.array_equal(part, rows.words_from(first * _PAGE_WORDS, len(part))), "a page")
-        path.unlink()
+    def __init__(self, device: Device, path: Path, nbytes: int) -> None:
+        self._device, self._path = device, path
+        shape, words = (nbytes // PAGE_SIZE, _PAGE_WORDS), nbytes // WORD.itemsize
+        self._order = np.random.default_rng(0).permutation(shape[0])
+        self._indices, self._values = device.asarray(self._order), device.empty(shape, WORD)
+        fill = rows.kernel(device, "fill_rows")
+        fill.launch(
+            blocks_for(words), BLOCK_THREADS, self._values, self._indices, words, _PAGE_WORDS
+        )
+        self._pages = host_io.page_aligned(shape[0])
+        self._pages[:] = self._values.numpy()
 
-    def ours() -> float:
-        with new_file(), Cache(nbytes // 8, page_size=PAGE_SIZE, device=device) as cache:
-            array = cache.open(path, mode="r+")
-            array[device.asarray(np.zeros(1, np.int64))] = 0  # compiles
+    def ours(self) -> float:
+        device, size = self._device, self._pages.nbytes // 8
+        with self._new_file(), Cache(size, page_size=PAGE_SIZE, device=device) as cache:
+            array = cache.open(self._path, mode="r+")
+            array[device.zeros(1, np.int64)] = 0  # compiles
             array.flush()
             start = time.perf_counter()
-            array[indices] = values
+            array[self._indices] = self._values
             array.flush()
             return time.perf_counter() - start
 
-    def theirs(way: Way) -> float:
-        with new_file():
-            return _seconds(lambda: way.move(path, _positions(order), pages, True))
+    def theirs(self, way: Way) -> float:
+        with self._new_file():
+            return _seconds(
+                lambda: way.move(self._path, _positions(self._order), self._pages, True)
+            )
 
-    way, (best, seconds) = _beside_the_best(theirs, host_io.ways_to_write(), [ours])
-    work = "scatter of 4 KiB rows through a cache of an eighth, then flush"
-    return Figure(
-        work, "GB/s", nbytes / seconds / 1e9, f"the host, {way}", nbytes / best / 1e9, 0.7
-    )
+    @contextlib.contextmanager
+    def _new_file(self) -> Iterator[None]:
+        with self._path.open("wb") as file:
+            file.truncate(file.write(npy.header(self._pages.shape, WORD)) + self._pages.nbytes)
+        os.sync()
+        yield
+        written = np.load(self._path, mmap_mode="r")
+
+        def is_right(first: int) -> bool:
+            part = written[first : first + _CHECKED_PAGES].ravel()
+            return np.array_equal(part, rows.words_from(first * _PAGE_WORDS, len(part)))
+
+        with ThreadPoolExecutor() as threads:
+            require(all(threads.map(is_right, range(0, len(written), _CHECKED_PAGES))), "a page")
+        self._path.unlink()
 
 
-def _beside_the_best(
-    theirs: Callable[[Way], float], ways: Sequence[Way], ours: Sequence[Trial]
-) -> tuple[Way, list[float]]:
-    """The fastest way, and its median seconds and ours. A disk drifts, so they alternate."""
+def _scatter(device: Device, path: Path, nbytes: int) -> Figure:
+    """The host's ways are tried on a smaller file, since the slow ones take a minute."""
+    way = _fastest(_Scatter(device, path, nbytes // 4).theirs, host_io.ways_to_write())
+    whole = _Scatter(device, path, nbytes)
+    theirs, ours = _in_turns(functools.partial(whole.theirs, way), whole.ours)
+    work = f"scatter of {format_size(nbytes)} through an eighth of that, then flush"
+    return Figure(work, "GB/s", nbytes / ours / 1e9, f"the host, {way}", nbytes / theirs / 1e9, 0.7)
+
+
+def _fastest(trial: Callable[[Way], float], ways: Sequence[Way]) -> Way:
     tried = {}
     for way in ways:
         with contextlib.suppress(OSError):  # such as no io_uring, or no O_DIRECT
-            tried[way] = theirs(way)
+            tried[way] = trial(way)
     require(tried, "the host could not use the file in any of its ways")
-    best = min(tried, key=lambda way: tried[way])
-    trials: list[Trial] = [functools.partial(theirs, best), *ours]
+    return min(tried, key=lambda way: tried[way])
+
+
+def _in_turns(*trials: Callable[[], float]) -> list[float]:
+    """The median seconds of each. A disk's speed drifts, so they alternate."""
     rounds = [[trial() for trial in trials] for _ in range(min(measuring.TRIALS, _MOST_TRIALS))]
-    return best, [statistics.median(column) for column in zip(*rounds, strict=True)]
+    return [statistics.median(column) for column in zip(*rounds, strict=True)]
 
 
 def _positions(indices: rows.Indices) -> rows.Indices:

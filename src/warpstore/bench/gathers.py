@@ -24,6 +24,7 @@ _SUMS = {
     "grid-stride, x[i] of 4 B": "sum_strided<unsigned>",
 }
 _SUM_BLOCKS = 1024
+_SPARE_BYTES = 512 << 20
 
 Work = Callable[[], object]
 
@@ -40,6 +41,7 @@ def measure(device: Device, folder: Path, file_bytes: int) -> Iterator[Figure]:
         yield from bench.small_rows()
         yield from bench.first_touch()
         yield from bench.cached_rows()
+        yield from bench.crowded()
     path.unlink()
 
 
@@ -145,6 +147,19 @@ class Gathers:
         grid = blocks_for(count * 8)
         theirs = rate(lambda at, out: plain.launch(grid, BLOCK_THREADS, table, at, count, out))
         yield Figure("cached gather, 512 B rows", "GB/s", ours, "plain device memory", theirs, 0.6)
+
+    def crowded(self) -> Iterator[Figure]:
+        """With the GPU so full that the file would not fit in what is left."""
+        if self._device.name == "cpu":
+            return
+        torch, bus = peers.import_torch(), self._bus.rate()
+        free = torch.cuda.mem_get_info(self._device.name)[0]
+        ballast = self._device.empty(max(free - 3 * self._capacity - _SPARE_BYTES, 0), np.uint8)
+        left = torch.cuda.mem_get_info(self._device.name)[0]
+        rate = self._cold_pages(lambda _, indices, out: lambda: self._large.take(indices, out=out))
+        del ballast
+        work = f"cold gather, 4 KiB rows, {left / 2**30:.1f} GiB of the GPU free"
+        yield Figure(work, "GB/s", rate, "pinned copy", bus)
 
     def _open_both(self) -> tuple[Array, Array]:
         offset = self._path.stat().st_size - self._table.nbytes

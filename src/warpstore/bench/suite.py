@@ -14,6 +14,7 @@ from warpstore.bench import costs, disk, executor, gathers, peers, slowdowns, tr
 from warpstore.bench.measuring import Cost, Figure
 from warpstore.devices.device import Device
 from warpstore.errors import StorageError
+from warpstore.graph.algorithms import tiles
 from warpstore.sizes import format_size
 
 
@@ -39,7 +40,7 @@ def conditions(name: str, device: Device) -> str:
         return slowdowns.conditions(device)
     file_bytes = workload(device).file_bytes
     if name == "graph":
-        return f"{device}, {cores} cores; edges in the OS cache"
+        return f"{device}, {cores} cores; edges in the OS cache, pages of {tiles.PAGE_SIZE} B"
     if name == "disk":
         place = scratch.directory()
         return f"{device}, {cores} cores; {scratch.file_system(place)} at {place}"

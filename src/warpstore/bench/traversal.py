@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 
 from warpstore.arrays.array import Array
 from warpstore.arrays.cache import Cache
-from warpstore.bench.gathers import PAGE_SIZE, empty_cache
+from warpstore.bench.gathers import empty_cache
 from warpstore.bench.measuring import Figure, median_seconds, require
 from warpstore.devices.buffer import Buffer
 from warpstore.devices.device import Device
 from warpstore.devices.memory import as_numpy
 from warpstore.graph.algorithms.bfs import bfs
 from warpstore.graph.algorithms.cc import cc
-from warpstore.graph.algorithms.tiles import PerEdge, Run
+from warpstore.graph.algorithms.tiles import PAGE_SIZE, PerEdge, Run
 from warpstore.graph.loading import load
 from warpstore.native import jit
 

@@ -10,8 +10,8 @@ from warpstore.files.extents import (
     MEMBER_BYTES,
     MEMBER_COUNT,
     MEMBERS,
-    SEGMENT_COUNT,
     RECORD,
+    SEGMENT_COUNT,
     START,
     WRITABLE,
     copies,
@@ -59,7 +59,9 @@ def transfer(
         segment = extents + MAP_BYTES
         member = load64(segment + MEMBERS)
         if load64(segment + MEMBER_COUNT) == 1 and load64(load64(member + RECORD) + WAY) == MAPPED:
-            jobs.fail(errand, parts, jobs.at_once(queue, False, segment, member, offset, nbytes, memory))
+            jobs.fail(
+                errand, parts, jobs.at_once(queue, False, segment, member, offset, nbytes, memory)
+            )
             return
     while nbytes > 0:
         segment = segment_at(extents, offset)

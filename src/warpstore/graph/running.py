@@ -17,14 +17,13 @@ from warpstore.graph.algorithms.bfs import bfs
 from warpstore.graph.algorithms.cc import cc
 from warpstore.graph.algorithms.pagerank import pagerank
 from warpstore.graph.algorithms.sssp import sssp
-from warpstore.graph.algorithms.tiles import Run
+from warpstore.graph.algorithms.tiles import PAGE_SIZE, Run
 from warpstore.graph.csr import UNWEIGHTED_ADVICE, Csr
 from warpstore.graph.flatfile import FlatFile
 from warpstore.graph.progress import Progress, quiet
 from warpstore.sizes import format_size, parse_size
 
-_PAGE_SIZE = 4096
-_SMALLEST_CACHE = 8 * _PAGE_SIZE
+_SMALLEST_CACHE = 32 * 1024
 
 
 class Outcome(NamedTuple):
@@ -89,10 +88,10 @@ class Runner:
 
     def _run(self, stage: str, algorithm: Callable[..., Run], *files: FlatFile) -> Outcome:
         edge_bytes = sum(file.nbytes for file in files)
-        an_eighth = math.ceil(edge_bytes / 8 / _PAGE_SIZE) * _PAGE_SIZE
+        an_eighth = math.ceil(edge_bytes / 8 / PAGE_SIZE) * PAGE_SIZE
         size = self._size or max(an_eighth, _SMALLEST_CACHE)
         self._progress(stage, 0, 0)
-        with Cache(size, page_size=_PAGE_SIZE, device=self.device) as cache:
+        with Cache(size, page_size=PAGE_SIZE, device=self.device) as cache:
             run = algorithm(*(file.open(cache) for file in files))
             return Outcome(run, edge_bytes, cache.capacity, cache.stats())
 

@@ -7,7 +7,7 @@ import struct
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -112,8 +112,10 @@ class Service:
         self._wake_sentinel()
         return []
 
-    def settle(self, seconds: float = _SETTLE_SECONDS) -> bool:
-        """Wait for the requests made so far, which kernels may have given up on.
+    def settle(
+        self, volumes: Collection[int] | None = None, seconds: float = _SETTLE_SECONDS
+    ) -> bool:
+        """Wait for the requests so far, on these volumes or on any, which nobody may wait for.
 
         False if one is stuck in the system, so that its file must stay open.
         """
@@ -122,7 +124,13 @@ class Service:
             serving.poll.ctypes(self._host.address)
         served = self._per_channel(layout.SERVED)
         before = served.copy()
-        unanswered = self._per_channel(layout.DOORBELLS) != before
+        doorbells = self._per_channel(layout.DOORBELLS).copy()
+        unanswered = doorbells != before
+        if volumes is not None and unanswered.any():
+            mailboxes = self._records(layout.MAILBOXES, layout.MAILBOX_BYTES, len(served))
+            named = mailboxes[:, 1 : 2 * layout.MOST_EXTENTS : 2] >> 32 & 0xFFFF
+            asked = np.arange(layout.MOST_EXTENTS) < doorbells[:, None] % 64
+            unanswered &= (np.isin(named, list(volumes)) & asked).any(axis=1)
         deadline = time.monotonic() + seconds
         while (unanswered & (served == before)).any():
             if time.monotonic() > deadline:

@@ -21,8 +21,7 @@ template <class Edges>
 __global__ void __launch_bounds__(kBlockThreads)
     unite(Edges edges, unsigned* parents, const long long* offsets, const unsigned* first_vertex,
           u64 count) {
-  if (warp_index() >= count) return;
-  Tiles{offsets, first_vertex}.walk_all(warp_index(), edges, [&](unsigned one, unsigned other) {
+  Tiles{offsets, first_vertex}.walk_all(count, edges, [&](unsigned one, unsigned other) {
     while (true) {
       one = find_root(parents, one);
       other = find_root(parents, other);

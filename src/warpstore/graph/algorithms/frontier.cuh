@@ -4,8 +4,8 @@
 #include <tiles.cuh>
 
 struct Pass {
-  u64 head, count;  // in the ring
-  u64 tiles;
+  u64 head;  // of the ring
+  u64 turns, tiles;
   int number;
   int sweeps;  // so many tiles are wanted that it looks at them all, in order
 };
@@ -19,18 +19,18 @@ struct Frontier {
 
   __device__ unsigned* wanted_in(int number) const { return wanted + number % 2 * pass.tiles; }
 
-  // Calls `tiles.walk` for this warp's tile, if it has one.
+  // Calls `tiles.walk` for each tile of the pass. The whole grid calls this.
   template <class... Arguments>
   __device__ void walk(const Tiles& tiles, Arguments... arguments) const {
-    u64 turn = warp_index();
-    if (turn >= (pass.sweeps ? pass.tiles : pass.count)) return;
-    // Sweeps go back and forth, so that each starts among the pages that the last left cached.
-    u64 tile = !pass.sweeps      ? ring[(pass.head + turn) % (2 * pass.tiles)]
-               : pass.number % 2 ? pass.tiles - 1 - turn
-                                 : turn;
-    unsigned parts = threadIdx.x % 32 ? 0 : atomicExch(&wanted_in(pass.number)[tile], 0);
-    parts = __shfl_sync(kWholeWarp, parts, 0);
-    if (parts) tiles.walk(tile, parts, arguments...);
+    for (u64 turn = warp_index(); turn < pass.turns; turn += warp_count()) {
+      // Sweeps go back and forth, so that each starts among the pages that the last left cached.
+      u64 tile = !pass.sweeps      ? ring[(pass.head + turn) % (2 * pass.tiles)]
+                 : pass.number % 2 ? pass.tiles - 1 - turn
+                                   : turn;
+      unsigned parts = threadIdx.x % 32 ? 0 : atomicExch(&wanted_in(pass.number)[tile], 0);
+      parts = __shfl_sync(kWholeWarp, parts, 0);
+      if (parts) tiles.walk(tile, parts, arguments...);
+    }
   }
 
   // Queues the tiles that hold the edges of `vertex`, each at most once, for the next pass.

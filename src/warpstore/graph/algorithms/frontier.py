@@ -7,8 +7,13 @@ import numpy as np
 
 from warpstore.devices.device import Device
 from warpstore.devices.kernel import Kernel
-from warpstore.graph.algorithms import tiles as T
-from warpstore.graph.algorithms.tiles import BLOCK_THREADS, Offsets, Tiles, blocks_for
+from warpstore.graph.algorithms.tiles import (
+    BLOCK_THREADS,
+    TILE_EDGES,
+    Offsets,
+    Tiles,
+    blocks_to_walk,
+)
 
 _PASS = struct.Struct("<3Q2i")
 _SWEEP_SHARE = 16  # a pass that wants one tile in so many looks at them all
@@ -26,7 +31,6 @@ def search(
     if offsets[source] == offsets[source + 1]:
         return 0, 0.0
     tiles = Tiles(offsets, device)
-    TILE_EDGES = T.TILE_EDGES
     seeds = np.arange(offsets[source] // TILE_EDGES, (offsets[source + 1] - 1) // TILE_EDGES + 1)
     # A pass and the next may each hold every tile.
     ring = np.zeros(2 * tiles.count, np.uint32)
@@ -42,9 +46,9 @@ def search(
     start = time.perf_counter()
     passes = 0
     while head < tail:
-        count = tail - head
-        sweeps = count * _SWEEP_SHARE >= tiles.count
-        this = _PASS.pack(head, count, tiles.count, passes, sweeps)
-        kernel.launch(blocks_for(32 * (tiles.count if sweeps else count)), BLOCK_THREADS, *fixed, this)
+        sweeps = (tail - head) * _SWEEP_SHARE >= tiles.count
+        turns = tiles.count if sweeps else tail - head
+        this_pass = _PASS.pack(head, turns, tiles.count, passes, sweeps)
+        kernel.launch(blocks_to_walk(turns, arguments), BLOCK_THREADS, *fixed, this_pass)
         head, tail, passes = tail, int(next_tail.numpy()[0]), passes + 1
     return passes, time.perf_counter() - start

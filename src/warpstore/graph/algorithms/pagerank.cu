@@ -6,8 +6,7 @@ template <class Edges>
 __global__ void __launch_bounds__(kBlockThreads)
     spread(Edges edges, const double* shares, double* received, const long long* offsets,
            const unsigned* first_vertex, u64 count) {
-  if (warp_index() >= count) return;
-  Tiles{offsets, first_vertex}.walk_all(warp_index(), edges, [&](unsigned vertex, unsigned next) {
+  Tiles{offsets, first_vertex}.walk_all(count, edges, [&](unsigned vertex, unsigned next) {
     atomicAdd(&received[next], shares[vertex]);
   });
 }

@@ -8,13 +8,15 @@
 
 using u64 = unsigned long long;
 
-constexpr unsigned kTileEdges = TILE;    // shared with tiles.py
+constexpr unsigned kTileEdges = 4096;    // shared with tiles.py
 constexpr unsigned kBlockThreads = 128;  // likewise
+constexpr unsigned kPageBytes = 512;     // likewise
 constexpr unsigned kWholeWarp = 0xffffffffu;
 constexpr unsigned kPartEdges = kTileEdges / 32;  // a mask of 32 bits says which parts are wanted
 
 __device__ inline u64 thread_index() { return u64(blockIdx.x) * kBlockThreads + threadIdx.x; }
 __device__ inline u64 warp_index() { return thread_index() / 32; }
+__device__ inline u64 warp_count() { return u64(gridDim.x) * kBlockThreads / 32; }
 
 // For the state of a vertex, which other warps change during a pass.
 template <class Word>
@@ -39,40 +41,39 @@ __device__ Values reader(Values values) {
   return values;
 }
 
-// Lanes that miss together make one request for all their pages. Plain memory has none to load.
+// Touches the pages of each lane's part, up to `end`. Lanes that miss together make one request, so
+// a tile costs one round trip, and small pages keep what is not wanted off the bus.
 template <class Element>
-__device__ void load_pages(ws::Array<const Element> values, u64 index, bool wanted) {
-#if TOUCH == 1
-  if (__any_sync(kWholeWarp, wanted)) {
-    u64 first = __shfl_sync(kWholeWarp, index, __ffs(__ballot_sync(kWholeWarp, wanted)) - 1);
-    (void)values[wanted ? index : first];
+__device__ void load_parts(ws::Array<const Element> values, u64 base, u64 end, unsigned parts) {
+  unsigned lane = threadIdx.x % 32;
+  u64 first = base + (parts >> lane & 1 ? lane : __ffs(parts) - 1) * kPartEdges;
+#pragma unroll 1
+  for (unsigned skip = 0; skip < kPartEdges; skip += kPageBytes / sizeof(Element)) {
+    (void)values[min(first + skip, end - 1)];
+    __syncwarp();
   }
-#elif TOUCH == 2
-  if (wanted) values.prefetch(index);
-#endif
-  __syncwarp();
 }
 template <class Values>
-__device__ void load_pages(Values, u64, bool) {}
+__device__ void load_parts(Values, u64, u64, unsigned) {}
 
 struct Tiles {
   const long long* offsets;
   const unsigned* first_vertex;  // of each tile, and then the vertex of the last edge
 
   // Calls `visit(vertex, neighbour, weight)` once for each edge in the tile that leaves a vertex
-  // for which `chosen(vertex)` holds. A whole warp calls this, and the host has checked that every
-  // neighbour is a vertex.
+  // for which `chosen(vertex)` holds. Such edges should lie in `parts`, which are read together. A
+  // whole warp calls this, and the host has checked that every neighbour is a vertex.
   template <class Edges, class Weights, class Chosen, class Visit>
-  __device__ void walk(u64 tile, unsigned parts, Edges edges, Weights weights, Chosen chosen, Visit visit) const {
+  __device__ void walk(u64 tile, unsigned parts, Edges edges, Weights weights, Chosen chosen,
+                       Visit visit) const {
     __shared__ unsigned all_ends[kBlockThreads], all_shifts[kBlockThreads];
     unsigned lane = threadIdx.x % 32;
     unsigned* ends = all_ends + threadIdx.x - lane;
     unsigned* shifts = all_shifts + threadIdx.x - lane;
     long long base = tile * kTileEdges;
-    u64 own_part = base + lane * kPartEdges;
-    bool wanted = parts >> lane & 1 && own_part < offsets[first_vertex[tile + 1] + 1ull];
-    load_pages(edges, own_part, wanted);
-    load_pages(weights, own_part, wanted);
+    u64 limit = offsets[first_vertex[tile + 1] + 1ull];
+    load_parts(edges, base, limit, parts);
+    load_parts(weights, base, limit, parts);
     auto neighbour_of = reader(edges);
     auto weight_of = reader(weights);
 
@@ -112,11 +113,13 @@ struct Tiles {
     }
   }
 
-  // The same for every edge in the tile, without weights.
+  // The same for every edge of all `count` tiles, without weights. The whole grid calls this.
   template <class Edges, class Visit>
-  __device__ void walk_all(u64 tile, Edges edges, Visit visit) const {
-    walk(
-        tile, kWholeWarp, edges, UnitWeights{}, [](unsigned) { return true; },
-        [&](unsigned vertex, unsigned neighbour, int) { visit(vertex, neighbour); });
+  __device__ void walk_all(u64 count, Edges edges, Visit visit) const {
+    for (u64 tile = warp_index(); tile < count; tile += warp_count()) {
+      walk(
+          tile, kWholeWarp, edges, UnitWeights{}, [](unsigned) { return true; },
+          [&](unsigned vertex, unsigned neighbour, int) { visit(vertex, neighbour); });
+    }
   }
 };

@@ -1,6 +1,6 @@
 """The host's side of tiles.cuh, and what else the algorithms share."""
 
-import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,10 +12,11 @@ from warpstore.devices.buffer import Buffer
 from warpstore.devices.device import Device
 from warpstore.devices.kernel import Kernel
 
-TILE_EDGES = 1024
-TOUCH = 1
+TILE_EDGES = 4096
 BLOCK_THREADS = 128
+PAGE_SIZE = 512  # that suits the walk
 
+_RESIDENT_WARPS = 4096  # about what a large GPU runs at once
 _FOLDER = Path(__file__).parent
 _ELEMENTS = {
     "uint32": "unsigned",
@@ -49,25 +50,28 @@ class Tiles:
     def walk_all(self, kernel: Kernel, *arguments: object) -> None:
         if self.count:
             tiles = self.offsets, self.first_vertex, self.count
-            kernel.launch(blocks_for(32 * self.count), BLOCK_THREADS, *arguments, *tiles)
+            kernel.launch(blocks_to_walk(self.count, arguments), BLOCK_THREADS, *arguments, *tiles)
 
 
 def blocks_for(threads: int) -> int:
     return -(-threads // BLOCK_THREADS)
 
 
+def blocks_to_walk(tiles: int, arguments: Sequence[object]) -> int:
+    """A warp for each tile, unless they would push each other's pages out of a small cache."""
+    if arrays := [each for each in arguments if isinstance(each, Array)]:
+        tile_bytes = TILE_EDGES * sum(each.dtype.itemsize for each in arrays)
+        room = arrays[0]._cache.capacity // (2 * tile_bytes)
+        tiles = min(tiles, max(room, 1)) if room < _RESIDENT_WARPS else tiles
+    return blocks_for(32 * tiles)
+
+
 def kernel_for(device: Device, source: str, name: str, *reading: PerEdge) -> Kernel:
     """The kernel `name`, with the types of what it is `reading` as its template arguments."""
     types = ", ".join(map(_type_of, reading))
-    return _compiled(device, device._seed, source, f"{name}<{types}>" if types else name)
+    return device._own_kernel(_FOLDER / source, f"{name}<{types}>" if types else name)
 
 
 def _type_of(values: PerEdge) -> str:
     element = _ELEMENTS[values.dtype.name]
     return f"ws::Array<const {element}>" if isinstance(values, Array) else f"const {element}*"
-
-
-@functools.lru_cache(maxsize=64)
-def _compiled(device: Device, seed: int, source: str, name: str) -> Kernel:
-    """A kernel keeps its device's seed, which the equality of devices leaves out."""
-    return device.compile((_FOLDER / source).read_text(), name, include_dirs=[_FOLDER], defines={"TILE": TILE_EDGES, "TOUCH": TOUCH})

@@ -69,11 +69,12 @@ __device__ inline void copy_bytes(Team team, char* target, const char* source, u
   }
 }
 
-// Makes the copy of each lane that `has` one. Both ends have room for whole 16-byte words. The loads
-// in flight run on from one copy into the next, since a small page has too few to hide the bus.
+// Makes the copy of each lane that `has` one. Both ends have room for whole 16-byte words. The
+// loads in flight run on from one copy into the next, since a small page has too few to hide the
+// bus.
 template <class Way>
 __device__ __noinline__ void copy_each(Team team, bool has, char* target, const char* source,
-                                          u32 bytes) {
+                                       u32 bytes) {
   u32 done = 0;
 #pragma unroll 1
   for (u32 lanes = team.those(has).mask; lanes;) {
