@@ -79,13 +79,15 @@ __device__ __forceinline__ void use_neighbours(const Bytes& bytes, unsigned me, 
 
 // Each page gets one element from each thread, and one that all of them change.
 __device__ __forceinline__ void write_own_elements(const Words& y, unsigned me) {
+  __shared__ ws::Tlb<unsigned, 2> tlb;
+  tlb.attach(y);
   auto cursor = y.cursor();
 #pragma unroll 1
   for (unsigned turn = 0; turn < kPages / 2; ++turn) {
     unsigned first = (turn + 3 * blockIdx.x) % (kPages / 2) * kWords, own = first + me;
     y.prefetch(first + kWords);
     cursor.store(own, 1);
-    y.pin(own).atomic_add(me, cursor[own] + 1);
+    y.pin(own).atomic_add(me, tlb[own] + 1);
     if (turn % 4 == blockIdx.x) y.flush(own, 1);
     cursor.atomic_min(first + kWords - 1, me);
   }

@@ -25,6 +25,7 @@ class _Parser:
         self.location: tree.Location | None = None
         # `inlined_at` gives only a position. It means the latest `.loc` that had that position.
         self.latest: dict[tuple[int, int, int], tree.Location] = {}
+        self.last_line: tuple[int, int, int] | None = None
 
     def module(self) -> tree.Module:
         if self.tokens.text != ".version":
@@ -205,6 +206,10 @@ class _Parser:
             tokens.expect("inlined_at")
             caller = self.position()
             inlined_at = self.latest.get(caller) or tree.Location(*caller)
+        elif self.location and not self.location.line and position == self.last_line:
+            return self.latest[position]  # after code with no line, the compiler leaves callers out
+        if position[1]:
+            self.last_line = position
         self.latest[position] = tree.Location(*position, function_name, inlined_at)
         return self.latest[position]
 

@@ -12,7 +12,7 @@
 namespace ws {
 
 template <class Element>
-class Array : public detail::Writing<Array<Element>, Element> {
+class Array : public detail::Elements<Array<Element>, Element> {
   using Value = typename detail::Unqualified<Element>::Type;
   using Index = unsigned long long;
 
@@ -30,8 +30,6 @@ class Array : public detail::Writing<Array<Element>, Element> {
     return 0;
   }
 
-  __device__ const Value operator[](Index index) const { return cursor()[index]; }
-
   __device__ Cursor<Element> cursor() const { return Cursor<Element>(pages_); }
 
   [[nodiscard]] __device__ Pin<Element> pin(Index index) const {
@@ -42,13 +40,17 @@ class Array : public detail::Writing<Array<Element>, Element> {
   // arguments share the work. A range that is not in the array copies nothing.
   __device__ void read(Index index, Index count, Value* target,
                        unsigned mask = detail::kWholeWarp) const {
-    copy<false>(index, count, target, mask);
+    Copy copy = join<false>(index, count, target, mask);
+    if (copy.is_mine) WS_MARK(reads, Value, pages_.state, copy.begin, copy.end - copy.begin);
+    finish<false>(copy, target);
   }
   __device__ void write(Index index, Index count, const Value* source,
                         unsigned mask = detail::kWholeWarp) const {
     static_assert(!detail::Unqualified<Element>::kWasConst,
                   "an array of const elements is read-only");
-    copy<true>(index, count, const_cast<Value*>(source), mask);
+    Copy copy = join<true>(index, count, source, mask);
+    if (copy.is_mine) WS_MARK(writes, Value, pages_.state, copy.begin, copy.end - copy.begin);
+    finish<true>(copy, const_cast<Value*>(source));
   }
 
   // Starts reading the element's page, and returns. An index out of range is ignored.
@@ -68,7 +70,7 @@ class Array : public detail::Writing<Array<Element>, Element> {
   }
 
  private:
-  friend class detail::Writing<Array, Element>;
+  friend class detail::Elements<Array, Element>;
   template <class, unsigned>
   friend class Tlb;
 
@@ -76,6 +78,7 @@ class Array : public detail::Writing<Array<Element>, Element> {
   __device__ bool locate(Index index, detail::u64& offset) const {
     return detail::locate<Value>(pages_, index, offset);
   }
+  __device__ Value load(detail::u64 offset) const { return cursor().load(offset); }
   template <class Change>
   __device__ Value change(detail::u64 offset, Change change) const {
     return cursor().change(offset, change);
@@ -87,8 +90,14 @@ class Array : public detail::Writing<Array<Element>, Element> {
     return false;
   }
 
+  struct Copy {
+    detail::Team callers, team;
+    detail::u64 begin, end;  // equal if nothing is to be copied
+    bool is_mine;            // for one lane of a team that copies
+  };
+
   template <bool kWrites>
-  __device__ void copy(Index index, Index count, Value* other, unsigned mask) const {
+  __device__ Copy join(Index index, Index count, const Value* other, unsigned mask) const {
     using namespace detail;
     Team callers = Team{mask}.those(true);  // less any lanes that do not exist or have exited
     callers.sync();
@@ -99,14 +108,17 @@ class Array : public detail::Writing<Array<Element>, Element> {
               callers.agreeing(place).mask};
     bool goes = has_range(index, count) && count;
     if constexpr (kWrites) goes = !team.any(!goes || !may_write(pages_));
-    if (goes) {
-      u64 begin = index * sizeof(Value), bytes = count * sizeof(Value);
-      if (team.leads() && kWrites) mark_write<sizeof(Value)>(pages_.state, begin, bytes);
-      if (team.leads() && !kWrites) mark_read<sizeof(Value)>(pages_.state, begin, bytes);
-      copy_together<kWrites>(*pages_.state, team, begin, begin + bytes,
-                             reinterpret_cast<char*>(other));
+    u64 begin = index * sizeof(Value), bytes = goes ? count * sizeof(Value) : 0;
+    return {callers, team, begin, begin + bytes, goes && team.leads()};
+  }
+
+  template <bool kWrites>
+  __device__ void finish(const Copy& copy, Value* other) const {
+    if (copy.begin != copy.end) {
+      detail::copy_together<kWrites>(*pages_.state, copy.team, copy.begin, copy.end,
+                                     reinterpret_cast<char*>(other));
     }
-    callers.sync();
+    copy.callers.sync();
   }
 
   detail::Pages pages_;

@@ -1,7 +1,7 @@
 // ws::Cursor: an array, and where its last page was.
 #pragma once
 
-#include "writing.cuh"
+#include "elements.cuh"
 
 namespace ws {
 
@@ -13,15 +13,23 @@ class Tlb;
 // A run within a page is cheap, and a run over pages is read ahead. It holds no page, so a thread
 // may keep any number of cursors, across barriers too.
 template <class Element>
-class Cursor : public detail::Writing<Cursor<Element>, Element> {
+class Cursor : public detail::Elements<Cursor<Element>, Element> {
   using Value = typename detail::Unqualified<Element>::Type;
+  friend class Array<Element>;
+  friend class detail::Elements<Cursor, Element>;
+  template <class, unsigned>
+  friend class Tlb;
+  static constexpr unsigned kShortestRun = 2;
 
- public:
-  __device__ const Value operator[](unsigned long long index) const {
+  __device__ explicit Cursor(const detail::Pages& pages, detail::Hint hint = {})
+      : pages_(pages), hint_(hint) {}
+
+  __device__ const detail::Pages& pages() const { return pages_; }
+  __device__ bool locate(detail::u64 index, detail::u64& offset) const {
+    return detail::locate<Value>(pages_, index, offset);
+  }
+  __device__ Value load(detail::u64 offset) const {
     using namespace detail;
-    u64 offset;
-    if (!locate(index, offset)) return Raw<Value>().value;
-    mark_read<sizeof(Value)>(pages_.state, offset, sizeof(Value));
     u64 page = offset >> pages_.page_shift;
     if (page != hint_.page) {
       run_ = page == hint_.page + 1 ? run_ + 1 : 0;
@@ -40,20 +48,6 @@ class Cursor : public detail::Writing<Cursor<Element>, Element> {
     return raw.value;
   }
 
- private:
-  friend class Array<Element>;
-  friend class detail::Writing<Cursor, Element>;
-  template <class, unsigned>
-  friend class Tlb;
-  static constexpr unsigned kShortestRun = 2;
-
-  __device__ explicit Cursor(const detail::Pages& pages, detail::Hint hint = {})
-      : pages_(pages), hint_(hint) {}
-
-  __device__ const detail::Pages& pages() const { return pages_; }
-  __device__ bool locate(detail::u64 index, detail::u64& offset) const {
-    return detail::locate<Value>(pages_, index, offset);
-  }
   template <class Change>
   __device__ Value change(detail::u64 offset, Change change) const {
     return detail::change_element<Value>(pages_, hint_, offset, change);

@@ -9,19 +9,14 @@
 namespace ws {
 namespace detail {
 
-#define WS_MARK(name, verb)                                                            \
-  template <u64 kElementBytes>                                                         \
-  __device__ __forceinline__ void name(const void* container, u64 offset, u64 bytes) { \
-    asm volatile("{ .reg .b64 __ws_" verb "_%3; mad.lo.u64 __ws_" verb                 \
-                 "_%3, %0, %1, %2; }" ::"l"(container),                                \
-                 "l"(offset), "l"(bytes), "n"(kElementBytes));                         \
-  }
-WS_MARK(mark_read, "reads")
-WS_MARK(mark_write, "writes")
-// These announce an atomic. Only an exchange or a compare-and-swap can take a lock.
-WS_MARK(mark_update, "updates")
-WS_MARK(mark_exchange, "exchanges")
-#undef WS_MARK
+// `verb` is reads or writes, or announces an atomic: updates, or exchanges, which can take a lock.
+// Use it right in the function that users call. PTX names an inlined function's caller by position
+// alone, so from any deeper, the calls on two of the user's lines could not be told apart.
+#define WS_MARK(verb, Value, container, offset, bytes)                 \
+  asm volatile("{ .reg .b64 __ws_" #verb "_%3; mad.lo.u64 __ws_" #verb \
+               "_%3, %0, %1, %2; }" ::"l"(container),                  \
+               "l"(static_cast<unsigned long long>(offset)),           \
+               "l"(static_cast<unsigned long long>(bytes)), "n"(sizeof(Value)))
 
 // Where the element of the announced atomic is held, or null once the atomic is done. In between,
 // the thread's atomic accesses to that address count as the container's.

@@ -1,7 +1,7 @@
 // ws::Pin: one page of an array, held in the cache.
 #pragma once
 
-#include "writing.cuh"
+#include "elements.cuh"
 
 namespace ws {
 
@@ -11,7 +11,7 @@ class Array;
 // The elements of one page, which stays in the cache until this goes out of scope. It is empty if
 // the page could not be had.
 template <class Element>
-class Pin : public detail::Writing<Pin<Element>, Element> {
+class Pin : public detail::Elements<Pin<Element>, Element> {
   using Value = typename detail::Unqualified<Element>::Type;
 
  public:
@@ -29,16 +29,9 @@ class Pin : public detail::Writing<Pin<Element>, Element> {
   __device__ const Value* begin() const { return data_; }
   __device__ const Value* end() const { return data_ + size_; }
 
-  __device__ const Value operator[](unsigned long long index) const {
-    detail::u64 offset;
-    if (!locate(index, offset)) return detail::Raw<Value>().value;
-    detail::mark_read<sizeof(Value)>(pages_.state, offset, sizeof(Value));
-    return data_[index];
-  }
-
  private:
   friend class Array<Element>;
-  friend class detail::Writing<Pin, Element>;
+  friend class detail::Elements<Pin, Element>;
 
   __device__ Pin(const detail::Pages& pages, unsigned long long index)
       : pages_(pages), first_(index) {
@@ -61,6 +54,9 @@ class Pin : public detail::Writing<Pin<Element>, Element> {
     if (index >= size_) pages_.state->faults.report(detail::Cause::kOutOfRange, index, size_);
     offset = (first_ + index) * sizeof(Value);
     return index < size_;
+  }
+  __device__ Value load(detail::u64 offset) const {
+    return data_[pages_.within_page(offset) / sizeof(Value)];
   }
   template <class Change>
   __device__ Value change(detail::u64 offset, Change change) const {

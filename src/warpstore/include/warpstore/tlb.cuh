@@ -14,29 +14,24 @@ namespace ws {
 
 // Declare it __shared__, and have the whole block call attach() before anything else.
 template <class Element, unsigned kEntries = 64>
-class Tlb : public detail::Writing<Tlb<Element, kEntries>, Element> {
+class Tlb : public detail::Elements<Tlb<Element, kEntries>, Element> {
   using Value = typename detail::Unqualified<Element>::Type;
   static_assert(kEntries > 0, "a Tlb needs an entry");
 
  public:
   // It waits for the block, as __syncthreads does.
   __device__ void attach(const Array<Element>& array) {
-    unsigned rank = (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
+    unsigned rank = detail::thread_in_block();
     __syncthreads();
     if (rank == 0) pages_ = array.pages_;
-    for (; rank < kEntries; rank += blockDim.x * blockDim.y * blockDim.z) {
+    for (; rank < kEntries; rank += detail::block_size()) {
       cells_[rank] = {detail::Hint().page, 0};
     }
     __syncthreads();
   }
 
-  __device__ const Value operator[](unsigned long long index) const {
-    return through(index * sizeof(Value),
-                   [&](const Cursor<Element>& cursor) { return cursor[index]; });
-  }
-
  private:
-  friend class detail::Writing<Tlb, Element>;
+  friend class detail::Elements<Tlb, Element>;
   static constexpr unsigned kSlotBits = 30;
 
   template <class Use>
@@ -59,6 +54,9 @@ class Tlb : public detail::Writing<Tlb<Element, kEntries>, Element> {
   __device__ const detail::Pages& pages() const { return pages_; }
   __device__ bool locate(detail::u64 index, detail::u64& offset) const {
     return detail::locate<Value>(pages_, index, offset);
+  }
+  __device__ Value load(detail::u64 offset) const {
+    return through(offset, [&](const Cursor<Element>& cursor) { return cursor.load(offset); });
   }
   template <class Change>
   __device__ Value change(detail::u64 offset, Change change) const {

@@ -1,4 +1,4 @@
-// The calls that write one element, which arrays, cursors, pins and the Tlb all have.
+// The calls on one element, which arrays, cursors, pins and the Tlb all have.
 #pragma once
 
 #include "changes.cuh"
@@ -65,18 +65,25 @@ struct Marked {
   }
 };
 
-// `Access` has `pages()`; `locate(index, offset)`, false and an error if it is out of range; and
-// `change(offset, change)`.
+// `Access` has `pages()`; `locate(index, offset)`, false and an error if it is out of range;
+// `load(offset)`; and `change(offset, change)`.
 template <class Access, class Element>
-class Writing {
+class Elements {
   using Value = typename Unqualified<Element>::Type;
   using Index = unsigned long long;
 
  public:
+  __device__ const Value operator[](Index index) const {
+    u64 offset;
+    if (!access().locate(index, offset)) return Raw<Value>().value;
+    WS_MARK(reads, Value, access().pages().state, offset, sizeof(Value));
+    return access().load(offset);
+  }
+
   __device__ void store(Index index, const Value& value) const {
     u64 offset;
     if (!begin_write(index, offset)) return;
-    mark_write<sizeof(Value)>(access().pages().state, offset, sizeof(Value));
+    WS_MARK(writes, Value, access().pages().state, offset, sizeof(Value));
     if constexpr (WordOf<sizeof(Value)>::kExists) {
       access().change(offset, Store<Value>{value});
     } else {
@@ -86,22 +93,29 @@ class Writing {
     }
   }
 
+#define WS_ATOMIC(verb, ...)                                           \
+  u64 offset;                                                          \
+  if (!begin_write(index, offset)) return Raw<Value>().value;          \
+  WS_MARK(verb, Value, access().pages().state, offset, sizeof(Value)); \
+  return atomic(offset, __VA_ARGS__)
+
   // These are relaxed, for the whole GPU, and give the old value.
   __device__ Value atomic_add(Index index, Value value) const {
-    return atomic(index, Add<Value>{value});
+    WS_ATOMIC(updates, Add<Value>{value});
   }
   __device__ Value atomic_min(Index index, Value value) const {
-    return atomic(index, Extreme<Value, false>{value});
+    WS_ATOMIC(updates, Extreme<Value, false>{value});
   }
   __device__ Value atomic_max(Index index, Value value) const {
-    return atomic(index, Extreme<Value, true>{value});
+    WS_ATOMIC(updates, Extreme<Value, true>{value});
   }
   __device__ Value atomic_exchange(Index index, Value value) const {
-    return atomic<true>(index, Exchange<Value>{value});
+    WS_ATOMIC(exchanges, Exchange<Value>{value});
   }
   __device__ Value atomic_cas(Index index, Value expected, Value desired) const {
-    return atomic<true>(index, Replace<Value>{expected, desired});
+    WS_ATOMIC(exchanges, Replace<Value>{expected, desired});
   }
+#undef WS_ATOMIC
 
  private:
   __device__ const Access& access() const { return static_cast<const Access&>(*this); }
@@ -111,17 +125,10 @@ class Writing {
     return access().locate(index, offset) && may_write(access().pages());
   }
 
-  template <bool kExchanges = false, class Change>
-  __device__ Value atomic(Index index, Change change) const {
+  template <class Change>
+  __device__ Value atomic(u64 offset, Change change) const {
     static_assert(WordOf<sizeof(Value)>::kExists && sizeof(Value) <= 8,
                   "atomics take elements of 1, 2, 4 or 8 bytes");
-    u64 offset;
-    if (!begin_write(index, offset)) return Raw<Value>().value;
-    if constexpr (kExchanges) {
-      mark_exchange<sizeof(Value)>(access().pages().state, offset, sizeof(Value));
-    } else {
-      mark_update<sizeof(Value)>(access().pages().state, offset, sizeof(Value));
-    }
     return access().change(offset, Marked<Change>{change});
   }
 };
