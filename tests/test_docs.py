@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[1]
         "README.md",
         "docs/devices.md",
         "docs/arrays.md",
+        "docs/writing.md",
         "docs/layouts.md",
         "docs/checker.md",
         "docs/graphs.md",

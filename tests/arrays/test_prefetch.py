@@ -1,7 +1,7 @@
 """Reading early and reading together: prefetch, read-ahead, merged reads and the Tlb."""
 
-import ctypes
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +9,6 @@ from scripts import WHOLE_WARP, Call, Way, play, step
 from support import full_grid, same_bytes, saved
 
 import warpstore as ws
-from warpstore.files import datafile, table
 from warpstore.service import service
 from warpstore.service.layout import Geometry
 
@@ -36,24 +35,21 @@ def tight(dev, path, data):
 
 
 @pytest.fixture
-def gate(dev, monkeypatch):
+def gate(dev, system, monkeypatch):
     """The host's reads wait until this is set."""
     if dev.name == "cpu":
         threaded = service.Service(dev._runtime, Geometry(1, 16, 8192), threaded=True)
         monkeypatch.setitem(service._services, dev._runtime, threaded)
-    monkeypatch.setattr(datafile, "_mmap", lambda *arguments: -1)
-    signature = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)
-    original, gate = table.get(table.PREAD), threading.Event()
+    gate = threading.Event()
 
-    @signature
-    def pread(*arguments):
+    def pread(real, *arguments):
         gate.wait(60)
         gate.set()
-        return signature(original)(*arguments)
+        return real(*arguments)
 
-    table.put(table.PREAD, ctypes.cast(pread, ctypes.c_void_p).value)
-    yield gate
-    table.put(table.PREAD, original)
+    system.forbid_mappings()
+    system.replace("pread", pread)
+    return gate
 
 
 def host_reads(x, path):
@@ -198,6 +194,24 @@ def test_a_warps_cursors_make_fewer_reads_than_there_are_pages(roomy, path, data
     assert np.array_equal(out.numpy()[::2], data[indices])
     assert roomy.stats().misses == PAGES
     assert host_reads(roomy, path) <= PAGES // 2
+
+
+@pytest.mark.parametrize("strides", [True, False])
+def test_a_grid_stride_loop_reads_ahead(roomy, data, strides):
+    indices = STARTS[:100, None] + np.arange(PAGE_WORDS)[:: 1 if strides else -1]
+    assert same_bytes(play(roomy, step(Call.LOAD, indices)), data[indices])
+    assert (roomy.stats().misses > 100) == strides
+
+
+def test_another_caches_slow_read_does_not_keep_a_file_open(dev, gate, roomy, tmp_path):
+    play(roomy, step(Call.PREFETCH, 0))
+    other = tmp_path / "other.npy"
+    saved(other, 8)
+    with ws.Cache("32KiB", device=dev) as cache:
+        cache.open(other)
+    still_open = [each.resolve() for each in Path("/proc/self/fd").iterdir()]
+    gate.set()
+    assert other not in still_open
 
 
 def test_a_block_looks_a_page_up_once_through_its_tlb(roomy, data):

@@ -9,7 +9,8 @@ import pytest
 from checking import assert_clean
 
 import warpstore as ws
-from warpstore.devices.compiler import INCLUDE_DIR
+from warpstore.checker.analysis.program import Program
+from warpstore.devices.compiler import INCLUDE_DIR, compile_source
 
 PAGE, SLOTS, PAGES = 512, 8, 24
 WORDS, DATA = PAGE // 4, 5
@@ -177,3 +178,18 @@ def test_batches_under_eviction(cache, path):
     assert_clean(report)
     assert y.stats().evictions
     assert np.array_equal(np.load(path), expected)
+
+
+def test_each_call_in_an_unrolled_loop_keeps_its_own_line():
+    source = """#include <warpstore.cuh>
+    __global__ void k(ws::Array<int> y) {
+      _Pragma("unroll") for (int turn = 0; turn < 2; ++turn) {
+        int old = y[turn];
+        y.store(turn + 8, y[turn + 4]);
+        y.atomic_add(turn, old);
+        y.atomic_add(turn + 2, 1);
+      }
+    }"""
+    program = Program(compile_source(source, "k", 90, [], {}, []))
+    marks = [program.nodes[n] for n, site in program.sites.items() if site.space == "array"]
+    assert sorted(program.origins.users_frame(n).line for n in marks) == sorted([4, 5, 5, 6, 7] * 2)

@@ -35,7 +35,15 @@ def test_a_working_device(run, dev):
     status, out, _ = run("doctor", "--device", dev.name)
     assert status == 0
     assert f"{dev} compiled and ran a kernel" in out
-    for subject in ("driver", "GPU", "compiler", "file system", "scratch", "code cache"):
+    for subject in (
+        "driver",
+        "GPU",
+        "compiler",
+        "file system",
+        "io_uring",
+        "scratch",
+        "code cache",
+    ):
         assert re.search(f"^{subject}  ", out, re.MULTILINE)
 
 

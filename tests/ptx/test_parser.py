@@ -87,6 +87,12 @@ def test_an_instruction_knows_the_calls_that_it_was_inlined_through():
     assert [line for file, line in chain if file.endswith("k.cu")] == [8, 9, 12]
 
 
+def test_a_line_keeps_its_callers_across_code_that_has_no_line():
+    locations = ".loc 1 5 1\n.loc 2 7 1, function_name f, inlined_at 1 5 1\n.loc 2 0 1\n.loc 2 7 1"
+    *_, instruction = statements(f"{locations}\nret;")
+    assert [at.line for at in instruction.location.chain()] == [7, 5]
+
+
 def test_the_parts_of_an_instruction():
     (instruction,) = statements("@!p setp.lt .and.s32 a|_, b, -7, !c;")
     assert instruction == tree.Instruction(

@@ -89,11 +89,13 @@ class Gathers:
             require(total.numpy()[0] == expected, "the sum of the file")
             return seconds
 
+        bar: float | None = 0.85
         for way, name in _SUMS.items():
             rate = self._table.nbytes / median_seconds(functools.partial(trial, name)) / 1e9
             yield Figure(
-                f"sequential sum, {way}", "GB/s", rate, "pinned copy", self._bus.rate(), 0.85
+                f"sequential sum, {way}", "GB/s", rate, "pinned copy", self._bus.rate(), bar
             )
+            bar = None
 
     def small_rows(self) -> Iterator[Figure]:
         def prepare(on_host: Indices, _: Buffer, out: Buffer) -> Work:

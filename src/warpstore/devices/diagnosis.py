@@ -36,6 +36,7 @@ def diagnose(device_name: str | None) -> list[Finding]:
         _compiler(),
         _trial(device_name),
         _folder("file system", Path.cwd(), "keep data files on a local disk"),
+        _queues(),
         _scratch(),
         _code_cache(),
     ]
@@ -122,6 +123,17 @@ def _folder(subject: str, path: Path, remedy: str) -> Finding:
     if kind.startswith(_REMOTE):
         return Finding(subject, found, f"Random reads may be slow here: {remedy}.")
     return Finding(subject, found)
+
+
+def _queues() -> Finding:
+    from warpstore.files.ring import Ring  # it loads Numba, which other commands need not wait for
+
+    try:
+        Ring(1).close()
+    except OSError as error:
+        advice = "Threads read cold files in its place. A container's seccomp profile may allow it."
+        return Finding("io_uring", f"not available ({error})", advice)
+    return Finding("io_uring", "available")
 
 
 def _scratch() -> Finding:

@@ -8,8 +8,10 @@ from warpstore import intrinsics
 from warpstore.files.statuses import CUT_SHORT, READING, SYNCING, WRITING, status_of
 from warpstore.files.table import (
     DESCRIPTOR,
+    DIRECT,
     FAILED_AT,
     FDATASYNC,
+    HOLLOW,
     MAPPED,
     MAPPING,
     PREAD,
@@ -27,9 +29,11 @@ from warpstore.native import inlined, jit
 
 _SYSTEM_PAGE = mmap.PAGESIZE
 _EINTR, _EIO, _SEEK_END = errno.EINTR, errno.EIO, os.SEEK_END
+_WILL_NEED = os.POSIX_FADV_WILLNEED
 _LOCK_NAP_MICROSECONDS = 50
 _errno_location = intrinsics.libc("__errno_location")
 _lseek = intrinsics.libc("lseek")
+_posix_fadvise = intrinsics.libc("posix_fadvise")
 _usleep = intrinsics.libc("usleep")
 
 
@@ -80,6 +84,12 @@ def refusal_to_write(record: int) -> int:
 
 
 @jit
+def will_need(record: int, position: int, nbytes: int) -> None:
+    """Have the OS cache start reading these bytes."""
+    _posix_fadvise(load64(record + DESCRIPTOR), position, nbytes, _WILL_NEED)
+
+
+@jit
 def note_written(record: int) -> None:
     """An exchange, so that a sync which clears the flag begins after this thread's write."""
     exchange64(record + UNSYNCED, 1)
@@ -90,6 +100,9 @@ def write(record: int, position: int, nbytes: int, source: int) -> int:
     """Through the OS cache, which keeps the neighbours of bytes that share a sector."""
     status = refusal_to_write(record)
     if not status:
+        if load64(record + HOLLOW) and load64(record + WAY) != DIRECT:
+            # Writes to one file take turns. This makes the new page beforehand, with no disk read.
+            will_need(record, position, nbytes)
         status = _by_system_calls(record, WRITING, position, nbytes, source)
         note_written(record)
     return status

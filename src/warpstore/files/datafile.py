@@ -27,6 +27,7 @@ _mmap.restype = ctypes.c_ssize_t
 _mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
 _munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
+_HOLLOW_SHARE = 16  # a file is hollow if less than one part in so many is on the disk
 _SYNCS_AT_ONCE = 16
 _NO_LOCKS = "the file system has no flock, so a writer in another process will not be refused"
 
@@ -85,7 +86,13 @@ class DataFile:
                 os.dup2(writable, self.descriptor, inheritable=False)
             self._locker = os.getpid()
             self.put(table.UNSYNCED, 1)  # whoever wrote it last may not have synced it
+            self.note_holes()
         self.writers += 1
+
+    def note_holes(self) -> None:
+        with contextlib.suppress(OSError):
+            allocated = os.fstat(self.descriptor).st_blocks * 512
+            self.put(table.HOLLOW, allocated * _HOLLOW_SHARE < self.size)
 
     def remove_writer(self) -> None:
         self.writers -= 1
@@ -174,6 +181,9 @@ def sync(files: Iterable[DataFile]) -> None:
                 threads.submit(calls.sync, record)
     if status := max((calls.sync(file.record) for file in files), default=0):
         raise failure(status)
+    for file in files:
+        if file.get(table.HOLLOW):
+            file.note_holes()
 
 
 def claim(descriptor: int, path: str) -> bool:

@@ -31,7 +31,7 @@ class Ring:
         parameters = ctypes.create_string_buffer(_PARAMETERS.size)
         descriptor = libc.syscall(ctypes.c_long(_SETUP), ctypes.c_long(depth), parameters)
         if descriptor < 0:
-            raise OSError(ctypes.get_errno(), "io_uring is not available")
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         self._descriptor = descriptor
         try:
             count, done_count, features, head, tail, array, *done = _PARAMETERS.unpack(parameters)

@@ -35,6 +35,7 @@ UNMAPPED = 24  # the mapping cannot be trusted, so reads are system calls
 WAY = 32  # one of the three below
 SYNC_ERROR = 40  # the errno of a sync that failed, after which nothing in the file is trusted
 AVOIDED = 48  # a replica that has failed a read
+HOLLOW = 56  # it was nearly all holes when last looked at
 DIRECT_DESCRIPTOR = 64
 ALIGNMENT = 72  # of direct reads
 UNSYNCED = 80  # it has been written since a sync last began

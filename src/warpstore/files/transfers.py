@@ -1,9 +1,7 @@
 """Reads and writes of a volume's bytes, for threads that hold no GIL."""
 
 import errno
-import os
 
-from warpstore import intrinsics
 from warpstore.files import calls, jobs
 from warpstore.files.extents import (
     MAP_BYTES,
@@ -20,12 +18,11 @@ from warpstore.files.extents import (
     segment_at,
 )
 from warpstore.files.jobs import BLOCK, LONGEST_JOB
-from warpstore.files.table import DESCRIPTOR, DIRECT, MAPPED, SYNC_ERROR, WAY
+from warpstore.files.table import DIRECT, MAPPED, SYNC_ERROR, WAY
 from warpstore.intrinsics import load64
 from warpstore.native import inlined, jit
 
-_EINVAL, _EROFS, _WILL_NEED = errno.EINVAL, errno.EROFS, os.POSIX_FADV_WILLNEED
-_posix_fadvise = intrinsics.libc("posix_fadvise")
+_EINVAL, _EROFS = errno.EINVAL, errno.EROFS
 
 
 @inlined
@@ -84,5 +81,5 @@ def advise(volume: int, offset: int, nbytes: int) -> None:
         member, inner, length = piece_at(segment_at(extents, offset), offset, nbytes)
         record, position = load64(member + RECORD), load64(member + START) + inner
         if load64(record + WAY) != DIRECT:
-            _posix_fadvise(load64(record + DESCRIPTOR), position, length, _WILL_NEED)
+            calls.will_need(record, position, length)
         offset, nbytes = offset + length, nbytes - length

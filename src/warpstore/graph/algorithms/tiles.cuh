@@ -41,20 +41,23 @@ __device__ Values reader(Values values) {
   return values;
 }
 
-// Touches the pages of each lane's part, up to `end`. Lanes that miss together make one request, so
-// a tile costs one round trip, and small pages keep what is not wanted off the bus.
+// Touches the pages of the part that starts at each lane's `first`. Lanes that miss together make
+// one request, and small pages keep what is not wanted off the bus.
 template <class Element>
-__device__ void load_parts(ws::Array<const Element> values, u64 base, u64 end, unsigned parts) {
-  unsigned lane = threadIdx.x % 32;
-  u64 first = base + (parts >> lane & 1 ? lane : __ffs(parts) - 1) * kPartEdges;
+__device__ void load_parts(ws::Array<const Element> values, u64 first) {
 #pragma unroll 1
   for (unsigned skip = 0; skip < kPartEdges; skip += kPageBytes / sizeof(Element)) {
-    (void)values[min(first + skip, end - 1)];
+    (void)values[min(first + skip, values.size() - 1)];
     __syncwarp();
   }
 }
 template <class Values>
-__device__ void load_parts(Values, u64, u64, unsigned) {}
+__device__ void load_parts(Values, u64) {}
+
+template <class Values>
+constexpr bool kIsPaged = false;
+template <class Element>
+constexpr bool kIsPaged<ws::Array<Element>> = true;
 
 struct Tiles {
   const long long* offsets;
@@ -71,9 +74,9 @@ struct Tiles {
     unsigned* ends = all_ends + threadIdx.x - lane;
     unsigned* shifts = all_shifts + threadIdx.x - lane;
     long long base = tile * kTileEdges;
-    u64 limit = offsets[first_vertex[tile + 1] + 1ull];
-    load_parts(edges, base, limit, parts);
-    load_parts(weights, base, limit, parts);
+    u64 own_part = base + (parts >> lane & 1 ? lane : __ffs(parts) - 1) * kPartEdges;
+    load_parts(edges, own_part);
+    load_parts(weights, own_part);
     auto neighbour_of = reader(edges);
     auto weight_of = reader(weights);
 
