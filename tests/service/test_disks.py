@@ -12,7 +12,7 @@ from support import same_bytes, saved
 from system import has_direct, holdings, need_io_uring
 
 import warpstore as ws
-from warpstore.files import datafile, queue, table, ways
+from warpstore.files import datafile, jobs, queue, table, ways
 
 ROWS = (256, 1024)
 SCATTERED = np.arange(0, 256, 2)
@@ -166,3 +166,18 @@ def test_a_containers_limit_counts_as_the_size_of_memory(tmp_path, monkeypatch):
     (tmp_path / "memory.max").write_text("12345\n")
     monkeypatch.setattr(ways, "_GROUPS", tmp_path)
     assert ways.memory_bytes() == 12345
+
+
+def test_the_queues_fill_half_of_a_drives_own(served, path, tmp_path, monkeypatch):
+    data, drive = saved(path, ROWS), tmp_path.stat().st_dev
+    whole = tmp_path / "disk"
+    for folder in ("queue", "mq/0", "mq/1", "partition"):
+        (whole / folder).mkdir(parents=True)
+    (whole / "queue/nr_requests").write_text("20\n")
+    monkeypatch.setattr(queue, "_DRIVES", tmp_path)
+    assert queue.jobs_for(drive) > queue.RING_DEPTH
+    (tmp_path / f"{os.major(drive)}:{os.minor(drive)}").symlink_to(whole / "partition")
+    assert queue.jobs_for(drive) == 20
+    with ws.Cache("2MiB", io="direct", device=served) as cache:
+        assert same_bytes(cache.open(path)[SCATTERED], data[SCATTERED])
+        assert all(each._words[jobs.LIMIT // 8] <= 20 for each in cache._pool._service._queues)

@@ -102,8 +102,8 @@ class Pool:
         paged = opening.paged
         self._volumes.admit(paged, writes=writes)
         paged.chooser.review()
-        if paged.chooser.queues:
-            self._service.open_queues()
+        if paged.chooser.drives:
+            self._service.open_queues(paged.chooser.drives)
         return opening.view(writable=writes)
 
     def flush(self, openings: Iterable[Opening] | None = None) -> None:

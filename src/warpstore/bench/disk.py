@@ -57,9 +57,9 @@ def _reads(device: Device, path: Path, file_bytes: int) -> Iterator[Figure]:
         rows.check(device.asarray(pages), device.asarray(indices))
         return seconds
 
-    way = _fastest(theirs, host_io.ways_to_read())
-    best, direct, auto = _in_turns(
-        lambda: theirs(way), lambda: ours("direct"), lambda: ours("auto")
+    ways = _shortlist(theirs, host_io.ways_to_read())
+    way, best, (direct, auto) = _in_turns(
+        theirs, ways, lambda: ours("direct"), lambda: ours("auto")
     )
     peer, rate = f"the host, {way}", count / best / 1e3
     yield Figure(
@@ -120,26 +120,32 @@ class _Scatter:
 
 def _scatter(device: Device, path: Path, nbytes: int) -> Figure:
     """The host's ways are tried on a smaller file, since the slow ones take a minute."""
-    way = _fastest(_Scatter(device, path, nbytes // 4).theirs, host_io.ways_to_write())
+    ways = _shortlist(_Scatter(device, path, nbytes // 4).theirs, host_io.ways_to_write())
     whole = _Scatter(device, path, nbytes)
-    theirs, ours = _in_turns(functools.partial(whole.theirs, way), whole.ours)
+    way, theirs, (ours,) = _in_turns(whole.theirs, ways, whole.ours)
     work = f"scatter of {format_size(nbytes)} through an eighth of that, then flush"
     return Figure(work, "GB/s", nbytes / ours / 1e9, f"the host, {way}", nbytes / theirs / 1e9, 0.7)
 
 
-def _fastest(trial: Callable[[Way], float], ways: Sequence[Way]) -> Way:
+def _shortlist(trial: Callable[[Way], float], ways: Sequence[Way]) -> list[Way]:
+    """The two fastest, since one trial of each may be unlucky."""
     tried = {}
     for way in ways:
         with contextlib.suppress(OSError):  # such as no io_uring, or no O_DIRECT
             tried[way] = trial(way)
     require(tried, "the host could not use the file in any of its ways")
-    return min(tried, key=lambda way: tried[way])
+    return sorted(tried, key=lambda way: tried[way])[:2]
 
 
-def _in_turns(*trials: Callable[[], float]) -> list[float]:
-    """The median seconds of each. A disk's speed drifts, so they alternate."""
+def _in_turns(
+    theirs: Callable[[Way], float], ways: Sequence[Way], *ours: Callable[[], float]
+) -> tuple[Way, float, list[float]]:
+    """The best way, its median seconds, and ours. A disk's speed drifts, so all take turns."""
+    trials: list[Callable[[], float]] = [*(functools.partial(theirs, way) for way in ways), *ours]
     rounds = [[trial() for trial in trials] for _ in range(min(measuring.TRIALS, _MOST_TRIALS))]
-    return [statistics.median(column) for column in zip(*rounds, strict=True)]
+    medians = [statistics.median(column) for column in zip(*rounds, strict=True)]
+    best = min(medians[: len(ways)])
+    return ways[medians.index(best)], best, medians[len(ways) :]
 
 
 def _positions(indices: rows.Indices) -> rows.Indices:

@@ -68,7 +68,7 @@ class Gathers:
             device.synchronize()
 
     def pages(self) -> Iterator[Figure]:
-        rate = self._cold_pages(lambda _, indices, out: lambda: self._large.take(indices, out=out))
+        rate = self._cold_gather()
         yield Figure("cold gather, 4 KiB rows", "GB/s", rate, "pinned copy", self._bus.rate(), 0.8)
 
     def user_kernels(self) -> Iterator[Figure]:
@@ -152,13 +152,14 @@ class Gathers:
 
     def crowded(self) -> Iterator[Figure]:
         """With the GPU so full that the file would not fit in what is left."""
-        if self._device.name == "cpu":
-            return
+        if self._table.nbytes < 8 * _SPARE_BYTES:
+            return  # no GPU works with so little left
         torch, bus = peers.import_torch(), self._bus.rate()
         free = torch.cuda.mem_get_info(self._device.name)[0]
         ballast = self._device.empty(max(free - 3 * self._capacity - _SPARE_BYTES, 0), np.uint8)
         left = torch.cuda.mem_get_info(self._device.name)[0]
-        rate = self._cold_pages(lambda _, indices, out: lambda: self._large.take(indices, out=out))
+        require(left < self._table.nbytes, "the file would fit in the GPU's free memory")
+        rate = self._cold_gather()
         del ballast
         work = f"cold gather, 4 KiB rows, {left / 2**30:.1f} GiB of the GPU free"
         yield Figure(work, "GB/s", rate, "pinned copy", bus)
@@ -172,6 +173,9 @@ class Gathers:
     def _copy_pages(self, way: str, _: Indices, pages: Buffer, out: Buffer) -> Work:
         launch, count = rows.kernel(self._device, f"copy_pages<{way}>").launch, len(pages)
         return lambda: launch(blocks_for(count * 32), BLOCK_THREADS, self._large, pages, count, out)
+
+    def _cold_gather(self) -> float:
+        return self._cold_pages(lambda _, indices, out: lambda: self._large.take(indices, out=out))
 
     def _cold_pages(self, prepare: rows.Prepare) -> float:
         """Twice as many pages as the cache holds, so that half of the loads evict."""

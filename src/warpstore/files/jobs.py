@@ -22,7 +22,7 @@ from warpstore.intrinsics import copy, load64, store32, store64
 from warpstore.native import inlined, jit
 
 # Byte offsets of int64 words. In a queue, which has a ring, helpers or so far neither:
-THREAD, RING, HELPERS, FREE, UNDER_WAY, QUEUE_BYTES = 0, 8, 16, 24, 32, 128
+THREAD, RING, HELPERS, FREE, UNDER_WAY, LIMIT, QUEUE_BYTES = 0, 8, 16, 24, 32, 40, 128
 # In an errand, which is up to 32 parts that someone waits for together:
 PENDING, FAILURES, STATUSES, ERRAND_BYTES = 0, 8, 16, 24
 # In a job:
@@ -109,6 +109,11 @@ def is_ready(queue: int) -> bool:
     return (load64(queue + RING) | load64(queue + HELPERS)) != 0
 
 
+@inlined
+def is_full(queue: int) -> bool:
+    return load64(queue + UNDER_WAY) >= max(load64(queue + LIMIT), 1)
+
+
 @jit
 def start(
     queue: int,
@@ -122,7 +127,7 @@ def start(
     memory: int,
 ) -> None:
     """At most LONGEST_JOB bytes, and for a write whole blocks. It waits if the queue is full."""
-    while not load64(queue + FREE):
+    while is_full(queue):
         if not advance(queue):
             _sched_yield(0)
     job = load64(queue + FREE)

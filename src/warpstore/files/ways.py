@@ -40,7 +40,7 @@ class Chooser:
         self._reviewed_at = time.monotonic()
         self._disk_bytes = _disk_bytes()
         self._bytes_read = dict.fromkeys(files, 0)
-        self.queues = False  # whether any file has had a way that needs them
+        self.drives: set[int] = set()  # the `st_dev` of each file that has needed a queue
         for file in files:
             self._set(file, MAPPED if not direct and _is_cached(file) else self._cold_way)
 
@@ -62,7 +62,8 @@ class Chooser:
 
     def _set(self, file: DataFile, way: int) -> None:
         file.put(table.WAY, BUFFERED if way == DIRECT and not _open_direct(file) else way)
-        self.queues |= way != MAPPED
+        if way != MAPPED:
+            self.drives.add(file.identity[0])
 
 
 def memory_bytes() -> int:

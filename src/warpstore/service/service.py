@@ -16,7 +16,7 @@ from warpstore.devices.backend import DEFAULT_STREAM, Poller
 from warpstore.devices.memory import as_numpy
 from warpstore.devices.runtime import Runtime
 from warpstore.files import futex, jobs, sigbus
-from warpstore.files.queue import Queue
+from warpstore.files.queue import Queue, jobs_for
 from warpstore.service import layout, serving, threads
 from warpstore.service.layout import Geometry
 
@@ -39,6 +39,7 @@ class Service:
         self._running = False
         self._threads: list[threading.Thread] = []
         self._queues: list[Queue] = []
+        self._drives: set[int] = set()  # that the queues serve
         self._process = os.getpid()
         self._offsets, nbytes = geometry.regions()
         self._host = runtime.backend.allocate_host(nbytes)
@@ -96,13 +97,17 @@ class Service:
         if not self._users:
             self._stop()
 
-    def open_queues(self) -> None:
+    def open_queues(self, drives: set[int]) -> None:
         """For files that are not in the OS cache. Until then, each read waits for the last."""
         self._leave_parents_queues()
-        if len(self._queues) == (count := self._geometry.threads):
+        if len(self._queues) == (count := self._geometry.threads) and drives <= self._drives:
             return
         for words in self._records(layout.QUEUES, jobs.QUEUE_BYTES, count)[len(self._queues) :]:
             self._queues.append(Queue(words, min(_HELPERS // count, _MOST_HELPERS_A_QUEUE)))
+        self._drives |= drives
+        share = sum(map(jobs_for, self._drives)) // count
+        for queue in self._queues:
+            queue.limit(share)
 
     def begin_launch(self) -> Sequence[Poller]:
         sigbus.install()
@@ -203,6 +208,7 @@ class Service:
                 futex.wake(self._host.address + parked)
             time.sleep(1e-4)
         self._threads.clear()
+        self._drives.clear()
         self._leave_parents_queues()
         while self._queues:
             self._queues.pop().close()

@@ -7,7 +7,7 @@ import errno
 
 from warpstore import intrinsics
 from warpstore.files import extents, jobs
-from warpstore.files.jobs import ERRAND_BYTES, FAILURES, PENDING, QUEUE_BYTES, UNDER_WAY
+from warpstore.files.jobs import ERRAND_BYTES, FAILURES, PENDING, QUEUE_BYTES
 from warpstore.files.transfers import advise, transfer
 from warpstore.intrinsics import load32, load64, store32, store64
 from warpstore.native import c_function, inlined, jit
@@ -164,7 +164,7 @@ def step(service: int, thread: int) -> int:
         _take(service, queue, channel, following if following < end else channel)
         if not _answer_if_done(service, channel):
             store64(own + WAITING, load64(own + WAITING) | 1 << channel % share)
-        if not load64(queue + jobs.FREE) and load64(queue + UNDER_WAY):
+        if jobs.is_full(queue):
             _answer_waiting(service, thread, queue)  # or answers would wait for the whole round
         work += 1
         channel = following

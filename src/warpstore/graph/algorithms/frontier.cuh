@@ -25,33 +25,11 @@ struct Frontier {
     return pass.number % 2 ? pass.tiles - 1 - turn : turn;
   }
 
-  // Where few parts are wanted, a request for each tile would leave the bus idle. So one warp loads
-  // those of several tiles, some time before their turns.
-  template <class Edges, class Weights>
-  __device__ void load_ahead(u64 turn, Edges edges, Weights weights) const {
-    constexpr unsigned kTiles = 8, kLead = 8192;
-    unsigned lane = threadIdx.x % 32;
-    turn += min(2 * warp_count(), u64(kLead));
-    if (turn % kTiles || turn + kTiles > pass.turns) return;
-    u64 own_tile = tile_at(turn + lane % kTiles), first = 0;
-    unsigned own_parts = load_relaxed(&wanted_in(pass.number)[own_tile]), seen = 0;
-    for (unsigned k = 0; k < kTiles; ++k) {
-      u64 tile = __shfl_sync(kWholeWarp, own_tile, k);
-      // Lane n takes part n, and spare lanes the last.
-      for (unsigned parts = __shfl_sync(kWholeWarp, own_parts, k); parts; parts &= parts - 1) {
-        if (seen++ <= lane) first = tile * kTileEdges + (__ffs(parts) - 1) * kPartEdges;
-      }
-      if (seen > 2 * 32) return;
-    }
-    if (seen) load_parts(edges, first), load_parts(weights, first);
-  }
-
   // Calls `tiles.walk` for each tile of the pass. The whole grid calls this.
   template <class Edges, class Weights, class Chosen, class Visit>
   __device__ void walk(const Tiles& tiles, Edges edges, Weights weights, Chosen chosen,
                        Visit visit) const {
     for (u64 turn = warp_index(); turn < pass.turns; turn += warp_count()) {
-      if constexpr (kIsPaged<Edges>) load_ahead(turn, edges, weights);
       u64 tile = tile_at(turn);
       unsigned parts = threadIdx.x % 32 ? 0 : atomicExch(&wanted_in(pass.number)[tile], 0);
       parts = __shfl_sync(kWholeWarp, parts, 0);

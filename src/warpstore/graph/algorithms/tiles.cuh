@@ -54,11 +54,6 @@ __device__ void load_parts(ws::Array<const Element> values, u64 first) {
 template <class Values>
 __device__ void load_parts(Values, u64) {}
 
-template <class Values>
-constexpr bool kIsPaged = false;
-template <class Element>
-constexpr bool kIsPaged<ws::Array<Element>> = true;
-
 struct Tiles {
   const long long* offsets;
   const unsigned* first_vertex;  // of each tile, and then the vertex of the last edge
