@@ -1,10 +1,14 @@
 import json
+import re
+from pathlib import Path
 
 from racing import access, finding
 
 from warpstore.checker import report_json
+from warpstore.checker.analysis.program import Program
 from warpstore.checker.findings import FIXES, Frame
 from warpstore.checker.report import Report
+from warpstore.devices.compiler import compile_source
 
 
 def report_of(*findings, gaps=()):
@@ -70,3 +74,16 @@ def test_the_json():
         "gaps": [],
         "findings": [race | {"fix": FIXES["unsynchronized"]}],
     }
+
+
+def test_a_library_function_with_several_callers_names_none_of_them():
+    source = """#include <warpstore.cuh>
+    __global__ void k(ws::Array<const int> x, int* out) { out[0] = x[0]; out[1] = x.pin(1)[1]; }"""
+    program = Program(compile_source(source, "k", 90, [], {}, []))
+    owners = program.flow.owners
+    filling = [
+        n for n in program.nodes.values() if re.search("copy_each.*IntoSlot", owners[n].name)
+    ]
+    files = {Path(frame.file).name for node in filling for frame in program.origins.frames(node)}
+    assert "copying.cuh" in files
+    assert not files & {"paging.cuh", "prefetching.cuh"}

@@ -160,11 +160,9 @@ def test_a_flush_that_copies_with_plain_loads_is_found(dev, cache, path, tmp_pat
     assert Path(finding.accesses[1].file) == copying
 
 
-@pytest.mark.skipif(
-    not os.environ.get("WARPSTORE_TEST_BATCHES"),
-    reason="it checks five more kernels; set WARPSTORE_TEST_BATCHES=1",
-)
-def test_batches_under_eviction(cache, path):
+def test_batches_under_eviction(dev, cache, path):
+    if dev.name == "cpu" and not os.environ.get("WARPSTORE_TEST_BATCHES"):
+        pytest.skip("five more checked kernels take 30 s here; set WARPSTORE_TEST_BATCHES=1")
     y = cache.create(path, (32, 3 * WORDS // 2), "uint32")
     rows = np.random.default_rng(0).integers(32, size=24)
     expected = np.zeros(y.shape, "uint32")

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import re
+from itertools import dropwhile
 from pathlib import Path
 
 from warpstore.checker.analysis.flow import Flow
@@ -78,7 +79,9 @@ class Origins:
         callers = self._flow.callers.get(self._flow.owners[node].name, [])
         if depth < 16 and 0 < len(callers) <= 4 and not any(is_users(path) for path, _ in lines):
             outer = [self.lines(call, depth + 1) for call in callers]
-            if len({next((e for e in each if is_users(e[0])), None) for each in outer}) == 1:
+            if len(callers) > 1:  # the way here is not known, but the user's line may be
+                outer = [list(dropwhile(lambda e: not is_users(e[0]), each)) for each in outer]
+            if len({tuple(each[:1]) for each in outer}) == 1:
                 lines += outer[0]
         return lines
 
