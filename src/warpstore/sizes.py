@@ -1,6 +1,7 @@
-"""Byte counts as people write and read them."""
+"""Byte counts as people write and read them, and the host's own."""
 
 import operator
+import os
 import re
 from fractions import Fraction
 
@@ -35,3 +36,7 @@ def format_size(nbytes: int) -> str:
     if power == 0:
         return f"{nbytes} B"
     return f"{round(nbytes / 1024**power, 1):g} {_PREFIXES[power - 1].upper()}iB"
+
+
+def host_memory_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

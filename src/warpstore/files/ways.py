@@ -14,6 +14,7 @@ from pathlib import Path
 from warpstore.files import table
 from warpstore.files.datafile import DataFile
 from warpstore.files.table import BUFFERED, DIRECT, MAPPED
+from warpstore.sizes import host_memory_bytes
 
 _SAMPLES = 32
 _REVIEW_SECONDS = 0.25
@@ -68,7 +69,7 @@ class Chooser:
 
 def memory_bytes() -> int:
     """About how much the OS cache can hold, within any limit on a container."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits = [host_memory_bytes()]
     with contextlib.suppress(OSError):
         limits += [1024 * int(n) for n in re.findall(r"MemAvailable: *(\d+)", _MEMINFO.read_text())]
     own = []

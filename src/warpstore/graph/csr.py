@@ -1,6 +1,5 @@
 """A graph in compressed sparse rows, with its edges in a file."""
 
-import os
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
@@ -9,7 +8,7 @@ from numpy.typing import NDArray
 
 from warpstore.errors import CapacityError
 from warpstore.graph.flatfile import FlatFile
-from warpstore.sizes import format_size
+from warpstore.sizes import format_size, host_memory_bytes
 
 MAX_VERTICES = 2**31
 UNWEIGHTED_ADVICE = "set the weights option to 'none' to count each edge as 1"
@@ -78,7 +77,7 @@ class Csr:
 def require_memory(vertices: int) -> None:
     """Refuses a graph whose offsets and ids alone would have the process killed."""
     needed = 16 * vertices
-    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    installed = host_memory_bytes()
     if needed > installed:
         raise CapacityError(
             f"{vertices:,} vertices need {format_size(needed)} of memory, "

@@ -10,6 +10,7 @@ from collections import defaultdict
 from warpstore.devices.backend import Backend, Memory
 from warpstore.errors import CapacityError, DeviceError
 from warpstore.programs.channel import Channel
+from warpstore.sizes import host_memory_bytes
 
 # Only what is touched takes memory.
 _ARENA_BYTES = 1 << 38
@@ -23,10 +24,6 @@ _libc.mmap.argtypes = [*[ctypes.c_size_t] * 2, *[ctypes.c_int] * 3, ctypes.c_lon
 _libc.munmap.argtypes = [ctypes.c_size_t] * 2
 _libc.madvise.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
 _MAP_FAILED = ctypes.c_size_t(-1).value
-
-
-def host_memory_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 
 
 class Arena:

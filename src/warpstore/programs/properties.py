@@ -10,9 +10,9 @@ from warpstore.devices.cpu.grid import MAX_RESIDENT_BLOCKS
 from warpstore.devices.cpu.program import MAX_SHARED_BYTES
 from warpstore.devices.cuda.driver import OLDEST_DRIVER, call
 from warpstore.programs.allocations import Allocations
-from warpstore.programs.arena import host_memory_bytes
 from warpstore.programs.calls import Int32, Server, Status, require, serves
 from warpstore.programs.channel import Channel
+from warpstore.sizes import host_memory_bytes
 
 _CPU_MULTIPROCESSORS = 4
 _ON_EVERY_DEVICE = {

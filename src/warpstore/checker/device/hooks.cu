@@ -11,11 +11,7 @@ using namespace ws::detail::checking;
 static_assert(sizeof(Config) == 216 && sizeof(Block) == 272 && sizeof(Rest) == 48);
 static_assert(sizeof(Copies) == 1040 && sizeof(Element) == 32);
 
-__device__ __forceinline__ u32 own_rank() {
-  return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
-}
-
-HOOK Self __ws_self() { return Thread::address_of(own_rank()); }
+HOOK Self __ws_self() { return Thread::address_of(thread_in_block()); }
 
 // The kernel's last parameter, for hooks that are copied into the kernel itself.
 template <u32 kAt = 0>
@@ -34,7 +30,7 @@ __device__ __forceinline__ Config given_config(Config config = {}) {
 HOOK u32 __ws_begin(Self self, u32 first) {
   Config given = given_config();
   u32 end = shared_address(__ws_shared_memory) + given.own_dynamic_bytes;
-  u32 shift = given.granule_shift[kShared], rank = own_rank();
+  u32 shift = given.granule_shift[kShared], rank = thread_in_block();
   first = min(first, end) >> shift << shift;
   u32 count = min(given.shared_cells, (end - first + (1u << shift) - 1) >> shift);
   SharedCells cells{(end + 15) & ~15u, count, first, end};

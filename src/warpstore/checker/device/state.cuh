@@ -108,7 +108,6 @@ __device__ __forceinline__ u32 block_address() {
 
 __device__ __forceinline__ Block& block() { return in_shared<Block>(block_address()); }
 __device__ __forceinline__ const Config& config() { return block().config; }
-__device__ __forceinline__ u32 block_threads() { return blockDim.x * blockDim.y * blockDim.z; }
 
 __device__ __forceinline__ u32 time_of(Entry entry) { return entry >> config().time_shift; }
 __device__ __forceinline__ u32 last_time() { return time_of(~0ull); }

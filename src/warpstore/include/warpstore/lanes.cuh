@@ -59,10 +59,10 @@ __device__ __forceinline__ u32 scramble(u32 bits) {
   return bits ^ bits >> 13;
 }
 
-__device__ __forceinline__ u32 block_size() { return blockDim.x * blockDim.y * blockDim.z; }
+__device__ __forceinline__ u32 block_threads() { return blockDim.x * blockDim.y * blockDim.z; }
 
 __device__ __forceinline__ u64 grid_threads() {
-  return u64(gridDim.x) * gridDim.y * gridDim.z * block_size();
+  return u64(gridDim.x) * gridDim.y * gridDim.z * block_threads();
 }
 
 __device__ __forceinline__ u32 thread_in_block() {
@@ -71,7 +71,7 @@ __device__ __forceinline__ u32 thread_in_block() {
 
 __device__ __forceinline__ u64 thread_in_grid() {
   u64 block = (u64(blockIdx.z) * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
-  return block * block_size() + thread_in_block();
+  return block * block_threads() + thread_in_block();
 }
 
 // Differs between threads and between salts, and repeats from run to run.

@@ -91,8 +91,6 @@ constexpr u32 kTryAgain = kNoSlot;
 // The pause between rounds that got nothing.
 class PageWait {
  public:
-  __device__ u32 attempt() const { return wait_.naps(); }
-
   // False, with an error on record, if the team should stop trying.
   [[nodiscard]] __device__ bool pause(const ArrayState& array, Team team) {
     return !team.any(team.leads() && !pause(array));

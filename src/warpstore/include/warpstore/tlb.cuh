@@ -24,7 +24,7 @@ class Tlb : public detail::Elements<Tlb<Element, kEntries>, Element> {
     unsigned rank = detail::thread_in_block();
     __syncthreads();
     if (rank == 0) pages_ = array.pages_;
-    for (; rank < kEntries; rank += detail::block_size()) {
+    for (; rank < kEntries; rank += detail::block_threads()) {
       cells_[rank] = {detail::Hint().page, 0};
     }
     __syncthreads();
