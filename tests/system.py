@@ -18,7 +18,8 @@ CALLS = {
     "fdatasync": (table.FDATASYNC, 1),
     "io_uring_enter": (table.RING_ENTER, 7),
 }
-_REAL = {name: table.get(word) for name, (word, _) in CALLS.items()}
+_ALL_CALLS = CALLS | {"ftruncate": (table.FTRUNCATE, 2)}  # which only a log makes
+_REAL = {name: table.get(word) for name, (word, _) in _ALL_CALLS.items()}
 _callbacks = []  # for good, since a thread may still be in one
 
 
@@ -28,7 +29,7 @@ class System:
 
     def replace(self, name, replacement):
         """`replacement(real, *arguments)` and `real(*arguments)` give a count or -errno."""
-        word, count = CALLS[name]
+        word, count = _ALL_CALLS[name]
         prototype = ctypes.CFUNCTYPE(*[ctypes.c_int64] * (1 + count), use_errno=True)
 
         def real(*arguments):
@@ -54,8 +55,8 @@ class System:
         self.replace(name, failing)
 
     def restore(self, *names):
-        for name in names or CALLS:
-            table.put(CALLS[name][0], _REAL[name])
+        for name in names or _ALL_CALLS:
+            table.put(_ALL_CALLS[name][0], _REAL[name])
 
     def forbid_mappings(self):
         self._monkeypatch.setattr(datafile, "_mmap", lambda *arguments: -1)

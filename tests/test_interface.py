@@ -34,6 +34,7 @@ Cache.open(path, *, mode='r', dtype=None, offset=0, shape=None, name=None)
 Cache.stats(*, reset=False)
 CapacityError < Error
 CompileError < Error
+CorruptionError < Error
 Device.asarray(data)
 Device.compile(source, name, *, include_dirs=(), defines=None, options=())
 Device.empty(shape, dtype)
@@ -46,6 +47,16 @@ Error < Exception
 FormatError < Error
 Kernel.launch(grid, block, *args, shared=0, stream=None, cooperative=False)
 KernelError < Error
+Log.capacity
+Log.clear()
+Log.close()
+Log.commit()
+Log.create(path, *, partitions, capacity=4096, kind='thread', durability='always', \
+overwrite=False, device=None)
+Log.open(path, *, device=None)
+Log.partitions
+Log.read(partition, dtype='uint8')
+Log.sizes()
 RaceError < Error
 StorageError < Error, OSError
 check(*, strict=False, raises=True, kernels=None, suppress=(), stop_at_first=False, granularity=1, \
@@ -85,7 +96,7 @@ LAYERS = [
     {"bench"},
     {"programs"},
     {"graph"},
-    {"arrays", "checker"},
+    {"arrays", "checker", "log"},
     {"service"},
     {"devices"},
     {"ptx", "files"},
@@ -133,7 +144,7 @@ def test_the_public_device_names():
     for header in (PACKAGE / "include").rglob("*.cuh"):
         text = re.sub(r"(?s)namespace detail \{.*?// namespace detail", "", header.read_text())
         names.update(re.findall(r"(?m)^(?:class|struct|enum|using|__device__) (\w+)", text))
-    assert names == {"Array", "Cursor", "Pin", "Tlb"}
+    assert names == {"Array", "Cursor", "Log", "Pin", "Tlb"}
 
 
 def test_packages_import_only_from_the_layers_below():

@@ -10,6 +10,7 @@ from warpstore.devices.kernel import Kernel
 from warpstore.errors import (
     CapacityError,
     CompileError,
+    CorruptionError,
     DeviceError,
     Error,
     FormatError,
@@ -17,6 +18,7 @@ from warpstore.errors import (
     RaceError,
     StorageError,
 )
+from warpstore.log.log import Log
 
 __all__ = [
     "Array",
@@ -24,12 +26,14 @@ __all__ = [
     "Cache",
     "CapacityError",
     "CompileError",
+    "CorruptionError",
     "Device",
     "DeviceError",
     "Error",
     "FormatError",
     "Kernel",
     "KernelError",
+    "Log",
     "RaceError",
     "StorageError",
     "check",

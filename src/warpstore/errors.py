@@ -25,6 +25,12 @@ class FormatError(Error):
     """A file is not in a form that warpstore reads."""
 
 
+class CorruptionError(Error):
+    """A file's contents are damaged. `offset` is the byte at which the damaged part starts."""
+
+    offset = 0
+
+
 class StorageError(Error, OSError):
     """A file could not be read, written or synced, or has another writer."""
 
@@ -35,6 +41,10 @@ class RaceError(Error):
 
 class KernelInterruptedError(KernelError):
     """Ctrl-C made a kernel's waits give up."""
+
+
+class UnsupportedError(FormatError):
+    """A file may well be intact, but is of a kind or a version that warpstore does not read."""
 
 
 class KernelIndexError(KernelError, IndexError):

@@ -4,16 +4,20 @@ Every load acquires and every store releases. That is free on x86, and it keeps 
 hoisted out of its loop.
 """
 
+import platform
 from collections.abc import Callable
 from typing import Any, cast
 
-from llvmlite import ir
-from numba import types
+import numpy as np
+from llvmlite import binding, ir
+from numba import from_dtype, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _Emit = Callable[[Any, list[Any]], Any]
+
+binding.initialize_native_asmparser()  # for _emit_crc32c, which cached code may bring in too
 
 
 def _define(emit: _Emit) -> Callable[..., int]:
@@ -91,6 +95,25 @@ def symbol(name: str) -> Callable[[int], int]:
     return _define(emit)
 
 
+def record_at(dtype: np.dtype[Any]) -> Callable[[int], Any]:
+    """The struct at an address. Its fields are plain memory, for one thread at a time."""
+    kind = from_dtype(dtype)
+
+    def typer(context: Any, address: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return builder.inttoptr(values[0], context.get_value_type(kind))
+
+        return kind(types.int64), generate
+
+    return cast(Callable[[int], Any], intrinsic(typer))
+
+
+def _emit_crc32c(builder: Any, values: list[Any]) -> Any:
+    """In assembly, since LLVM refuses its own intrinsic unless the target's features name it."""
+    text = {"x86_64": "crc32q $2, $0", "aarch64": "crc32cx ${0:w}, ${1:w}, $2"}[platform.machine()]
+    return builder.asm(ir.FunctionType(_I64, [_I64, _I64]), text, "=r,0,r", values, False)
+
+
 def _emit_touch(builder: Any, values: list[Any]) -> None:
     builder.fence("acquire")
     builder.load_atomic(builder.inttoptr(values[0], _I8.as_pointer()), "acquire", 1)
@@ -101,6 +124,8 @@ store32, store64 = _storer(_I32), _storer(_I64)
 exchange64: Callable[[int, int], int] = _define(_emit_exchange)
 copy: Callable[[int, int, int], int] = _define(_emit_copy)
 prefetch: Callable[[int], int] = _define(_emit_prefetch)
+crc32c_step: Callable[[int, int], int] = _define(_emit_crc32c)  # over 8 more bytes
 call: Callable[..., int] = _define(_emit_call)
+widen = cast(Callable[[Any], int], np.int64)  # a narrower or unsigned field of a record
 # Reads a byte, after every earlier load, plain ones too.
 touch: Callable[[int], int] = _define(_emit_touch)

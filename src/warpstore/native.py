@@ -17,18 +17,28 @@ _IMPORT = re.compile(rb"^from warpstore([\w.]*) import (\([^)]*\)|.*)", re.M)
 
 
 def jit(function: F) -> F:
-    return cast(F, numba.njit(nogil=True, **_OPTIONS)(_stamp(function)))
+    return _dispatcher(function)
 
 
 def inlined(function: F) -> F:
     """For the steps of a loop that counts nanoseconds."""
-    return cast(F, numba.njit(nogil=True, forceinline=True, **_OPTIONS)(_stamp(function)))
+    return _dispatcher(function, forceinline=True)
 
 
 def c_function(arguments: int) -> Callable[[Callable[..., int]], Any]:
     """A C function of int64s, compiled at once. Its `.address` is for native code to call."""
     signature = numba.int64(*[numba.int64] * arguments)
     return lambda function: numba.cfunc(signature, **_OPTIONS)(_stamp(function))
+
+
+def _dispatcher(function: F, **options: bool) -> F:
+    """Left to itself, Numba compiles a function again for each constant that a caller passes."""
+    made = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS, **options)(_stamp(function))
+    if typed := getattr(made, "get_call_template", None):
+        made.get_call_template = lambda args, kws: typed(
+            tuple(map(numba.types.unliteral, args)), kws
+        )
+    return cast(F, made)
 
 
 def _stamp(function: F) -> F:

@@ -33,7 +33,7 @@ def test_every_benchmark_runs_and_is_saved(dev, tmp_path, capsys):
     assert run("--device", dev.name, "--json", tmp_path / "figures.json") == 0
     printed = capsys.readouterr().out
     saved = json.loads((tmp_path / "figures.json").read_text())["benchmarks"]
-    assert [each["name"] for each in saved] == ["array", "graph", "disk", "cpu", "check"]
+    assert [each["name"] for each in saved] == ["array", "graph", "disk", "log", "cpu", "check"]
     assert "pages of 4 KiB" in printed
     for figure in (figure for each in saved for figure in each["figures"]):
         assert figure["work"] in printed
@@ -60,7 +60,7 @@ def test_a_wrong_result_stops_the_benchmark(dev, path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["arrays"], "try array, graph, disk, cpu, check"),
+        (["arrays"], "try array, graph, disk, log, cpu, check"),
         (["--json", "/no/such/x"], "cannot write"),
         (["--plot", "x.txt"], ".png"),
     ],

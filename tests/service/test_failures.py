@@ -14,7 +14,7 @@ from support import pick, same_bytes, saved
 import warpstore as ws
 from warpstore.files import datafile
 from warpstore.files.volume import Segment, Volume
-from warpstore.service import layout, service
+from warpstore.service import idling, layout, service
 from warpstore.service.layout import Geometry
 
 ROWS = (64, 1024)
@@ -96,14 +96,14 @@ def test_a_deleted_file_stays_readable(cache, path):
 
 
 def test_a_slow_read_is_progress(replace_pread, cache, path, monkeypatch):
-    monkeypatch.setattr(service, "HOST_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(idling, "HOST_PATIENCE_SECONDS", 0.1)
     data = saved(path, ROWS)
     replace_pread(lambda real, nbytes, at: time.sleep(0.6) or real(nbytes))
     assert same_bytes(cache.open(path)[3], data[3])
 
 
 def test_a_kernel_gives_up_on_a_silent_host(dev, path, monkeypatch):
-    monkeypatch.setattr(service, "HOST_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(idling, "HOST_PATIENCE_SECONDS", 0.1)
     stopped = service.Service(dev._runtime, Geometry(1, 16, 8192), threaded=True)
     monkeypatch.setitem(service._services, dev._runtime, stopped)
     data = saved(path, ROWS)

@@ -106,7 +106,7 @@ class PagedFile:
         return Tally(stripes.sum(axis=0)[:COUNTERS])
 
     def explain(self, fault: Fault) -> Exception:
-        signed = fault.first - (fault.first >> 63 << 64)
+        signed = fault.signed_first
         if fault.cause is Cause.FILE_FAILED:
             return datafile.failure(signed)
         if fault.cause is Cause.READ_ONLY:

@@ -16,7 +16,8 @@ from warpstore.devices.backend import DEFAULT_STREAM, Poller
 from warpstore.devices.device import Device
 from warpstore.errors import DeviceError, KernelError, StorageError
 from warpstore.files import datafile
-from warpstore.service.service import HOST_PATIENCE_SECONDS, service_for
+from warpstore.service.idling import HOST_PATIENCE_SECONDS
+from warpstore.service.service import service_for
 
 # The error record is the whole device's, so a first failure may be another kernel's.
 _FLUSHES_AT_CLOSE = 2

@@ -13,7 +13,7 @@ from warpstore.arrays.npy import Layout
 from warpstore.arrays.stats import Tally
 from warpstore.errors import FormatError, StorageError
 from warpstore.files.creating import Blueprint, created
-from warpstore.files.datafile import DataFile, Identity, is_named
+from warpstore.files.datafile import DataFile, Identity
 from warpstore.files.volume import Segment
 
 _LARGEST_FILE = 2**62
@@ -120,9 +120,7 @@ class Sources:
         if writes:
             file.add_writer()
             stack.callback(file.remove_writer)
-            # Else the writes would go to a file with no name.
-            if not is_named(file.identity, path):
-                raise StorageError(errno.EBUSY, "it was replaced while being opened", path)
+            file.require_name(path)
         return file
 
     def _use(self, file: DataFile, stack: contextlib.ExitStack) -> None:

@@ -1,11 +1,9 @@
 """Random pages of a file that is not in the OS cache, beside the best that the host does alone."""
 
 import contextlib
-import functools
 import os
-import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,7 +14,7 @@ from warpstore.arrays.cache import Cache
 from warpstore.bench import host_io, measuring, rows
 from warpstore.bench.gathers import PAGE_SIZE
 from warpstore.bench.host_io import Way
-from warpstore.bench.measuring import Figure, require, timed
+from warpstore.bench.measuring import Figure, in_turns, require, seconds_of, shortlist, timed
 from warpstore.bench.rows import BLOCK_THREADS, WORD, blocks_for
 from warpstore.devices.device import Device
 from warpstore.sizes import format_size
@@ -39,7 +37,7 @@ def _reads(device: Device, path: Path, file_bytes: int) -> Iterator[Figure]:
     out, pages = device.zeros((count, _PAGE_WORDS), WORD), host_io.page_aligned(count)
 
     def draw() -> rows.Indices:
-        _drop_from_os_cache(path)
+        host_io.drop_from_os_cache(path)
         return random.choice(file_bytes // PAGE_SIZE, count, replace=False)
 
     def ours(io: str) -> float:
@@ -53,12 +51,12 @@ def _reads(device: Device, path: Path, file_bytes: int) -> Iterator[Figure]:
 
     def theirs(way: Way) -> float:
         indices = draw()
-        seconds = _seconds(lambda: way.move(path, _positions(indices), pages, False))
+        seconds = seconds_of(lambda: way.move(path, _positions(indices), pages, False))
         rows.check(device.asarray(pages), device.asarray(indices))
         return seconds
 
-    ways = _shortlist(theirs, host_io.ways_to_read())
-    way, best, (direct, auto) = _in_turns(
+    ways = shortlist(theirs, host_io.ways_to_read())
+    way, best, (direct, auto) = in_turns(
         measuring.TRIALS, theirs, ways, lambda: ours("direct"), lambda: ours("auto")
     )
     peer, rate = f"the host, {way}", count / best / 1e3
@@ -97,7 +95,7 @@ class _Scatter:
 
     def theirs(self, way: Way) -> float:
         with self._new_file():
-            return _seconds(
+            return seconds_of(
                 lambda: way.move(self._path, _positions(self._order), self._pages, True)
             )
 
@@ -120,49 +118,13 @@ class _Scatter:
 
 def _scatter(device: Device, path: Path, nbytes: int) -> Figure:
     """The host's ways are tried on a smaller file, since the slow ones take a minute."""
-    ways = _shortlist(_Scatter(device, path, nbytes // 4).theirs, host_io.ways_to_write())
+    ways = shortlist(_Scatter(device, path, nbytes // 4).theirs, host_io.ways_to_write())
     whole = _Scatter(device, path, nbytes)
     turns = min(measuring.TRIALS, _MOST_SCATTERS)
-    way, theirs, (ours,) = _in_turns(turns, whole.theirs, ways, whole.ours)
+    way, theirs, (ours,) = in_turns(turns, whole.theirs, ways, whole.ours)
     work = f"scatter of {format_size(nbytes)} through an eighth of that, then flush"
     return Figure(work, "GB/s", nbytes / ours / 1e9, f"the host, {way}", nbytes / theirs / 1e9, 0.7)
 
 
-def _shortlist(trial: Callable[[Way], float], ways: Sequence[Way]) -> list[Way]:
-    """The two fastest, since one trial of each may be unlucky."""
-    tried = {}
-    for way in ways:
-        with contextlib.suppress(OSError):  # such as no io_uring, or no O_DIRECT
-            tried[way] = trial(way)
-    require(tried, "the host could not use the file in any of its ways")
-    return sorted(tried, key=lambda way: tried[way])[:2]
-
-
-def _in_turns(
-    turns: int, theirs: Callable[[Way], float], ways: Sequence[Way], *ours: Callable[[], float]
-) -> tuple[Way, float, list[float]]:
-    """The best way, its median seconds, and ours. A disk's speed drifts, so all take turns."""
-    trials: list[Callable[[], float]] = [*(functools.partial(theirs, way) for way in ways), *ours]
-    seconds: list[list[float]] = [[] for _ in trials]
-    for turn in range(turns):
-        # Back and forth, so that none always follows the same other.
-        for which in range(len(trials))[:: -1 if turn % 2 else 1]:
-            seconds[which].append(trials[which]())
-    medians = [statistics.median(each) for each in seconds]
-    best = min(medians[: len(ways)])
-    return ways[medians.index(best)], best, medians[len(ways) :]
-
-
 def _positions(indices: rows.Indices) -> rows.Indices:
     return npy.DATA_ALIGNMENT + indices * PAGE_SIZE
-
-
-def _seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
-
-
-def _drop_from_os_cache(path: Path) -> None:
-    with path.open("rb") as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -78,6 +78,11 @@ def ways_to_write() -> list[Way]:
     return [Way(1), Way(4), Way(16, mapped=True), Way(4, True, 64)]
 
 
+def drop_from_os_cache(path: Path) -> None:
+    with path.open("rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def page_aligned(count: int) -> NDArray[np.uint32]:
     pages = np.frombuffer(mmap.mmap(-1, count * PAGE_SIZE, flags=mmap.MAP_PRIVATE), np.uint32)
     pages[:] = 0

@@ -1,13 +1,18 @@
 """Figures, and how they are timed."""
 
+import contextlib
+import functools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from warpstore.errors import Error
 
 TRIALS = 5
+
+Way = TypeVar("Way")  # for the host to do the work alone
 
 
 @dataclass(frozen=True)
@@ -55,3 +60,32 @@ def timed(run: Callable[[], object], synchronize: Callable[[], object], repeats:
         run()
     synchronize()
     return (time.perf_counter() - start) / repeats
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    return timed(work, lambda: None)
+
+
+def shortlist(trial: Callable[[Way], float], ways: Sequence[Way]) -> list[Way]:
+    """The two fastest, since one trial of each may be unlucky."""
+    tried = {}
+    for way in ways:
+        with contextlib.suppress(OSError):  # such as no io_uring, or no O_DIRECT
+            tried[way] = trial(way)
+    require(tried, "the host could not use the file in any of its ways")
+    return sorted(tried, key=lambda way: tried[way])[:2]
+
+
+def in_turns(
+    turns: int, theirs: Callable[[Way], float], ways: Sequence[Way], *ours: Callable[[], float]
+) -> tuple[Way, float, list[float]]:
+    """The best way, its median seconds, and ours. A disk's speed drifts, so all take turns."""
+    trials: list[Callable[[], float]] = [*(functools.partial(theirs, way) for way in ways), *ours]
+    seconds: list[list[float]] = [[] for _ in trials]
+    for turn in range(turns):
+        # Back and forth, so that none always follows the same other.
+        for which in range(len(trials))[:: -1 if turn % 2 else 1]:
+            seconds[which].append(trials[which]())
+    medians = [statistics.median(each) for each in seconds]
+    best = min(medians[: len(ways)])
+    return ways[medians.index(best)], best, medians[len(ways) :]

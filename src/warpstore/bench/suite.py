@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from warpstore import scratch
-from warpstore.bench import costs, disk, executor, gathers, peers, slowdowns, traversal
+from warpstore.bench import costs, disk, executor, gathers, logs, peers, slowdowns, traversal
 from warpstore.bench.measuring import Cost, Figure
 from warpstore.devices.device import Device
 from warpstore.errors import StorageError
@@ -41,7 +41,7 @@ def conditions(name: str, device: Device) -> str:
     file_bytes = workload(device).file_bytes
     if name == "graph":
         return f"{device}, {cores} cores; edges in the OS cache, pages of {tiles.PAGE_SIZE} B"
-    if name == "disk":
+    if name in ("disk", "log"):
         place = scratch.directory()
         return f"{device}, {cores} cores; {scratch.file_system(place)} at {place}"
     return (
@@ -59,16 +59,22 @@ def _array(device: Device) -> Iterator[Figure | Cost]:
         yield from costs.measure(device, folder, sizes.file_bytes // 8)
 
 
-def _graph(device: Device) -> Iterator[Figure]:
+def _graph(device: Device) -> Iterator[Figure | Cost]:
     sizes = workload(device)
     with _room_for(sizes.file_bytes) as folder:
         yield from _barred(traversal.measure(device, folder, sizes.graph_scale), device)
 
 
-def _disk(device: Device) -> Iterator[Figure]:
+def _disk(device: Device) -> Iterator[Figure | Cost]:
     sizes = workload(device)
     with _room_for(sizes.file_bytes) as folder:
         yield from _barred(disk.measure(device, folder, sizes.file_bytes), device)
+
+
+def _log(device: Device) -> Iterator[Figure | Cost]:
+    nbytes = workload(device).file_bytes // 8
+    with _room_for(2 * nbytes) as folder:
+        yield from _barred(logs.measure(device, folder, nbytes), device)
 
 
 @contextlib.contextmanager
@@ -81,7 +87,7 @@ def _room_for(file_bytes: int) -> Iterator[Path]:
         yield Path(folder)
 
 
-def _barred(figures: Iterator[Figure], device: Device) -> Iterator[Figure]:
+def _barred(figures: Iterator[Figure | Cost], device: Device) -> Iterator[Figure | Cost]:
     """The bars are about a GPU and its bus."""
     for figure in figures:
         yield dataclasses.replace(figure, bar=None) if device.name == "cpu" else figure
@@ -95,6 +101,7 @@ BENCHMARKS: dict[str, Callable[[Device], Iterator[Figure | Cost]]] = {
     "array": _array,
     "graph": _graph,
     "disk": _disk,
+    "log": _log,
     "cpu": _cpu,
     "check": slowdowns.measure,
 }

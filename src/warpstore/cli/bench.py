@@ -11,7 +11,7 @@ from warpstore.cli.terminal import progress_bar, show
 
 Names = Annotated[
     list[str] | None,
-    typer.Argument(metavar="NAME", help="array, graph, disk, cpu or check. Default: all."),
+    typer.Argument(metavar="NAME", help="array, graph, disk, log, cpu or check. Default: all."),
 ]
 Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Save the figures.")]
 Plot = Annotated[

@@ -30,6 +30,7 @@ class Cause(enum.IntEnum):
     NO_SUCH_AXIS = 6
     ROW_OUT_OF_RANGE = 7
     READ_ONLY = 8
+    NO_SUCH_PARTITION = 9
 
 
 class Fault(NamedTuple):
@@ -37,6 +38,10 @@ class Fault(NamedTuple):
     first: int
     second: int
     where: str
+
+    @property
+    def signed_first(self) -> int:
+        return self.first - (self.first >> 63 << 64)
 
 
 class Subject(Protocol):

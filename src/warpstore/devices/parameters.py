@@ -16,6 +16,7 @@ class Shape(enum.IntEnum):
     VALUE = 0
     POINTER = 1
     ARRAY = 2
+    LOG = 3
     UNTOLD = -1  # PTX does not tell a pointer from an integer, or a view from a struct
 
 
@@ -83,4 +84,6 @@ class Parameter:
             return "a pointer" + ("" if self.element.kind is Kind.OPAQUE else f" to {self.element}")
         if self.shape is Shape.ARRAY:
             return f"a ws::Array of {self.element}"
+        if self.shape is Shape.LOG:
+            return "a ws::Log"
         return f"one {self.element}"

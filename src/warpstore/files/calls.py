@@ -9,8 +9,10 @@ from warpstore.files.statuses import CUT_SHORT, READING, SYNCING, WRITING, statu
 from warpstore.files.table import (
     DESCRIPTOR,
     DIRECT,
+    DIRECT_DESCRIPTOR,
     FAILED_AT,
     FDATASYNC,
+    FTRUNCATE,
     HOLLOW,
     MAPPED,
     MAPPING,
@@ -43,10 +45,12 @@ def last_errno() -> int:
 
 
 @jit
-def _by_system_calls(record: int, action: int, position: int, nbytes: int, memory: int) -> int:
+def _by_system_calls(
+    record: int, descriptor: int, action: int, position: int, nbytes: int, memory: int
+) -> int:
     while nbytes > 0:
         function = load64(table_address(PREAD if action == READING else PWRITE))
-        count = call(function, load64(record + DESCRIPTOR), memory, nbytes, position)
+        count = call(function, descriptor, memory, nbytes, position)
         if count > 0:
             memory, position, nbytes = memory + count, position + count, nbytes - count
         elif count == 0 or last_errno() != _EINTR:
@@ -70,7 +74,7 @@ def read(record: int, position: int, nbytes: int, target: int) -> int:
         touch(mapping + last_page)
         if not load64(record + UNMAPPED):
             return 0
-    return _by_system_calls(record, READING, position, nbytes, target)
+    return _by_system_calls(record, load64(record + DESCRIPTOR), READING, position, nbytes, target)
 
 
 @jit
@@ -103,9 +107,38 @@ def write(record: int, position: int, nbytes: int, source: int) -> int:
         if load64(record + HOLLOW) and load64(record + WAY) != DIRECT:
             # Writes to one file take turns. This makes the new page beforehand, with no disk read.
             will_need(record, position, nbytes)
-        status = _by_system_calls(record, WRITING, position, nbytes, source)
+        descriptor = load64(record + DESCRIPTOR)
+        status = _by_system_calls(record, descriptor, WRITING, position, nbytes, source)
         note_written(record)
     return status
+
+
+@jit
+def move_blocks(record: int, action: int, position: int, nbytes: int, memory: int) -> int:
+    """Read or write whole, aligned blocks: past the OS cache, if the file is open for that."""
+    direct = load64(record + DIRECT_DESCRIPTOR)
+    descriptor = direct if direct >= 0 else load64(record + DESCRIPTOR)
+    status = refusal_to_write(record) if action == WRITING else 0
+    if not status:
+        status = _by_system_calls(record, descriptor, action, position, nbytes, memory)
+        if action == WRITING:
+            note_written(record)
+    return status
+
+
+@jit
+def resize(record: int, size: int) -> int:
+    """For a file that is not mapped, with no other call under way."""
+    status = refusal_to_write(record)
+    if status:
+        return status
+    while call(load64(table_address(FTRUNCATE)), load64(record + DESCRIPTOR), size) & 0xFFFFFFFF:
+        if last_errno() != _EINTR:
+            store64(record + FAILED_AT, size)
+            return status_of(record, WRITING, last_errno())
+    store64(record + SIZE, size)
+    note_written(record)
+    return 0
 
 
 @jit

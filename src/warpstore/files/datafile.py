@@ -89,6 +89,11 @@ class DataFile:
             self.note_holes()
         self.writers += 1
 
+    def require_name(self, path: str) -> None:
+        """For a new writer, whose writes would otherwise go to a file with no name."""
+        if not is_named(self.identity, path):
+            raise StorageError(errno.EBUSY, "it was replaced while being opened", path)
+
     def note_holes(self) -> None:
         with contextlib.suppress(OSError):
             allocated = os.fstat(self.descriptor).st_blocks * 512
@@ -132,12 +137,17 @@ class DataFile:
         totals = lines.reshape(table.MOST_THREADS, -1).sum(axis=0)
         return np.asarray(totals[: table.ERRORS // 8 + 1], np.int64)
 
-    def close(self) -> None:
-        """No native call may be under way."""
+    def unmap(self) -> None:
+        """For a file whose size will change. No native call may be under way."""
         mapping = self.get(table.MAPPING)
+        self.put(table.UNMAPPED, 1)
         self.put(table.MAPPING, 0)
         if mapping:
             _munmap(mapping, self.size)
+
+    def close(self) -> None:
+        """No native call may be under way."""
+        self.unmap()
         if self.get(table.SYNC_ERROR):
             # Linux keeps the pages that it failed to write, as clean, so they would pass for the
             # disk's when the file is next opened.
@@ -152,8 +162,8 @@ class DataFile:
 
     def _failure(self, action: int, code: int, position: int) -> StorageError:
         if code == CUT_SHORT:
-            now = os.fstat(self.descriptor).st_size
-            reason = f"the file was cut short while open, from {self.size} bytes to {now}"
+            before, now = self.get(table.SIZE), os.fstat(self.descriptor).st_size
+            reason = f"the file was cut short while open, from {before} bytes to {now}"
             return StorageError(errno.ENODATA, reason, self.path)
         if action == SYNCING:
             reason = f"a sync failed, so writes since the last may be lost: {os.strerror(code)}"

@@ -53,7 +53,7 @@ def lock(descriptor: int, path: str) -> bool:
 
 
 def busy(path: str) -> StorageError:
-    reason = "it is open for writing, in another cache or process or in an array of this one"
+    reason = "it is open for writing, in this process or another"
     return StorageError(errno.EBUSY, reason, path)
 
 

@@ -18,8 +18,9 @@ PREAD = 0
 PWRITE = 8
 FDATASYNC = 16
 RING_ENTER = 24  # `syscall`, since libc has no io_uring_enter
-FILES_EVER = 32  # no record at or past this index has been used
-NEXT_ACTION = 40  # which of these two gets a SIGBUS that is not ours; zero before any is saved
+FTRUNCATE = 32
+FILES_EVER = 40  # no record at or past this index has been used
+NEXT_ACTION = 48  # which of these two gets a SIGBUS that is not ours; zero before any is saved
 FIRST_ACTION = 64  # the struct sigaction that our handler replaced first
 LATEST_ACTION = 256  # and the one that it replaced last
 
@@ -29,7 +30,7 @@ RECORDS = VOLUMES + 8 * MOST_VOLUMES
 
 # Byte offsets of the int64 words in a file's record.
 DESCRIPTOR = 0
-SIZE = 8  # when it was opened
+SIZE = 8  # when it was opened, or as this process has changed it since
 MAPPING = 16  # the address of the file's first byte, or zero
 UNMAPPED = 24  # the mapping cannot be trusted, so reads are system calls
 WAY = 32  # one of the three below
@@ -100,5 +101,6 @@ for _word, _function in {
     PWRITE: libc.pwrite,
     FDATASYNC: libc.fdatasync,
     RING_ENTER: libc.syscall,
+    FTRUNCATE: libc.ftruncate,
 }.items():
     put(_word, ctypes.cast(_function, ctypes.c_void_p).value or 0)

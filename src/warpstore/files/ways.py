@@ -43,7 +43,7 @@ class Chooser:
         self._bytes_read = dict.fromkeys(files, 0)
         self.drives: set[int] = set()  # the `st_dev` of each file that has needed a queue
         for file in files:
-            self._set(file, MAPPED if not direct and _is_cached(file) else self._cold_way)
+            self._set(file, MAPPED if not direct and is_cached(file) else self._cold_way)
 
     def review(self) -> None:
         """Files warm up and cool down. What counts is the part of one that is being read."""
@@ -58,11 +58,11 @@ class Chooser:
             lately, self._bytes_read[file] = total - self._bytes_read[file], total
             if lately:
                 quiet = (self._disk_bytes - before) * _CACHED_BYTES_PER_COLD_BYTE < lately
-                warm = (quiet and file.get(table.WAY) != DIRECT) or _is_cached(file)
+                warm = (quiet and file.get(table.WAY) != DIRECT) or is_cached(file)
                 self._set(file, MAPPED if warm else self._cold_way)
 
     def _set(self, file: DataFile, way: int) -> None:
-        file.put(table.WAY, BUFFERED if way == DIRECT and not _open_direct(file) else way)
+        file.put(table.WAY, BUFFERED if way == DIRECT and not open_direct(file) else way)
         if way != MAPPED:
             self.drives.add(file.identity[0])
 
@@ -89,7 +89,7 @@ def _disk_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_inblock * _SECTOR_BYTES
 
 
-def _is_cached(file: DataFile) -> bool:
+def is_cached(file: DataFile) -> bool:
     """By reads that may not wait. mincore tells only those who could write the file."""
     byte = bytearray(1)
     try:
@@ -112,7 +112,7 @@ def _is_resident(file: DataFile) -> bool:
     return True
 
 
-def _open_direct(file: DataFile) -> bool:
+def open_direct(file: DataFile) -> bool:
     """False if its file system has no O_DIRECT that we can use."""
     if file.get(table.DIRECT_DESCRIPTOR) >= 0:
         return True

@@ -2,4 +2,5 @@
 #pragma once
 
 #include "warpstore/array.cuh"
+#include "warpstore/log.cuh"
 #include "warpstore/tlb.cuh"

@@ -17,10 +17,8 @@ from warpstore.devices.memory import as_numpy
 from warpstore.devices.runtime import Runtime
 from warpstore.files import futex, jobs, sigbus
 from warpstore.files.queue import Queue, jobs_for
-from warpstore.service import layout, serving, threads
+from warpstore.service import idling, layout, serving, threads
 from warpstore.service.layout import Geometry
-
-HOST_PATIENCE_SECONDS = 10.0
 
 _CHANNEL_STATE_BYTES = 32  # ws::detail::ChannelState
 _SETTLE_SECONDS = 2.0
@@ -75,7 +73,7 @@ class Service:
             self._states.address + geometry.channels * _CHANNEL_STATE_BYTES,
             *map(self._address, (layout.DOORBELLS, layout.MAILBOXES, layout.THREADS)),
             self._address(layout.STAGING),
-            int(HOST_PATIENCE_SECONDS * 1e9),
+            int(idling.HOST_PATIENCE_SECONDS * 1e9),
             geometry.channels,
             geometry.channels_per_thread,
             geometry.staging_bytes,
@@ -169,9 +167,7 @@ class Service:
         return self._words[self._offsets[region] // 4 :][: self._geometry.channels]
 
     def _wake_sentinel(self) -> None:
-        word = layout.LAUNCHES // 4
-        self._words[word] = (int(self._words[word]) + 1) % 2**32
-        futex.wake(self._host.address + layout.LAUNCHES)
+        idling.ring(self._host.address + layout.LAUNCHES)
 
     def _start(self) -> None:
         address = self._host.address

@@ -27,6 +27,7 @@ WS_LOAD(load_acquire, "acquire.gpu.global.u16", u16, "h")
 WS_LOAD(load_acquire, "acquire.gpu.global.u32", u32, "r")
 WS_LOAD(load_acquire, "acquire.gpu.global.u64", u64, "l")
 WS_LOAD(load_from_host, "relaxed.sys.global.u32", u32, "r")
+WS_LOAD(load_from_host, "relaxed.sys.global.u64", u64, "l")
 WS_LOAD(acquire_from_host, "acquire.sys.global.u64", u64, "l")
 #undef WS_LOAD
 
@@ -39,10 +40,13 @@ WS_WRITE(store_relaxed, "st.relaxed.gpu.global.u32", u32, "r")
 WS_WRITE(store_relaxed, "st.relaxed.gpu.global.u64", u64, "l")
 WS_WRITE(or_relaxed, "red.relaxed.gpu.global.or.b32", u32, "r")
 WS_WRITE(store_release, "st.release.gpu.global.u32", u32, "r")
+WS_WRITE(store_release, "st.release.gpu.global.u64", u64, "l")
 WS_WRITE(release_to_host, "st.release.sys.global.u32", u32, "r")
+WS_WRITE(release_to_host, "st.release.sys.global.u64", u64, "l")
 WS_WRITE(add_relaxed, "red.relaxed.gpu.global.add.u32", u32, "r")
 WS_WRITE(add_relaxed, "red.relaxed.gpu.global.add.u64", u64, "l")
 WS_WRITE(add_release, "red.release.gpu.global.add.u32", u32, "r")
+WS_WRITE(add_release, "red.release.gpu.global.add.u64", u64, "l")
 #undef WS_WRITE
 
 __device__ __forceinline__ u8 load_acquire(const u8* address) {
@@ -81,29 +85,24 @@ WS_STORE_128(store_relaxed, "relaxed.gpu.global")
 WS_STORE_128(release_in_block, "release.cta")
 #undef WS_STORE_128
 
-#define WS_FETCH(name, operation)                                      \
-  __device__ __forceinline__ u32 name(u32* address, u32 operand) {     \
-    u32 old;                                                           \
-    asm volatile("atom.acquire.gpu.global." operation " %0, [%1], %2;" \
-                 : "=r"(old)                                           \
-                 : "l"(address), "r"(operand)                          \
-                 : "memory");                                          \
-    return old;                                                        \
+#define WS_FETCH(name, operation, Word, constraint)                   \
+  __device__ __forceinline__ Word name(Word* address, Word operand) { \
+    Word old;                                                         \
+    asm volatile("atom." operation " %0, [%1], %2;"                   \
+                 : "=" constraint(old)                                \
+                 : "l"(address), constraint(operand)                  \
+                 : "memory");                                         \
+    return old;                                                       \
   }
-WS_FETCH(fetch_add_acquire, "add.u32")
-WS_FETCH(fetch_or_acquire, "or.b32")
-#undef WS_FETCH
-
+WS_FETCH(fetch_add_acquire, "acquire.gpu.global.add.u32", u32, "r")
+WS_FETCH(fetch_add_acquire, "acquire.gpu.global.add.u64", u64, "l")
+WS_FETCH(fetch_or_acquire, "acquire.gpu.global.or.b32", u32, "r")
 // Not atomicAdd. The assembler has one lane add for all, and for 64 bits at a generic address it
 // does so in a branch. On a shared H100 the other lanes then at times get tickets that start at 0.
-__device__ __forceinline__ u64 take_ticket(u64* counter) {
-  u64 old;
-  asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], 1;"
-               : "=l"(old)
-               : "l"(counter)
-               : "memory");
-  return old;
-}
+WS_FETCH(take_tickets, "relaxed.gpu.global.add.u64", u64, "l")
+#undef WS_FETCH
+
+__device__ __forceinline__ u64 take_ticket(u64* counter) { return take_tickets(counter, 1); }
 
 __device__ __forceinline__ bool replace_acquire(u32* address, u32 expected, u32 desired) {
   u32 old;

@@ -20,6 +20,7 @@ enum class Cause : u32 {
   kNoSuchAxis,
   kRowOutOfRange,
   kReadOnly,
+  kNoSuchPartition,
 };
 
 struct FaultFlags {  // in GPU memory
@@ -51,8 +52,8 @@ struct Faults {
   }
 
   // For a failure that every other waiter would otherwise have to sit out for itself.
-  __device__ void give_up(Cause cause) const {
-    report(cause);
+  __device__ void give_up(Cause cause, u64 first = 0) const {
+    report(cause, first);
     store_relaxed(&flags->giving_up, 1);
   }
 

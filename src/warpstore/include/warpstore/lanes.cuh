@@ -51,6 +51,19 @@ struct Team {
   __device__ Word from_leader(Word value) const {
     return from(leader(), value);
   }
+
+  // The sum of the lower lanes' values, and in `total` that of all.
+  __device__ u64 sum_below(u64 value, u64& total) const {
+    total = value * size();
+    if (agreeing(value).mask == mask) return value * rank();
+    u64 below = total = 0;
+    for (u32 lanes = mask; lanes; lanes &= lanes - 1) {
+      u32 lane = __ffs(lanes) - 1;
+      if (lane == lane_id()) below = total;
+      total += from(lane, value);
+    }
+    return below;
+  }
 };
 
 __device__ __forceinline__ u32 scramble(u32 bits) {

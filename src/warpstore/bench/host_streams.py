@@ -1,0 +1,90 @@
+"""The host alone, writing and reading a file from end to end in each way that might be fastest."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from warpstore import intrinsics
+from warpstore.bench.gathers import PAGE_SIZE
+from warpstore.bench.host_io import page_aligned
+from warpstore.bench.measuring import require, seconds_of
+from warpstore.native import jit
+
+_CHUNK = 4 << 20
+_pwrite, _fdatasync = intrinsics.libc("pwrite"), intrinsics.libc("fdatasync")
+
+
+class Stream(NamedTuple):
+    """Its methods give seconds."""
+
+    threads: int
+    direct: bool
+
+    def __str__(self) -> str:
+        return f"{self.threads} thread{'s' * (self.threads > 1)}{', O_DIRECT' * self.direct}"
+
+    def write(self, path: Path, nbytes: int) -> float:
+        """A new file, synced. Its size is set first, so that the writes need not take turns."""
+        with self._opened(path) as descriptor:
+            os.ftruncate(descriptor, nbytes)
+            seconds = self._move(descriptor, nbytes, writes=True)
+            seconds += seconds_of(lambda: os.fdatasync(descriptor))
+        path.unlink()
+        return seconds
+
+    def read(self, path: Path) -> float:
+        with self._opened(path) as descriptor:
+            return self._move(descriptor, path.stat().st_size, writes=False)
+
+    def sync_a_page(self, path: Path, rounds: int) -> float:
+        """The mean, for a page that the file has already, which is the quickest to sync."""
+        page = page_aligned(1).ctypes
+        with self._opened(path) as descriptor:
+            _write_and_sync(descriptor, page.data, 1)
+            seconds = seconds_of(lambda: _require(_write_and_sync(descriptor, page.data, rounds)))
+        path.unlink()
+        return seconds / rounds
+
+    @contextlib.contextmanager
+    def _opened(self, path: Path) -> Iterator[int]:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_DIRECT * self.direct, 0o600)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    def _move(self, descriptor: int, nbytes: int, *, writes: bool) -> float:
+        """Each thread uses one buffer again and again."""
+        buffers = page_aligned(self.threads * _CHUNK // PAGE_SIZE).reshape(self.threads, -1)
+        buffers[:] = np.random.default_rng(0).integers(1 << 32, size=buffers.shape[1])
+        call = os.pwritev if writes else os.preadv
+
+        def share(thread: int) -> int:
+            buffer = buffers[thread].view(np.uint8)
+            positions = range(thread * _CHUNK, nbytes, self.threads * _CHUNK)
+            return sum(call(descriptor, [buffer[: nbytes - at].data], at) for at in positions)
+
+        with ThreadPoolExecutor(self.threads) as threads:
+            return seconds_of(
+                lambda: _require(sum(threads.map(share, range(self.threads))) == nbytes)
+            )
+
+
+STREAMS = [Stream(threads, direct) for direct in (False, True) for threads in (1, 4, 8)]
+
+
+def _require(complete: bool) -> None:
+    require(complete, "one of the host's own calls on a file failed")
+
+
+@jit
+def _write_and_sync(descriptor: int, page: int, rounds: int) -> bool:
+    for _ in range(rounds):
+        if _pwrite(descriptor, page, PAGE_SIZE, 0) != PAGE_SIZE or _fdatasync(descriptor) & 1:
+            return False
+    return True

@@ -1,0 +1,109 @@
+// Messages of any length from kernels to one host thread, which takes them in order and many at
+// once. The host side is service/feeding.py.
+//
+// A feed is a ring of slots in host memory. A team takes a run of tickets in GPU memory, one for
+// each slot that its message fills. The host counts the slots that it is done with.
+//
+// Invariants
+// - Ticket t has slot t % kSlots to itself, from when `done` passes t - kSlots until it is stamped.
+// - `done` passes the end of a message only once the host has made it, and all before it, durable.
+// - A team that holds tickets waits for nothing but the host, and the host for nothing but the
+//   oldest ticket, whose slot is free. So a message may be longer than the ring.
+// - A team that gives up leaves a gap, which stops the feed until Python has reset it.
+//
+// Pairs
+// - The host's acquire of a stamp pairs with release_to_host in send(): the slot. Team::sync
+//   extends it to the other lanes.
+// - acquire_from_host of `done` pairs with the host's release: its reads of the slots.
+#pragma once
+
+#include "faults.cuh"
+#include "lanes.cuh"
+#include "waiting.cuh"
+
+namespace ws {
+namespace detail {
+
+class Feed {
+ public:
+  static constexpr u64 kLost = ~0ull;
+
+  // Sends `count` units of each lane, which `unit(index)` gives, as one message. It gives the
+  // ticket to wait for, or kLost and an error on record.
+  template <class Source>
+  __device__ u64 send(Team team, const Faults& faults, u64 count, Source unit) const {
+    u64 total, own = team.sum_below(count, total), slots = (total + kSlotUnits - 1) / kSlotUnits;
+    u64 ticket = team.from_leader(team.leads() ? take_tickets(tickets_, slots) : 0);
+    for (u64 first = 0; first < slots; first += kSlotsAtOnce) {
+      u64 end = min(first + kSlotsAtOnce, slots);
+      if (ticket + end > kSlots && !reaches(team, faults, ticket + end - kSlots)) return kLost;
+      u64 stop = min(own + count, end * kSlotUnits);
+      for (u64 at = max(own, first * kSlotUnits); at < stop; ++at) {
+        // Relaxed, since only the host orders this after the slot's last use.
+        store_relaxed(&units_[(ticket * kSlotUnits + at) % (kSlots * kSlotUnits)], unit(at - own));
+      }
+      team.sync();
+      for (u64 slot = first + team.rank(); slot < end; slot += team.size()) {
+        u64 filled = slot + 1 < slots ? kSlotUnits : kEndsMessage | (total - slot * kSlotUnits);
+        release_to_host(&stamps_[(ticket + slot) % kSlots], (ticket + slot + 1) << 16 | filled);
+      }
+    }
+    return ticket + slots;
+  }
+
+  // The ticket to wait for to cover every message that was sent before this call.
+  __device__ u64 latest(Team team) const {
+    team.sync();
+    return team.from_leader(team.leads() ? load_relaxed(tickets_) : 0);
+  }
+
+  // Waits until the host is done with all slots before `ticket`. False with an error on record.
+  __device__ bool reaches(Team team, const Faults& faults, u64 ticket) const {
+    bool reached = team.leads() && await(faults, ticket);
+    team.sync();
+    return team.any(reached);
+  }
+
+ private:
+  static constexpr u64 kSlots = 1024;
+  static constexpr u64 kSlotUnits = 256;
+  static constexpr u64 kSlotsAtOnce = 64;
+  static constexpr u64 kEndsMessage = 1 << 15;
+  static constexpr u32 kNapNsPerSlot = 128;
+  static constexpr u32 kLongestNapNs = 500'000;
+
+  struct Replies {
+    u64 done;
+    u32 pulse;    // odd while the host is at work
+    u32 failure;  // a status, after which `done` stands still for good
+  };
+
+  // Each poll crosses the bus, so those far back in the queue poll seldom.
+  __device__ __noinline__ bool await(const Faults& faults, u64 ticket) const {
+    u32 waited_ns = 0;
+    for (Wait wait;;) {
+      u64 done = acquire_from_host(&replies_->done);
+      if (done >= ticket) return true;
+      u32 nap_ns =
+          min(max((ticket - done) * kNapNsPerSlot, u64(waited_ns / 64)), u64(kLongestNapNs));
+      waited_ns = min(waited_ns + nap_ns, 64 * kLongestNapNs);
+      if (!wait.nap(nap_ns)) continue;
+      if (u32 status = load_from_host(&replies_->failure)) {
+        faults.give_up(Cause::kFileFailed, status);
+      } else if (u32 pulse = load_from_host(&replies_->pulse);
+                 wait.stalled(pulse, pulse & 1, patience_ns_)) {
+        faults.give_up(Cause::kHostSilent);
+      }
+      if (faults.giving_up() || faults.aborted()) return false;
+    }
+  }
+
+  u64* tickets_;
+  u128* units_;
+  u64* stamps_;  // the slot's ticket plus one, over kEndsMessage and its count of units
+  const Replies* replies_;
+  u64 patience_ns_;
+};
+
+}  // namespace detail
+}  // namespace ws

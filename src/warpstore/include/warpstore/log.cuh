@@ -1,0 +1,145 @@
+// ws::Log: a stack of bytes for each partition, which survives a crash.
+//
+// Any subset of a warp may make these calls. In a shared log any calls may run together; in a
+// thread log, calls on one partition may not. While an error is on record, every partition reads as
+// empty and every call that could fail does, and the next warpstore call in Python raises it.
+#pragma once
+
+#include "committing.cuh"
+
+namespace ws {
+
+class Log {
+  using Size = unsigned long long;
+
+ public:
+  // For the check of a launch's arguments.
+  static constexpr int __ws_shape = 3;
+  using __ws_element = void;
+
+  __device__ Size partitions() const { return all_.count; }
+
+  // This log, with its calls on that partition and not on the caller's own.
+  __device__ Log partition(Size index) const {
+    Log other = *this;
+    other.chosen_ = index, other.has_chosen_ = true;
+    return other;
+  }
+
+  // False, with nothing changed, if the record does not fit.
+  template <class Record>
+  [[nodiscard]] __device__ bool append(const Record& record) const {
+    return push(sizeof(Record), [&](detail::Stack stack, Size at) { stack.put(at, record); });
+  }
+  [[nodiscard]] __device__ bool append(const void* source, Size bytes) const {
+    return push(bytes, [=](detail::Stack stack, Size at) { stack.put(at, source, bytes); });
+  }
+
+  // These take the last bytes. False, with nothing changed, if there are fewer.
+  template <class Record>
+  [[nodiscard]] __device__ bool peek(Record& record) const {
+    return take<Take::kPeek>(sizeof(Record),
+                             [&](detail::Stack stack, Size at) { stack.get(at, record); });
+  }
+  [[nodiscard]] __device__ bool peek(void* target, Size bytes) const {
+    return take<Take::kPeek>(bytes,
+                             [=](detail::Stack stack, Size at) { stack.get(at, target, bytes); });
+  }
+  template <class Record>
+  [[nodiscard]] __device__ bool pop(Record& record) const {
+    return take<Take::kPop>(sizeof(Record),
+                            [&](detail::Stack stack, Size at) { stack.get(at, record); });
+  }
+  [[nodiscard]] __device__ bool pop(void* target, Size bytes) const {
+    return take<Take::kPop>(bytes,
+                            [=](detail::Stack stack, Size at) { stack.get(at, target, bytes); });
+  }
+  [[nodiscard]] __device__ bool drop(Size bytes) const {
+    return take<Take::kPop>(bytes, [](detail::Stack, Size) {});
+  }
+
+  // False only if an error is on record.
+  __device__ bool clear() const {
+    return take<Take::kAll>(0, [](detail::Stack, Size) {});
+  }
+
+  // Returns when the partition is on the disk. False only if an error is on record.
+  __device__ bool commit() const {
+    Size index;
+    return find(index) && detail::commit_partition(*state_, index);
+  }
+
+  __device__ Size size() const {
+    Size index;
+    if (!find(index)) return 0;
+    return all_.are_shared() ? all_.gate(index).look() : all_.sizes[index];
+  }
+
+  __device__ bool empty() const { return size() == 0; }
+
+ private:
+  enum class Take { kPeek, kPop, kAll };
+
+  __device__ bool find(Size& index) const {
+    index = has_chosen_ ? chosen_ : detail::thread_in_grid();
+    if (index >= all_.count) {
+      if (has_chosen_ || !all_.are_shared()) {
+        state_->faults.report(detail::Cause::kNoSuchPartition, index);
+        return false;
+      }
+      index %= all_.count;
+    }
+    return !detail::load_relaxed(&flags_->taken);
+  }
+
+  __device__ bool acknowledge(Size index) const {
+    return !always_durable_ || detail::commit_partition(*state_, index);
+  }
+
+  template <class Write>
+  __device__ bool push(Size bytes, Write write) const {
+    Size index;
+    if (!find(index)) return false;
+    detail::Stack stack = all_.stacks[index];
+    if (all_.are_shared()) {
+      if (!all_.gate(index).append(bytes, [&](Size at) { write(stack, at); })) return false;
+    } else {
+      Size size = all_.sizes[index];
+      if (bytes > all_.capacity - size) return false;
+      write(stack, size);
+      all_.sizes[index] = size + bytes;
+    }
+    return acknowledge(index);
+  }
+
+  template <Take kTake, class Read>
+  __device__ bool take(Size bytes, Read read) const {
+    using namespace detail;
+    Size index;
+    if (!find(index)) return false;
+    bool shared = all_.are_shared(), enough;
+    for (Wait wait;; wait.nap(backoff_ns(wait.naps()))) {
+      if (shared && all_.gate(index).look() < bytes) return false;
+      Size size = shared ? all_.gate(index).try_shut() : all_.sizes[index];
+      if (size == Gate::kShut) continue;
+      if ((enough = bytes <= size)) read(all_.stacks[index], size - bytes);
+      Size left = kTake == Take::kAll ? 0 : kTake == Take::kPop && enough ? size - bytes : size;
+      if (left != size) {
+        all_.kept[index] = min(all_.kept[index] & ~kShrunk, left) | kShrunk;
+        if (!shared) all_.sizes[index] = left;
+      }
+      if (shared) all_.gate(index).open(left);
+      break;
+    }
+    return enough && (kTake == Take::kPeek || acknowledge(index));
+  }
+
+  const detail::LogState* state_;
+  detail::Partitions all_;
+  const detail::FaultFlags* flags_;
+  Size chosen_;
+  bool has_chosen_;
+  bool always_durable_;
+};
+
+}  // namespace ws

@@ -1,0 +1,134 @@
+"""Frames, made and checked in native code. docs/log-format.md has the format. Needs no device."""
+
+import numpy as np
+
+from warpstore import intrinsics
+from warpstore.files import checksum
+from warpstore.files.checksum import SEAL_BYTES
+from warpstore.intrinsics import widen
+from warpstore.log.format import BLOCK
+from warpstore.native import inlined, jit
+
+LONGEST_FRAME = 256 << 10
+LONGEST_ENTRY = 4096
+BUFFER_BYTES = 4 << 20  # of frames that are read or written together
+
+HEADER = np.dtype(
+    [
+        ("epoch", "<i8"),
+        ("position", "<i8"),
+        ("synced", "<i8"),
+        ("length", "<u4"),
+        ("entries", "<u4"),
+        ("data_bytes", "<u4"),
+        ("ends_commit", "<u4"),
+    ]
+)
+ENTRY = np.dtype([("partition", "<u4"), ("nbytes", "<u4"), ("kept", "<i8")])
+# An entry, and where its bytes are in the buffer. stacks.cu has it too.
+PIECE = np.dtype([("partition", "u4"), ("nbytes", "u4"), ("kept", "i8"), ("place", "i8")])
+# Frames in the making. The table has the open frame's entries, which go after its data.
+BATCH = np.dtype(
+    [
+        ("buffer", "i8"),
+        ("closed_bytes", "i8"),
+        ("data_bytes", "i8"),
+        ("entries", "i8"),
+        ("table", "u1", LONGEST_FRAME),
+    ]
+)
+
+HEADER_BYTES, ENTRY_BYTES, PIECE_BYTES = HEADER.itemsize, ENTRY.itemsize, PIECE.itemsize
+MOST_PIECES = BUFFER_BYTES // ENTRY_BYTES
+
+header_at, entry_at = intrinsics.record_at(HEADER), intrinsics.record_at(ENTRY)
+piece_at, batch_at = intrinsics.record_at(PIECE), intrinsics.record_at(BATCH)
+
+_TABLE = BATCH.itemsize - LONGEST_FRAME
+_memset = intrinsics.libc("memset")
+
+
+@inlined
+def padded(nbytes: int) -> int:
+    return (nbytes + 3) & -4
+
+
+@inlined
+def used_bytes(data_bytes: int, entries: int) -> int:
+    return HEADER_BYTES + data_bytes + entries * ENTRY_BYTES + SEAL_BYTES
+
+
+@inlined
+def _fits(address: int, nbytes: int) -> bool:
+    batch = batch_at(address)
+    return used_bytes(batch.data_bytes + padded(nbytes), batch.entries + 1) <= LONGEST_FRAME
+
+
+@inlined
+def has_room(address: int, nbytes: int) -> bool:
+    closed_bytes: int = batch_at(address).closed_bytes
+    return _fits(address, nbytes) or closed_bytes + 2 * LONGEST_FRAME <= BUFFER_BYTES
+
+
+@jit
+def add(address: int, partition: int, kept: int, nbytes: int) -> int:
+    """An entry for which the batch has room. Gives the place in the buffer for its bytes."""
+    batch = batch_at(address)
+    if not _fits(address, nbytes):
+        _close_frame(address)
+    entry = entry_at(address + _TABLE + batch.entries * ENTRY_BYTES)
+    entry.partition, entry.kept, entry.nbytes = partition, kept, nbytes
+    place: int = batch.closed_bytes + HEADER_BYTES + batch.data_bytes
+    batch.entries += 1
+    batch.data_bytes += padded(nbytes)
+    if nbytes % 4:
+        intrinsics.store32(batch.buffer + place + padded(nbytes) - 4, 0)
+    return place
+
+
+@jit
+def _close_frame(address: int) -> None:
+    batch = batch_at(address)
+    frame, used = batch.buffer + batch.closed_bytes, used_bytes(batch.data_bytes, batch.entries)
+    header = header_at(frame)
+    header.length = (used + BLOCK - 1) & -BLOCK
+    header.entries, header.data_bytes = batch.entries, batch.data_bytes
+    table = frame + HEADER_BYTES + batch.data_bytes
+    intrinsics.copy(table, address + _TABLE, batch.entries * ENTRY_BYTES)
+    _memset(frame + used - SEAL_BYTES, 0, header.length - used)
+    batch.closed_bytes += header.length
+    batch.entries = batch.data_bytes = 0
+
+
+@jit
+def close_batch(address: int) -> int:
+    """Gives the length of its frames, of which there is at least one. The batch starts again."""
+    _close_frame(address)
+    batch = batch_at(address)
+    nbytes: int = batch.closed_bytes
+    batch.closed_bytes = 0
+    return nbytes
+
+
+@jit
+def seal(buffer: int, nbytes: int, epoch: int, position: int, synced: int, commits: bool) -> None:
+    """Finish a closed batch, once its entries' bytes are in place."""
+    place = 0
+    while place < nbytes:
+        header = header_at(buffer + place)
+        header.epoch, header.position, header.synced = epoch, position + place, synced
+        header.ends_commit = commits and place + header.length == nbytes
+        checksum.seal(buffer + place, widen(header.length))
+        place += header.length
+
+
+@jit
+def intact_length(frame: int, room: int, epoch: int, position: int) -> int:
+    """Zero unless the bytes are a whole frame that was written to this place in this epoch."""
+    header = header_at(frame)
+    length = widen(header.length)
+    if header.epoch != epoch or header.position != position:
+        return 0
+    if not 0 < length <= min(room, LONGEST_FRAME) or length % BLOCK:
+        return 0
+    return length if checksum.is_sealed(frame, length) else 0

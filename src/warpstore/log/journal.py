@@ -1,0 +1,174 @@
+"""The frames of a log's file as native code writes them, and the sizes that they add up to.
+
+Invariants
+- Nothing from `start` to `end` is written again while an anchor on the disk names their epoch.
+- A sync stands between a write to one anchor and a write to the other, so one is always whole.
+- All that an anchor names was synced before it was written.
+- After the first failure, nothing more is written.
+"""
+
+import numpy as np
+
+from warpstore import intrinsics
+from warpstore.files import calls, checksum, table
+from warpstore.files.statuses import WRITING
+from warpstore.intrinsics import load64, store64, widen
+from warpstore.log import frames
+from warpstore.log.format import ANCHORS, BLOCK
+from warpstore.log.frames import ENTRY_BYTES, LONGEST_ENTRY, PIECE_BYTES
+from warpstore.native import inlined, jit
+
+JOURNAL = np.dtype(
+    [
+        (name, "i8")
+        for name in (
+            "file",  # its record in the table of files
+            "partitions",
+            "capacity",
+            "sizes",  # the address of each partition's, after the entries up to `end`
+            "live",  # the bytes that entries for just those contents would take
+            "epoch",
+            "start",
+            "end",
+            "committed",  # the end of the last frame that ends a commit. It has been synced
+            "failure",  # a status
+            # For a writer:
+            "next_epoch",
+            "slack",  # the dead bytes that are not worth a compaction
+            "batch",
+            "buffer",  # of BUFFER_BYTES, for native code's batches
+            "zeros",
+            # The change that a kernel's message is in the middle of:
+            "partition",
+            "remaining",
+        )
+    ]
+)
+journal_at = intrinsics.record_at(JOURNAL)
+
+# Statuses, beside those of files/statuses.py.
+DAMAGED, GARBLED = 1, 2
+SHRUNK = -(1 << 63)  # ws::detail::kShrunk
+MOST_ZEROS = 1 << 20
+
+_ANCHOR_SUM = sum(ANCHORS)
+_SIZE = table.SIZE
+_SMALL_WRITE = 128 << 10
+_memset = intrinsics.libc("memset")
+
+
+@inlined
+def _cost(size: int) -> int:
+    return frames.padded(size) + (size + LONGEST_ENTRY - 1) // LONGEST_ENTRY * ENTRY_BYTES
+
+
+@jit
+def apply(address: int, partition: int, kept: int, nbytes: int) -> bool:
+    """Count an entry, unless it cannot follow those before."""
+    journal = journal_at(address)
+    if not 0 <= partition < journal.partitions:
+        return False
+    size = load64(journal.sizes + 8 * partition)
+    if not (0 <= kept <= size and nbytes <= min(LONGEST_ENTRY, journal.capacity - kept)):
+        return False
+    journal.live += _cost(kept + nbytes) - _cost(size)
+    store64(journal.sizes + 8 * partition, kept + nbytes)
+    return True
+
+
+@jit
+def plan(address: int, sizes: int, kept: int, first: int, pieces: int) -> tuple[int, int]:
+    """Fill the batch with entries that take partitions from `kept` to `sizes`, which are addresses.
+
+    `kept` follows along. Gives the number of pieces, and the partition to go on from.
+    """
+    journal, count = journal_at(address), 0
+    for partition in range(first, journal.partitions):
+        size = load64(sizes + 8 * partition)
+        while load64(kept + 8 * partition) != size:
+            begin = load64(kept + 8 * partition) & ~SHRUNK
+            nbytes = min(size - begin, LONGEST_ENTRY)
+            if not frames.has_room(journal.batch, nbytes):
+                return count, partition
+            if nbytes < 0 or not apply(address, partition, begin, nbytes):
+                journal.failure = GARBLED
+                return 0, journal.partitions
+            piece = frames.piece_at(pieces + count * PIECE_BYTES)
+            piece.partition, piece.kept, piece.nbytes = partition, begin, nbytes
+            piece.place = frames.add(journal.batch, partition, begin, nbytes)
+            store64(kept + 8 * partition, begin + nbytes)
+            count += 1
+    return count, journal.partitions
+
+
+@jit
+def write(address: int, position: int, nbytes: int, memory: int) -> None:
+    journal = journal_at(address)
+    if not journal.failure:
+        # Several threads may be here, so none that succeeds stores its status.
+        status = calls.move_blocks(journal.file, WRITING, position, nbytes, memory)
+        if status:
+            journal.failure = status
+
+
+@jit
+def write_frames(address: int, position: int, nbytes: int, buffer: int, commits: bool) -> None:
+    """A closed batch. Several threads may each write one, to its own place before `end`."""
+    journal = journal_at(address)
+    frames.seal(buffer, nbytes, journal.epoch, position, journal.committed, commits)
+    write(address, position, nbytes, buffer)
+
+
+@jit
+def finish(address: int, commits: bool) -> None:
+    """After the writes up to `end`.
+
+    A sync that lengthens the file takes nearly twice as long, so a small write that does so lays
+    zeros for those to come.
+    """
+    journal = journal_at(address)
+    if journal.end > load64(journal.file + _SIZE) and not journal.failure:
+        ahead = (
+            min(journal.end, MOST_ZEROS) if journal.end - journal.committed < _SMALL_WRITE else 0
+        )
+        write(address, journal.end, ahead, journal.zeros)
+        store64(journal.file + _SIZE, journal.end + ahead)
+    if commits:
+        sync(address)
+        journal.committed = journal.end
+
+
+@jit
+def append_batch(address: int, commits: bool) -> None:
+    journal = journal_at(address)
+    position, nbytes = journal.end, frames.close_batch(journal.batch)
+    journal.end += nbytes
+    write_frames(address, position, nbytes, journal.buffer, commits)
+    finish(address, commits)
+
+
+@jit
+def sync(address: int) -> None:
+    journal = journal_at(address)
+    journal.failure = journal.failure or calls.sync(journal.file)
+
+
+@jit
+def resize(address: int, size: int) -> None:
+    journal = journal_at(address)
+    journal.failure = journal.failure or calls.resize(journal.file, size)
+
+
+@jit
+def set_anchors(address: int, first: int, closed: bool) -> None:
+    """Both copies, starting with the one at `first`. The other must be whole."""
+    journal = journal_at(address)
+    block = journal.buffer
+    _memset(block, 0, BLOCK)
+    for index, field in enumerate((journal.epoch, journal.start, journal.end, widen(closed))):
+        store64(block + 8 * index, field)
+    checksum.seal(block, BLOCK)
+    sync(address)
+    for position in (first, _ANCHOR_SUM - first):
+        write(address, position, BLOCK, block)
+        sync(address)

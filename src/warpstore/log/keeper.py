@@ -1,0 +1,195 @@
+"""What an open log owns, apart from the handle that users hold, so that it can outlive it."""
+
+import contextlib
+import functools
+import os
+import struct
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from warpstore.devices.backend import Poller
+from warpstore.devices.device import Device
+from warpstore.devices.faults import Cause, Fault
+from warpstore.errors import DeviceError, KernelIndexError, KernelInterruptedError
+from warpstore.files import ways
+from warpstore.files.datafile import DataFile
+from warpstore.log import entries, frames, journal
+from warpstore.log.replay import Pieces, Replay
+from warpstore.log.stacks import Column, Stacks
+from warpstore.log.writer import Writer
+from warpstore.service import pinned
+from warpstore.service.feed import Feed
+
+_STATE_BYTES = 136  # ws::detail::LogState
+
+
+class Keeper:
+    """Every method is called with the runtime's lock held."""
+
+    def __init__(self, device: Device, file: DataFile, *, is_new: bool) -> None:
+        """`file` is locked. It is the caller's to close only if this raises."""
+        self.device, self.runtime, self.path = device, device._runtime, file.path
+        self._file, self._process = file, os.getpid()
+        backend = self.runtime.backend
+        replay = Replay(file)
+        self.description = replay.description
+        self._stacks: Stacks | None = Stacks(device, self.description)
+        if not is_new:
+            self._load(replay)
+        self._writer = Writer(replay)
+        if not is_new:
+            self._writer.resume()
+        self._state = backend.allocate(_STATE_BYTES, backend.side_stream(), zeroed=False)
+        self._subject = self.runtime.record.enrol(self)
+        self._feed: Feed | None = None  # until a kernel is given the log
+        self._errors_seen = self.runtime.record.times_taken
+        self._may_differ = False  # from the file
+        self._unfinished: Callable[[], None] | None = None  # what an exception has cut short
+        self._is_garbled = False
+
+    @property
+    def writes(self) -> bool:
+        """A forked child has a copy of the partitions, which are not its own to write."""
+        return self._stacks is not None and self._process == os.getpid()
+
+    @property
+    def stacks(self) -> Stacks:
+        if self._stacks is None:
+            raise ValueError(f"the log {self.path!r} is closed")
+        return self._stacks
+
+    def begin_call(self) -> Stacks:
+        """Raise if the log cannot be used, and mend what an error has left."""
+        stacks = self.stacks
+        if not self.writes:
+            raise DeviceError(f"the log {self.path!r} was open when this process was forked")
+        # The record is taken only while no kernel has a lease, and none has been given one since.
+        if self._errors_seen != (taken := self.runtime.record.times_taken):
+            if self._feed and self._feed.has_unanswered():
+                self._unfinished = self._unfinished or self._start_over
+            self._errors_seen = taken
+        self._writer.raise_failure()
+        if self._is_garbled:
+            raise KernelInterruptedError(
+                f"a kernel was stopped in the middle of a call on the shared log {self.path!r}; "
+                "open it again, to get all that was committed"
+            )
+        if self._unfinished:
+            self._unfinished()
+            self._unfinished = None
+        return stacks
+
+    def lease(self) -> bytes:
+        """A ws::Log."""
+        partitions = self.begin_call().describe()
+        self._may_differ = True
+        if self._feed is None:
+            self._connect()
+        flags = self.runtime.record.addresses[0]
+        rest = struct.pack("<2Q2?6x", flags, 0, False, self.description.always_durable)
+        return struct.pack("<Q", self._state.address) + partitions + rest
+
+    def begin_launch(self) -> Sequence[Poller]:
+        assert self._feed
+        return self._feed.begin_launch()
+
+    def recover(self) -> None:
+        """A thread that was stopped in a shared partition may have left a hole in it."""
+        self._errors_seen = -1
+        if self.description.shared:
+            sizes, tops = self.stacks.sizes(), self.stacks.get(Column.TOPS)
+            self._is_garbled = not np.array_equal(sizes, tops)
+
+    def explain(self, fault: Fault) -> Exception:
+        if fault.cause is Cause.FILE_FAILED:
+            return self._writer.explain(fault.first)
+        return KernelIndexError(
+            f"partition {fault.signed_first} is out of range for the "
+            f"{self.description.partitions} partitions of the log {self.path!r} ({fault.where})"
+        )
+
+    def commit(self) -> None:
+        stacks = self.begin_call()
+        if not self._may_differ:
+            return
+        sizes, kept = stacks.sizes(), stacks.get(Column.KEPT)
+        if not np.array_equal(sizes, kept):
+            self._unfinished = self._start_over
+            with self._mover(self._writer.buffers_wanted(sizes, kept), into_stacks=False) as mover:
+                self._writer.commit(sizes, kept, *mover)
+            stacks.set(Column.KEPT, sizes)
+            self._unfinished = None
+        self._may_differ = False
+
+    def clear(self) -> None:
+        self.begin_call()
+        self._unfinished = functools.partial(self._clear, again=True)
+        self._clear(again=False)
+        self._unfinished = None
+
+    def release(self) -> None:
+        """Commit, and close whatever error is raised. But Ctrl-C leaves the log open."""
+        try:
+            if self.writes:
+                self.commit()
+                self._unfinished = self._start_over  # which marks the file as open again
+                self._writer.close()
+        except Exception as error:
+            error.add_note("The log is closed, and changes since its last commit may be lost.")
+            self.discard()
+            raise
+        self.discard()
+
+    def discard(self) -> None:
+        """Close, and leave the file as a crash would."""
+        if self._stacks is None:
+            return
+        self._stacks = None
+        if self._feed:
+            self._feed.close()
+        self._file.remove_writer()
+        self._file.close()
+
+    def _load(self, replay: Replay) -> None:
+        if not ways.is_cached(self._file):
+            ways.open_direct(self._file)
+        with self._mover(replay.buffers_wanted, into_stacks=True) as mover:
+            replay.run(*mover)
+        self.stacks.set_committed_sizes(replay.sizes)
+
+    @contextlib.contextmanager
+    def _mover(
+        self, count: int, *, into_stacks: bool
+    ) -> Iterator[tuple[list[int], Callable[[Pieces, int], None]]]:
+        """Buffers for frames, and what moves pieces between one of them and the partitions."""
+        with pinned.borrowed(self.runtime.backend, frames.BUFFER_BYTES, count) as buffers:
+
+            def move(pieces: Pieces, index: int) -> None:
+                self.stacks.move(pieces, buffers[index], into_stacks=into_stacks)
+
+            yield [each.address for each in buffers], move
+
+    def _connect(self) -> None:
+        backend = self.runtime.backend
+        feed = Feed(backend, entries.consume.address, self._writer.address, self._writer)
+        faults = struct.pack("<3Q", *self.runtime.record.addresses, self._subject)
+        state = np.frombuffer(self.stacks.describe() + faults + feed.describe(), np.uint8)
+        backend.upload(self._state.address, state.ctypes.data, _STATE_BYTES, backend.side_stream())
+        self.runtime.drain(backend.side_stream())
+        self._feed = feed
+
+    def _clear(self, *, again: bool) -> None:
+        if again or not self._writer.is_empty:
+            self._writer.clear()
+        self.stacks.clear()
+        self._may_differ = False
+
+    def _start_over(self) -> None:
+        """Some changes may or may not have reached the file, so each partition is sent whole."""
+        if self._feed:
+            self._feed.reset()
+        self._writer.raise_failure()
+        self._writer.start_over()
+        self.stacks.set(Column.KEPT, np.full(self.description.partitions, journal.SHRUNK))
+        self._may_differ = True

@@ -1,0 +1,145 @@
+"""A log, as Python sees it."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from warpstore.devices.arguments import Container, Earlier
+from warpstore.devices.device import Device, as_device
+from warpstore.devices.parameters import Parameter, Shape
+from warpstore.devices.runtime import Lessor, Runtime
+from warpstore.devices.shapes import parse_dtype
+
+if TYPE_CHECKING:
+    from warpstore.log.keeper import Keeper
+
+Path = str | os.PathLike[str]
+
+
+class Log(Container):
+    """A stack of bytes for each partition, which kernels take as a `ws::Log`.
+
+    Get one from Log.create or Log.open. Each call first waits for the launches on the log.
+    """
+
+    def __init__(self, keeper: Keeper) -> None:
+        if isinstance(keeper, str | bytes | os.PathLike):
+            raise TypeError("get a Log from Log.create or Log.open")
+        self._keeper, self._runtime = keeper, keeper.runtime
+        self._forget = self._runtime.finalize(self, keeper)
+
+    @classmethod
+    def create(
+        cls,
+        path: Path,
+        *,
+        partitions: int,
+        capacity: int | str = 4096,
+        kind: str = "thread",
+        durability: str = "always",
+        overwrite: bool = False,
+        device: Device | str | None = None,
+    ) -> Self:
+        """An empty log with `capacity` bytes for each partition.
+
+        `kind` is "thread" or "shared", and `durability` is "always" or "on_commit".
+        """
+        # It loads Numba, which a program with no log need not wait for.
+        from warpstore.log import opening
+
+        description = opening.describe(partitions, capacity, kind, durability)
+        return cls(opening.create(os.fsdecode(path), description, overwrite, as_device(device)))
+
+    @classmethod
+    def open(cls, path: Path, *, device: Device | str | None = None) -> Self:
+        """A log as it was closed, or after a crash with all that had been acknowledged."""
+        from warpstore.log import opening
+
+        return cls(opening.recover(os.fsdecode(path), as_device(device)))
+
+    @property
+    def partitions(self) -> int:
+        return self._keeper.description.partitions
+
+    @property
+    def capacity(self) -> int:
+        """The bytes that a partition can hold."""
+        return self._keeper.description.capacity
+
+    def sizes(self) -> NDArray[np.int64]:
+        """The bytes in each partition, committed or not."""
+        with self._idle() as keeper:
+            return keeper.begin_call().sizes()
+
+    def read(self, partition: int, dtype: DTypeLike = "uint8") -> NDArray[Any]:
+        """A copy of a partition's bytes, committed or not, oldest first."""
+        partition, dtype = operator.index(partition), parse_dtype(dtype)
+        if not 0 <= partition < self.partitions:
+            raise IndexError(f"partition {partition} is out of range for {self!r}")
+        with self._idle() as keeper:
+            data = keeper.begin_call().read(partition)
+        if len(data) % dtype.itemsize:
+            raise ValueError(
+                f"partition {partition} has {len(data)} bytes, which is no whole number of {dtype}"
+            )
+        return np.frombuffer(data, dtype)
+
+    def commit(self) -> None:
+        """Return when every partition is on the disk."""
+        with self._idle() as keeper:
+            keeper.commit()
+
+    def clear(self) -> None:
+        """Empty all partitions or, in a crash, none. It is on the disk when this returns."""
+        with self._idle() as keeper:
+            keeper.clear()
+
+    def close(self) -> None:
+        """Commit, mark the file as closed, and free the log's memory."""
+        self._runtime.wait_for_leases(self._keeper)
+        with self._runtime.lock:
+            self._runtime.wait_for_leases(self._keeper)  # any that another thread made meanwhile
+            try:
+                self._runtime.check()
+            except Exception:
+                self._finish()
+                raise
+            self._finish()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, exception: object, traceback: object) -> None:
+        with self._runtime.leaving(exception):
+            self.close()
+
+    def __repr__(self) -> str:
+        return f"Log({self._keeper.path!r}, partitions={self.partitions})"
+
+    def _finish(self) -> None:
+        try:
+            self._keeper.release()
+        finally:
+            if not self._keeper.writes:  # else Ctrl-C came, and it stays open
+                self._forget()
+
+    @contextlib.contextmanager
+    def _idle(self) -> Iterator[Keeper]:
+        with self._runtime.idle(self._keeper):
+            yield self._keeper
+
+    def _lease(
+        self, parameter: Parameter, runtime: Runtime, earlier: Earlier
+    ) -> tuple[bytes, Lessor] | None:
+        if parameter.shape not in (Shape.LOG, Shape.UNTOLD):
+            return None
+        if runtime is not self._runtime:
+            raise TypeError(f"the log is on {self._keeper.device.name}")
+        return self._keeper.lease(), self._keeper

@@ -1,0 +1,51 @@
+"""The two ways to get a log: from a new file, and from one that exists."""
+
+import contextlib
+import operator
+
+from warpstore.devices.device import Device
+from warpstore.files.creating import Blueprint, created
+from warpstore.files.datafile import DataFile
+from warpstore.log.format import FRONT, LARGEST_CAPACITY, MOST_PARTITIONS, Description, new_head
+from warpstore.log.keeper import Keeper
+from warpstore.log.writer import new_epoch
+from warpstore.sizes import format_size, parse_size
+
+
+def describe(partitions: int, capacity: int | str, kind: str, durability: str) -> Description:
+    if isinstance(partitions, bool) or not hasattr(partitions, "__index__"):
+        raise TypeError(f"partitions is a whole number, not {partitions!r}")
+    if not 1 <= (partitions := operator.index(partitions)) <= MOST_PARTITIONS:
+        raise ValueError(f"a log has from 1 to {MOST_PARTITIONS} partitions, not {partitions}")
+    if not 1 <= (capacity := parse_size(capacity)) <= LARGEST_CAPACITY:
+        largest = format_size(LARGEST_CAPACITY)
+        raise ValueError(f"a partition's capacity is from 1 B to {largest}, not {capacity} B")
+    if kind not in ("thread", "shared"):
+        raise ValueError(f"kind must be 'thread' or 'shared', not {kind!r}")
+    if durability not in ("always", "on_commit"):
+        raise ValueError(f"durability must be 'always' or 'on_commit', not {durability!r}")
+    return Description(kind == "shared", durability == "always", partitions, capacity)
+
+
+def create(path: str, description: Description, overwrite: bool, device: Device) -> Keeper:
+    blueprint = Blueprint(path, FRONT, {0: new_head(description, new_epoch())})
+    with device._runtime.lock, contextlib.ExitStack() as on_failure:
+        device._runtime.check()
+        with created([blueprint], overwrite=overwrite) as (file,):
+            on_failure.callback(file.close)
+            keeper = Keeper(device, file, is_new=True)
+        on_failure.pop_all()
+    return keeper
+
+
+def recover(path: str, device: Device) -> Keeper:
+    with device._runtime.lock, contextlib.ExitStack() as on_failure:
+        device._runtime.check()  # which closes a log that has been collected
+        file = DataFile(path)
+        on_failure.callback(file.close)
+        file.add_writer()
+        on_failure.callback(file.remove_writer)
+        file.require_name(path)
+        keeper = Keeper(device, file, is_new=False)
+        on_failure.pop_all()
+    return keeper

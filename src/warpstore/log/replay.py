@@ -1,0 +1,105 @@
+"""Reading a log's file: telling a torn tail from damage, and what is left. Needs no device."""
+
+import contextlib
+import functools
+import itertools
+import mmap
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warpstore.files import datafile, table
+from warpstore.files.datafile import DataFile
+from warpstore.files.descriptors import naming
+from warpstore.log import compaction, frames, windows
+from warpstore.log.format import BLOCK, Anchor, damage, read_head
+from warpstore.log.journal import JOURNAL
+from warpstore.log.overlap import overlapped, possible_depth
+
+Pieces = NDArray[np.void]
+# Is given pieces that do not overlap, and the index of the buffer that has their bytes.
+Receiver = Callable[[Pieces, int], None]
+
+_MOST_READERS = 8
+
+
+def aligned(nbytes: int) -> NDArray[np.uint8]:
+    """Zeros that start a page, and take no memory until they are written."""
+    return np.frombuffer(mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE), np.uint8)
+
+
+class Replay:
+    """The head of a log's file, and once it has `run`, where the journal stands."""
+
+    def __init__(self, file: DataFile) -> None:
+        self.file = file
+        with naming(file.path):
+            self.file_bytes = os.fstat(file.descriptor).st_size
+        file.unmap()
+        file.put(table.SIZE, self.file_bytes)
+        self.description, self.anchor, self.spare_anchor = read_head(file, self.file_bytes)
+        self.sizes = np.zeros(self.description.partitions, np.int64)
+        self._limit = self.anchor.end if self.anchor.closed else self.file_bytes & -BLOCK
+        self._fields = np.zeros(1, JOURNAL)
+        self.address: int = self._fields.ctypes.data
+        self.journal: Any = self._fields.view(np.recarray)[0]
+        self.journal.file, self.journal.sizes = file.record, self.sizes.ctypes.data
+        self.journal.partitions, self.journal.capacity = self.description[2:]
+        self.journal.epoch = self.anchor.epoch
+        compaction.rewind(self.address, self.anchor.start)
+        self._is_replaying = False
+
+    @property
+    def buffers_wanted(self) -> int:
+        return possible_depth(min(len(self._bases(self._limit)), _MOST_READERS))
+
+    def run(self, buffers: Sequence[int] = (), receive: Receiver | None = None) -> None:
+        """`buffers` are the addresses of some of frames.BUFFER_BYTES, for `receive` to read."""
+        own = [aligned(frames.BUFFER_BYTES) for _ in range(0 if buffers else self.buffers_wanted)]
+        buffers = buffers or [each.ctypes.data for each in own]
+        journal, self._is_replaying = self.journal, True
+        synced = self._follow(self._limit, buffers, receive)
+        if journal.committed < max(synced, self.anchor.end):
+            raise damage(self.file.path, journal.end, "a frame that was synced is not intact")
+        if journal.end != journal.committed:
+            # The frames of a commit that never ended have been applied, so it starts again.
+            self._follow(int(journal.committed), buffers, receive)
+        self._is_replaying = False
+
+    def run_again(self) -> None:
+        """For a writer: back to its last commit. If that is cut short, it can be called again."""
+        if not self._is_replaying:
+            start, self._limit = int(self.journal.start), int(self.journal.committed)
+            self.anchor = Anchor(int(self.journal.epoch), start, self._limit, closed=False)
+        self.run()
+
+    def _bases(self, limit: int) -> range:
+        return range(self.anchor.start, limit, windows.SPAN)
+
+    def _follow(self, limit: int, buffers: Sequence[int], receive: Receiver | None) -> int:
+        """Gives the most that any frame, past a break or not, says had been synced."""
+        compaction.rewind(self.address, self.anchor.start)
+        views = np.zeros(len(buffers), windows.WINDOW)
+        views["buffer"] = buffers
+        addresses = [views[index:].ctypes.data for index in range(len(views))]
+        pieces = np.empty(frames.MOST_PIECES, frames.PIECE)
+        reads = (
+            functools.partial(windows.read, self.address, window, base, limit)
+            for window, base in zip(itertools.cycle(addresses), self._bases(limit))
+        )
+        synced = 0
+        with contextlib.closing(overlapped(reads, len(buffers))) as statuses:
+            for status, index in zip(statuses, itertools.cycle(range(len(buffers)))):
+                if status:
+                    raise datafile.failure(status)
+                synced = max(synced, int(views["synced"][index]))
+                count = windows.follow(self.address, addresses[index], pieces.ctypes.data)
+                if count == windows.NONSENSE:
+                    raise damage(self.file.path, self.journal.end, "a frame makes no sense")
+                if receive and count:
+                    windows.trim(self.address, pieces.ctypes.data, count)
+                    receive(pieces[:count], index)
+        return synced

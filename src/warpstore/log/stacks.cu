@@ -1,0 +1,28 @@
+// Moves pieces of partitions to frames in host memory and back, a warp to a piece.
+#include <warpstore.cuh>
+
+using namespace ws::detail;
+
+struct Piece {
+  u32 partition, bytes;
+  u64 kept, place;
+};
+
+template <bool kIntoStacks>
+__global__ void move(u32* words, u64 words_each, u32 group_shift, const Piece* pieces, u64 count,
+                     u32* frames) {
+  u64 index = thread_in_grid() / 32;
+  if (index >= count) return;
+  Piece piece = pieces[index];
+  Stack stack = Stacks{words, words_each, group_shift}[piece.partition];
+  u32* data = frames + piece.place / 4;
+  u64 end = piece.kept + piece.bytes;
+#pragma unroll 4
+  for (u32 word = lane_id(); 4 * word < piece.bytes; word += 32) {
+    if constexpr (kIntoStacks) {
+      stack.set_word_at(piece.kept + 4 * word, end, data[word]);
+    } else {
+      data[word] = stack.word_at(piece.kept + 4 * word, end);
+    }
+  }
+}

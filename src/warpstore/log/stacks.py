@@ -1,0 +1,109 @@
+"""A log's partitions in a device's memory. The device side is include/warpstore/stack.cuh."""
+
+import enum
+import struct
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warpstore.devices.backend import Memory
+from warpstore.devices.buffer import Buffer
+from warpstore.devices.device import Device
+from warpstore.log import frames
+from warpstore.log.format import Description
+from warpstore.log.replay import Pieces
+
+_SOURCE = Path(__file__).with_suffix(".cu")
+_WORD = np.dtype(np.uint32)
+_WARP, _BLOCK_THREADS = 32, 256
+
+
+class Column(enum.IntEnum):
+    """A word for each partition, in the order of ws::detail::Partitions."""
+
+    SIZES = 0
+    KEPT = 1
+    TOPS = 2  # this and the next in a shared log only
+    TURNS = 3
+
+
+class Stacks:
+    """Each call waits for its work. No kernel may be using the log."""
+
+    def __init__(self, device: Device, description: Description) -> None:
+        self._device, self._description = device, description
+        self._backend = device._runtime.backend
+        # So that a commit does not wait for kernels that have nothing to do with the log.
+        self._stream = self._backend.side_stream()
+        self._count = description.partitions
+        self._words_each = -(-description.capacity // 4)
+        self._group_shift = 0 if description.shared else (min(self._count, _WARP) - 1).bit_length()
+        places = -(-self._count >> self._group_shift) << self._group_shift
+        self._words = device._allocate((places * self._words_each,), _WORD, self._stream)
+        self._columns = list(Column)[: 4 if description.shared else 2]
+        nbytes = 8 * self._count * len(self._columns)
+        self._states = self._backend.allocate(nbytes, self._stream, zeroed=True)
+        self._wait()
+        # Compiled now, since the last commit may come as Python exits.
+        self._fetcher = device._own_kernel(_SOURCE, "move<false>")
+
+    def describe(self) -> bytes:
+        """A ws::detail::Partitions."""
+        stacks = self._words._memory.address, self._words_each, self._group_shift
+        columns = (self._address(each) if each in self._columns else 0 for each in Column)
+        return struct.pack("<9Q", *stacks, self._count, self._description.capacity, *columns)
+
+    def get(self, column: Column, first: int = 0, count: int | None = None) -> NDArray[np.int64]:
+        values = np.empty(self._count if count is None else count, np.int64)
+        source = self._address(column) + 8 * first
+        self._backend.download(values.ctypes.data, source, values.nbytes, self._stream)
+        return values
+
+    def set(self, column: Column, values: NDArray[np.int64]) -> None:
+        self._backend.upload(self._address(column), values.ctypes.data, values.nbytes, self._stream)
+        self._wait()
+
+    def set_committed_sizes(self, sizes: NDArray[np.int64]) -> None:
+        for column in self._columns[: Column.TURNS]:
+            self.set(column, sizes)
+
+    def clear(self) -> None:
+        self._backend.clear(self._states.address, self._states.nbytes, self._stream)
+        self._wait()
+
+    def sizes(self) -> NDArray[np.int64]:
+        return self.get(Column.SIZES)
+
+    def read(self, partition: int) -> NDArray[np.uint8]:
+        nbytes = int(self.get(Column.SIZES, partition, 1)[0])
+        starts = np.arange(0, nbytes, frames.LONGEST_ENTRY)
+        pieces = np.empty(len(starts), frames.PIECE)
+        pieces["partition"], pieces["kept"], pieces["place"] = partition, starts, starts
+        pieces["nbytes"] = np.minimum(nbytes - starts, frames.LONGEST_ENTRY)
+        data = np.empty(nbytes, np.uint8)
+        if nbytes:
+            target = self._backend.allocate(-(-nbytes // 4) * 4, self._stream, zeroed=False)
+            self.move(pieces, target, into_stacks=False)
+            self._backend.download(data.ctypes.data, target.address, nbytes, self._stream)
+        return data
+
+    def move(self, pieces: Pieces, memory: Memory, *, into_stacks: bool) -> None:
+        """Between the partitions and the pieces' places in `memory`."""
+        device = self._device
+        kernel = device._own_kernel(_SOURCE, "move<true>") if into_stacks else self._fetcher
+        kernel.launch(
+            -(-len(pieces) * _WARP // _BLOCK_THREADS),
+            _BLOCK_THREADS,
+            *(self._words, self._words_each, self._group_shift),
+            *(device._upload(pieces.view(np.int64), self._stream), len(pieces)),
+            Buffer(device, memory, (memory.nbytes // 4,), _WORD),
+            stream=self._stream,
+        )
+        self._wait()
+
+    def _address(self, column: Column) -> int:
+        return self._states.address + 8 * self._count * column
+
+    def _wait(self) -> None:
+        self._device._runtime.drain(self._stream)

@@ -1,0 +1,130 @@
+"""What Python does to a log's file, while native code is at rest. Needs no device."""
+
+import collections
+import functools
+import itertools
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warpstore.errors import KernelError
+from warpstore.files import datafile, table, ways
+from warpstore.log import compaction, frames, journal
+from warpstore.log.format import ANCHORS, BLOCK, damage
+from warpstore.log.overlap import overlapped, possible_depth
+from warpstore.log.replay import Pieces, Replay, aligned
+
+SLACK = 4 << 20
+
+_MOST_WRITERS = 4
+
+
+def new_epoch() -> int:
+    """Random, so that neither a frame left by a crash nor a user's record passes for its own."""
+    return secrets.randbits(62)
+
+
+class Writer:
+    def __init__(self, replay: Replay) -> None:
+        self._replay, self._file = replay, replay.file
+        self.address, self._journal = replay.address, replay.journal
+        self._batch = aligned(frames.BATCH.itemsize).view(frames.BATCH)
+        self._buffer, self._zeros = aligned(frames.BUFFER_BYTES), aligned(journal.MOST_ZEROS)
+        self._journal.batch, self._journal.zeros = self._batch.ctypes.data, self._zeros.ctypes.data
+        self._journal.buffer = self._batch["buffer"] = self._buffer.ctypes.data
+        self._journal.next_epoch, self._journal.slack = new_epoch(), SLACK
+        ways.open_direct(self._file)
+
+    @property
+    def is_empty(self) -> bool:
+        return bool(self._journal.end == self._journal.start)
+
+    def explain(self, status: int) -> Exception:
+        if status == journal.DAMAGED:
+            position = self._file.get(table.FAILED_AT)
+            return damage(self._file.path, position, "a frame changed while the log was open")
+        if status == journal.GARBLED:
+            return KernelError(
+                f"the log {self._file.path!r} was given changes that make no sense, and has kept "
+                "none of them; threads may have raced on a partition, which ws.check would show"
+            )
+        return datafile.failure(status)
+
+    def raise_failure(self) -> None:
+        if self._journal.failure:
+            raise self.explain(int(self._journal.failure))
+
+    def resume(self) -> None:
+        """After a replay: make what it found durable, and drop the rest for good."""
+        self._set_anchors(self._replay.spare_anchor, closed=False)
+        journal.sync(self.address)
+        self.raise_failure()
+
+    def start_over(self) -> None:
+        """Forget a commit that was left unfinished, as reopening would."""
+        self._batch[["closed_bytes", "data_bytes", "entries"]] = self._journal.remaining = 0
+        self._replay.run_again()
+        self.resume()
+
+    def close(self) -> None:
+        self._set_anchors(ANCHORS[0], closed=True)
+        self.raise_failure()
+
+    def clear(self) -> None:
+        compaction.clear(self.address)
+        self.raise_failure()
+
+    def buffers_wanted(self, sizes: NDArray[np.int64], kept: NDArray[np.int64]) -> int:
+        changes = int(np.count_nonzero(sizes != kept)) * frames.ENTRY_BYTES
+        nbytes = changes + int(sizes.sum() - (kept & ~journal.SHRUNK).sum())
+        return possible_depth(min(-(-nbytes // frames.BUFFER_BYTES), _MOST_WRITERS))
+
+    def commit(
+        self,
+        sizes: NDArray[np.int64],
+        kept: NDArray[np.int64],
+        buffers: Sequence[int],
+        fetch: Callable[[Pieces, int], None],
+    ) -> None:
+        """One commit, of all that differs. `fetch` puts the bytes of pieces into a buffer."""
+        try:
+            writes = self._writes(sizes, kept, buffers, fetch)
+            collections.deque(overlapped(writes, len(buffers)), maxlen=0)
+        finally:
+            self._batch["buffer"] = self._buffer.ctypes.data
+        journal.finish(self.address, True)
+        compaction.compact_if_due(self.address)
+        self.raise_failure()
+
+    def _writes(
+        self,
+        sizes: NDArray[np.int64],
+        kept: NDArray[np.int64],
+        buffers: Sequence[int],
+        fetch: Callable[[Pieces, int], None],
+    ) -> Iterator[Callable[[], None]]:
+        pieces, partition = np.empty(frames.MOST_PIECES, frames.PIECE), 0
+        columns = sizes.ctypes.data, kept.ctypes.data
+        for index, buffer in itertools.cycle(enumerate(buffers)):
+            self._batch["buffer"] = buffer
+            count, partition = journal.plan(self.address, *columns, partition, pieces.ctypes.data)
+            self.raise_failure()
+            position, nbytes = int(self._journal.end), frames.close_batch(self._journal.batch)
+            self._journal.end += nbytes
+            fetch(pieces[:count], index)
+            last = partition == len(sizes)
+            yield functools.partial(
+                journal.write_frames, self.address, position, nbytes, buffer, last
+            )
+            if last:
+                return
+
+    def _set_anchors(self, first: int, *, closed: bool) -> None:
+        """While one may be torn, the file is too long to pass for a log that was closed cleanly."""
+        end = int(self._journal.end)
+        if self._file.get(table.SIZE) == end:
+            journal.resize(self.address, end + BLOCK)
+        journal.set_anchors(self.address, first, closed)
+        journal.resize(self.address, end)

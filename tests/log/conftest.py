@@ -1,0 +1,25 @@
+import pytest
+
+from warpstore.log import writer
+from warpstore.service import feed
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "x.log"
+
+
+@pytest.fixture(params=["own", "thread"])
+def fed(request, dev, monkeypatch):
+    """`dev`. On the CPU device, with the scheduler as the log's writer and with a GPU's thread."""
+    if request.param == "thread":
+        if dev.name != "cpu":
+            pytest.skip("a GPU's own way is the thread")
+        monkeypatch.setattr(feed, "needs_thread", lambda backend: True)
+    return dev
+
+
+@pytest.fixture
+def little_slack(monkeypatch):
+    """A compaction comes after a few commits."""
+    monkeypatch.setattr(writer, "SLACK", 4 * 4096)

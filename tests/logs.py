@@ -1,0 +1,126 @@
+"""Scripts for the kernel `play` of log/player.cu, and a model of what they do to a log."""
+
+import enum
+from pathlib import Path
+
+import numpy as np
+
+import warpstore as ws
+from warpstore.devices.memory import as_numpy
+from warpstore.files.datafile import DataFile
+from warpstore.log import frames
+from warpstore.log.replay import Replay, aligned
+from warpstore.service import pinned
+
+PLAYER = Path(__file__).with_name("log") / "player.cu"
+OWN = 1 << 62
+KINDS = ["thread", "shared"]
+DURABILITIES = ["always", "on_commit"]
+
+Call = enum.IntEnum("Call", "NOTHING APPEND PEEK POP DROP CLEAR SIZE COMMIT", start=0)
+CHANGES = Call.APPEND, Call.POP, Call.DROP, Call.CLEAR
+
+
+class Script:
+    """Calls by step and thread. The arguments broadcast, and each record is random bytes."""
+
+    def __init__(self, calls, nbytes=0, partitions=OWN, *, seed=0):
+        self.calls, self.nbytes, self.partitions = np.broadcast_arrays(
+            np.atleast_2d(calls), nbytes, partitions
+        )
+        self._room = room = np.where(self.nbytes < 1 << 30, self.nbytes, 0)
+        self.places = np.cumsum(room).reshape(room.shape) - room
+        self.memory = np.random.default_rng(seed).integers(256, size=room.sum() + 1, dtype="uint8")
+        self.steps, self.threads = self.calls.shape
+        self.finished = np.zeros(self.threads, "int32")
+
+    @classmethod
+    def random(cls, seed, steps, threads, longest=40):
+        rng = np.random.default_rng(seed)
+        odds = np.array([1, 10, 1, 3, 1, 0.5, 1, 4])
+        calls = rng.choice(len(Call), (steps, threads), p=odds / odds.sum())
+        sizes = [0, 1, 3, 4, 8, 8, 16, *rng.integers(longest, size=6)]
+        return cls(calls, rng.choice(sizes, calls.shape), seed=seed)
+
+    def record(self, step, thread):
+        return self.memory[self.places[step, thread] :][: self._room[step, thread]].tobytes()
+
+    def start(self, log, grid=None, block=None, *, finished=None):
+        """`finished` follows the kernel as it runs. Errors are left for the next call."""
+        dev = log._keeper.device
+        block = block or np.gcd(self.threads, 64) if self.threads > 64 else block or self.threads
+        columns = self.calls, self.partitions, self.nbytes, self.places
+        script = dev.asarray(np.stack(columns, axis=-1, dtype="int64"))
+        self._memory, self._results = dev.asarray(self.memory), dev.zeros(self.calls.shape, "int64")
+        finished = finished or pinned.take(dev._runtime.backend, 4 * self.threads)
+        self.finished = as_numpy(finished, "int32")[: self.threads]
+        self.finished[:] = 0
+        counts = ws.Buffer(dev, finished, self.finished.shape, self.finished.dtype)
+        arguments = log, script, self.steps, self._memory, self._results, counts
+        dev._own_kernel(PLAYER, "play").launch(grid or self.threads // block, block, *arguments)
+        return self
+
+    def results(self):
+        """What each call gave. `record` then has what was peeked and popped."""
+        self.memory = self._memory.numpy()
+        return self._results.numpy()
+
+    def expect(self, thread, stack, capacity):
+        """For a thread that has its partition to itself: each call's result, record and stack."""
+        for step in range(self.steps):
+            call, record = self.calls[step, thread], self.record(step, thread)
+            nbytes = int(self.nbytes[step, thread])
+            result = {Call.NOTHING: 0, Call.SIZE: len(stack)}.get(call, 1)
+            if call == Call.APPEND and (result := len(stack) + nbytes <= capacity):
+                stack += record
+            elif call in (Call.PEEK, Call.POP, Call.DROP) and (result := nbytes <= len(stack)):
+                rest, top = stack[: len(stack) - nbytes], stack[len(stack) - nbytes :]
+                record, stack = (
+                    record if call == Call.DROP else top,
+                    stack if call == Call.PEEK else rest,
+                )
+            elif call == Call.CLEAR:
+                stack = b""
+            yield result, record, stack
+
+    def states(self, thread, stack, capacity, durability):
+        """The stack at first and after each call, and which of these a return makes durable."""
+        states, durable = [stack], []
+        for step, (result, _, after) in enumerate(self.expect(thread, stack, capacity)):
+            states.append(after)
+            call = self.calls[step, thread]
+            if call == Call.COMMIT or (result and call in CHANGES and durability == "always"):
+                durable.append(step + 1)
+        return states, durable
+
+
+def append(log, nbytes, *, threads=None, commit=False, seed=0):
+    """One record from each thread. Gives them."""
+    calls = [[Call.APPEND], [Call.COMMIT]][: 1 + commit]
+    script = Script(calls, np.broadcast_to(nbytes, threads or log.partitions), seed=seed)
+    assert script.start(log).results().all()
+    return [script.record(0, thread) for thread in range(script.threads)]
+
+
+def contents(log):
+    return [log.read(partition).tobytes() for partition in range(log.partitions)]
+
+
+_buffer = aligned(frames.BUFFER_BYTES)
+
+
+def stored(path):
+    """What opening the file would give, found with no device and no change to it."""
+    file = DataFile(path)
+    try:
+        replay = Replay(file)
+        stacks = [bytearray() for _ in replay.sizes]
+
+        def receive(pieces, _):
+            for partition, nbytes, kept, place in pieces.tolist():
+                stacks[partition][kept:] = _buffer[place:][:nbytes].tobytes()
+
+        replay.run([_buffer.ctypes.data], receive)
+    finally:
+        file.close()
+    return [bytes(stack[:size]) for stack, size in zip(stacks, replay.sizes, strict=True)]
