@@ -59,7 +59,7 @@ class Runtime:
         self._record: ErrorRecord | None = None
         self._untracked: tuple[Stream, object, Sequence[Lessor]] | None = None
         self._owed = weakref.WeakKeyDictionary[threading.Thread, Exception]()
-        self._forked = False
+        self._forked = self._releasing = False
         atexit.register(self._shut_down)
         os.register_at_fork(after_in_child=self._after_fork)
 
@@ -220,8 +220,15 @@ class Runtime:
                 self.lock.release()
 
     def _release_now(self) -> None:
-        while self._unreleased and not self._forked:
-            self._release(self._unreleased.popleft())
+        """One at a time, or the failure of one would cut short the flush of another."""
+        if self._releasing:
+            return
+        try:
+            self._releasing = True
+            while self._unreleased and not self._forked:
+                self._release(self._unreleased.popleft())
+        finally:
+            self._releasing = False
 
     def _release(self, lessor: Lessor) -> None:
         if lessor in self._lessors:

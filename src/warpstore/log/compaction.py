@@ -75,7 +75,7 @@ def _gather(address: int, sizes: int, places: int, window: int, pieces: int) -> 
 def _rewrite(address: int, sizes: int, kept: int, places: int, pieces: int) -> None:
     journal, partition = journal_at(address), 0
     while partition < journal.partitions and not journal.failure:
-        count, partition = plan(address, sizes, kept, partition, pieces)
+        count, partition = plan(address, journal.batch, sizes, kept, partition, pieces)
         for index in range(count):
             piece = frames.piece_at(pieces + index * PIECE_BYTES)
             source = load64(places + 8 * piece.partition) + piece.kept

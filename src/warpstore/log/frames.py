@@ -6,7 +6,7 @@ from warpstore import intrinsics
 from warpstore.files import checksum
 from warpstore.files.checksum import SEAL_BYTES
 from warpstore.intrinsics import widen
-from warpstore.log.format import BLOCK
+from warpstore.log.format import BLOCK, PARTITION_BITS
 from warpstore.native import inlined, jit
 
 LONGEST_FRAME = 256 << 10
@@ -24,8 +24,10 @@ HEADER = np.dtype(
         ("ends_commit", "<u4"),
     ]
 )
-ENTRY = np.dtype([("partition", "<u4"), ("nbytes", "<u4"), ("kept", "<i8")])
-# An entry, and where its bytes are in the buffer. stacks.cu has it too.
+# An entry is a partition under an amount: of bytes to append, or if it CUTS, of bytes to keep.
+ENTRY_BYTES = 8
+CUTS = -(1 << 63)
+# Bytes to put after the first `kept` of a partition, and their place in a buffer. stacks.cu too.
 PIECE = np.dtype([("partition", "u4"), ("nbytes", "u4"), ("kept", "i8"), ("place", "i8")])
 # Frames in the making. The table has the open frame's entries, which go after its data.
 BATCH = np.dtype(
@@ -38,10 +40,13 @@ BATCH = np.dtype(
     ]
 )
 
-HEADER_BYTES, ENTRY_BYTES, PIECE_BYTES = HEADER.itemsize, ENTRY.itemsize, PIECE.itemsize
+HEADER_BYTES, PIECE_BYTES = HEADER.itemsize, PIECE.itemsize
 MOST_PIECES = BUFFER_BYTES // ENTRY_BYTES
 
-header_at, entry_at = intrinsics.record_at(HEADER), intrinsics.record_at(ENTRY)
+header_at, entry_at = (
+    intrinsics.record_at(HEADER),
+    intrinsics.record_at(np.dtype([("bits", "<i8")])),
+)
 piece_at, batch_at = intrinsics.record_at(PIECE), intrinsics.record_at(BATCH)
 
 _TABLE = BATCH.itemsize - LONGEST_FRAME
@@ -61,7 +66,7 @@ def used_bytes(data_bytes: int, entries: int) -> int:
 @inlined
 def _fits(address: int, nbytes: int) -> bool:
     batch = batch_at(address)
-    return used_bytes(batch.data_bytes + padded(nbytes), batch.entries + 1) <= LONGEST_FRAME
+    return used_bytes(batch.data_bytes + padded(nbytes), batch.entries + 2) <= LONGEST_FRAME
 
 
 @inlined
@@ -70,16 +75,27 @@ def has_room(address: int, nbytes: int) -> bool:
     return _fits(address, nbytes) or closed_bytes + 2 * LONGEST_FRAME <= BUFFER_BYTES
 
 
-@jit
-def add(address: int, partition: int, kept: int, nbytes: int) -> int:
-    """An entry for which the batch has room. Gives the place in the buffer for its bytes."""
+@inlined
+def _enter(address: int, bits: int) -> None:
+    batch = batch_at(address)
+    entry_at(address + _TABLE + batch.entries * ENTRY_BYTES).bits = bits
+    batch.entries += 1
+
+
+@inlined
+def add(address: int, partition: int, cut_to: int, nbytes: int) -> int:
+    """A cut, unless that is negative, and an append, for which the batch has room.
+
+    Gives the place in the buffer for the new bytes.
+    """
     batch = batch_at(address)
     if not _fits(address, nbytes):
         _close_frame(address)
-    entry = entry_at(address + _TABLE + batch.entries * ENTRY_BYTES)
-    entry.partition, entry.kept, entry.nbytes = partition, kept, nbytes
+    if cut_to >= 0:
+        _enter(address, CUTS | cut_to << PARTITION_BITS | partition)
+    if nbytes:
+        _enter(address, nbytes << PARTITION_BITS | partition)
     place: int = batch.closed_bytes + HEADER_BYTES + batch.data_bytes
-    batch.entries += 1
     batch.data_bytes += padded(nbytes)
     if nbytes % 4:
         intrinsics.store32(batch.buffer + place + padded(nbytes) - 4, 0)

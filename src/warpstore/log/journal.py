@@ -12,9 +12,9 @@ import numpy as np
 from warpstore import intrinsics
 from warpstore.files import calls, checksum, table
 from warpstore.files.statuses import WRITING
-from warpstore.intrinsics import load64, store64, widen
+from warpstore.intrinsics import load64, store64
 from warpstore.log import frames
-from warpstore.log.format import ANCHORS, BLOCK
+from warpstore.log.format import ANCHORS, BLOCK, Anchor
 from warpstore.log.frames import ENTRY_BYTES, LONGEST_ENTRY, PIECE_BYTES
 from warpstore.native import inlined, jit
 
@@ -35,8 +35,8 @@ JOURNAL = np.dtype(
             # For a writer:
             "next_epoch",
             "slack",  # the dead bytes that are not worth a compaction
-            "batch",
-            "buffer",  # of BUFFER_BYTES, for native code's batches
+            "batch",  # for native code's own commits
+            "buffer",  # the batch's
             "zeros",
             # The change that a kernel's message is in the middle of:
             "partition",
@@ -51,9 +51,10 @@ DAMAGED, GARBLED = 1, 2
 SHRUNK = -(1 << 63)  # ws::detail::kShrunk
 MOST_ZEROS = 1 << 20
 
+_anchor_at = intrinsics.record_at(np.dtype([(name, "<i8") for name in Anchor._fields]))
 _ANCHOR_SUM = sum(ANCHORS)
 _SIZE = table.SIZE
-_SMALL_WRITE = 128 << 10
+_SMALL_WRITE = 64 << 10
 _memset = intrinsics.libc("memset")
 
 
@@ -62,42 +63,65 @@ def _cost(size: int) -> int:
     return frames.padded(size) + (size + LONGEST_ENTRY - 1) // LONGEST_ENTRY * ENTRY_BYTES
 
 
-@jit
-def apply(address: int, partition: int, kept: int, nbytes: int) -> bool:
-    """Count an entry, unless it cannot follow those before."""
+@inlined
+def size_of(address: int, partition: int) -> int:
+    """-1 if there is no such partition."""
     journal = journal_at(address)
-    if not 0 <= partition < journal.partitions:
-        return False
-    size = load64(journal.sizes + 8 * partition)
-    if not (0 <= kept <= size and nbytes <= min(LONGEST_ENTRY, journal.capacity - kept)):
+    return load64(journal.sizes + 8 * partition) if partition < journal.partitions else -1
+
+
+@inlined
+def apply(address: int, partition: int, kept: int, nbytes: int) -> bool:
+    """Count a change, unless it cannot follow those before."""
+    journal, size = journal_at(address), size_of(address, partition)
+    if not (0 <= kept <= size and 0 <= nbytes <= min(LONGEST_ENTRY, journal.capacity - kept)):
         return False
     journal.live += _cost(kept + nbytes) - _cost(size)
     store64(journal.sizes + 8 * partition, kept + nbytes)
     return True
 
 
+@inlined
+def enter(address: int, batch: int, partition: int, kept: int, nbytes: int) -> int:
+    """Add a change to the batch, and give the place for its bytes. One that is garbled gives 0."""
+    cut_to = kept if kept < size_of(address, partition) else -1
+    if apply(address, partition, kept, nbytes):
+        return frames.add(batch, partition, cut_to, nbytes)
+    journal_at(address).failure = GARBLED
+    return 0
+
+
 @jit
-def plan(address: int, sizes: int, kept: int, first: int, pieces: int) -> tuple[int, int]:
-    """Fill the batch with entries that take partitions from `kept` to `sizes`, which are addresses.
+def planned_bytes(sizes: int, kept: int, partitions: int) -> int:
+    """Those of the entries that `plan` would make, or a few less."""
+    nbytes = 0
+    for offset in range(0, 8 * partitions, 8):
+        if load64(kept + offset) != load64(sizes + offset):
+            nbytes += max(_cost(load64(sizes + offset) - (load64(kept + offset) & ~SHRUNK)), 1)
+    return nbytes
+
+
+@jit
+def plan(
+    address: int, batch: int, sizes: int, kept: int, first: int, pieces: int
+) -> tuple[int, int]:
+    """Fill a batch with entries that take partitions from `kept` to `sizes`, which are addresses.
 
     `kept` follows along. Gives the number of pieces, and the partition to go on from.
     """
     journal, count = journal_at(address), 0
     for partition in range(first, journal.partitions):
         size = load64(sizes + 8 * partition)
-        while load64(kept + 8 * partition) != size:
+        while load64(kept + 8 * partition) != size and not journal.failure:
             begin = load64(kept + 8 * partition) & ~SHRUNK
             nbytes = min(size - begin, LONGEST_ENTRY)
-            if not frames.has_room(journal.batch, nbytes):
+            if not frames.has_room(batch, nbytes):
                 return count, partition
-            if nbytes < 0 or not apply(address, partition, begin, nbytes):
-                journal.failure = GARBLED
-                return 0, journal.partitions
             piece = frames.piece_at(pieces + count * PIECE_BYTES)
             piece.partition, piece.kept, piece.nbytes = partition, begin, nbytes
-            piece.place = frames.add(journal.batch, partition, begin, nbytes)
+            piece.place = enter(address, batch, partition, begin, nbytes)
             store64(kept + 8 * partition, begin + nbytes)
-            count += 1
+            count += nbytes > 0 and not journal.failure
     return count, journal.partitions
 
 
@@ -165,8 +189,9 @@ def set_anchors(address: int, first: int, closed: bool) -> None:
     journal = journal_at(address)
     block = journal.buffer
     _memset(block, 0, BLOCK)
-    for index, field in enumerate((journal.epoch, journal.start, journal.end, widen(closed))):
-        store64(block + 8 * index, field)
+    anchor = _anchor_at(block)
+    anchor.epoch, anchor.start, anchor.end = journal.epoch, journal.start, journal.end
+    anchor.closed = closed
     checksum.seal(block, BLOCK)
     sync(address)
     for position in (first, _ANCHOR_SUM - first):

@@ -11,7 +11,7 @@ import numpy as np
 from warpstore.devices.backend import Poller
 from warpstore.devices.device import Device
 from warpstore.devices.faults import Cause, Fault
-from warpstore.errors import DeviceError, KernelIndexError, KernelInterruptedError
+from warpstore.errors import DeviceError, KernelError, KernelIndexError
 from warpstore.files import ways
 from warpstore.files.datafile import DataFile
 from warpstore.log import entries, frames, journal
@@ -21,7 +21,7 @@ from warpstore.log.writer import Writer
 from warpstore.service import pinned
 from warpstore.service.feed import Feed
 
-_STATE_BYTES = 136  # ws::detail::LogState
+_STATE_BYTES = 144  # ws::detail::LogState
 
 
 class Keeper:
@@ -46,7 +46,6 @@ class Keeper:
         self._errors_seen = self.runtime.record.times_taken
         self._may_differ = False  # from the file
         self._unfinished: Callable[[], None] | None = None  # what an exception has cut short
-        self._is_garbled = False
 
     @property
     def writes(self) -> bool:
@@ -70,11 +69,6 @@ class Keeper:
                 self._unfinished = self._unfinished or self._start_over
             self._errors_seen = taken
         self._writer.raise_failure()
-        if self._is_garbled:
-            raise KernelInterruptedError(
-                f"a kernel was stopped in the middle of a call on the shared log {self.path!r}; "
-                "open it again, to get all that was committed"
-            )
         if self._unfinished:
             self._unfinished()
             self._unfinished = None
@@ -92,14 +86,14 @@ class Keeper:
 
     def begin_launch(self) -> Sequence[Poller]:
         assert self._feed
+        if self.runtime.backend.steps_pollers:
+            self.stacks.note_settled()
         return self._feed.begin_launch()
 
     def recover(self) -> None:
-        """A thread that was stopped in a shared partition may have left a hole in it."""
-        self._errors_seen = -1
-        if self.description.shared:
-            sizes, tops = self.stacks.sizes(), self.stacks.get(Column.TOPS)
-            self._is_garbled = not np.array_equal(sizes, tops)
+        assert self._feed
+        if self.stacks.settle() or self._feed.has_unanswered():
+            self._unfinished = self._start_over
 
     def explain(self, fault: Fault) -> Exception:
         if fault.cause is Cause.FILE_FAILED:
@@ -114,9 +108,9 @@ class Keeper:
         if not self._may_differ:
             return
         sizes, kept = stacks.sizes(), stacks.get(Column.KEPT)
-        if not np.array_equal(sizes, kept):
+        if nbytes := journal.planned_bytes(sizes.ctypes.data, kept.ctypes.data, len(sizes)):
             self._unfinished = self._start_over
-            with self._mover(self._writer.buffers_wanted(sizes, kept), into_stacks=False) as mover:
+            with self._mover(self._writer.prepare(nbytes), into_stacks=False) as mover:
                 self._writer.commit(sizes, kept, *mover)
             stacks.set(Column.KEPT, sizes)
             self._unfinished = None
@@ -145,11 +139,18 @@ class Keeper:
         """Close, and leave the file as a crash would."""
         if self._stacks is None:
             return
-        self._stacks = None
-        if self._feed:
-            self._feed.close()
-        self._file.remove_writer()
-        self._file.close()
+        try:
+            if self._feed:
+                self._feed.stop()
+        except KernelError:
+            self._stacks = None  # a write may yet land, so the file stays open and locked
+            raise
+        with contextlib.ExitStack() as steps:
+            steps.callback(self._file.close)
+            steps.callback(self._file.remove_writer)
+            if self._feed:
+                steps.callback(self._feed.close)
+            self._stacks = None
 
     def _load(self, replay: Replay) -> None:
         if not ways.is_cached(self._file):

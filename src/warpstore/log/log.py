@@ -55,14 +55,16 @@ class Log(Container):
         from warpstore.log import opening
 
         description = opening.describe(partitions, capacity, kind, durability)
-        return cls(opening.create(os.fsdecode(path), description, overwrite, as_device(device)))
+        with opening.create(os.fsdecode(path), description, overwrite, as_device(device)) as keeper:
+            return cls(keeper)
 
     @classmethod
     def open(cls, path: Path, *, device: Device | str | None = None) -> Self:
         """A log as it was closed, or after a crash with all that had been acknowledged."""
         from warpstore.log import opening
 
-        return cls(opening.recover(os.fsdecode(path), as_device(device)))
+        with opening.recover(os.fsdecode(path), as_device(device)) as keeper:
+            return cls(keeper)
 
     @property
     def partitions(self) -> int:

@@ -2,9 +2,11 @@
 
 import contextlib
 import operator
+from collections.abc import Iterator
+from pathlib import Path
 
 from warpstore.devices.device import Device
-from warpstore.files.creating import Blueprint, created
+from warpstore.files.creating import Blueprint, created, sync_folder
 from warpstore.files.datafile import DataFile
 from warpstore.log.format import FRONT, LARGEST_CAPACITY, MOST_PARTITIONS, Description, new_head
 from warpstore.log.keeper import Keeper
@@ -27,18 +29,22 @@ def describe(partitions: int, capacity: int | str, kind: str, durability: str) -
     return Description(kind == "shared", durability == "always", partitions, capacity)
 
 
-def create(path: str, description: Description, overwrite: bool, device: Device) -> Keeper:
+@contextlib.contextmanager
+def create(
+    path: str, description: Description, overwrite: bool, device: Device
+) -> Iterator[Keeper]:
+    """The file gets its name if the block succeeds."""
     blueprint = Blueprint(path, FRONT, {0: new_head(description, new_epoch())})
     with device._runtime.lock, contextlib.ExitStack() as on_failure:
         device._runtime.check()
         with created([blueprint], overwrite=overwrite) as (file,):
             on_failure.callback(file.close)
-            keeper = Keeper(device, file, is_new=True)
+            yield _hand_over(Keeper(device, file, is_new=True), on_failure)
         on_failure.pop_all()
-    return keeper
 
 
-def recover(path: str, device: Device) -> Keeper:
+@contextlib.contextmanager
+def recover(path: str, device: Device) -> Iterator[Keeper]:
     with device._runtime.lock, contextlib.ExitStack() as on_failure:
         device._runtime.check()  # which closes a log that has been collected
         file = DataFile(path)
@@ -46,6 +52,15 @@ def recover(path: str, device: Device) -> Keeper:
         file.add_writer()
         on_failure.callback(file.remove_writer)
         file.require_name(path)
-        keeper = Keeper(device, file, is_new=False)
+        # Its maker may have been killed before it synced the name.
+        with contextlib.suppress(PermissionError):
+            sync_folder(Path(path).resolve().parent)
+        yield _hand_over(Keeper(device, file, is_new=False), on_failure)
         on_failure.pop_all()
+
+
+def _hand_over(keeper: Keeper, on_failure: contextlib.ExitStack) -> Keeper:
+    """From here on, the file is the keeper's to close."""
+    on_failure.pop_all()
+    on_failure.callback(keeper.discard)
     return keeper

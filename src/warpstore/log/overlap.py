@@ -1,48 +1,57 @@
 """Running native calls side by side, with their results in order."""
 
 import contextlib
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from concurrent.futures import ThreadPoolExecutor
+from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
 
-def overlapped(jobs: Iterable[Callable[[], T]], depth: int) -> Generator[T, None, None]:
-    """Job n + depth is not even asked for until the caller is done with the result of job n.
+class _Job(Generic[T]):
+    """It runs once, on the first thread that comes for it."""
 
-    So they can share `depth` buffers. Close it to wait for those that are under way.
+    def __init__(self, call: Callable[[], T]) -> None:
+        self._calls, self._lock = [call], threading.Lock()
+        self.results: list[T] = []
+
+    def run(self) -> None:
+        with self._lock:
+            if self._calls:
+                self.results.append(self._calls[0]())
+                self._calls.clear()
+
+    def cancel(self) -> None:
+        """Even Ctrl-C waits for one under way, since a write left behind could land on a newer."""
+        while self._calls:
+            with contextlib.suppress(KeyboardInterrupt), self._lock:
+                self._calls.clear()
+
+
+def overlapped(calls: Iterable[Callable[[], T]], depth: int) -> Generator[T, None, None]:
+    """Call n + depth is not even asked for until the caller is done with the result of call n.
+
+    So they can share `depth` buffers. Once this has been closed, none is running or will run.
     """
-    if depth == 1:
-        yield from (job() for job in jobs)
-        return
-    running: deque[Future[T]] = deque()
-    threads = ThreadPoolExecutor(depth, "warpstore")
-    try:
-        for job in jobs:
-            running.append(threads.submit(job))
-            if len(running) == depth:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
-    finally:
-        _join(threads)
+    jobs: deque[_Job[T]] = deque()
 
+    def finish_oldest() -> T:
+        jobs[0].run()
+        return jobs.popleft().results[0]
 
-def _join(threads: ThreadPoolExecutor) -> None:
-    """A second Ctrl-C cannot end it, since a write left behind could land on a newer one."""
-    while True:
-        with contextlib.suppress(KeyboardInterrupt):
-            return threads.shutdown()
-
-
-def possible_depth(wanted: int) -> int:
-    """No thread can start while Python exits."""
-    if wanted > 1:
+    with ThreadPoolExecutor(depth, "warpstore") as threads:
         try:
-            with ThreadPoolExecutor(1) as threads:
-                threads.submit(int)
-        except RuntimeError:
-            return 1
-    return max(wanted, 1)
+            for call in calls:
+                jobs.append(_Job(call))
+                if depth > 1:
+                    with contextlib.suppress(RuntimeError):  # no thread starts while Python exits
+                        threads.submit(jobs[-1].run)
+                if len(jobs) == depth:
+                    yield finish_oldest()
+            while jobs:
+                yield finish_oldest()
+        finally:
+            for job in jobs:
+                job.cancel()

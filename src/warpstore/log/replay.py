@@ -17,7 +17,7 @@ from warpstore.files.descriptors import naming
 from warpstore.log import compaction, frames, windows
 from warpstore.log.format import BLOCK, Anchor, damage, read_head
 from warpstore.log.journal import JOURNAL
-from warpstore.log.overlap import overlapped, possible_depth
+from warpstore.log.overlap import overlapped
 
 Pieces = NDArray[np.void]
 # Is given pieces that do not overlap, and the index of the buffer that has their bytes.
@@ -49,12 +49,12 @@ class Replay:
         self.journal.file, self.journal.sizes = file.record, self.sizes.ctypes.data
         self.journal.partitions, self.journal.capacity = self.description[2:]
         self.journal.epoch = self.anchor.epoch
-        compaction.rewind(self.address, self.anchor.start)
+        self.journal.start = self.journal.end = self.journal.committed = self.anchor.start
         self._is_replaying = False
 
     @property
     def buffers_wanted(self) -> int:
-        return possible_depth(min(len(self._bases(self._limit)), _MOST_READERS))
+        return min(max(len(self._bases(self._limit)), 1), _MOST_READERS)
 
     def run(self, buffers: Sequence[int] = (), receive: Receiver | None = None) -> None:
         """`buffers` are the addresses of some of frames.BUFFER_BYTES, for `receive` to read."""

@@ -9,12 +9,11 @@ struct Piece {
 };
 
 template <bool kIntoStacks>
-__global__ void move(u32* words, u64 words_each, u32 group_shift, const Piece* pieces, u64 count,
-                     u32* frames) {
+__global__ void move(Stacks stacks, const Piece* pieces, u64 count, u32* frames) {
   u64 index = thread_in_grid() / 32;
   if (index >= count) return;
   Piece piece = pieces[index];
-  Stack stack = Stacks{words, words_each, group_shift}[piece.partition];
+  Stack stack = stacks[piece.partition];
   u32* data = frames + piece.place / 4;
   u64 end = piece.kept + piece.bytes;
 #pragma unroll 4

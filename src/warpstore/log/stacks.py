@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warpstore.devices.backend import Memory
-from warpstore.devices.buffer import Buffer
 from warpstore.devices.device import Device
 from warpstore.log import frames
 from warpstore.log.format import Description
@@ -24,8 +23,9 @@ class Column(enum.IntEnum):
 
     SIZES = 0
     KEPT = 1
-    TOPS = 2  # this and the next in a shared log only
-    TURNS = 3
+    TOPS = 2  # this and the rest in a shared log only
+    SETTLED = 3
+    TURNS = 4
 
 
 class Stacks:
@@ -41,18 +41,20 @@ class Stacks:
         self._group_shift = 0 if description.shared else (min(self._count, _WARP) - 1).bit_length()
         places = -(-self._count >> self._group_shift) << self._group_shift
         self._words = device._allocate((places * self._words_each,), _WORD, self._stream)
-        self._columns = list(Column)[: 4 if description.shared else 2]
+        self._columns = list(Column) if description.shared else [Column.SIZES, Column.KEPT]
         nbytes = 8 * self._count * len(self._columns)
         self._states = self._backend.allocate(nbytes, self._stream, zeroed=True)
+        self._pieces = self._backend.allocate(frames.PIECE_BYTES, self._stream, zeroed=False)
         self._wait()
         # Compiled now, since the last commit may come as Python exits.
         self._fetcher = device._own_kernel(_SOURCE, "move<false>")
 
     def describe(self) -> bytes:
         """A ws::detail::Partitions."""
-        stacks = self._words._memory.address, self._words_each, self._group_shift
         columns = (self._address(each) if each in self._columns else 0 for each in Column)
-        return struct.pack("<9Q", *stacks, self._count, self._description.capacity, *columns)
+        return self._layout() + struct.pack(
+            "<7Q", self._count, self._description.capacity, *columns
+        )
 
     def get(self, column: Column, first: int = 0, count: int | None = None) -> NDArray[np.int64]:
         values = np.empty(self._count if count is None else count, np.int64)
@@ -65,8 +67,23 @@ class Stacks:
         self._wait()
 
     def set_committed_sizes(self, sizes: NDArray[np.int64]) -> None:
-        for column in self._columns[: Column.TURNS]:
+        for column in self._columns[: Column.SETTLED]:
             self.set(column, sizes)
+
+    def note_settled(self) -> None:
+        """Before a launch that may be stopped at any instruction."""
+        if self._description.shared:
+            self.set(Column.SETTLED, self.sizes())
+
+    def settle(self) -> bool:
+        """After such a stop: open the gates, and cut off any holes. False if there was no need."""
+        if not self._description.shared:
+            return False
+        sizes, tops = self.sizes(), self.get(Column.TOPS)
+        whole = np.where(sizes == tops, sizes, self.get(Column.SETTLED))
+        self.set(Column.SIZES, whole)
+        self.set(Column.TOPS, whole)
+        return not np.array_equal(sizes, tops)
 
     def clear(self) -> None:
         self._backend.clear(self._states.address, self._states.nbytes, self._stream)
@@ -90,17 +107,22 @@ class Stacks:
 
     def move(self, pieces: Pieces, memory: Memory, *, into_stacks: bool) -> None:
         """Between the partitions and the pieces' places in `memory`."""
-        device = self._device
-        kernel = device._own_kernel(_SOURCE, "move<true>") if into_stacks else self._fetcher
-        kernel.launch(
-            -(-len(pieces) * _WARP // _BLOCK_THREADS),
-            _BLOCK_THREADS,
-            *(self._words, self._words_each, self._group_shift),
-            *(device._upload(pieces.view(np.int64), self._stream), len(pieces)),
-            Buffer(device, memory, (memory.nbytes // 4,), _WORD),
-            stream=self._stream,
-        )
+        if not len(pieces):
+            return
+        if self._pieces.nbytes < pieces.nbytes:
+            self._pieces = self._backend.allocate(pieces.nbytes, self._stream, zeroed=False)
+        self._backend.upload(self._pieces.address, pieces.ctypes.data, pieces.nbytes, self._stream)
+        numbers = self._pieces.address, len(pieces), memory.address
+        packed = [self._layout(), *(struct.pack("<Q", each) for each in numbers)]
+        kernel = self._device._own_kernel(_SOURCE, "move<true>") if into_stacks else self._fetcher
+        blocks = -(-len(pieces) * _WARP // _BLOCK_THREADS)
+        keep_alive = self._words, self._pieces, memory
+        kernel._launch_unchecked(blocks, _BLOCK_THREADS, packed, self._stream, keep_alive)
         self._wait()
+
+    def _layout(self) -> bytes:
+        """A ws::detail::Stacks."""
+        return struct.pack("<3Q", self._words._memory.address, self._words_each, self._group_shift)
 
     def _address(self, column: Column) -> int:
         return self._states.address + 8 * self._count * column

@@ -11,9 +11,16 @@ from warpstore.files import calls
 from warpstore.files.statuses import READING
 from warpstore.intrinsics import load64, store64, widen
 from warpstore.log import frames
-from warpstore.log.format import BLOCK
-from warpstore.log.frames import BUFFER_BYTES, ENTRY_BYTES, HEADER_BYTES, LONGEST_FRAME, PIECE_BYTES
-from warpstore.log.journal import apply, journal_at
+from warpstore.log.format import BLOCK, MOST_PARTITIONS, PARTITION_BITS
+from warpstore.log.frames import (
+    BUFFER_BYTES,
+    CUTS,
+    ENTRY_BYTES,
+    HEADER_BYTES,
+    LONGEST_FRAME,
+    PIECE_BYTES,
+)
+from warpstore.log.journal import apply, journal_at, size_of
 from warpstore.native import jit
 
 SPAN = BUFFER_BYTES - LONGEST_FRAME
@@ -63,12 +70,14 @@ def follow(address: int, window_address: int, pieces: int) -> int:
             return NONSENSE
         place, table = start + HEADER_BYTES, start + HEADER_BYTES + data_bytes
         for index in range(entries):
-            entry = frames.entry_at(window.buffer + table + index * ENTRY_BYTES)
-            partition, nbytes = widen(entry.partition), widen(entry.nbytes)
-            if not apply(address, partition, entry.kept, nbytes):
+            bits = frames.entry_at(window.buffer + table + index * ENTRY_BYTES).bits
+            partition, amount = bits % MOST_PARTITIONS, (bits & ~CUTS) >> PARTITION_BITS
+            kept = amount if bits & CUTS else size_of(address, partition)
+            nbytes = 0 if bits & CUTS else amount
+            if not apply(address, partition, kept, nbytes):
                 return NONSENSE
             piece = frames.piece_at(pieces + count * PIECE_BYTES)
-            piece.partition, piece.kept, piece.nbytes = partition, entry.kept, nbytes
+            piece.partition, piece.kept, piece.nbytes = partition, kept, nbytes
             piece.place = place
             place, count = place + frames.padded(nbytes), count + 1
         if place != table:

@@ -13,12 +13,12 @@ from warpstore.errors import KernelError
 from warpstore.files import datafile, table, ways
 from warpstore.log import compaction, frames, journal
 from warpstore.log.format import ANCHORS, BLOCK, damage
-from warpstore.log.overlap import overlapped, possible_depth
+from warpstore.log.overlap import overlapped
 from warpstore.log.replay import Pieces, Replay, aligned
 
 SLACK = 4 << 20
 
-_MOST_WRITERS = 4
+_MOST_WRITERS = 6
 
 
 def new_epoch() -> int:
@@ -30,7 +30,7 @@ class Writer:
     def __init__(self, replay: Replay) -> None:
         self._replay, self._file = replay, replay.file
         self.address, self._journal = replay.address, replay.journal
-        self._batch = aligned(frames.BATCH.itemsize).view(frames.BATCH)
+        self._batch = np.zeros(1, frames.BATCH)
         self._buffer, self._zeros = aligned(frames.BUFFER_BYTES), aligned(journal.MOST_ZEROS)
         self._journal.batch, self._journal.zeros = self._batch.ctypes.data, self._zeros.ctypes.data
         self._journal.buffer = self._batch["buffer"] = self._buffer.ctypes.data
@@ -76,10 +76,13 @@ class Writer:
         compaction.clear(self.address)
         self.raise_failure()
 
-    def buffers_wanted(self, sizes: NDArray[np.int64], kept: NDArray[np.int64]) -> int:
-        changes = int(np.count_nonzero(sizes != kept)) * frames.ENTRY_BYTES
-        nbytes = changes + int(sizes.sum() - (kept & ~journal.SHRUNK).sum())
-        return possible_depth(min(-(-nbytes // frames.BUFFER_BYTES), _MOST_WRITERS))
+    def prepare(self, nbytes: int) -> int:
+        """For a commit of at least so many bytes. Gives the number of buffers that it can use."""
+        count, end = -(-nbytes // frames.BUFFER_BYTES), (self._journal.end + nbytes) & -BLOCK
+        # Writes that lengthen a file take turns.
+        if count > 1 and end > self._file.get(table.SIZE):
+            journal.resize(self.address, end)
+        return min(count, _MOST_WRITERS)
 
     def commit(
         self,
@@ -89,11 +92,8 @@ class Writer:
         fetch: Callable[[Pieces, int], None],
     ) -> None:
         """One commit, of all that differs. `fetch` puts the bytes of pieces into a buffer."""
-        try:
-            writes = self._writes(sizes, kept, buffers, fetch)
-            collections.deque(overlapped(writes, len(buffers)), maxlen=0)
-        finally:
-            self._batch["buffer"] = self._buffer.ctypes.data
+        writes = self._writes(sizes, kept, buffers, fetch)
+        collections.deque(overlapped(writes, len(buffers)), maxlen=0)
         journal.finish(self.address, True)
         compaction.compact_if_due(self.address)
         self.raise_failure()
@@ -106,12 +106,13 @@ class Writer:
         fetch: Callable[[Pieces, int], None],
     ) -> Iterator[Callable[[], None]]:
         pieces, partition = np.empty(frames.MOST_PIECES, frames.PIECE), 0
-        columns = sizes.ctypes.data, kept.ctypes.data
+        batch = np.zeros(1, frames.BATCH)
+        arguments = self.address, batch.ctypes.data, sizes.ctypes.data, kept.ctypes.data
         for index, buffer in itertools.cycle(enumerate(buffers)):
-            self._batch["buffer"] = buffer
-            count, partition = journal.plan(self.address, *columns, partition, pieces.ctypes.data)
+            batch["buffer"] = buffer
+            count, partition = journal.plan(*arguments, partition, pieces.ctypes.data)
             self.raise_failure()
-            position, nbytes = int(self._journal.end), frames.close_batch(self._journal.batch)
+            position, nbytes = int(self._journal.end), frames.close_batch(batch.ctypes.data)
             self._journal.end += nbytes
             fetch(pieces[:count], index)
             last = partition == len(sizes)

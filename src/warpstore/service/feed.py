@@ -1,8 +1,9 @@
 """A feed: messages from kernels to one consumer, and the thread that runs it."""
 
-import ctypes
+import itertools
 import struct
 import threading
+import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,6 +12,9 @@ from warpstore.devices.backend import Backend, Poller
 from warpstore.devices.memory import as_numpy
 from warpstore.errors import KernelError
 from warpstore.service import feeding, idling, pinned
+
+_COUNTERS_BYTES = 256  # ws::detail::Feed::Counters, which start with the next ticket
+_shifts = itertools.count(1)
 
 
 def needs_thread(backend: Backend) -> bool:
@@ -32,7 +36,7 @@ class Feed:
         self._host = pinned.take(backend, feeding.FEED_BYTES)
         self._words = as_numpy(self._host, np.int64)
         self._stream = backend.side_stream()
-        self._tickets = backend.allocate(8, self._stream, zeroed=False)
+        self._counters = backend.allocate(_COUNTERS_BYTES, self._stream, zeroed=False)
         self.reset()
 
     @property
@@ -50,12 +54,12 @@ class Feed:
             self._host.address + each for each in (feeding.UNITS, feeding.STAMPS, feeding.DONE)
         )
         patience_ns = int(idling.HOST_PATIENCE_SECONDS * 1e9)
-        return struct.pack("<5Q", self._tickets.address, *places, patience_ns)
+        return struct.pack("<5Q", self._counters.address, *places, patience_ns)
 
     def begin_launch(self) -> Sequence[Poller]:
         if not self._threaded:
             return [Poller(feeding.poll.address, self._host.address)]
-        if self._thread is None or not self._thread.is_alive():
+        if not (self._words[feeding.SHIFT // 8] and self._thread and self._thread.is_alive()):
             self._start()
         idling.ring(self._host.address + feeding.LAUNCHES)
         return []
@@ -63,43 +67,44 @@ class Feed:
     def has_unanswered(self) -> bool:
         """No kernel may be running."""
         tickets = np.empty(1, np.int64)
-        self._backend.download(tickets.ctypes.data, self._tickets.address, 8, self._stream)
+        self._backend.download(tickets.ctypes.data, self._counters.address, 8, self._stream)
         return int(tickets[0]) != self.answered
 
     def reset(self) -> None:
         """Drop whatever is unanswered. No kernel may be running."""
-        self._stop()
+        self.stop()
         self._words[: feeding.UNITS // 8] = 0
         self._words[feeding.OWN // 8 :][:2] = self._consumer
-        self._backend.clear(self._tickets.address, 8, self._stream)
+        self._backend.clear(self._counters.address, _COUNTERS_BYTES, self._stream)
         self.has_unanswered()  # which waits for the clearing
 
+    def stop(self) -> None:
+        """If this raises, the consumer may still be at work."""
+        self._words[feeding.SHIFT // 8] = 0
+        idling.ring(self._host.address + feeding.LAUNCHES)
+        deadline = time.monotonic() + idling.HOST_PATIENCE_SECONDS
+        # Not join(): after Ctrl-C in it, Python 3.11 takes a running thread for one that has ended.
+        while self._thread and self._thread.is_alive():
+            if time.monotonic() > deadline:
+                raise KernelError("a commit that a kernel gave up on is still stuck in the system")
+            time.sleep(1e-4)
+
     def close(self) -> None:
-        """If this raises, the consumer is still at work, and its owner is leaked."""
-        try:
-            self._stop()
-        except KernelError:
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
-            raise
+        """Once, after it has stopped."""
         pinned.give_back(self._backend, self._host)
 
     def _start(self) -> None:
-        arguments = self._host.address, np.zeros(2, np.int64)
-        # Stopped, the loop returns at once. That compiles it here, before a kernel waits for it.
-        self._words[feeding.STOPPING // 8] = 1
-        feeding.serve(*arguments)
-        self._words[feeding.STOPPING // 8] = 0
+        """A thread whose start was interrupted finds that its shift is over."""
+        self.stop()
+        arguments = self._host.address, next(_shifts), np.zeros(2, np.int64)
+        self._serve(*arguments)  # returns at once, but compiles it before a kernel waits for it
+        self._words[feeding.SHIFT // 8] = arguments[1]
         # A daemon, or Python would wait for it before running the hook that stops it.
         self._thread = threading.Thread(
-            target=feeding.serve, args=arguments, name="warpstore", daemon=True
+            target=self._serve, args=arguments, name="warpstore", daemon=True
         )
         self._thread.start()
 
-    def _stop(self) -> None:
-        if self._thread is None or not self._thread.is_alive():
-            return
-        self._words[feeding.STOPPING // 8] = 1
-        idling.ring(self._host.address + feeding.LAUNCHES)
-        self._thread.join(idling.HOST_PATIENCE_SECONDS)
-        if self._thread.is_alive():
-            raise KernelError("a commit that a kernel gave up on is still stuck in the system")
+    def _serve(self, address: int, shift: int, time: idling.Timespec) -> None:
+        """A method, so that the thread keeps the owner alive."""
+        feeding.serve(address, shift, time)

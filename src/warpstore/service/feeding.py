@@ -21,7 +21,7 @@ GO_ON, PAUSE, COMMIT = range(
 
 # Byte offsets in the feed's memory. The first three are ws::detail::Feed::Replies.
 DONE, PULSE, FAILURE = 0, 8, 12
-STOPPING, LAUNCHES = 128, 136
+SHIFT, LAUNCHES = 128, 136  # the number of the thread that may serve, and its alarm
 OWN = 256
 STAMPS = 4096
 UNITS = STAMPS + 8 * SLOTS
@@ -40,6 +40,7 @@ OWN_FIELDS = np.dtype(
 )
 
 _ENDS_MESSAGE, _TICKET_SHIFT = 1 << 15, 16
+_LINE_BYTES = 64
 _GATHER_NS = 40_000
 _NS_PER_POLL = 1000
 _own = intrinsics.record_at(OWN_FIELDS)
@@ -51,6 +52,16 @@ def _stamp(feed: int, ticket: int) -> int:
     return load64(feed + STAMPS + 8 * (ticket % SLOTS))
 
 
+@inlined
+def _slot(feed: int, ticket: int) -> int:
+    return feed + UNITS + ticket % SLOTS * SLOT_BYTES
+
+
+@inlined
+def _filled_bytes(stamp: int) -> int:
+    return min(stamp % _ENDS_MESSAGE * UNIT_BYTES, SLOT_BYTES)
+
+
 @jit
 def _look(feed: int, done: int) -> None:
     own = _own(feed + OWN)
@@ -58,6 +69,10 @@ def _look(feed: int, done: int) -> None:
         stamp = _stamp(feed, own.seen)
         if stamp >> _TICKET_SHIFT != own.seen + 1:
             return
+        slot = _slot(feed, own.seen)
+        # The bus has left it in no cache of this core's, and each slot starts a page.
+        for line in range(slot, slot + _filled_bytes(stamp), _LINE_BYTES):
+            intrinsics.prefetch(line)
         own.seen += 1
         if stamp & _ENDS_MESSAGE:
             own.whole = own.seen
@@ -82,8 +97,7 @@ def step(feed: int, now: int) -> bool:
     end = own.whole if own.whole > done else own.seen
     store32(feed + PULSE, load32(feed + PULSE) + 1)
     for ticket in range(done, end):
-        slot = feed + UNITS + ticket % SLOTS * SLOT_BYTES
-        nbytes = min(_stamp(feed, ticket) % _ENDS_MESSAGE * UNIT_BYTES, SLOT_BYTES)
+        slot, nbytes = _slot(feed, ticket), _filled_bytes(_stamp(feed, ticket))
         then = GO_ON if ticket + 1 < end else COMMIT if end == own.whole else PAUSE
         status = call(own.consumer, own.context, slot, nbytes, then)
         if status:
@@ -105,10 +119,10 @@ def poll(feed: int) -> int:
 
 
 @jit
-def serve(feed: int, time: Timespec) -> None:
+def serve(feed: int, shift: int, time: Timespec) -> None:
     """The thread's loop. It spins for a while after work, and then dozes."""
     busy_at = idle_ns = scans = 0
-    while not load64(feed + STOPPING):
+    while load64(feed + SHIFT) == shift:
         launches, now = load32(feed + LAUNCHES), nanoseconds(time)
         scans += 1
         if step(feed, now):

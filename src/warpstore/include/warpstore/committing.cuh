@@ -30,12 +30,13 @@ struct Partitions {
   u64 capacity;
   u64* sizes;
   u64* kept;
-  u64* tops;   // null unless the log is shared
-  u64* turns;  // how often each has been committed, if the log is shared
+  u64* tops;  // this and the rest are null unless the log is shared
+  u64* settled;
+  u64* turns;  // how often each has been committed
 
   __device__ bool are_shared() const { return tops; }
   __device__ Gate gate(u64 partition) const {
-    return {tops + partition, sizes + partition, capacity};
+    return {tops + partition, sizes + partition, settled + partition, capacity};
   }
 };
 
@@ -67,6 +68,7 @@ __device__ __noinline__ inline bool commit_partition(const LogState& log, u64 pa
   u64 first_turn = due && shared ? load_acquire(all.turns + partition) : 0;
   u64 ticket = 0;
   for (Wait wait;; wait.nap(backoff_ns(wait.naps()))) {
+    if (wait.naps() && team.any(log.faults.is_set())) return false;
     bool covered = due && shared && load_acquire(all.turns + partition) != first_turn;
     u64 size = Gate::kShut;
     if (due && !covered) size = shared ? all.gate(partition).try_shut() : all.sizes[partition];

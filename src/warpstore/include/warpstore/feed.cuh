@@ -14,7 +14,9 @@
 // Pairs
 // - The host's acquire of a stamp pairs with release_to_host in send(): the slot. Team::sync
 //   extends it to the other lanes.
-// - acquire_from_host of `done` pairs with the host's release: its reads of the slots.
+// - acquire_from_host of `done` pairs with the host's release: its reads of the slots. The acquire
+//   of the copy pairs with the watcher's release, which passes that on.
+// - The acquire of `watched` pairs with the last watcher's release, so the copy never goes back.
 #pragma once
 
 #include "faults.cuh"
@@ -33,7 +35,7 @@ class Feed {
   template <class Source>
   __device__ u64 send(Team team, const Faults& faults, u64 count, Source unit) const {
     u64 total, own = team.sum_below(count, total), slots = (total + kSlotUnits - 1) / kSlotUnits;
-    u64 ticket = team.from_leader(team.leads() ? take_tickets(tickets_, slots) : 0);
+    u64 ticket = team.from_leader(team.leads() ? take_tickets(&counters_->tickets, slots) : 0);
     for (u64 first = 0; first < slots; first += kSlotsAtOnce) {
       u64 end = min(first + kSlotsAtOnce, slots);
       if (ticket + end > kSlots && !reaches(team, faults, ticket + end - kSlots)) return kLost;
@@ -54,7 +56,7 @@ class Feed {
   // The ticket to wait for to cover every message that was sent before this call.
   __device__ u64 latest(Team team) const {
     team.sync();
-    return team.from_leader(team.leads() ? load_relaxed(tickets_) : 0);
+    return team.from_leader(team.leads() ? load_relaxed(&counters_->tickets) : 0);
   }
 
   // Waits until the host is done with all slots before `ticket`. False with an error on record.
@@ -69,8 +71,9 @@ class Feed {
   static constexpr u64 kSlotUnits = 256;
   static constexpr u64 kSlotsAtOnce = 64;
   static constexpr u64 kEndsMessage = 1 << 15;
-  static constexpr u32 kNapNsPerSlot = 128;
-  static constexpr u32 kLongestNapNs = 500'000;
+  static constexpr u32 kNapNsPerSlot = 16;
+  static constexpr u32 kShortestNapNs = 200;
+  static constexpr u32 kLongestNapNs = 100'000;
 
   struct Replies {
     u64 done;
@@ -78,16 +81,36 @@ class Feed {
     u32 failure;  // a status, after which `done` stands still for good
   };
 
-  // Each poll crosses the bus, so those far back in the queue poll seldom.
+  struct Counters {  // in GPU memory
+    u64 tickets;
+    alignas(128) u64 done;  // as the watcher last saw it
+    u32 watched;            // a lock
+  };
+
+  // Reads of one word of host memory take turns, at about a microsecond each. So one thread
+  // watches it, and the others watch that thread's copy, the less often the further back they are.
   __device__ __noinline__ bool await(const Faults& faults, u64 ticket) const {
-    u32 waited_ns = 0;
+    for (Wait wait;;) {
+      u32 watched = load_relaxed(&counters_->watched);
+      u64 done = load_acquire(&counters_->done);
+      if (done >= ticket) return true;
+      if (!watched && replace_acquire(&counters_->watched, 0, 1)) {
+        bool reached = watch(faults, ticket);
+        store_release(&counters_->watched, 0);
+        return reached;
+      }
+      u64 nap_ns = max((ticket - done) * kNapNsPerSlot, u64(kShortestNapNs));
+      if (wait.nap(min(nap_ns, u64(kLongestNapNs))) && faults.giving_up()) return false;
+    }
+  }
+
+  __device__ bool watch(const Faults& faults, u64 ticket) const {
+    u64 copied = load_relaxed(&counters_->done);
     for (Wait wait;;) {
       u64 done = acquire_from_host(&replies_->done);
+      if (done != copied) store_release(&counters_->done, copied = done);
       if (done >= ticket) return true;
-      u32 nap_ns =
-          min(max((ticket - done) * kNapNsPerSlot, u64(waited_ns / 64)), u64(kLongestNapNs));
-      waited_ns = min(waited_ns + nap_ns, 64 * kLongestNapNs);
-      if (!wait.nap(nap_ns)) continue;
+      if (!wait.nap(kShortestNapNs)) continue;
       if (u32 status = load_from_host(&replies_->failure)) {
         faults.give_up(Cause::kFileFailed, status);
       } else if (u32 pulse = load_from_host(&replies_->pulse);
@@ -98,7 +121,7 @@ class Feed {
     }
   }
 
-  u64* tickets_;
+  Counters* counters_;
   u128* units_;
   u64* stamps_;  // the slot's ticket plus one, over kEndsMessage and its count of units
   const Replies* replies_;

@@ -25,6 +25,7 @@ struct Gate {
 
   u64* top;
   u64* size;
+  u64* settled;  // a size with no append under way, for when the CPU device stops a kernel
   u64 capacity;
 
   // Has `write(at)` fill that many new bytes, unless they do not fit.
@@ -45,7 +46,7 @@ struct Gate {
   // The partition's size, at a moment when the gate is open.
   __device__ u64 look() const {
     for (Wait wait;; wait.nap(backoff_ns(wait.naps()))) {
-      if (u64 seen = load_relaxed(top); seen <= capacity) return seen;
+      if (u64 seen = load_acquire(top); seen <= capacity) return seen;
     }
   }
 
@@ -56,6 +57,7 @@ struct Gate {
   }
 
   __device__ void open(u64 new_size) const {
+    *settled = new_size;
     store_relaxed(size, new_size);
     store_release(top, new_size);
   }
@@ -63,7 +65,7 @@ struct Gate {
  private:
   __device__ u64 shut_by(u64 at) const {
     for (Wait wait; load_acquire(size) != at;) wait.nap(backoff_ns(wait.naps()));
-    return at;
+    return *settled = at;
   }
 };
 

@@ -32,7 +32,7 @@ class Log {
     return push(sizeof(Record), [&](detail::Stack stack, Size at) { stack.put(at, record); });
   }
   [[nodiscard]] __device__ bool append(const void* source, Size bytes) const {
-    return push(bytes, [=](detail::Stack stack, Size at) { stack.put(at, source, bytes); });
+    return push(bytes, [=](detail::Stack stack, Size at) { stack.put(stack, at, source, bytes); });
   }
 
   // These take the last bytes. False, with nothing changed, if there are fewer.
@@ -42,8 +42,8 @@ class Log {
                              [&](detail::Stack stack, Size at) { stack.get(at, record); });
   }
   [[nodiscard]] __device__ bool peek(void* target, Size bytes) const {
-    return take<Take::kPeek>(bytes,
-                             [=](detail::Stack stack, Size at) { stack.get(at, target, bytes); });
+    return take<Take::kPeek>(
+        bytes, [=](detail::Stack stack, Size at) { stack.get(stack, at, target, bytes); });
   }
   template <class Record>
   [[nodiscard]] __device__ bool pop(Record& record) const {
@@ -51,8 +51,8 @@ class Log {
                             [&](detail::Stack stack, Size at) { stack.get(at, record); });
   }
   [[nodiscard]] __device__ bool pop(void* target, Size bytes) const {
-    return take<Take::kPop>(bytes,
-                            [=](detail::Stack stack, Size at) { stack.get(at, target, bytes); });
+    return take<Take::kPop>(
+        bytes, [=](detail::Stack stack, Size at) { stack.get(stack, at, target, bytes); });
   }
   [[nodiscard]] __device__ bool drop(Size bytes) const {
     return take<Take::kPop>(bytes, [](detail::Stack, Size) {});
@@ -66,12 +66,12 @@ class Log {
   // Returns when the partition is on the disk. False only if an error is on record.
   __device__ bool commit() const {
     Size index;
-    return find(index) && detail::commit_partition(*state_, index);
+    return find(index) && !has_failed() && detail::commit_partition(*state_, index);
   }
 
   __device__ Size size() const {
     Size index;
-    if (!find(index)) return 0;
+    if (!find(index) || has_failed()) return 0;
     return all_.are_shared() ? all_.gate(index).look() : all_.sizes[index];
   }
 
@@ -89,8 +89,10 @@ class Log {
       }
       index %= all_.count;
     }
-    return !detail::load_relaxed(&flags_->taken);
+    return true;
   }
+
+  __device__ bool has_failed() const { return detail::load_relaxed(&flags_->taken); }
 
   __device__ bool acknowledge(Size index) const {
     return !always_durable_ || detail::commit_partition(*state_, index);
@@ -102,10 +104,11 @@ class Log {
     if (!find(index)) return false;
     detail::Stack stack = all_.stacks[index];
     if (all_.are_shared()) {
-      if (!all_.gate(index).append(bytes, [&](Size at) { write(stack, at); })) return false;
+      auto fill = [&](Size at) { write(stack, at); };
+      if (has_failed() || !all_.gate(index).append(bytes, fill)) return false;
     } else {
       Size size = all_.sizes[index];
-      if (bytes > all_.capacity - size) return false;
+      if (has_failed() | (bytes > all_.capacity - size)) return false;  // both loads at once
       write(stack, size);
       all_.sizes[index] = size + bytes;
     }
@@ -116,7 +119,7 @@ class Log {
   __device__ bool take(Size bytes, Read read) const {
     using namespace detail;
     Size index;
-    if (!find(index)) return false;
+    if (!find(index) || has_failed()) return false;
     bool shared = all_.are_shared(), enough;
     for (Wait wait;; wait.nap(backoff_ns(wait.naps()))) {
       if (shared && all_.gate(index).look() < bytes) return false;
@@ -136,7 +139,7 @@ class Log {
 
   const detail::LogState* state_;
   detail::Partitions all_;
-  const detail::FaultFlags* flags_;
+  const detail::FaultFlags* flags_;  // the state's, one load nearer
   Size chosen_;
   bool has_chosen_;
   bool always_durable_;

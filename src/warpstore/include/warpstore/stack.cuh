@@ -4,10 +4,15 @@
 // appends coalesce. A shared log's groups are of one.
 #pragma once
 
-#include "values.cuh"
+#include "atomics.cuh"
 
 namespace ws {
 namespace detail {
+
+template <class>
+constexpr bool kIsPointer = false;
+template <class Target>
+constexpr bool kIsPointer<Target*> = true;
 
 // Calls on different bytes may run together, even within a word.
 class Stack {
@@ -16,38 +21,45 @@ class Stack {
 
   template <class Value>
   __device__ void put(u64 at, const Value& value) const {
-    if constexpr (sizeof(Value) % 4 == 0) {
-      if (at % 4 == 0) return put_words(at / 4, bits_as<Words<Value>>(value));
+    Words<Value> words;
+    memcpy(&words, &value, sizeof(Value));
+    if (sizeof(Value) % 4 || at % 4) {
+      Words<Value> copy = words;  // so that only this branch needs local memory
+      return put(*this, at, &copy, sizeof(Value));
     }
-    auto copy = bits_as<Raw<Value>>(value);  // so that only this branch needs local memory
-    put(at, copy.bytes, sizeof(Value));
+#pragma unroll 16
+    for (u32 k = 0; k < Words<Value>::kCount; ++k) word(at / 4 + k) = words.at[k];
   }
 
   template <class Value>
   __device__ void get(u64 at, Value& value) const {
     Words<Value> words;
 #pragma unroll 16
-    for (u32 k = 0; k < Words<Value>::kCount; ++k)
+    for (u32 k = 0; k < Words<Value>::kCount; ++k) {
       words.at[k] = word_at(at + 4 * k, at + sizeof(Value));
+    }
     memcpy(&value, &words, sizeof(Value));
   }
 
-  __device__ __noinline__ void put(u64 at, const void* source, u64 bytes) const {
+  // These are static, since a call would put `this` in local memory.
+  __device__ __noinline__ static void put(Stack stack, u64 at, const void* source, u64 bytes) {
     auto* from = static_cast<const u8*>(source);
     u64 end = at + bytes;
-    for (; at % 4 && at < end; ++at) byte(at) = *from++;
+#pragma unroll 1
+    for (; at % 4 && at < end; ++at) stack.byte(at) = *from++;
     bool aligned = reinterpret_cast<u64>(from) % 4 == 0;
     for (; at + 4 <= end; at += 4, from += 4) {
-      word(at / 4) = aligned ? *reinterpret_cast<const AnyWord*>(from)
-                             : from[0] | from[1] << 8 | from[2] << 16 | u32(from[3]) << 24;
+      stack.word(at / 4) = aligned ? *reinterpret_cast<const AnyWord*>(from)
+                                   : from[0] | from[1] << 8 | from[2] << 16 | u32(from[3]) << 24;
     }
-    for (; at < end; ++at) byte(at) = *from++;
+#pragma unroll 1
+    for (; at < end; ++at) stack.byte(at) = *from++;
   }
 
-  __device__ __noinline__ void get(u64 at, void* target, u64 bytes) const {
+  __device__ __noinline__ static void get(Stack stack, u64 at, void* target, u64 bytes) {
     auto* to = static_cast<u8*>(target);
     for (u64 end = at + bytes; at < end; at += 4, to += 4) {
-      u32 value = word_at(at, end);
+      u32 value = stack.word_at(at, end);
       if (at + 4 <= end && reinterpret_cast<u64>(to) % 4 == 0) {
         *reinterpret_cast<AnyWord*>(to) = value;
       } else {
@@ -56,13 +68,12 @@ class Stack {
     }
   }
 
-  // The four bytes from `at`, with zeros from `end` on. It reads the whole of the words they are
-  // in.
+  // The four bytes from `at`, with zeros from `end` on. It reads the whole of the words that they
+  // are in. With no branches, the loads of several calls overlap.
   __device__ u32 word_at(u64 at, u64 end) const {
-    if (at >= end) return 0;
-    u32 skipped = at % 4, wanted = min(end - at, 4ull), value = word(at / 4) >> 8 * skipped;
-    if (skipped + wanted > 4) value |= word(at / 4 + 1) << 8 * (4 - skipped);
-    return value & ~0u >> 8 * (4 - wanted);
+    u32 skipped = at % 4, wanted = at < end ? min(end - at, 4ull) : 0;
+    u32 low = wanted ? word(at / 4) : 0, high = skipped + wanted > 4 ? word(at / 4 + 1) : 0;
+    return __funnelshift_r(low, high, 8 * skipped) & u32((1ull << 8 * wanted) - 1);
   }
 
   // Writes those of the four bytes from `at` that come before `end`.
@@ -79,15 +90,10 @@ class Stack {
 
   template <class Value>
   struct Words {
+    static_assert(!kIsPointer<Value>, "to log what a pointer points to, give a count of bytes too");
     static constexpr u32 kCount = (sizeof(Value) + 3) / 4;
     u32 at[kCount];
   };
-
-  template <class Value>
-  __device__ void put_words(u64 first, const Words<Value>& words) const {
-#pragma unroll 16
-    for (u32 k = 0; k < Words<Value>::kCount; ++k) word(first + k) = words.at[k];
-  }
 
   __device__ u32& word(u64 index) const { return words_[index << group_shift_]; }
   __device__ u8& byte(u64 at) const { return reinterpret_cast<u8*>(&word(at / 4))[at % 4]; }
