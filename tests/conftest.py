@@ -1,4 +1,6 @@
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -29,6 +31,14 @@ def cpu():
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "x.npy"
+
+
+@pytest.fixture
+def folder_in_memory():
+    """If it can be, for tests in which thousands of files come and go and the disk is a model."""
+    memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+    with tempfile.TemporaryDirectory(dir=memory) as folder:
+        yield Path(folder).resolve()
 
 
 @pytest.fixture

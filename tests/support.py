@@ -55,12 +55,18 @@ def full_grid(dev):
 
 
 def run_script(text, dev, *arguments):
+    options = _script(text, dev, arguments)
+    return subprocess.run(**options, capture_output=True, timeout=120, check=False)
+
+
+def start_script(text, dev, *arguments):
+    return subprocess.Popen(**_script(text, dev, arguments), stdout=subprocess.PIPE)
+
+
+def _script(text, dev, arguments):
     paths = [str(Path(ws.__file__).parents[1]), str(KERNELS.parent)]
-    return subprocess.run(
-        [sys.executable, "-c", text, *map(str, arguments)],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(paths), "WARPSTORE_DEVICE": dev.name},
-        capture_output=True,
-        text=True,
-        timeout=120,
-        check=False,
-    )
+    return {
+        "args": [sys.executable, "-c", text, *map(str, arguments)],
+        "env": os.environ | {"PYTHONPATH": os.pathsep.join(paths), "WARPSTORE_DEVICE": dev.name},
+        "text": True,
+    }

@@ -2,8 +2,11 @@
 
 import contextlib
 import ctypes
+import errno
+import fcntl
 import itertools
 import os
+import sys
 import threading
 from collections import Counter
 from pathlib import Path
@@ -18,6 +21,15 @@ CALLS = {
     "fdatasync": (table.FDATASYNC, 1),
     "io_uring_enter": (table.RING_ENTER, 7),
 }
+PYTHON_CALLS = {
+    f"{module.__name__}.{name}": (module, name)
+    for module, names in {
+        os: "open fstat pread ftruncate link replace fsync dup2",
+        fcntl: "flock",
+    }.items()
+    for name in names.split()
+}
+_OUR_MODULES = "warpstore.files", "warpstore.log", "pathlib"
 _ALL_CALLS = CALLS | {"ftruncate": (table.FTRUNCATE, 2)}  # which only a log makes
 _REAL = {name: table.get(word) for name, (word, _) in _ALL_CALLS.items()}
 _callbacks = []  # for good, since a thread may still be in one
@@ -103,6 +115,39 @@ class Disk:
     def _fsync(self, descriptor):
         if descriptor is None or os.path.samestat(os.fstat(descriptor), self.folder.stat()):
             self._names = {each.name: each.stat().st_ino for each in self.folder.iterdir()}
+
+
+class Trap:
+    """Springs on the call with one number."""
+
+    def __init__(self):
+        self.arm(None)
+
+    def arm(self, number):
+        self._number, self._calls, self.sprung = number, itertools.count(), False
+
+    def springs(self):
+        hit = next(self._calls) == self._number
+        self.sprung |= hit
+        return hit
+
+    def set_in(self, call, system, disk, monkeypatch):
+        def native(real, *arguments):
+            if self.springs():
+                return -errno.EIO
+            return disk.fdatasync(real, *arguments) if call == "fdatasync" else real(*arguments)
+
+        def python(*arguments, **options):
+            ours = sys._getframe(1).f_globals["__name__"].startswith(_OUR_MODULES)
+            if ours and self.springs():
+                raise OSError(errno.EIO, os.strerror(errno.EIO))
+            return real(*arguments, **options)
+
+        if call in _ALL_CALLS:
+            system.replace(call, native)
+        else:
+            real = getattr(*PYTHON_CALLS[call])
+            monkeypatch.setattr(*PYTHON_CALLS[call], python)
 
 
 def holdings():

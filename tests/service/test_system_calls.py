@@ -1,74 +1,25 @@
 """Each system call of a writer's life fails in turn. That gives an error, and no wrong data."""
 
 import errno
-import fcntl
 import itertools
-import os
 import shutil
-import sys
-import tempfile
-from pathlib import Path
 
 import numpy as np
 import pytest
 from support import same_bytes
-from system import CALLS, holdings, members, need_io_uring
+from system import CALLS, PYTHON_CALLS, Trap, holdings, members, need_io_uring
 
 import warpstore as ws
 
 DATA = np.arange(1, 1 + 3 * 700, dtype="uint32").reshape(3, 700)
 VERSIONS = [0 * DATA, DATA, ~DATA, ~DATA + 5]
-PYTHON_CALLS = {
-    f"{module.__name__}.{name}": (module, name)
-    for module, names in {
-        os: "open fstat pread ftruncate link replace fsync dup2",
-        fcntl: "flock",
-    }.items()
-    for name in names.split()
-}
 # Another way gives the same result: a second replica, a plain call, or closing for unlocking.
 MAY_BE_SURVIVED = {"pread", "io_uring_enter", "os.fstat", "fcntl.flock"}
 
 
 @pytest.fixture
-def tmp_path():
-    """In memory if it can be, since thousands of files come and go and the disk is a model."""
-    memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
-    with tempfile.TemporaryDirectory(dir=memory) as folder:
-        yield Path(folder).resolve()
-
-
-class Trap:
-    """Springs on the call with one number."""
-
-    def __init__(self):
-        self.arm(None)
-
-    def arm(self, number):
-        self._number, self._calls, self.sprung = number, itertools.count(), False
-
-    def springs(self):
-        hit = next(self._calls) == self._number
-        self.sprung |= hit
-        return hit
-
-    def set_in(self, call, system, disk, monkeypatch):
-        def native(real, *arguments):
-            if self.springs():
-                return -errno.EIO
-            return disk.fdatasync(real, *arguments) if call == "fdatasync" else real(*arguments)
-
-        def python(*arguments, **options):
-            ours = sys._getframe(1).f_globals["__name__"].startswith(("warpstore.files", "pathlib"))
-            if ours and self.springs():
-                raise OSError(errno.EIO, os.strerror(errno.EIO))
-            return real(*arguments, **options)
-
-        if call in CALLS:
-            system.replace(call, native)
-        else:
-            real = getattr(*PYTHON_CALLS[call])
-            monkeypatch.setattr(*PYTHON_CALLS[call], python)
+def tmp_path(folder_in_memory):
+    return folder_in_memory
 
 
 def life(dev, paths, layout, io, overwrite):

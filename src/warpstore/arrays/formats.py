@@ -10,7 +10,7 @@ from warpstore.arrays import npy, safetensors
 from warpstore.arrays.npy import Layout
 from warpstore.devices.extension_types import as_void
 from warpstore.devices.shapes import parse_dtype, parse_shape
-from warpstore.errors import FormatError
+from warpstore.errors import FormatError, UnsupportedError
 from warpstore.files.datafile import DataFile
 
 _LOOKALIKES = {
@@ -40,7 +40,7 @@ def find_layout(
             if name is not None:
                 raise ValueError(f"name is for safetensors files, and {file.path!r} is a .npy")
             layout = _npy_layout(file, dtype, shape)
-        elif offset == 0 and _is_safetensors(file, start, name):
+        elif offset == 0 and is_safetensors(file, start, name):
             layout = _tensor_layout(file, name, described=dtype is not None or shape is not None)
         elif dtype is not None:
             layout = _raw_layout(file.size, dtype, offset, shape)
@@ -54,7 +54,7 @@ def find_layout(
                 f"and the file has {file.size}"
             )
     except FormatError as error:
-        raise FormatError(f"cannot open {file.path!r}: {error}") from None
+        raise type(error)(f"cannot open {file.path!r}: {error}") from None
     return layout
 
 
@@ -88,14 +88,14 @@ def _npy_layout(
     return layout
 
 
-def _is_safetensors(file: DataFile, start: bytes, name: str | None) -> bool:
+def is_safetensors(file: DataFile, start: bytes, name: str | None) -> bool:
     """A damaged one is known by what the caller expects, so that the error names the damage."""
     if safetensors.is_start(start):
         return True
     if name is None and not file.path.endswith(".safetensors"):
         return False
     if explanation := _lookalike(start):
-        raise FormatError(explanation)
+        raise UnsupportedError(explanation)
     return True
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from warpstore.devices import extension_types
 from warpstore.devices.shapes import MOST_AXES, parse_dtype
-from warpstore.errors import FormatError
+from warpstore.errors import FormatError, UnsupportedError
 
 MAGIC = b"\x93NUMPY"
 LONGEST_HEADER = 1 << 20
@@ -106,7 +106,9 @@ def read_header(read: Callable[[int, int], bytes]) -> Layout:
 
     major, minor = exactly(len(MAGIC), 2)
     if (major, minor) not in _VERSIONS:
-        raise FormatError(f"it is .npy version {major}.{minor}, and warpstore reads 1.0 to 3.0")
+        raise UnsupportedError(
+            f"it is .npy version {major}.{minor}, and warpstore reads 1.0 to 3.0"
+        )
     width, encoding = _VERSIONS[major, minor]
     length = int.from_bytes(exactly(8, width), "little")
     if length > LONGEST_HEADER:
@@ -119,7 +121,7 @@ def read_header(read: Callable[[int, int], bytes]) -> Layout:
     if comment := _TYPES_COMMENT.search(text):
         dtype = _with_types(dtype, comment[1].decode().split() or ["void"])
     if fields["fortran_order"] and 0 not in shape and sum(n > 1 for n in shape) > 1:
-        raise FormatError("it is in Fortran order; save np.ascontiguousarray(array) instead")
+        raise UnsupportedError("it is in Fortran order; save np.ascontiguousarray(array) instead")
     return Layout(8 + width + length, shape, dtype)
 
 
@@ -171,4 +173,4 @@ def _dtype(description: Any) -> np.dtype[Any]:
     try:
         return parse_dtype(dtype)
     except TypeError as error:
-        raise FormatError(str(error)) from None
+        raise UnsupportedError(str(error)) from None

@@ -11,7 +11,7 @@ import numpy as np
 
 from warpstore.arrays import npy
 from warpstore.arrays.npy import Layout
-from warpstore.errors import FormatError
+from warpstore.errors import FormatError, UnsupportedError
 from warpstore.files import datafile
 from warpstore.files.creating import Blueprint
 from warpstore.files.datafile import DataFile
@@ -85,7 +85,7 @@ def read_member(file: DataFile) -> Member | None:
             return None  # what looks like a label is the end of its data
         version = _ENDING.unpack(packed[_FIELDS.size :])[1]
         if version > VERSION:
-            raise FormatError(
+            raise UnsupportedError(
                 f"it is in a set of version {version}; this warpstore reads {VERSION}"
             )
         label = Label(*_FIELDS.unpack_from(packed))
@@ -94,7 +94,7 @@ def read_member(file: DataFile) -> Member | None:
         if _label_position(layout, label) + _LABEL_BYTES != file.size:
             raise FormatError("it is damaged: its size is not the one that it was made with")
     except FormatError as error:
-        raise FormatError(f"cannot open {file.path!r}: {error}") from None
+        raise type(error)(f"cannot open {file.path!r}: {error}") from None
     return Member(file, label, layout)
 
 

@@ -192,10 +192,13 @@ def _loops(device: Device, path: Path, rounds: int, peer_path: Path) -> Iterator
     blocks = 32, 256, 1024
     trials = (functools.partial(ours, threads) for threads in blocks)
     way, best, medians = in_turns(measuring.TRIALS, theirs, shortlist(theirs, _ALONE), *trials)
+    bar = round(1.5e6 * best, 1)
     for threads, seconds in zip(blocks, medians, strict=True):
         work = f"one block of {threads:,} appends 16 B each and commits, in a loop"
         peer = f"a 4 KiB write and fdatasync, {way},"
-        yield Cost(work, "µs", seconds * 1e6, round(1.5e6 * best, 1), peer, best * 1e6)
+        yield Cost(
+            work, "µs", seconds * 1e6, bar if threads <= BLOCK_THREADS else None, peer, best * 1e6
+        )
 
 
 def _always(run: _Run, rounds: int, peer_path: Path) -> Iterator[Figure]:

@@ -7,7 +7,7 @@ from types import FrameType
 
 import typer
 
-from warpstore.cli import bench, check, doctor, graph
+from warpstore.cli import bench, check, doctor, graph, inspect
 from warpstore.cli.terminal import reporting_errors
 
 __all__ = ["main"]
@@ -22,6 +22,7 @@ app = typer.Typer(
 )
 app.add_typer(graph.app, name="graph")
 app.command(cls=check.Command)(check.check)
+app.command()(inspect.inspect)
 app.command()(bench.bench)
 app.command()(doctor.doctor)
 

@@ -8,7 +8,7 @@ import resource
 import stat
 from collections.abc import Iterator
 
-from warpstore.errors import FormatError, StorageError
+from warpstore.errors import StorageError, UnsupportedError
 
 _SPARE_DESCRIPTORS = 256  # for the rest of the program
 
@@ -31,7 +31,7 @@ def open_regular(path: str | os.PathLike[str], flags: int) -> int:
         if stat.S_ISDIR(mode):
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), name)
         if not stat.S_ISREG(mode):
-            raise FormatError(f"{name!r} is a pipe or a device, not a regular file")
+            raise UnsupportedError(f"{name!r} is a pipe or a device, not a regular file")
         os.set_blocking(descriptor, True)
     except BaseException:
         os.close(descriptor)

@@ -68,8 +68,10 @@ def new_head(description: Description, epoch: int) -> bytes:
 
 
 def is_log(head: bytes) -> bool:
-    """Even one whose magic number is damaged."""
-    return head.startswith(MAGIC) or any(_is_sealed(head[at : at + BLOCK]) for at in ANCHORS)
+    """Even one whose magic number is damaged or cut short."""
+    return MAGIC.startswith(head[: len(MAGIC)]) or any(
+        _is_sealed(head[at : at + BLOCK]) for at in ANCHORS
+    )
 
 
 def read_head(file: DataFile, size: int) -> Head:

@@ -66,9 +66,7 @@ class Feed:
 
     def has_unanswered(self) -> bool:
         """No kernel may be running."""
-        tickets = np.empty(1, np.int64)
-        self._backend.download(tickets.ctypes.data, self._counters.address, 8, self._stream)
-        return int(tickets[0]) != self.answered
+        return self._tickets() != self.answered
 
     def reset(self) -> None:
         """Drop whatever is unanswered. No kernel may be running."""
@@ -76,7 +74,7 @@ class Feed:
         self._words[: feeding.UNITS // 8] = 0
         self._words[feeding.OWN // 8 :][:2] = self._consumer
         self._backend.clear(self._counters.address, _COUNTERS_BYTES, self._stream)
-        self.has_unanswered()  # which waits for the clearing
+        self._tickets()  # which waits for the clearing
 
     def stop(self) -> None:
         """If this raises, the consumer may still be at work."""
@@ -92,6 +90,11 @@ class Feed:
     def close(self) -> None:
         """Once, after it has stopped."""
         pinned.give_back(self._backend, self._host)
+
+    def _tickets(self) -> int:
+        count = np.empty(1, np.int64)
+        self._backend.download(count.ctypes.data, self._counters.address, 8, self._stream)
+        return int(count[0])
 
     def _start(self) -> None:
         """A thread whose start was interrupted finds that its shift is over."""

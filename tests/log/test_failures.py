@@ -1,0 +1,215 @@
+"""A log whose disk, writer or kernel lets it down."""
+
+import contextlib
+import errno
+import itertools
+import threading
+import time
+
+import numpy as np
+import pytest
+from logs import DURABILITIES, KINDS, Call, Script, append, contents, stored
+from support import full_grid
+from system import Trap, holdings
+
+import warpstore as ws
+from warpstore.log.stacks import Column
+from warpstore.service import feed, feeding, idling
+
+
+@pytest.fixture
+def tmp_path(folder_in_memory):
+    return folder_in_memory
+
+
+def fails_for_good(log, kind, message):
+    for call in (log.sizes, log.commit, log.clear, lambda: append(log, 1), log.close):
+        with pytest.raises(kind, match=message):
+            call()
+    log.close()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("call", ["pwrite", "fdatasync"])
+def test_a_failure_releases_the_kernel_and_is_for_good(fed, system, path, kind, call):
+    threads = full_grid(fed) // 8
+    log = ws.Log.create(path, partitions=threads, capacity=64, kind=kind, device=fed)
+    first = append(log, 8)
+    system.fail(call, errno.ENOSPC)
+    script = Script(Call.APPEND, np.full((2, threads), 8), seed=1).start(log)
+    with pytest.raises(ws.StorageError, match="No space") as caught:
+        fed.synchronize()
+    assert (caught.value.errno, caught.value.filename) == (errno.ENOSPC, str(path))
+    assert not script.results().any()
+    system.restore()
+    fails_for_good(log, ws.StorageError, "No space")
+    assert [each[:8] for each in stored(path)] == first
+
+
+def test_threads_at_a_gate_do_not_each_try_a_failed_disk(fed, system, path):
+    options = {"kind": "shared", "durability": "on_commit", "device": fed}
+    log = ws.Log.create(path, partitions=1, capacity="5MiB", **options)
+    append(log, 5 << 20)
+    system.fail("pwrite", errno.EIO)
+    Script(np.full(1024, Call.COMMIT)).start(log)
+    with pytest.raises(ws.StorageError):
+        fed.synchronize()
+    assert log._keeper._feed._tickets() < 4 * (5 << 20) // feeding.SLOT_BYTES
+    fails_for_good(log, ws.StorageError, "Input/output")
+
+
+def life(dev, path):
+    """Yields each time that one more record is acknowledged, or with None when it is cleared."""
+    with ws.Log.create(path, partitions=1, durability="on_commit", device=dev) as log:
+        yield 0
+        for count in range(1, 7):
+            Script([[Call.APPEND], [Call.COMMIT]], 4).start(log).results()
+            yield count
+        append(log, 4)
+        log.commit()
+        yield 7
+    with ws.Log.open(path, device=dev) as log:
+        append(log, 4)
+    yield 8
+
+
+@pytest.mark.usefixtures("little_slack")
+@pytest.mark.parametrize(
+    "call", ["pread", "pwrite", "fdatasync", "ftruncate", "os.open", "os.pread", "os.fsync"]
+)
+def test_each_call_fails_in_turn(dev, system, disk, monkeypatch, call):
+    path, trap = disk.folder / "x.log", Trap()
+    trap.set_in(call, system, disk, monkeypatch)
+    before = holdings()
+    for number in itertools.count():
+        path.unlink(missing_ok=True)
+        disk.settle()
+        trap.arm(number)
+        acknowledged = []
+        with contextlib.suppress(ws.StorageError):
+            acknowledged.extend(life(dev, path))
+        sprung = trap.sprung
+        trap.arm(None)
+        assert not holdings() - before
+        if acknowledged:
+            [stack] = stored(disk.crash() / "x.log")
+            assert len(stack) // 4 - acknowledged[-1] in (0, 1)
+        else:
+            assert not list(disk.folder.iterdir())
+        # Only a file that cannot be opened for O_DIRECT is used another way.
+        assert (8 in acknowledged) != sprung or call == "os.open"
+        if not sprung:
+            break
+    assert number
+
+
+def test_short_and_interrupted_writes_are_continued(dev, system, path):
+    turns = itertools.count()
+
+    def grudging(real, descriptor, memory, nbytes, position):
+        return real(descriptor, memory, 4096, position) if next(turns) % 2 else -errno.EINTR
+
+    with ws.Log.create(path, partitions=9, device=dev) as log:
+        system.replace("pwrite", grudging)
+        assert append(log, 4000) == stored(path)
+
+
+def test_a_file_cut_short_while_open(dev, path):
+    log = ws.Log.create(path, partitions=1, device=dev)
+    append(log, 4)
+    path.write_bytes(path.read_bytes()[:13000])
+    Script(Call.APPEND, 4).start(log)
+    fails_for_good(log, ws.StorageError, "cut short while open")
+
+
+@pytest.mark.parametrize("by_kernel", [False, True])
+def test_changes_that_make_no_sense_never_reach_the_file(dev, path, by_kernel):
+    log = ws.Log.create(path, partitions=1, durability="on_commit", device=dev)
+    first = append(log, 4, commit=True)
+    append(log, 40)
+    log._keeper.stacks.set(Column.KEPT, np.array([20]))
+    Script(Call.COMMIT if by_kernel else Call.NOTHING).start(log)
+    with pytest.raises(ws.KernelError, match="make no sense"):
+        log.commit()
+    fails_for_good(log, ws.KernelError, "make no sense")
+    assert stored(path) == first
+
+
+@pytest.fixture
+def impatient(dev, monkeypatch):
+    monkeypatch.setattr(feed, "needs_thread", lambda backend: True)
+    monkeypatch.setattr(idling, "HOST_PATIENCE_SECONDS", 0.1)
+    return dev
+
+
+def test_a_slow_sync_is_progress(impatient, system, path):
+    with ws.Log.create(path, partitions=2, device=impatient) as log:
+        append(log, 1)
+        system.replace("fdatasync", lambda real, descriptor: time.sleep(0.4) or 0)
+        append(log, 1, threads=1)
+        system.restore()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("nbytes", [10, 5 << 20])
+def test_a_kernel_gives_up_on_a_silent_host_and_the_log_goes_on(
+    impatient, path, monkeypatch, kind, nbytes
+):
+    with ws.Log.create(path, partitions=2, capacity="6MiB", kind=kind, device=impatient) as log:
+        first = append(log, 3)
+        with monkeypatch.context() as patch:
+            log._keeper._feed.stop()
+            patch.setattr(feed.Feed, "_start", lambda self: None)
+            script = Script(Call.APPEND, nbytes).start(log)
+            with pytest.raises(ws.KernelError, match="service threads"):
+                impatient.synchronize()
+        assert not script.results().any()
+        assert stored(path) == first
+        append(log, 5)
+        assert stored(path) == contents(log)
+
+
+def test_a_sync_that_is_stuck_keeps_the_log_from_starting_over(impatient, system, path):
+    may_go_on, record = threading.Event(), impatient._runtime.record
+
+    def stuck(real, descriptor):
+        record.abort()
+        return 0 if may_go_on.wait(60) else -errno.EIO
+
+    with ws.Log.create(path, partitions=1, device=impatient) as log:
+        system.replace("fdatasync", stuck)
+        Script(Call.APPEND, 4).start(log)
+        with pytest.raises(ws.KernelError, match="interrupted"):
+            impatient.synchronize()
+        for _ in range(2):
+            with pytest.raises(ws.KernelError, match="still stuck"):
+                append(log, 4)
+        system.restore()
+        may_go_on.set()
+        append(log, 4)
+        assert stored(path) == contents(log)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("durability", DURABILITIES)
+def test_a_kernel_that_dies_leaves_whole_records_and_all_earlier_ones(cpu, path, kind, durability):
+    source = """#include <warpstore.cuh>
+    extern "C" __global__ void die(ws::Log log) {
+      for (int turn = 0; log.append(~0ull); ++turn) {
+        unsigned long long top;
+        if (turn % 3 == 2 && !(log.pop(top) && log.commit())) return;
+        if (turn == 5 && threadIdx.x == 20) __trap();
+      }
+    }"""
+    partitions = 2 if kind == "shared" else 64
+    options = {"capacity": 1 << 16, "kind": kind, "durability": durability, "overwrite": True}
+    for seed in range(6):
+        dev = ws.device("cpu", seed=seed)
+        with ws.Log.create(path, partitions=partitions, device=dev, **options) as log:
+            first = append(log, 8)
+            with pytest.raises(ws.KernelError, match="trap"):
+                dev.compile(source, "die").launch(1, 64, log)
+            last = append(log, 8, commit=True, seed=1)
+            assert stored(path) == contents(log)
+        for data, start, end in zip(stored(path), first, last, strict=True):
+            assert data == start + b"\xff" * 8 * (len(data) // 8 - 2) + end
