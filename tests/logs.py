@@ -1,16 +1,17 @@
 """Scripts for the kernel `play` of log/player.cu, and a model of what they do to a log."""
 
 import enum
+import functools
 from pathlib import Path
 
 import numpy as np
 
 import warpstore as ws
 from warpstore.devices.memory import as_numpy
+from warpstore.files.buffers import contiguous
 from warpstore.files.datafile import DataFile
 from warpstore.log import frames
-from warpstore.log.replay import Replay, aligned
-from warpstore.service import pinned
+from warpstore.log.replay import Replay
 
 PLAYER = Path(__file__).with_name("log") / "player.cu"
 OWN = 1 << 62
@@ -19,6 +20,12 @@ DURABILITIES = ["always", "on_commit"]
 
 Call = enum.IntEnum("Call", "NOTHING APPEND PEEK POP DROP CLEAR SIZE COMMIT", start=0)
 CHANGES = Call.APPEND, Call.POP, Call.DROP, Call.CLEAR
+
+
+@functools.cache
+def _counters(backend):
+    """Shared by all scripts, since freeing pinned memory waits for every kernel."""
+    return backend.allocate_host(4 << 20)
 
 
 class Script:
@@ -52,7 +59,7 @@ class Script:
         columns = self.calls, self.partitions, self.nbytes, self.places
         script = dev.asarray(np.stack(columns, axis=-1, dtype="int64"))
         self._memory, self._results = dev.asarray(self.memory), dev.zeros(self.calls.shape, "int64")
-        finished = finished or pinned.take(dev._runtime.backend, 4 * self.threads)
+        finished = finished or _counters(dev._runtime.backend)
         self.finished = as_numpy(finished, "int32")[: self.threads]
         self.finished[:] = 0
         counts = ws.Buffer(dev, finished, self.finished.shape, self.finished.dtype)
@@ -106,7 +113,7 @@ def contents(log):
     return [log.read(partition).tobytes() for partition in range(log.partitions)]
 
 
-_buffer = aligned(frames.BUFFER_BYTES)
+_buffers = [contiguous(frames.BUFFER_BYTES) for _ in range(2)]
 
 
 def stored(path):
@@ -116,11 +123,12 @@ def stored(path):
         replay = Replay(file)
         stacks = [bytearray() for _ in replay.sizes]
 
-        def receive(pieces, _):
+        def receive(pieces, index):
             for partition, nbytes, kept, place in pieces.tolist():
-                stacks[partition][kept:] = _buffer[place:][:nbytes].tobytes()
+                stacks[partition][kept:] = _buffers[index][place:][:nbytes].tobytes()
+            return lambda: None
 
-        replay.run([_buffer.ctypes.data], receive)
+        replay.run([each.ctypes.data for each in _buffers], receive)
     finally:
         file.close()
     return [bytes(stack[:size]) for stack, size in zip(stacks, replay.sizes, strict=True)]

@@ -54,6 +54,23 @@ def full_grid(dev):
     return 8192 if dev.name == "cpu" else 1 << 19
 
 
+def interrupting(launch):
+    """Lines of a script that press Ctrl-C during a launch that never ends, and print "stopped"."""
+    return f"""
+signal.signal(signal.SIGINT, signal.default_int_handler)
+threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
+try:
+    {launch}
+    dev.synchronize()
+except KeyboardInterrupt:
+    print("stopped")
+try:
+    dev.synchronize()
+except ws.KernelError as error:
+    assert "interrupted" in str(error)
+"""
+
+
 def run_script(text, dev, *arguments):
     options = _script(text, dev, arguments)
     return subprocess.run(**options, capture_output=True, timeout=120, check=False)

@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[1]
         "docs/arrays.md",
         "docs/writing.md",
         "docs/layouts.md",
+        "docs/logs.md",
         "docs/checker.md",
         "docs/graphs.md",
     ],

@@ -7,7 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import KERNELS, kernel, pick, run_script, same_bytes, saved
+from support import KERNELS, interrupting, kernel, pick, run_script, same_bytes, saved
 
 import warpstore as ws
 
@@ -43,20 +43,12 @@ forever = kernel(dev, "read_forever")
 
 def test_ctrl_c_stops_a_kernel_and_the_cache_still_works(dev, path):
     saved(path, (500, 1024))
-    script = """
-signal.signal(signal.SIGINT, signal.default_int_handler)
-threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
-try:
-    forever.launch(8, 64, x)
-    dev.synchronize()
-except KeyboardInterrupt:
-    print("stopped")
-try:
-    dev.synchronize()
-except ws.KernelError as error:
-    assert "interrupted" in str(error)
+    script = (
+        interrupting("forever.launch(8, 64, x)")
+        + """
 print(np.array_equal(x[:].numpy(), np.load(sys.argv[1])))
 """
+    )
     done = run_script(PROLOGUE + script, dev, path)
     assert done.stdout.split() == ["stopped", "True"], done.stderr
 

@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 from checking import Case, assert_clean
+from logs import PLAYER
 from support import pick, same_bytes, saved
 
 import warpstore as ws
@@ -62,7 +63,8 @@ extern "C" __global__ void k(ws::Array<const unsigned> x, unsigned* out) {{
 
 def test_no_ticket_is_taken_at_a_generic_address(dev):
     """An H100 can give such a ticket twice: see take_ticket(). The log would lose a record."""
-    for module in (library._library(), parse(dev.compile(READING, "k")._compiled.ptx)):
+    kernels = dev.compile(READING, "k"), dev._own_kernel(PLAYER, "play")
+    for module in (library._library(), *(parse(each._compiled.ptx) for each in kernels)):
         code = (each for function in module.definitions.values() for each in instructions(function))
         adds = [set(e.modifiers) for e in code if e.opcode == "atom" and "add" in e.modifiers]
         wide = [each for each in adds if "u64" in each]

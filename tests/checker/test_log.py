@@ -67,3 +67,24 @@ def test_a_weaker_gate_is_found(dev, path, tmp_path, strong, weak):
         with ws.check(raises=False) as report:
             kernel.launch(8, 2, log, 4)
         assert bool(report.findings) == bool(strong)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_shared_log_hands_over_the_users_data_but_a_commit_does_not(dev, path, kind):
+    source = """#include <warpstore.cuh>
+    extern "C" __global__ void k(ws::Log log, int* data, int is_shared) {
+      int index = 1;
+      if (blockIdx.x == 0) {
+        data[index] = 7;
+        if (log.append(index)) atomicExch(data, 1);
+      } else {
+        while (!atomicAdd(data, 0)) __nanosleep(1000);
+        if (is_shared ? log.pop(index) : log.append(index)) data[2] = data[index];
+      }
+    }"""
+    data = dev.zeros(3, "int32")
+    with ws.Log.create(path, partitions=1 + (kind == "thread"), kind=kind, device=dev) as log:
+        with ws.check(strict=True, raises=False) as report:
+            dev.compile(source, "k").launch(2, 1, log, data, int(kind == "shared"))
+        assert (data.numpy()[2], report.complete) == (7, True)
+    assert bool(report.findings) == (kind == "thread")

@@ -1,5 +1,6 @@
 """The promise, with the power cut at each system call of a log's life, and of its recovery."""
 
+import itertools
 import os
 from typing import NamedTuple
 
@@ -168,8 +169,7 @@ def test_a_power_cut_at_each_system_call(dev, system, path, kind, durability):
     life = live(system, path, dev, kind=kind, durability=durability)
     anchors = [each.data for each in life.recorder.events if each.position == BLOCK]
     starts = [int.from_bytes(each[8:16], "little") for each in anchors]
-    assert FRONT in starts[starts.index(max(starts)) :]
-    assert max(starts) > FRONT  # so compactions have moved it there and back
+    assert any(a > b == FRONT for a, b in itertools.pairwise(starts))  # so it has been compacted
     assert not list(breaches(life.moments(), path))
 
 

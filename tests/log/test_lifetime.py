@@ -5,11 +5,12 @@ import gc
 import itertools
 import sys
 import threading
+import weakref
 
 import numpy as np
 import pytest
 from logs import Call, Script, append, contents, stored
-from support import run_script
+from support import interrupting, run_script
 from system import holdings
 
 import warpstore as ws
@@ -102,10 +103,12 @@ def test_records_that_compile_and_one_that_does_not(dev):
 
 
 def test_a_closed_log_holds_nothing(fed, path):
-    ws.Log.create(path, partitions=1, device=fed).close()
+    ws.Log.create(path, partitions=1, durability="on_commit", device=fed).close()
     before, threads = holdings(), threading.active_count()
     with ws.Log.open(path, device=fed) as log:
+        memory = weakref.ref(log._keeper.stacks._words)
         append(log, 4)
+    assert memory() is None
     assert not holdings() - before
     assert threading.active_count() <= threads
     for call in (log.commit, log.clear, log.sizes, lambda: log.read(0), lambda: append(log, 1)):
@@ -240,19 +243,11 @@ forever = dev.compile("""#include <warpstore.cuh>
 __global__ void forever(ws::Log log) { while (log.clear() && log.append(7) && log.commit()) {} }
 """, "forever")
 append(log, 4, commit=True)
-signal.signal(signal.SIGINT, signal.default_int_handler)
-threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
-try:
-    forever.launch(1, 64, log)
-    dev.synchronize()
-except KeyboardInterrupt:
-    print("stopped")
-try:
-    dev.synchronize()
-except ws.KernelError as error:
-    assert "interrupted" in str(error)
+'''
+    script += interrupting("forever.launch(1, 64, log)")
+    script += """
 append(log, 4, commit=True)
 print(stored(sys.argv[1]) == contents(log))
-'''
+"""
     done = run_script(PROLOGUE + script, dev, path)
     assert (done.stdout, done.stderr) == ("stopped\nTrue\n", "")

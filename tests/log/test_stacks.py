@@ -143,3 +143,30 @@ def test_after_an_error_nothing_changes_and_no_commit_is_acknowledged(dev, path,
             log.sizes()
         assert script.results().ravel().tolist() == [1, 0, 0, 0, 0, 0, 0]
         assert contents(log) == [script.record(0, 0)]
+
+
+@pytest.mark.parametrize("options", [[], ["-G"]])
+def test_lanes_of_one_warp_commit_to_two_logs(dev, tmp_path, options):
+    source = """k(ws::Log even, ws::Log odd) {
+      ws::Log log = threadIdx.x % 2 ? odd : even;
+      for (unsigned n = 0; n <= threadIdx.x % 3; ++n) if (!log.append(threadIdx.x)) return;
+    }"""
+    with (
+        ws.Log.create(tmp_path / "even", partitions=40, device=dev) as even,
+        ws.Log.create(tmp_path / "odd", partitions=1, kind="shared", device=dev) as odd,
+    ):
+        dev.compile(INCLUDE + source, "k", options=options).launch(1, 40, even, odd)
+        dev.synchronize()
+        for first, name in enumerate(("even", "odd")):
+            found = np.frombuffer(b"".join(stored(tmp_path / name)), "uint32")
+            threads = np.arange(first, 40, 2)
+            assert np.array_equal(np.sort(found), np.repeat(threads, threads % 3 + 1))
+
+
+def test_a_kernels_commit_covers_its_partition_and_the_hosts_covers_all(dev, path):
+    with ws.Log.create(path, partitions=3, durability="on_commit", device=dev) as log:
+        records = append(log, 6)
+        Script([Call.NOTHING, Call.COMMIT]).start(log).results()
+        assert stored(path) == [b"", records[1], b""]
+        log.commit()
+        assert stored(path) == records

@@ -116,9 +116,7 @@ class Cache:
 
     def close(self) -> None:
         """Wait for the launches on the cache, flush and close its arrays, and free its memory."""
-        self._runtime.wait_for_leases(self._pool)
-        with self._runtime.lock:
-            self._runtime.wait_for_leases(self._pool)  # any that another thread made meanwhile
+        with self._runtime.unleased(self._pool):
             try:
                 self._pool.close_writers()
                 self._runtime.check()

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from warpstore import intrinsics
 from warpstore.bench.gathers import PAGE_SIZE
-from warpstore.bench.host_io import page_aligned
 from warpstore.bench.measuring import require, seconds_of
+from warpstore.files.buffers import contiguous
 from warpstore.native import jit
 
 _CHUNK = 4 << 20
@@ -43,7 +44,7 @@ class Stream(NamedTuple):
 
     def sync_a_page(self, path: Path, rounds: int) -> float:
         """The mean, for a page that the file has already, which is the quickest to sync."""
-        page = page_aligned(1).ctypes
+        page = _noise(PAGE_SIZE).ctypes
         with self._opened(path) as descriptor:
             _write_and_sync(descriptor, page.data, 1)
             seconds = seconds_of(lambda: _require(_write_and_sync(descriptor, page.data, rounds)))
@@ -60,12 +61,11 @@ class Stream(NamedTuple):
 
     def _move(self, descriptor: int, nbytes: int, *, writes: bool) -> float:
         """Each thread uses one buffer again and again."""
-        buffers = page_aligned(self.threads * _CHUNK // PAGE_SIZE).reshape(self.threads, -1)
-        buffers[:] = np.random.default_rng(0).integers(1 << 32, size=buffers.shape[1])
+        buffers = [_noise(_CHUNK) for _ in range(self.threads)]
         call = os.pwritev if writes else os.preadv
 
         def share(thread: int) -> int:
-            buffer = buffers[thread].view(np.uint8)
+            buffer = buffers[thread]
             positions = range(thread * _CHUNK, nbytes, self.threads * _CHUNK)
             return sum(call(descriptor, [buffer[: nbytes - at].data], at) for at in positions)
 
@@ -76,6 +76,12 @@ class Stream(NamedTuple):
 
 
 STREAMS = [Stream(threads, direct) for direct in (False, True) for threads in (1, 4, 8)]
+
+
+def _noise(nbytes: int) -> NDArray[np.uint8]:
+    buffer = contiguous(nbytes)
+    buffer[:] = np.frombuffer(np.random.default_rng(0).bytes(nbytes), np.uint8)
+    return buffer
 
 
 def _require(complete: bool) -> None:

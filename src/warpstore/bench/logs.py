@@ -152,9 +152,9 @@ def _reopening(run: _Run) -> Iterator[Cost]:
             measuring.TRIALS, peer, ways, functools.partial(ours, cold)
         )
         work = f"reopening {format_size(run.total_bytes)}, {'cold' if cold else 'in the OS cache'}"
-        yield Cost(
-            work, "ms", seconds * 1e3, round(2e3 * best, 1), f"reading it, {way},", best * 1e3
-        )
+        # A log is written past the OS cache, so it is cold unless another program has read it.
+        bar = round(2e3 * best, 1) if cold else None
+        yield Cost(work, "ms", seconds * 1e3, bar, f"reading it, {way},", best * 1e3)
 
 
 def _kinds(run: _Run) -> Figure:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from warpstore.devices import hook
 from warpstore.devices.arguments import Arguments
-from warpstore.devices.backend import Dim3, Function, Launch, Stream
+from warpstore.devices.backend import Dim3, Event, Function, Launch, Stream
 from warpstore.devices.compiler import Compiled
 from warpstore.devices.variables import Variables, load_alone
 from warpstore.ptx import parser, tree
@@ -92,11 +92,11 @@ class Kernel:
 
     def _launch_unchecked(
         self, blocks: int, threads: int, packed: Sequence[bytes], stream: Stream, keep_alive: object
-    ) -> None:
+    ) -> Event:
         """For the package's own copies. No hook sees it, and it raises no other kernel's error."""
         launch = Launch((blocks, 1, 1), (threads, 1, 1), packed, stream=stream)
         start = functools.partial(self._function.launch, launch)
-        self._device._runtime.launch(start, stream, (self, keep_alive), ())
+        return self._device._runtime.launch(start, stream, (self, keep_alive), ())
 
     def _variant(self, module: tree.Module) -> Function:
         """A rewritten form of this kernel, which uses this one's variables while this one lives."""

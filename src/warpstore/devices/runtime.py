@@ -158,11 +158,17 @@ class Runtime:
         self.wait(self._events(lambda work: lessor in work.lessors))
 
     @contextlib.contextmanager
-    def idle(self, lessor: Lessor) -> Iterator[None]:
-        """Hold the lock, with the lessor's launches done and their errors raised."""
+    def unleased(self, lessor: Lessor) -> Iterator[None]:
+        """Hold the lock, with the lessor's launches done."""
         self.wait_for_leases(lessor)
         with self.lock:
             self.wait_for_leases(lessor)  # any that another thread made meanwhile
+            yield
+
+    @contextlib.contextmanager
+    def idle(self, lessor: Lessor) -> Iterator[None]:
+        """The same, with their errors raised."""
+        with self.unleased(lessor):
             self.check()
             yield
 

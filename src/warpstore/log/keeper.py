@@ -15,7 +15,7 @@ from warpstore.errors import DeviceError, KernelError, KernelIndexError
 from warpstore.files import ways
 from warpstore.files.datafile import DataFile
 from warpstore.log import entries, frames, journal
-from warpstore.log.replay import Pieces, Replay
+from warpstore.log.replay import Mover, Pieces, Replay
 from warpstore.log.stacks import Column, Stacks
 from warpstore.log.writer import Writer
 from warpstore.service import pinned
@@ -160,14 +160,12 @@ class Keeper:
         self.stacks.set_committed_sizes(replay.sizes)
 
     @contextlib.contextmanager
-    def _mover(
-        self, count: int, *, into_stacks: bool
-    ) -> Iterator[tuple[list[int], Callable[[Pieces, int], None]]]:
+    def _mover(self, count: int, *, into_stacks: bool) -> Iterator[tuple[list[int], Mover]]:
         """Buffers for frames, and what moves pieces between one of them and the partitions."""
         with pinned.borrowed(self.runtime.backend, frames.BUFFER_BYTES, count) as buffers:
 
-            def move(pieces: Pieces, index: int) -> None:
-                self.stacks.move(pieces, buffers[index], into_stacks=into_stacks)
+            def move(pieces: Pieces, index: int) -> Callable[[], object]:
+                return self.stacks.move(pieces, buffers[index], into_stacks=into_stacks)
 
             yield [each.address for each in buffers], move
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import operator
 import os
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -77,16 +75,16 @@ class Log(Container):
 
     def sizes(self) -> NDArray[np.int64]:
         """The bytes in each partition, committed or not."""
-        with self._idle() as keeper:
-            return keeper.begin_call().sizes()
+        with self._runtime.idle(self._keeper):
+            return self._keeper.begin_call().sizes()
 
     def read(self, partition: int, dtype: DTypeLike = "uint8") -> NDArray[Any]:
         """A copy of a partition's bytes, committed or not, oldest first."""
         partition, dtype = operator.index(partition), parse_dtype(dtype)
         if not 0 <= partition < self.partitions:
             raise IndexError(f"partition {partition} is out of range for {self!r}")
-        with self._idle() as keeper:
-            data = keeper.begin_call().read(partition)
+        with self._runtime.idle(self._keeper):
+            data = self._keeper.begin_call().read(partition)
         if len(data) % dtype.itemsize:
             raise ValueError(
                 f"partition {partition} has {len(data)} bytes, which is no whole number of {dtype}"
@@ -95,19 +93,17 @@ class Log(Container):
 
     def commit(self) -> None:
         """Return when every partition is on the disk."""
-        with self._idle() as keeper:
-            keeper.commit()
+        with self._runtime.idle(self._keeper):
+            self._keeper.commit()
 
     def clear(self) -> None:
         """Empty all partitions or, in a crash, none. It is on the disk when this returns."""
-        with self._idle() as keeper:
-            keeper.clear()
+        with self._runtime.idle(self._keeper):
+            self._keeper.clear()
 
     def close(self) -> None:
         """Commit, mark the file as closed, and free the log's memory."""
-        self._runtime.wait_for_leases(self._keeper)
-        with self._runtime.lock:
-            self._runtime.wait_for_leases(self._keeper)  # any that another thread made meanwhile
+        with self._runtime.unleased(self._keeper):
             try:
                 self._runtime.check()
             except Exception:
@@ -131,11 +127,6 @@ class Log(Container):
         finally:
             if not self._keeper.writes:  # else Ctrl-C came, and it stays open
                 self._forget()
-
-    @contextlib.contextmanager
-    def _idle(self) -> Iterator[Keeper]:
-        with self._runtime.idle(self._keeper):
-            yield self._keeper
 
     def _lease(
         self, parameter: Parameter, runtime: Runtime, earlier: Earlier

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import mmap
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warpstore.files import datafile, table
+from warpstore.files.buffers import contiguous
 from warpstore.files.datafile import DataFile
 from warpstore.files.descriptors import naming
 from warpstore.log import compaction, frames, windows
@@ -20,15 +20,11 @@ from warpstore.log.journal import JOURNAL
 from warpstore.log.overlap import overlapped
 
 Pieces = NDArray[np.void]
-# Is given pieces that do not overlap, and the index of the buffer that has their bytes.
-Receiver = Callable[[Pieces, int], None]
+# Is given pieces that do not overlap, and the index of the buffer with their bytes. It starts to
+# copy them, and gives a call that waits for that.
+Mover = Callable[[Pieces, int], Callable[[], object]]
 
-_MOST_READERS = 8
-
-
-def aligned(nbytes: int) -> NDArray[np.uint8]:
-    """Zeros that start a page, and take no memory until they are written."""
-    return np.frombuffer(mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE), np.uint8)
+_MOST_READERS = 14
 
 
 class Replay:
@@ -54,11 +50,15 @@ class Replay:
 
     @property
     def buffers_wanted(self) -> int:
-        return min(max(len(self._bases(self._limit)), 1), _MOST_READERS)
+        """One for each reader, and one that is being copied from."""
+        count = max(len(self._bases(self._limit)), 1)
+        return min(count, 2 * len(os.sched_getaffinity(0)), _MOST_READERS) + 1
 
-    def run(self, buffers: Sequence[int] = (), receive: Receiver | None = None) -> None:
-        """`buffers` are the addresses of some of frames.BUFFER_BYTES, for `receive` to read."""
-        own = [aligned(frames.BUFFER_BYTES) for _ in range(0 if buffers else self.buffers_wanted)]
+    def run(self, buffers: Sequence[int] = (), receive: Mover | None = None) -> None:
+        """`buffers` are the addresses of two or more of frames.BUFFER_BYTES, for `receive`."""
+        own = [
+            contiguous(frames.BUFFER_BYTES) for _ in range(0 if buffers else self.buffers_wanted)
+        ]
         buffers = buffers or [each.ctypes.data for each in own]
         journal, self._is_replaying = self.journal, True
         synced = self._follow(self._limit, buffers, receive)
@@ -79,7 +79,7 @@ class Replay:
     def _bases(self, limit: int) -> range:
         return range(self.anchor.start, limit, windows.SPAN)
 
-    def _follow(self, limit: int, buffers: Sequence[int], receive: Receiver | None) -> int:
+    def _follow(self, limit: int, buffers: Sequence[int], receive: Mover | None) -> int:
         """Gives the most that any frame, past a break or not, says had been synced."""
         compaction.rewind(self.address, self.anchor.start)
         views = np.zeros(len(buffers), windows.WINDOW)
@@ -90,16 +90,26 @@ class Replay:
             functools.partial(windows.read, self.address, window, base, limit)
             for window, base in zip(itertools.cycle(addresses), self._bases(limit))
         )
-        synced = 0
-        with contextlib.closing(overlapped(reads, len(buffers))) as statuses:
-            for status, index in zip(statuses, itertools.cycle(range(len(buffers)))):
-                if status:
-                    raise datafile.failure(status)
-                synced = max(synced, int(views["synced"][index]))
-                count = windows.follow(self.address, addresses[index], pieces.ctypes.data)
-                if count == windows.NONSENSE:
-                    raise damage(self.file.path, self.journal.end, "a frame makes no sense")
-                if receive and count:
-                    windows.trim(self.address, pieces.ctypes.data, count)
-                    receive(pieces[:count], index)
+        synced, copies = 0, []
+        with contextlib.closing(overlapped(reads, len(buffers) - 1)) as statuses:
+            try:
+                for status, index in zip(statuses, itertools.cycle(range(len(buffers)))):
+                    if status:
+                        raise datafile.failure(status)
+                    synced = max(synced, int(views["synced"][index]))
+                    found = self._pieces(addresses[index], pieces)
+                    if receive:
+                        copies.append(receive(found, index))
+                    if len(copies) > 1:
+                        copies.pop(0)()
+            finally:
+                for wait in copies:
+                    wait()
         return synced
+
+    def _pieces(self, window: int, room: Pieces) -> Pieces:
+        count = windows.follow(self.address, window, room.ctypes.data)
+        if count == windows.NONSENSE:
+            raise damage(self.file.path, self.journal.end, "a frame makes no sense")
+        windows.trim(self.address, room.ctypes.data, count)
+        return room[:count]

@@ -2,6 +2,7 @@
 
 import enum
 import struct
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +30,7 @@ class Column(enum.IntEnum):
 
 
 class Stacks:
-    """Each call waits for its work. No kernel may be using the log."""
+    """Each call but `move` waits for its work. No kernel may be using the log."""
 
     def __init__(self, device: Device, description: Description) -> None:
         self._device, self._description = device, description
@@ -105,10 +106,10 @@ class Stacks:
             self._backend.download(data.ctypes.data, target.address, nbytes, self._stream)
         return data
 
-    def move(self, pieces: Pieces, memory: Memory, *, into_stacks: bool) -> None:
-        """Between the partitions and the pieces' places in `memory`."""
+    def move(self, pieces: Pieces, memory: Memory, *, into_stacks: bool) -> Callable[[], object]:
+        """Between the partitions and places in `memory`. It gives a call that waits for the end."""
         if not len(pieces):
-            return
+            return self._wait
         if self._pieces.nbytes < pieces.nbytes:
             self._pieces = self._backend.allocate(pieces.nbytes, self._stream, zeroed=False)
         self._backend.upload(self._pieces.address, pieces.ctypes.data, pieces.nbytes, self._stream)
@@ -116,9 +117,14 @@ class Stacks:
         packed = [self._layout(), *(struct.pack("<Q", each) for each in numbers)]
         kernel = self._device._own_kernel(_SOURCE, "move<true>") if into_stacks else self._fetcher
         blocks = -(-len(pieces) * _WARP // _BLOCK_THREADS)
-        keep_alive = self._words, self._pieces, memory
-        kernel._launch_unchecked(blocks, _BLOCK_THREADS, packed, self._stream, keep_alive)
-        self._wait()
+        keep_alive = [self._words, self._pieces, memory]
+        end = kernel._launch_unchecked(blocks, _BLOCK_THREADS, packed, self._stream, keep_alive)
+
+        def wait() -> None:
+            self._device._runtime.wait([end])
+            keep_alive.clear()  # or closing the log would free nothing until the next call
+
+        return wait
 
     def _layout(self) -> bytes:
         """A ws::detail::Stacks."""

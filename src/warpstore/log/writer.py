@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 
 from warpstore.errors import KernelError
 from warpstore.files import datafile, table, ways
+from warpstore.files.buffers import contiguous
 from warpstore.log import compaction, frames, journal
 from warpstore.log.format import ANCHORS, BLOCK, damage
 from warpstore.log.overlap import overlapped
-from warpstore.log.replay import Pieces, Replay, aligned
+from warpstore.log.replay import Mover, Replay
 
 SLACK = 4 << 20
 
@@ -31,7 +32,7 @@ class Writer:
         self._replay, self._file = replay, replay.file
         self.address, self._journal = replay.address, replay.journal
         self._batch = np.zeros(1, frames.BATCH)
-        self._buffer, self._zeros = aligned(frames.BUFFER_BYTES), aligned(journal.MOST_ZEROS)
+        self._buffer, self._zeros = contiguous(frames.BUFFER_BYTES), contiguous(journal.MOST_ZEROS)
         self._journal.batch, self._journal.zeros = self._batch.ctypes.data, self._zeros.ctypes.data
         self._journal.buffer = self._batch["buffer"] = self._buffer.ctypes.data
         self._journal.next_epoch, self._journal.slack = new_epoch(), SLACK
@@ -89,7 +90,7 @@ class Writer:
         sizes: NDArray[np.int64],
         kept: NDArray[np.int64],
         buffers: Sequence[int],
-        fetch: Callable[[Pieces, int], None],
+        fetch: Mover,
     ) -> None:
         """One commit, of all that differs. `fetch` puts the bytes of pieces into a buffer."""
         writes = self._writes(sizes, kept, buffers, fetch)
@@ -103,7 +104,7 @@ class Writer:
         sizes: NDArray[np.int64],
         kept: NDArray[np.int64],
         buffers: Sequence[int],
-        fetch: Callable[[Pieces, int], None],
+        fetch: Mover,
     ) -> Iterator[Callable[[], None]]:
         pieces, partition = np.empty(frames.MOST_PIECES, frames.PIECE), 0
         batch = np.zeros(1, frames.BATCH)
@@ -114,7 +115,7 @@ class Writer:
             self.raise_failure()
             position, nbytes = int(self._journal.end), frames.close_batch(batch.ctypes.data)
             self._journal.end += nbytes
-            fetch(pieces[:count], index)
+            fetch(pieces[:count], index)()
             last = partition == len(sizes)
             yield functools.partial(
                 journal.write_frames, self.address, position, nbytes, buffer, last

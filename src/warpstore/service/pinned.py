@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from warpstore.devices.backend import Backend, Memory
+from warpstore.files.buffers import contiguous
 
 _spare: dict[tuple[Backend, int], list[Memory]] = defaultdict(list)
 _every: list[Memory] = []
@@ -14,7 +15,8 @@ def take(backend: Backend, nbytes: int) -> Memory:
     """It holds whatever its last user left."""
     if spare := _spare[backend, nbytes]:
         return spare.pop()
-    _every.append(memory := backend.allocate_host(nbytes))
+    pages = contiguous(nbytes)
+    _every.append(memory := backend.pin(pages.ctypes.data, nbytes, pages))
     return memory
 
 

@@ -14,6 +14,7 @@ from warpstore.ptx import tree
 from warpstore.ptx.printer import render_instruction
 
 _ESCAPE = re.compile(rb"\\([0-7]{1,3}|.)", re.S)
+_GATE = str(INCLUDE_DIR / "warpstore" / "gate.cuh")
 _TOOLKIT_LANDMARKS = ("cuda_runtime.h", "cuda/std/version")
 
 
@@ -47,6 +48,10 @@ class Origins:
         """Through any of the toolkit's functions that they call."""
         paths = (path for path, _ in self.lines(node) if is_ours(path) or is_users(path))
         return is_ours(next(paths, ""))
+
+    def in_gate(self, node: int) -> bool:
+        """A shared log's, which hands the user's data from an append to a pop as a lock would."""
+        return any(path == _GATE for path, _ in self.lines(node))
 
     def in_toolkit(self, node: int) -> bool:
         lines = self.lines(node)

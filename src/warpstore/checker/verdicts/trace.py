@@ -118,10 +118,10 @@ class Trace:
 
 def _traits(plan: Plan, number: int) -> int:
     program = plan.program
-    site = program.sites[number]
+    site, node, origins = program.sites[number], program.nodes[number], program.origins
     takes_part = number in plan.checked or number in plan.tracked or site.role is Role.FENCE
     decides = number in plan.observing and (
-        number in program.array_atomics or program.provenance.decides(program.nodes[number])
+        number in program.array_atomics or program.provenance.decides(node)
     )
     return (
         ACQUIRES * site.acquires
@@ -131,8 +131,8 @@ def _traits(plan: Plan, number: int) -> int:
         | OBSERVES * (number in plan.observing)
         | UPDATES * (site.reads and site.writes)
         | EXCHANGES * (number in plan.exchanges)
-        | OURS * (takes_part and program.origins.in_our_headers(program.nodes[number]))
-        | TOOLKIT * (number in plan.checked and program.origins.in_toolkit(program.nodes[number]))
+        | OURS * (takes_part and origins.in_our_headers(node) and not origins.in_gate(node))
+        | TOOLKIT * (number in plan.checked and origins.in_toolkit(node))
         | TIGHT * (not plan.tags[number] & layout.LOOSE_NEAR)
         | DECIDES * decides
         | NAMED * (site.role not in (Role.ARRIVE, Role.DEPART))
