@@ -4,9 +4,10 @@ import json
 
 import numpy as np
 import pytest
+from logs import Call, Script
 
 import warpstore as ws
-from warpstore.bench import costs, measuring, racecheck, rows, suite, textbook
+from warpstore.bench import costs, logs, measuring, racecheck, rows, suite, textbook
 from warpstore.cli import main
 
 
@@ -55,6 +56,18 @@ def test_a_wrong_result_stops_the_benchmark(dev, path):
         x = cache.open(path)
         with pytest.raises(ws.Error, match="wrong result: 1 words"):
             rows.rate(dev, lambda _, at, out: lambda: x.take(at, out=out), 128, 128, 512)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_wrong_word_in_a_log_stops_the_benchmark(dev, path, shared):
+    run = logs._Run(dev, path, 32, 64, 16)
+    check = run.compare if shared else run.audit
+    with run.create(shared=shared) as log:
+        run.append(log)
+        check(log)
+        Script([[Call.DROP], [Call.APPEND]], 4).start(log)
+        with pytest.raises(ws.Error, match="wrong result"):
+            check(log)
 
 
 @pytest.mark.parametrize(

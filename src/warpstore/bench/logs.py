@@ -4,6 +4,7 @@ import functools
 import os
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -25,19 +26,23 @@ _BYTES_PER_ROUND = 1 << 19  # of the workload, for each round of the loop
 _ALONE = [each for each in STREAMS if each.threads == 1]
 
 
+@dataclass(frozen=True)
 class _Run:
-    """Threads that each append `nbytes` in records of `record_bytes`."""
+    """Threads that each append `bytes_each` in records of `record_bytes`."""
 
-    def __init__(
-        self, device: Device, path: Path, threads: int, nbytes: int, record_bytes: int
-    ) -> None:
-        self.device, self.path, self.threads, self.record_bytes = (
-            device,
-            path,
-            threads,
-            record_bytes,
-        )
-        self.total_bytes, self._words_each = threads * nbytes, nbytes // WORD.itemsize
+    device: Device
+    path: Path
+    threads: int
+    bytes_each: int
+    record_bytes: int
+
+    @property
+    def total_bytes(self) -> int:
+        return self.threads * self.bytes_each
+
+    @property
+    def _words_each(self) -> int:
+        return self.bytes_each // WORD.itemsize
 
     def create(self, *, durability: str = "on_commit", shared: bool = False) -> Log:
         count = -(-self.threads // _THREADS_PER_SHARED_PARTITION) if shared else self.threads
