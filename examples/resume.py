@@ -13,7 +13,7 @@ import numpy as np
 import warpstore as ws
 
 BLOCKS, BLOCK_THREADS = 2, 128
-DARTS_A_ROUND = 100
+DARTS_A_ROUND, MOST_ROUNDS = 100, 50_000
 STATE = np.dtype([("rounds", "u8"), ("hits", "u8"), ("random", "u8")])
 
 SOURCE = """
@@ -33,29 +33,28 @@ extern "C" __global__ void throw_darts(ws::Log log, unsigned long long rounds) {
       state.hits += x * x + y * y < 1ull << 40;
     }
     ++state.rounds;
-    // A commit is atomic, so a crash leaves the old state or the new one, and never none.
-    if (!(log.clear() && log.append(state) && log.commit())) return;
+    if (!log.append(state)) return;  // it is on the disk when this returns
   }
 }
 """
 
 
-def states(log: ws.Log) -> np.ndarray:
-    return np.concatenate([log.read(partition, STATE) for partition in range(log.partitions)])
+def latest_states(log: ws.Log) -> np.ndarray:
+    return np.concatenate([log.read(thread, STATE)[-1:] for thread in range(log.partitions)])
 
 
 def main(path: Path, rounds: int) -> None:
     kernel = ws.device().compile(SOURCE, "throw_darts", defines={"DARTS_A_ROUND": DARTS_A_ROUND})
     if not path.exists():
-        threads, capacity = BLOCKS * BLOCK_THREADS, STATE.itemsize
-        ws.Log.create(path, partitions=threads, capacity=capacity, durability="on_commit").close()
+        capacity = MOST_ROUNDS * STATE.itemsize
+        ws.Log.create(path, partitions=BLOCKS * BLOCK_THREADS, capacity=capacity).close()
     with ws.Log.open(path) as log:
-        print(f"rounds done before: {states(log)['rounds'].sum()}", flush=True)
-        kernel.launch(BLOCKS, BLOCK_THREADS, log, rounds)
-        final = states(log)
+        print(f"rounds done before: {latest_states(log)['rounds'].sum()}", flush=True)
+        kernel.launch(BLOCKS, BLOCK_THREADS, log, min(rounds, MOST_ROUNDS))
+        final = latest_states(log)
     hits, darts = final["hits"].sum(), final["rounds"].sum() * DARTS_A_ROUND
     print(f"{hits} hits of {darts}: pi is about {4 * hits / darts:.5f}")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 100_000)
+    main(Path(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else MOST_ROUNDS)

@@ -30,6 +30,9 @@ def test_the_examples_run(dev, page, tmp_path, monkeypatch):
 def test_links_lead_somewhere_and_the_readme_lists_every_page():
     pages = sorted((ROOT / "docs").glob("*.md"))
     for page in (ROOT / "README.md", *pages):
-        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for name, section in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
+            text = (page.parent / name if name else page).read_text()
+            titles = re.findall(r"(?m)^#+ (.*)", text)
+            anchors = [re.sub(r"[^\w -]", "", each).replace(" ", "-").lower() for each in titles]
+            assert section in ("", *anchors), f"{page.name} links to {name}#{section}"
     assert all(f"(docs/{page.name})" in (ROOT / "README.md").read_text() for page in pages)

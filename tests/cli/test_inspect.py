@@ -59,6 +59,8 @@ def test_damage_is_status_1(run, log, tmp_path):
         (tmp_path / name).write_bytes(data[:13000] if name == "x.log" else data[:-1])
         status, out, _ = run("inspect", name)
         assert (status, "damaged" in out, cause in out) == (1, True, True)
+    (tmp_path / "x.npy").write_bytes(b"")
+    assert run("inspect", "x.npy")[:2] == (1, "state  damaged\ncause  'x.npy' is empty\n")
 
 
 def test_array_files_are_described(run, dev, tmp_path):

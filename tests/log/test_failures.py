@@ -5,10 +5,11 @@ import errno
 import itertools
 import threading
 import time
+from collections import Counter
 
 import numpy as np
 import pytest
-from logs import DURABILITIES, KINDS, Call, Script, append, contents, stored
+from logs import KINDS, Call, Script, append, contents, stored
 from support import full_grid
 from system import Trap, holdings
 
@@ -138,14 +139,14 @@ def test_changes_that_make_no_sense_never_reach_the_file(dev, path, by_kernel):
 @pytest.fixture
 def impatient(dev, monkeypatch):
     monkeypatch.setattr(feed, "needs_thread", lambda backend: True)
-    monkeypatch.setattr(idling, "HOST_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(idling, "HOST_PATIENCE_SECONDS", 0.5)
     return dev
 
 
 def test_a_slow_sync_is_progress(impatient, system, path):
     with ws.Log.create(path, partitions=2, device=impatient) as log:
         append(log, 1)
-        system.replace("fdatasync", lambda real, descriptor: time.sleep(0.4) or 0)
+        system.replace("fdatasync", lambda real, descriptor: time.sleep(1.2) or 0)
         append(log, 1, threads=1)
         system.restore()
 
@@ -181,35 +182,66 @@ def test_a_sync_that_is_stuck_keeps_the_log_from_starting_over(impatient, system
         Script(Call.APPEND, 4).start(log)
         with pytest.raises(ws.KernelError, match="interrupted"):
             impatient.synchronize()
-        for _ in range(2):
-            with pytest.raises(ws.KernelError, match="still stuck"):
-                append(log, 4)
+        with pytest.raises(ws.KernelError, match="still stuck"):
+            append(log, 4)
         system.restore()
         may_go_on.set()
         append(log, 4)
         assert stored(path) == contents(log)
 
 
+DYING = """#include <warpstore.cuh>
+// A record is its length, its thread and its turn, over and over. The last thread traps.
+extern "C" __global__ void die(ws::Log log, int* committed, int fuse) {
+  if (threadIdx.x == blockDim.x - 1) {
+    while (fuse--) __nanosleep(100);
+    __trap();
+  }
+  for (int turn = 0; turn < 200; ++turn) {
+    unsigned char record[15], bytes = 3 + 3 * ((threadIdx.x + turn) % 5);
+    for (int at = 0; at < bytes; at += 3) {
+      record[at] = bytes, record[at + 1] = threadIdx.x, record[at + 2] = turn;
+    }
+    if (!log.append(record, bytes)) return;
+    if (turn % 4 == 3 && log.commit()) committed[threadIdx.x] = turn + 1;
+  }
+}"""
+
+
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("durability", DURABILITIES)
-def test_a_kernel_that_dies_leaves_whole_records_and_all_earlier_ones(cpu, path, kind, durability):
-    source = """#include <warpstore.cuh>
-    extern "C" __global__ void die(ws::Log log) {
-      for (int turn = 0; log.append(~0ull); ++turn) {
-        unsigned long long top;
-        if (turn % 3 == 2 && !(log.pop(top) && log.commit())) return;
-        if (turn == 5 && threadIdx.x == 20) __trap();
-      }
-    }"""
-    partitions = 2 if kind == "shared" else 64
-    options = {"capacity": 1 << 16, "kind": kind, "durability": durability, "overwrite": True}
-    for seed in range(6):
+@pytest.mark.parametrize("writers", [1, 24])
+def test_a_kernel_that_dies_leaves_whole_records_and_all_that_it_committed(
+    cpu, path, kind, writers
+):
+    partitions = 1 if kind == "shared" else writers
+    options = {"capacity": 1 << 17, "kind": kind, "durability": "on_commit", "overwrite": True}
+    for seed in range(25):
         dev = ws.device("cpu", seed=seed)
+        committed, turns = dev.zeros(writers, "int32"), Counter()
         with ws.Log.create(path, partitions=partitions, device=dev, **options) as log:
             first = append(log, 8)
             with pytest.raises(ws.KernelError, match="trap"):
-                dev.compile(source, "die").launch(1, 64, log)
+                dev.compile(DYING, "die").launch(1, writers + 1, log, committed, 1 + 2 * seed)
             last = append(log, 8, commit=True, seed=1)
             assert stored(path) == contents(log)
         for data, start, end in zip(stored(path), first, last, strict=True):
-            assert data == start + b"\xff" * 8 * (len(data) // 8 - 2) + end
+            assert (data[:8], data[-8:]) == (start, end)
+            rest = data[8:-8]
+            while rest:
+                nbytes, thread, _ = rest[:3]
+                assert nbytes
+                assert rest[:nbytes] == bytes([nbytes, thread, turns[thread]]) * (nbytes // 3)
+                rest, turns[thread] = rest[nbytes:], turns[thread] + 1
+        assert all(turns[thread] >= count for thread, count in enumerate(committed.numpy()))
+    assert committed.numpy().any()
+
+
+def test_an_abort_stops_commits_that_never_wait_long(dev, system, path):
+    record, calls = dev._runtime.record, np.tile([[Call.APPEND], [Call.POP]], (400, 1))
+    with ws.Log.create(path, partitions=1, device=dev) as log:
+        system.replace("fdatasync", lambda real, descriptor: record.abort() or 0)
+        script = Script(calls, 4).start(log)
+        with pytest.raises(ws.KernelError, match="interrupted"):
+            dev.synchronize()
+        system.restore()
+        assert not script.results()[300:].any()

@@ -61,7 +61,7 @@ def balances(undo_log, batches):
     return expected
 
 
-def test_batches_are_whole_after_a_kill_at_any_moment(dev, tmp_path, example):
+def test_batches_are_whole_after_a_kill_from_outside(dev, tmp_path, example):
     process = start_script((EXAMPLES / "undo_log.py").read_text(), dev, tmp_path, 10**9)
     assert process.stdout.readline() == "batches done: 1\n"
     kill_when(process, lambda: np.load(tmp_path / "accounts.npy")[-1] > 1)
@@ -77,9 +77,9 @@ def test_a_long_kernel_goes_on_from_where_it_was_killed(dev, tmp_path, example, 
     process = start_script((EXAMPLES / "resume.py").read_text(), dev, killed, 10**9)
     kill_when(process, lambda: killed.exists() and killed.stat().st_size > 200_000)
     resume = example("resume")
-    rounds = np.frombuffer(b"".join(stored(killed)), resume["STATE"])["rounds"]
+    rounds = np.array([len(each) // resume["STATE"].itemsize for each in stored(killed)])
     for path in (killed, whole):
         resume["main"](path, int(rounds.max()) + 3)
     assert capsys.readouterr().out.startswith(f"rounds done before: {rounds.sum()}\n")
-    assert rounds.sum() > 0
+    assert 0 < rounds.max() < resume["MOST_ROUNDS"]
     assert stored(killed) == stored(whole)

@@ -5,6 +5,7 @@ import gc
 import itertools
 import sys
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -181,31 +182,29 @@ def test_ctrl_c_anywhere_in_a_call_loses_nothing(dev, folder_in_memory, name):
 
 
 def test_ctrl_c_waits_for_the_writes_of_a_large_commit(dev, system, path):
-    under_way, calls = set(), itertools.count()
+    begun, ended, fetches = threading.Event(), threading.Event(), itertools.count()
 
     def slow(real, *arguments):
-        under_way.add(number := next(calls))
-        threading.Event().wait(0.2 * (number == 0))
+        if not begun.is_set():
+            begun.set()
+            time.sleep(0.2)
         result = real(*arguments)
-        under_way.remove(number)
+        ended.set()
         return result
 
     def fetch(*arguments, **options):
-        while not under_way and next(fetches):
-            threading.Event().wait(0.001)
-        if under_way:
+        if next(fetches) and begun.wait(60):
             raise KeyboardInterrupt
         return move(*arguments, **options)
 
-    with ws.Log.create(
-        path, partitions=2, capacity="4MiB", durability="on_commit", device=dev
-    ) as log:
-        records, stacks, fetches = append(log, 4 << 20), log._keeper.stacks, itertools.count()
+    options = {"capacity": "4MiB", "durability": "on_commit", "device": dev}
+    with ws.Log.create(path, partitions=2, **options) as log:
+        records, stacks = append(log, 4 << 20), log._keeper.stacks
         move, stacks.move = stacks.move, fetch
         system.replace("pwrite", slow)
         with pytest.raises(KeyboardInterrupt):
             log.commit()
-        assert not under_way
+        assert ended.is_set()
         del stacks.move
         assert stored(path) == [b"", b""]
     assert stored(path) == records

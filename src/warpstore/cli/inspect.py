@@ -24,6 +24,8 @@ def inspect(path: File, device: Unused = None) -> None:
 
     try:
         with contextlib.closing(DataFile(path)) as file, progress_bar() as progress:
+            if not file.size:
+                raise FormatError(f"{file.path!r} is empty")
             progress("Verifying", 0, 0)
             rows = logs.describe(file) or arrays.describe(file)
     except (CorruptionError, FormatError) as error:

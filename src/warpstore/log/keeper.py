@@ -94,6 +94,8 @@ class Keeper:
         assert self._feed
         if self.stacks.settle() or self._feed.has_unanswered():
             self._unfinished = self._start_over
+        else:
+            self._feed.reset()  # since its watcher may have been stopped
 
     def explain(self, fault: Fault) -> Exception:
         if fault.cause is Cause.FILE_FAILED:

@@ -70,6 +70,7 @@ class Feed {
   static constexpr u64 kSlots = 1024;
   static constexpr u64 kSlotUnits = 256;
   static constexpr u64 kSlotsAtOnce = 64;
+  static constexpr u64 kSlotsPerLook = 256;
   static constexpr u64 kEndsMessage = 1 << 15;
   static constexpr u32 kNapNsPerSlot = 16;
   static constexpr u32 kShortestNapNs = 200;
@@ -108,7 +109,12 @@ class Feed {
     u64 copied = load_relaxed(&counters_->done);
     for (Wait wait;;) {
       u64 done = acquire_from_host(&replies_->done);
-      if (done != copied) store_release(&counters_->done, copied = done);
+      if (done != copied) {
+        store_release(&counters_->done, done);
+        // With a quick disk, no wait is long enough to look for Ctrl-C.
+        if (done / kSlotsPerLook != copied / kSlotsPerLook && faults.aborted()) return false;
+        copied = done;
+      }
       if (done >= ticket) return true;
       if (!wait.nap(kShortestNapNs)) continue;
       if (u32 status = load_from_host(&replies_->failure)) {
