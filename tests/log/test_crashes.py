@@ -202,7 +202,7 @@ def test_a_frame_from_before_a_crash_never_joins_a_new_one(dev, system, path, sk
     life.first, life.stacks = Medium(path.read_bytes()), [b""] * PARTITIONS
     life.recorder.events.clear()
     life.call("open")
-    life.play(Script(Call.APPEND, [260_000, 0, 0], seed=1))
+    life.play(Script(Call.APPEND, [246_000, 0, 0], seed=1))
     life.call("commit")
     life.log._keeper.discard()
     assert any(breaches(life.moments(skipped), path)) == bool(skipped)

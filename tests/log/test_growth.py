@@ -5,7 +5,7 @@ import pytest
 from logs import KINDS, Call, Script, append, contents, stored
 
 import warpstore as ws
-from warpstore.log import writer
+from warpstore.log import frames, writer
 from warpstore.log.format import FRONT
 
 
@@ -52,6 +52,16 @@ def test_the_hosts_clear_gives_the_space_back(dev, path):
             assert path.stat().st_size <= FRONT + writer.SLACK
             assert stored(path) == contents(log) == [b""] * 5
     assert path.stat().st_size == FRONT
+
+
+def test_the_writes_of_a_large_commit_are_aligned(dev, path, reach):
+    options = {"capacity": "1MiB", "durability": "on_commit", "device": dev}
+    with ws.Log.create(path, partitions=13, **options) as log:
+        append(log, 1, commit=True)
+        append(log, 1_000_000)
+        reach.clear()
+        log.commit()
+        assert [end % frames.LONGEST_FRAME for end in sorted(reach)[:-1]] == [0, 0, 0]
 
 
 def test_compaction_keeps_contents_larger_than_its_buffers(dev, path):

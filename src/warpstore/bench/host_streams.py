@@ -31,12 +31,11 @@ class Stream(NamedTuple):
 
     def write(self, path: Path, nbytes: int) -> float:
         """A new file, synced. Its size is set first, so that the writes need not take turns."""
+        remove(path)
         with self._opened(path) as descriptor:
             os.ftruncate(descriptor, nbytes)
             seconds = self._move(descriptor, nbytes, writes=True)
-            seconds += seconds_of(lambda: os.fdatasync(descriptor))
-        path.unlink()
-        return seconds
+            return seconds + seconds_of(lambda: os.fdatasync(descriptor))
 
     def read(self, path: Path) -> float:
         with self._opened(path) as descriptor:
@@ -45,10 +44,10 @@ class Stream(NamedTuple):
     def sync_a_page(self, path: Path, rounds: int) -> float:
         """The mean, for a page that the file has already, which is the quickest to sync."""
         page = _noise(PAGE_SIZE).ctypes
+        remove(path)
         with self._opened(path) as descriptor:
             _write_and_sync(descriptor, page.data, 1)
             seconds = seconds_of(lambda: _require(_write_and_sync(descriptor, page.data, rounds)))
-        path.unlink()
         return seconds / rounds
 
     @contextlib.contextmanager
@@ -76,6 +75,12 @@ class Stream(NamedTuple):
 
 
 STREAMS = [Stream(threads, direct) for direct in (False, True) for threads in (1, 4, 8)]
+
+
+def remove(path: Path) -> None:
+    """Each trial starts so, whoever's file it is, since a disk can be slow after a deletion."""
+    path.unlink(missing_ok=True)
+    os.sync()
 
 
 def _noise(nbytes: int) -> NDArray[np.uint8]:

@@ -1,7 +1,6 @@
 """Logs that kernels write, beside the best that the host does alone with the same disk."""
 
 import functools
-import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from warpstore.bench import host_io, measuring
-from warpstore.bench.host_streams import STREAMS, Stream
+from warpstore.bench.host_streams import STREAMS, Stream, remove
 from warpstore.bench.measuring import Cost, Figure, in_turns, require, seconds_of, shortlist, timed
 from warpstore.bench.rows import BLOCK_THREADS, WORD
 from warpstore.devices.device import Device
@@ -46,8 +45,7 @@ class _Run:
 
     def create(self, *, durability: str = "on_commit", shared: bool = False) -> Log:
         count = -(-self.threads // _THREADS_PER_SHARED_PARTITION) if shared else self.threads
-        self.path.unlink(missing_ok=True)
-        os.sync()
+        remove(self.path)
         return Log.create(
             self.path,
             partitions=count,
@@ -96,16 +94,16 @@ class _Run:
 def measure(device: Device, folder: Path, nbytes: int) -> Iterator[Figure | Cost]:
     path, threads = folder / "bench.log", nbytes // _BYTES_EACH
     runs = [_Run(device, path, threads, _BYTES_EACH, each) for each in _RECORDS]
-    yield from _commits(runs, folder / "peer")
+    yield from _commits(runs)
     yield from _reopening(runs[-1])
     yield from map(_kinds, runs)
     rounds = max(nbytes // _BYTES_PER_ROUND, 4)
-    yield from _loops(device, path, rounds, folder / "peer")
+    yield from _loops(device, path, rounds)
     durable = _Run(device, path, threads // 4, 16 * _DURABLE_APPENDS_EACH, 16)
-    yield from _always(durable, rounds, folder / "peer")
+    yield from _always(durable, rounds)
 
 
-def _commits(runs: list[_Run], peer_path: Path) -> Iterator[Figure]:
+def _commits(runs: list[_Run]) -> Iterator[Figure]:
     nbytes = runs[0].total_bytes
 
     def ours(run: _Run) -> float:
@@ -115,8 +113,7 @@ def _commits(runs: list[_Run], peer_path: Path) -> Iterator[Figure]:
         return seconds
 
     def theirs(way: Stream) -> float:
-        os.sync()
-        return way.write(peer_path, nbytes)
+        return way.write(runs[0].path, nbytes)
 
     trials = (functools.partial(ours, run) for run in runs)
     way, best, medians = in_turns(measuring.TRIALS, theirs, shortlist(theirs, STREAMS), *trials)
@@ -130,7 +127,8 @@ def _commits(runs: list[_Run], peer_path: Path) -> Iterator[Figure]:
 
 
 def _reopening(run: _Run) -> Iterator[Cost]:
-    """The file that the last commit left."""
+    with run.create() as log:
+        run.append(log)
 
     def prepare(cold: bool) -> None:
         if cold:
@@ -182,7 +180,7 @@ def _kinds(run: _Run) -> Figure:
     return Figure(work, "GB/s", ours, f"a shared log of {partitions:,} partitions", theirs, 6)
 
 
-def _loops(device: Device, path: Path, rounds: int, peer_path: Path) -> Iterator[Cost]:
+def _loops(device: Device, path: Path, rounds: int) -> Iterator[Cost]:
     def ours(threads: int) -> float:
         run = _Run(device, path, threads, 16 * rounds, 16)
         with run.create() as log:
@@ -192,7 +190,7 @@ def _loops(device: Device, path: Path, rounds: int, peer_path: Path) -> Iterator
         return seconds / rounds
 
     def theirs(way: Stream) -> float:
-        return way.sync_a_page(peer_path, rounds)
+        return way.sync_a_page(path, rounds)
 
     blocks = 32, 256, 1024
     trials = (functools.partial(ours, threads) for threads in blocks)
@@ -206,7 +204,7 @@ def _loops(device: Device, path: Path, rounds: int, peer_path: Path) -> Iterator
         )
 
 
-def _always(run: _Run, rounds: int, peer_path: Path) -> Iterator[Figure]:
+def _always(run: _Run, rounds: int) -> Iterator[Figure]:
     appends, syncs = run.threads * _DURABLE_APPENDS_EACH, []
 
     def ours() -> float:
@@ -219,7 +217,7 @@ def _always(run: _Run, rounds: int, peer_path: Path) -> Iterator[Figure]:
         return seconds
 
     def theirs(way: Stream) -> float:
-        return way.sync_a_page(peer_path, rounds)
+        return way.sync_a_page(run.path, rounds)
 
     _, best, (seconds,) = in_turns(measuring.TRIALS, theirs, shortlist(theirs, _ALONE), ours)
     work, peer = f"{run.threads:,} threads append 16 B, each durably", "a sync for each"

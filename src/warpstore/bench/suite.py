@@ -73,7 +73,7 @@ def _disk(device: Device) -> Iterator[Figure | Cost]:
 
 def _log(device: Device) -> Iterator[Figure | Cost]:
     nbytes = workload(device).file_bytes // 8
-    with _room_for(2 * nbytes) as folder:
+    with _room_for(nbytes) as folder:
         yield from _barred(logs.measure(device, folder, nbytes), device)
 
 

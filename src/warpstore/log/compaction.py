@@ -104,8 +104,8 @@ def compact_if_due(address: int) -> None:
         store64(places + 8 * partition, place)
         place += load64(sizes + 8 * partition)
 
-    # A full frame wastes less than a thirty-second of itself, and the last less than two blocks.
-    fits = FRONT + journal.live + journal.live // 32 + 2 * BLOCK <= journal.start
+    # A full frame wastes less than a thirty-second of itself, and the first and last two blocks.
+    fits = FRONT + journal.live + journal.live // 32 + 4 * BLOCK <= journal.start
     start = FRONT if fits else journal.end
     _gather(address, sizes, places, memory, pieces)
     _begin_epoch(address, start)

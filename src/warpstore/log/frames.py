@@ -64,15 +64,26 @@ def used_bytes(data_bytes: int, entries: int) -> int:
 
 
 @inlined
-def _fits(address: int, nbytes: int) -> bool:
-    batch = batch_at(address)
-    return used_bytes(batch.data_bytes + padded(nbytes), batch.entries + 2) <= LONGEST_FRAME
+def _limit(address: int, position: int) -> int:
+    """Of the open frame's length, in a batch that will be written at `position`.
+
+    No frame crosses a multiple of the longest, since a disk takes aligned writes faster.
+    """
+    closed_bytes: int = batch_at(address).closed_bytes
+    return LONGEST_FRAME - (position + closed_bytes) % LONGEST_FRAME
 
 
 @inlined
-def has_room(address: int, nbytes: int) -> bool:
+def _fits(address: int, position: int, nbytes: int) -> bool:
+    batch = batch_at(address)
+    needed = used_bytes(batch.data_bytes + padded(nbytes), batch.entries + 2)
+    return needed <= _limit(address, position)
+
+
+@inlined
+def has_room(address: int, position: int, nbytes: int) -> bool:
     closed_bytes: int = batch_at(address).closed_bytes
-    return _fits(address, nbytes) or closed_bytes + 2 * LONGEST_FRAME <= BUFFER_BYTES
+    return _fits(address, position, nbytes) or closed_bytes + 2 * LONGEST_FRAME <= BUFFER_BYTES
 
 
 @inlined
@@ -83,14 +94,14 @@ def _enter(address: int, bits: int) -> None:
 
 
 @inlined
-def add(address: int, partition: int, cut_to: int, nbytes: int) -> int:
+def add(address: int, position: int, partition: int, cut_to: int, nbytes: int) -> int:
     """A cut, unless that is negative, and an append, for which the batch has room.
 
     Gives the place in the buffer for the new bytes.
     """
     batch = batch_at(address)
-    if not _fits(address, nbytes):
-        _close_frame(address)
+    if not _fits(address, position, nbytes):
+        _close_frame(address, _limit(address, position))
     if cut_to >= 0:
         _enter(address, CUTS | cut_to << PARTITION_BITS | partition)
     if nbytes:
@@ -103,24 +114,23 @@ def add(address: int, partition: int, cut_to: int, nbytes: int) -> int:
 
 
 @jit
-def _close_frame(address: int) -> None:
+def _close_frame(address: int, length: int) -> None:
     batch = batch_at(address)
     frame, used = batch.buffer + batch.closed_bytes, used_bytes(batch.data_bytes, batch.entries)
     header = header_at(frame)
-    header.length = (used + BLOCK - 1) & -BLOCK
-    header.entries, header.data_bytes = batch.entries, batch.data_bytes
+    header.length, header.entries, header.data_bytes = length, batch.entries, batch.data_bytes
     table = frame + HEADER_BYTES + batch.data_bytes
     intrinsics.copy(table, address + _TABLE, batch.entries * ENTRY_BYTES)
-    _memset(frame + used - SEAL_BYTES, 0, header.length - used)
-    batch.closed_bytes += header.length
+    _memset(frame + used - SEAL_BYTES, 0, length - used)
+    batch.closed_bytes += length
     batch.entries = batch.data_bytes = 0
 
 
 @jit
 def close_batch(address: int) -> int:
     """Gives the length of its frames, of which there is at least one. The batch starts again."""
-    _close_frame(address)
     batch = batch_at(address)
+    _close_frame(address, (used_bytes(batch.data_bytes, batch.entries) + BLOCK - 1) & -BLOCK)
     nbytes: int = batch.closed_bytes
     batch.closed_bytes = 0
     return nbytes

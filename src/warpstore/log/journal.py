@@ -86,7 +86,7 @@ def enter(address: int, batch: int, partition: int, kept: int, nbytes: int) -> i
     """Add a change to the batch, and give the place for its bytes. One that is garbled gives 0."""
     cut_to = kept if kept < size_of(address, partition) else -1
     if apply(address, partition, kept, nbytes):
-        return frames.add(batch, partition, cut_to, nbytes)
+        return frames.add(batch, journal_at(address).end, partition, cut_to, nbytes)
     journal_at(address).failure = GARBLED
     return 0
 
@@ -115,7 +115,7 @@ def plan(
         while load64(kept + 8 * partition) != size and not journal.failure:
             begin = load64(kept + 8 * partition) & ~SHRUNK
             nbytes = min(size - begin, LONGEST_ENTRY)
-            if not frames.has_room(batch, nbytes):
+            if not frames.has_room(batch, journal.end, nbytes):
                 return count, partition
             piece = frames.piece_at(pieces + count * PIECE_BYTES)
             piece.partition, piece.kept, piece.nbytes = partition, begin, nbytes
