@@ -83,6 +83,18 @@ def test_the_format_is_as_its_page_says(dev, path):
     assert path.read_bytes() == head(end=FRONT + 2 * BLOCK, closed=1) + first + second
 
 
+def test_a_journal_that_lies_past_4_gib(dev, path):
+    far = (5 << 30) // BLOCK
+    start = FRONT + far * BLOCK
+    with path.open("wb") as file:
+        file.write(head(start=start, end=start))
+        file.seek(start)
+        file.write(frame(far, (0, b"far")))
+    with ws.Log.open(path, device=dev) as log:
+        first, second = append(log, 4)
+    assert (stored(path), path.stat().st_size > start) == ([b"far" + first, second], True)
+
+
 @pytest.mark.parametrize("name", ["closed", "crashed"])
 def test_version_1_opens_whole(dev, path, name):
     path.write_bytes(lzma.decompress((VERSION_1 / f"{name}.log.xz").read_bytes()))

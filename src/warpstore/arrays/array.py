@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from warpstore.devices import dlpack
 from warpstore.devices.arguments import Container, Earlier
 from warpstore.devices.backend import Stream
 from warpstore.devices.buffer import Buffer
+from warpstore.devices.closing import Closing
 from warpstore.devices.parameters import Element, Parameter, Shape
 from warpstore.devices.runtime import Lessor, Runtime
 
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from warpstore.arrays.opening import Opening
 
 
-class Array(Container):
+class Array(Container, Closing):
     """A file that kernels take as a `ws::Array<T>`. Get one from a Cache."""
 
     def __init__(self, cache: Cache, opening: Opening) -> None:
@@ -104,13 +105,6 @@ class Array(Container):
         self._pool.runtime.wait_for_leases(self._pool)
         with self._pool.runtime.lock:
             self._pool.close(filter(None, [self._opening()]))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, exception: object, traceback: object) -> None:
-        with self._pool.runtime.leaving(exception):
-            self.close()
 
     def __repr__(self) -> str:
         return f"Array({self._name}, shape={self.shape}, dtype={self.dtype})"

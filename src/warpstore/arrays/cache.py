@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from typing import Self
 
 from numpy.typing import DTypeLike
 
 from warpstore.arrays.array import Array
 from warpstore.arrays.slots import MOST_SLOTS
 from warpstore.arrays.stats import Stats
+from warpstore.devices.closing import Closing
 from warpstore.devices.device import Device, as_device
 from warpstore.sizes import format_size, parse_size
 
@@ -18,7 +18,7 @@ _SMALLEST_PAGE, _LARGEST_PAGE = 512, 2 << 20
 _FEWEST_PAGES = 8
 
 
-class Cache:
+class Cache(Closing):
     """Pages of files, in `size` bytes of a device's memory that all of its arrays share."""
 
     def __init__(
@@ -122,13 +122,6 @@ class Cache:
                 self._runtime.check()
             finally:
                 self._release()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, exception: object, traceback: object) -> None:
-        with self._runtime.leaving(exception):
-            self.close()
 
     def __repr__(self) -> str:
         return f"Cache({format_size(self._capacity)!r}, device={self._pool.device.name!r})"

@@ -57,7 +57,7 @@ class PagedFile:
             STRIPES * COUNTER_WORDS * 8, DEFAULT_STREAM, zeroed=True
         )
         self.state = self._backend.allocate(_STATE_BYTES, DEFAULT_STREAM, zeroed=False)
-        self._faults = struct.pack("<3Q", *runtime.record.addresses, runtime.record.enrol(self))
+        self._faults = runtime.record.enrol(self)
         self.volume = Volume(segments)
         try:
             self.chooser = Chooser(self.volume.files, self.volume.nbytes, direct=direct)

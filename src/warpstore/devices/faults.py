@@ -2,6 +2,7 @@
 
 import enum
 import itertools
+import struct
 import weakref
 from typing import NamedTuple, Protocol
 
@@ -64,19 +65,18 @@ class ErrorRecord:
         self._settle()
 
     @property
-    def addresses(self) -> tuple[int, int]:
-        """The fields of ws::detail::Faults."""
-        return self._flags.address, self._host.address
+    def flags_address(self) -> int:
+        return self._flags.address
 
     @property
     def abort_address(self) -> int:
         return self._host.address
 
-    def enrol(self, subject: Subject) -> int:
-        """The number by which kernels name `subject` in the record."""
+    def enrol(self, subject: Subject) -> bytes:
+        """A ws::detail::Faults, by which kernels name `subject` in the record."""
         number = next(self._numbers)
         self._subjects[number] = subject
-        return number
+        return struct.pack("<3Q", self._flags.address, self._host.address, number)
 
     def abort(self) -> None:
         self._fields["abort"] = 1

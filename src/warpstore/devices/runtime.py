@@ -16,7 +16,7 @@ from typing import NamedTuple, NoReturn, Protocol
 
 from warpstore.devices.backend import Backend, Event, Poller, Stream
 from warpstore.devices.faults import ErrorRecord
-from warpstore.errors import DeviceError, KernelInterruptedError
+from warpstore.errors import DeviceError
 
 _SPIN_SECONDS = 100e-6
 _LONGEST_NAP_SECONDS = 1e-3
@@ -177,15 +177,6 @@ class Runtime:
         self.wait(self._events(lambda work: True))
         self.backend.synchronize()
         self.check()
-
-    @contextlib.contextmanager
-    def leaving(self, exception: object) -> Iterator[None]:
-        """For `__exit__`, where Ctrl-C must not turn into the error that it caused."""
-        try:
-            yield
-        except KernelInterruptedError:
-            if not isinstance(exception, KeyboardInterrupt):
-                raise
 
     def finalize(self, owner: object, lessor: Lessor) -> Callable[[], object]:
         """Release `lessor` once: when asked, when `owner` is collected, or at exit."""

@@ -38,7 +38,6 @@ def rewind(address: int, start: int) -> None:
 def _adopt_epoch(address: int) -> None:
     """Blocks that are already in the file are quicker to sync, so some are left for use."""
     journal = journal_at(address)
-    journal.committed = journal.end
     set_anchors(address, _FIRST_ANCHOR, False)
     if load64(journal.file + _SIZE) > journal.end + 4 * journal.slack:
         resize(address, journal.end + journal.slack)

@@ -43,10 +43,8 @@ BATCH = np.dtype(
 HEADER_BYTES, PIECE_BYTES = HEADER.itemsize, PIECE.itemsize
 MOST_PIECES = BUFFER_BYTES // ENTRY_BYTES
 
-header_at, entry_at = (
-    intrinsics.record_at(HEADER),
-    intrinsics.record_at(np.dtype([("bits", "<i8")])),
-)
+header_at = intrinsics.record_at(HEADER)
+entry_at = intrinsics.record_at(np.dtype([("bits", "<i8")]))
 piece_at, batch_at = intrinsics.record_at(PIECE), intrinsics.record_at(BATCH)
 
 _TABLE = BATCH.itemsize - LONGEST_FRAME

@@ -1,7 +1,6 @@
 """What an open log owns, apart from the handle that users hold, so that it can outlive it."""
 
 import contextlib
-import functools
 import os
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -41,7 +40,6 @@ class Keeper:
         if not is_new:
             self._writer.resume()
         self._state = backend.allocate(_STATE_BYTES, backend.side_stream(), zeroed=False)
-        self._subject = self.runtime.record.enrol(self)
         self._feed: Feed | None = None  # until a kernel is given the log
         self._errors_seen = self.runtime.record.times_taken
         self._may_differ = False  # from the file
@@ -80,7 +78,7 @@ class Keeper:
         self._may_differ = True
         if self._feed is None:
             self._connect()
-        flags = self.runtime.record.addresses[0]
+        flags = self.runtime.record.flags_address
         rest = struct.pack("<2Q2?6x", flags, 0, False, self.description.always_durable)
         return struct.pack("<Q", self._state.address) + partitions + rest
 
@@ -120,8 +118,8 @@ class Keeper:
 
     def clear(self) -> None:
         self.begin_call()
-        self._unfinished = functools.partial(self._clear, again=True)
-        self._clear(again=False)
+        self._unfinished = self._clear
+        self._clear()
         self._unfinished = None
 
     def release(self) -> None:
@@ -174,14 +172,14 @@ class Keeper:
     def _connect(self) -> None:
         backend = self.runtime.backend
         feed = Feed(backend, entries.consume.address, self._writer.address, self._writer)
-        faults = struct.pack("<3Q", *self.runtime.record.addresses, self._subject)
+        faults = self.runtime.record.enrol(self)
         state = np.frombuffer(self.stacks.describe() + faults + feed.describe(), np.uint8)
         backend.upload(self._state.address, state.ctypes.data, _STATE_BYTES, backend.side_stream())
         self.runtime.drain(backend.side_stream())
         self._feed = feed
 
-    def _clear(self, *, again: bool) -> None:
-        if again or not self._writer.is_empty:
+    def _clear(self) -> None:
+        if not self._writer.is_empty:
             self._writer.clear()
         self.stacks.clear()
         self._may_differ = False

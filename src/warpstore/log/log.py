@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from warpstore.devices.arguments import Container, Earlier
+from warpstore.devices.closing import Closing
 from warpstore.devices.device import Device, as_device
 from warpstore.devices.parameters import Parameter, Shape
 from warpstore.devices.runtime import Lessor, Runtime
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 Path = str | os.PathLike[str]
 
 
-class Log(Container):
+class Log(Container, Closing):
     """A stack of bytes for each partition, which kernels take as a `ws::Log`.
 
     Get one from Log.create or Log.open. Each call first waits for the launches on the log.
@@ -110,13 +111,6 @@ class Log(Container):
                 self._finish()
                 raise
             self._finish()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, exception: object, traceback: object) -> None:
-        with self._runtime.leaving(exception):
-            self.close()
 
     def __repr__(self) -> str:
         return f"Log({self._keeper.path!r}, partitions={self.partitions})"

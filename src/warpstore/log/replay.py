@@ -99,6 +99,7 @@ class Replay:
                     synced = max(synced, int(views["synced"][index]))
                     found = self._pieces(addresses[index], pieces)
                     if receive:
+                        windows.trim(self.address, found.ctypes.data, len(found))
                         copies.append(receive(found, index))
                     if len(copies) > 1:
                         copies.pop(0)()
@@ -111,5 +112,4 @@ class Replay:
         count = windows.follow(self.address, window, room.ctypes.data)
         if count == windows.NONSENSE:
             raise damage(self.file.path, self.journal.end, "a frame makes no sense")
-        windows.trim(self.address, room.ctypes.data, count)
         return room[:count]

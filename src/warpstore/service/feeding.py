@@ -15,9 +15,8 @@ SLOTS = 1024
 UNIT_BYTES = 16
 SLOT_BYTES = 256 * UNIT_BYTES
 BATCH_SLOTS = SLOTS // 2  # so that kernels fill one batch while the disk takes the other
-GO_ON, PAUSE, COMMIT = range(
-    3
-)  # `then`: the batch goes on, ends within a message, or ends after one
+# `then`: the batch goes on, ends within a message, or ends after one.
+GO_ON, PAUSE, COMMIT = range(3)
 
 # Byte offsets in the feed's memory. The first three are ws::detail::Feed::Replies.
 DONE, PULSE, FAILURE = 0, 8, 12

@@ -27,7 +27,6 @@ WS_LOAD(load_acquire, "acquire.gpu.global.u16", u16, "h")
 WS_LOAD(load_acquire, "acquire.gpu.global.u32", u32, "r")
 WS_LOAD(load_acquire, "acquire.gpu.global.u64", u64, "l")
 WS_LOAD(load_from_host, "relaxed.sys.global.u32", u32, "r")
-WS_LOAD(load_from_host, "relaxed.sys.global.u64", u64, "l")
 WS_LOAD(acquire_from_host, "acquire.sys.global.u64", u64, "l")
 #undef WS_LOAD
 
