@@ -57,7 +57,23 @@ Log.open(path, *, device=None)
 Log.partitions
 Log.read(partition, dtype='uint8')
 Log.sizes()
+Op.ERASE = 1
+Op.FIND = 2
+Op.INSERT = 0
 RaceError < Error
+SkipList(*, key='uint64', value='uint64', capacity=0, device=None)
+SkipList.apply(ops, keys, values=None, *, stream=None)
+SkipList.assign(keys, values, *, stream=None)
+SkipList.capacity
+SkipList.contains(keys, *, stream=None)
+SkipList.erase(keys, *, stream=None)
+SkipList.find(keys, *, stream=None)
+SkipList.insert(keys, values=None, *, stream=None)
+SkipList.load(path, *, capacity=0, device=None)
+SkipList.lower_bound(keys, *, stream=None)
+SkipList.range(lo=None, hi=None, *, stream=None)
+SkipList.reserve(capacity)
+SkipList.save(path)
 StorageError < Error, OSError
 check(*, strict=False, raises=True, kernels=None, suppress=(), stop_at_first=False, granularity=1, \
 locks=True, warps=True, memory=None, timeout=None)
@@ -96,7 +112,7 @@ LAYERS = [
     {"bench"},
     {"programs"},
     {"graph"},
-    {"arrays", "checker", "log"},
+    {"arrays", "checker", "log", "skiplist"},
     {"service"},
     {"devices"},
     {"ptx", "files"},
@@ -111,10 +127,12 @@ def spell(function):
 
 
 def describe(name, thing):
-    if not inspect.isclass(thing) or thing is ws.Cache:
+    if not inspect.isclass(thing) or thing in (ws.Cache, ws.SkipList):
         yield name + spell(thing)
     if inspect.isclass(thing) and issubclass(thing, Exception):
         yield f"{name} < {', '.join(base.__name__ for base in thing.__bases__)}"
+    elif thing is ws.Op:
+        yield from (f"{name}.{each.name} = {each.value}" for each in thing)
     elif inspect.isclass(thing):
         for member, value in inspect.getmembers(thing):
             if not member.startswith("_"):
@@ -144,7 +162,7 @@ def test_the_public_device_names():
     for header in (PACKAGE / "include").rglob("*.cuh"):
         text = re.sub(r"(?s)namespace detail \{.*?// namespace detail", "", header.read_text())
         names.update(re.findall(r"(?m)^(?:class|struct|enum|using|__device__) (\w+)", text))
-    assert names == {"Array", "Cursor", "Log", "Pin", "Tlb"}
+    assert names == {"Array", "Cursor", "Log", "Pin", "SkipList", "Tlb"}
 
 
 def test_packages_import_only_from_the_layers_below():

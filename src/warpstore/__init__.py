@@ -19,6 +19,7 @@ from warpstore.errors import (
     StorageError,
 )
 from warpstore.log.log import Log
+from warpstore.skiplist.skiplist import Op, SkipList
 
 __all__ = [
     "Array",
@@ -34,7 +35,9 @@ __all__ = [
     "Kernel",
     "KernelError",
     "Log",
+    "Op",
     "RaceError",
+    "SkipList",
     "StorageError",
     "check",
     "device",

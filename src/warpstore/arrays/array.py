@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from warpstore.arrays.gather import gather
-from warpstore.arrays.indexing import Selection, first_axis, is_on_device, select
+from warpstore.arrays.indexing import Selection, first_axis, select
 from warpstore.arrays.scatter import prefetch, scatter
 from warpstore.arrays.stats import Stats
 from warpstore.devices import dlpack
 from warpstore.devices.arguments import Container, Earlier
 from warpstore.devices.backend import Stream
-from warpstore.devices.buffer import Buffer
+from warpstore.devices.buffer import Buffer, is_on_device
 from warpstore.devices.closing import Closing
 from warpstore.devices.parameters import Element, Parameter, Shape
 from warpstore.devices.runtime import Lessor, Runtime

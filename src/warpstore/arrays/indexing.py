@@ -6,7 +6,7 @@ import numpy as np
 
 from warpstore.devices import dlpack
 from warpstore.devices.backend import Stream
-from warpstore.devices.buffer import Buffer
+from warpstore.devices.buffer import Buffer, is_on_device
 from warpstore.devices.device import Device
 
 _KINDS = "an integer, a slice, a mask or an array of integers"
@@ -44,12 +44,6 @@ def first_axis(key: Any, ndim: int) -> Any:
     if not all(whole[1:]) or sum(part is not Ellipsis for part in key) > ndim:
         raise IndexError("an Array indexes its first axis only; index the rows that it gives")
     return key[0] if key else Ellipsis
-
-
-def is_on_device(data: Any) -> bool:
-    if isinstance(data, Buffer):
-        return True
-    return hasattr(data, "__dlpack__") and dlpack.device_of(data)[0] != dlpack.CPU
 
 
 def _as_run(indices: np.ndarray[Any, Any]) -> range | None:

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from warpstore.arrays.indexing import Selection, is_on_device
+from warpstore.arrays.indexing import Selection
 from warpstore.arrays.rows import BLOCK_THREADS, Rows
 from warpstore.arrays.values import batches
 from warpstore.devices import dlpack
 from warpstore.devices.backend import Stream
+from warpstore.devices.buffer import is_on_device
 
 if TYPE_CHECKING:
     from warpstore.arrays.array import Array

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from warpstore.arrays.indexing import is_on_device
 from warpstore.devices import dlpack
 from warpstore.devices.backend import Stream
-from warpstore.devices.buffer import Buffer
+from warpstore.devices.buffer import Buffer, is_on_device
 from warpstore.devices.device import Device
 
 BATCH_BYTES = 256 << 20  # of host data on the device at once, which may have no room for it all

@@ -22,6 +22,9 @@ Earlier = Sequence[tuple["Container", Parameter]]
 class Container(ABC):
     """A Python owner that kernels see as a small view."""
 
+    def _prepare(self, stream: Stream) -> None:  # noqa: B027
+        """Called before a launch takes the runtime's lock, so it may wait for earlier ones."""
+
     @abstractmethod
     def _lease(
         self, parameter: Parameter, runtime: Runtime, earlier: Earlier

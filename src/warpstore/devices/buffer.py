@@ -146,3 +146,9 @@ class Buffer:
     __matmul__ = __rmatmul__ = __and__ = __or__ = __xor__ = __neg__ = __abs__ = _refuse
     __eq__ = __lt__ = __le__ = __gt__ = __ge__ = __getitem__ = __setitem__ = _refuse
     __hash__ = object.__hash__
+
+
+def is_on_device(data: Any) -> bool:
+    if isinstance(data, Buffer):
+        return True
+    return hasattr(data, "__dlpack__") and dlpack.device_of(data)[0] != dlpack.CPU

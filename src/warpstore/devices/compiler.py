@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from warpstore.devices import diskcache
 from warpstore.devices.includes import reachable_headers
-from warpstore.devices.parameters import Element, Kind, Parameter, Shape
+from warpstore.devices.parameters import Parameter
 from warpstore.errors import CompileError
 from warpstore.ptx.signature import declared_parameters
 
@@ -214,11 +214,9 @@ def _run_nvrtc(
 def _decode(stored: bytes, source: tuple[str, str]) -> Compiled:
     ptx, entry, signature = json.loads(stored)
     numbers = [int(number) for number in _MANGLED_INTEGER.findall(signature)]
-    described = zip(*[iter(numbers)] * 4, strict=True)
+    described = zip(*[iter(numbers)] * 6, strict=True)
     parameters = [
-        Parameter(declared.nbytes, Shape(shape), Element(Kind(kind), size), bool(writes))
-        for declared, (shape, writes, kind, size) in zip(
-            declared_parameters(ptx, entry), described, strict=True
-        )
+        Parameter.from_probe(declared, *each)
+        for declared, each in zip(declared_parameters(ptx, entry), described, strict=True)
     ]
     return Compiled(ptx, entry, parameters, source)

@@ -32,6 +32,8 @@ class Cause(enum.IntEnum):
     ROW_OUT_OF_RANGE = 7
     READ_ONLY = 8
     NO_SUCH_PARTITION = 9
+    LIST_FULL = 10
+    NAN_KEY = 11
 
 
 class Fault(NamedTuple):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from warpstore.devices import hook
-from warpstore.devices.arguments import Arguments
+from warpstore.devices.arguments import Arguments, Container
 from warpstore.devices.backend import Dim3, Event, Function, Launch, Stream
 from warpstore.devices.compiler import Compiled
 from warpstore.devices.variables import Variables, load_alone
@@ -55,6 +55,9 @@ class Kernel:
             bound.bind(self._name, self._compiled.parameters, args)
             return bound.spans
 
+        for each in args:
+            if isinstance(each, Container):
+                each._prepare(self._device._stream(stream))
         self._launch(grid, block, bind, shared, stream, cooperative)
 
     def __repr__(self) -> str:

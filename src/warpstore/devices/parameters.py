@@ -17,6 +17,7 @@ class Shape(enum.IntEnum):
     POINTER = 1
     ARRAY = 2
     LOG = 3
+    SKIP_LIST = 4
     UNTOLD = -1  # PTX does not tell a pointer from an integer, or a view from a struct
 
 
@@ -71,6 +72,7 @@ class Parameter:
     shape: Shape
     element: Element  # of the value itself, or of what a pointer or view refers to
     writes: bool = False  # a pointer or view whose elements are not const
+    value: Element | None = None  # of a map, whose `element` is its key
 
     @classmethod
     def from_ptx(cls, declared: Declared) -> "Parameter":
@@ -79,6 +81,13 @@ class Parameter:
         shape = Shape.VALUE if kind is Kind.FLOAT else Shape.UNTOLD
         return cls(declared.nbytes, shape, Element(kind, declared.nbytes))
 
+    @classmethod
+    def from_probe(cls, declared: Declared, *numbers: int) -> "Parameter":
+        shape, writes, kind, size, value_kind, value_size = numbers
+        element = Element(Kind(kind), size)
+        value = Element(Kind(value_kind), value_size) if value_size else None
+        return cls(declared.nbytes, Shape(shape), element, bool(writes), value)
+
     def __str__(self) -> str:
         if self.shape is Shape.POINTER:
             return "a pointer" + ("" if self.element.kind is Kind.OPAQUE else f" to {self.element}")
@@ -86,4 +95,7 @@ class Parameter:
             return f"a ws::Array of {self.element}"
         if self.shape is Shape.LOG:
             return "a ws::Log"
+        if self.shape is Shape.SKIP_LIST:
+            values = f"{self.value} values" if self.value else "no values"
+            return f"a ws::SkipList with {self.element} keys and {values}"
         return f"one {self.element}"

@@ -43,6 +43,7 @@ class Lessor(Protocol):
 
 class _InFlight(NamedTuple):
     event: Event
+    stream: Stream
     lessors: Sequence[Lessor]
     keep_alive: object
     thread: threading.Thread
@@ -77,7 +78,7 @@ class Runtime:
         """Hold `keep_alive` and the leases until the work queued on `stream` so far is done."""
         with self.lock:
             event = self.backend.record(stream)
-            work = _InFlight(event, lessors, keep_alive, threading.current_thread())
+            work = _InFlight(event, stream, lessors, keep_alive, threading.current_thread())
             self._in_flight[stream].append(work)
             return event
 
@@ -125,6 +126,13 @@ class Runtime:
             # Only with no other error to raise, which would hide that of a failed flush.
             self._release_now()
 
+    def let_go(self) -> None:
+        """Free what finished work was keeping alive. Work with leases is left for `check`."""
+        with self.lock:
+            for queue in self._in_flight.values():
+                while queue and not queue[0].lessors and queue[0].event.done():
+                    queue.popleft()
+
     def refuse_if_forked(self) -> None:
         if self._forked:
             raise DeviceError(
@@ -155,7 +163,12 @@ class Runtime:
         self.wait([self.backend.record(stream)])
 
     def wait_for_leases(self, lessor: Lessor) -> None:
-        self.wait(self._events(lambda work: lessor in work.lessors))
+        self.wait(self.leases(lessor))
+
+    def leases(self, lessor: Lessor, stream: Stream | None = None) -> list[Event]:
+        """The ends of the lessor's unfinished launches, on one stream or on all."""
+        events = self._events(lambda w: lessor in w.lessors and stream in (None, w.stream))
+        return [each for each in events if not each.done()]
 
     @contextlib.contextmanager
     def unleased(self, lessor: Lessor) -> Iterator[None]:

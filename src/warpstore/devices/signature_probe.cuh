@@ -59,6 +59,15 @@ struct __describe_target<__shape, volatile __t> : __describe_target<__shape, __t
 template <int __shape, class __t>
 struct __describe_target<__shape, const volatile __t> : __describe_target<__shape, __t, 0> {};
 
+// Two more numbers, which are zero unless the type is a view with values besides its elements.
+template <class __t, class = void>
+struct __describe_value {
+  using __type = __numbers<0, 0>;
+};
+template <class __t>
+struct __describe_value<__t, decltype(void(sizeof(typename __t::__ws_value)))>
+    : __describe_element<typename __t::__ws_value> {};
+
 template <class __t, class = void>
 struct __describe : __describe_target<0, __t, 0> {};
 template <class __t>
@@ -74,7 +83,8 @@ struct __join {
 template <class __first, class... __rest>
 struct __join<__first, __rest...> {
   using __type =
-      decltype(typename __describe<__first>::__type() + typename __join<__rest...>::__type());
+      decltype(typename __describe<__first>::__type() +
+               typename __describe_value<__first>::__type() + typename __join<__rest...>::__type());
 };
 template <class... __ts>
 __device__ typename __join<__ts...>::__type __parameters(void (*)(__ts...));

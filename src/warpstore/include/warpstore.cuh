@@ -3,4 +3,5 @@
 
 #include "warpstore/array.cuh"
 #include "warpstore/log.cuh"
+#include "warpstore/skiplist.cuh"
 #include "warpstore/tlb.cuh"

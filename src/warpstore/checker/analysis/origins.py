@@ -14,7 +14,7 @@ from warpstore.ptx import tree
 from warpstore.ptx.printer import render_instruction
 
 _ESCAPE = re.compile(rb"\\([0-7]{1,3}|.)", re.S)
-_GATE = str(INCLUDE_DIR / "warpstore" / "gate.cuh")
+_HANDOVERS = tuple(str(INCLUDE_DIR / "warpstore" / each) for each in ("gate.cuh", "skiplist"))
 _TOOLKIT_LANDMARKS = ("cuda_runtime.h", "cuda/std/version")
 
 
@@ -49,9 +49,9 @@ class Origins:
         paths = (path for path, _ in self.lines(node) if is_ours(path) or is_users(path))
         return is_ours(next(paths, ""))
 
-    def in_gate(self, node: int) -> bool:
-        """A shared log's, which hands the user's data from an append to a pop as a lock would."""
-        return any(path == _GATE for path, _ in self.lines(node))
+    def hands_over(self, node: int) -> bool:
+        """A shared log's gate and a skip list pass the user's data from a writer to its reader."""
+        return any(path.startswith(_HANDOVERS) for path, _ in self.lines(node))
 
     def in_toolkit(self, node: int) -> bool:
         lines = self.lines(node)

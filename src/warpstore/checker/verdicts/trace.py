@@ -131,7 +131,7 @@ def _traits(plan: Plan, number: int) -> int:
         | OBSERVES * (number in plan.observing)
         | UPDATES * (site.reads and site.writes)
         | EXCHANGES * (number in plan.exchanges)
-        | OURS * (takes_part and origins.in_our_headers(node) and not origins.in_gate(node))
+        | OURS * (takes_part and origins.in_our_headers(node) and not origins.hands_over(node))
         | TOOLKIT * (number in plan.checked and origins.in_toolkit(node))
         | TIGHT * (not plan.tags[number] & layout.LOOSE_NEAR)
         | DECIDES * decides

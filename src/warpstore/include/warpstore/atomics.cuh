@@ -38,6 +38,7 @@ WS_WRITE(store_relaxed, "st.relaxed.gpu.global.u16", u16, "h")
 WS_WRITE(store_relaxed, "st.relaxed.gpu.global.u32", u32, "r")
 WS_WRITE(store_relaxed, "st.relaxed.gpu.global.u64", u64, "l")
 WS_WRITE(or_relaxed, "red.relaxed.gpu.global.or.b32", u32, "r")
+WS_WRITE(max_relaxed, "red.relaxed.gpu.global.max.u32", u32, "r")
 WS_WRITE(store_release, "st.release.gpu.global.u32", u32, "r")
 WS_WRITE(store_release, "st.release.gpu.global.u64", u64, "l")
 WS_WRITE(release_to_host, "st.release.sys.global.u32", u32, "r")
@@ -96,6 +97,7 @@ WS_STORE_128(release_in_block, "release.cta")
 WS_FETCH(fetch_add_acquire, "acquire.gpu.global.add.u32", u32, "r")
 WS_FETCH(fetch_add_acquire, "acquire.gpu.global.add.u64", u64, "l")
 WS_FETCH(fetch_or_acquire, "acquire.gpu.global.or.b32", u32, "r")
+WS_FETCH(fetch_or, "acq_rel.gpu.global.or.b32", u32, "r")
 // Not atomicAdd. The assembler has one lane add for all, and for 64 bits at a generic address it
 // does so in a branch. On a shared H100 the other lanes then at times get tickets that start at 0.
 WS_FETCH(take_tickets, "relaxed.gpu.global.add.u64", u64, "l")
@@ -112,7 +114,23 @@ __device__ __forceinline__ bool replace_acquire(u32* address, u32 expected, u32 
   return old == expected;
 }
 
+// Both acquires and releases, and gives the old word.
+#define WS_SWAP(type, Word, constraint)                                                      \
+  __device__ __forceinline__ Word compare_swap(Word* address, Word expected, Word desired) { \
+    Word old;                                                                                \
+    asm volatile("atom.acq_rel.gpu.global.cas." type " %0, [%1], %2, %3;"                    \
+                 : "=" constraint(old)                                                       \
+                 : "l"(address), constraint(expected), constraint(desired)                   \
+                 : "memory");                                                                \
+    return old;                                                                              \
+  }
+WS_SWAP("b32", u32, "r")
+WS_SWAP("b64", u64, "l")
+#undef WS_SWAP
+
 __device__ __forceinline__ void fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
+__device__ __forceinline__ void fence_in_one_order() { asm volatile("fence.sc.gpu;" ::: "memory"); }
 
 }  // namespace detail
 }  // namespace ws

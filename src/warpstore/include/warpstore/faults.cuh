@@ -21,6 +21,8 @@ enum class Cause : u32 {
   kRowOutOfRange,
   kReadOnly,
   kNoSuchPartition,
+  kListFull,
+  kNanKey,
 };
 
 struct FaultFlags {  // in GPU memory

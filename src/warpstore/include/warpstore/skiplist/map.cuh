@@ -1,0 +1,85 @@
+// One map made of the run and the linked nodes, over keys and values as words.
+//
+// Invariants
+// - A key that is in the run and not struck has no node. Every other key is the nodes' to decide.
+//   A key goes from the first state to the second at most once, so a call that has seen the second
+//   can leave the rest to the nodes.
+// - While an error is on record nothing changes.
+#pragma once
+
+#include "linked.cuh"
+#include "run.cuh"
+
+namespace ws {
+namespace detail {
+
+struct Map {
+  // For the check of a launch's arguments.
+  static constexpr int __ws_shape = 4;
+  using __ws_element = void;
+  using __ws_value = void;
+
+  Linked linked;
+  Run run;
+  Faults faults;
+
+  __device__ __forceinline__ bool find(u64 key, u64& value) const {
+    u32 at;
+    if (is_settled(key, at)) {
+      value = run.value(at);
+      return true;
+    }
+    bool found;
+    u32 node = linked.first_from(key, found);
+    if (found && run.value_bytes) value = linked.value(node);
+    return found;
+  }
+
+  // True if the key is new.
+  __device__ __forceinline__ bool add(u64 key, u64 value, bool replaces) const {
+    if (faults.is_set()) return false;
+    u32 at;
+    if (!is_settled(key, at)) return linked.add(key, value, replaces, faults);
+    if (replaces) run.set_value(at, value);
+    return false;
+  }
+
+  __device__ __forceinline__ bool erase(u64 key) const {
+    if (faults.is_set()) return false;
+    bool equal;
+    u32 at = run.first_from(key, equal);
+    if (!equal || !run.strike(at)) return linked.erase(key);
+    add_relaxed(&linked.pool.control->struck, 1);
+    return true;
+  }
+
+  // Calls `visit(key, value)` on rising keys until it gives false. It may change the map.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_from(u64 lowest, Visit&& visit) const {
+    bool equal;
+    u32 at = run.first_from(lowest, equal), node = linked.first_from(lowest, equal);
+    for (bool more = true; more;) {
+      u32 next;
+      at = run.skip_struck(at), node = linked.skip_erased(node, next);
+      if (at == run.count && node == kEnd) return;
+      u64 key = at < run.count ? run.key(at) : ~u64(0), value = 0;
+      u64 node_key = node != kEnd ? linked.key(node) : ~u64(0);
+      // Both, if the key was erased and inserted between the two looks.
+      bool in_run = at < run.count && key <= node_key, in_node = node != kEnd && node_key <= key;
+      if (run.value_bytes) value = in_node ? linked.value(node) : run.value(at);
+      more = visit(min(key, node_key), value);
+      at += in_run;
+      if (in_node) node = next;
+    }
+  }
+
+ private:
+  __device__ __forceinline__ bool is_settled(u64 key, u32& at) const {
+    bool equal;
+    at = run.first_from(key, equal);
+    return equal && !run.is_struck(at);
+  }
+};
+
+}  // namespace detail
+}  // namespace ws

@@ -1,0 +1,1 @@
+"""An ordered map that kernels change while they run."""

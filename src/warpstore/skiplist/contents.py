@@ -1,0 +1,183 @@
+"""What a list holds, and its upkeep between launches.
+
+Kernels link nodes and strike keys out of the run. Settling merges both into a new run and empties
+the pool. It is linear, so it waits until a share of the list has changed or the room is short.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from warpstore.devices.arguments import Container, Earlier
+from warpstore.devices.backend import Poller, Stream
+from warpstore.devices.buffer import Buffer
+from warpstore.devices.device import Device
+from warpstore.devices.faults import Cause, Fault
+from warpstore.devices.parameters import Parameter
+from warpstore.devices.runtime import Lessor, Runtime
+from warpstore.errors import CapacityError, KernelError
+from warpstore.skiplist.kinds import MOST_KEYS, Kinds
+from warpstore.skiplist.merging import NO_BATCH, Batch, Bounds, Merge
+from warpstore.skiplist.pool import Counts, Pool
+from warpstore.skiplist.run import Run
+from warpstore.skiplist.work import Work
+
+# Linking a key costs about as much as merging this many.
+_KEYS_PER_CHANGE = 64
+_FEWEST_CHANGES = 1024
+
+
+class Contents:
+    """Only `prepare`, `lend` and `alone` may be called outside `alone`."""
+
+    writes = False
+
+    def __init__(self, device: Device, kinds: Kinds, capacity: int) -> None:
+        self.device, self.kinds = device, kinds
+        self.capacity = capacity
+        self._runtime = device._runtime
+        self._faults = self._runtime.record.enrol(self)
+        with self._on_the_side() as work:
+            run = Run(work, kinds, 0)
+            run.index(work)
+            # One attribute, so that Ctrl-C finds the old pair or the new.
+            self._parts = run, Pool(work, capacity + _slack(0))
+        self._parts[1].limit = capacity
+        self._known: Counts | None = Counts()
+        self._tidy, self._torn = True, False
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self._parts)
+
+    def prepare(self, stream: Stream) -> None:
+        """Before a launch. The stream's earlier ones come first anyway, so it waits for them."""
+        if not self._tidy:
+            self._runtime.refuse_if_forked()
+            self._runtime.wait(self._runtime.leases(self, stream))
+            with self._runtime.lock:
+                if not self._runtime.leases(self):
+                    self._runtime.check()
+                    self.tidy()
+
+    def lend(self, *, changes: bool) -> bytes:
+        """A ws::detail::Map."""
+        if changes:
+            self._known, self._tidy = None, False
+        run, pool = self._parts
+        return pool.view() + run.view() + self._faults
+
+    @contextlib.contextmanager
+    def alone(self, stream: Stream | None = None) -> Iterator[None]:
+        """With no kernel using the list. Other threads do not wait for the rest of `stream`."""
+        self._runtime.refuse_if_forked()
+        if stream is not None:
+            self._runtime.drain(stream)
+        with self._runtime.idle(self):
+            yield
+
+    def size(self) -> int:
+        counts = self._counts()
+        return self._parts[0].count - counts.struck + counts.linked - counts.marked
+
+    def is_worth_merging(self, keys: int) -> bool:
+        return keys > _slack(self._parts[0].count)
+
+    def tidy(self, wanted: int = 0) -> None:
+        """Give the next kernel the room that the capacity leaves, and at least `wanted`."""
+        counts, size = self._counts(), self.size()
+        self._tidy = False
+        self.capacity = _grown(self.capacity, size)
+        room = self._room(self.capacity, size, wanted)
+        nodes = self._parts[1].size - counts.linked
+        if room > nodes or self.is_worth_merging(counts.taken + counts.struck):
+            try:
+                self.settle(wanted=wanted)
+            except CapacityError:
+                # On a full device the list can still be read and saved.
+                if wanted > nodes:
+                    raise
+        counts, pool = self._counts(), self._parts[1]
+        pool.limit = min(max(counts.taken, counts.linked + room), pool.size)
+        self._tidy = True
+
+    def reserve(self, capacity: int) -> None:
+        self.tidy(max(capacity - self.size(), 0))
+        self.capacity = max(self.capacity, capacity)
+
+    def settle(self, batch: Batch = NO_BATCH, work: Work | None = None, wanted: int = 0) -> None:
+        """If it raises, the list is as it was."""
+        with work or self._on_the_side() as work:
+            run = Merge(work, *self._parts, self._counts(), batch).into_run()
+        room = self._room(_grown(self.capacity, run.count), run.count, wanted)
+        size, old = room + _slack(run.count), self._parts[1]
+        fits = size <= old.size <= size + max(size, run.count) // 4
+        with work:
+            pool = Pool(work, size, old if fits else None)
+        pool.limit = room
+        self._known, self._tidy = None, False
+        self._parts = run, pool
+        self._known = Counts()
+
+    def between(self, work: Work, bounds: Bounds) -> tuple[Buffer, Buffer | None]:
+        with work:
+            return Merge(work, *self._parts, self._counts(), bounds=bounds).into_buffers()
+
+    def begin_launch(self) -> Sequence[Poller]:
+        return ()
+
+    def recover(self) -> None:
+        self._torn, self._known, self._tidy = True, None, False
+
+    def release(self) -> None:
+        """The memory goes with the last reference."""
+
+    def explain(self, fault: Fault) -> Exception:
+        if fault.cause is Cause.NAN_KEY:
+            return KernelError(f"a kernel gave a skip list NaN for a key ({fault.where})")
+        return CapacityError(
+            f"a kernel found no room in a skip list with a capacity of {self.capacity:,} keys "
+            f"({fault.where}); the list is valid, and reserve() makes room"
+        )
+
+    def _counts(self) -> Counts:
+        if self._known is None:
+            work, (run, pool) = self._on_the_side(), self._parts
+            if self._torn:
+                pool.mend(work, run.count_struck(work))
+                self._torn = False
+            self._known = pool.count(work)
+        return self._known
+
+    def _room(self, capacity: int, size: int, wanted: int) -> int:
+        return min(max(capacity - size, wanted), MOST_KEYS - size)
+
+    def _on_the_side(self) -> Work:
+        return Work(self.device, self._runtime.backend.side_stream())
+
+
+class Loan(Container):
+    """The list as an argument of a batch kernel, which is known to change it or not."""
+
+    def __init__(self, contents: Contents, *, changes: bool) -> None:
+        self._contents, self._changes = contents, changes
+
+    def __repr__(self) -> str:
+        return f"a SkipList with {self._contents.kinds}"
+
+    def _prepare(self, stream: Stream) -> None:
+        self._contents.prepare(stream)
+
+    def _lease(
+        self, parameter: Parameter, runtime: Runtime, earlier: Earlier
+    ) -> tuple[bytes, Lessor] | None:
+        return self._contents.lend(changes=self._changes), self._contents
+
+
+def _slack(keys: int) -> int:
+    """The changes that may gather before the list is settled, and so the nodes kept for them."""
+    return max(keys // _KEYS_PER_CHANGE, _FEWEST_CHANGES)
+
+
+def _grown(capacity: int, size: int) -> int:
+    """A list that a batch has taken past its capacity keeps some room for kernels."""
+    return capacity if size <= capacity else min(size + size // 8, MOST_KEYS)

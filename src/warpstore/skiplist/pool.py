@@ -1,0 +1,67 @@
+"""The nodes that kernels link. The device side is include/warpstore/skiplist/pool.cuh."""
+
+import struct
+from typing import NamedTuple
+
+import numpy as np
+
+from warpstore.devices.buffer import Buffer
+from warpstore.skiplist.work import Work, address
+
+NODE = np.dtype([("key", "u8"), ("value", "u8"), ("links", "u4", 4)])
+MARK = 1
+_NODES_PER_TOWER, _LINKS_PER_TOWER = 256, 12
+_LINE_WORDS = 16
+_TICKETS, _LINKED, _MARKED, _STRUCK, _TOP, _HEAD, _STACKS = range(0, 7 * _LINE_WORDS, _LINE_WORDS)
+# Enough that a crowd's spares come back side by side, and few enough to look through.
+_NODES_PER_STACK, _MOST_STACKS = 64, 1024
+
+
+class Counts(NamedTuple):
+    taken: int = 0
+    linked: int = 0
+    marked: int = 0
+    struck: int = 0  # of the run's keys
+
+
+class Pool:
+    """No kernel may be using the list during any call but `view`."""
+
+    def __init__(self, work: Work, size: int, nodes_of: "Pool | None" = None) -> None:
+        """It is empty. It changes nothing in `nodes_of` until a kernel uses it."""
+        self.size: int = nodes_of.size if nodes_of else size
+        self.nodes: Buffer = nodes_of.nodes if nodes_of else work.empty(size + 1, NODE)
+        links = (size // _NODES_PER_TOWER + 1) * _LINKS_PER_TOWER
+        self.towers: Buffer = nodes_of.towers if nodes_of else work.empty(links, np.uint32)
+        self._stacks = min(1 << (size // _NODES_PER_STACK).bit_length(), _MOST_STACKS)
+        self.control = work.zeros(_STACKS + self._stacks, np.uint64)
+        self.limit = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.nodes.nbytes + self.towers.nbytes + self.control.nbytes
+
+    def view(self) -> bytes:
+        places = map(address, (self.control, self.nodes, self.towers))
+        return struct.pack("<3Q2I", *places, self.limit, self._stacks)
+
+    def count(self, work: Work) -> Counts:
+        tickets, *others = work.read(self.control, 0, _TOP)[::_LINE_WORDS].tolist()
+        if tickets > self.limit:  # those beyond it got no node, and the limit may rise
+            work.write(self.control, np.array([self.limit], np.uint64))
+        return Counts(min(tickets, self.limit), *others)
+
+    def mend(self, work: Work, struck: int) -> None:
+        """After threads were stopped anywhere: the links are sound, and the rest follows them."""
+        taken = self.count(work).taken
+        control, nodes = work.read(self.control), work.read(self.nodes, 0, taken + 1)
+        links, present = nodes["links"][:, 0].tolist(), np.zeros(taken + 1, bool)
+        node = int(control[_HEAD:].view(np.uint32)[0]) >> 1
+        while node:
+            present[node] = not links[node] & MARK
+            node = links[node] >> 1
+        nodes["links"][~present, 0] |= MARK
+        control[[_LINKED, _MARKED, _STRUCK]] = taken, taken - present.sum(), struck
+        control[_STACKS:] = 0
+        work.write(self.nodes, nodes)
+        work.write(self.control, control)

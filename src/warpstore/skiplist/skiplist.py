@@ -1,0 +1,257 @@
+"""The public skip list."""
+
+import enum
+import math
+import operator
+import os
+import struct
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from warpstore.devices.arguments import Container, Earlier
+from warpstore.devices.backend import Stream
+from warpstore.devices.buffer import Buffer
+from warpstore.devices.device import Device, as_device
+from warpstore.devices.parameters import Element, Kind, Parameter, Shape
+from warpstore.devices.runtime import Lessor, Runtime
+from warpstore.errors import FormatError
+from warpstore.skiplist import fitting, saved
+from warpstore.skiplist.contents import Contents, Loan
+from warpstore.skiplist.kinds import MOST_KEYS, Kinds
+from warpstore.skiplist.merging import Batch
+from warpstore.skiplist.work import BLOCK_THREADS, Work, blocks_for
+
+
+class Op(enum.IntEnum):
+    """What `SkipList.apply` does with a key."""
+
+    INSERT = 0
+    ERASE = 1
+    FIND = 2
+
+
+_OPS = fitting.Column("operation", np.dtype(np.uint8), is_key=True, greatest=max(Op))
+
+
+class SkipList(Container):
+    """An ordered map that any thread of a kernel can change. With `value=None` it is a set.
+
+    Kernels can add keys up to `capacity`. Batch calls grow it. Their results have the shape of
+    their keys, with zero where nothing was found, and a set gives None for values.
+    """
+
+    def __init__(
+        self,
+        *,
+        key: DTypeLike = "uint64",
+        value: DTypeLike | None = "uint64",
+        capacity: int = 0,
+        device: Device | str | None = None,
+    ) -> None:
+        self._kinds = Kinds.parse(key, value)
+        capacity = _parse_capacity(capacity)
+        self._device = as_device(device)
+        self._device._runtime.check()
+        self._key_column = fitting.Column("key", self._kinds.key, is_key=True)
+        self._contents = Contents(self._device, self._kinds, capacity)
+
+    @classmethod
+    def load(
+        cls, path: str | os.PathLike[str], *, capacity: int = 0, device: Device | str | None = None
+    ) -> Self:
+        """A list from a file of `save`, with room for at least `capacity` keys."""
+        capacity = _parse_capacity(capacity)
+        keys, values = saved.read(path)
+        index = cls(key=keys.dtype, value=None if values is None else values.dtype, device=device)
+        index.insert(keys, values)
+        if repeated := len(keys) - len(index):
+            raise FormatError(f"{os.fspath(path)} repeats {repeated:,} of its keys")
+        index.reserve(capacity)
+        return index
+
+    @property
+    def capacity(self) -> int:
+        """The keys that the list can hold before a kernel finds it full."""
+        with self._contents.alone():
+            self._contents.tidy()
+            return self._contents.capacity
+
+    def reserve(self, capacity: int) -> None:
+        """Make room for this many keys in all."""
+        capacity = _parse_capacity(capacity)
+        with self._contents.alone():
+            self._contents.reserve(capacity)
+
+    def insert(self, keys: Any, values: Any = None, *, stream: object = None) -> Buffer:
+        """Add the keys that are not there, and say which. Of equal keys the first is added."""
+        work, keys = self._begin(keys, stream)
+        added = work.empty(keys.shape, bool)
+        self._add(work, keys, self._values(work, values, keys), added)
+        added._fill(work.stream)
+        return added
+
+    def assign(self, keys: Any, values: Any, *, stream: object = None) -> None:
+        """Add the keys, or replace their values. Of equal keys the last wins."""
+        if self._kinds.value is None:
+            raise TypeError("a set has no values to assign; use insert")
+        work, keys = self._begin(keys, stream)
+        self._add(work, keys, self._values(work, values, keys), None)
+
+    def erase(self, keys: Any, *, stream: object = None) -> Buffer:
+        """Says which keys were erased. Of equal keys only one is."""
+        work, keys = self._begin(keys, stream)
+        erased = work.empty(keys.shape, bool)
+        self._launch(work, "erase", keys, (), (erased,), changes=True)
+        return erased
+
+    def contains(self, keys: Any, *, stream: object = None) -> Buffer:
+        work, keys = self._begin(keys, stream)
+        found = work.empty(keys.shape, bool)
+        self._launch(work, "find", keys, (), (None, found))
+        return found
+
+    def find(self, keys: Any, *, stream: object = None) -> tuple[Buffer | None, Buffer]:
+        """The values, and whether each key was found."""
+        work, keys = self._begin(keys, stream)
+        results = self._results(work, keys)
+        self._launch(work, "find", keys, (), results)
+        return results
+
+    def lower_bound(
+        self, keys: Any, *, stream: object = None
+    ) -> tuple[Buffer, Buffer | None, Buffer]:
+        """For each key the first that is not less, its value, and whether there is one."""
+        work, keys = self._begin(keys, stream)
+        results = work.empty(keys.shape, self._kinds.key), *self._results(work, keys)
+        self._launch(work, "lower_bound", keys, (), results)
+        return results
+
+    def range(
+        self, lo: Any = None, hi: Any = None, *, stream: object = None
+    ) -> tuple[Buffer, Buffer | None]:
+        """The keys with `lo <= key < hi` in order, and their values. None leaves an end open."""
+        bounds = fitting.bounds(lo, hi, self._key_column)
+        work = Work(self._device, self._device._stream(stream))
+        with self._contents.alone(work.stream):
+            self._contents.tidy()
+            return self._contents.between(work, bounds)
+
+    def apply(
+        self, ops: Any, keys: Any, values: Any = None, *, stream: object = None
+    ) -> tuple[Buffer | None, Buffer]:
+        """Run every operation at once. Gives the values found, and which operations succeeded."""
+        work, keys = self._begin(keys, stream)
+        given = fitting.fit(work, ops, _OPS, keys.shape), self._values(work, values, keys)
+        results = self._results(work, keys)
+        with self._contents.alone(work.stream):
+            self._contents.tidy(math.prod(keys.shape))
+            self._launch(work, "apply", keys, given, results, changes=True)
+        return results
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write an .npz of `keys` and `values`, in order. It replaces a file all at once."""
+        keys, values = self.range()
+        saved.write(path, keys.numpy(), None if values is None else values.numpy())
+
+    def __len__(self) -> int:
+        with self._contents.alone():
+            return self._contents.size()
+
+    def __contains__(self, key: Any) -> bool:
+        found = self.contains(key)
+        if found.shape:
+            raise TypeError("`in` takes one key; use contains for several")
+        return bool(found.numpy())
+
+    def __repr__(self) -> str:
+        key, value = (None if each is None else str(each) for each in self._kinds)
+        return f"SkipList(key={key!r}, value={value!r}, device={self._device.name!r})"
+
+    def _prepare(self, stream: Stream) -> None:
+        self._contents.prepare(stream)
+
+    def _lease(
+        self, parameter: Parameter, runtime: Runtime, earlier: Earlier
+    ) -> tuple[bytes, Lessor] | None:
+        if parameter.shape not in (Shape.SKIP_LIST, Shape.UNTOLD):
+            return None
+        if runtime is not self._device._runtime:
+            raise TypeError(f"the list is on {self._device.name}")
+        if parameter.shape is Shape.SKIP_LIST and not self._suits(parameter):
+            raise TypeError(f"it takes {parameter}, but the list has {self._kinds}")
+        return self._contents.lend(changes=True), self._contents
+
+    def _suits(self, parameter: Parameter) -> bool:
+        (key, value), wanted = self._kinds, parameter.value
+        if parameter.element != Element.of(key) or (wanted is None) != (value is None):
+            return False
+        if wanted is None or value is None:
+            return True
+        stored = Element.of(value)
+        # A dtype that C++ does not have, such as a time, may be read as any type of its size.
+        opaque = stored.kind is Kind.OPAQUE
+        return wanted.nbytes == stored.nbytes and (opaque or wanted.accepts(stored))
+
+    def _begin(self, keys: Any, stream: object) -> tuple[Work, Buffer]:
+        self._device._runtime.check()
+        work = Work(self._device, self._device._stream(stream))
+        return work, fitting.fit(work, keys, self._key_column)
+
+    def _values(self, work: Work, values: Any, keys: Buffer) -> Buffer | None:
+        if self._kinds.value is None:
+            if values is not None:
+                raise TypeError("a set takes no values")
+            return None
+        if values is None:
+            raise TypeError(f"the keys need values of {self._kinds.value}")
+        return fitting.fit(work, values, fitting.Column("value", self._kinds.value), keys.shape)
+
+    def _results(self, work: Work, keys: Buffer) -> tuple[Buffer | None, Buffer]:
+        value = self._kinds.value
+        return None if value is None else work.empty(keys.shape, value), work.empty(
+            keys.shape, bool
+        )
+
+    def _add(self, work: Work, keys: Buffer, values: Buffer | None, added: Buffer | None) -> None:
+        count, replaces = math.prod(keys.shape), added is None
+        with self._contents.alone(work.stream):
+            if self._contents.is_worth_merging(count):
+                if values is not None:
+                    values._enter(work.stream)  # the merge sees only its address
+                self._contents.settle(Batch(count, keys, values, replaces, added), work)
+            elif count:
+                self._contents.tidy(count)
+                cells = work.zeros(1 << (2 * count - 1).bit_length(), np.uint32)
+                election = struct.pack("<2IQ", len(cells) - 1, count, replaces)
+                self._launch(work, "elect", keys, (cells, election), ())
+                self._launch(work, "add", keys, (cells, election, values, added), (), changes=True)
+
+    def _launch(
+        self,
+        work: Work,
+        name: str,
+        keys: Buffer,
+        given: tuple[object, ...],
+        results: tuple[Buffer | None, ...],
+        *,
+        changes: bool = False,
+    ) -> None:
+        if count := math.prod(keys.shape):
+            args = Loan(self._contents, changes=changes), keys, count, *given, *results
+            kernel = work.kernel(f"batches.{name}")
+            kernel.launch(blocks_for(count), BLOCK_THREADS, *args, stream=work.stream)
+        for result in results:
+            if result is not None:
+                result._fill(work.stream)
+
+
+def _parse_capacity(capacity: Any) -> int:
+    try:
+        capacity = operator.index(capacity)
+    except TypeError:
+        raise TypeError(f"a capacity is a whole number of keys, not {capacity!r}") from None
+    if not 0 <= capacity <= MOST_KEYS:
+        raise ValueError(f"a capacity is between 0 and {MOST_KEYS:,} keys, not {capacity:,}")
+    return int(capacity)
