@@ -7,7 +7,7 @@ import pytest
 from logs import Call, Script
 
 import warpstore as ws
-from warpstore.bench import costs, logs, measuring, racecheck, rows, suite, textbook
+from warpstore.bench import costs, logs, measuring, ordered, racecheck, rows, suite, textbook
 from warpstore.cli import main
 
 
@@ -17,7 +17,7 @@ def small(monkeypatch, tmp_path):
     monkeypatch.setattr(measuring, "TRIALS", 1)
     monkeypatch.setattr(costs, "_IDLE_SECONDS", 0.01)
     for name in ("ON_CPU", "ON_GPU"):
-        monkeypatch.setattr(suite, name, suite.Workload(1 << 20, 12, 256))
+        monkeypatch.setattr(suite, name, suite.Workload(1 << 20, 12, 256, 2048))
     monkeypatch.setattr(textbook, "ON_GPU", textbook.TINY)
     monkeypatch.setattr(racecheck, "find_tool", lambda gpu: None)
 
@@ -34,7 +34,15 @@ def test_every_benchmark_runs_and_is_saved(dev, tmp_path, capsys):
     assert run("--device", dev.name, "--json", tmp_path / "figures.json") == 0
     printed = capsys.readouterr().out
     saved = json.loads((tmp_path / "figures.json").read_text())["benchmarks"]
-    assert [each["name"] for each in saved] == ["array", "graph", "disk", "log", "cpu", "check"]
+    assert [each["name"] for each in saved] == [
+        "array",
+        "graph",
+        "disk",
+        "log",
+        "skiplist",
+        "cpu",
+        "check",
+    ]
     assert "pages of 4 KiB" in printed
     for figure in (figure for each in saved for figure in each["figures"]):
         assert figure["work"] in printed
@@ -70,10 +78,30 @@ def test_a_wrong_word_in_a_log_stops_the_benchmark(dev, path, shared):
             check(log)
 
 
+def test_the_mix_and_its_share_a_thread_are_options(cpu, capsys):
+    assert run("skiplist", "--device", "cpu", "--mix", "5/5/90", "--ops-per-thread", 3) == 0
+    printed = capsys.readouterr().out
+    assert "mix 5/5/90, 1,000 keys, 3 a thread" in printed
+    assert "20/20/60" not in printed
+
+
+def test_a_wrong_value_in_a_skip_list_stops_the_benchmark(cpu):
+    load = ordered._Workload(cpu, "uint64", 100)
+    index = load.empty_list()
+    index.insert(load.on_device, load.values)
+    load.check_contents(index, load.keys, load.order)
+    index.assign(load.keys[7], 8)
+    with pytest.raises(ws.Error, match="wrong result: the values"):
+        load.check_contents(index, load.keys, load.order)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["arrays"], "try array, graph, disk, log, cpu, check"),
+        (["arrays"], "try array, graph, disk, log, skiplist, cpu, check"),
+        (["--mix", "50/50/50"], "three percentages"),
+        (["--mix", "all"], "three percentages"),
+        (["--ops-per-thread", "0"], "at least one"),
         (["--json", "/no/such/x"], "cannot write"),
         (["--plot", "x.txt"], ".png"),
     ],

@@ -24,6 +24,7 @@ class Figure:
     peer_value: float
     bar: float | None = None  # the least ratio that counts as met
     ceiling: float | None = None
+    least: float | None = None  # a bar on the value itself
 
     @property
     def ratio(self) -> float:

@@ -10,7 +10,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from warpstore import scratch
-from warpstore.bench import costs, disk, executor, gathers, logs, peers, slowdowns, traversal
+from warpstore.bench import (
+    costs,
+    disk,
+    executor,
+    gathers,
+    logs,
+    ordered,
+    peers,
+    slowdowns,
+    traversal,
+)
 from warpstore.bench.measuring import Cost, Figure
 from warpstore.devices.device import Device
 from warpstore.errors import StorageError
@@ -22,10 +32,11 @@ class Workload(NamedTuple):
     file_bytes: int
     graph_scale: int
     simulated_threads: int
+    keys: int
 
 
-ON_GPU = Workload(8 << 30, 24, 1 << 14)
-ON_CPU = Workload(16 << 20, 14, 1 << 14)
+ON_GPU = Workload(8 << 30, 24, 1 << 14, 1 << 24)
+ON_CPU = Workload(16 << 20, 14, 1 << 14, 1 << 15)
 
 
 def workload(device: Device) -> Workload:
@@ -38,6 +49,8 @@ def conditions(name: str, device: Device) -> str:
         return "one core"
     if name == "check":
         return slowdowns.conditions(device)
+    if name == "skiplist":
+        return f"{device}; {workload(device).keys:,} keys, which are on the device"
     file_bytes = workload(device).file_bytes
     if name == "graph":
         return f"{device}, {cores} cores; edges in the OS cache, pages of {tiles.PAGE_SIZE} B"
@@ -77,6 +90,10 @@ def _log(device: Device) -> Iterator[Figure | Cost]:
         yield from _barred(logs.measure(device, folder, nbytes), device)
 
 
+def skiplist(device: Device, mixes: ordered.Mixes | None = None) -> Iterator[Figure | Cost]:
+    return _barred(ordered.measure(device, workload(device).keys, mixes or ordered.Mixes()), device)
+
+
 @contextlib.contextmanager
 def _room_for(file_bytes: int) -> Iterator[Path]:
     place = scratch.directory()
@@ -90,7 +107,12 @@ def _room_for(file_bytes: int) -> Iterator[Path]:
 def _barred(figures: Iterator[Figure | Cost], device: Device) -> Iterator[Figure | Cost]:
     """The bars are about a GPU and its bus."""
     for figure in figures:
-        yield dataclasses.replace(figure, bar=None) if device.name == "cpu" else figure
+        if device.name != "cpu":
+            yield figure
+        elif isinstance(figure, Figure):
+            yield dataclasses.replace(figure, bar=None, least=None)
+        else:
+            yield dataclasses.replace(figure, bar=None)
 
 
 def _cpu(device: Device) -> Iterator[Figure]:
@@ -102,6 +124,7 @@ BENCHMARKS: dict[str, Callable[[Device], Iterator[Figure | Cost]]] = {
     "graph": _graph,
     "disk": _disk,
     "log": _log,
+    "skiplist": skiplist,
     "cpu": _cpu,
     "check": slowdowns.measure,
 }
