@@ -81,10 +81,11 @@ class Array(Container, Closing):
     def prefetch(self, indices: Any, *, stream: object = None) -> None:
         """Start loading the rows into the cache. Later work on `stream` does not wait for that."""
         backend = self._pool.runtime.backend
+        side = backend.side_stream(slow=True)
         with self._pool.runtime.lock:
             if is_on_device(indices):
-                backend.record(self._pool.device._stream(stream)).hold(backend.side_stream())
-            prefetch(self, self._select(indices, backend.side_stream()), backend.side_stream())
+                backend.record(self._pool.device._stream(stream)).hold(side)
+            prefetch(self, self._select(indices, side), side)
 
     def flush(self) -> None:
         """Wait for the launches on the cache, and return when this array's bytes are on disk."""

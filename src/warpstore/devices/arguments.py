@@ -23,7 +23,7 @@ class Container(ABC):
     """A Python owner that kernels see as a small view."""
 
     def _prepare(self, stream: Stream) -> None:  # noqa: B027
-        """Called before a launch takes the runtime's lock, so it may wait for earlier ones."""
+        """Called before a launch takes the runtime's lock, to do any waiting, and again after."""
 
     @abstractmethod
     def _lease(

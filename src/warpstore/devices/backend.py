@@ -104,8 +104,8 @@ class Backend(Protocol):
     def load(self, ptx: str, entry: str) -> Function:
         """CompileError if the PTX is malformed."""
 
-    def side_stream(self) -> Stream:
-        """For work that no other stream should wait for."""
+    def side_stream(self, *, slow: bool = False) -> Stream:
+        """For work that no other stream should wait for. Nor does the host, if it is `slow`."""
 
     def record(self, stream: Stream) -> Event: ...
 

@@ -97,11 +97,13 @@ class Device:
         return resolve_stream(stream, self._runtime.backend)
 
     def _own_kernel(self, source: Path, name: str) -> Kernel:
-        """One of the package's kernels, compiled on first use."""
+        """One of the package's kernels, compiled on first use. It raises no kernel's error."""
         if (source, name) not in self._own_kernels:
-            self._own_kernels[source, name] = self.compile(
-                source.read_text(), name, include_dirs=[source.parent]
+            architecture = self._runtime.backend.architecture
+            compiled = compile_source(
+                source.read_text(), name, architecture, [source.parent], {}, ()
             )
+            self._own_kernels[source, name] = Kernel(self, name, compiled)
         return self._own_kernels[source, name]
 
     def _new(self, shape: int | Sequence[int], dtype: DTypeLike, *, zeroed: bool) -> Buffer:

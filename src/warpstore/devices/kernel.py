@@ -51,13 +51,17 @@ class Kernel:
     ) -> None:
         """Queue the kernel. `shared` is the dynamic shared memory of a block, in bytes."""
 
+        def prepare() -> None:
+            for each in args:
+                if isinstance(each, Container):
+                    each._prepare(self._device._stream(stream))
+
         def bind(bound: Arguments) -> Sequence[hook.Span]:
+            prepare()  # again, since another thread may have launched before this one got the lock
             bound.bind(self._name, self._compiled.parameters, args)
             return bound.spans
 
-        for each in args:
-            if isinstance(each, Container):
-                each._prepare(self._device._stream(stream))
+        prepare()
         self._launch(grid, block, bind, shared, stream, cooperative)
 
     def __repr__(self) -> str:

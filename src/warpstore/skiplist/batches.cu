@@ -70,6 +70,12 @@ static __global__ void lower_bound(Map map, const void* keys, u32 count, void* f
   set_word(values, map.run.value_bytes, at, value);
 }
 
+static __global__ void count_inserts(const void* ops, u32 count, u64* inserts) {
+  u64 at = thread_in_grid();
+  u32 in_block = __syncthreads_count(at < count && static_cast<const Op*>(ops)[at] == kInsert);
+  if (!threadIdx.x) add_relaxed(inserts, in_block);
+}
+
 static __global__ void apply(Map map, const void* keys, u32 count, const void* ops,
                              const void* given, void* values, bool* ok) {
   u64 at = thread_in_grid(), value = 0;

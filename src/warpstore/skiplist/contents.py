@@ -41,7 +41,7 @@ class Contents:
             run.index(work)
             # One attribute, so that Ctrl-C finds the old pair or the new.
             self._parts = run, Pool(work, capacity + _slack(0))
-        self._parts[1].limit = capacity
+        self._parts[1].allow(Counts(), capacity)
         self._known: Counts | None = Counts()
         self._tidy, self._torn = True, False
 
@@ -50,7 +50,7 @@ class Contents:
         return sum(part.nbytes for part in self._parts)
 
     def prepare(self, stream: Stream) -> None:
-        """Before a launch. The stream's earlier ones come first anyway, so it waits for them."""
+        """The stream's earlier launches come first anyway, so it waits for them."""
         if not self._tidy:
             self._runtime.refuse_if_forked()
             self._runtime.wait(self._runtime.leases(self, stream))
@@ -84,20 +84,24 @@ class Contents:
 
     def tidy(self, wanted: int = 0) -> None:
         """Give the next kernel the room that the capacity leaves, and at least `wanted`."""
-        counts, size = self._counts(), self.size()
+        if self._tidy and not wanted:
+            return
+        counts, size, (run, pool) = self._counts(), self.size(), self._parts
         self._tidy = False
         self.capacity = _grown(self.capacity, size)
-        room = self._room(self.capacity, size, wanted)
-        nodes = self._parts[1].size - counts.linked
-        if room > nodes or self.is_worth_merging(counts.taken + counts.struck):
+        room, free = self._room(self.capacity, size, wanted), pool.free_nodes(counts)
+        if (
+            room > free
+            or self.is_worth_merging(counts.taken + counts.struck)
+            or _is_wasteful(free, room, run.count)
+        ):
             try:
                 self.settle(wanted=wanted)
             except CapacityError:
                 # On a full device the list can still be read and saved.
-                if wanted > nodes:
+                if wanted > free:
                     raise
-        counts, pool = self._counts(), self._parts[1]
-        pool.limit = min(max(counts.taken, counts.linked + room), pool.size)
+        self._parts[1].allow(self._counts(), room)
         self._tidy = True
 
     def reserve(self, capacity: int) -> None:
@@ -109,11 +113,9 @@ class Contents:
         with work or self._on_the_side() as work:
             run = Merge(work, *self._parts, self._counts(), batch).into_run()
         room = self._room(_grown(self.capacity, run.count), run.count, wanted)
-        size, old = room + _slack(run.count), self._parts[1]
-        fits = size <= old.size <= size + max(size, run.count) // 4
         with work:
-            pool = Pool(work, size, old if fits else None)
-        pool.limit = room
+            pool = self._pool_for(work, run.count, room, wanted)
+        pool.allow(Counts(), room)
         self._known, self._tidy = None, False
         self._parts = run, pool
         self._known = Counts()
@@ -136,8 +138,18 @@ class Contents:
             return KernelError(f"a kernel gave a skip list NaN for a key ({fault.where})")
         return CapacityError(
             f"a kernel found no room in a skip list with a capacity of {self.capacity:,} keys "
-            f"({fault.where}); the list is valid, and reserve() makes room"
+            f"({fault.where}); the list is valid, and reserve() makes room. Erased keys give "
+            "theirs back only when no kernel is using the list"
         )
+
+    def _pool_for(self, work: Work, keys: int, room: int, wanted: int) -> Pool:
+        old, size = self._parts[1], room + _slack(keys)
+        if size <= old.size and not _is_wasteful(old.size, room, keys):
+            return Pool(work, size, old)
+        try:
+            return Pool(work, size)
+        except CapacityError:  # kernels get less room than the capacity, and the list lives on
+            return Pool(work, size, old) if wanted <= old.size else Pool(work, wanted)
 
     def _counts(self) -> Counts:
         if self._known is None:
@@ -176,6 +188,10 @@ class Loan(Container):
 def _slack(keys: int) -> int:
     """The changes that may gather before the list is settled, and so the nodes kept for them."""
     return max(keys // _KEYS_PER_CHANGE, _FEWEST_CHANGES)
+
+
+def _is_wasteful(nodes: int, room: int, keys: int) -> bool:
+    return nodes - room > 4 * _slack(keys) + max(room, keys) // 8
 
 
 def _grown(capacity: int, size: int) -> int:

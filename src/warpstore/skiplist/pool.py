@@ -11,6 +11,7 @@ from warpstore.skiplist.work import Work, address
 NODE = np.dtype([("key", "u8"), ("value", "u8"), ("links", "u4", 4)])
 MARK = 1
 _NODES_PER_TOWER, _LINKS_PER_TOWER = 256, 12
+_OVERDRAFT = 1024
 _LINE_WORDS = 16
 _TICKETS, _LINKED, _MARKED, _STRUCK, _TOP, _HEAD, _STACKS = range(0, 7 * _LINE_WORDS, _LINE_WORDS)
 # Enough that a crowd's spares come back side by side, and few enough to look through.
@@ -30,8 +31,8 @@ class Pool:
     def __init__(self, work: Work, size: int, nodes_of: "Pool | None" = None) -> None:
         """It is empty. It changes nothing in `nodes_of` until a kernel uses it."""
         self.size: int = nodes_of.size if nodes_of else size
-        self.nodes: Buffer = nodes_of.nodes if nodes_of else work.empty(size + 1, NODE)
-        links = (size // _NODES_PER_TOWER + 1) * _LINKS_PER_TOWER
+        self.nodes: Buffer = nodes_of.nodes if nodes_of else work.empty(1 + size + _OVERDRAFT, NODE)
+        links = (len(self.nodes) // _NODES_PER_TOWER + 1) * _LINKS_PER_TOWER
         self.towers: Buffer = nodes_of.towers if nodes_of else work.empty(links, np.uint32)
         self._stacks = min(1 << (size // _NODES_PER_STACK).bit_length(), _MOST_STACKS)
         self.control = work.zeros(_STACKS + self._stacks, np.uint64)
@@ -46,10 +47,20 @@ class Pool:
         return struct.pack("<3Q2I", *places, self.limit, self._stacks)
 
     def count(self, work: Work) -> Counts:
-        tickets, *others = work.read(self.control, 0, _TOP)[::_LINE_WORDS].tolist()
+        words = work.read(self.control, 0, _TOP)
+        tickets, overdrawn = words[:2].tolist()
         if tickets > self.limit:  # those beyond it got no node, and the limit may rise
             work.write(self.control, np.array([self.limit], np.uint64))
-        return Counts(min(tickets, self.limit), *others)
+        taken = min(tickets, self.limit) + min(overdrawn, _OVERDRAFT)
+        return Counts(taken, *words[_LINKED::_LINE_WORDS].tolist())
+
+    def free_nodes(self, counts: Counts) -> int:
+        """After an overdraft there are none, since its nodes lie just past the limit."""
+        return 0 if counts.taken > self.limit else self.size - counts.linked
+
+    def allow(self, counts: Counts, room: int) -> None:
+        if counts.taken <= self.limit:
+            self.limit = min(max(counts.taken, counts.linked + room), self.size)
 
     def mend(self, work: Work, struck: int) -> None:
         """After threads were stopped anywhere: the links are sound, and the rest follows them."""

@@ -16,8 +16,9 @@ from warpstore.devices.buffer import Buffer
 from warpstore.devices.device import Device, as_device
 from warpstore.devices.parameters import Element, Kind, Parameter, Shape
 from warpstore.devices.runtime import Lessor, Runtime
-from warpstore.errors import FormatError
+from warpstore.errors import CapacityError, FormatError
 from warpstore.skiplist import fitting, saved
+from warpstore.skiplist.columns import Column
 from warpstore.skiplist.contents import Contents, Loan
 from warpstore.skiplist.kinds import MOST_KEYS, Kinds
 from warpstore.skiplist.merging import Batch
@@ -32,7 +33,7 @@ class Op(enum.IntEnum):
     FIND = 2
 
 
-_OPS = fitting.Column("operation", np.dtype(np.uint8), is_key=True, greatest=max(Op))
+_OPS = Column("operation", np.dtype(np.uint8), is_key=True, greatest=max(Op))
 
 
 class SkipList(Container):
@@ -54,7 +55,7 @@ class SkipList(Container):
         capacity = _parse_capacity(capacity)
         self._device = as_device(device)
         self._device._runtime.check()
-        self._key_column = fitting.Column("key", self._kinds.key, is_key=True)
+        self._key_column = Column("key", self._kinds.key, is_key=True)
         self._contents = Contents(self._device, self._kinds, capacity)
 
     @classmethod
@@ -73,7 +74,7 @@ class SkipList(Container):
 
     @property
     def capacity(self) -> int:
-        """The keys that the list can hold before a kernel finds it full."""
+        """A kernel can insert this many keys, less those that are there when it starts."""
         with self._contents.alone():
             self._contents.tidy()
             return self._contents.capacity
@@ -132,7 +133,7 @@ class SkipList(Container):
         self, lo: Any = None, hi: Any = None, *, stream: object = None
     ) -> tuple[Buffer, Buffer | None]:
         """The keys with `lo <= key < hi` in order, and their values. None leaves an end open."""
-        bounds = fitting.bounds(lo, hi, self._key_column)
+        bounds = self._key_column.bounds(lo, hi)
         work = Work(self._device, self._device._stream(stream))
         with self._contents.alone(work.stream):
             self._contents.tidy()
@@ -144,9 +145,12 @@ class SkipList(Container):
         """Run every operation at once. Gives the values found, and which operations succeeded."""
         work, keys = self._begin(keys, stream)
         given = fitting.fit(work, ops, _OPS, keys.shape), self._values(work, values, keys)
-        results = self._results(work, keys)
+        results, count = self._results(work, keys), math.prod(keys.shape)
+        inserts = work.zeros(1, np.uint64)
+        work.run("batches.count_inserts", count, given[0], count, inserts)
+        room = int(work.read(inserts)[0])
         with self._contents.alone(work.stream):
-            self._contents.tidy(math.prod(keys.shape))
+            self._contents.tidy(room)
             self._launch(work, "apply", keys, given, results, changes=True)
         return results
 
@@ -206,7 +210,7 @@ class SkipList(Container):
             return None
         if values is None:
             raise TypeError(f"the keys need values of {self._kinds.value}")
-        return fitting.fit(work, values, fitting.Column("value", self._kinds.value), keys.shape)
+        return fitting.fit(work, values, Column("value", self._kinds.value), keys.shape)
 
     def _results(self, work: Work, keys: Buffer) -> tuple[Buffer | None, Buffer]:
         value = self._kinds.value
@@ -220,8 +224,12 @@ class SkipList(Container):
             if self._contents.is_worth_merging(count):
                 if values is not None:
                     values._enter(work.stream)  # the merge sees only its address
-                self._contents.settle(Batch(count, keys, values, replaces, added), work)
-            elif count:
+                try:
+                    return self._contents.settle(Batch(count, keys, values, replaces, added), work)
+                except CapacityError:  # with no memory for a merge, the nodes may still do
+                    if self._contents.size() + count > MOST_KEYS:
+                        raise
+            if count:
                 self._contents.tidy(count)
                 cells = work.zeros(1 << (2 * count - 1).bit_length(), np.uint32)
                 election = struct.pack("<2IQ", len(cells) - 1, count, replaces)

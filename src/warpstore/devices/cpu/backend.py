@@ -60,7 +60,7 @@ class CpuBackend:
 
         return CpuFunction(ptx, entry, self._space, self._launching)
 
-    def side_stream(self) -> Stream:
+    def side_stream(self, *, slow: bool = False) -> Stream:
         return DEFAULT_STREAM
 
     def record(self, stream: Stream) -> Event:

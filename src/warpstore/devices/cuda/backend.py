@@ -43,9 +43,8 @@ class CudaBackend:
         self._pool = Pool(self._context, ordinal)
         self._spare_events: list[Any] = []
         with self._context:
-            self._side_stream = int(
-                call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
-            )
+            independent = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
+            self._side_streams = [int(call(cu.cuStreamCreate, independent)) for _ in range(2)]
 
     def allocate(self, nbytes: int, stream: Stream, *, zeroed: bool) -> Memory:
         memory = self._pool.allocate(nbytes, stream)
@@ -94,8 +93,8 @@ class CudaBackend:
             kernel = code.get_kernel(entry)
         return CudaFunction(self._context, kernel, self._multiprocessors, self._block_shared)
 
-    def side_stream(self) -> Stream:
-        return self._side_stream
+    def side_stream(self, *, slow: bool = False) -> Stream:
+        return self._side_streams[slow]
 
     def record(self, stream: Stream) -> Event:
         return CudaEvent(self._context, self._spare_events, stream)

@@ -1,8 +1,8 @@
 // ws::SkipList: an ordered map, or with no Value a set, that any thread may read and change.
 //
 // Any subset of a warp may make these calls, and any calls may run together. Those on one key are
-// linearizable and lock-free. A NaN key is an error. While an error is on record nothing changes,
-// and the next warpstore call in Python raises it.
+// linearizable and lock-free. A NaN key is an error. While an error is on record the list reads
+// as empty and does not change, and the next warpstore call in Python raises it.
 #pragma once
 
 #include "skiplist/map.cuh"

@@ -54,7 +54,7 @@ struct Linked {
       place.resume(pool, key, level);
       if (!level) {
         if (place.found) break;
-        if (!node) node = prepare(key, value);
+        if (!node) node = prepare(shortage.take(pool), key, value);
         if (!node) {
           more = shortage.may_end(pool, faults);
           continue;
@@ -93,27 +93,32 @@ struct Linked {
 
  private:
   // A crowd that inserts one key takes a node each, and all but one come back. So an insert that
-  // finds no node tries again, until all are linked or those who hold the last ones have stopped.
+  // finds no node tries again until all are linked, and overdraws if that takes milliseconds.
   class Shortage {
    public:
+    __device__ u32 take(const Pool& pool) const {
+      u32 node = pool.take();
+      return node || !is_long_ ? node : pool.overdraw();
+    }
+
     __device__ bool may_end(const Pool& pool, const Faults& faults) {
       if (hopeless_) faults.report(Cause::kListFull);
       if (hopeless_ || faults.is_set()) return false;
       u32 linked;
-      hopeless_ = pool.is_used_up(linked) || (wait_.nap(backoff_ns(wait_.naps())) &&
-                                              wait_.stalled(linked, false, kPatienceNs));
+      hopeless_ = pool.is_used_up(linked);
+      is_long_ = !hopeless_ && wait_.nap(backoff_ns(wait_.naps()));
+      if (is_long_) hopeless_ = wait_.stalled(linked, false, kPatienceNs);
       return true;  // even so, since the key itself may have got the last node
     }
 
    private:
-    static constexpr u64 kPatienceNs = 2'000'000'000;
+    static constexpr u64 kPatienceNs = 10'000'000'000;
 
     Wait wait_;
-    bool hopeless_ = false;
+    bool is_long_ = false, hopeless_ = false;
   };
 
-  __device__ u32 prepare(u64 key, u64 value) const {
-    u32 node = pool.take();
+  __device__ u32 prepare(u32 node, u64 key, u64 value) const {
     if (!node) return node;
     pool.nodes[node].key = key;
     pool.nodes[node].value = value;

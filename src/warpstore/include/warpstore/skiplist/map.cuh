@@ -4,7 +4,8 @@
 // - A key that is in the run and not struck has no node. Every other key is the nodes' to decide.
 //   A key goes from the first state to the second at most once, so a call that has seen the second
 //   can leave the rest to the nodes.
-// - While an error is on record nothing changes.
+// - To a call that begins while an error is on record, the map is empty and takes no key. If it
+//   only refused to erase, a loop that takes the least key would never end.
 #pragma once
 
 #include "linked.cuh"
@@ -24,6 +25,7 @@ struct Map {
   Faults faults;
 
   __device__ __forceinline__ bool find(u64 key, u64& value) const {
+    if (faults.is_set()) return false;
     u32 at;
     if (is_settled(key, at)) {
       value = run.value(at);
@@ -56,6 +58,7 @@ struct Map {
   // Calls `visit(key, value)` on rising keys until it gives false. It may change the map.
   template <class Visit>
   __device__ __forceinline__ void for_each_from(u64 lowest, Visit&& visit) const {
+    if (faults.is_set()) return;
     bool equal;
     u32 at = run.first_from(lowest, equal), node = linked.first_from(lowest, equal);
     for (bool more = true; more;) {

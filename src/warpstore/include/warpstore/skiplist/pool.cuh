@@ -1,7 +1,8 @@
 // The nodes of a skip list, and who has them. The host side is skiplist/pool.py.
 //
 // Invariants
-// - Nodes are numbered from 1 in the order of their tickets, up to `limit`. The head is node 0.
+// - Nodes are numbered from 1 in the order of their tickets, up to `limit`, and past it
+//   only by the overdraft. The head is node 0.
 // - A node that was linked is not used again while any kernel runs, so a number that a thread has
 //   read always means the same key.
 // - A node that was taken and not needed goes on a stack of spares, marked. Between launches each
@@ -25,6 +26,7 @@ constexpr u32 kEnd = 0;
 constexpr u32 kLevels = 16;
 constexpr u32 kLevelsInNode = 4;
 constexpr u32 kNodesPerTower = 256;
+constexpr u32 kOverdraft = 1024;
 
 struct alignas(32) Node {  // one sector, so that a step of a search is one read of memory
   u64 key;
@@ -34,6 +36,7 @@ struct alignas(32) Node {  // one sector, so that a step of a search is one read
 
 struct Control {  // a line for each word that all threads change
   alignas(128) u64 tickets;
+  u64 overdrawn;
   alignas(128) u64 linked;
   alignas(128) u64 marked;
   alignas(128) u64 struck;  // of the run's keys
@@ -54,18 +57,26 @@ struct Pool {
     return towers + node / kNodesPerTower * (kLevels - kLevelsInNode) + (level - kLevelsInNode);
   }
 
-  // A quarter of the nodes on each level go on to the next. The number decides, so that all nodes
-  // have one size and the room that is left is exact. The noise hides which lanes get which.
+  // Of each four nodes on a level one goes on to the next. The number decides, so that all nodes
+  // have one size and the room that is left is exact. Each four draw their own lot, or keys that
+  // come in turns from several ranges would leave some ranges with no short cuts.
   __device__ static u32 top_of(u32 node) {
-    u32 noise = scramble(node / kNodesPerTower + 1);
-    u32 digits = noise << 8 | (node + (noise >> 24)) % kNodesPerTower;
-    return (__ffs(digits | 1u << 2 * (kLevels - 1)) - 1) / 2;
+    u32 top = 0;
+    while (top < kLevels - 1 && (node + scramble(node / 4 + (top + 1) * 0x9e3779b9u)) % 4 == 0)
+      node /= 4, ++top;
+    return top;
   }
 
   // kEnd if there is none just now.
   __device__ u32 take() const {
     u64 ticket = take_ticket(&control->tickets);
     return ticket < limit ? ticket + 1 : take_spare(scramble(ticket));
+  }
+
+  // For when those who hold the last nodes seem to have stopped. kEnd if these are gone too.
+  __device__ u32 overdraw() const {
+    u64 ticket = take_ticket(&control->overdrawn);
+    return ticket < kOverdraft ? limit + ticket + 1 : kEnd;
   }
 
   __device__ void give_back(u32 node) const {
