@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[1]
         "docs/writing.md",
         "docs/layouts.md",
         "docs/logs.md",
+        "docs/skiplist.md",
         "docs/checker.md",
         "docs/graphs.md",
     ],

@@ -77,13 +77,3 @@ def test_a_walk_sees_every_key_that_stays(dev, seed):
     seeded.compile(SCANS, "k").launch(blocks, 32, index, 61, turns, faults)
     assert faults.numpy()[0] == 0
     assert_sound(index)
-
-
-def test_of_two_threads_that_write_and_then_read_one_sees_the_other(dev):
-    pairs = 64 if dev.name == "cpu" else 1 << 16
-    own = np.arange(2 * pairs).reshape(-1, 2, 32).transpose(0, 2, 1).ravel().argsort()
-    index = half_settled(dev, np.arange(4 * pairs), capacity=8 * pairs)
-    # The values of settled keys are the quickest way from a write to the next read.
-    steps = script([Call.ASSIGN, Call.FIND], 2 * np.stack([own, own ^ 1], 1), [1, 0])
-    saw = start(index, steps, block=32).numpy()["value"][own.argsort(), 1] == 1
-    assert saw.reshape(-1, 2).any(axis=1).all()

@@ -21,7 +21,7 @@ from warpstore.skiplist.pool import Counts, Pool
 from warpstore.skiplist.run import Run
 from warpstore.skiplist.work import Work
 
-# Linking a key costs about as much as merging this many.
+# Linking a key costs some tens of times as much as moving one in a merge.
 _KEYS_PER_CHANGE = 64
 _FEWEST_CHANGES = 1024
 
