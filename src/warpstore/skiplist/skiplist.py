@@ -17,7 +17,7 @@ from warpstore.devices.device import Device, as_device
 from warpstore.devices.parameters import Element, Kind, Parameter, Shape
 from warpstore.devices.runtime import Lessor, Runtime
 from warpstore.errors import CapacityError, FormatError
-from warpstore.skiplist import fitting, saved
+from warpstore.skiplist import fitting
 from warpstore.skiplist.columns import Column
 from warpstore.skiplist.contents import Contents, Loan
 from warpstore.skiplist.kinds import MOST_KEYS, Kinds
@@ -63,6 +63,8 @@ class SkipList(Container):
         cls, path: str | os.PathLike[str], *, capacity: int = 0, device: Device | str | None = None
     ) -> Self:
         """A list from a file of `save`, with room for at least `capacity` keys."""
+        from warpstore.skiplist import saved  # it brings Numba, which `import warpstore` must not
+
         capacity = _parse_capacity(capacity)
         keys, values = saved.read(path)
         index = cls(key=keys.dtype, value=None if values is None else values.dtype, device=device)
@@ -156,6 +158,8 @@ class SkipList(Container):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an .npz of `keys` and `values`, in order. It replaces a file all at once."""
+        from warpstore.skiplist import saved
+
         keys, values = self.range()
         saved.write(path, keys.numpy(), None if values is None else values.numpy())
 
