@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import warpstore as ws
+from warpstore.skiplist import contents
 from warpstore.skiplist import pool as pools
 
 PLAYER = Path(__file__).with_name("skiplist") / "player.cu"
@@ -49,6 +50,13 @@ def settle(index):
     with index._contents.alone():
         index._contents.settle()
     return index
+
+
+def refuse_to_settle(monkeypatch):
+    def refuse(*args, **options):
+        raise ws.CapacityError("no room")
+
+    monkeypatch.setattr(contents.Contents, "settle", refuse)
 
 
 def half_settled(dev, keys, *, capacity, **kinds):

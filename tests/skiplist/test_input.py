@@ -6,6 +6,8 @@ from lists import PLAYER, Call, assert_sound, bits, items, play, script, start
 
 import warpstore as ws
 
+UNLIKE_TIMES = [np.datetime64("3000-01-01"), np.datetime64(1, "ns")]
+APART = [[time] for time in UNLIKE_TIMES]
 UNFIT = [
     ("uint64", [-1], ValueError, "key -1 does not fit uint64"),
     ("uint64", [2**64], ValueError, "does not fit"),
@@ -31,6 +33,9 @@ UNFIT = [
     ("float32", [0.5, 2**24 + 1], ValueError, "does not fit"),
     ("uint64", [2**63, 0.5], TypeError, "keys are uint64"),
     ("uint64", [np.timedelta64(5, "ns"), 2**63], TypeError, "keys are uint64"),
+    ("float64", [np.array(2**53 + 1), 0.5], ValueError, "does not fit"),
+    ("float64", [[np.array(2**63 + 1, "u8"), np.array(1)]], ValueError, "does not fit"),
+    ("int64", [np.ma.array([1, 2], mask=[0, 1])], ValueError, "masked"),
     ("float64", [10**400], ValueError, "does not fit"),
 ]
 
@@ -60,7 +65,8 @@ def test_keys_and_values_come_in_any_integer_dtype(dev, dtype, given):
 def test_integers_that_share_no_dtype_stay_exact(dev):
     index = ws.SkipList(value=None, device=dev)
     index.insert([np.int64(1), 2**64 - 2, np.uint64(2**63 + 1)])
-    assert index.range()[0].numpy().tolist() == [1, 2**63 + 1, 2**64 - 2]
+    index.insert([np.array([2]), np.array([2**63 + 3], "uint64")])
+    assert index.range()[0].numpy().tolist() == [1, 2, 2**63 + 1, 2**63 + 3, 2**64 - 2]
 
 
 def test_one_key_and_no_keys(dev):
@@ -169,6 +175,10 @@ def test_values_are_any_four_or_eight_bytes(dev, tmp_path, values):
         ("V8", lambda x: x.assign([1], np.float32(1)), TypeError, "values are"),
         ("complex64", lambda x: x.assign([1], [1e300]), ValueError, "does not fit"),
         ("M8[ns]", lambda x: x.assign([1], np.datetime64("3000-01-01")), ValueError, "not fit"),
+        ("M8[ns]", lambda x: x.assign([1, 2], UNLIKE_TIMES), ValueError, "not fit"),
+        ("M8[ns]", lambda x: x.assign([[1], [2]], APART), ValueError, "not fit"),
+        ("u4,2i2", lambda x: x.assign([1, 2], [(7, 10), (8, 20)]), ValueError, r"'f1'.*\(2,\)"),
+        ("i4,u4", lambda x: x.assign([1], np.ma.masked_all(1, "i4,u4")), ValueError, "masked"),
         ("i4,u4", lambda x: x.assign([1, 2], [7, 8]), TypeError, "not tuples"),
         ("i4,u4", lambda x: x.assign([1], [(1.9, 2)]), TypeError, "values are int32"),
         ("i4,u4", lambda x: x.assign([1], [(2**40, 2)]), ValueError, "does not fit"),

@@ -7,9 +7,21 @@ import re
 import numpy as np
 import pytest
 from histories import assert_linearizable
-from lists import PLAYER, STEP, Call, assert_sound, items, script, settle, top_of
+from lists import (
+    PLAYER,
+    STEP,
+    Call,
+    assert_sound,
+    items,
+    play,
+    refuse_to_settle,
+    script,
+    settle,
+    top_of,
+)
 
 import warpstore as ws
+from warpstore.skiplist import contents
 
 FIELDS = "at", "steps", "stopped", "done", "blocked", "patience", "lock"
 STAGE = np.dtype([(name, "u4") for name in FIELDS])
@@ -85,7 +97,9 @@ def test_the_same_calls_under_a_lock_are_seen_to_block(dev):
     assert stage["blocked"]
 
 
-def test_a_thread_that_stops_with_the_last_node_blocks_nobody(dev):
+@pytest.mark.parametrize("slack", [0, 10])
+def test_a_thread_that_stops_with_the_last_node_blocks_nobody(dev, monkeypatch, slack):
+    monkeypatch.setattr(contents, "_FEWEST_CHANGES", slack)
     overdrafts = 0
     for stop_at in itertools.count(1):
         index = ws.SkipList(capacity=1, device=dev)
@@ -93,6 +107,10 @@ def test_a_thread_that_stops_with_the_last_node_blocks_nobody(dev):
         assert (stage["blocked"], played["ok"].sum()) == (0, 1)
         assert_sound(index)
         overdrafts += index._contents._counts().taken > 1
+        with monkeypatch.context() as patched:
+            refuse_to_settle(patched)
+            assert not play(index, I, 5)["ok"].any()
+            assert_sound(index)
         assert index.insert([5, 6], 1).numpy().tolist() == [False, True]
         assert_sound(index)
         if stage["steps"] < stop_at:

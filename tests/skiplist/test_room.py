@@ -6,7 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from lists import Call, assert_sound, half_settled, items, play, script, start
+from lists import (
+    Call,
+    assert_sound,
+    half_settled,
+    items,
+    play,
+    refuse_to_settle,
+    script,
+    settle,
+    start,
+)
 from support import full_grid, interrupting, run_script
 
 import warpstore as ws
@@ -23,6 +33,17 @@ THINNING = """#include <warpstore.cuh>
 extern "C" __global__ void k(ws::SkipList<unsigned> set) {
   set.for_each_from(0, [&](unsigned key) { return set.erase(key + 1) || true; });
 }"""
+
+
+def allocate_at_most(monkeypatch, elements):
+    allocate = work.Work.empty
+
+    def tight(self, shape, dtype):
+        if np.prod(shape) > elements:
+            raise ws.CapacityError("no room")
+        return allocate(self, shape, dtype)
+
+    monkeypatch.setattr(work.Work, "empty", tight)
 
 
 @pytest.mark.parametrize("order", ["random", "ascending", "descending"])
@@ -124,17 +145,35 @@ def test_apply_takes_room_for_its_inserts_alone_and_gives_it_back(dev):
     assert (1 in index, index._contents.nbytes) == (True, nbytes)
 
 
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("settles", [True, False])
+def test_the_spares_that_a_crowd_leaves_are_no_more_room(dev, monkeypatch, seed, settles):
+    index = ws.SkipList(capacity=2, device=ws.device(dev.name, seed=seed))
+    index.apply(ws.Op.INSERT, np.zeros(1000, int), 1)
+    if not settles:
+        refuse_to_settle(monkeypatch)
+    play(index, Call.INSERT, 7, 1)
+    assert_sound(index)
+    assert items(index) == [(0, 1), (7, 1)]
+    if settles:
+        with pytest.raises(ws.CapacityError):
+            play(index, Call.INSERT, 8, 1)
+
+
+def test_on_a_tight_device_reserve_gives_the_room_or_raises(dev, monkeypatch):
+    index = ws.SkipList(device=dev)
+    allocate_at_most(monkeypatch, 5000)
+    index.reserve(3500)
+    assert play(index, Call.INSERT, np.arange(3500))["ok"].all()
+    with pytest.raises(ws.CapacityError, match="no room"):
+        index.reserve(9000)
+
+
 def test_on_a_tight_device_an_emptied_list_goes_on_with_the_nodes_that_it_has(dev, monkeypatch):
-    index, allocate = ws.SkipList(device=dev), work.Work.empty
+    index = ws.SkipList(device=dev)
     index.insert(np.arange(20000), 1)
-
-    def tight(self, shape, dtype):
-        if np.prod(shape) > 5000:
-            raise ws.CapacityError("no room")
-        return allocate(self, shape, dtype)
-
     index.erase(np.arange(100, 20000))
-    monkeypatch.setattr(work.Work, "empty", tight)
+    allocate_at_most(monkeypatch, 5000)
     for _ in range(6):
         assert play(index, [Call.INSERT, Call.ERASE], 100 + np.arange(1000)[:, None])["ok"].all()
     assert index._contents._parts[0].count == len(index) == 100
@@ -201,13 +240,25 @@ def test_a_merge_that_fails_at_any_step_loses_nothing(dev, monkeypatch, failure)
     assert items(index) == [(key, 99) for key in range(1000)]
 
 
-def test_on_a_full_device_a_list_can_still_be_read(dev, monkeypatch):
-    def refuse(*args, **options):
-        raise ws.CapacityError("no room")
+def test_ctrl_c_just_as_a_settled_list_takes_over_loses_nothing(dev, monkeypatch):
+    def interrupt(self, name, value):
+        object.__setattr__(self, name, value)
+        if name == "_parts":
+            raise KeyboardInterrupt
 
+    index = half_settled(dev, np.arange(20), capacity=20)
+    with monkeypatch.context() as patched:
+        patched.setattr(contents.Contents, "__setattr__", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            settle(index)
+    assert len(index) == 20
+    assert_sound(index)
+
+
+def test_on_a_full_device_a_list_can_still_be_read(dev, monkeypatch):
     index = ws.SkipList(device=dev)
     index.insert(np.arange(3000), 5)
-    monkeypatch.setattr(contents.Contents, "settle", refuse)
+    refuse_to_settle(monkeypatch)
     index.erase(np.arange(1, 3000))
     assert index.insert(np.zeros(1100, int), 6).numpy().sum() == 0
     assert (index.find(0)[0].numpy(), items(index)) == (5, [(0, 5)])

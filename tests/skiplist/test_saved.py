@@ -265,6 +265,17 @@ def test_claims_of_more_data_are_refused_before_memory_is_taken(path, method):
         tracemalloc.stop()
 
 
+def test_the_values_are_refused_before_the_keys_are_read(path, monkeypatch):
+    np.savez_compressed(path, keys=MANY, values=VALUES)
+    monkeypatch.delattr(saved._Archive, "array")
+    refused(path, FormatError, "its values have the shape")
+
+
+def test_a_length_that_is_no_number(path):
+    zip_up(path, keys=header_for(True) + bytes(8))
+    refused(path, FormatError, "the shape|no .npy header")
+
+
 def test_a_header_that_claims_less_data(path):
     zip_up(path, keys=header_for(3) + KEYS.tobytes())
     refused(path, FormatError, "claims 24 bytes, and 32 follow")

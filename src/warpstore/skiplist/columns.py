@@ -1,5 +1,6 @@
 """Keys and values as users give them on the host. What does not fit is refused."""
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ from warpstore.devices import dlpack
 from warpstore.devices.buffer import is_on_device
 from warpstore.skiplist.kinds import MOST_KEYS
 from warpstore.skiplist.merging import Bounds
+
+_MOST_AXES = 64  # past which NumPy refuses a list, such as one that holds itself
 
 
 class Column(NamedTuple):
@@ -23,12 +26,14 @@ class Column(NamedTuple):
         return info.min, info.max if self.greatest is None else self.greatest
 
     def convert(self, given: Any) -> NDArray[Any]:
-        if np.ma.is_masked(given):
+        if 1 in np.ma.getmask(given).tobytes():  # is_masked fails on records
             raise ValueError(f"some {self.noun}s are masked; pass compressed() or filled()")
         if dlpack.is_tensor(given):
             given = dlpack.view_on_host(given)
         if self.dtype.names:
             return self._records(given)
+        if _has_parts(given):
+            return np.array(list(map(self.convert, given)), self.dtype)
         array = np.asarray(given)
         check_length(array.shape)
         if not array.size:
@@ -132,7 +137,11 @@ class Column(NamedTuple):
         for name in names if given.size else ():
             field = np.asarray(given[name])
             column = Column(self.noun, self.dtype[name].base)
-            records[name] = column.convert(field.tolist() if field.dtype == object else field)
+            field = column.convert(field.tolist() if field.dtype == object else field)
+            if field.shape != records[name].shape:  # it would be broadcast across the records
+                shapes = f"{self.dtype[name].shape}, not {field.shape[given.ndim :]}"
+                raise ValueError(f"the field {name!r} of a {self.noun} has the shape {shapes}")
+            records[name] = field
         return records
 
     def _unfit(self, number: object) -> ValueError:
@@ -152,6 +161,20 @@ def check_length(shape: tuple[int, ...]) -> None:
 
 def _is_integer(number: object) -> bool:
     return isinstance(number, int | np.integer) and not isinstance(number, bool | np.timedelta64)
+
+
+def _has_parts(given: object) -> bool:
+    """Whether it lists arrays or unlike times, which NumPy would round, wrap or unmask to join."""
+    if not isinstance(given, list | tuple):
+        return False
+    leaves = given
+    for _ in range(_MOST_AXES):
+        if not (types := set(map(type, leaves))) <= {list, tuple}:
+            break
+        leaves = list(itertools.chain.from_iterable(leaves))
+    if types & {np.datetime64, np.timedelta64}:
+        return len({getattr(each, "dtype", object) for each in leaves}) > 1
+    return any(hasattr(each, "__array__") and not issubclass(each, np.generic) for each in types)
 
 
 def _holds_records(given: object) -> bool:

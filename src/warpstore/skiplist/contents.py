@@ -91,7 +91,7 @@ class Contents:
         self.capacity = _grown(self.capacity, size)
         room, free = self._room(self.capacity, size, wanted), pool.free_nodes(counts)
         if (
-            room > free
+            not counts.taken - counts.linked <= room <= free  # spares would be room too
             or self.is_worth_merging(counts.taken + counts.struck)
             or _is_wasteful(free, room, run.count)
         ):

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import io
 import math
 import os
@@ -72,7 +73,8 @@ def read(path: datafile.Path) -> tuple[NDArray[Any], NDArray[Any] | None]:
     with _Stream(DataFile(path)) as stream:
         archive = _Archive(stream)
         if _VERSION in archive.names:
-            version = int(archive.array(_VERSION, _version_problem))
+            archive.check_header(_VERSION, _version_problem)
+            version = int(archive.array(_VERSION))
             if version < 1:
                 raise archive.refusal(f"there is no version {version}")
             if version > VERSION:
@@ -82,14 +84,13 @@ def read(path: datafile.Path) -> tuple[NDArray[Any], NDArray[Any] | None]:
         if _KEYS not in archive.names or not set(archive.names) <= set(_MEMBERS):
             found = [name.removesuffix(".npy") for name in archive.names]
             raise archive.refusal(f"it must hold 'keys', and 'values' for a map, not {found}")
-        keys = archive.array(_KEYS, _keys_problem)
+        (count,) = archive.check_header(_KEYS, _keys_problem)
+        if is_map := _VALUES in archive.names:
+            archive.check_header(_VALUES, functools.partial(_values_problem, count=count))
+        keys = archive.array(_KEYS)
         if nan_problem := _nan_problem(keys):
             raise archive.refusal(nan_problem)
-        if _VALUES not in archive.names:
-            return keys, None
-        return keys, archive.array(
-            _VALUES, lambda shape, dtype: _values_problem(shape, dtype, keys.size)
-        )
+        return keys, archive.array(_VALUES) if is_map else None
 
 
 def _version_problem(shape: _Shape, dtype: np.dtype[Any]) -> str | None:
@@ -191,14 +192,18 @@ class _Archive:
         self.names = self._zip.namelist()
         self._check_directory()
 
-    def array(self, name: str, check: _Check) -> NDArray[Any]:
-        entry = self._zip.getinfo(name)
-        with self._blaming(entry.header_offset, f"in {name!r}"), self._zip.open(entry) as member:
-            if problem := _header_problem(member, entry, check):
-                while member.read(_CHUNK):  # so that a wrong CRC, the likelier cause, comes first
-                    pass
-                raise self.refusal(problem)
-            member.seek(0)
+    def check_header(self, name: str, check: _Check) -> _Shape:
+        with self._open(name) as member:
+            verdict = _shape_or_problem(member, self._zip.getinfo(name), check)
+            if isinstance(verdict, tuple):
+                return verdict
+            while member.read(_CHUNK):  # so that a wrong CRC, the likelier cause, comes first
+                pass
+        raise self.refusal(verdict)
+
+    def array(self, name: str) -> NDArray[Any]:
+        """Its header has been checked."""
+        with self._open(name) as member:
             array = npy.read_array(member, allow_pickle=False)
         return array.astype(array.dtype.newbyteorder("="), copy=False)
 
@@ -235,6 +240,12 @@ class _Archive:
         return start + _LOCAL_HEADER.size + sum(lengths) + entry.compress_size
 
     @contextlib.contextmanager
+    def _open(self, name: str) -> Iterator[IO[bytes]]:
+        entry = self._zip.getinfo(name)
+        with self._blaming(entry.header_offset, f"in {name!r}"), self._zip.open(entry) as member:
+            yield member
+
+    @contextlib.contextmanager
     def _blaming(self, offset: int, where: str) -> Iterator[None]:
         try:
             yield
@@ -252,17 +263,19 @@ class _Archive:
         return error
 
 
-def _header_problem(member: IO[bytes], entry: zipfile.ZipInfo, check: _Check) -> str | None:
+def _shape_or_problem(member: IO[bytes], entry: zipfile.ZipInfo, check: _Check) -> _Shape | str:
     front = io.BytesIO(member.read(_LONGEST_HEADER))
     try:
         with warnings.catch_warnings(action="ignore"):
             shape, _, dtype = _HEADER_READERS[npy.read_magic(front)](front)
     except Exception:  # NumPy lets through whatever Python's parser raises
         return f"{entry.filename!r} has no .npy header that can be read"
+    if bool in map(type, shape):  # which NumPy's own check takes for an integer
+        return f"{entry.filename!r} has the shape {shape}"
     if problem := check(shape + dtype.shape, dtype):
         return problem
     # Too few would leave the end of the member unread, and so its CRC unchecked.
     claimed, held = math.prod(shape) * dtype.itemsize, entry.file_size - front.tell()
     if claimed != held:
         return f"the header of {entry.filename!r} claims {claimed:,} bytes, and {held:,} follow"
-    return None
+    return shape + dtype.shape
