@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -5,6 +6,12 @@ from pathlib import Path
 import pytest
 
 import warpstore as ws
+
+
+def pytest_collection_finish():
+    """Compiling makes millions of objects, and the collector would walk the modules each time."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def present_devices():

@@ -82,7 +82,10 @@ def test_a_weaker_release_is_found(dev, cache, path, tmp_path, weakened):
     reading = dev.compile(READING, "k", include_dirs=[headers] * weakened)
     saved(path, 16 * WORDS)
     with ws.check(raises=False) as report:
-        reading.launch(3, 32, cache.open(path), dev.zeros(3 * WORDS, "uint32"))
+        x = cache.open(path)
+        # The checker sees the run that happened, and a GPU's may not have the race.
+        for _ in range(1 if dev.name == "cpu" else 8):
+            reading.launch(3, 32, x, dev.zeros(3 * WORDS, "uint32"))
     assert report.complete
     assert {each.kind for each in report.findings} == ({"missing-release"} if weakened else set())
 

@@ -169,6 +169,17 @@ def test_threads_that_spin_for_ever(cpu, body):
     assert "k.cu:2" in message
 
 
+def test_a_kernel_too_large_to_optimise_has_room_for_its_frame_and_is_seen_to_spin(cpu):
+    """It has few registers, but the temporaries of its atomics are more than a stack's reserve."""
+    ptx = f"""{HEADER} .entry k(.param .u64 x) {{ .reg .pred p; .reg .u64 v, a;
+        ld.param.u64 a, [x]; bar.sync 0; {"red.add.u64 [a], 1;" * 1200} bar.sync 0;
+        spin: ld.volatile.u64 v, [a]; setp.ne.u64 p, v, 0; @p bra spin; }}"""
+    x = cpu.zeros(1, "uint64")
+    with pytest.raises(ws.KernelError, match="deadlock: threads spin"):
+        cpu.load_ptx(ptx, "k").launch(1, 8, x)
+    assert x.numpy()[0] == 8 * 1200
+
+
 def test_waiting_for_a_block_that_is_not_resident(cpu):
     body = "atomicAdd(x, 1); while (*(volatile int*)x < n) {}"
     assert "68 blocks cannot start" in failure(cpu, body, n=100, grid=100)

@@ -1,5 +1,6 @@
 """PTX text to a tree. Only the syntax is checked: names and opcodes are for whoever runs it."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ _TERMINATED = {".pragma", ".alias"}
 _NOT_FUNCTION_DIRECTIVES = {".entry", ".func", ".file", *_LINKAGES, *_SPACES}
 
 
+@functools.lru_cache(maxsize=4)  # loading a kernel and checking it read the same text
 def parse(text: str) -> tree.Module:
     """CompileError, with the line, if the text is not PTX."""
     return _Parser(text).module()

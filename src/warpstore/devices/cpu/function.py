@@ -78,4 +78,5 @@ def _build(ptx: str, entry: str) -> bytes:
     from warpstore.ptx.parser import parse
 
     program, text = translate(parse(ptx), entry)
-    return program.pack(jit.compile_kernel(text))
+    code, spilled = jit.compile_kernel(text)
+    return program._replace(frame_bytes=program.frame_bytes + spilled).pack(code)

@@ -28,6 +28,9 @@ _EXPORTS: list[Callable[..., Any]] = [
     services.read_clock,
     services.read_timer,
 ]
+# A large kernel is mostly the cache's or the checker's slow paths. Optimising them takes five times
+# as long, and gains little, since they spend their time in the scheduler.
+_MOST_OPTIMISED_LINES = 10_000
 
 
 class Library:
@@ -63,9 +66,13 @@ def identity() -> str:
     return " ".join([digest.hexdigest(), llvmlite.__version__, *_host()])
 
 
-def compile_kernel(text: str) -> bytes:
-    """PTX has been optimised already. What is left is to put registers in SSA form and tidy up."""
-    target = _target(1)
+def compile_kernel(text: str) -> tuple[bytes, int]:
+    """The code, and how many more bytes its frames may need than the PTX's registers do.
+
+    PTX has been optimised already. What is left is to put registers in SSA form and tidy up.
+    """
+    is_large = text.count("\n") > _MOST_OPTIMISED_LINES
+    target = _target(0 if is_large else 1)
     with llvm.create_context() as context, _parse(text, target, context) as module:
         builder = llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options(0))
         passes = llvm.create_new_module_pass_manager()
@@ -73,7 +80,9 @@ def compile_kernel(text: str) -> bytes:
         passes.add_sroa_pass()
         passes.add_simplify_cfg_pass()
         passes.run(module, builder)
-        return bytes(target.emit_object(module))
+        # Unoptimised, each value may have a word of its own, and a phi two.
+        spilled = 16 * str(module).count(" = ") if is_large else 0
+        return bytes(target.emit_object(module)), spilled
 
 
 def _compile_runtime() -> bytes:
