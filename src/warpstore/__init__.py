@@ -20,6 +20,7 @@ from warpstore.errors import (
 )
 from warpstore.log.log import Log
 from warpstore.skiplist.skiplist import Op, SkipList
+from warpstore.store.store import Store
 
 __all__ = [
     "Array",
@@ -39,6 +40,7 @@ __all__ = [
     "RaceError",
     "SkipList",
     "StorageError",
+    "Store",
     "check",
     "device",
 ]

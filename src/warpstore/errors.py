@@ -47,5 +47,9 @@ class UnsupportedError(FormatError):
     """A file may well be intact, but is of a kind or a version that warpstore does not read."""
 
 
+class PendingWritesError(Error, ValueError):
+    """A store has kernels' writes that were never committed. Catch it by either base."""
+
+
 class KernelIndexError(KernelError, IndexError):
     """An index that only the device could check was out of range. Catch it by either base."""

@@ -17,7 +17,7 @@ from numba.extending import intrinsic
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _Emit = Callable[[Any, list[Any]], Any]
 
-binding.initialize_native_asmparser()  # for _emit_crc32c, which cached code may bring in too
+binding.initialize_native_asmparser()  # for _crc32c, which cached code may bring in too
 
 
 def _define(emit: _Emit) -> Callable[..., int]:
@@ -108,10 +108,14 @@ def record_at(dtype: np.dtype[Any]) -> Callable[[int], Any]:
     return cast(Callable[[int], Any], intrinsic(typer))
 
 
-def _emit_crc32c(builder: Any, values: list[Any]) -> Any:
+def _crc32c(**instructions: str) -> Callable[[int, int], int]:
     """In assembly, since LLVM refuses its own intrinsic unless the target's features name it."""
-    text = {"x86_64": "crc32q $2, $0", "aarch64": "crc32cx ${0:w}, ${1:w}, $2"}[platform.machine()]
-    return builder.asm(ir.FunctionType(_I64, [_I64, _I64]), text, "=r,0,r", values, False)
+    kind = ir.FunctionType(_I64, [_I64, _I64])
+    return _define(
+        lambda builder, values: builder.asm(
+            kind, instructions[platform.machine()], "=r,0,r", values, False
+        )
+    )
 
 
 def _emit_touch(builder: Any, values: list[Any]) -> None:
@@ -119,12 +123,13 @@ def _emit_touch(builder: Any, values: list[Any]) -> None:
     builder.load_atomic(builder.inttoptr(values[0], _I8.as_pointer()), "acquire", 1)
 
 
-load32, load64 = _loader(_I32), _loader(_I64)
+load8, load32, load64 = _loader(_I8), _loader(_I32), _loader(_I64)
 store32, store64 = _storer(_I32), _storer(_I64)
 exchange64: Callable[[int, int], int] = _define(_emit_exchange)
 copy: Callable[[int, int, int], int] = _define(_emit_copy)
 prefetch: Callable[[int], int] = _define(_emit_prefetch)
-crc32c_step: Callable[[int, int], int] = _define(_emit_crc32c)  # over 8 more bytes
+crc32c_step = _crc32c(x86_64="crc32q $2, $0", aarch64="crc32cx ${0:w}, ${1:w}, $2")  # 8 more bytes
+crc32c_byte = _crc32c(x86_64="crc32b ${2:b}, $0", aarch64="crc32cb ${0:w}, ${1:w}, ${2:w}")
 call: Callable[..., int] = _define(_emit_call)
 widen = cast(Callable[[Any], int], np.int64)  # a narrower or unsigned field of a record
 # Reads a byte, after every earlier load, plain ones too.

@@ -36,12 +36,7 @@ class Cache(Closing):
         page_size = parse_size(page_size)
         if page_size.bit_count() != 1 or not _SMALLEST_PAGE <= page_size <= _LARGEST_PAGE:
             raise ValueError(f"a page size is a power of two from 512 B to 2 MiB, not {page_size}")
-        pages = parse_size(size) // page_size
-        if not _FEWEST_PAGES <= pages <= MOST_SLOTS:
-            raise ValueError(
-                f"a cache holds from {_FEWEST_PAGES} to 2**30 pages, "
-                f"and {size!r} is {pages} pages of {format_size(page_size)}"
-            )
+        pages = pages_in(size, page_size)
         if io not in ("auto", "direct"):
             raise ValueError(f"io must be 'auto' or 'direct', not {io!r}")
         device = as_device(device)
@@ -125,3 +120,13 @@ class Cache(Closing):
 
     def __repr__(self) -> str:
         return f"Cache({format_size(self._capacity)!r}, device={self._pool.device.name!r})"
+
+
+def pages_in(size: int | str, page_size: int) -> int:
+    pages = parse_size(size) // page_size
+    if not _FEWEST_PAGES <= pages <= MOST_SLOTS:
+        raise ValueError(
+            f"a cache holds from {_FEWEST_PAGES} to 2**30 pages, "
+            f"and {size!r} is {pages} pages of {format_size(page_size)}"
+        )
+    return pages

@@ -9,6 +9,7 @@ struct Batch {
   u32 chunk_bytes;
   u32 cost;  // the traffic that one chunk counts as
   u32 chunks_per_warp;
+  u32 allows_strays;  // an index out of range gives zeros either way
 };
 
 // An absent entry counts the bytes asked of its page in this epoch, which lasts for as much traffic
@@ -77,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 8)
     u64 skip = (chunk - position * batch.chunks_per_row) * batch.chunk_bytes;
     u64 index = rows.index_at(indices, position), row = rows.row_of(index);
     stray = row >= rows.count;
-    if (stray) rows.report(pages, index);
+    if (stray && !batch.allows_strays) rows.report(pages, index);
     offset = rows.base + row * rows.bytes + skip;
     target = static_cast<char*>(out) + position * rows.bytes + skip;
     left = min(u64(batch.chunk_bytes), rows.bytes - skip);

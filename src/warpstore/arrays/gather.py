@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import struct
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,7 +15,7 @@ if TYPE_CHECKING:
     from warpstore.arrays.array import Array
 
 _SOURCE = Path(__file__).with_suffix(".cu")
-_BATCH = struct.Struct("<4Q3I4x")
+_BATCH = struct.Struct("<4Q4I")
 _LARGEST_CHUNK = 4096
 # Whole pages for a batch this small take about as long as one round trip to the host.
 _FREE_PAGE_BYTES = 4 << 20
@@ -24,7 +23,9 @@ _FREE_PAGE_BYTES = 4 << 20
 _LEAST_COST = 256
 
 
-def gather(array: Array, selection: Selection, out: Buffer, stream: Stream) -> None:
+def gather(
+    array: Array, selection: Selection, out: Buffer, stream: Stream, *, allows_strays: bool = False
+) -> None:
     if not out.nbytes:
         return
     pool, rows = array._pool, Rows.of(array, selection)
@@ -40,12 +41,12 @@ def gather(array: Array, selection: Selection, out: Buffer, stream: Stream) -> N
         2 * rows.nbytes >= page_size
         or (rows.indices is None and abs(rows.step) <= 2)
         or rows.taken * page_size <= min(_FREE_PAGE_BYTES, capacity)
-        or math.prod(array.shape) * array.dtype.itemsize <= capacity
+        or array._opened().paged.chooser.nbytes <= capacity
     )
     cost = max(chunk_bytes, min(_LEAST_COST, page_size // 4))
     batch = rows.pack() + _BATCH.pack(
         *(chunks, chunks_per_row, pool.traffic, 0 if whole_pages else capacity),
-        *(chunk_bytes, cost, chunks_per_warp),
+        *(chunk_bytes, cost, chunks_per_warp, allows_strays),
     )
     if not whole_pages:
         pool.traffic += chunks * cost

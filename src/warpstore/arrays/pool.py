@@ -59,6 +59,11 @@ class Pool:
         """A forked child has a copy of the dirty pages, which are not its own to write."""
         return bool(self._writers) and self._writing_process == os.getpid()
 
+    @property
+    def has_leaked(self) -> bool:
+        """Once its arrays are closed: whether a stuck request may still use one of their files."""
+        return bool(self._volume_numbers)
+
     def begin_call(self) -> None:
         """For a call that opens an array."""
         self.runtime.check()
@@ -150,6 +155,9 @@ class Pool:
     def discard(self, opening: Opening) -> None:
         """For one that no user has seen."""
         self._remove({opening}, flushed=False)
+
+    def forget_pages(self, opening: Opening, ranges: Sequence[tuple[int, int]]) -> None:
+        self._volumes.forget_pages(opening.paged, ranges)
 
     def stats(self, *, reset: bool) -> Stats:
         """Of every array, ever. A reset is of the open arrays' own counts too."""

@@ -1,4 +1,5 @@
 // y[indices] = rows, add_at and prefetch. Rows are cut where pages end, and a lane takes one piece.
+#include "addends.cuh"
 #include "rows.cuh"
 
 // The layout is shared with scatter.py.
@@ -70,27 +71,6 @@ struct Cut {
     u64 begin = max(start, page << pages.page_shift);
     u64 end = min(start + rows.bytes, (page + 1) << pages.page_shift);
     if (begin < end) skip = begin - start, first = pages.within_page(begin), bytes = end - begin;
-  }
-};
-
-// The 16-bit floats, without the toolkit's headers, which take a second to compile.
-struct Half {
-  u16 bits;
-
-  __device__ Half operator+(Half other) const {
-    Half sum;
-    asm("add.f16 %0, %1, %2;" : "=h"(sum.bits) : "h"(bits), "h"(other.bits));
-    return sum;
-  }
-};
-
-struct BrainFloat {
-  u16 bits;
-
-  __device__ BrainFloat operator+(BrainFloat other) const {
-    float sum = __uint_as_float(u32(bits) << 16) + __uint_as_float(u32(other.bits) << 16);
-    u32 wide = __float_as_uint(sum);
-    return {u16(sum != sum ? 0x7fff : (wide + 0x7fff + (wide >> 16 & 1)) >> 16)};  // ties to even
   }
 };
 

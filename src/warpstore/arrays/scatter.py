@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from warpstore.arrays.addends import addend
 from warpstore.arrays.indexing import Selection
 from warpstore.arrays.rows import BLOCK_THREADS, Rows
 from warpstore.arrays.values import batches
-from warpstore.devices import dlpack
 from warpstore.devices.backend import Stream
-from warpstore.devices.buffer import is_on_device
 
 if TYPE_CHECKING:
     from warpstore.arrays.array import Array
@@ -23,18 +22,11 @@ _SOURCE = Path(__file__).with_suffix(".cu")
 _BATCH = struct.Struct("<4QI4x")
 _PREFETCH_BLOCKS = 128
 
-# What each dtype adds as. Unsigned sums have the bits of signed ones.
-_ADDENDS = {
-    **{f"{sign}int{bits}": f"u{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
-    **{"float16": "Half", "bfloat16": "BrainFloat", "float32": "float", "float64": "double"},
-    **{"complex64": "float", "complex128": "double"},
-}
-
 
 def scatter(array: Array, selection: Selection, given: Any, stream: Stream, *, adds: bool) -> None:
     pool = array._pool
     device, page_size = pool.device, pool.slots.page_size
-    name = f"scatter<{_addend(array.dtype, given) if adds else 'Overwrite'}>"
+    name = f"scatter<{addend(array.dtype, given) if adds else 'Overwrite'}>"
     shapes = selection.shape, array.shape[1:]
     for part, values, period in batches(given, *shapes, array.dtype, page_size, device, stream):
         rows = Rows.of(array, selection, part)
@@ -89,14 +81,3 @@ def _plan(
     pieces_per_warp, blocks = rows.spread(array, pieces, min(rows.nbytes, page_size))
     rest = _BATCH.pack(pieces, pieces_per_row, period, winners - 1, pieces_per_warp)
     return rows.pack() + rest, blocks
-
-
-def _addend(dtype: np.dtype[Any], given: Any) -> str:
-    if dtype.name not in _ADDENDS:
-        raise TypeError(f"add_at is for integers, floats and complex numbers, not {dtype}")
-    if not is_on_device(given):
-        values = dlpack.view_on_host(given) if dlpack.is_tensor(given) else np.asarray(given)
-        lossy = {"i": "fcV", "u": "fcV", "c": ""}.get(dtype.kind, "c")
-        if values.size and values.dtype.kind in lossy:
-            raise TypeError(f"add_at cannot add {values.dtype} to {dtype} without losing a part")
-    return _ADDENDS[dtype.name]

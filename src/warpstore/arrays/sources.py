@@ -53,7 +53,7 @@ class Sources:
                     f"{path!r} is {kind} {member.label.position + 1} of {member.label.members}; "
                     f"to {'write' if writes else 'read'} the array, open the list of them all"
                 )
-            yield _plain(file, find(file))
+            yield plain(file, find(file))
 
     @contextlib.contextmanager
     def open_set(self, paths: Sequence[str], *, writes: bool) -> Iterator[Source]:
@@ -86,7 +86,7 @@ class Sources:
             for file in files:
                 self._use(file, stack)
                 stack.callback(file.remove_writer)
-            yield _of_set(sets.assemble(files)) if layout else _plain(files[0], whole)
+            yield _of_set(sets.assemble(files)) if layout else plain(files[0], whole)
 
     def hold(self, source: Source, *, writes: bool) -> None:
         """For one that is open, and for writing if this `writes`."""
@@ -140,7 +140,7 @@ class Sources:
                 file.close()
 
 
-def _plain(file: DataFile, layout: Layout) -> Source:
+def plain(file: DataFile, layout: Layout) -> Source:
     return Source(layout, (file,), Segment((file,), layout.offset, layout.nbytes))
 
 

@@ -1,4 +1,4 @@
-// Kernels with a thread for each slot of a cache, which no other kernel may be using.
+// Kernels on a cache that no other kernel may be using. The first two have a thread for each slot.
 #include <warpstore.cuh>
 
 using namespace ws::detail;
@@ -22,4 +22,13 @@ extern "C" __global__ void forget(u64 slots_address, u32 slot_count, u64 array_a
   if (index >= slot_count) return;
   Slot& slot = reinterpret_cast<Slot*>(slots_address)[index];
   if (reinterpret_cast<u64>(slot.owner) == array_address) slot.drop_page(), slot.state = 0;
+}
+
+// Drops clean pages: a block for each pair of a first page and an end.
+extern "C" __global__ void forget_ranges(View<const void> view, const u64* ranges) {
+  const u64* range = ranges + 2 * blockIdx.x;
+  for (u64 page = range[0] + threadIdx.x; page < range[1]; page += blockDim.x) {
+    u32 entry = load_relaxed(view.pages.table + page);
+    if (entry & kResident) view.pages.slots[entry - kResident].drop_page();
+  }
 }

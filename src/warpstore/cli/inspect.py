@@ -1,6 +1,7 @@
 """`warpstore inspect`."""
 
 import contextlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -9,25 +10,24 @@ import typer
 from warpstore.cli.terminal import FAILURE, progress_bar, show
 from warpstore.errors import CorruptionError, FormatError, UnsupportedError
 
-File = Annotated[Path, typer.Argument(metavar="PATH", help="A log, .npy, safetensors or set file.")]
+File = Annotated[
+    Path,
+    typer.Argument(
+        metavar="PATH", help="A store's folder, or a log, .npy, safetensors or set file."
+    ),
+]
 Unused = Annotated[str | None, typer.Option("--device", hidden=True)]  # every command takes it
 
 
 def inspect(path: File, device: Unused = None) -> None:
-    """Describe and verify a log or an array file.
+    """Describe and verify a store, a log or an array file.
 
-    It needs no device and changes nothing. The exit status is 1 if the file is damaged.
+    It needs no device and changes nothing. The exit status is 1 if it is damaged.
     """
-    from warpstore.arrays import inspecting as arrays
-    from warpstore.files.datafile import DataFile
-    from warpstore.log import inspecting as logs
-
     try:
-        with contextlib.closing(DataFile(path)) as file, progress_bar() as progress:
-            if not file.size:
-                raise FormatError(f"{file.path!r} is empty")
+        with progress_bar() as progress:
             progress("Verifying", 0, 0)
-            rows = logs.describe(file) or arrays.describe(file)
+            rows = _describe(path, progress)
     except (CorruptionError, FormatError) as error:
         if isinstance(error, UnsupportedError) and not isinstance(error, CorruptionError):
             raise
@@ -38,3 +38,19 @@ def inspect(path: File, device: Unused = None) -> None:
             f"{str(path)!r} is not a log, a .npy or safetensors file, or part of a set"
         )
     show(rows)
+
+
+def _describe(
+    path: Path, progress: Callable[[str, int, int], None]
+) -> list[tuple[str, str]] | None:
+    from warpstore.arrays import inspecting as arrays
+    from warpstore.files.datafile import DataFile
+    from warpstore.log import inspecting as logs
+    from warpstore.store import inspecting as stores
+
+    if path.is_dir():
+        return stores.describe(str(path), progress)
+    with contextlib.closing(DataFile(path)) as file:
+        if not file.size:
+            raise FormatError(f"{file.path!r} is empty")
+        return logs.describe(file) or arrays.describe(file)

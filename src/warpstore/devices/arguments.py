@@ -28,7 +28,7 @@ class Container(ABC):
     @abstractmethod
     def _lease(
         self, parameter: Parameter, runtime: Runtime, earlier: Earlier
-    ) -> tuple[bytes, Lessor] | None:
+    ) -> tuple[bytes, *tuple[Lessor, ...]] | None:
         """The view and whom it is borrowed from. None if the parameter is not such a view."""
 
 
@@ -74,14 +74,13 @@ class Arguments:
         lease = container._lease(parameter, self._runtime, self._containers)
         if lease is None or len(lease[0]) != parameter.nbytes:
             return None
-        view, lessor = lease
+        view, *lessors = lease
         self._containers.append((container, parameter))
         self.keep_alive.append(container)
         # A view begins with the address by which the device side names its container.
         identity = int.from_bytes(view[:_POINTER_BYTES], "little")
         self.spans.append(Span(identity, 0, repr(container)))
-        if lessor not in self.lessors:
-            self.lessors.append(lessor)
+        self.lessors += (each for each in lessors if each not in self.lessors)
         return view
 
     def _address(self, parameter: Parameter, array: Any) -> int:

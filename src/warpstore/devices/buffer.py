@@ -97,7 +97,8 @@ class Buffer:
         if copy or target != device:
             raise BufferError(f"a Buffer is shared only where it is, on {self._device.name}")
         self._export(DEFAULT_STREAM if stream is None else stream)
-        array = as_numpy(self._memory, self._dtype, writable=self._writable).reshape(self._shape)
+        whole = as_numpy(self._memory, self._dtype, writable=self._writable)
+        array = whole[: math.prod(self._shape)].reshape(self._shape)
         return dlpack.lend(array, device, max_version)
 
     @property
@@ -116,6 +117,17 @@ class Buffer:
             "strides": None,
             "stream": stream or dlpack.LEGACY_STREAM,
         }
+
+    def _part(self, first: int, shape: tuple[int, ...]) -> Buffer:
+        """The same memory, from element `first` on."""
+        backend, itemsize = self._device._runtime.backend, self._dtype.itemsize
+        memory = self._memory
+        if first:
+            address, nbytes = memory.address + first * itemsize, math.prod(shape) * itemsize
+            memory = backend.adopt(address, nbytes, memory, writable=self._writable)
+        part = Buffer(self._device, memory, shape, self._dtype, writable=self._writable)
+        part._filled, part._last_use = self._filled, self._last_use
+        return part
 
     def _export(self, stream: Stream) -> None:
         self._device._runtime.check()

@@ -34,6 +34,8 @@ class Cause(enum.IntEnum):
     NO_SUCH_PARTITION = 9
     LIST_FULL = 10
     NAN_KEY = 11
+    STAGING_FULL = 12
+    ROW_DAMAGED = 13
 
 
 class Fault(NamedTuple):

@@ -18,6 +18,7 @@ class Shape(enum.IntEnum):
     ARRAY = 2
     LOG = 3
     SKIP_LIST = 4
+    STORE = 5
     UNTOLD = -1  # PTX does not tell a pointer from an integer, or a view from a struct
 
 
@@ -93,6 +94,8 @@ class Parameter:
             return "a pointer" + ("" if self.element.kind is Kind.OPAQUE else f" to {self.element}")
         if self.shape is Shape.ARRAY:
             return f"a ws::Array of {self.element}"
+        if self.shape is Shape.STORE:
+            return f"a ws::Store of {self.element}"
         if self.shape is Shape.LOG:
             return "a ws::Log"
         if self.shape is Shape.SKIP_LIST:

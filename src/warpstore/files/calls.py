@@ -32,10 +32,12 @@ from warpstore.native import inlined, jit
 _SYSTEM_PAGE = mmap.PAGESIZE
 _EINTR, _EIO, _SEEK_END = errno.EINTR, errno.EIO, os.SEEK_END
 _WILL_NEED = os.POSIX_FADV_WILLNEED
+_SYNC_FILE_RANGE_WRITE = 2
 _LOCK_NAP_MICROSECONDS = 50
 _errno_location = intrinsics.libc("__errno_location")
 _lseek = intrinsics.libc("lseek")
 _posix_fadvise = intrinsics.libc("posix_fadvise")
+_sync_file_range = intrinsics.libc("sync_file_range")
 _usleep = intrinsics.libc("usleep")
 
 
@@ -127,8 +129,18 @@ def move_blocks(record: int, action: int, position: int, nbytes: int, memory: in
 
 
 @jit
+def write_for_sync(record: int, position: int, nbytes: int, source: int) -> int:
+    """Whole blocks, which start for the disk now. The OS cache keeps them if reads go by it."""
+    if load64(record + WAY) == DIRECT:
+        return move_blocks(record, WRITING, position, nbytes, source)
+    status = write(record, position, nbytes, source)
+    _sync_file_range(load64(record + DESCRIPTOR), position, nbytes, _SYNC_FILE_RANGE_WRITE)
+    return status
+
+
+@jit
 def resize(record: int, size: int) -> int:
-    """For a file that is not mapped, with no other call under way."""
+    """Within any mapping. Only reads may be under way, and only if the file grows."""
     status = refusal_to_write(record)
     if status:
         return status

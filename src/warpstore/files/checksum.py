@@ -1,9 +1,9 @@
-"""Blocks that end with the CRC-32C of all their other bytes.
+"""CRC-32C, and blocks that end with that of all their other bytes.
 
 The processor computes it. zlib's CRC is several times slower, and native code cannot call it.
 """
 
-from warpstore.intrinsics import crc32c_step, load64, store64
+from warpstore.intrinsics import crc32c_byte, crc32c_step, load8, load64, store64
 from warpstore.native import jit
 
 SEAL_BYTES = 8  # the checksum, as a 64-bit number
@@ -12,19 +12,21 @@ _ONES = 0xFFFFFFFF
 
 
 @jit
-def _crc32c(address: int, nbytes: int) -> int:
-    crc = _ONES
-    for offset in range(0, nbytes, 8):
+def crc32c(address: int, nbytes: int) -> int:
+    crc, whole = _ONES, nbytes & -8
+    for offset in range(0, whole, 8):
         crc = crc32c_step(crc, load64(address + offset))
+    for offset in range(whole, nbytes):
+        crc = crc32c_byte(crc, load8(address + offset))
     return crc ^ _ONES
 
 
 @jit
 def seal(address: int, nbytes: int) -> None:
     """`nbytes` is a multiple of 8, and includes the seal."""
-    store64(address + nbytes - SEAL_BYTES, _crc32c(address, nbytes - SEAL_BYTES))
+    store64(address + nbytes - SEAL_BYTES, crc32c(address, nbytes - SEAL_BYTES))
 
 
 @jit
 def is_sealed(address: int, nbytes: int) -> bool:
-    return load64(address + nbytes - SEAL_BYTES) == _crc32c(address, nbytes - SEAL_BYTES)
+    return load64(address + nbytes - SEAL_BYTES) == crc32c(address, nbytes - SEAL_BYTES)

@@ -12,6 +12,7 @@ from warpstore.files import datafile
 from warpstore.files.datafile import DataFile
 from warpstore.files.descriptors import naming, open_regular
 
+_DRAFT_PREFIX = ".warpstore-"
 _NO_LINKS = errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS
 
 
@@ -53,7 +54,7 @@ class _Draft:
     def __init__(self, blueprint: Blueprint) -> None:
         self._blueprint = blueprint
         self.target = Path(os.path.realpath(blueprint.path))  # through any link, as open() goes
-        self._name = self.target.parent / f".warpstore-{secrets.token_hex(8)}.new"
+        self._name = self.target.parent / f"{_DRAFT_PREFIX}{secrets.token_hex(8)}.new"
         self.backup = self._name.with_suffix(".old")  # the old file, until all are in place
         self._old: os.stat_result | None = None  # of the file that it replaces
 
@@ -111,6 +112,11 @@ class _Draft:
                 _remove(self.backup)  # a rename leaves both names if they are of one file
         elif datafile.is_named(identity, self.target):
             _remove(self.target)
+
+
+def is_draft(name: str) -> bool:
+    """Whether it is a temporary name, which only a crash leaves behind."""
+    return name.startswith(_DRAFT_PREFIX)
 
 
 def _link(source: Path, name: Path) -> bool:

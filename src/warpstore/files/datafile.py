@@ -53,14 +53,12 @@ class DataFile:
         self._place = table.RECORDS + self._number * table.RECORD_BYTES
         self.record = table.address(self._place)
         sigbus.install()
-        # A file that cannot be mapped is read with system calls.
-        mapping = max(_mmap(0, self.size, mmap.PROT_READ, mmap.MAP_SHARED, self.descriptor, 0), 0)
         table.words(self._place, table.RECORD_BYTES)[:] = 0
         self.put(table.DESCRIPTOR, self.descriptor)
         self.put(table.DIRECT_DESCRIPTOR, -1)
-        self.put(table.UNMAPPED, not mapping)
         self.put(table.SIZE, self.size)
-        self.put(table.MAPPING, mapping)
+        self._mapped_bytes = 0
+        self.map(self.size)
         _by_number[self._number] = self
         table.put(table.FILES_EVER, max(table.get(table.FILES_EVER), self._number + 1))
 
@@ -89,10 +87,21 @@ class DataFile:
             self.note_holes()
         self.writers += 1
 
+    def keep_writers_out(self) -> None:
+        """Until the file is closed. Other readers may do the same."""
+        claim(self.descriptor, self.path, shared=True)
+
     def require_name(self, path: str) -> None:
         """For a new writer, whose writes would otherwise go to a file with no name."""
         if not is_named(self.identity, path):
             raise StorageError(errno.EBUSY, "it was replaced while being opened", path)
+
+    def note_size(self) -> None:
+        """For a file whose size may have changed, or will. It is then not mapped."""
+        self.unmap()
+        with naming(self.path):
+            self.size = os.fstat(self.descriptor).st_size
+        self.put(table.SIZE, self.size)
 
     def note_holes(self) -> None:
         with contextlib.suppress(OSError):
@@ -137,13 +146,30 @@ class DataFile:
         totals = lines.reshape(table.MOST_THREADS, -1).sum(axis=0)
         return np.asarray(totals[: table.ERRORS // 8 + 1], np.int64)
 
+    def resize(self, size: int) -> None:
+        if status := calls.resize(self.record, size):
+            raise failure(status)
+        self.size = size
+
+    def map(self, nbytes: int) -> None:
+        """The file may grow to `nbytes`. One that cannot be mapped is read with system calls."""
+        self.unmap()
+        mapping = max(_mmap(0, nbytes, mmap.PROT_READ, mmap.MAP_SHARED, self.descriptor, 0), 0)
+        self._mapped_bytes = nbytes
+        self.put(table.MAPPING, mapping)
+        self.put(table.UNMAPPED, not mapping)
+
+    def leak_mapping(self) -> None:
+        """In place of unmapping, if a native call may never end."""
+        self._mapped_bytes = 0
+
     def unmap(self) -> None:
         """For a file whose size will change. No native call may be under way."""
         mapping = self.get(table.MAPPING)
         self.put(table.UNMAPPED, 1)
         self.put(table.MAPPING, 0)
         if mapping:
-            _munmap(mapping, self.size)
+            _munmap(mapping, self._mapped_bytes)
 
     def close(self) -> None:
         """No native call may be under way."""
@@ -196,9 +222,9 @@ def sync(files: Iterable[DataFile]) -> None:
             file.note_holes()
 
 
-def claim(descriptor: int, path: str) -> bool:
+def claim(descriptor: int, path: str, *, shared: bool = False) -> bool:
     """Refuse a file that has a writer. False if only this process's writers could be seen."""
-    if lock(descriptor, path):
+    if lock(descriptor, path, shared=shared):
         return True
     status = os.fstat(descriptor)
     for reference in _by_number.valuerefs():

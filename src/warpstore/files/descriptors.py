@@ -39,11 +39,15 @@ def open_regular(path: str | os.PathLike[str], flags: int) -> int:
     return descriptor
 
 
-def lock(descriptor: int, path: str) -> bool:
+def lock(descriptor: int, path: str, *, shared: bool = False) -> bool:
     """False if the file system has no locks, as on many clusters."""
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:
+        if not shared and lock(descriptor, path, shared=True):
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+            reason = "it is open for reading, in this process or another, and must not change"
+            raise StorageError(errno.EBUSY, reason, path) from None
         raise busy(path) from None
     except OSError as error:
         if error.errno in (errno.ENOSYS, errno.EOPNOTSUPP):

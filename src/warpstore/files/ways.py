@@ -36,7 +36,8 @@ class Chooser:
 
     def __init__(self, files: Sequence[DataFile], nbytes: int, *, direct: bool) -> None:
         self._files, self._direct = files, direct
-        self._cold_way = DIRECT if direct or nbytes > memory_bytes() else BUFFERED
+        self.nbytes = nbytes  # whoever resizes the files keeps it current
+        self._memory_bytes = memory_bytes()
         self._reviews = 0
         self._reviewed_at = time.monotonic()
         self._disk_bytes = _disk_bytes()
@@ -44,6 +45,10 @@ class Chooser:
         self.drives: set[int] = set()  # the `st_dev` of each file that has needed a queue
         for file in files:
             self._set(file, MAPPED if not direct and is_cached(file) else self._cold_way)
+
+    @property
+    def _cold_way(self) -> int:
+        return DIRECT if self._direct or self.nbytes > self._memory_bytes else BUFFERED
 
     def review(self) -> None:
         """Files warm up and cool down. What counts is the part of one that is being read."""

@@ -4,4 +4,5 @@
 #include "warpstore/array.cuh"
 #include "warpstore/log.cuh"
 #include "warpstore/skiplist.cuh"
+#include "warpstore/store.cuh"
 #include "warpstore/tlb.cuh"

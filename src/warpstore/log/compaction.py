@@ -84,10 +84,15 @@ def _rewrite(address: int, sizes: int, kept: int, places: int, pieces: int) -> N
 
 @jit
 def compact_if_due(address: int) -> None:
+    journal = journal_at(address)
+    if not journal.failure and journal.end - journal.start > 2 * journal.live + journal.slack:
+        compact(address)
+
+
+@jit
+def compact(address: int) -> None:
     """At the end of a commit. With no memory for it, it is left for a later one."""
     journal = journal_at(address)
-    if journal.failure or journal.end - journal.start <= 2 * journal.live + journal.slack:
-        return
     if not journal.live:
         clear(address)
         return

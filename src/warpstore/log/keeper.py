@@ -112,6 +112,7 @@ class Keeper:
             self._unfinished = self._start_over
             with self._mover(self._writer.prepare(nbytes), into_stacks=False) as mover:
                 self._writer.commit(sizes, kept, *mover)
+            self._writer.compact_if_due()
             stacks.set(Column.KEPT, sizes)
             self._unfinished = None
         self._may_differ = False

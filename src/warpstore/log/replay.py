@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from warpstore.files import datafile, table
+from warpstore.files import datafile
 from warpstore.files.buffers import contiguous
 from warpstore.files.datafile import DataFile
-from warpstore.files.descriptors import naming
+from warpstore.files.overlap import overlapped
 from warpstore.log import compaction, frames, windows
 from warpstore.log.format import BLOCK, Anchor, damage, read_head
 from warpstore.log.journal import JOURNAL
-from warpstore.log.overlap import overlapped
 
 Pieces = NDArray[np.void]
 # Is given pieces that do not overlap, and the index of the buffer with their bytes. It starts to
@@ -32,10 +31,8 @@ class Replay:
 
     def __init__(self, file: DataFile) -> None:
         self.file = file
-        with naming(file.path):
-            self.file_bytes = os.fstat(file.descriptor).st_size
-        file.unmap()
-        file.put(table.SIZE, self.file_bytes)
+        file.note_size()
+        self.file_bytes = file.size
         self.description, self.anchor, self.spare_anchor = read_head(file, self.file_bytes)
         self.sizes = np.zeros(self.description.partitions, np.int64)
         self._limit = self.anchor.end if self.anchor.closed else self.file_bytes & -BLOCK

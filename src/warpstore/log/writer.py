@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from warpstore.errors import KernelError
 from warpstore.files import datafile, table, ways
 from warpstore.files.buffers import contiguous
+from warpstore.files.overlap import overlapped
 from warpstore.log import compaction, frames, journal
-from warpstore.log.format import ANCHORS, BLOCK, damage
-from warpstore.log.overlap import overlapped
+from warpstore.log.format import ANCHORS, BLOCK, FRONT, damage
 from warpstore.log.replay import Mover, Replay
 
 SLACK = 4 << 20
@@ -41,6 +41,10 @@ class Writer:
     @property
     def is_empty(self) -> bool:
         return bool(self._journal.end == self._journal.start)
+
+    @property
+    def end(self) -> int:
+        return int(self._journal.end)
 
     def explain(self, status: int) -> Exception:
         if status == journal.DAMAGED:
@@ -96,7 +100,20 @@ class Writer:
         writes = self._writes(sizes, kept, buffers, fetch)
         collections.deque(overlapped(writes, len(buffers)), maxlen=0)
         journal.finish(self.address, True)
+        self.raise_failure()
+
+    def compact_if_due(self) -> None:
         compaction.compact_if_due(self.address)
+        self.raise_failure()
+
+    def shrink(self) -> None:
+        """Leave no dead bytes. The contents may have to go behind the old ones to get in front."""
+        for _ in range(2):
+            compaction.compact(self.address)
+            self.raise_failure()
+            if self._journal.start == FRONT:
+                break
+        journal.resize(self.address, self.end)
         self.raise_failure()
 
     def _writes(
@@ -125,7 +142,7 @@ class Writer:
 
     def _set_anchors(self, first: int, *, closed: bool) -> None:
         """While one may be torn, the file is too long to pass for a log that was closed cleanly."""
-        end = int(self._journal.end)
+        end = self.end
         if self._file.get(table.SIZE) == end:
             journal.resize(self.address, end + BLOCK)
         journal.set_anchors(self.address, first, closed)

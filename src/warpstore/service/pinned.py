@@ -13,8 +13,8 @@ _every: list[Memory] = []
 
 def take(backend: Backend, nbytes: int) -> Memory:
     """It holds whatever its last user left."""
-    if spare := _spare[backend, nbytes]:
-        return spare.pop()
+    with contextlib.suppress(IndexError):
+        return _spare[backend, nbytes].pop()
     pages = contiguous(nbytes)
     _every.append(memory := backend.pin(pages.ctypes.data, nbytes, pages))
     return memory

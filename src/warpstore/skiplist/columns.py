@@ -52,7 +52,8 @@ class Column(NamedTuple):
         if low is not None and lowest is None:
             return Bounds(0, 0)
         word = f"u{self.dtype.itemsize}"
-        return Bounds(*(end if end is None else int(end.view(word)) for end in (lowest, highest)))
+        low, high = (end if end is None else int(end.view(word)) for end in (lowest, highest))
+        return Bounds(low, high)
 
     def _end(self, given: Any) -> Any:
         """The least key that is not less, or None. A float is first rounded, as a key would be."""

@@ -120,9 +120,13 @@ class Contents:
         self._parts = run, pool
         self._known = Counts()
 
-    def between(self, work: Work, bounds: Bounds) -> tuple[Buffer, Buffer | None]:
+    def between(self, work: Work, bounds: Bounds, most: int) -> tuple[Buffer, Buffer | None]:
+        counts = self._counts()
+        bounds = bounds._replace(most_settled=most + counts.struck)
         with work:
-            return Merge(work, *self._parts, self._counts(), bounds=bounds).into_buffers()
+            keys, values = Merge(work, *self._parts, counts, bounds=bounds).into_buffers()
+        shape = (min(len(keys), most),)
+        return keys._part(0, shape), None if values is None else values._part(0, shape)
 
     def begin_launch(self) -> Sequence[Poller]:
         return ()
@@ -181,7 +185,7 @@ class Loan(Container):
 
     def _lease(
         self, parameter: Parameter, runtime: Runtime, earlier: Earlier
-    ) -> tuple[bytes, Lessor] | None:
+    ) -> tuple[bytes, Lessor]:
         return self._contents.lend(changes=self._changes), self._contents
 
 

@@ -9,6 +9,7 @@ constexpr u32 kFromBatch = 1u << 31;
 struct Bounds {  // as the user's bits
   u64 low, high;
   u32 has_low, has_high;
+  u64 most_settled;
 };
 
 // The keys that are not in the run yet. Equal ones stand in the order in which they came.
@@ -54,10 +55,17 @@ static __global__ void take_nodes(Pool pool, u32 taken, Run run, Bounds bounds, 
   u64 low = bounds.has_low ? run.key_type.encode(bounds.low) : 0;
   u64 high = run.key_type.encode(bounds.high), node = thread_in_grid(), key = 0;
   bool equal, wanted = node != kHead && node <= taken && !(pool.nodes[node].links[0] & kMark);
-  if (node == kHead) {
-    found[1] = run.first_from(low, equal);
-    found[2] = bounds.has_high ? run.first_from(max(low, high), equal) : run.count;
+  __shared__ u64 first_beyond;  // of the run's keys that are left out for their number
+  __shared__ bool ends_early;
+  if (!threadIdx.x) {
+    u32 first = run.first_from(low, equal);
+    u32 last = bounds.has_high ? run.first_from(max(low, high), equal) : run.count;
+    ends_early = last - first > bounds.most_settled;
+    if (ends_early) last = first + bounds.most_settled, first_beyond = run.key(last);
+    if (node == kHead) found[1] = first, found[2] = last;
   }
+  __syncthreads();
+  if (ends_early) high = first_beyond, bounds.has_high = true;
   if (wanted) key = pool.nodes[node].key;
   wanted &= key >= low && (!bounds.has_high || key < high);
   __shared__ u32 start;

@@ -27,9 +27,12 @@ class Bounds(NamedTuple):
 
     low: int | None = None
     high: int | None = None
+    most_settled: int = MOST_KEYS  # the range ends early after so many of the run's, struck or not
 
     def view(self) -> bytes:
-        return struct.pack("<2Q2I", *(end or 0 for end in self), *(end is not None for end in self))
+        ends = self.low, self.high
+        given = (end is not None for end in ends)
+        return struct.pack("<2Q2IQ", *(end or 0 for end in ends), *given, self.most_settled)
 
 
 NO_BATCH, EVERYTHING = Batch(), Bounds()

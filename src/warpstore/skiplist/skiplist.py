@@ -132,14 +132,20 @@ class SkipList(Container):
         return results
 
     def range(
-        self, lo: Any = None, hi: Any = None, *, stream: object = None
+        self, lo: Any = None, hi: Any = None, *, limit: int | None = None, stream: object = None
     ) -> tuple[Buffer, Buffer | None]:
-        """The keys with `lo <= key < hi` in order, and their values. None leaves an end open."""
+        """The keys with `lo <= key < hi` in order, and their values. None leaves an end open.
+
+        With a `limit`, at most that many of the first.
+        """
         bounds = self._key_column.bounds(lo, hi)
+        if limit is not None and (limit := operator.index(limit)) < 0:
+            raise ValueError(f"a limit cannot be negative: {limit}")
+        most = MOST_KEYS if limit is None else min(limit, MOST_KEYS)
         work = Work(self._device, self._device._stream(stream))
         with self._contents.alone(work.stream):
             self._contents.tidy()
-            return self._contents.between(work, bounds)
+            return self._contents.between(work, bounds, most)
 
     def apply(
         self, ops: Any, keys: Any, values: Any = None, *, stream: object = None
@@ -176,6 +182,9 @@ class SkipList(Container):
     def __repr__(self) -> str:
         key, value = (None if each is None else str(each) for each in self._kinds)
         return f"SkipList(key={key!r}, value={value!r}, device={self._device.name!r})"
+
+    def _for_reading(self) -> Loan:
+        return Loan(self._contents, changes=False)
 
     def _prepare(self, stream: Stream) -> None:
         self._contents.prepare(stream)

@@ -26,6 +26,8 @@ def address(buffer: Buffer | None) -> int:
 class Work:
     """Its launches are not the user's, so the checker neither counts them nor slows them down."""
 
+    sources = Path(__file__).parent
+
     def __init__(self, device: Device, stream: Stream) -> None:
         self.device = device
         self.stream = stream
@@ -47,7 +49,7 @@ class Work:
     def kernel(self, name: str) -> Kernel:
         """`name` is "file.kernel"."""
         file, kernel = name.split(".")
-        return self.device._own_kernel(Path(__file__).with_name(f"{file}.cu"), kernel)
+        return self.device._own_kernel(self.sources / f"{file}.cu", kernel)
 
     def run(self, name: str, threads: int, *args: object, holding: object = None) -> None:
         """`holding` has the memory whose addresses are inside the arguments."""

@@ -23,6 +23,8 @@ enum class Cause : u32 {
   kNoSuchPartition,
   kListFull,
   kNanKey,
+  kStagingFull,
+  kRowDamaged,
 };
 
 struct FaultFlags {  // in GPU memory

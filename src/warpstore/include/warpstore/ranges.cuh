@@ -19,12 +19,12 @@ __device__ __forceinline__ void copy_part(const Pages& pages, Team team, u32 slo
 }
 
 // One lane's own element, which may cross pages.
-template <bool kWrites>
+template <bool kWrites, bool kReadsAhead = !kWrites>
 __device__ __noinline__ Hint copy_alone(const ArrayState& array, u64 offset, u32 bytes,
                                         char* other) {
   const Pages& pages = array.pages;
   Team team = Team::sharing(&array);
-  if constexpr (!kWrites) read_along_stride(array, team, offset, bytes);
+  if constexpr (kReadsAhead) read_along_stride(array, team, offset, bytes);
   Hint hint;
   while (team.any(bytes)) {
     u64 page = offset >> pages.page_shift;

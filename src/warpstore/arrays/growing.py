@@ -1,0 +1,131 @@
+"""Rows that kernels read through a cache, while the host adds runs of them past it."""
+
+import collections
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from warpstore.arrays.array import Array
+from warpstore.arrays.cache import Cache
+from warpstore.arrays.gather import gather
+from warpstore.arrays.indexing import Selection
+from warpstore.arrays.npy import Layout
+from warpstore.arrays.sources import Source, plain
+from warpstore.devices.backend import Memory, Stream
+from warpstore.devices.buffer import Buffer
+from warpstore.devices.device import Device
+from warpstore.devices.memory import as_numpy
+from warpstore.files import calls, datafile
+from warpstore.files.datafile import DataFile
+from warpstore.files.overlap import overlapped
+from warpstore.service import pinned
+
+PAGE_BYTES = 4096
+MOST_ROWS = 2**32 - 1
+LEAST_REACH = 1 << 30  # bytes. Reaching further empties the cache, so it is done in long steps
+
+_PIECE_BYTES = 2 << 20
+_MOST_WRITERS = 4
+
+
+class GrowingArray:
+    """A raw file of rows, with a cache of its own. The file stays its owner's to sync and close.
+
+    Kernels must not read ahead in it, or read a page while it is being written.
+    """
+
+    def __init__(
+        self,
+        file: DataFile,
+        row_shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        cache_size: int | str,
+        device: Device,
+    ) -> None:
+        self._file, self._row_shape, self._dtype = file, row_shape, dtype
+        self._row_bytes = math.prod(row_shape) * dtype.itemsize
+        self._cache = Cache(cache_size, page_size=PAGE_BYTES, device=device)
+        self.pool, self._runtime = self._cache._pool, device._runtime
+        self._array: Array | None = None
+        self._reach = 0
+        self.pool.sources.hold(self._source(0), writes=False)  # for good, so the cache leaves it
+
+    @property
+    def array(self) -> Array:
+        """It reaches past the end of a file that has a writer. The caller holds the lock."""
+        if self._array is None:
+            size = self._file.size
+            reach = max(2 * size, LEAST_REACH) if self._file.writers else size
+            source = self._source(min(reach // self._row_bytes + 1, MOST_ROWS))
+            self._file.map(source.layout.nbytes)
+            opening = self.pool.add([source], source.layout.shape, writable=False)
+            opening.paged.chooser.nbytes = size
+            self._reach, self._array = reach, Array(self._cache, opening)
+        return self._array
+
+    def take(self, indices: Buffer, out: Buffer, stream: Stream) -> None:
+        """The index MOST_ROWS gives zeros."""
+        with self._runtime.lock:
+            gather(self.array, Selection(indices.shape, indices), out, stream, allows_strays=True)
+
+    def write(self, runs: Sequence[range], rows: Buffer, stream: Stream) -> None:
+        """Deal `rows` to the runs. The rest of each page that a run touches becomes zeros."""
+        spans = [range(run.start * self._row_bytes, run.stop * self._row_bytes) for run in runs]
+        pages = [(span.start // PAGE_BYTES, -(-span.stop // PAGE_BYTES)) for span in spans]
+        self._runtime.drain(stream)
+        with self._runtime.idle(self.pool):
+            if (size := max(end for _, end in pages) * PAGE_BYTES) > self._file.size:
+                self.resize(size)
+            self.pool.forget_pages(self.array._opened(), pages)
+        count = min(len(spans) + rows.nbytes // _PIECE_BYTES, _MOST_WRITERS)
+        with pinned.borrowed(self._runtime.backend, _PIECE_BYTES, count) as buffers:
+            writes = self._writes(spans, rows._memory.address, buffers, stream)
+            collections.deque(overlapped(writes, count), maxlen=0)
+
+    def resize(self, size: int) -> None:
+        with self._runtime.unleased(self.pool):
+            if self._array is not None and size > self._reach:
+                self._let_go()
+            self._file.resize(size)
+            self.array._opened().paged.chooser.nbytes = size
+
+    def close(self) -> None:
+        """Unless the pool `has_leaked`, the file is then free."""
+        self._cache.close()
+
+    def _let_go(self) -> None:
+        array, self._array = self._array, None
+        assert array is not None
+        try:
+            array.close()
+        finally:
+            if self.pool.has_leaked:
+                self._file.leak_mapping()
+
+    def _source(self, count: int) -> Source:
+        return plain(self._file, Layout(0, (count, *self._row_shape), self._dtype))
+
+    def _writes(
+        self, spans: Sequence[range], source: int, buffers: Sequence[Memory], stream: Stream
+    ) -> Iterator[Callable[[], None]]:
+        turns = itertools.cycle(buffers)
+        for span in spans:
+            for base in range(span.start & -_PIECE_BYTES, span.stop, _PIECE_BYTES):
+                begin, end = max(base, span.start), min(base + _PIECE_BYTES, span.stop)
+                position, buffer = begin & -PAGE_BYTES, next(turns)
+                pages = as_numpy(buffer, np.uint8)[
+                    : (end - position + PAGE_BYTES - 1) & -PAGE_BYTES
+                ]
+                pages[: begin - position] = pages[end - position :] = 0
+                target = buffer.address + begin - position
+                self._runtime.backend.download(target, source, end - begin, stream)
+                source += end - begin
+                yield functools.partial(self._write, position, len(pages), buffer.address)
+
+    def _write(self, position: int, nbytes: int, source: int) -> None:
+        if status := calls.write_for_sync(self._file.record, position, nbytes, source):
+            raise datafile.failure(status)

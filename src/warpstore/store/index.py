@@ -1,0 +1,137 @@
+"""From keys to places. A place is a slot, under the checksum of the row that is there."""
+
+import contextlib
+import functools
+import math
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warpstore.devices.buffer import Buffer
+from warpstore.files.overlap import overlapped
+from warpstore.skiplist.skiplist import SkipList
+from warpstore.store.folder import Folder
+from warpstore.store.format import KEYS, NOWHERE, damage
+from warpstore.store.work import Work
+
+Words = NDArray[np.uint64]
+
+_KEYS_AT_ONCE = 1 << 25  # on the host, while loading
+_MOST_READERS = 8
+
+
+class Located(NamedTuple):
+    slots: Buffer  # NOWHERE for a key that is missing
+    sums: Buffer
+    found: Buffer
+
+
+class Step(NamedTuple):
+    keys: Buffer  # distinct
+    places: Buffer | None  # None erases them
+
+
+class Pending:
+    """What a batch will do to the index. Only the batch's own reads see it."""
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self._overlay: SkipList | None = None  # a batch of one call never needs it
+        self._overlaid = 0
+
+    @property
+    def erasures(self) -> int:
+        return sum(len(keys) for keys, places in self.steps if places is None)
+
+    def overlay(self, work: Work) -> SkipList | None:
+        """An erased key's place is NOWHERE."""
+        for keys, places in self.steps[self._overlaid :]:
+            if self._overlay is None:
+                self._overlay = SkipList(device=work.device)
+            self._overlay.assign(keys, NOWHERE if places is None else places, stream=work.stream)
+            _confirm(work)
+            self._overlaid += 1
+        return self._overlay
+
+
+def places_of(slots: NDArray[Any], sums: NDArray[np.uint32]) -> Words:
+    halves = np.empty((len(sums), 2), np.uint32)
+    halves[:, 0], halves[:, 1] = slots, sums
+    return halves.view(np.uint64).ravel()
+
+
+def load(work: Work, folder: Folder) -> SkipList:
+    """It reads no row, and no segment that has none alive."""
+    index = SkipList(device=work.device)
+    for keys, places in _live(folder):
+        index.assign(keys, places, stream=work.stream)
+        _confirm(work)
+    if repeated := folder.ledger.size - len(index):
+        raise damage(folder.path, KEYS, 0, f"{repeated:,} of its keys are there twice")
+    return index
+
+
+def locate(work: Work, index: SkipList, overlay: SkipList | None, keys: Buffer) -> Located:
+    """While an error is on record it finds nothing, so the caller checks for one afterwards."""
+    places, found = index.find(keys, stream=work.stream)
+    newer = (None, None) if overlay is None else overlay.find(keys, stream=work.stream)
+    count = math.prod(keys.shape)
+    slots, sums = work.empty(count, np.uint32), work.empty(count, np.uint32)
+    work.run("rows.resolve", count, places, found, *newer, count, slots, sums)
+    return Located(slots, sums, found)
+
+
+def keys_between(
+    work: Work, index: SkipList, pending: Pending | None, lo: Any, hi: Any, limit: int | None
+) -> Buffer:
+    overlay = None if pending is None else pending.overlay(work)
+    if pending is None or overlay is None:
+        return index.range(lo, hi, limit=limit, stream=work.stream)[0]
+    enough = None if limit is None else limit + pending.erasures
+    old, _ = index.range(lo, hi, limit=enough, stream=work.stream)
+    new, places = overlay.range(lo, hi, limit=enough, stream=work.stream)
+    assert places is not None
+    new_keys = work.read(new)
+    keys = np.setdiff1d(
+        np.union1d(work.read(old), new_keys), new_keys[work.read(places) == NOWHERE]
+    )
+    return work.device._upload(keys[:limit], work.stream)
+
+
+def apply(work: Work, index: SkipList, pending: Pending) -> None:
+    for keys, places in pending.steps:
+        if places is None:
+            index.erase(keys, stream=work.stream)
+        else:
+            index.assign(keys, places, stream=work.stream)
+    _confirm(work)
+
+
+def _confirm(work: Work) -> None:
+    """A list takes no change while any kernel's error is on record."""
+    work.finish()
+    work.device._runtime.check()
+
+
+def _live(folder: Folder) -> Iterator[tuple[Words, Words]]:
+    counts, slots = folder.ledger.counts, folder.geometry.slots
+    segments = np.flatnonzero(counts)
+    parts = np.cumsum(counts[segments]) // _KEYS_AT_ONCE
+
+    def read(segment: int, keys: Words, places: Words) -> None:
+        entries, live = folder.entries(segment), np.flatnonzero(folder.ledger.live(segment))
+        keys[:] = entries["key"][live]
+        places[:] = places_of(live + segment * slots, entries["sum"][live])
+
+    for part in np.split(segments, np.flatnonzero(np.diff(parts)) + 1) if len(segments) else ():
+        ends = np.cumsum(counts[part])
+        keys, places = np.empty((2, ends[-1]), np.uint64)
+        shares = zip(part.tolist(), np.split(keys, ends), np.split(places, ends), strict=False)
+        readers = min(len(part), 2 * len(os.sched_getaffinity(0)), _MOST_READERS)
+        reads = (functools.partial(read, *each) for each in shares)
+        with contextlib.closing(overlapped(reads, readers)) as done:
+            list(done)
+        yield keys, places

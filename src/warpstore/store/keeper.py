@@ -1,0 +1,169 @@
+"""What an open store owns, apart from the handle that users hold, so that it can outlive it."""
+
+import contextlib
+import os
+import struct
+import threading
+from collections.abc import Sequence
+
+from warpstore.devices.arguments import Earlier
+from warpstore.devices.backend import Poller, Stream
+from warpstore.devices.device import Device
+from warpstore.devices.faults import Cause, Fault
+from warpstore.devices.parameters import Element, Kind, Parameter, Shape
+from warpstore.devices.runtime import Lessor
+from warpstore.errors import CapacityError, DeviceError, KernelError, PendingWritesError
+from warpstore.skiplist.work import address
+from warpstore.store.staging import NO_STAGING, Staging, room_in
+from warpstore.store.table import Table
+from warpstore.store.work import Work
+
+_READ = Parameter(0, Shape.ARRAY, Element(Kind.OPAQUE, 0))
+
+
+class Keeper:
+    """Whoever takes both locks takes `turn` first, and then the runtime's."""
+
+    def __init__(
+        self, device: Device, path: str, cache: int | str, staging: int | str, *, is_writer: bool
+    ) -> None:
+        self.device, self.runtime, self.path = device, device._runtime, path
+        self.is_writer = is_writer
+        self.turn = threading.RLock()  # held from the start of a batch to its end
+        self._cache, self._process = cache, os.getpid()
+        self._faults = self.runtime.record.enrol(self)
+        self._staging: Staging | None = None  # until a kernel that may write is given the store
+        self._is_open = True
+        self._table = self._open()
+        self.geometry = self._table.geometry
+        try:
+            self._room = room_in(staging, self.geometry)
+        except BaseException:
+            self._table.close()
+            raise
+
+    @property
+    def writes(self) -> bool:
+        """A forked child has a copy of the store, which is not its own to write."""
+        return self._is_open and self.is_writer and self._process == os.getpid()
+
+    def side_work(self) -> Work:
+        return Work(self.device, self.runtime.backend.side_stream())
+
+    def table(self, *, to_write: bool = False) -> Table:
+        """It stays current while the runtime's lock is held, or the turn if it is `to_write`."""
+        self.runtime.refuse_if_forked()
+        with self.runtime.lock:
+            if not self._is_open:
+                raise ValueError(f"the store {self.path!r} is closed")
+            if self.is_writer and not self.writes:
+                raise DeviceError(f"the store {self.path!r} was open when this process was forked")
+            if to_write and not self.is_writer:
+                raise ValueError(f"the store {self.path!r} is read-only; open it with mode='r+'")
+            if not (self._table.can_write if to_write else self._table.can_read):
+                self._table.close()
+                self._table = self._open()
+            return self._table
+
+    def last_turn(self) -> contextlib.AbstractContextManager[object]:
+        """For closing. A forked child's turn may never come, and it writes nothing."""
+        return self.turn if self.writes else contextlib.nullcontext()
+
+    def refuse_if_pending(self) -> None:
+        if self._staging is None or not self._staging.launchers:
+            return
+        with self.runtime.idle(self):
+            if self._staging and (count := self._staging.count()):
+                raise PendingWritesError(
+                    f"the store {self.path!r} has {count:,} writes from kernels pending, and takes "
+                    "none from Python until commit()"
+                )
+            if self._staging:
+                self._staging.launchers.clear()
+
+    def take_staged(self, *, only_own: bool = False) -> tuple[Staging, int] | None:
+        """Kernels' writes and their number. Whether or not it raises, they are no longer pending.
+
+        With `only_own`, they are left if another thread's launches have had a part in them.
+        """
+        with self.runtime.unleased(self):
+            staging = self._staging
+            if only_own and staging and staging.launchers != {threading.current_thread()}:
+                staging = None
+            if staging:
+                self._staging = None
+            self.runtime.check()
+        if staging is None:
+            return None
+        if (count := staging.count()) > self._room:
+            raise self._full()
+        if staging.has_failed:
+            raise KernelError(
+                f"a kernel has failed, so kernels' writes to the store {self.path!r} are discarded"
+            )
+        return staging, count
+
+    def discard_own_staged(self) -> None:
+        with self.runtime.lock:
+            if self._staging and self._staging.launchers == {threading.current_thread()}:
+                self._staging = None  # the launches keep its memory until they end
+
+    def prepare(self, stream: Stream) -> None:
+        if self._is_open:  # else the lease says so, and names the argument
+            self.table().index._prepare(stream)
+
+    def lease(self, parameter: Parameter, earlier: Earlier) -> tuple[bytes, *tuple[Lessor, ...]]:
+        """A ws::Store."""
+        table, staging = self.table(), NO_STAGING
+        lessors: list[Lessor] = [self]
+        if self.is_writer and (parameter.writes or parameter.shape is Shape.UNTOLD):
+            if self._staging is None:
+                self._staging = Staging(self.side_work(), self.geometry, self._room)
+            staging = self._staging.lend()
+            lessors.append(self._staging)
+        rows = table.file.array._lease(_READ, self.runtime, earlier)
+        index = table.index._for_reading()._lease(parameter, self.runtime, earlier)
+        assert rows is not None
+        rest = struct.pack("<2Q", address(table.rows.table), self.geometry.row_bytes)
+        lessors += rows[1], index[1]
+        return rows[0] + index[0] + staging + self._faults + rest, *lessors
+
+    def begin_launch(self) -> Sequence[Poller]:
+        return ()
+
+    def recover(self) -> None:
+        """The parts that a kernel changes are lessors of their own."""
+
+    def explain(self, fault: Fault) -> Exception:
+        if fault.cause is Cause.ROW_DAMAGED:
+            return self._table.damaged_row(fault.first, fault.second)
+        if fault.cause is Cause.STAGING_FULL:
+            return self._full()
+        return KernelError(
+            f"a kernel wrote to the store {self.path!r}, which is read-only ({fault.where})"
+        )
+
+    def release(self) -> None:
+        """No kernel may be using the store. It closes whatever error is raised."""
+        if not self._is_open or not self.turn.acquire(blocking=False):
+            return  # Python is exiting in the middle of a batch, which is as a crash
+        with contextlib.ExitStack() as steps:
+            steps.callback(self.turn.release)
+            steps.callback(self._table.close)
+            staging, self._staging = self._staging if self.writes else None, None
+            self._is_open = False
+            if staging and (count := staging.count()):
+                raise PendingWritesError(
+                    f"the store {self.path!r} was closed with {count:,} writes from kernels "
+                    "pending, which are discarded; call commit() first"
+                )
+
+    def _open(self) -> Table:
+        return Table(self.side_work(), self.path, self._cache, writes=self.is_writer)
+
+    def _full(self) -> CapacityError:
+        return CapacityError(
+            f"kernels made more writes to the store {self.path!r} than the {self._room:,} that its "
+            "staging area holds, so the batch is discarded; commit more often, or open it with a "
+            "larger staging="
+        )

@@ -1,0 +1,42 @@
+"""Reads from Python. Each sees one committed state, under its own thread's open batch."""
+
+from typing import Any
+
+from warpstore.devices.buffer import Buffer
+from warpstore.store import index
+from warpstore.store.batch import Batch
+from warpstore.store.index import Pending
+from warpstore.store.keeper import Keeper
+from warpstore.store.table import Table
+from warpstore.store.work import Work
+from warpstore.store.writing import Writing
+
+
+class Reading:
+    """A call returns only once its rows have been checked, so no wrong one is ever handed out."""
+
+    def __init__(self, keeper: Keeper, writing: Writing) -> None:
+        self._keeper, self._writing = keeper, writing
+
+    def state(self) -> Table | Batch:
+        with self._keeper.runtime.lock:
+            return self._writing.own_batch or self._keeper.table()
+
+    def get(self, work: Work, keys: Buffer) -> tuple[Buffer, Buffer]:
+        with self._keeper.runtime.lock:
+            table = self._keeper.table()
+            rows, located = table.fetch(work, keys, self._pending())
+        table.verify(work, keys, rows, located)
+        return rows, located.found
+
+    def range(self, work: Work, lo: Any, hi: Any, limit: int | None) -> tuple[Buffer, Buffer]:
+        work.finish()  # so that other threads do not wait for the rest of the stream
+        with self._keeper.runtime.lock:
+            table, pending = self._keeper.table(), self._pending()
+            keys = index.keys_between(work, table.index, pending, lo, hi, limit)
+            rows, located = table.fetch(work, keys, pending)
+        table.verify(work, keys, rows, located)
+        return keys, rows
+
+    def _pending(self) -> Pending | None:
+        return batch.pending if (batch := self._writing.own_batch) else None

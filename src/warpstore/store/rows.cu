@@ -1,0 +1,58 @@
+// A batch's rows: choosing them, adding them up, and their places.
+#include <warpstore/store.cuh>
+
+#include "../arrays/addends.cuh"
+
+constexpr u32 kNowhere = ~0u;
+
+// Each key's last row, with a thread for each word.
+template <class Word>
+__global__ void pack(const void* rows, const u32* lasts, const u32* order, u64 words, u32 row_words,
+                     void* packed) {
+  u64 at = thread_in_grid();
+  if (at >= words) return;
+  u64 source = u64(order[lasts[at / row_words]]) * row_words + at % row_words;
+  static_cast<Word*>(packed)[at] = static_cast<const Word*>(rows)[source];
+}
+
+// In the batch's own order, so that a sum of floats is the same in every run.
+template <class Value>
+__global__ void add(const void* rows, const u32* lasts, const u32* order, u64 values,
+                    u32 row_values, void* sums) {
+  u64 at = thread_in_grid(), group = at / row_values;
+  if (at >= values) return;
+  const Value* column = static_cast<const Value*>(rows) + at % row_values;
+  Value sum = static_cast<Value*>(sums)[at];
+  u32 last = lasts[group];
+#pragma unroll 4
+  for (u32 next = group ? lasts[group - 1] + 1 : 0; next <= last; ++next) {
+    sum = sum + column[u64(order[next]) * row_values];
+  }
+  static_cast<Value*>(sums)[at] = sum;
+}
+
+static __global__ void sum_rows(const void* rows, u32 count, u32 row_bytes, const u32* table,
+                                u32* sums) {
+  u64 at = thread_in_grid();
+  if (at >= count) return;
+  sums[at] = Checksum{table}.of(static_cast<const char*>(rows) + at * row_bytes, row_bytes);
+}
+
+// What the index says of each key, unless a batch that is still open has a `newer` place for it.
+static __global__ void resolve(const u64* places, bool* found, const u64* newer,
+                               const bool* is_newer, u32 count, u32* slots, u32* sums) {
+  u64 at = thread_in_grid();
+  if (at >= count) return;
+  u64 word = newer && is_newer[at] ? newer[at] : found[at] ? places[at] : kNowhere;
+  RowPlace place = RowPlace::of(word);
+  slots[at] = place.slot, sums[at] = place.sum, found[at] = place.slot != kNowhere;
+}
+
+// `damaged` ends up as one more than the position of some row that is.
+static __global__ void verify(const void* rows, u32 count, u32 row_bytes, const u32* table,
+                              const bool* found, const u32* sums, u32* damaged) {
+  u64 at = thread_in_grid();
+  if (at >= count || !found[at]) return;
+  u32 sum = Checksum{table}.of(static_cast<const char*>(rows) + at * row_bytes, row_bytes);
+  if (sum != sums[at]) max_relaxed(damaged, at + 1);
+}

@@ -1,0 +1,62 @@
+"""Launching rows.cu."""
+
+import math
+
+import numpy as np
+
+from warpstore.devices.buffer import Buffer
+from warpstore.skiplist.work import address
+from warpstore.store.format import Geometry
+from warpstore.store.grouping import Groups
+from warpstore.store.work import Work
+
+_CASTAGNOLI = 0x82F63B78
+_WORDS = {16: "u128", 4: "u32", 1: "u8"}
+
+
+class Rows:
+    def __init__(self, work: Work, geometry: Geometry) -> None:
+        self._geometry, self._nbytes = geometry, geometry.row_bytes
+        self.table = work.device._upload(_checksum_table(), work.stream)
+        work.finish()
+
+    def empty(self, work: Work, shape: tuple[int, ...]) -> Buffer:
+        return work.empty(shape + self._geometry.shape, self._geometry.dtype)
+
+    def last_of_each(self, work: Work, groups: Groups, rows: Buffer) -> Buffer:
+        packed = self.empty(work, groups.keys.shape)
+        size = next(each for each in _WORDS if not (address(rows) | self._nbytes) % each)
+        self._by_the_word(work, f"pack<{_WORDS[size]}>", size, groups, rows, packed)
+        return packed
+
+    def add(self, work: Work, groups: Groups, rows: Buffer, sums: Buffer, addend: str) -> None:
+        dtype = self._geometry.dtype
+        size = dtype.itemsize // (2 if dtype.kind == "c" else 1)
+        self._by_the_word(work, f"add<{addend}>", size, groups, rows, sums)
+
+    def checksums(self, work: Work, rows: Buffer) -> Buffer:
+        sums = work.empty(len(rows), np.uint32)
+        work.run("rows.sum_rows", len(rows), rows, len(rows), self._nbytes, self.table, sums)
+        return sums
+
+    def find_damage(self, work: Work, rows: Buffer, found: Buffer, sums: Buffer) -> int | None:
+        """The position of a row that does not match its checksum."""
+        count, damaged = math.prod(found.shape), work.zeros(1, np.uint32)
+        work.run("rows.verify", count, rows, count, self._nbytes, self.table, found, sums, damaged)
+        return position - 1 if (position := int(work.read(damaged)[0])) else None
+
+    def _by_the_word(
+        self, work: Work, name: str, size: int, groups: Groups, rows: Buffer, target: Buffer
+    ) -> None:
+        words, given = target.nbytes // size, (rows, groups.lasts, groups.order)
+        work.run(f"rows.{name}", words, *given, words, self._nbytes // size, target)
+
+
+def _checksum_table() -> np.ndarray:
+    """For ws::detail::Checksum."""
+    remainders, table = np.arange(256, dtype=np.uint32), []
+    for _ in range(4):
+        for _ in range(8):
+            remainders = remainders >> 1 ^ (remainders & 1) * np.uint32(_CASTAGNOLI)
+        table.append(remainders)
+    return np.concatenate(table)

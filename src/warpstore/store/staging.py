@@ -1,0 +1,74 @@
+"""Where kernels' writes wait for a commit. The device side is include/warpstore/store.cuh."""
+
+import struct
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+
+from warpstore.devices.backend import Poller
+from warpstore.devices.buffer import Buffer
+from warpstore.sizes import parse_size
+from warpstore.skiplist.kinds import MOST_KEYS
+from warpstore.skiplist.work import address
+from warpstore.store.format import Geometry
+from warpstore.store.work import Work
+
+BYTES_BESIDE_A_ROW = 9
+NO_STAGING = bytes(40)
+
+
+def room_in(size: int | str, geometry: Geometry) -> int:
+    """The writes that fit."""
+    each = geometry.row_bytes + BYTES_BESIDE_A_ROW
+    if not (room := parse_size(size) // each):
+        raise ValueError(f"staging={size!r} is too small for one write, which takes {each:,} B")
+    return min(room, MOST_KEYS)
+
+
+class Staging:
+    """For one batch. No kernel may be using it during any call but `lend`."""
+
+    writes = False
+
+    def __init__(self, work: Work, geometry: Geometry, room: int) -> None:
+        self._work, self._shape = work, geometry.shape
+        self._tickets, self._keys = work.zeros(1, np.uint64), work.empty(room, np.uint64)
+        self._erases = work.empty(room, bool)
+        self._rows = work.empty((room, *geometry.shape), geometry.dtype)
+        work.finish()
+        self._record = work.device._runtime.record
+        self._errors_before = 0
+        self._was_stopped = False
+        self.launchers: set[threading.Thread] = set()  # since it was last seen to be empty
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether any kernel on the device has, since the first launch of this batch."""
+        erred = self._record.is_set() or self._record.times_taken != self._errors_before
+        return bool(self.launchers) and (erred or self._was_stopped)
+
+    def lend(self) -> bytes:
+        """A ws::detail::Staging."""
+        if not self.launchers:
+            self._errors_before, self._was_stopped = self._record.times_taken, False
+        self.launchers.add(threading.current_thread())
+        parts = self._tickets, self._keys, self._erases, self._rows
+        return struct.pack("<5Q", *map(address, parts), len(self._keys))
+
+    def begin_launch(self) -> Sequence[Poller]:
+        return ()
+
+    def recover(self) -> None:
+        self._was_stopped = True
+
+    def release(self) -> None:
+        """The memory goes with the last reference."""
+
+    def count(self) -> int:
+        """The writes that kernels have made, or tried to."""
+        return int(self._work.read(self._tickets)[0]) if self.launchers else 0
+
+    def contents(self, count: int) -> tuple[Buffer, Buffer, Buffer]:
+        """Their keys, whether each erases, and their rows."""
+        return self._keys._part(0, (count,)), self._erases, self._rows

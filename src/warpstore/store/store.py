@@ -1,0 +1,257 @@
+"""A store, as Python sees it."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, overload
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from warpstore.arrays.addends import addend
+from warpstore.arrays.cache import pages_in
+from warpstore.devices.arguments import Container, Earlier
+from warpstore.devices.backend import Stream
+from warpstore.devices.buffer import Buffer
+from warpstore.devices.closing import Closing
+from warpstore.devices.device import Device, as_device
+from warpstore.devices.parameters import Element, Parameter, Shape
+from warpstore.devices.runtime import Lessor, Runtime
+from warpstore.errors import PendingWritesError
+from warpstore.store import given, tags
+from warpstore.store.format import PAGE, Geometry
+from warpstore.store.work import Work
+
+if TYPE_CHECKING:
+    from warpstore.store.keeper import Keeper
+
+Size = int | str
+
+
+class Store(Container, Closing):
+    """Rows on disk under uint64 keys, in order, which kernels take as a `ws::Store<T>`.
+
+    Get one from Store.create or Store.open. Each write is atomic, and durable when it returns.
+    """
+
+    def __init__(self, keeper: Keeper) -> None:
+        if isinstance(keeper, str | bytes | os.PathLike):
+            raise TypeError("get a Store from Store.create or Store.open")
+        # These load Numba, which a program with no store need not wait for.
+        from warpstore.store.reading import Reading
+        from warpstore.store.writing import Writing
+
+        self._keeper, self._runtime = keeper, keeper.runtime
+        self._writing = Writing(keeper)
+        self._reading = Reading(keeper, self._writing)
+        self._forget = self._runtime.finalize(self, keeper)
+
+    @classmethod
+    def create(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        dtype: DTypeLike,
+        shape: int | Sequence[int] = (),
+        cache: Size = "1GiB",
+        staging: Size = "256MiB",
+        overwrite: bool = False,
+        device: Device | str | None = None,
+    ) -> Self:
+        """An empty store in the folder `path`, whose rows have this dtype and shape.
+
+        `cache` is the device's memory for rows, and `staging` for kernels' writes until a commit.
+        """
+        from warpstore.store.folder import creating
+        from warpstore.store.staging import room_in
+
+        geometry, device = Geometry.new(dtype, shape), as_device(device)
+        pages_in(cache, PAGE)
+        room_in(staging, geometry)
+        device._runtime.check()  # which closes a store that has been collected
+        with creating(_absolute(path), geometry, overwrite=overwrite):
+            return cls.open(path, cache=cache, staging=staging, device=device)
+
+    @classmethod
+    def open(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        mode: str = "r+",
+        cache: Size = "1GiB",
+        staging: Size = "256MiB",
+        device: Device | str | None = None,
+    ) -> Self:
+        """A store as it was closed, or after a crash with every batch that had been acknowledged.
+
+        It has one writer, or with `mode="r"` any number of readers.
+        """
+        from warpstore.store.keeper import Keeper
+
+        if mode not in ("r", "r+"):
+            raise ValueError(f"mode must be 'r' or 'r+', not {mode!r}; create() makes a new store")
+        device = as_device(device)
+        device._runtime.check()
+        return cls(Keeper(device, _absolute(path), cache, staging, is_writer=mode == "r+"))
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._keeper.geometry.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of one row."""
+        return self._keeper.geometry.shape
+
+    @property
+    def tag(self) -> tags.Tag:
+        """That of the last batch that had one, or None."""
+        return tags.decode(self._reading.state().tag)
+
+    def __len__(self) -> int:
+        return self._reading.state().size
+
+    def get(self, keys: Any, *, stream: object = None) -> tuple[Buffer, Buffer]:
+        """The rows, with zeros for a missing key, and whether each key was found."""
+        work = self._begin(stream)
+        return self._reading.get(work, given.keys_on_device(work, keys))
+
+    @overload
+    def range(
+        self, lo: Any = None, hi: Any = None, *, chunk: None = None, stream: object = None
+    ) -> tuple[Buffer, Buffer]: ...
+
+    @overload
+    def range(
+        self, lo: Any = None, hi: Any = None, *, chunk: int, stream: object = None
+    ) -> Iterator[tuple[Buffer, Buffer]]: ...
+
+    def range(
+        self, lo: Any = None, hi: Any = None, *, chunk: int | None = None, stream: object = None
+    ) -> tuple[Buffer, Buffer] | Iterator[tuple[Buffer, Buffer]]:
+        """The keys with `lo <= key < hi` in order, and their rows. None leaves an end open.
+
+        With `chunk` it gives an iterator of such pairs, each of at most that many keys.
+        """
+        work = self._begin(stream)
+        given.check_bounds(lo, hi)
+        if chunk is None:
+            return self._reading.range(work, lo, hi, None)
+        if (chunk := operator.index(chunk)) < 1:
+            raise ValueError(f"a chunk has at least one key, not {chunk}")
+        return self._chunks(lo, hi, chunk, stream)
+
+    def put(self, keys: Any, rows: Any, *, stream: object = None) -> None:
+        """Add the keys, or replace their rows. Of equal keys the last wins."""
+        work = self._begin(stream)
+        parts = given.parts(work, given.keys_on_device(work, keys), rows, self._keeper.geometry)
+        with self._writing.call(is_from_python=True) as batch:
+            for part in parts:
+                batch.put(work, *part)
+
+    def add_at(self, keys: Any, rows: Any, *, stream: object = None) -> None:
+        """Add `rows` to those of the keys, in the order given. A new key starts from zeros."""
+        work, adds_as = self._begin(stream), addend(self.dtype)
+        parts = given.parts(work, given.keys_on_device(work, keys), rows, self._keeper.geometry)
+        with self._writing.call(is_from_python=True) as batch:
+            for part in parts:
+                batch.add(work, *part, adds_as)
+
+    def erase(self, keys: Any, *, stream: object = None) -> None:
+        """A key that is missing is no error."""
+        work = self._begin(stream)
+        keys = given.flat(given.keys_on_device(work, keys))
+        with self._writing.call(is_from_python=True) as batch:
+            batch.erase(work, keys)
+
+    def batch(self, *, tag: tags.Tag = None) -> AbstractContextManager[None]:
+        """A `with` block whose writes, and `tag`, are committed together at its end or not at all.
+
+        This thread's calls inside it see its writes. Other threads' writes wait for it.
+        """
+        return self._writing.batch(tags.encode(tag))
+
+    def commit(self, *, tag: tags.Tag = None) -> None:
+        """Wait for the launches on the store, and make their writes, and `tag`, one batch."""
+        with self._writing.call(tags.encode(tag), is_from_python=False) as batch:
+            self._writing.add_staged(batch)
+
+    def compact(self) -> None:
+        """Shrink the folder to little more than its live rows and their keys."""
+        self._writing.compact()
+
+    def close(self) -> None:
+        """Wait for the launches on the store. If their writes are pending, it closes and raises."""
+        self._writing.refuse_in_a_batch("close()")
+        with self._keeper.last_turn(), self._runtime.unleased(self._keeper):
+            try:
+                self._runtime.check()
+            except Exception:
+                self._finish(after_an_error=True)
+                raise
+            self._finish(after_an_error=False)
+
+    def __exit__(self, kind: object, exception: object, traceback: object) -> None:
+        try:
+            super().__exit__(kind, exception, traceback)
+        except PendingWritesError:
+            if exception is None:  # else that is why they were never committed
+                raise
+
+    def __repr__(self) -> str:
+        return f"Store({self._keeper.path!r}, dtype={str(self.dtype)!r}, shape={self.shape})"
+
+    def _finish(self, *, after_an_error: bool) -> None:
+        try:
+            self._keeper.release()
+        except PendingWritesError:
+            if not after_an_error:
+                raise
+        finally:
+            self._forget()
+
+    def _begin(self, stream: object) -> Work:
+        self._runtime.check()
+        self._keeper.table()
+        return Work(self._keeper.device, self._keeper.device._stream(stream))
+
+    def _chunks(
+        self, lo: Any, hi: Any, size: int, stream: object
+    ) -> Iterator[tuple[Buffer, Buffer]]:
+        while True:
+            work = self._begin(stream)
+            keys, rows = self._reading.range(work, lo, hi, size)
+            if not len(keys):
+                return
+            lo = int(work.read(keys, len(keys) - 1)[0]) + 1
+            yield keys, rows
+            del keys, rows  # or two chunks would be on the device at once
+
+    def _prepare(self, stream: Stream) -> None:
+        self._keeper.prepare(stream)
+
+    def _lease(
+        self, parameter: Parameter, runtime: Runtime, earlier: Earlier
+    ) -> tuple[bytes, *tuple[Lessor, ...]] | None:
+        if parameter.shape not in (Shape.STORE, Shape.UNTOLD):
+            return None
+        if runtime is not self._runtime:
+            raise TypeError(f"the store is on {self._keeper.device.name}")
+        if parameter.shape is Shape.STORE:
+            element = parameter.element
+            if not element.accepts(Element.of(self.dtype)):
+                raise TypeError(f"it takes {parameter}, but the store holds {self.dtype}")
+            if element.nbytes and self._keeper.geometry.row_bytes % element.nbytes:
+                raise TypeError(f"a row of the store is not a whole number of {element}s")
+        return self._keeper.lease(parameter, earlier)
+
+
+def _absolute(path: str | os.PathLike[str]) -> str:
+    """The files may have to be opened again, after the program has changed its folder."""
+    if not (text := os.fsdecode(path)):
+        raise ValueError("a store's path cannot be empty")
+    return str(Path(text).absolute())

@@ -1,0 +1,86 @@
+"""A store's committed state: its folder, the index of its keys, and the cache of its rows."""
+
+import contextlib
+
+from warpstore.arrays.growing import GrowingArray
+from warpstore.devices.buffer import Buffer
+from warpstore.errors import CorruptionError, StorageError
+from warpstore.store import index
+from warpstore.store.folder import Folder
+from warpstore.store.format import ROWS, damage
+from warpstore.store.index import Located, Pending
+from warpstore.store.rows import Rows
+from warpstore.store.work import Work
+
+
+class Table:
+    """A commit that fails midway is not undone in memory. The files are opened again instead."""
+
+    def __init__(self, work: Work, path: str, cache_size: int | str, *, writes: bool) -> None:
+        self._runtime = work.device._runtime
+        self.can_read = self.can_write = True
+        with contextlib.ExitStack() as on_failure:
+            self.folder = folder = Folder(path, writes=writes)
+            on_failure.callback(folder.close)
+            self.geometry, self.ledger = folder.geometry, folder.ledger
+            self.size, self.tag = self.ledger.size, self.ledger.tag  # the ledger's run ahead
+            dtype, shape, _ = self.geometry
+            self.file = GrowingArray(folder.rows, shape, dtype, cache_size, work.device)
+            on_failure.callback(self.file.close)
+            self.rows = Rows(work, self.geometry)
+            self.index = index.load(work, folder)
+            if writes and not (folder.log.was_closed and self.size):
+                self._recover()
+            on_failure.pop_all()
+
+    def fetch(self, work: Work, keys: Buffer, pending: Pending | None) -> tuple[Buffer, Located]:
+        """Start reading rows. The caller holds the runtime's lock, and then calls `verify`."""
+        overlay = None if pending is None else pending.overlay(work)
+        located = index.locate(work, self.index, overlay, keys)
+        rows = self.rows.empty(work, keys.shape)
+        self.file.take(located.slots, rows, work.stream)
+        return rows, located
+
+    def verify(self, work: Work, keys: Buffer, rows: Buffer, located: Located) -> None:
+        position = self.rows.find_damage(work, rows, located.found, located.sums)
+        self._runtime.check()  # a read that failed is no damage
+        if position is not None:
+            key, slot = (work.read(each, position, 1)[0] for each in (keys, located.slots))
+            raise self.damaged_row(int(key) % 2**64, int(slot))
+
+    def damaged_row(self, key: int, slot: int) -> CorruptionError:
+        what = f"the row of the key {key} does not match its checksum"
+        return damage(self.folder.path, ROWS, slot * self.geometry.row_bytes, what)
+
+    def trim(self, segments: int = 0) -> None:
+        """Cut off what is dead and lies past so many segments."""
+        rows, keys = self.folder.needed_sizes()
+        rows = max(rows, self.geometry.rows_size(segments * self.geometry.slots))
+        keys = max(keys, segments * self.geometry.block_bytes)
+        if self.folder.rows.size > rows:
+            self.file.resize(rows)
+        if self.folder.keys.size > keys:
+            self.folder.keys.resize(keys)
+
+    def close(self) -> None:
+        """Also frees the device's memory, since a table that replaces this one needs it."""
+        self.can_read = self.can_write = False
+        try:
+            self.file.close()
+        finally:
+            if not self.file.pool.has_leaked:
+                self.folder.close()
+                with contextlib.suppress(AttributeError):
+                    del self.index
+
+    def _recover(self) -> None:
+        """Drop what a crash, or a store that was overwritten, has left.
+
+        A disk that refuses this can still be read, and a write tries again.
+        """
+        try:
+            if not self.folder.log.was_closed:
+                self.folder.log.begin_writing()
+            self.trim()
+        except StorageError:
+            self.can_write = False
