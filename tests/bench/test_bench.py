@@ -31,6 +31,7 @@ def run(*arguments):
 def test_every_benchmark_runs_and_is_saved(dev, tmp_path, capsys):
     if dev.name != "cpu":
         pytest.importorskip("torch")
+    pytest.importorskip("rocksdict"), pytest.importorskip("lmdb")
     assert run("--device", dev.name, "--json", tmp_path / "figures.json") == 0
     printed = capsys.readouterr().out
     saved = json.loads((tmp_path / "figures.json").read_text())["benchmarks"]
@@ -40,6 +41,7 @@ def test_every_benchmark_runs_and_is_saved(dev, tmp_path, capsys):
         "disk",
         "log",
         "skiplist",
+        "store",
         "cpu",
         "check",
     ]
@@ -98,7 +100,7 @@ def test_a_wrong_value_in_a_skip_list_stops_the_benchmark(cpu):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["arrays"], "try array, graph, disk, log, skiplist, cpu, check"),
+        (["arrays"], "try array, graph, disk, log, skiplist, store, cpu, check"),
         (["--mix", "50/50/50"], "three percentages"),
         (["--mix", "all"], "three percentages"),
         (["--ops-per-thread", "0"], "at least one"),

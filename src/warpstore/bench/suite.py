@@ -19,6 +19,8 @@ from warpstore.bench import (
     ordered,
     peers,
     slowdowns,
+    store_peers,
+    stores,
     traversal,
 )
 from warpstore.bench.measuring import Cost, Figure
@@ -54,9 +56,10 @@ def conditions(name: str, device: Device) -> str:
     file_bytes = workload(device).file_bytes
     if name == "graph":
         return f"{device}, {cores} cores; edges in the OS cache, pages of {tiles.PAGE_SIZE} B"
-    if name in ("disk", "log"):
+    if name in ("disk", "log", "store"):
         place = scratch.directory()
-        return f"{device}, {cores} cores; {scratch.file_system(place)} at {place}"
+        keys = f"; {workload(device).keys:,} keys in 16 batches" * (name == "store")
+        return f"{device}, {cores} cores; {scratch.file_system(place)} at {place}{keys}"
     return (
         f"{device}, {cores} cores; a .npy of {format_size(file_bytes)} in the OS cache, a cache of "
         f"{format_size(file_bytes // 8)}, pages of {format_size(gathers.PAGE_SIZE)}"
@@ -94,6 +97,13 @@ def skiplist(device: Device, mixes: ordered.Mixes | None = None) -> Iterator[Fig
     return _barred(ordered.measure(device, workload(device).keys, mixes or ordered.Mixes()), device)
 
 
+def _store(device: Device) -> Iterator[Figure | Cost]:
+    store_peers.require_packages()
+    keys = workload(device).keys
+    with _room_for(2 * keys * stores.LARGEST_ROW) as folder:
+        yield from _barred(stores.measure(device, folder, keys), device)
+
+
 @contextlib.contextmanager
 def _room_for(file_bytes: int) -> Iterator[Path]:
     place = scratch.directory()
@@ -125,6 +135,7 @@ BENCHMARKS: dict[str, Callable[[Device], Iterator[Figure | Cost]]] = {
     "disk": _disk,
     "log": _log,
     "skiplist": skiplist,
+    "store": _store,
     "cpu": _cpu,
     "check": slowdowns.measure,
 }

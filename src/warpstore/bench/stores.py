@@ -1,0 +1,234 @@
+"""The store, beside the disk and the key-value stores that people use today."""
+
+import contextlib
+import functools
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warpstore.bench import host_io, measuring
+from warpstore.bench.host_streams import STREAMS, Stream, remove
+from warpstore.bench.measuring import Cost, Figure, in_turns, require, seconds_of, shortlist, timed
+from warpstore.bench.rows import BLOCK_THREADS, WORD
+from warpstore.bench.store_peers import Lmdb, Peer, RocksBatches, RocksFiles
+from warpstore.devices.buffer import Buffer
+from warpstore.devices.device import Device
+from warpstore.store.store import Store
+
+LARGEST_ROW = 512
+
+_SOURCE = Path(__file__).with_suffix(".cu")
+_BATCHES = 16
+_MOST_LOADS = 3
+_WARMING_PASSES = 2  # of overwriting, after which the folder is at its bound
+_FEWEST_CACHE_BYTES = 32 << 10
+_SCATTER = np.uint64(0x9E3779B97F4A7C15)
+
+Numbers = NDArray[np.intp]
+
+
+class _Load:
+    """A table of keys by their numbers, and the version of the row that each should have."""
+
+    def __init__(self, device: Device, folder: Path, count: int, row_bytes: int) -> None:
+        self.device, self.path, self.count, self.row_bytes = (
+            device,
+            folder / "store",
+            count,
+            row_bytes,
+        )
+        self.batch_size, self.words = count // _BATCHES, row_bytes // WORD.itemsize
+        self.cache = max(count * row_bytes // 8, _FEWEST_CACHE_BYTES)
+        self.versions, self._random = np.zeros(count, WORD), np.random.default_rng(0)
+        mixed = np.arange(count, dtype=np.uint64) * _SCATTER  # each step keeps them distinct
+        self.keys = (mixed ^ mixed >> np.uint64(29)) * _SCATTER
+        self.batches = np.split(np.arange(count), _BATCHES)
+
+    def sample(self, below: int) -> Numbers:
+        return self._random.choice(below, self.batch_size, replace=False)
+
+    def make(self, numbers: Numbers) -> tuple[Buffer, Buffer]:
+        keys, rows = self._keys(numbers), self.device.empty((len(numbers), self.words), WORD)
+        self._launch("fill", numbers, keys, rows)
+        return keys, rows
+
+    def check(self, numbers: Numbers, rows: object) -> None:
+        wrong = self.device.zeros(1, WORD)
+        self._launch("count_wrong", numbers, self._keys(numbers), self.device.asarray(rows), wrong)
+        require(not wrong.numpy()[0], "a row of a store")
+
+    def put(self, store: Store, numbers: Numbers) -> float:
+        return timed(functools.partial(store.put, *self.make(numbers)), self.device.synchronize)
+
+    def get(self, store: Store, numbers: Numbers) -> float:
+        keys = self._keys(numbers)
+        results: list[Buffer] = []
+        seconds = timed(lambda: results.extend(store.get(keys)), self.device.synchronize)
+        require(results[1].numpy().all(), "a key of a store is missing")
+        self.check(numbers, results[0])
+        return seconds
+
+    def fill(self, batches: int = _BATCHES) -> float:
+        _remove_folder(self.path)
+        with Store.create(
+            self.path, dtype=WORD, shape=self.words, cache=self.cache, device=self.device
+        ) as store:
+            return sum(self.put(store, each) for each in self.batches[:batches])
+
+    def open(self) -> Store:
+        return Store.open(self.path, cache=self.cache, device=self.device)
+
+    def audit(self, store: Store) -> None:
+        require(len(store) == self.count, "the number of a store's keys")
+        for numbers in self.batches:
+            self.get(store, numbers)
+
+    def _keys(self, numbers: Numbers) -> Buffer:
+        return self.device.asarray(self.keys[numbers])
+
+    def _launch(self, name: str, numbers: Numbers, keys: Buffer, *rest: Buffer) -> None:
+        versions, words = self.device.asarray(self.versions[numbers]), len(numbers) * self.words
+        self.device._own_kernel(_SOURCE, name).launch(
+            -(-words // BLOCK_THREADS), BLOCK_THREADS, keys, versions, self.words, words, *rest
+        )
+
+
+class _Rates(NamedTuple):
+    """In millions of rows a second."""
+
+    name: str
+    put: float
+    get: float
+
+
+def measure(device: Device, folder: Path, count: int) -> Iterator[Figure | Cost]:
+    for row_bytes, peer_batches in ((64, _BATCHES), (LARGEST_ROW, _BATCHES // 4)):
+        load = _Load(device, folder, count, row_bytes)
+        peers = _peers(load, folder / "peer", peer_batches)
+        fewer = f", on {peer_batches * load.batch_size:,} keys" * (peer_batches < _BATCHES)
+        yield from _puts(load, folder / "plain", peers, fewer)
+        yield from _gets(load, peers, fewer)
+        yield from _overwriting(load)
+        yield _reopening(load)
+        _remove_folder(load.path)
+
+
+def _puts(load: _Load, plain: Path, peers: list[_Rates], fewer: str) -> Iterator[Figure]:
+    nbytes = load.count * load.row_bytes
+
+    def theirs(way: Stream, nbytes: int = nbytes) -> float:
+        _remove_folder(load.path)
+        return way.write(plain, nbytes)
+
+    def ours() -> float:
+        remove(plain)
+        return load.fill()
+
+    load.fill(2)  # so that no timed call compiles
+    ways = shortlist(functools.partial(theirs, nbytes=nbytes * 64 // load.row_bytes), STREAMS)[:1]
+    way, best, (seconds,) = in_turns(min(measuring.TRIALS, _MOST_LOADS), theirs, ways, ours)
+    work, disk = f"durable put, {load.row_bytes} B rows", f"the host writing and syncing, {way}"
+    yield Figure(work, "GB/s", nbytes / seconds / 1e9, disk, nbytes / best / 1e9, 0.6)
+    for peer in sorted(peers, key=lambda each: -each.put):
+        bar = 20 if load.row_bytes == 64 else None
+        yield Figure(
+            "the same", "M rows/s", load.count / seconds / 1e6, peer.name + fewer, peer.put, bar
+        )
+
+
+def _gets(load: _Load, peers: list[_Rates], fewer: str) -> Iterator[Figure]:
+    if not load.path.exists():
+        load.fill()
+    Stream(4, direct=False).read(load.path / "rows")
+    with load.open() as store:
+        load.audit(store)  # which faults the mapping in, as the peers' own writes have theirs
+        seconds = measuring.median_seconds(lambda: load.get(store, load.sample(load.count)))
+    work = f"random get, {load.row_bytes} B rows"
+    for peer in sorted(peers, key=lambda each: -each.get):
+        name = peer.name.partition(",")[0] + fewer
+        yield Figure(work, "M rows/s", load.batch_size / seconds / 1e6, name, peer.get, 50)
+        work = "the same"
+
+
+def _overwriting(load: _Load) -> Iterator[Figure | Cost]:
+    nbytes, batch_bytes = load.count * load.row_bytes, load.batch_size * load.row_bytes
+    bound, largest = 2 * load.count * (load.row_bytes + 32) + batch_bytes + (64 << 20), 0
+    with load.open() as store:
+        for _ in range(_WARMING_PASSES + 1):
+            before, seconds = _bytes_written(), 0.0
+            for _ in range(_BATCHES):
+                load.versions[numbers := load.sample(load.count)] += 1
+                seconds += load.put(store, numbers)
+                largest = max(largest, sum(each.stat().st_size for each in load.path.iterdir()))
+            written = _bytes_written() - before
+    work = f"steady overwriting at random, {load.row_bytes} B rows"
+    yield Cost(work, "ms a batch", seconds / _BATCHES * 1e3)
+    yield Cost("the same", "bytes written a byte put", written / nbytes)
+    yield Cost("the same: the folder at its largest", "of its bound", largest / bound, 1)
+
+
+def _reopening(load: _Load) -> Cost:
+    def trial() -> float:
+        for name in ("keys", "log"):
+            host_io.drop_from_os_cache(load.path / name)
+        start = time.perf_counter()
+        with load.open() as store:
+            seconds = time.perf_counter() - start
+            load.get(store, load.sample(load.count))
+        return seconds
+
+    seconds = measuring.median_seconds(trial)
+    with load.open() as store:
+        load.audit(store)
+    return Cost(f"reopening after that, cold, {load.row_bytes} B rows", "s", seconds, 3)
+
+
+def _peers(load: _Load, path: Path, batches: int) -> list[_Rates]:
+    """RocksDB goes on in whichever of its ways took one batch faster."""
+
+    @contextlib.contextmanager
+    def filled(kind: Callable[[Path], Peer], batches: int) -> Iterator[tuple[Peer, float]]:
+        with contextlib.closing(kind(path)) as peer:
+            seconds = 0.0
+            for numbers in load.batches[:batches]:
+                keys, rows = (each.numpy() for each in load.make(numbers))
+                seconds += seconds_of(functools.partial(peer.put, keys, rows))
+            yield peer, batches * load.batch_size / seconds / 1e6
+        _remove_folder(path)
+
+    def first_rate(kind: Callable[[Path], Peer]) -> float:
+        with filled(kind, 1) as (_, rate):
+            return rate
+
+    def get(peer: Peer) -> float:
+        numbers, results = load.sample(batches * load.batch_size), []
+        keys = load.keys[numbers]
+        seconds = seconds_of(lambda: results.append(peer.get(keys)))
+        load.check(numbers, results[0])
+        return seconds
+
+    rates = []
+    for kind in (Lmdb, max(RocksBatches, RocksFiles, key=first_rate)):
+        with filled(kind, batches) as (peer, put):
+            peer.settle()
+            rates.append(_Rates(peer.name, put, load.batch_size / min(get(peer), get(peer)) / 1e6))
+    return rates
+
+
+def _bytes_written() -> int:
+    """By all of this process's system calls."""
+    found = re.search(r"wchar: (\d+)", Path("/proc/self/io").read_text())
+    assert found
+    return int(found[1])
+
+
+def _remove_folder(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    os.sync()
