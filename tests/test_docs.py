@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[1]
         "docs/layouts.md",
         "docs/logs.md",
         "docs/skiplist.md",
+        "docs/store.md",
         "docs/checker.md",
         "docs/graphs.md",
     ],

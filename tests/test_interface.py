@@ -71,10 +71,24 @@ SkipList.find(keys, *, stream=None)
 SkipList.insert(keys, values=None, *, stream=None)
 SkipList.load(path, *, capacity=0, device=None)
 SkipList.lower_bound(keys, *, stream=None)
-SkipList.range(lo=None, hi=None, *, stream=None)
+SkipList.range(lo=None, hi=None, *, limit=None, stream=None)
 SkipList.reserve(capacity)
 SkipList.save(path)
 StorageError < Error, OSError
+Store.add_at(keys, rows, *, stream=None)
+Store.batch(*, tag=None)
+Store.close()
+Store.commit(*, tag=None)
+Store.compact()
+Store.create(path, *, dtype, shape=(), cache='1GiB', staging='256MiB', overwrite=False, device=None)
+Store.dtype
+Store.erase(keys, *, stream=None)
+Store.get(keys, *, stream=None)
+Store.open(path, *, mode='r+', cache='1GiB', staging='256MiB', device=None)
+Store.put(keys, rows, *, stream=None)
+Store.range(lo=None, hi=None, *, chunk=None, stream=None)
+Store.shape
+Store.tag
 check(*, strict=False, raises=True, kernels=None, suppress=(), stop_at_first=False, granularity=1, \
 locks=True, warps=True, memory=None, timeout=None)
 device(name=None, *, seed=None)
@@ -111,7 +125,7 @@ LAYERS = [
     {"__init__"},
     {"bench"},
     {"programs"},
-    {"graph"},
+    {"graph", "store"},
     {"arrays", "checker", "log", "skiplist"},
     {"service"},
     {"devices"},
@@ -162,7 +176,7 @@ def test_the_public_device_names():
     for header in (PACKAGE / "include").rglob("*.cuh"):
         text = re.sub(r"(?s)namespace detail \{.*?// namespace detail", "", header.read_text())
         names.update(re.findall(r"(?m)^(?:class|struct|enum|using|__device__) (\w+)", text))
-    assert names == {"Array", "Cursor", "Log", "Pin", "SkipList", "Tlb"}
+    assert names == {"Array", "Cursor", "Log", "Pin", "SkipList", "Store", "Tlb"}
 
 
 def test_packages_import_only_from_the_layers_below():

@@ -7,7 +7,17 @@ import pytest
 from logs import Call, Script
 
 import warpstore as ws
-from warpstore.bench import costs, logs, measuring, ordered, racecheck, rows, suite, textbook
+from warpstore.bench import (
+    costs,
+    logs,
+    measuring,
+    ordered,
+    racecheck,
+    rows,
+    stores,
+    suite,
+    textbook,
+)
 from warpstore.cli import main
 
 
@@ -95,6 +105,18 @@ def test_a_wrong_value_in_a_skip_list_stops_the_benchmark(cpu):
     index.assign(load.keys[7], 8)
     with pytest.raises(ws.Error, match="wrong result: the values"):
         load.check_contents(index, load.keys, load.order)
+
+
+def test_a_stale_row_in_a_store_stops_the_benchmark(cpu, tmp_path):
+    load = stores._Load(cpu, tmp_path, 32, 64)
+    load.fill(1)
+    with load.open() as store:
+        load.get(store, load.batches[0])
+        with pytest.raises(ws.Error, match="wrong result: a key"):
+            load.get(store, load.batches[1])
+        load.versions[1] += 1
+        with pytest.raises(ws.Error, match="wrong result: a row"):
+            load.get(store, load.batches[0])
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@ import threading
 
 import numpy as np
 import pytest
+import stores
 from logs import Call, Script, append
 
 import warpstore as ws
@@ -77,7 +78,12 @@ def test_array_files_are_described(run, dev, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("none", "No such file"), (".", "directory"), ("notes", "is not a log"), ("f.npy", "Fortran")],
+    [
+        ("none", "No such file"),
+        (".", "not a warpstore store"),
+        ("notes", "is not a log"),
+        ("f.npy", "Fortran"),
+    ],
 )
 def test_what_cannot_be_inspected_is_status_2(run, tmp_path, name, message):
     (tmp_path / "notes").write_text("some words")
@@ -85,3 +91,24 @@ def test_what_cannot_be_inspected_is_status_2(run, tmp_path, name, message):
     status, out, err = run("inspect", name)
     assert (status, out) == (2, "")
     assert message in err
+
+
+def test_a_store_is_verified_with_no_device_once_it_is_closed(run, dev, tmp_path, monkeypatch):
+    with stores.create(path := tmp_path / "store", dev) as store:
+        with store.batch(tag="a\nb"):
+            stores.fill(store, range(1200))
+        busy = run("inspect", path)
+        assert (busy.status, "open for writing" in busy.err) == (2, True)
+    monkeypatch.setenv("WARPSTORE_DEVICE", "cuda:99")
+    found = rows(run("inspect", path))
+    assert (found["keys"], found["tag"]) == ("1,200", r"'a\nb'")
+    assert (found["rows"], found["state"]) == (
+        "(16,) of uint32, 64 bytes each",
+        "intact; closed cleanly",
+    )
+    with (path / "rows").open("r+b") as file:
+        file.seek(7 * 64)
+        file.write(bytes(65))
+    damaged = run("inspect", path)
+    assert damaged.status == 1
+    assert "2 of 1,200 rows fail their checksums, first that of the key 7" in damaged.out

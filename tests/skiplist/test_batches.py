@@ -171,3 +171,23 @@ def test_tensors_on_a_side_stream_with_work_pending(dev):
             values, found = map(torch.from_dlpack, index.find(keys.flip(0)))
             assert found.all()
             assert torch.equal(values, keys.flip(0).float() + count)
+
+
+def test_a_limit_gives_the_first_keys_of_a_range(dev):
+    index = half_settled(dev, np.arange(600), capacity=600)
+    index.erase(np.arange(10, 200, 3))
+    keys = index.range()[0].numpy()
+    for lo, hi, limit in [
+        (None, None, 0),
+        (5, None, 1),
+        (9, 590, 300),
+        (580, None, 2**70),
+        (3, 9, 50),
+    ]:
+        wanted = keys[(keys >= (lo or 0)) & (keys < (hi or 600))][: min(limit, 600)]
+        found, values = index.range(lo, hi, limit=limit)
+        assert found.numpy().tolist() == wanted.tolist()
+        assert values.numpy().tolist() == index.find(wanted)[0].numpy().tolist()
+        assert np.from_dlpack(found, device="cpu").tolist() == wanted.tolist()
+    with pytest.raises(ValueError, match="cannot be negative"):
+        index.range(limit=-1)

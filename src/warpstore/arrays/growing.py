@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -21,14 +22,14 @@ from warpstore.devices.device import Device
 from warpstore.devices.memory import as_numpy
 from warpstore.files import calls, datafile
 from warpstore.files.datafile import DataFile
-from warpstore.files.overlap import overlapped
+from warpstore.files.overlap import meanwhile, overlapped
 from warpstore.service import pinned
 
 PAGE_BYTES = 4096
 MOST_ROWS = 2**32 - 1
 LEAST_REACH = 1 << 30  # bytes. Reaching further empties the cache, so it is done in long steps
 
-_PIECE_BYTES = 2 << 20
+_PIECE_BYTES = 4 << 20
 _MOST_WRITERS = 4
 
 
@@ -72,8 +73,10 @@ class GrowingArray:
         with self._runtime.lock:
             gather(self.array, Selection(indices.shape, indices), out, stream, allows_strays=True)
 
-    def write(self, runs: Sequence[range], rows: Buffer, stream: Stream) -> None:
-        """Deal `rows` to the runs. The rest of each page that a run touches becomes zeros."""
+    def writing(
+        self, runs: Sequence[range], rows: Buffer, stream: Stream
+    ) -> AbstractContextManager[None]:
+        """Deal `rows` to the runs by the end of a block. The rest of their pages become zeros."""
         spans = [range(run.start * self._row_bytes, run.stop * self._row_bytes) for run in runs]
         pages = [(span.start // PAGE_BYTES, -(-span.stop // PAGE_BYTES)) for span in spans]
         self._runtime.drain(stream)
@@ -81,10 +84,14 @@ class GrowingArray:
             if (size := max(end for _, end in pages) * PAGE_BYTES) > self._file.size:
                 self.resize(size)
             self.pool.forget_pages(self.array._opened(), pages)
-        count = min(len(spans) + rows.nbytes // _PIECE_BYTES, _MOST_WRITERS)
-        with pinned.borrowed(self._runtime.backend, _PIECE_BYTES, count) as buffers:
-            writes = self._writes(spans, rows._memory.address, buffers, stream)
-            collections.deque(overlapped(writes, count), maxlen=0)
+        count = min(1 + rows.nbytes // _PIECE_BYTES, _MOST_WRITERS)
+
+        def write() -> None:
+            with pinned.borrowed(self._runtime.backend, _PIECE_BYTES, count) as buffers:
+                writes = self._writes(spans, rows._memory.address, buffers)
+                collections.deque(overlapped(writes, count), maxlen=0)
+
+        return meanwhile(write, is_worth_a_thread=count > 1)
 
     def resize(self, size: int) -> None:
         with self._runtime.unleased(self.pool):
@@ -94,8 +101,9 @@ class GrowingArray:
             self.array._opened().paged.chooser.nbytes = size
 
     def close(self) -> None:
-        """Unless the pool `has_leaked`, the file is then free."""
-        self._cache.close()
+        """Unless the pool `has_leaked`, the file is then free. It raises no kernel's error."""
+        with self._runtime.unleased(self.pool):
+            self._cache._release()
 
     def _let_go(self) -> None:
         array, self._array = self._array, None
@@ -110,9 +118,9 @@ class GrowingArray:
         return plain(self._file, Layout(0, (count, *self._row_shape), self._dtype))
 
     def _writes(
-        self, spans: Sequence[range], source: int, buffers: Sequence[Memory], stream: Stream
+        self, spans: Sequence[range], source: int, buffers: Sequence[Memory]
     ) -> Iterator[Callable[[], None]]:
-        turns = itertools.cycle(buffers)
+        turns, stream = itertools.cycle(buffers), self._runtime.backend.side_stream()
         for span in spans:
             for base in range(span.start & -_PIECE_BYTES, span.stop, _PIECE_BYTES):
                 begin, end = max(base, span.start), min(base + _PIECE_BYTES, span.stop)

@@ -112,9 +112,11 @@ class Volumes:
         """Of a volume that kernels only read and never prefetch, whose file is about to change."""
         self._runtime.wait_for_leases(self._lessor)
         if paged.holds is not Holds.NOTHING:
-            pairs = self._device._upload(np.array(ranges, np.uint64), DEFAULT_STREAM)
-            arguments = _AsItIs(paged, self._lessor), pairs
-            self._run("forget_ranges", *arguments, blocks=len(ranges))
+            stream, view = self._runtime.backend.side_stream(), _AsItIs(paged, self._lessor)
+            pairs = self._device._upload(np.array(ranges, np.uint64), stream)
+            kernel = self._device._own_kernel(_UPKEEP, "forget_ranges")
+            kernel.launch(len(ranges), _BLOCK_THREADS, view, pairs, stream=stream)
+            self._runtime.drain(stream)
 
     def _finish_forgetting(self) -> None:
         """Any launch can raise, so this also comes before each use of the cache.
@@ -128,9 +130,9 @@ class Volumes:
             paged.holds = Holds.NOTHING
             self._to_forget.remove(paged)
 
-    def _run(self, name: str, *arguments: object, blocks: int = 0) -> None:
-        """By default, a thread for each slot."""
-        blocks = blocks or -(-self._slots.count // _BLOCK_THREADS)
+    def _run(self, name: str, *arguments: object) -> None:
+        """A thread for each slot."""
+        blocks = -(-self._slots.count // _BLOCK_THREADS)
         kernel = self._device._own_kernel(_UPKEEP, name)
         kernel.launch(blocks, _BLOCK_THREADS, *arguments, stream=DEFAULT_STREAM)
         self._runtime.drain(DEFAULT_STREAM)

@@ -6,7 +6,7 @@ start and end on the host, so they are spared the copies to and from a GPU.
 
 import collections
 import importlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -115,6 +115,9 @@ class RocksFiles(RocksBatches):
         moving.set_move_files(True)
         self._database.ingest_external_file([str(path)], moving)
         path.unlink(missing_ok=True)
+
+
+PEERS: list[Callable[[Path], Peer]] = [Lmdb, RocksBatches, RocksFiles]
 
 
 def _as_bytes(keys: Keys) -> list[bytes]:

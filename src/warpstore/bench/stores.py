@@ -17,7 +17,7 @@ from warpstore.bench import host_io, measuring
 from warpstore.bench.host_streams import STREAMS, Stream, remove
 from warpstore.bench.measuring import Cost, Figure, in_turns, require, seconds_of, shortlist, timed
 from warpstore.bench.rows import BLOCK_THREADS, WORD
-from warpstore.bench.store_peers import Lmdb, Peer, RocksBatches, RocksFiles
+from warpstore.bench.store_peers import PEERS, Peer
 from warpstore.devices.buffer import Buffer
 from warpstore.devices.device import Device
 from warpstore.store.store import Store
@@ -111,7 +111,7 @@ class _Rates(NamedTuple):
 def measure(device: Device, folder: Path, count: int) -> Iterator[Figure | Cost]:
     for row_bytes, peer_batches in ((64, _BATCHES), (LARGEST_ROW, _BATCHES // 4)):
         load = _Load(device, folder, count, row_bytes)
-        peers = _peers(load, folder / "peer", peer_batches)
+        peers = [_peer_rates(load, each, folder / "peer", peer_batches) for each in PEERS]
         fewer = f", on {peer_batches * load.batch_size:,} keys" * (peer_batches < _BATCHES)
         yield from _puts(load, folder / "plain", peers, fewer)
         yield from _gets(load, peers, fewer)
@@ -136,8 +136,8 @@ def _puts(load: _Load, plain: Path, peers: list[_Rates], fewer: str) -> Iterator
     way, best, (seconds,) = in_turns(min(measuring.TRIALS, _MOST_LOADS), theirs, ways, ours)
     work, disk = f"durable put, {load.row_bytes} B rows", f"the host writing and syncing, {way}"
     yield Figure(work, "GB/s", nbytes / seconds / 1e9, disk, nbytes / best / 1e9, 0.6)
-    for peer in sorted(peers, key=lambda each: -each.put):
-        bar = 20 if load.row_bytes == 64 else None
+    for rank, peer in enumerate(sorted(peers, key=lambda each: -each.put)):
+        bar = 20 if load.row_bytes == 64 and not rank else None
         yield Figure(
             "the same", "M rows/s", load.count / seconds / 1e6, peer.name + fewer, peer.put, bar
         )
@@ -151,10 +151,12 @@ def _gets(load: _Load, peers: list[_Rates], fewer: str) -> Iterator[Figure]:
         load.audit(store)  # which faults the mapping in, as the peers' own writes have theirs
         seconds = measuring.median_seconds(lambda: load.get(store, load.sample(load.count)))
     work = f"random get, {load.row_bytes} B rows"
-    for peer in sorted(peers, key=lambda each: -each.get):
-        name = peer.name.partition(",")[0] + fewer
-        yield Figure(work, "M rows/s", load.batch_size / seconds / 1e6, name, peer.get, 50)
-        work = "the same"
+    best = {
+        each.name.partition(",")[0]: each.get for each in sorted(peers, key=lambda each: each.get)
+    }
+    for rank, (name, rate) in enumerate(sorted(best.items(), key=lambda each: -each[1])):
+        ours, bar = load.batch_size / seconds / 1e6, None if rank else 50
+        yield Figure("the same" if rank else work, "M rows/s", ours, name + fewer, rate, bar)
 
 
 def _overwriting(load: _Load) -> Iterator[Figure | Cost]:
@@ -190,35 +192,23 @@ def _reopening(load: _Load) -> Cost:
     return Cost(f"reopening after that, cold, {load.row_bytes} B rows", "s", seconds, 3)
 
 
-def _peers(load: _Load, path: Path, batches: int) -> list[_Rates]:
-    """RocksDB goes on in whichever of its ways took one batch faster."""
-
-    @contextlib.contextmanager
-    def filled(kind: Callable[[Path], Peer], batches: int) -> Iterator[tuple[Peer, float]]:
-        with contextlib.closing(kind(path)) as peer:
-            seconds = 0.0
-            for numbers in load.batches[:batches]:
-                keys, rows = (each.numpy() for each in load.make(numbers))
-                seconds += seconds_of(functools.partial(peer.put, keys, rows))
-            yield peer, batches * load.batch_size / seconds / 1e6
-        _remove_folder(path)
-
-    def first_rate(kind: Callable[[Path], Peer]) -> float:
-        with filled(kind, 1) as (_, rate):
-            return rate
-
-    def get(peer: Peer) -> float:
+def _peer_rates(load: _Load, kind: Callable[[Path], Peer], path: Path, batches: int) -> _Rates:
+    def get() -> float:
         numbers, results = load.sample(batches * load.batch_size), []
         keys = load.keys[numbers]
         seconds = seconds_of(lambda: results.append(peer.get(keys)))
         load.check(numbers, results[0])
         return seconds
 
-    rates = []
-    for kind in (Lmdb, max(RocksBatches, RocksFiles, key=first_rate)):
-        with filled(kind, batches) as (peer, put):
-            peer.settle()
-            rates.append(_Rates(peer.name, put, load.batch_size / min(get(peer), get(peer)) / 1e6))
+    with contextlib.closing(kind(path)) as peer:
+        seconds = 0.0
+        for numbers in load.batches[:batches]:
+            keys, rows = (each.numpy() for each in load.make(numbers))
+            seconds += seconds_of(functools.partial(peer.put, keys, rows))
+        peer.settle()
+        millions = load.batch_size / 1e6
+        rates = _Rates(peer.name, batches * millions / seconds, millions / min(get(), get()))
+    _remove_folder(path)
     return rates
 
 

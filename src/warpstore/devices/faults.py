@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from warpstore.devices.backend import DEFAULT_STREAM, Backend
+from warpstore.devices.backend import DEFAULT_STREAM, Backend, Stream
 from warpstore.devices.memory import as_numpy
 from warpstore.errors import KernelError, KernelInterruptedError
 
@@ -88,6 +88,10 @@ class ErrorRecord:
     def is_set(self) -> bool:
         return bool(self._fields["cause"] or self._fields["abort"])
 
+    def is_taken(self) -> bool:
+        """On the device, which kernels go by."""
+        return bool(self._read_flag(self._backend.side_stream()))
+
     def take(self) -> Exception | None:
         """Clear the record and give its error. No kernel that holds a view may be running."""
         fields = self._fields.copy()
@@ -114,5 +118,9 @@ class ErrorRecord:
 
     def _settle(self) -> None:
         """Wait for the flags to be zero, since the next kernel may be on any stream."""
+        self._read_flag(DEFAULT_STREAM)
+
+    def _read_flag(self, stream: Stream) -> int:
         seen = np.empty(1, np.uint32)
-        self._backend.download(seen.ctypes.data, self._flags.address, 4, DEFAULT_STREAM)
+        self._backend.download(seen.ctypes.data, self._flags.address, 4, stream)
+        return int(seen[0])

@@ -16,7 +16,7 @@ from typing import NamedTuple, NoReturn, Protocol
 
 from warpstore.devices.backend import Backend, Event, Poller, Stream
 from warpstore.devices.faults import ErrorRecord
-from warpstore.errors import DeviceError
+from warpstore.errors import DeviceError, KernelError
 
 _SPIN_SECONDS = 100e-6
 _LONGEST_NAP_SECONDS = 1e-3
@@ -94,8 +94,8 @@ class Runtime:
         self._untracked = stream, keep_alive, lessors
         try:
             start()
-        except BaseException:
-            if self.backend.steps_pollers and lessors:
+        except BaseException as error:
+            if self.backend.steps_pollers and (lessors or isinstance(error, KernelError)):
                 self._recover(lessors)
             raise
         event = self.track(*self._untracked)
@@ -125,6 +125,12 @@ class Runtime:
                 raise error
             # Only with no other error to raise, which would hide that of a failed flush.
             self._release_now()
+
+    def confirm(self) -> None:
+        """As `check`, for work that has ended: an error is on the device before the host has it."""
+        if self._record is not None and self._record.is_taken():
+            self.wait(self._events(lambda work: bool(work.lessors)))
+        self.check()
 
     def let_go(self) -> None:
         """Free what finished work was keeping alive. Work with leases is left for `check`."""

@@ -13,7 +13,13 @@ _ONES = 0xFFFFFFFF
 
 @jit
 def crc32c(address: int, nbytes: int) -> int:
-    crc, whole = _ONES, nbytes & -8
+    return extend(0, address, nbytes)
+
+
+@jit
+def extend(earlier: int, address: int, nbytes: int) -> int:
+    """Of the bytes whose checksum is `earlier`, and then these."""
+    crc, whole = earlier ^ _ONES, nbytes & -8
     for offset in range(0, whole, 8):
         crc = crc32c_step(crc, load64(address + offset))
     for offset in range(whole, nbytes):

@@ -27,6 +27,10 @@ _mmap.restype = ctypes.c_ssize_t
 _mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
 _munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
+_fallocate = table.libc.fallocate
+_fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
+
+_KEEP_SIZE, _LEAST_RESERVED = 1, 1 << 20
 _HOLLOW_SHARE = 16  # a file is hollow if less than one part in so many is on the disk
 _SYNCS_AT_ONCE = 16
 _NO_LOCKS = "the file system has no flock, so a writer in another process will not be refused"
@@ -149,7 +153,10 @@ class DataFile:
     def resize(self, size: int) -> None:
         if status := calls.resize(self.record, size):
             raise failure(status)
-        self.size = size
+        old, self.size = self.size, size
+        if size - old >= _LEAST_RESERVED:
+            # Only a hint: writes go faster to blocks that are there already.
+            _fallocate(self.descriptor, _KEEP_SIZE, old, size - old)
 
     def map(self, nbytes: int) -> None:
         """The file may grow to `nbytes`. One that cannot be mapped is read with system calls."""

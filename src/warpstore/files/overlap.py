@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar
 
@@ -15,13 +15,23 @@ class _Job(Generic[T]):
 
     def __init__(self, call: Callable[[], T]) -> None:
         self._calls, self._lock = [call], threading.Lock()
-        self.results: list[T] = []
+        self._results: list[T] = []
+        self._failure: Exception | None = None
 
     def run(self) -> None:
         with self._lock:
             if self._calls:
-                self.results.append(self._calls[0]())
+                try:
+                    self._results.append(self._calls[0]())
+                except Exception as error:
+                    self._failure = error
                 self._calls.clear()
+
+    def finish(self) -> T:
+        self.run()
+        if self._failure is not None:
+            raise self._failure
+        return self._results[0]
 
     def cancel(self) -> None:
         """Even Ctrl-C waits for one under way, since a write left behind could land on a newer."""
@@ -38,8 +48,9 @@ def overlapped(calls: Iterable[Callable[[], T]], depth: int) -> Generator[T, Non
     jobs: deque[_Job[T]] = deque()
 
     def finish_oldest() -> T:
-        jobs[0].run()
-        return jobs.popleft().results[0]
+        result = jobs[0].finish()
+        jobs.popleft()
+        return result
 
     with ThreadPoolExecutor(depth, "warpstore") as threads:
         try:
@@ -55,3 +66,18 @@ def overlapped(calls: Iterable[Callable[[], T]], depth: int) -> Generator[T, Non
         finally:
             for job in jobs:
                 job.cancel()
+
+
+@contextlib.contextmanager
+def meanwhile(call: Callable[[], object], *, is_worth_a_thread: bool) -> Iterator[None]:
+    """The call runs during the block, or at its end. After the block it is not running."""
+    job = _Job(call)
+    with ThreadPoolExecutor(1, "warpstore") as thread:
+        try:
+            if is_worth_a_thread:
+                with contextlib.suppress(RuntimeError):
+                    thread.submit(job.run)
+            yield
+            job.finish()
+        finally:
+            job.cancel()

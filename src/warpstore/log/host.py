@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warpstore.errors import Error
+from warpstore.files import table
 from warpstore.files.buffers import contiguous
 from warpstore.files.creating import Blueprint, created
 from warpstore.files.datafile import DataFile
 from warpstore.intrinsics import copy, load64, widen
 from warpstore.log import frames, journal
-from warpstore.log.format import FRONT, LARGEST_CAPACITY, Description, is_log, new_head
+from warpstore.log.format import FRONT, LARGEST_CAPACITY, Description, new_head
 from warpstore.log.frames import BUFFER_BYTES, PIECE_BYTES
 from warpstore.log.replay import Pieces, Replay
 from warpstore.log.writer import Writer, new_epoch
@@ -50,13 +51,13 @@ class HostLog:
             log.commit(dict(enumerate(map(Change, contents))))
             log.mark_closed()
 
-    @staticmethod
-    def is_log(file: DataFile) -> bool:
-        return is_log(file.read(0, FRONT))
-
     @property
     def partitions(self) -> int:
         return self._replay.description.partitions
+
+    @property
+    def file_bytes(self) -> int:
+        return self._file.get(table.SIZE)
 
     @property
     def was_closed(self) -> bool:
@@ -93,7 +94,7 @@ class HostLog:
         return self._writer
 
     def commit(self, changes: Mapping[int, Change]) -> None:
-        """All or none, and on the disk when it returns. If it raises, it is none."""
+        """All or none, and on the disk when it returns. If it raises, it is undone."""
         writer = self.begin_writing()
         sizes, kept = self._replay.sizes.copy(), self._replay.sizes.copy()
         starts = np.zeros(len(sizes), np.int64)  # where byte 0 of each partition would be
@@ -113,13 +114,20 @@ class HostLog:
             count = writer.prepare(nbytes)
             self._buffers += (contiguous(BUFFER_BYTES) for _ in range(len(self._buffers), count))
             writer.commit(sizes, kept, [each.ctypes.data for each in self._buffers[:count]], fetch)
-        except BaseException:
+        except BaseException as error:
             # Its frames may be whole, and a caller who tried again would then have them twice.
-            with contextlib.suppress(OSError):
+            try:
                 os.ftruncate(self._file.descriptor, end)
                 os.fsync(self._file.descriptor)
+            except OSError:
+                error.add_note("The disk would not undo the commit either, so it may yet stand.")
             raise
-        with contextlib.suppress(Error):  # the commit stands, and `has_failed` tells
+        self.has_failed = False
+
+    def compact_if_due(self) -> None:
+        """After a commit, which stands even if this leaves the log as one that `has_failed`."""
+        writer, self.has_failed = self.begin_writing(), True
+        with contextlib.suppress(Error):
             writer.compact_if_due()
             self.has_failed = False
 

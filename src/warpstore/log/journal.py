@@ -11,7 +11,7 @@ import numpy as np
 
 from warpstore import intrinsics
 from warpstore.files import calls, checksum, table
-from warpstore.files.statuses import WRITING
+from warpstore.files.statuses import WRITING, is_for_want_of_room
 from warpstore.intrinsics import load64, store64
 from warpstore.log import frames
 from warpstore.log.format import ANCHORS, BLOCK, Anchor
@@ -156,6 +156,8 @@ def finish(address: int, commits: bool) -> None:
             min(journal.end, MOST_ZEROS) if journal.end - journal.committed < _SMALL_WRITE else 0
         )
         write(address, journal.end, ahead, journal.zeros)
+        if is_for_want_of_room(journal.failure):  # the commit itself has fitted
+            journal.failure = ahead = 0
         store64(journal.file + _SIZE, journal.end + ahead)
     if commits:
         sync(address)

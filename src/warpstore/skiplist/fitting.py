@@ -31,7 +31,7 @@ def fit(work: Work, given: Any, column: Column, shape: tuple[int, ...] | None = 
             raise ValueError(
                 f"the {column.noun}s have the shape {array.shape}, and the keys {shape}"
             ) from None
-    return work.device._upload(array, work.stream)
+    return work.upload(array)
 
 
 def _on_device(work: Work, buffer: Buffer, column: Column) -> Buffer | None:

@@ -46,6 +46,9 @@ class Work:
     def zeros(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Buffer:
         return self.device._allocate(_as_shape(shape), np.dtype(dtype), self.stream, zeroed=True)
 
+    def upload(self, array: NDArray[Any]) -> Buffer:
+        return self.device._upload(array, self.stream)
+
     def kernel(self, name: str) -> Kernel:
         """`name` is "file.kernel"."""
         file, kernel = name.split(".")

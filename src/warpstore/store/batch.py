@@ -1,7 +1,8 @@
 """One atomic batch. Its rows go to the disk as they come, and count once the log names them."""
 
 import contextlib
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,32 +26,35 @@ class Batch:
     def __init__(self, table: Table) -> None:
         self.table, self.pending = table, Pending()
         self.size, self.tag = table.size, table.tag
+        self.launchers: set[threading.Thread] = set()  # of the kernels whose writes it has
         self._runtime = table.file.pool.runtime
         self._draft = Draft(table.folder)
-        self._rows_size = table.folder.rows.size
+        self._file_sizes = table.folder.rows.size, table.folder.keys.size
         self._has_changes = False
 
     @property
     def segments_taken(self) -> int:
         return self._draft.segments_taken
 
-    def put(self, work: Work, keys: Buffer, rows: Buffer) -> None:
-        self._put(work, Sorted(work, keys, len(keys)).groups(), rows)
+    def put(self, work: Work, parts: Iterable[tuple[Buffer, Buffer]]) -> None:
+        for keys, rows in parts:
+            self._put(work, Sorted(work, keys).groups(), rows)
 
-    def add(self, work: Work, keys: Buffer, rows: Buffer, addend: str) -> None:
-        groups = Sorted(work, keys, len(keys)).groups()
-        with self._runtime.lock:
-            sums, located = self.table.fetch(work, groups.keys, self.pending)
-        self.table.verify(work, groups.keys, sums, located)
-        self.table.rows.add(work, groups, rows, sums, addend)
-        self._append(work, groups.keys, sums)
+    def add(self, work: Work, parts: Iterable[tuple[Buffer, Buffer]], addend: str) -> None:
+        for keys, rows in parts:
+            groups = Sorted(work, keys).groups()
+            with self._runtime.lock:
+                sums, located = self.table.fetch(work, groups.keys, self.pending)
+            self.table.verify(work, groups.keys, sums, located)
+            self.table.rows.add(work, groups, rows, sums, addend)
+            self._append(work, groups.keys, sums)
 
     def erase(self, work: Work, keys: Buffer) -> None:
-        self._erase(work, Sorted(work, keys, len(keys)).groups().keys)
+        self._erase(work, Sorted(work, keys).groups().keys)
 
     def put_or_erase(self, work: Work, keys: Buffer, erases: Buffer, rows: Buffer) -> None:
         """For each key, whichever came last."""
-        everything = Sorted(work, keys, len(keys))
+        everything = Sorted(work, keys)
         self._erase(work, everything.groups(erases, wanted=True).keys)
         self._put(work, everything.groups(erases, wanted=False), rows)
 
@@ -59,15 +63,16 @@ class Batch:
         table, self._has_changes = self.table, True
         if table.ledger.tail.segment in segments:
             self._draft.give_up_tail()
-        lives = [np.flatnonzero(table.ledger.live(each)) for each in segments]
-        pairs = list(zip(segments, lives, strict=True))
-        slots = np.concatenate([each * table.geometry.slots + live for each, live in pairs])
+        size = table.geometry.slots
+        slots = np.concatenate([each * size + table.ledger.live(each) for each in segments])
         if len(slots):
-            entries = np.concatenate([table.folder.entries(each)[live] for each, live in pairs])
-            keys = work.device._upload(entries["key"], work.stream)
+            entries = np.concatenate([table.entries(work, each) for each in segments])
+            keys = work.upload(entries["key"])
             rows = table.rows.empty(work, keys.shape)
-            table.file.take(work.device._upload(slots, work.stream), rows, work.stream)
-            self._place(work, keys, self._write(work, rows), entries)
+            table.file.take(work.upload(slots), rows, work.stream)
+            runs = self._allot(len(keys))
+            with table.file.writing(runs, rows, work.stream):
+                self._place(work, keys, runs, entries)
             self._draft.drop(slots.astype(np.uint32))
 
     def commit(self, work: Work, *, snapshot: bool = False) -> None:
@@ -75,8 +80,7 @@ class Batch:
         table, folder = self.table, self.table.folder
         if not (self._has_changes or snapshot or self.tag != table.tag):
             return
-        self._begin_writing()
-        self._runtime.check()
+        self._runtime.confirm()
         table.can_write = False
         changes = table.ledger.enter(self._draft.outcome(self.tag), snapshot=snapshot)
         try:
@@ -89,14 +93,16 @@ class Batch:
             index.apply(work, table.index, self.pending)
             folder.log.commit(changes)
             table.size, table.tag = self.size, self.tag
-            table.can_read, table.can_write = True, not folder.log.has_failed
+            table.can_read = True
+        folder.log.compact_if_due()
+        table.can_write = not folder.log.has_failed
 
     def abandon(self) -> None:
         """Give back the room that it took, as a full disk has need of."""
         table = self.table
         if self._has_changes and table.can_write:
             with contextlib.suppress(StorageError):
-                table.trim(-(-self._rows_size // (table.geometry.slots * table.geometry.row_bytes)))
+                table.trim(*self._file_sizes)
 
     def _put(self, work: Work, groups: Groups, rows: Buffer) -> None:
         if len(groups.keys):
@@ -108,28 +114,25 @@ class Batch:
             self.size, self._has_changes = self.size - erased, True
 
     def _append(self, work: Work, keys: Buffer, rows: Buffer) -> None:
-        """The rows go first, so that the disk is busy during the rest."""
-        sums = self.table.rows.checksums(work, rows)
-        runs = self._write(work, rows)
-        self.size += len(keys) - self._drop(work, keys)
-        if self.size > MOST_KEYS:
-            raise CapacityError(f"a store holds at most {MOST_KEYS:,} keys")
-        entries = np.empty(len(keys), ENTRY)
-        entries["key"], entries["sum"] = work.read(keys), work.read(sums)
-        self._place(work, keys, runs, entries)
+        runs = self._allot(len(keys))
+        with self.table.file.writing(runs, rows, work.stream):
+            sums, entries = self.table.rows.checksums(work, keys, rows), np.empty(len(keys), ENTRY)
+            entries["key"], entries["sum"] = work.read(keys), work.read(sums)
+            self.size += len(keys) - self._drop(work, keys)
+            if self.size > MOST_KEYS:
+                raise CapacityError(f"a store holds at most {MOST_KEYS:,} keys")
+            self._place(work, keys, runs, entries)
 
-    def _write(self, work: Work, rows: Buffer) -> list[range]:
-        self._begin_writing()
-        runs, self._has_changes = self._draft.allot(len(rows)), True
-        self.table.file.write(runs, rows, work.stream)
-        return runs
+    def _allot(self, count: int) -> list[range]:
+        self._has_changes = True
+        return self._draft.allot(count)
 
     def _place(
         self, work: Work, keys: Buffer, runs: Sequence[range], entries: NDArray[np.void]
     ) -> None:
         self._draft.fill(runs, entries)
         slots = np.concatenate([np.arange(run.start, run.stop, dtype=np.uint32) for run in runs])
-        places = work.device._upload(index.places_of(slots, entries["sum"]), work.stream)
+        places = work.upload(index.places_of(slots, entries["sum"]))
         work.finish()
         self.pending.steps.append(Step(keys, places))
 
@@ -139,12 +142,6 @@ class Batch:
             return 0
         located = index.locate(work, self.table.index, self.pending.overlay(work), keys)
         slots = work.read(located.slots)
-        self._runtime.check()
+        self._runtime.confirm()
         self._draft.drop(slots := slots[slots != NOWHERE])
         return len(slots)
-
-    def _begin_writing(self) -> None:
-        """What the log says is free must be on the disk before any of it is used again."""
-        self.table.can_write = False
-        self.table.folder.log.begin_writing()
-        self.table.can_write = True

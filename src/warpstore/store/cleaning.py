@@ -1,6 +1,7 @@
 """Taking back the room of dead rows. Each round is a batch of its own, so a crash is harmless."""
 
 import collections
+import itertools
 from collections.abc import Sequence
 
 from warpstore.store import space
@@ -21,29 +22,37 @@ class Cleaner:
         self._recent.append(batch.segments_taken)
         room = min(max(self._recent), table.size // table.geometry.slots + 1)
         limit = space.allowed_segments(ledger) + max(room - 1, 0)
+        geometry, rounds = table.geometry, space.most_rounds(ledger)
         while table.can_write:
-            table.trim(limit)
-            if not (segments := space.to_reuse(ledger) or space.to_shorten(ledger, limit)):
+            table.trim(geometry.rows_size(limit * geometry.slots), limit * geometry.block_bytes)
+            segments = space.to_reuse(ledger) or space.to_shorten(ledger, limit)
+            if not segments or (rounds := rounds - 1) < 0:
                 break
             _empty_out(work, table, segments)
+        if table.can_write and table.folder.log.file_bytes > space.allowed_log_bytes(ledger):
+            _shrink_log(work, table)
 
 
 def compact(work: Work, table: Table) -> bool:
     """False if the table must be opened again before it can go on."""
-    ledger = table.ledger
     table.trim()
-    rounds = collections.deque(space.worth_packing(ledger))
-    while segments := rounds.popleft() if rounds else _past_a_gap(table):
+    packing = space.worth_packing(table.ledger)
+    gaps = itertools.islice(iter(lambda: _past_a_gap(table), []), space.most_rounds(table.ledger))
+    for segments in itertools.chain(packing, gaps):
         _empty_out(work, table, segments)
         if not table.can_write:
             return False
         table.trim()
+    _shrink_log(work, table)
+    return table.can_write
+
+
+def _shrink_log(work: Work, table: Table) -> None:
     Batch(table).commit(work, snapshot=True)
     if table.can_write:
         table.can_write = False
         table.folder.log.shrink()
         table.can_write = True
-    return table.can_write
 
 
 def _past_a_gap(table: Table) -> list[int]:

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from warpstore.errors import FormatError, StorageError, UnsupportedError
+from warpstore.errors import CorruptionError, FormatError, StorageError, UnsupportedError
 from warpstore.files import calls, checksum, datafile
 from warpstore.files.creating import is_draft, sync_folder
 from warpstore.files.datafile import DataFile
 from warpstore.files.descriptors import naming, open_regular
-from warpstore.log.host import HostLog
-from warpstore.store.format import ENTRY, KEYS, LOG, ROWS, Geometry, damage
+from warpstore.log.host import Bytes, HostLog
+from warpstore.store.format import ENTRY, KEYS, LOG, MAGIC, ROWS, Geometry, damage
 from warpstore.store.ledger import Entries, Ledger
 
 _MOST_PARTITIONS = 64  # of any version's log. One with more is not read into memory
@@ -32,9 +32,7 @@ class Folder:
             if os.path.lexists(Path(path, ROWS)):  # else the log may tell of a newer format
                 self.rows = self._open(ROWS, on_failure)
             self.log = HostLog(self._open(LOG, on_failure))
-            if self.log.partitions > _MOST_PARTITIONS:
-                raise UnsupportedError(f"{path!r} has a log, but is not a warpstore store")
-            self.ledger = Ledger.decode(self.log.replay(), path)
+            self.ledger = Ledger.decode(_contents(self.log, path), path)
             self.geometry = self.ledger.geometry
             for name in (ROWS, KEYS):
                 if not os.path.lexists(Path(path, name)):
@@ -106,42 +104,37 @@ class Folder:
 @contextlib.contextmanager
 def creating(path: str, geometry: Geometry, *, overwrite: bool) -> Iterator[None]:
     """The store is there once its log is. A new one is removed again if the block fails."""
-    folder = Path(path)
     with contextlib.ExitStack() as on_failure:
-        if not folder.is_dir():
-            with naming(path):
-                folder.mkdir()
-            on_failure.callback(_remove, folder)
-        _refuse_unless_free(folder, overwrite)
-        with contextlib.ExitStack() as lock:
-            for name in (ROWS, KEYS):
-                is_new = not os.path.lexists(folder / name)
-                with naming(str(folder / name)):
-                    descriptor = open_regular(folder / name, os.O_RDWR | os.O_CREAT)
-                lock.callback(os.close, descriptor)
-                with _locking(path):
-                    datafile.claim(descriptor, path)
-                if is_new:
-                    on_failure.callback(_remove, folder / name)
-            try:
-                _refuse_unless_free(folder, overwrite)  # another process may have been first
-            except FileExistsError:
-                on_failure.pop_all()
-                raise
-            _sync_names(folder)
-            is_new = not os.path.lexists(folder / LOG)
-            HostLog.create(str(folder / LOG), Ledger.first_contents(geometry), overwrite=overwrite)
-        if is_new:
-            on_failure.callback(_remove, folder / LOG)
-        else:
-            on_failure.pop_all()
         try:
+            _lay_out(Path(path), geometry, overwrite, on_failure)
             yield
-        except StorageError as error:
-            if error.errno == errno.EBUSY:  # another process has it already
+        except OSError as error:
+            if error.errno in (errno.EBUSY, errno.EEXIST):  # another process has been quicker
                 on_failure.pop_all()
             raise
         on_failure.pop_all()
+
+
+def _lay_out(
+    folder: Path, geometry: Geometry, overwrite: bool, on_failure: contextlib.ExitStack
+) -> None:
+    if not folder.is_dir():
+        with naming(str(folder)):
+            folder.mkdir()
+        on_failure.callback(_remove, folder)
+    _refuse_unless_free(folder, overwrite)
+    if not any(os.path.lexists(folder / name) for name in (ROWS, KEYS, LOG)):
+        for name in (ROWS, KEYS, LOG):
+            on_failure.callback(_remove, folder / name)
+    with contextlib.ExitStack() as locks:
+        for name in (ROWS, KEYS):
+            with naming(str(folder / name)):
+                descriptor = open_regular(folder / name, os.O_RDWR | os.O_CREAT)
+            locks.callback(os.close, descriptor)
+            with _locking(str(folder)):
+                datafile.claim(descriptor, str(folder))
+        _sync_names(folder)
+        HostLog.create(str(folder / LOG), Ledger.first_contents(geometry), overwrite=overwrite)
 
 
 def _refuse_unless_free(folder: Path, overwrite: bool) -> None:
@@ -152,16 +145,30 @@ def _refuse_unless_free(folder: Path, overwrite: bool) -> None:
         return
     if not overwrite:
         reason = "the folder is not empty, and overwrite is False"
-    elif LOG not in names or not _is_log(folder / LOG):
+    elif not _is_store(folder):
         reason = "the folder holds other things than a store, and only a store is overwritten"
     else:
         return
     raise FileExistsError(errno.EEXIST, reason, str(folder))
 
 
-def _is_log(path: Path) -> bool:
-    with contextlib.closing(DataFile(path)) as file:
-        return HostLog.is_log(file)
+def _is_store(folder: Path) -> bool:
+    """Of any version, and even if it is damaged."""
+    if os.path.lexists(folder / LOG):
+        try:
+            with contextlib.closing(DataFile(folder / LOG)) as file:
+                return _contents(HostLog(file), str(folder))[0][: len(MAGIC)].tobytes() == MAGIC
+        except CorruptionError:
+            pass
+        except FormatError:
+            return False
+    return (folder / ROWS).is_file() and (folder / KEYS).is_file()
+
+
+def _contents(log: HostLog, path: str) -> list[Bytes]:
+    if log.partitions > _MOST_PARTITIONS:
+        raise UnsupportedError(f"{path!r} has a log, but is not a warpstore store")
+    return log.replay()
 
 
 def _why_no_log(path: str) -> Exception:

@@ -52,7 +52,7 @@ def parts(
         if isinstance(rows, Buffer):
             own = rows._part(first * math.prod(geometry.shape), (taken, *geometry.shape))
         else:
-            own = work.device._upload(_cast(rows[first:][:taken], geometry.dtype), work.stream)
+            own = work.upload(_cast(rows[first:][:taken], geometry.dtype))
         return keys._part(first, (taken,)), own
 
     return map(part, range(0, count, step))
@@ -70,7 +70,7 @@ def _rows(work: Work, given: Any, geometry: Geometry) -> Buffer | np.ndarray:
     if dlpack.is_tensor(given):
         given = dlpack.view_on_host(given)
     if not isinstance(given, np.ndarray) or np.ma.isMaskedArray(given):
-        return _column(dtype).convert(given)
+        return _cast(_column(dtype).convert(given), dtype)
     if given.dtype != dtype:  # so that no part is refused after others have been written
         step = max(PART_BYTES // 64 // max(given[:1].nbytes, 1), 1) if given.ndim else 1
         for first in range(0, len(whole := np.atleast_1d(given)), step):
@@ -83,7 +83,16 @@ def _cast(rows: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
         return rows
     if is_extension(rows.dtype):
         rows = rows.astype(_column(rows.dtype).dtype)
-    return _column(dtype).convert(rows).astype(dtype, copy=False)
+    wide = _column(dtype).convert(rows)
+    if not is_extension(dtype):
+        return wide
+    with np.errstate(all="ignore"):
+        narrow = wide.astype(dtype)
+        back = narrow.astype(wide.dtype)
+    lost = back != wide if wide.dtype.kind == "i" else np.isfinite(wide) != np.isfinite(back)
+    if lost.any():
+        raise ValueError(f"the row value {wide[lost].flat[0]} does not fit {dtype}")
+    return narrow
 
 
 def _column(dtype: np.dtype[Any]) -> Column:

@@ -8,6 +8,8 @@ from warpstore.devices.buffer import Buffer
 from warpstore.skiplist.sorting import Ranks, sort
 from warpstore.store.work import Work
 
+MOST_ON_HOST = 1 << 14  # keys, which NumPy sorts sooner than the sort's two dozen launches
+
 
 class Groups(NamedTuple):
     keys: Buffer  # distinct, and rising
@@ -16,10 +18,13 @@ class Groups(NamedTuple):
 
 
 class Sorted:
-    """The first `count` keys of a batch."""
-
-    def __init__(self, work: Work, batch: Buffer, count: int) -> None:
-        self._work, self._count = work, count
+    def __init__(self, work: Work, batch: Buffer) -> None:
+        self._work, self._count = work, (count := len(batch))
+        if count <= MOST_ON_HOST:
+            given = work.read(batch).view(np.uint64)
+            rising = np.argsort(given, kind="stable").astype(np.uint32)
+            self._keys, self._order = work.upload(given[rising]), work.upload(rising)
+            return
         keys, order = work.empty(count, np.uint64), work.empty(count, np.uint32)
         work.run("grouping.number", count, batch, count, keys, order)
         self._keys, self._order = sort(work.of_the_index(), keys, order, count)

@@ -14,7 +14,8 @@ from warpstore.devices.buffer import Buffer
 from warpstore.files.overlap import overlapped
 from warpstore.skiplist.skiplist import SkipList
 from warpstore.store.folder import Folder
-from warpstore.store.format import KEYS, NOWHERE, damage
+from warpstore.store.format import ENTRY, KEYS, NOWHERE, damage
+from warpstore.store.ledger import Entries
 from warpstore.store.work import Work
 
 Words = NDArray[np.uint64]
@@ -98,7 +99,20 @@ def keys_between(
     keys = np.setdiff1d(
         np.union1d(work.read(old), new_keys), new_keys[work.read(places) == NOWHERE]
     )
-    return work.device._upload(keys[:limit], work.stream)
+    return work.upload(keys[:limit])
+
+
+def entries_in(work: Work, index: SkipList, segment: int, slots: int) -> Entries:
+    """Those of one segment, by slot. It goes through all the keys."""
+    found, lo = [np.empty((2, 0), np.uint64)], 0
+    while len((pair := index.range(lo, limit=_KEYS_AT_ONCE, stream=work.stream))[0]):
+        both = np.stack([work.read(each) for each in pair if each is not None])
+        found.append(both[:, both[1].astype(np.uint32) // slots == segment])
+        lo = int(both[0, -1]) + 1
+    keys, places = np.concatenate(found, axis=1)
+    order, entries = np.argsort(places.astype(np.uint32)), np.empty(len(keys), ENTRY)
+    entries["key"], entries["sum"] = keys[order], places[order] >> np.uint64(32)
+    return entries
 
 
 def apply(work: Work, index: SkipList, pending: Pending) -> None:
@@ -113,7 +127,7 @@ def apply(work: Work, index: SkipList, pending: Pending) -> None:
 def _confirm(work: Work) -> None:
     """A list takes no change while any kernel's error is on record."""
     work.finish()
-    work.device._runtime.check()
+    work.device._runtime.confirm()
 
 
 def _live(folder: Folder) -> Iterator[tuple[Words, Words]]:
@@ -122,7 +136,7 @@ def _live(folder: Folder) -> Iterator[tuple[Words, Words]]:
     parts = np.cumsum(counts[segments]) // _KEYS_AT_ONCE
 
     def read(segment: int, keys: Words, places: Words) -> None:
-        entries, live = folder.entries(segment), np.flatnonzero(folder.ledger.live(segment))
+        entries, live = folder.entries(segment), folder.ledger.live(segment)
         keys[:] = entries["key"][live]
         places[:] = places_of(live + segment * slots, entries["sum"][live])
 

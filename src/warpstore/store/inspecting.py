@@ -39,15 +39,16 @@ def verify(folder: Folder, progress: Callable[[str, int, int], None]) -> None:
     damaged, first_damaged = 0, None
     for segment in np.flatnonzero(ledger.counts).tolist():
         progress("Verifying", done, len(keys))
-        live = np.flatnonzero(ledger.live(segment))
+        live = ledger.live(segment)
         entries, start = folder.entries(segment)[live], segment * folder.geometry.slots * row_bytes
         nbytes = (int(live[-1]) + 1) * row_bytes
         rows = np.frombuffer(folder.rows.read(start, nbytes).ljust(nbytes, b"\0"), np.uint8)
-        bad = np.flatnonzero(_checksums(rows.ctypes.data, row_bytes, live) != entries["sum"])
+        keys[done:][: len(live)] = entries["key"]
+        sums = _checksums(keys[done:].ctypes.data, rows.ctypes.data, row_bytes, live)
+        bad = np.flatnonzero(sums != entries["sum"])
         if len(bad) and not damaged:
             first_damaged = start + int(live[bad[0]]) * row_bytes, entries["key"][bad[0]]
         damaged += len(bad)
-        keys[done:][: len(live)] = entries["key"]
         done += len(live)
     if first_damaged:
         offset, key = first_damaged
@@ -61,8 +62,9 @@ def verify(folder: Folder, progress: Callable[[str, int, int], None]) -> None:
 
 
 @jit
-def _checksums(rows: int, row_bytes: int, slots: NDArray[np.intp]) -> NDArray[np.uint32]:
+def _checksums(keys: int, rows: int, row_bytes: int, slots: NDArray[np.intp]) -> NDArray[np.uint32]:
     sums = np.empty(len(slots), np.uint32)
     for index in range(len(slots)):
-        sums[index] = checksum.crc32c(rows + slots[index] * row_bytes, row_bytes)
+        of_key = checksum.crc32c(keys + 8 * index, 8)
+        sums[index] = checksum.extend(of_key, rows + slots[index] * row_bytes, row_bytes)
     return sums

@@ -4,6 +4,7 @@ import contextlib
 import os
 import struct
 import threading
+import weakref
 from collections.abc import Sequence
 
 from warpstore.devices.arguments import Earlier
@@ -33,6 +34,7 @@ class Keeper:
         self._cache, self._process = cache, os.getpid()
         self._faults = self.runtime.record.enrol(self)
         self._staging: Staging | None = None  # until a kernel that may write is given the store
+        self._bereft = weakref.WeakSet[threading.Thread]()
         self._is_open = True
         self._table = self._open()
         self.geometry = self._table.geometry
@@ -63,6 +65,8 @@ class Keeper:
             if not (self._table.can_write if to_write else self._table.can_read):
                 self._table.close()
                 self._table = self._open()
+            if to_write:
+                self._table.begin_writing()
             return self._table
 
     def last_turn(self) -> contextlib.AbstractContextManager[object]:
@@ -81,32 +85,41 @@ class Keeper:
             if self._staging:
                 self._staging.launchers.clear()
 
-    def take_staged(self, *, only_own: bool = False) -> tuple[Staging, int] | None:
-        """Kernels' writes and their number. Whether or not it raises, they are no longer pending.
+    def has_launched(self) -> bool:
+        """Whether this thread may have writes pending, or lost."""
+        own, staging = threading.current_thread(), self._staging
+        return own in self._bereft or (staging is not None and own in staging.launchers)
 
-        With `only_own`, they are left if another thread's launches have had a part in them.
-        """
+    def take_staged(self) -> Staging | None:
+        """Whether or not it raises, kernels' writes are no longer pending."""
         with self.runtime.unleased(self):
-            staging = self._staging
-            if only_own and staging and staging.launchers != {threading.current_thread()}:
-                staging = None
-            if staging:
-                self._staging = None
-            self.runtime.check()
-        if staging is None:
-            return None
-        if (count := staging.count()) > self._room:
-            raise self._full()
-        if staging.has_failed:
-            raise KernelError(
-                f"a kernel has failed, so kernels' writes to the store {self.path!r} are discarded"
-            )
-        return staging, count
+            staging, is_bereft = self._staging, threading.current_thread() in self._bereft
+            try:
+                self.runtime.check()
+                if staging and staging.count() > self._room:
+                    raise self._full()
+                if is_bereft or (staging and staging.has_failed):
+                    cause = "another thread's batch" if is_bereft else "a kernel"
+                    raise KernelError(
+                        f"{cause} has failed, so kernels' writes to the store {self.path!r} "
+                        "are discarded"
+                    )
+            except BaseException:
+                self.discard_staged()
+                raise
+            self._staging = None
+        return staging
 
-    def discard_own_staged(self) -> None:
+    def discard_staged(self) -> None:
         with self.runtime.lock:
-            if self._staging and self._staging.launchers == {threading.current_thread()}:
-                self._staging = None  # the launches keep its memory until they end
+            self._bereft.discard(threading.current_thread())
+            if self._staging:
+                self.note_loss(self._staging.launchers)
+            self._staging = None  # the launches keep its memory until they end
+
+    def note_loss(self, launchers: set[threading.Thread]) -> None:
+        """The other threads among them learn at their next commit that their writes are gone."""
+        self._bereft |= launchers - {threading.current_thread()}
 
     def prepare(self, stream: Stream) -> None:
         if self._is_open:  # else the lease says so, and names the argument
@@ -119,7 +132,7 @@ class Keeper:
         if self.is_writer and (parameter.writes or parameter.shape is Shape.UNTOLD):
             if self._staging is None:
                 self._staging = Staging(self.side_work(), self.geometry, self._room)
-            staging = self._staging.lend()
+            staging = self._staging.view()
             lessors.append(self._staging)
         rows = table.file.array._lease(_READ, self.runtime, earlier)
         index = table.index._for_reading()._lease(parameter, self.runtime, earlier)

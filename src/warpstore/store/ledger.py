@@ -79,16 +79,17 @@ class Ledger:
             used[self.tail.segment] = True
         return used
 
-    def live(self, segment: int) -> NDArray[np.bool_]:
-        """Of each of its slots."""
+    def live(self, segment: int) -> NDArray[np.intp]:
+        """Its live slots, counted from its first."""
         nbytes = self.geometry.slots // 8
-        return np.unpackbits(self._bits[segment * nbytes :][:nbytes], bitorder="little").view(bool)
+        bits = np.unpackbits(self._bits[segment * nbytes :][:nbytes], bitorder="little")
+        return np.flatnonzero(bits.view(bool))
 
     def ends(self) -> tuple[int, int]:
         """The slots that the file of rows must hold, and the blocks that the file of keys must."""
         if not len(held := np.flatnonzero(self.counts)):
             return 0, 0
-        slots = held[-1] * self.geometry.slots + np.flatnonzero(self.live(held[-1]))[-1] + 1
+        slots = held[-1] * self.geometry.slots + self.live(held[-1])[-1] + 1
         return int(slots), int(held[held != self.tail.segment].max(initial=-1)) + 1
 
     def enter(self, outcome: Outcome, *, snapshot: bool = False) -> dict[int, Change]:
@@ -131,7 +132,7 @@ class Ledger:
         self.counts[:known] = np.bitwise_count(bits.reshape(known, slots // 8)).sum(axis=1)
         _require(self._apply(changes.view(_WORD)))
         self.tail, self._change_bytes = Tail(last, (entries.copy(),), len(entries)), len(changes)
-        _require(last == NOWHERE or not self.live(last)[len(entries) :].any())
+        _require(last == NOWHERE or bool((self.live(last) < len(entries)).all()))
 
     def _apply(self, words: Slots) -> bool:
         shift = self.geometry.slots.bit_length() - 1

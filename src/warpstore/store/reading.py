@@ -20,7 +20,8 @@ class Reading:
 
     def state(self) -> Table | Batch:
         with self._keeper.runtime.lock:
-            return self._writing.own_batch or self._keeper.table()
+            self._keeper.runtime.check()
+            return self._writing.own_batch() or self._keeper.table()
 
     def get(self, work: Work, keys: Buffer) -> tuple[Buffer, Buffer]:
         with self._keeper.runtime.lock:
@@ -39,4 +40,4 @@ class Reading:
         return keys, rows
 
     def _pending(self) -> Pending | None:
-        return batch.pending if (batch := self._writing.own_batch) else None
+        return batch.pending if (batch := self._writing.own_batch()) else None

@@ -31,11 +31,15 @@ __global__ void add(const void* rows, const u32* lasts, const u32* order, u64 va
   static_cast<Value*>(sums)[at] = sum;
 }
 
-static __global__ void sum_rows(const void* rows, u32 count, u32 row_bytes, const u32* table,
-                                u32* sums) {
+__device__ u32 sum_of(const void* keys, const void* rows, u32 row_bytes, const u32* table, u64 at) {
+  const char* row = static_cast<const char*>(rows) + at * row_bytes;
+  return Checksum{table}.of(static_cast<const u64*>(keys)[at], row, row_bytes);
+}
+
+static __global__ void sum_rows(const void* keys, const void* rows, u32 count, u32 row_bytes,
+                                const u32* table, u32* sums) {
   u64 at = thread_in_grid();
-  if (at >= count) return;
-  sums[at] = Checksum{table}.of(static_cast<const char*>(rows) + at * row_bytes, row_bytes);
+  if (at < count) sums[at] = sum_of(keys, rows, row_bytes, table, at);
 }
 
 // What the index says of each key, unless a batch that is still open has a `newer` place for it.
@@ -49,10 +53,9 @@ static __global__ void resolve(const u64* places, bool* found, const u64* newer,
 }
 
 // `damaged` ends up as one more than the position of some row that is.
-static __global__ void verify(const void* rows, u32 count, u32 row_bytes, const u32* table,
-                              const bool* found, const u32* sums, u32* damaged) {
+static __global__ void verify(const void* keys, const void* rows, u32 count, u32 row_bytes,
+                              const u32* table, const bool* found, const u32* sums, u32* damaged) {
   u64 at = thread_in_grid();
   if (at >= count || !found[at]) return;
-  u32 sum = Checksum{table}.of(static_cast<const char*>(rows) + at * row_bytes, row_bytes);
-  if (sum != sums[at]) max_relaxed(damaged, at + 1);
+  if (sum_of(keys, rows, row_bytes, table, at) != sums[at]) max_relaxed(damaged, at + 1);
 }

@@ -8,6 +8,7 @@ from warpstore.devices.buffer import Buffer
 from warpstore.skiplist.work import address
 from warpstore.store.format import Geometry
 from warpstore.store.grouping import Groups
+from warpstore.store.index import Located
 from warpstore.store.work import Work
 
 _CASTAGNOLI = 0x82F63B78
@@ -17,7 +18,7 @@ _WORDS = {16: "u128", 4: "u32", 1: "u8"}
 class Rows:
     def __init__(self, work: Work, geometry: Geometry) -> None:
         self._geometry, self._nbytes = geometry, geometry.row_bytes
-        self.table = work.device._upload(_checksum_table(), work.stream)
+        self.table = work.upload(_checksum_table())
         work.finish()
 
     def empty(self, work: Work, shape: tuple[int, ...]) -> Buffer:
@@ -34,15 +35,16 @@ class Rows:
         size = dtype.itemsize // (2 if dtype.kind == "c" else 1)
         self._by_the_word(work, f"add<{addend}>", size, groups, rows, sums)
 
-    def checksums(self, work: Work, rows: Buffer) -> Buffer:
-        sums = work.empty(len(rows), np.uint32)
-        work.run("rows.sum_rows", len(rows), rows, len(rows), self._nbytes, self.table, sums)
+    def checksums(self, work: Work, keys: Buffer, rows: Buffer) -> Buffer:
+        count, sums = len(keys), work.empty(len(keys), np.uint32)
+        work.run("rows.sum_rows", count, keys, rows, count, self._nbytes, self.table, sums)
         return sums
 
-    def find_damage(self, work: Work, rows: Buffer, found: Buffer, sums: Buffer) -> int | None:
+    def find_damage(self, work: Work, keys: Buffer, rows: Buffer, located: Located) -> int | None:
         """The position of a row that does not match its checksum."""
-        count, damaged = math.prod(found.shape), work.zeros(1, np.uint32)
-        work.run("rows.verify", count, rows, count, self._nbytes, self.table, found, sums, damaged)
+        count, damaged = math.prod(keys.shape), work.zeros(1, np.uint32)
+        given = keys, rows, count, self._nbytes, self.table, located.found, located.sums
+        work.run("rows.verify", count, *given, damaged)
         return position - 1 if (position := int(work.read(damaged)[0])) else None
 
     def _by_the_word(

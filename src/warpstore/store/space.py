@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from warpstore.store.format import NOWHERE
 from warpstore.store.ledger import Ledger
 
-SLACK = 40 << 20
+SLACK, LOG_SLACK = 40 << 20, 20 << 20
 
 _BYTES_BESIDE_A_ROW = 24
 _FEWEST_SEGMENTS = 4
@@ -25,6 +25,16 @@ def allowed_segments(ledger: Ledger) -> int:
     nbytes = 2 * ledger.size * (geometry.row_bytes + _BYTES_BESIDE_A_ROW) + SLACK
     most = geometry.most_segments - geometry.most_segments // _SPARE_SHARE
     return min(max(nbytes // geometry.segment_bytes, _FEWEST_SEGMENTS), most)
+
+
+def allowed_log_bytes(ledger: Ledger) -> int:
+    """It passes this only when the store has shrunk, and the log is still of its old size."""
+    return 2 * ledger.size * (32 - _BYTES_BESIDE_A_ROW) + LOG_SLACK
+
+
+def most_rounds(ledger: Ledger) -> int:
+    """More than cleaning takes, unless segments are so small that padding eats what it gains."""
+    return 2 * len(ledger.counts) + 4
 
 
 def to_reuse(ledger: Ledger) -> list[int]:

@@ -27,7 +27,7 @@ def room_in(size: int | str, geometry: Geometry) -> int:
 
 
 class Staging:
-    """For one batch. No kernel may be using it during any call but `lend`."""
+    """For one batch. It is counted and read only while no kernel is using it."""
 
     writes = False
 
@@ -48,15 +48,15 @@ class Staging:
         erred = self._record.is_set() or self._record.times_taken != self._errors_before
         return bool(self.launchers) and (erred or self._was_stopped)
 
-    def lend(self) -> bytes:
+    def view(self) -> bytes:
         """A ws::detail::Staging."""
-        if not self.launchers:
-            self._errors_before, self._was_stopped = self._record.times_taken, False
-        self.launchers.add(threading.current_thread())
         parts = self._tickets, self._keys, self._erases, self._rows
         return struct.pack("<5Q", *map(address, parts), len(self._keys))
 
     def begin_launch(self) -> Sequence[Poller]:
+        if not self.launchers:
+            self._errors_before, self._was_stopped = self._record.times_taken, False
+        self.launchers.add(threading.current_thread())
         return ()
 
     def recover(self) -> None:

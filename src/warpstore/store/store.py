@@ -70,9 +70,9 @@ class Store(Container, Closing):
         from warpstore.store.staging import room_in
 
         geometry, device = Geometry.new(dtype, shape), as_device(device)
-        pages_in(cache, PAGE)
         room_in(staging, geometry)
-        device._runtime.check()  # which closes a store that has been collected
+        # This also closes a store that has been collected, and fails before one is overwritten.
+        device.empty(pages_in(cache, PAGE) * PAGE, np.uint8)
         with creating(_absolute(path), geometry, overwrite=overwrite):
             return cls.open(path, cache=cache, staging=staging, device=device)
 
@@ -149,36 +149,30 @@ class Store(Container, Closing):
         """Add the keys, or replace their rows. Of equal keys the last wins."""
         work = self._begin(stream)
         parts = given.parts(work, given.keys_on_device(work, keys), rows, self._keeper.geometry)
-        with self._writing.call(is_from_python=True) as batch:
-            for part in parts:
-                batch.put(work, *part)
+        self._writing.write(lambda batch: batch.put(work, parts))
 
     def add_at(self, keys: Any, rows: Any, *, stream: object = None) -> None:
         """Add `rows` to those of the keys, in the order given. A new key starts from zeros."""
         work, adds_as = self._begin(stream), addend(self.dtype)
         parts = given.parts(work, given.keys_on_device(work, keys), rows, self._keeper.geometry)
-        with self._writing.call(is_from_python=True) as batch:
-            for part in parts:
-                batch.add(work, *part, adds_as)
+        self._writing.write(lambda batch: batch.add(work, parts, adds_as))
 
     def erase(self, keys: Any, *, stream: object = None) -> None:
         """A key that is missing is no error."""
         work = self._begin(stream)
         keys = given.flat(given.keys_on_device(work, keys))
-        with self._writing.call(is_from_python=True) as batch:
-            batch.erase(work, keys)
+        self._writing.write(lambda batch: batch.erase(work, keys))
 
     def batch(self, *, tag: tags.Tag = None) -> AbstractContextManager[None]:
         """A `with` block whose writes, and `tag`, are committed together at its end or not at all.
 
         This thread's calls inside it see its writes. Other threads' writes wait for it.
         """
-        return self._writing.batch(tags.encode(tag))
+        return self._writing.block(tags.encode(tag))
 
     def commit(self, *, tag: tags.Tag = None) -> None:
         """Wait for the launches on the store, and make their writes, and `tag`, one batch."""
-        with self._writing.call(tags.encode(tag), is_from_python=False) as batch:
-            self._writing.add_staged(batch)
+        self._writing.write(self._writing.add_staged, tags.encode(tag), is_from_python=False)
 
     def compact(self) -> None:
         """Shrink the folder to little more than its live rows and their keys."""

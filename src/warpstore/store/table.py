@@ -9,6 +9,7 @@ from warpstore.store import index
 from warpstore.store.folder import Folder
 from warpstore.store.format import ROWS, damage
 from warpstore.store.index import Located, Pending
+from warpstore.store.ledger import Entries
 from warpstore.store.rows import Rows
 from warpstore.store.work import Work
 
@@ -29,7 +30,7 @@ class Table:
             on_failure.callback(self.file.close)
             self.rows = Rows(work, self.geometry)
             self.index = index.load(work, folder)
-            if writes and not (folder.log.was_closed and self.size):
+            if writes:
                 self._recover()
             on_failure.pop_all()
 
@@ -42,8 +43,8 @@ class Table:
         return rows, located
 
     def verify(self, work: Work, keys: Buffer, rows: Buffer, located: Located) -> None:
-        position = self.rows.find_damage(work, rows, located.found, located.sums)
-        self._runtime.check()  # a read that failed is no damage
+        position = self.rows.find_damage(work, keys, rows, located)
+        self._runtime.confirm()  # a read that failed is no damage
         if position is not None:
             key, slot = (work.read(each, position, 1)[0] for each in (keys, located.slots))
             raise self.damaged_row(int(key) % 2**64, int(slot))
@@ -52,15 +53,26 @@ class Table:
         what = f"the row of the key {key} does not match its checksum"
         return damage(self.folder.path, ROWS, slot * self.geometry.row_bytes, what)
 
-    def trim(self, segments: int = 0) -> None:
-        """Cut off what is dead and lies past so many segments."""
-        rows, keys = self.folder.needed_sizes()
-        rows = max(rows, self.geometry.rows_size(segments * self.geometry.slots))
-        keys = max(keys, segments * self.geometry.block_bytes)
+    def begin_writing(self) -> None:
+        """What the log calls dead must be so on the disk, before any of it is written or cut."""
+        self.can_write = False
+        self.folder.log.begin_writing()
+        self.can_write = True
+
+    def trim(self, rows_size: int = 0, keys_size: int = 0) -> None:
+        """Cut off what is dead and lies past these sizes."""
+        rows, keys = map(max, self.folder.needed_sizes(), (rows_size, keys_size))
         if self.folder.rows.size > rows:
             self.file.resize(rows)
         if self.folder.keys.size > keys:
             self.folder.keys.resize(keys)
+
+    def entries(self, work: Work, segment: int) -> Entries:
+        """Those of the live slots. If their block is damaged, the index still has them."""
+        try:
+            return self.folder.entries(segment)[self.ledger.live(segment)]
+        except CorruptionError:
+            return index.entries_in(work, self.index, segment, self.geometry.slots)
 
     def close(self) -> None:
         """Also frees the device's memory, since a table that replaces this one needs it."""
@@ -74,13 +86,13 @@ class Table:
                     del self.index
 
     def _recover(self) -> None:
-        """Drop what a crash, or a store that was overwritten, has left.
+        """Drop what a crash, a failed batch or a store that was overwritten has left.
 
         A disk that refuses this can still be read, and a write tries again.
         """
         try:
             if not self.folder.log.was_closed:
-                self.folder.log.begin_writing()
+                self.begin_writing()
             self.trim()
         except StorageError:
             self.can_write = False

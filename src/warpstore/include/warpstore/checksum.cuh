@@ -9,8 +9,9 @@ namespace detail {
 struct Checksum {
   const u32* table;  // entry 256 k + b is the remainder of the byte b and k zero bytes
 
-  __device__ __noinline__ u32 of(const char* data, u32 bytes) const {
-    u32 crc = ~0u, at = 0;
+  // Of the key's 8 bytes and then the data.
+  __device__ __noinline__ u32 of(u64 key, const char* data, u32 bytes) const {
+    u32 crc = step(step(~u32(key)) ^ u32(key >> 32)), at = 0;
     u64 alignment = reinterpret_cast<u64>(data);
 #pragma unroll 1
     for (; alignment % 16 == 0 && at + 16 <= bytes; at += 16) {

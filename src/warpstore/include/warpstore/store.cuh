@@ -51,7 +51,7 @@ struct Table {
     if (typed.find(key, word)) {
       RowPlace place = RowPlace::of(word);
       copy_alone<false, false>(*rows.state, place.slot * row_bytes, row_bytes, row);
-      if (Checksum(checksum).of(row, row_bytes) == place.sum) return true;
+      if (Checksum(checksum).of(key, row, row_bytes) == place.sum) return true;
       Faults(faults).report(Cause::kRowDamaged, key, place.slot);
     }
     copy_row(row, nullptr, row_bytes);
