@@ -168,7 +168,7 @@ def test_every_call_is_clean(store):
     store.commit()
 
 
-def test_the_calls_from_python_are_clean(store, dev, monkeypatch):
+def test_the_calls_from_python_are_clean(dev, path, small_segments, monkeypatch):
     if dev.name == "cpu":
         pytest.skip("thirty checked kernels take the CPU device most of a minute to translate")
 
@@ -180,7 +180,12 @@ def test_the_calls_from_python_are_clean(store, dev, monkeypatch):
     monkeypatch.setattr(work.Work, "run", in_view)
     monkeypatch.setattr(grouping, "MOST_ON_HOST", 0)
     keys = np.arange(900) * 7 % 600
-    with ws.check(strict=True, raises=False) as report:
+    # With a cache of a few pages, a gather's waiting fills the checker's log.
+    store, check = (
+        create(path, dev, cache="1MiB"),
+        ws.check(strict=True, raises=False, memory="2GiB"),
+    )
+    with store, check as report:
         with store.batch():
             fill(store, keys)
             store.add_at(keys, noise(store, 900))

@@ -26,12 +26,21 @@ LARGEST_ROW = 512
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _BATCHES = 16
-_MOST_LOADS = 3
 _WARMING_PASSES = 2  # of overwriting, after which the folder is at its bound
 _FEWEST_CACHE_BYTES = 32 << 10
 _SCATTER = np.uint64(0x9E3779B97F4A7C15)
 
 Numbers = NDArray[np.intp]
+
+
+class _Plan(NamedTuple):
+    row_bytes: int
+    loads: int  # an odd number, so that the store's is the last
+    peer_batches: int
+    times_the_peer: float | None  # the bar for a put
+
+
+_PLANS = _Plan(64, 3, _BATCHES, 20), _Plan(LARGEST_ROW, 1, _BATCHES // 8, None)
 
 
 class _Load:
@@ -109,18 +118,20 @@ class _Rates(NamedTuple):
 
 
 def measure(device: Device, folder: Path, count: int) -> Iterator[Figure | Cost]:
-    for row_bytes, peer_batches in ((64, _BATCHES), (LARGEST_ROW, _BATCHES // 4)):
-        load = _Load(device, folder, count, row_bytes)
-        peers = [_peer_rates(load, each, folder / "peer", peer_batches) for each in PEERS]
-        fewer = f", on {peer_batches * load.batch_size:,} keys" * (peer_batches < _BATCHES)
-        yield from _puts(load, folder / "plain", peers, fewer)
+    for plan in _PLANS:
+        load, batches = _Load(device, folder, count, plan.row_bytes), plan.peer_batches
+        peers = [_peer_rates(load, each, folder / "peer", batches) for each in PEERS]
+        fewer = f", on {batches * load.batch_size:,} keys" * (batches < _BATCHES)
+        yield from _puts(load, folder / "plain", plan, peers, fewer)
         yield from _gets(load, peers, fewer)
         yield from _overwriting(load)
         yield _reopening(load)
         _remove_folder(load.path)
 
 
-def _puts(load: _Load, plain: Path, peers: list[_Rates], fewer: str) -> Iterator[Figure]:
+def _puts(
+    load: _Load, plain: Path, plan: _Plan, peers: list[_Rates], fewer: str
+) -> Iterator[Figure]:
     nbytes = load.count * load.row_bytes
 
     def theirs(way: Stream, nbytes: int = nbytes) -> float:
@@ -133,19 +144,17 @@ def _puts(load: _Load, plain: Path, peers: list[_Rates], fewer: str) -> Iterator
 
     load.fill(2)  # so that no timed call compiles
     ways = shortlist(functools.partial(theirs, nbytes=nbytes * 64 // load.row_bytes), STREAMS)[:1]
-    way, best, (seconds,) = in_turns(min(measuring.TRIALS, _MOST_LOADS), theirs, ways, ours)
+    way, best, (seconds,) = in_turns(min(measuring.TRIALS, plan.loads), theirs, ways, ours)
     work, disk = f"durable put, {load.row_bytes} B rows", f"the host writing and syncing, {way}"
     yield Figure(work, "GB/s", nbytes / seconds / 1e9, disk, nbytes / best / 1e9, 0.6)
     for rank, peer in enumerate(sorted(peers, key=lambda each: -each.put)):
-        bar = 20 if load.row_bytes == 64 and not rank else None
+        bar = None if rank else plan.times_the_peer
         yield Figure(
             "the same", "M rows/s", load.count / seconds / 1e6, peer.name + fewer, peer.put, bar
         )
 
 
 def _gets(load: _Load, peers: list[_Rates], fewer: str) -> Iterator[Figure]:
-    if not load.path.exists():
-        load.fill()
     Stream(4, direct=False).read(load.path / "rows")
     with load.open() as store:
         load.audit(store)  # which faults the mapping in, as the peers' own writes have theirs
