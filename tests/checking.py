@@ -4,6 +4,7 @@ A kernel is `k(int* data, int fixed)`. Its racing lines end in `// RACE`.
 """
 
 import warpstore as ws
+from warpstore.skiplist import work
 
 HELPERS = r"""
 #define T threadIdx.x
@@ -60,3 +61,14 @@ class Case:
 def assert_clean(report):
     assert (list(report.findings), list(report.gaps)) == ([], []), str(report)
     assert report.launches
+
+
+def check_the_upkeep_too(monkeypatch):
+    """The kernels of a skip list's and a store's own work, which no hook sees otherwise."""
+
+    def in_view(self, name, threads, *args, holding=None):
+        if threads:
+            self.kernel(name).launch(work.blocks_for(threads), 256, *args, stream=self.stream)
+            self.finish()
+
+    monkeypatch.setattr(work.Work, "run", in_view)

@@ -4,12 +4,12 @@ import shutil
 
 import numpy as np
 import pytest
-from checking import assert_clean
+from checking import assert_clean, check_the_upkeep_too
 from lists import Call, assert_sound, half_settled, items, play
 
 import warpstore as ws
 from warpstore.devices.compiler import INCLUDE_DIR
-from warpstore.skiplist import contents, sorting, work
+from warpstore.skiplist import contents, sorting
 
 INSERTS = """#include <warpstore.cuh>
 extern "C" __global__ void k(ws::SkipList<unsigned, unsigned> index) {
@@ -47,13 +47,7 @@ def test_every_call_is_clean(dev):
 def test_the_batch_calls_and_the_upkeep_are_clean(dev, monkeypatch):
     if dev.name == "cpu":
         pytest.skip("twenty checked kernels take the CPU device half a minute to translate")
-
-    def in_view(self, name, threads, *args, holding=None):
-        if threads:
-            self.kernel(name).launch(work.blocks_for(threads), 256, *args, stream=self.stream)
-            self.finish()
-
-    monkeypatch.setattr(work.Work, "run", in_view)
+    check_the_upkeep_too(monkeypatch)
     monkeypatch.setattr(contents, "_FEWEST_CHANGES", 60)
     keys, index = np.arange(40) * 7 % 25, half_settled(dev, np.arange(9), capacity=0, **SMALL)
     with ws.check(strict=True, raises=False) as report:

@@ -209,6 +209,42 @@ def test_a_batch_stands_if_only_the_cleaning_after_it_fails(dev, path, system):
         assert len(items(store)) == 500
 
 
+def test_a_write_that_fails_in_the_background_fails_its_batch(dev, path, system, monkeypatch):
+    monkeypatch.setattr("warpstore.arrays.growing._PIECE_BYTES", 8192)
+    with create(path, dev) as store:
+        wanted = fill(store, range(999))
+        system.fail("pwrite", errno.ENOSPC, path / "rows")
+        with pytest.raises(ws.StorageError):
+            fill(store, range(999), seed=1)
+        assert items(store) == wanted
+
+
+def test_a_commit_that_fails_early_discards_the_kernels_writes_too(dev, path, system):
+    with create(path, dev) as store:
+        play(store, PUT, [1])
+        system.fail("pwrite", errno.ENOSPC)
+        with pytest.raises(ws.StorageError):
+            store.commit()
+        system.restore()
+        store.commit()
+        assert not len(store)
+
+
+def test_the_log_is_synced_before_the_first_row_and_after_an_undo(dev, path, system, monkeypatch):
+    with create(path, dev) as store:
+        events, synced = record(system, lambda: 0), []
+        fill(store, [1])
+        calls = [(name, event.call) for name, event in events]
+        assert calls.index(("log", "fdatasync")) < calls.index(("rows", "pwrite"))
+        system.fail("fdatasync", errno.EIO, path / "log")
+        monkeypatch.setattr(
+            os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino)
+        )
+        with pytest.raises(ws.StorageError):
+            fill(store, [2])
+        assert synced == [(path / "log").stat().st_ino]
+
+
 def test_a_commit_that_cannot_be_undone_says_so(dev, path, system, monkeypatch):
     def refuse(*arguments):
         raise OSError(errno.EROFS, "read-only")

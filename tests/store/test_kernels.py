@@ -2,12 +2,11 @@
 
 import numpy as np
 import pytest
-from checking import assert_clean
+from checking import assert_clean, check_the_upkeep_too
 from stores import ERASE, GET, PUT, as_dict, create, fill, items, noise, play, reopen, stored
 from support import full_grid
 
 import warpstore as ws
-from warpstore.skiplist import work
 from warpstore.store import grouping
 
 TYPED = """#include <warpstore.cuh>
@@ -171,13 +170,7 @@ def test_every_call_is_clean(store):
 def test_the_calls_from_python_are_clean(dev, path, small_segments, monkeypatch):
     if dev.name == "cpu":
         pytest.skip("thirty checked kernels take the CPU device most of a minute to translate")
-
-    def in_view(self, name, threads, *args, holding=None):
-        if threads:
-            self.kernel(name).launch(work.blocks_for(threads), 256, *args, stream=self.stream)
-            self.finish()
-
-    monkeypatch.setattr(work.Work, "run", in_view)
+    check_the_upkeep_too(monkeypatch)
     monkeypatch.setattr(grouping, "MOST_ON_HOST", 0)
     keys = np.arange(900) * 7 % 600
     # With a cache of a few pages, a gather's waiting fills the checker's log.

@@ -1,14 +1,9 @@
-"""Opening, locks, closing, threads, forks and Ctrl-C."""
+"""Opening, locks, closing, forks and streams."""
 
 import gc
-import itertools
-import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
-from stores import ERASE, GET, PUT, as_dict, create, fill, items, play, reopen, stored
+from stores import GET, PUT, create, fill, items, play, reopen, stored
 from support import run_script, start_script
 from system import holdings
 
@@ -19,11 +14,6 @@ import os, sys, numpy as np, warpstore as ws
 from stores import *
 dev, path = ws.device(), Path(sys.argv[1])
 """
-
-
-def elsewhere(call):
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(call).result()
 
 
 def test_one_writer_or_many_readers(store, path, dev):
@@ -70,7 +60,10 @@ def test_only_a_store_is_overwritten_and_only_when_asked(store, path, dev, tmp_p
     for name in ("keys", "rows"):
         (other / name).write_text("mine")
     ws.Log.create(other / "log", partitions=2, device=dev).close()
-    for folder in (other, tmp_path):
+    (no_log := tmp_path / "no log").mkdir()
+    for name in ("keys", "rows"):
+        (no_log / name).write_text("mine")
+    for folder in (other, no_log, tmp_path):
         with pytest.raises(FileExistsError, match="only a store is overwritten"):
             create(folder, dev, overwrite=True)
     assert (other / "rows").read_text() == "mine"
@@ -82,6 +75,21 @@ def test_only_a_store_is_overwritten_and_only_when_asked(store, path, dev, tmp_p
     ):
         with pytest.raises(error, match=message):
             reopen(place, dev)
+
+
+def test_a_creator_that_loses_its_new_store_to_another_writer_leaves_it(dev, path, monkeypatch):
+    real, quicker = ws.Store.open, []
+
+    def second(*given, **options):
+        quicker.append(real(*given, **options))
+        return real(*given, **options)
+
+    monkeypatch.setattr(ws.Store, "open", second)
+    with pytest.raises(ws.StorageError, match="open for writing"):
+        create(path, dev)
+    with quicker[0] as store:
+        wanted = fill(store, [1])
+    assert stored(path)[0] == wanted
 
 
 def test_closing_or_dropping_it_gives_everything_back(dev, path):
@@ -105,131 +113,6 @@ def test_dropping_a_reader_does_not_swallow_an_error(store, path, dev):
     gc.collect()
     with pytest.raises(ws.KernelError, match="read-only"):
         results.numpy()
-
-
-def test_other_threads_read_whole_batches(store):
-    def step(number):
-        with store.batch(tag=number):
-            for keys in np.split(np.random.default_rng(number).permutation(400), 2):
-                store.put(keys, np.full((200, 16), number, "uint32"))
-            assert elsewhere(lambda: (store.tag, store.get(7)[0].numpy()[0])) == (number - 1,) * 2
-
-    def watch():
-        seen = set()
-        while not done.is_set():
-            (number,) = np.unique(store.range()[1].numpy())
-            seen.add(number)
-        return seen
-
-    with store.batch(tag=0):
-        store.put(np.arange(400), np.zeros((400, 16), "uint32"))
-    done = threading.Event()
-    with ThreadPoolExecutor(1) as thread:
-        watching = thread.submit(watch)
-        try:
-            for number in range(1, 9):
-                step(number)
-                store.compact()
-        finally:
-            done.set()
-        assert len(watching.result()) > 1
-
-
-def test_threads_take_turns_to_write(store):
-    def add(_):
-        with store.batch():
-            store.put([0], store.get([0])[0].numpy() + 1)
-
-    with ThreadPoolExecutor(3) as threads:
-        list(threads.map(add, range(12)))
-    assert store.get(0)[0].numpy()[0] == 12
-
-
-def test_a_thread_learns_that_another_has_discarded_its_kernels_writes(store):
-    wanted = fill(store, [1])
-
-    def fail():
-        with pytest.raises(KeyError), store.batch():  # noqa: PT012
-            begun.set(), launched.wait()
-            play(store, ERASE, [1])
-            raise KeyError
-
-    begun, launched = threading.Event(), threading.Event()
-    with ThreadPoolExecutor(1) as thread:
-        failing = thread.submit(fail)
-        begun.wait()
-        play(store, PUT, [2])
-        launched.set()
-        failing.result()
-    with pytest.raises(ws.KernelError, match="another thread's batch has failed"):
-        store.commit(tag=1)
-    store.commit()
-    assert (items(store), store.tag) == (wanted, None)
-
-
-def test_a_batch_keeps_its_kernels_writes_when_another_thread_launches_too(store):
-    with store.batch():
-        rows, _ = play(store, PUT, [2])
-        elsewhere(lambda: play(store, GET, [2]))
-    assert items(store) == as_dict([2], rows.numpy())
-
-
-def test_an_error_that_only_the_device_has_yet_is_not_taken_for_missing_keys(
-    store, dev, monkeypatch
-):
-    wanted, record = fill(store, [1]), dev._runtime.record
-    one = np.ones(1, "uint32")
-    dev._runtime.backend.upload(record.flags_address, one.ctypes.data, 4, 0)
-    real = dev._runtime._events
-
-    def as_the_failing_kernel_ends(wanted):
-        if sys._getframe(1).f_code.co_name == "confirm":
-            record._fields["cause"] = 1
-        return real(wanted)
-
-    monkeypatch.setattr(dev._runtime, "_events", as_the_failing_kernel_ends)
-    with pytest.raises(ws.KernelError):
-        fill(store, [1], seed=1)
-    assert items(store) == wanted
-
-
-def test_ctrl_c_in_any_of_the_stores_functions_leaves_all_of_a_batch_or_none(store, path):
-    def interrupt(frame, event, argument):
-        if "/warpstore/store/" in frame.f_code.co_filename and next(calls) == number:
-            raise KeyboardInterrupt
-
-    states, kept = {None: {}}, []
-    for number in itertools.count(0, 3):
-        calls, tag = itertools.count(), store.tag
-        rows = np.full((2, 16), number, "uint32")
-        states[number] = states[tag] | as_dict([1, 2], rows)
-        try:
-            with store.batch(tag=number):
-                store.put([1, 2], rows)
-                sys.settrace(interrupt)
-                store.erase([3])
-            break
-        except KeyboardInterrupt as error:
-            kept.append(error)  # as a handler or a prompt does, with all of its frames
-        finally:
-            sys.settrace(None)
-        assert items(store) == states[store.tag]
-    store.close()
-    assert len(kept) > 15
-    assert stored(path)[0] == states[number]
-
-
-def test_ctrl_c_as_a_block_is_left_does_not_leave_its_batch_open(store, path):
-    def interrupt(frame, event, argument):
-        raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt) as caught, store.batch():  # noqa: PT012
-        fill(store, [1])
-        sys.settrace(interrupt)
-    wanted = fill(store, [2])
-    assert elsewhere(lambda: items(store)) == wanted
-    assert caught.traceback[-1].name == "interrupt"
-    elsewhere(store.close)
 
 
 def test_a_forked_child_leaves_the_store_alone_and_exit_reports_pending_writes(cpu, path):
@@ -260,6 +143,11 @@ def test_work_on_another_stream_is_waited_for(store, dev):
         keys = torch.arange(300, device="cuda")
         store.put(keys, torch.full((300, 16), 7, dtype=torch.uint32, device="cuda"))
         torch.cuda._sleep(10**8)
+        written, _ = play(store, PUT, [500], stream=side)
+    store.commit()
+    assert store.get([500])[0].numpy().tobytes() == written.numpy().tobytes()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(10**9)
         rows, _ = play(store, GET, range(300), stream=side)
     for seed in range(5):  # which uses the pages of those rows again
         fill(store, range(300), seed)

@@ -14,7 +14,7 @@ from warpstore.files.creating import is_draft, sync_folder
 from warpstore.files.datafile import DataFile
 from warpstore.files.descriptors import naming, open_regular
 from warpstore.log.host import Bytes, HostLog
-from warpstore.store.format import ENTRY, KEYS, LOG, MAGIC, ROWS, Geometry, damage
+from warpstore.store.format import ENTRY, KEYS, LOG, MAGIC, PAGE, ROWS, Geometry, damage
 from warpstore.store.ledger import Entries, Ledger
 
 _MOST_PARTITIONS = 64  # of any version's log. One with more is not read into memory
@@ -162,7 +162,8 @@ def _is_store(folder: Path) -> bool:
             pass
         except FormatError:
             return False
-    return (folder / ROWS).is_file() and (folder / KEYS).is_file()
+    files = folder / ROWS, folder / KEYS
+    return all(each.is_file() and not each.stat().st_size % PAGE for each in files)
 
 
 def _contents(log: HostLog, path: str) -> list[Bytes]:

@@ -30,7 +30,7 @@ class Keeper:
     ) -> None:
         self.device, self.runtime, self.path = device, device._runtime, path
         self.is_writer = is_writer
-        self.turn = threading.RLock()  # held from the start of a batch to its end
+        self.turn = threading.RLock()  # held by whoever is writing
         self._cache, self._process = cache, os.getpid()
         self._faults = self.runtime.record.enrol(self)
         self._staging: Staging | None = None  # until a kernel that may write is given the store
@@ -69,10 +69,6 @@ class Keeper:
                 self._table.begin_writing()
             return self._table
 
-    def last_turn(self) -> contextlib.AbstractContextManager[object]:
-        """For closing. A forked child's turn may never come, and it writes nothing."""
-        return self.turn if self.writes else contextlib.nullcontext()
-
     def refuse_if_pending(self) -> None:
         if self._staging is None or not self._staging.launchers:
             return
@@ -85,10 +81,10 @@ class Keeper:
             if self._staging:
                 self._staging.launchers.clear()
 
-    def has_launched(self) -> bool:
-        """Whether this thread may have writes pending, or lost."""
-        own, staging = threading.current_thread(), self._staging
-        return own in self._bereft or (staging is not None and own in staging.launchers)
+    def has_launched(self, thread: threading.Thread | None) -> bool:
+        """Whether the thread may have writes pending, or lost."""
+        staging = self._staging
+        return thread in self._bereft or (staging is not None and thread in staging.launchers)
 
     def take_staged(self) -> Staging | None:
         """Whether or not it raises, kernels' writes are no longer pending."""
@@ -159,7 +155,7 @@ class Keeper:
     def release(self) -> None:
         """No kernel may be using the store. It closes whatever error is raised."""
         if not self._is_open or not self.turn.acquire(blocking=False):
-            return  # Python is exiting in the middle of a batch, which is as a crash
+            return  # Python is exiting in the middle of a write, which is as a crash
         with contextlib.ExitStack() as steps:
             steps.callback(self.turn.release)
             steps.callback(self._table.close)

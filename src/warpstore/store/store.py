@@ -172,7 +172,7 @@ class Store(Container, Closing):
 
     def commit(self, *, tag: tags.Tag = None) -> None:
         """Wait for the launches on the store, and make their writes, and `tag`, one batch."""
-        self._writing.write(self._writing.add_staged, tags.encode(tag), is_from_python=False)
+        self._writing.commit(tags.encode(tag))
 
     def compact(self) -> None:
         """Shrink the folder to little more than its live rows and their keys."""
@@ -180,14 +180,7 @@ class Store(Container, Closing):
 
     def close(self) -> None:
         """Wait for the launches on the store. If their writes are pending, it closes and raises."""
-        self._writing.refuse_in_a_batch("close()")
-        with self._keeper.last_turn(), self._runtime.unleased(self._keeper):
-            try:
-                self._runtime.check()
-            except Exception:
-                self._finish(after_an_error=True)
-                raise
-            self._finish(after_an_error=False)
+        self._writing.alone("close()", self._close)
 
     def __exit__(self, kind: object, exception: object, traceback: object) -> None:
         try:
@@ -198,6 +191,15 @@ class Store(Container, Closing):
 
     def __repr__(self) -> str:
         return f"Store({self._keeper.path!r}, dtype={str(self.dtype)!r}, shape={self.shape})"
+
+    def _close(self) -> None:
+        with self._runtime.unleased(self._keeper):
+            try:
+                self._runtime.check()
+            except Exception:
+                self._finish(after_an_error=True)
+                raise
+            self._finish(after_an_error=False)
 
     def _finish(self, *, after_an_error: bool) -> None:
         try:
