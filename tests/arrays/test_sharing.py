@@ -209,10 +209,10 @@ def test_a_file_that_is_replaced_before_its_lock_is_taken_is_refused(cache, path
     saved(path, 9)
     real = datafile.lock
 
-    def lock(*arguments):
+    def lock(*arguments, **options):
         saved(path.with_name("new.npy"), 9)
         path.with_name("new.npy").replace(path)
-        return real(*arguments)
+        return real(*arguments, **options)
 
     monkeypatch.setattr(datafile, "lock", lock)
     with pytest.raises(ws.StorageError, match="replaced"):

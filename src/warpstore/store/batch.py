@@ -5,7 +5,6 @@ import threading
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from warpstore.devices.buffer import Buffer
 from warpstore.errors import CapacityError, StorageError
@@ -13,7 +12,7 @@ from warpstore.files import datafile
 from warpstore.skiplist.kinds import MOST_KEYS
 from warpstore.store import index
 from warpstore.store.draft import Draft
-from warpstore.store.format import ENTRY, NOWHERE
+from warpstore.store.format import NOWHERE
 from warpstore.store.grouping import Groups, Sorted
 from warpstore.store.index import Pending, Step
 from warpstore.store.table import Table
@@ -72,7 +71,8 @@ class Batch:
             table.file.take(work.upload(slots), rows, work.stream)
             runs = self._allot(len(keys))
             with table.file.writing(runs, rows, work.stream):
-                self._place(work, keys, runs, entries)
+                places = self._enter(work, runs, work.upload(entries))
+            self.pending.steps.append(Step(keys, places))
             self._draft.drop(slots.astype(np.uint32))
 
     def commit(self, work: Work, *, snapshot: bool = False) -> None:
@@ -116,25 +116,21 @@ class Batch:
     def _append(self, work: Work, keys: Buffer, rows: Buffer) -> None:
         runs = self._allot(len(keys))
         with self.table.file.writing(runs, rows, work.stream):
-            sums, entries = self.table.rows.checksums(work, keys, rows), np.empty(len(keys), ENTRY)
-            entries["key"], entries["sum"] = work.read(keys), work.read(sums)
+            places = self._enter(work, runs, self.table.rows.entries(work, keys, rows))
             self.size += len(keys) - self._drop(work, keys)
             if self.size > MOST_KEYS:
                 raise CapacityError(f"a store holds at most {MOST_KEYS:,} keys")
-            self._place(work, keys, runs, entries)
+        self.pending.steps.append(Step(keys, places))
 
     def _allot(self, count: int) -> list[range]:
         self._has_changes = True
         return self._draft.allot(count)
 
-    def _place(
-        self, work: Work, keys: Buffer, runs: Sequence[range], entries: NDArray[np.void]
-    ) -> None:
-        self._draft.fill(runs, entries)
-        slots = np.concatenate([np.arange(run.start, run.stop, dtype=np.uint32) for run in runs])
-        places = work.upload(index.places_of(slots, entries["sum"]))
-        work.finish()
-        self.pending.steps.append(Step(keys, places))
+    def _enter(self, work: Work, runs: Sequence[range], entries: Buffer) -> Buffer:
+        """Gives their places, which are then ready for any stream."""
+        places = self.table.rows.places(work, entries, runs)
+        self._draft.fill(runs, work.read(entries))
+        return places
 
     def _drop(self, work: Work, keys: Buffer) -> int:
         """The rows that these keys have now. Gives their number."""

@@ -56,14 +56,15 @@ class Folder:
 
     def seal(self, segment: int, parts: tuple[Entries, ...]) -> int:
         """Write a full segment's entries, and give their checksum."""
-        block, position = np.zeros(self.geometry.block_bytes, np.uint8), self._block_at(segment)
-        entries = block[: self.geometry.slots * ENTRY.itemsize]
-        np.concatenate([each.view(np.uint8) for each in parts], out=entries)
+        nbytes, position = self.geometry.slots * ENTRY.itemsize, self._block_at(segment)
+        padding = np.zeros(self.geometry.block_bytes - nbytes, np.uint8)
+        pieces = [each.view(np.uint8) for each in (*parts, padding) if len(each)]
+        block = np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
         if position + len(block) > self.keys.size:
             self.keys.resize(position + len(block))
         if status := calls.write_for_sync(self.keys.record, position, len(block), _at(block)):
             raise datafile.failure(status)
-        return checksum.crc32c(_at(entries), len(entries))
+        return checksum.crc32c(_at(block), nbytes)
 
     def needed_sizes(self) -> tuple[int, int]:
         """Of the files of rows and of keys."""

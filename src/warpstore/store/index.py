@@ -58,12 +58,6 @@ class Pending:
         return self._overlay
 
 
-def places_of(slots: NDArray[Any], sums: NDArray[np.uint32]) -> Words:
-    halves = np.empty((len(sums), 2), np.uint32)
-    halves[:, 0], halves[:, 1] = slots, sums
-    return halves.view(np.uint64).ravel()
-
-
 def load(work: Work, folder: Folder) -> SkipList:
     """It reads no row, and no segment that has none alive."""
     index = SkipList(device=work.device)
@@ -138,7 +132,8 @@ def _live(folder: Folder) -> Iterator[tuple[Words, Words]]:
     def read(segment: int, keys: Words, places: Words) -> None:
         entries, live = folder.entries(segment), folder.ledger.live(segment)
         keys[:] = entries["key"][live]
-        places[:] = places_of(live + segment * slots, entries["sum"][live])
+        halves = places.view(np.uint32).reshape(-1, 2)
+        halves[:, 0], halves[:, 1] = live + segment * slots, entries["sum"][live]
 
     for part in np.split(segments, np.flatnonzero(np.diff(parts)) + 1) if len(segments) else ():
         ends = np.cumsum(counts[part])

@@ -172,11 +172,15 @@ def _apply(words: Slots, bits: Bytes, counts: Any, sums: Slots, shift: int) -> b
                 return False
             sums[words[pair]] = words[pair + 1]
         for pair in range(born, dead, 2):
-            for slot in range(widen(words[pair]), widen(words[pair]) + widen(words[pair + 1])):
-                if slot >= limit or bits[slot >> 3] >> (slot & 7) & 1:
+            slot, stop = widen(words[pair]), widen(words[pair]) + widen(words[pair + 1])
+            while slot < stop:
+                count = min(8 - (slot & 7), stop - slot)  # those in this byte
+                mask = ((1 << count) - 1) << (slot & 7)
+                if slot >= limit or bits[slot >> 3] & mask:
                     return False
-                bits[slot >> 3] |= 1 << (slot & 7)
-                counts[slot >> shift] += 1
+                bits[slot >> 3] |= mask
+                counts[slot >> shift] += count
+                slot += count
         for index in range(dead, end):
             slot = widen(words[index])
             if slot >= limit or not bits[slot >> 3] >> (slot & 7) & 1:

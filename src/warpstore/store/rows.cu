@@ -36,10 +36,31 @@ __device__ u32 sum_of(const void* keys, const void* rows, u32 row_bytes, const u
   return Checksum{table}.of(static_cast<const u64*>(keys)[at], row, row_bytes);
 }
 
-static __global__ void sum_rows(const void* keys, const void* rows, u32 count, u32 row_bytes,
-                                const u32* table, u32* sums) {
+struct Entry {  // as in the file of keys
+  u32 key_low, key_high, sum;
+};
+
+static __global__ void make_entries(const u64* keys, const void* rows, u32 count, u32 row_bytes,
+                                    const u32* table, Entry* entries) {
   u64 at = thread_in_grid();
-  if (at < count) sums[at] = sum_of(keys, rows, row_bytes, table, at);
+  if (at >= count) return;
+  entries[at] = {u32(keys[at]), u32(keys[at] >> 32), sum_of(keys, rows, row_bytes, table, at)};
+}
+
+struct SlotRun {
+  u32 first_row, first_slot;
+};
+
+static __global__ void make_places(const Entry* entries, u32 count, const SlotRun* runs,
+                                   u32 run_count, u64* places) {
+  u64 at = thread_in_grid();
+  if (at >= count) return;
+  u32 run = 0;
+  for (u32 step = 1u << 31 - __clz(run_count); step; step /= 2) {
+    if (run + step < run_count && runs[run + step].first_row <= at) run += step;
+  }
+  places[at] =
+      RowPlace{u32(runs[run].first_slot + at - runs[run].first_row), entries[at].sum}.word();
 }
 
 // What the index says of each key, unless a batch that is still open has a `newer` place for it.

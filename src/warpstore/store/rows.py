@@ -1,12 +1,14 @@
 """Launching rows.cu."""
 
+import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from warpstore.devices.buffer import Buffer
 from warpstore.skiplist.work import address
-from warpstore.store.format import Geometry
+from warpstore.store.format import ENTRY, Geometry
 from warpstore.store.grouping import Groups
 from warpstore.store.index import Located
 from warpstore.store.work import Work
@@ -35,10 +37,19 @@ class Rows:
         size = dtype.itemsize // (2 if dtype.kind == "c" else 1)
         self._by_the_word(work, f"add<{addend}>", size, groups, rows, sums)
 
-    def checksums(self, work: Work, keys: Buffer, rows: Buffer) -> Buffer:
-        count, sums = len(keys), work.empty(len(keys), np.uint32)
-        work.run("rows.sum_rows", count, keys, rows, count, self._nbytes, self.table, sums)
-        return sums
+    def entries(self, work: Work, keys: Buffer, rows: Buffer) -> Buffer:
+        count, entries = len(keys), work.empty(len(keys), ENTRY)
+        work.run("rows.make_entries", count, keys, rows, count, self._nbytes, self.table, entries)
+        return entries
+
+    def places(self, work: Work, entries: Buffer, runs: Sequence[range]) -> Buffer:
+        """Of rows that are dealt to these slots."""
+        firsts = itertools.accumulate(map(len, runs), initial=0)
+        pairs = [(first, run.start) for first, run in zip(firsts, runs, strict=False)]
+        count, places = len(entries), work.empty(len(entries), np.uint64)
+        table = work.upload(np.array(pairs, np.uint32))
+        work.run("rows.make_places", count, entries, count, table, len(runs), places)
+        return places
 
     def find_damage(self, work: Work, keys: Buffer, rows: Buffer, located: Located) -> int | None:
         """The position of a row that does not match its checksum."""
