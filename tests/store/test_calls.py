@@ -87,6 +87,17 @@ def test_a_value_that_a_narrow_type_cannot_hold_is_refused(dev, path, dtype, val
                 store.put([1], rows)
 
 
+def test_a_bad_value_in_a_late_part_spoils_no_batch(store, monkeypatch):
+    monkeypatch.setattr(given, "PART_BYTES", 64 * 4)
+    rows = np.ones((9, 16), "int64")
+    with store.batch():
+        store.put(range(9), rows)
+        rows[:] = np.arange(7, -2, -1)[:, None]
+        with pytest.raises(ValueError, match="-1 does not fit"):
+            store.put(range(9), rows)
+    assert items(store) == as_dict(range(9), np.ones((9, 16), "uint32"))
+
+
 ROW = np.ones((1, 16), "uint32")
 
 

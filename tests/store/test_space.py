@@ -1,10 +1,15 @@
 """The room that a store takes, and what reopening reads."""
 
+import fcntl
+import os
+
 import numpy as np
 import pytest
 from stores import create, fill, folder_bytes, items, reopen, stored
+from system import has_direct
 
 from warpstore.arrays import growing
+from warpstore.files import ways
 from warpstore.log import writer
 from warpstore.store import space
 from warpstore.store.format import Geometry
@@ -102,3 +107,26 @@ def test_a_store_outgrows_its_mapping_and_reuses_pages_that_are_cached(store, mo
         wanted |= fill(store, range(min(50 << seed, 400)), seed)
         assert items(store) == wanted
     assert store._keeper.table().file._reach < 1 << 20
+
+
+def test_a_store_larger_than_memory_goes_past_the_os_cache(dev, path, system, monkeypatch):
+    with create(path, dev, (301,), "uint8") as store:
+        wanted = fill(store, range(99))
+    if not has_direct(path / "rows"):
+        pytest.skip("this file system has no O_DIRECT")
+
+    def pwrite(real, descriptor, *rest):
+        if os.path.samestat(os.fstat(descriptor), (path / "rows").stat()):
+            direct.append(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT)
+        return real(descriptor, *rest)
+
+    direct = []
+    system.replace("pwrite", pwrite)
+    monkeypatch.setattr(ways, "memory_bytes", lambda: 1)
+    monkeypatch.setattr(ways, "is_cached", lambda file: False)
+    with reopen(path, dev) as store:
+        for seed in range(1, 4):
+            wanted |= fill(store, range(50, 200), seed)
+            assert items(store) == wanted
+    assert set(direct) == {os.O_DIRECT}
+    assert stored(path)[0] == wanted

@@ -16,7 +16,7 @@ from warpstore.devices.arguments import Container, Earlier
 from warpstore.devices.backend import Stream
 from warpstore.devices.buffer import Buffer, is_on_device
 from warpstore.devices.closing import Closing
-from warpstore.devices.parameters import Element, Parameter, Shape
+from warpstore.devices.parameters import Parameter, Shape
 from warpstore.devices.runtime import Lessor, Runtime
 
 if TYPE_CHECKING:
@@ -157,11 +157,8 @@ class Array(Container, Closing):
             raise TypeError(f"its cache is on {self._pool.device.name}")
         opening, writes = self._opened(), self._is_written_by(parameter)
         if parameter.shape is Shape.ARRAY:
-            element = parameter.element
-            if not element.accepts(Element.of(self.dtype)):
-                raise TypeError(f"it takes {parameter}, but {self._name} holds {self.dtype}")
-            if element.nbytes and opening.paged.volume.nbytes % element.nbytes:
-                raise TypeError(f"{self._name} is not a whole number of {element}s")
+            nbytes = opening.paged.volume.nbytes
+            parameter.check_elements(self.dtype, self._name, nbytes, self._name)
         if writes:
             self._refuse_if_read_only(", or make the kernel's elements const")
         for other, its in earlier if opening.paged.overlaps else ():

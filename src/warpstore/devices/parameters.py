@@ -89,6 +89,13 @@ class Parameter:
         value = Element(Kind(value_kind), value_size) if value_size else None
         return cls(declared.nbytes, Shape(shape), element, bool(writes), value)
 
+    def check_elements(self, dtype: np.dtype[Any], holder: str, nbytes: int, unit: str) -> None:
+        """Refuse a container of another type, or whose `unit` of `nbytes` would split one."""
+        if not self.element.accepts(Element.of(dtype)):
+            raise TypeError(f"it takes {self}, but {holder} holds {dtype}")
+        if self.element.nbytes and nbytes % self.element.nbytes:
+            raise TypeError(f"{unit} is not a whole number of {self.element}s")
+
     def __str__(self) -> str:
         if self.shape is Shape.POINTER:
             return "a pointer" + ("" if self.element.kind is Kind.OPAQUE else f" to {self.element}")

@@ -81,7 +81,7 @@ class Batch:
         if not (self._has_changes or snapshot or self.tag != table.tag):
             return
         self._runtime.confirm()
-        table.can_write = False
+        table.is_in_step = False
         changes = table.ledger.enter(self._draft.outcome(self.tag), snapshot=snapshot)
         try:
             datafile.sync([folder.rows, folder.keys] if self._has_changes else [])
@@ -93,9 +93,8 @@ class Batch:
             index.apply(work, table.index, self.pending)
             folder.log.commit(changes)
             table.size, table.tag = self.size, self.tag
-            table.can_read = True
+            table.can_read = table.is_in_step = True
         folder.log.compact_if_due()
-        table.can_write = not folder.log.has_failed
 
     def abandon(self) -> None:
         """Give back the room that it took, as a full disk has need of."""

@@ -50,9 +50,7 @@ def compact(work: Work, table: Table) -> bool:
 def _shrink_log(work: Work, table: Table) -> None:
     Batch(table).commit(work, snapshot=True)
     if table.can_write:
-        table.can_write = False
         table.folder.log.shrink()
-        table.can_write = True
 
 
 def _past_a_gap(table: Table) -> list[int]:

@@ -71,10 +71,12 @@ def _rows(work: Work, given: Any, geometry: Geometry) -> Buffer | np.ndarray:
         given = dlpack.view_on_host(given)
     if not isinstance(given, np.ndarray) or np.ma.isMaskedArray(given):
         return _cast(_column(dtype).convert(given), dtype)
-    if given.dtype != dtype:  # so that no part is refused after others have been written
-        step = max(PART_BYTES // 64 // max(given[:1].nbytes, 1), 1) if given.ndim else 1
-        for first in range(0, len(whole := np.atleast_1d(given)), step):
-            _cast(whole[first : first + step], dtype)
+    if given.size * dtype.itemsize <= PART_BYTES:
+        return _cast(given, dtype)
+    # Cast for a trial, so that no part is refused after others have been written.
+    step = max(PART_BYTES // 64 // given[:1].nbytes, 1)
+    for first in range(0, len(given), step):
+        _cast(given[first : first + step], dtype)
     return given
 
 

@@ -141,7 +141,7 @@ class Keeper:
         return ()
 
     def recover(self) -> None:
-        """The parts that a kernel changes are lessors of their own."""
+        """The cache is a lessor of its own, and kernels do not change the index."""
 
     def explain(self, fault: Fault) -> Exception:
         if fault.cause is Cause.ROW_DAMAGED:

@@ -32,21 +32,20 @@ class Staging:
     writes = False
 
     def __init__(self, work: Work, geometry: Geometry, room: int) -> None:
-        self._work, self._shape = work, geometry.shape
+        self._work = work
         self._tickets, self._keys = work.zeros(1, np.uint64), work.empty(room, np.uint64)
         self._erases = work.empty(room, bool)
         self._rows = work.empty((room, *geometry.shape), geometry.dtype)
         work.finish()
         self._record = work.device._runtime.record
         self._errors_before = 0
-        self._was_stopped = False
         self.launchers: set[threading.Thread] = set()  # since it was last seen to be empty
 
     @property
     def has_failed(self) -> bool:
         """Whether any kernel on the device has, since the first launch of this batch."""
         erred = self._record.is_set() or self._record.times_taken != self._errors_before
-        return bool(self.launchers) and (erred or self._was_stopped)
+        return bool(self.launchers) and erred
 
     def view(self) -> bytes:
         """A ws::detail::Staging."""
@@ -55,12 +54,12 @@ class Staging:
 
     def begin_launch(self) -> Sequence[Poller]:
         if not self.launchers:
-            self._errors_before, self._was_stopped = self._record.times_taken, False
+            self._errors_before = self._record.times_taken
         self.launchers.add(threading.current_thread())
         return ()
 
     def recover(self) -> None:
-        self._was_stopped = True
+        """The record counts a stop as it does an error, so `has_failed` sees it."""
 
     def release(self) -> None:
         """The memory goes with the last reference."""

@@ -19,7 +19,7 @@ from warpstore.devices.backend import Stream
 from warpstore.devices.buffer import Buffer
 from warpstore.devices.closing import Closing
 from warpstore.devices.device import Device, as_device
-from warpstore.devices.parameters import Element, Parameter, Shape
+from warpstore.devices.parameters import Parameter, Shape
 from warpstore.devices.runtime import Lessor, Runtime
 from warpstore.errors import PendingWritesError
 from warpstore.store import given, tags
@@ -238,11 +238,8 @@ class Store(Container, Closing):
         if runtime is not self._runtime:
             raise TypeError(f"the store is on {self._keeper.device.name}")
         if parameter.shape is Shape.STORE:
-            element = parameter.element
-            if not element.accepts(Element.of(self.dtype)):
-                raise TypeError(f"it takes {parameter}, but the store holds {self.dtype}")
-            if element.nbytes and self._keeper.geometry.row_bytes % element.nbytes:
-                raise TypeError(f"a row of the store is not a whole number of {element}s")
+            nbytes = self._keeper.geometry.row_bytes
+            parameter.check_elements(self.dtype, "the store", nbytes, "a row of the store")
         return self._keeper.lease(parameter, earlier)
 
 

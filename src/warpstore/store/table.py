@@ -19,7 +19,8 @@ class Table:
 
     def __init__(self, work: Work, path: str, cache_size: int | str, *, writes: bool) -> None:
         self._runtime = work.device._runtime
-        self.can_read = self.can_write = True
+        self.can_read = True
+        self.is_in_step = True  # whether the ledger says what the log does
         with contextlib.ExitStack() as on_failure:
             self.folder = folder = Folder(path, writes=writes)
             on_failure.callback(folder.close)
@@ -33,6 +34,10 @@ class Table:
             if writes:
                 self._recover()
             on_failure.pop_all()
+
+    @property
+    def can_write(self) -> bool:
+        return self.is_in_step and not self.folder.log.has_failed
 
     def fetch(self, work: Work, keys: Buffer, pending: Pending | None) -> tuple[Buffer, Located]:
         """Start reading rows. The caller holds the runtime's lock, and then calls `verify`."""
@@ -55,9 +60,7 @@ class Table:
 
     def begin_writing(self) -> None:
         """What the log calls dead must be so on the disk, before any of it is written or cut."""
-        self.can_write = False
         self.folder.log.begin_writing()
-        self.can_write = True
 
     def trim(self, rows_size: int = 0, keys_size: int = 0) -> None:
         """Cut off what is dead and lies past these sizes."""
@@ -76,7 +79,7 @@ class Table:
 
     def close(self) -> None:
         """Also frees the device's memory, since a table that replaces this one needs it."""
-        self.can_read = self.can_write = False
+        self.can_read = self.is_in_step = False
         try:
             self.file.close()
         finally:
@@ -95,4 +98,4 @@ class Table:
                 self.begin_writing()
             self.trim()
         except StorageError:
-            self.can_write = False
+            self.is_in_step = False
