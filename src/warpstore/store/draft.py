@@ -1,7 +1,7 @@
 """The slots that a batch takes and gives up, before the log knows of them. Needs no device."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -17,7 +17,10 @@ class Draft:
     def __init__(self, folder: Folder) -> None:
         self._folder, self._geometry = folder, folder.geometry
         self._tail = folder.ledger.tail
-        self._free = self._free_segments()
+        used = folder.ledger.used()
+        beyond = range(len(used), self._geometry.most_segments)
+        # The lowest first, which keeps the files short.
+        self._free = itertools.chain(map(int, np.flatnonzero(~used)), beyond)
         self._sealed: list[tuple[int, int]] = []
         self._born: list[range] = []
         self._dead: list[Slots] = []
@@ -32,7 +35,7 @@ class Draft:
         runs, slots, (segment, _, filled) = [], self._geometry.slots, self._tail
         while count:
             if segment == NOWHERE:
-                segment, filled = next(self._free), 0
+                segment, filled = self._take_segment(), 0
             first, end = self._geometry.fresh_slot(segment * slots + filled), (segment + 1) * slots
             if run := range(first, min(first + count, end)):
                 runs.append(run)
@@ -73,12 +76,10 @@ class Draft:
             self._sealed.append((segment, self._folder.seal(segment, self._tail.parts)))
             self._tail = Tail()
 
-    def _free_segments(self) -> Iterator[int]:
-        """The lowest first, which keeps the files short."""
-        used = self._folder.ledger.used()
-        beyond = range(len(used), self._geometry.most_segments)
-        yield from itertools.chain(map(int, np.flatnonzero(~used)), beyond)
-        raise CapacityError(
-            f"the store {self._folder.path!r} has no slot left: it has 2**32 for its rows, old "
-            "and new; use smaller batches, or compact() it"
-        )
+    def _take_segment(self) -> int:
+        if (segment := next(self._free, None)) is None:
+            raise CapacityError(
+                f"the store {self._folder.path!r} has no slot left: it has 2**32 for its rows, old "
+                "and new; use smaller batches, or compact() it"
+            )
+        return segment
