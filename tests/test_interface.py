@@ -124,7 +124,7 @@ LAYERS = [
     {"cli"},
     {"__init__"},
     {"bench"},
-    {"programs"},
+    {"interop", "programs"},
     {"graph", "store"},
     {"arrays", "checker", "log", "skiplist"},
     {"service"},
