@@ -15,7 +15,14 @@ from warpstore.ptx.printer import render_instruction
 
 _ESCAPE = re.compile(rb"\\([0-7]{1,3}|.)", re.S)
 _HANDOVERS = tuple(str(INCLUDE_DIR / "warpstore" / each) for each in ("gate.cuh", "skiplist"))
-_TOOLKIT_LANDMARKS = ("cuda_runtime.h", "cuda/std/version")
+# A folder that holds one of these is a library's. Its name would not tell: many users keep their
+# own kernels in one called `triton`.
+_LANDMARKS = (
+    *("cuda_runtime.h", "cuda/std/version"),
+    "np/arrayobj.py",  # numba and numba-cuda
+    "cupy/carray.cuh",
+    "language/semantic.py",  # Triton
+)
 
 
 def unescape(path: str) -> str:
@@ -34,7 +41,7 @@ def is_users(path: str) -> bool:
     if is_ours(path) or Path(path).name.startswith("__nv_") or path.startswith("/usr/include/"):
         return False
     folders = Path(path).parents if Path(path).is_absolute() else ()
-    marks = (folder / mark for folder in folders for mark in _TOOLKIT_LANDMARKS)
+    marks = (folder / mark for folder in folders for mark in _LANDMARKS)
     return not any(os.access(mark, os.F_OK) for mark in marks)
 
 
