@@ -12,19 +12,21 @@ from warpstore.arrays.indexing import Selection, first_axis, select
 from warpstore.arrays.scatter import prefetch, scatter
 from warpstore.arrays.stats import Stats
 from warpstore.devices import dlpack
-from warpstore.devices.arguments import Container, Earlier
+from warpstore.devices.arguments import Earlier
 from warpstore.devices.backend import Stream
 from warpstore.devices.buffer import Buffer, is_on_device
 from warpstore.devices.closing import Closing
+from warpstore.devices.device import Device
 from warpstore.devices.parameters import Parameter, Shape
 from warpstore.devices.runtime import Lessor, Runtime
+from warpstore.devices.views import Viewable
 
 if TYPE_CHECKING:
     from warpstore.arrays.cache import Cache
     from warpstore.arrays.opening import Opening
 
 
-class Array(Container, Closing):
+class Array(Viewable, Closing):
     """A file that kernels take as a `ws::Array<T>`. Get one from a Cache."""
 
     def __init__(self, cache: Cache, opening: Opening) -> None:
@@ -109,6 +111,10 @@ class Array(Container, Closing):
 
     def __repr__(self) -> str:
         return f"Array({self._name}, shape={self.shape}, dtype={self.dtype})"
+
+    @property
+    def _home(self) -> Device:
+        return self._pool.device
 
     def _opened(self) -> Opening:
         opening = self._opening()

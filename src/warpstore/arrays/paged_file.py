@@ -12,6 +12,7 @@ from warpstore.arrays.stats import COUNTER_WORDS, COUNTERS, STRIPES, Tally
 from warpstore.devices.backend import DEFAULT_STREAM, Memory
 from warpstore.devices.faults import Cause, Fault
 from warpstore.devices.runtime import Runtime
+from warpstore.devices.shapes import MOST_AXES
 from warpstore.errors import CapacityError, KernelError, KernelIndexError
 from warpstore.files import datafile
 from warpstore.files.volume import Segment, Volume
@@ -121,6 +122,12 @@ class PagedFile:
             index = signed if negative else fault.first
             return KernelIndexError(
                 f"index {index} is out of range for the {rows} rows of {self.name}"
+            )
+        if fault.cause is Cause.AXIS_OUT_OF_RANGE:
+            length, axis = divmod(fault.second, MOST_AXES)
+            return KernelIndexError(
+                f"index {signed} is out of range for axis {axis} of {self.name}, "
+                f"whose length is {length} ({fault.where})"
             )
         what, things = (
             ("axis", "axes") if fault.cause is Cause.NO_SUCH_AXIS else ("index", "elements")

@@ -31,7 +31,7 @@ def reporting_errors() -> Iterator[None]:
         _exit(MISTAKE, place + (error.strerror or str(error)))
     except MemoryError:
         _exit(MISTAKE, "this machine does not have enough memory for that")
-    except (Error, ValueError) as error:
+    except (Error, ValueError, ModuleNotFoundError) as error:
         _exit(MISTAKE, str(error))
 
 

@@ -1,10 +1,11 @@
 """CUDA C++ to PTX with NVRTC. It needs no GPU and no driver."""
 
+import contextlib
 import functools
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from warpstore.errors import CompileError
 from warpstore.ptx.signature import declared_parameters
 
 INCLUDE_DIR = Path(__file__).parents[1] / "include"
+# The name of the C++ that is made for a Python kernel. Reports leave out its lines.
+GENERATED = str(INCLUDE_DIR / "warpstore" / "generated.cu")
 
 _KERNEL_NAME = re.compile(r"(?:::)?([A-Za-z_]\w*)(?:::\w+)*(?: *<[\w :,<>*&+\-.()\[\]]*>)?", re.A)
 _MACRO_NAME = re.compile(r"[A-Za-z_]\w*(?:\([\w, .]*\))?", re.A)
@@ -66,10 +69,29 @@ def compile_source(
     headers = None if any(map(_READS_FILES.match, extra)) else reachable_headers(text, directories)
     if headers is None:
         return _decode(build(), (file_name, source))
-    inputs: list[str | bytes] = [_toolchain_identity(), text, _probe(), name, *flags]
+    inputs: list[str | bytes] = [toolchain_identity(), text, _probe(), name, *flags]
     for path, content in headers.items():
         inputs += [str(path), content]
     return _decode(diskcache.cached("ptx", inputs, build), (file_name, source))
+
+
+def compile_unit(
+    source: str, file_name: str, architecture: int, include_dirs: Sequence[Path] = ()
+) -> bytes:
+    """LTO-IR, to be linked with another compiler's."""
+    directories = (*include_dirs, INCLUDE_DIR, *toolkit_headers())
+    flags = [*_default_options(architecture, []), "-dlto", *(f"-I{each}" for each in directories)]
+    nvrtc = _nvrtc()
+    with _compiled(source.encode(), file_name, [], flags) as program:
+        unit = bytes(_call(nvrtc.nvrtcGetLTOIRSize, program)[0])
+        _call(nvrtc.nvrtcGetLTOIR, program, unit)
+        return unit
+
+
+def target_for(architecture: int) -> int:
+    """The newest that the compiler has and the device runs."""
+    supported = supported_architectures()
+    return max((known for known in supported if known <= architecture), default=supported[0])
 
 
 @functools.cache
@@ -120,10 +142,8 @@ def _macro_body(macro: str, value: object) -> str:
 
 
 def _default_options(architecture: int, chosen: list[str]) -> list[str]:
-    supported = supported_architectures()
-    target = max((known for known in supported if known <= architecture), default=supported[0])
     defaults = {
-        f"-arch=compute_{target}": ("-arch", "--gpu-architecture"),
+        f"-arch=compute_{target_for(architecture)}": ("-arch", "--gpu-architecture"),
         "-std=c++17": ("-std", "--std"),
         "-lineinfo": ("-G", "--device-debug", "-lineinfo", "--generate-line-info"),
     }
@@ -140,7 +160,7 @@ def _probe() -> bytes:
 
 
 @functools.cache
-def _toolchain_identity() -> str:
+def toolchain_identity() -> str:
     """Changes when NVRTC or its headers are installed anew, even under the same version."""
     from cuda.pathfinder import load_nvidia_dynamic_lib
 
@@ -196,6 +216,15 @@ def _run_nvrtc(
 ) -> tuple[str, list[str]]:
     """The PTX, and the mangled form of each name."""
     nvrtc = _nvrtc()
+    with _compiled(text, file_name, names, flags) as program:
+        lowered = [_call(nvrtc.nvrtcGetLoweredName, program, name.encode())[0] for name in names]
+        ptx = _fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX, program)
+        return ptx, [name.decode() for name in lowered]
+
+
+@contextlib.contextmanager
+def _compiled(text: bytes, file_name: str, names: list[str], flags: list[str]) -> Iterator[Any]:
+    nvrtc = _nvrtc()
     (program,) = _call(nvrtc.nvrtcCreateProgram, text, file_name.encode(), 0, [], [])
     try:
         for name in names:
@@ -204,9 +233,7 @@ def _run_nvrtc(
         if status:
             log = _fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, program)
             raise CompileError(log.strip())
-        lowered = [_call(nvrtc.nvrtcGetLoweredName, program, name.encode())[0] for name in names]
-        ptx = _fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX, program)
-        return ptx, [name.decode() for name in lowered]
+        yield program
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

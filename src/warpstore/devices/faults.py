@@ -36,6 +36,8 @@ class Cause(enum.IntEnum):
     NAN_KEY = 11
     STAGING_FULL = 12
     ROW_DAMAGED = 13
+    AXIS_OUT_OF_RANGE = 14
+    RAISED = 15
 
 
 class Fault(NamedTuple):

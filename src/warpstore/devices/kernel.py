@@ -7,7 +7,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from warpstore.devices import hook
 from warpstore.devices.arguments import Arguments, Container
@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 _LARGEST_BLOCK = (1024, 1024, 64)
 _MOST_BLOCK_THREADS = 1024
+
+# It packs the arguments, and gives the memory that the kernel may reach.
+Bind = Callable[[Arguments], Sequence[hook.Span]]
 
 
 class Kernel:
@@ -50,7 +53,22 @@ class Kernel:
         cooperative: bool = False,
     ) -> None:
         """Queue the kernel. `shared` is the dynamic shared memory of a block, in bytes."""
+        self._launch(grid, block, self._binder(args, stream), shared, stream, cooperative)
 
+    def __getitem__(self, configuration: tuple[Any, ...]) -> Callable[..., None]:
+        """`kernel[grid, block, stream, shared](...)`, as in Numba. The last two are optional."""
+        if not isinstance(configuration, tuple) or not 2 <= len(configuration) <= 4:
+            raise TypeError("a launch is kernel[grid, block](...), with a stream and shared bytes")
+        options = dict(zip(("stream", "shared"), configuration[2:], strict=False))
+        return functools.partial(self.launch, *configuration[:2], **options)
+
+    def __call__(self, *args: object) -> NoReturn:
+        raise TypeError(f"a kernel needs a grid and a block: {self._name}[grid, block](...)")
+
+    def __repr__(self) -> str:
+        return f"Kernel({self._name!r}, device={self._device.name!r})"
+
+    def _binder(self, args: Sequence[object], stream: object) -> Bind:
         def prepare() -> None:
             for each in args:
                 if isinstance(each, Container):
@@ -62,21 +80,18 @@ class Kernel:
             return bound.spans
 
         prepare()
-        self._launch(grid, block, bind, shared, stream, cooperative)
-
-    def __repr__(self) -> str:
-        return f"Kernel({self._name!r}, device={self._device.name!r})"
+        return bind
 
     def _launch(
         self,
         grid: int | Sequence[int],
         block: int | Sequence[int],
-        bind: Callable[[Arguments], Sequence[hook.Span]],
+        bind: Bind,
         shared: int,
         stream: object,
         cooperative: bool,
+        seed: int | None = None,
     ) -> None:
-        """`bind` packs the arguments, and gives the memory that the kernel may reach."""
         grid, block = _extent(grid, "grid", _LARGEST_GRID), _extent(block, "block", _LARGEST_BLOCK)
         if math.prod(block) > _MOST_BLOCK_THREADS:
             raise ValueError(f"a block has at most {_MOST_BLOCK_THREADS} threads, not {block}")
@@ -88,8 +103,10 @@ class Kernel:
             runtime.check()
             bound = Arguments(runtime, handle)
             spans = bind(bound)
+            if runtime.backend.steps_pollers:  # the bytes of a view may be among the arguments
+                bound.lessors += (each for each in runtime.lent_here() if each not in bound.lessors)
             pollers = sorted({each for lessor in bound.lessors for each in lessor.begin_launch()})
-            seed = self._device._seed
+            seed = self._device._seed if seed is None else seed
             launch = Launch(grid, block, bound.packed, shared, handle, cooperative, seed, pollers)
             request = hook.Request(self, launch, spans)
             start = afterwards.enter_context(hook.intercept(request))

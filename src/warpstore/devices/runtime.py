@@ -16,6 +16,7 @@ from typing import NamedTuple, NoReturn, Protocol
 
 from warpstore.devices.backend import Backend, Event, Poller, Stream
 from warpstore.devices.faults import ErrorRecord
+from warpstore.devices.loans import Loan
 from warpstore.errors import DeviceError, KernelError
 
 _SPIN_SECONDS = 100e-6
@@ -54,7 +55,8 @@ class Runtime:
         self.backend = backend
         # Held from taking a view until its launch is tracked, and to close what views refer to.
         self.lock = threading.RLock()
-        self._in_flight: dict[Stream, deque[_InFlight]] = defaultdict(deque)
+        # A loan has a queue to itself, since it can outlast later work on its stream.
+        self._in_flight: dict[Stream | Loan, deque[_InFlight]] = defaultdict(deque)
         self._lessors: set[Lessor] = set()  # until they are released
         self._unreleased: deque[Lessor] = deque()
         self._record: ErrorRecord | None = None
@@ -81,6 +83,17 @@ class Runtime:
             work = _InFlight(event, stream, lessors, keep_alive, threading.current_thread())
             self._in_flight[stream].append(work)
             return event
+
+    def lend(self, loan: Loan, keep_alive: object, lessors: Sequence[Lessor]) -> None:
+        """Hold `keep_alive` and the leases until the loan is done. The caller holds the lock."""
+        work = _InFlight(loan, loan.stream, lessors, keep_alive, threading.current_thread())
+        self._in_flight[loan].append(work)
+
+    def lent_here(self) -> list[Lessor]:
+        """Whatever this thread has a view of. The caller holds the lock."""
+        return [
+            each for loan, work in self._loans() if loan.is_open_here() for each in work.lessors
+        ]
 
     def launch(
         self,
@@ -169,7 +182,12 @@ class Runtime:
         self.wait([self.backend.record(stream)])
 
     def wait_for_leases(self, lessor: Lessor) -> None:
+        for loan in self._loans_of(lessor):
+            loan.wait_until_closed()
         self.wait(self.leases(lessor))
+
+    def is_leased(self, lessor: Lessor) -> bool:
+        return not all(each.done() for each in (*self._loans_of(lessor), *self.leases(lessor)))
 
     def leases(self, lessor: Lessor, stream: Stream | None = None) -> list[Event]:
         """The ends of the lessor's unfinished launches, on one stream or on all."""
@@ -179,10 +197,14 @@ class Runtime:
     @contextlib.contextmanager
     def unleased(self, lessor: Lessor) -> Iterator[None]:
         """Hold the lock, with the lessor's launches done."""
-        self.wait_for_leases(lessor)
-        with self.lock:
-            self.wait_for_leases(lessor)  # any that another thread made meanwhile
-            yield
+        while True:
+            self.wait_for_leases(lessor)
+            with self.lock:
+                # A view that another thread has opened meanwhile may need the lock to end.
+                if all(each.done() for each in self._loans_of(lessor)):
+                    self.wait_for_leases(lessor)  # any launches that it made meanwhile
+                    yield
+                    return
 
     @contextlib.contextmanager
     def idle(self, lessor: Lessor) -> Iterator[None]:
@@ -257,9 +279,19 @@ class Runtime:
                 raise
 
     def _events(self, wanted: Callable[[_InFlight], bool]) -> list[Event]:
+        """Of a view that is open, the work so far."""
         with self.lock:
             self._track_interrupted()
-            return [w.event for queue in self._in_flight.values() for w in queue if wanted(w)]
+            events = [w.event for queue in self._in_flight.values() for w in queue if wanted(w)]
+            return [each.so_far() if isinstance(each, Loan) else each for each in events]
+
+    def _loans(self) -> list[tuple[Loan, _InFlight]]:
+        queues = self._in_flight.items()
+        return [(key, queue[0]) for key, queue in queues if isinstance(key, Loan) and queue]
+
+    def _loans_of(self, lessor: Lessor) -> list[Loan]:
+        with self.lock:
+            return [loan for loan, work in self._loans() if lessor in work.lessors]
 
     def _take_finished(self) -> list[_InFlight]:
         self._track_interrupted()
@@ -301,6 +333,8 @@ class Runtime:
             if not self.lock.acquire(timeout=seconds):
                 return False
             stack.callback(self.lock.release)
+            for loan, _ in self._loans():
+                loan.close()
             return self.wait(self._events(wanted), deadline)
 
         assert self._record is not None

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from warpstore.devices.arguments import Container, Earlier
+from warpstore.devices.arguments import Earlier
 from warpstore.devices.closing import Closing
 from warpstore.devices.device import Device, as_device
 from warpstore.devices.parameters import Parameter, Shape
 from warpstore.devices.runtime import Lessor, Runtime
 from warpstore.devices.shapes import parse_dtype
+from warpstore.devices.views import Viewable
 
 if TYPE_CHECKING:
     from warpstore.log.keeper import Keeper
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 Path = str | os.PathLike[str]
 
 
-class Log(Container, Closing):
+class Log(Viewable, Closing):
     """A stack of bytes for each partition, which kernels take as a `ws::Log`.
 
     Get one from Log.create or Log.open. Each call first waits for the launches on the log.
@@ -121,6 +122,10 @@ class Log(Container, Closing):
         finally:
             if not self._keeper.writes:  # else Ctrl-C came, and it stays open
                 self._forget()
+
+    @property
+    def _home(self) -> Device:
+        return self._keeper.device
 
     def _lease(
         self, parameter: Parameter, runtime: Runtime, earlier: Earlier

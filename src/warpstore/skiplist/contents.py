@@ -55,7 +55,7 @@ class Contents:
             self._runtime.refuse_if_forked()
             self._runtime.wait(self._runtime.leases(self, stream))
             with self._runtime.lock:
-                if not self._runtime.leases(self):
+                if not self._runtime.is_leased(self):
                     self._runtime.check()
                     self.tidy()
 

@@ -10,12 +10,13 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from warpstore.devices.arguments import Container, Earlier
+from warpstore.devices.arguments import Earlier
 from warpstore.devices.backend import Stream
 from warpstore.devices.buffer import Buffer
 from warpstore.devices.device import Device, as_device
 from warpstore.devices.parameters import Element, Kind, Parameter, Shape
 from warpstore.devices.runtime import Lessor, Runtime
+from warpstore.devices.views import Viewable
 from warpstore.errors import CapacityError, FormatError
 from warpstore.skiplist import fitting
 from warpstore.skiplist.columns import Column
@@ -36,7 +37,7 @@ class Op(enum.IntEnum):
 _OPS = Column("operation", np.dtype(np.uint8), is_key=True, greatest=max(Op))
 
 
-class SkipList(Container):
+class SkipList(Viewable):
     """An ordered map that any thread of a kernel can change. With `value=None` it is a set.
 
     Kernels can add keys up to `capacity`. Batch calls grow it. Their results have the shape of
@@ -185,6 +186,10 @@ class SkipList(Container):
 
     def _for_reading(self) -> Loan:
         return Loan(self._contents, changes=False)
+
+    @property
+    def _home(self) -> Device:
+        return self._device
 
     def _prepare(self, stream: Stream) -> None:
         self._contents.prepare(stream)

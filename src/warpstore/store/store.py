@@ -14,13 +14,14 @@ from numpy.typing import DTypeLike
 
 from warpstore.arrays.addends import addend
 from warpstore.arrays.cache import pages_in
-from warpstore.devices.arguments import Container, Earlier
+from warpstore.devices.arguments import Earlier
 from warpstore.devices.backend import Stream
 from warpstore.devices.buffer import Buffer
 from warpstore.devices.closing import Closing
 from warpstore.devices.device import Device, as_device
 from warpstore.devices.parameters import Parameter, Shape
 from warpstore.devices.runtime import Lessor, Runtime
+from warpstore.devices.views import Viewable
 from warpstore.errors import PendingWritesError
 from warpstore.store import given, tags
 from warpstore.store.format import PAGE, Geometry
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 Size = int | str
 
 
-class Store(Container, Closing):
+class Store(Viewable, Closing):
     """Rows on disk under uint64 keys, in order, which kernels take as a `ws::Store<T>`.
 
     Get one from Store.create or Store.open. Each write is atomic, and durable when it returns.
@@ -226,6 +227,10 @@ class Store(Container, Closing):
             lo = int(work.read(keys, len(keys) - 1)[0]) + 1
             yield keys, rows
             del keys, rows  # or two chunks would be on the device at once
+
+    @property
+    def _home(self) -> Device:
+        return self._keeper.device
 
     def _prepare(self, stream: Stream) -> None:
         self._keeper.prepare(stream)

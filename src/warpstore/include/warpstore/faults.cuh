@@ -25,6 +25,8 @@ enum class Cause : u32 {
   kNanKey,
   kStagingFull,
   kRowDamaged,
+  kAxisOutOfRange,
+  kRaised,
 };
 
 struct FaultFlags {  // in GPU memory

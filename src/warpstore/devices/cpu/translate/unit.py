@@ -6,6 +6,7 @@ from typing import Any
 
 from llvmlite import ir
 
+from warpstore.devices.compiler import GENERATED
 from warpstore.devices.cpu.program import ENTRY_SYMBOL, HINTS_SYMBOL, Site
 from warpstore.devices.cpu.runtime import lowering
 from warpstore.devices.cpu.runtime.state import WINDOW_SHIFT, Space
@@ -140,7 +141,8 @@ class Unit:
         space: int,
         size: int,
     ) -> int:
-        source = [f"{self._files.get(at.file, '?')}:{at.line}" for at in chain]
+        places = [(self._files.get(at.file, "?"), at.line) for at in chain]
+        source = [f"{file}:{line}" for file, line in places if file != GENERATED]
         text = render_instruction(instruction)
         self.sites.append(Site(text, instruction.line, source, note, space, size))
         return len(self.sites) - 1

@@ -1,0 +1,65 @@
+// What the code that is generated for a Python kernel needs. The generator is interop/jit.
+#pragma once
+
+#include "array.cuh"
+#include "log.cuh"
+#include "skiplist.cuh"
+#include "store.cuh"
+
+namespace ws {
+namespace detail {
+namespace python {
+
+// An element that C++ only moves.
+template <u64 kBytes, u64 kAlignment>
+struct alignas(kAlignment) Opaque {
+  char bytes[kBytes];
+};
+
+constexpr int kFlat = -1;
+constexpr u64 kMostAxes = 64;
+
+// Takes one more axis into the flat index `at`. False, and an error, if it has no such index.
+template <class View, class Index>
+__device__ __forceinline__ bool step(const View& view, u64& at, Index index, u64 length, int axis) {
+  u64 place = Index(-1) < 0 && (long long)(index) < 0 ? index + length : index;
+  at = at * length + place;
+  if (place < length) return true;
+  const Faults& faults = reinterpret_cast<const Pages&>(view).state->faults;
+  if (axis == kFlat) {
+    faults.report(Cause::kOutOfRange, index, length);
+  } else {
+    faults.report(Cause::kAxisOutOfRange, index, length * kMostAxes + axis);
+  }
+  return false;
+}
+
+// Numba's values cannot change, so a cursor lives in memory of its own, which all the cursors that
+// one line makes share. One that finds another array's hint there starts afresh.
+constexpr u64 kCursorBytes = 128;
+
+template <class Element>
+__device__ __forceinline__ void start_cursor(const Array<Element>& array, void* memory) {
+  static_assert(sizeof(Cursor<Element>) <= kCursorBytes);
+  *static_cast<Cursor<Element>*>(memory) = array.cursor();
+}
+
+template <class Element>
+__device__ __forceinline__ const Cursor<Element>& cursor(const Array<Element>& array,
+                                                         void* memory) {
+  if (static_cast<Pages*>(memory)->state != reinterpret_cast<const Pages&>(array).state) {
+    start_cursor(array, memory);
+  }
+  return *static_cast<Cursor<Element>*>(memory);
+}
+
+// A kernel's last parameter. The layout is shared with interop/jit/kernel.py.
+template <u64 kLengths>
+struct Tail {
+  Faults faults;
+  long long lengths[kLengths + 1];  // of the axes of all its arrays, and a spare
+};
+
+}  // namespace python
+}  // namespace detail
+}  // namespace ws

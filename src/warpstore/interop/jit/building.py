@@ -1,0 +1,109 @@
+"""A Python function to PTX."""
+
+import functools
+import linecache
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from numba import cuda
+from numba.core.errors import NumbaError as HostNumbaError
+from numba.cuda import types
+from numba.cuda.core.errors import NumbaError, UnsupportedBytecodeError
+from numba.cuda.cudadrv import linkable_code, nvvm
+from numba.cuda.cudadrv.error import NvvmError, NvvmSupportError
+
+from warpstore.devices import compiler, diskcache, linker
+from warpstore.devices.compiler import GENERATED, INCLUDE_DIR, Compiled
+from warpstore.devices.includes import reachable_headers
+from warpstore.devices.parameters import Parameter
+from warpstore.errors import CompileError
+from warpstore.interop import numba_cuda
+from warpstore.interop.jit import entry
+from warpstore.interop.jit.explaining import explain
+from warpstore.interop.jit.raising import coding_exceptions
+from warpstore.interop.jit.signature import Argument
+from warpstore.interop.jit.sites import Shim
+from warpstore.ptx.signature import declared_parameters
+
+_NUMBA = Path(cuda.__file__).parent
+# The linker drops Numba's line information if this flag's behaviour is not NVRTC's.
+_DEBUG_FLAG = re.compile(r'i32 2(, !"Debug Info Version")')
+
+
+class Built(NamedTuple):
+    compiled: Compiled
+    cooperative: bool
+
+
+def build(dispatcher: Any, arguments: Sequence[Argument], architecture: int) -> Built:
+    function, target = dispatcher.py_func, compiler.target_for(architecture)
+    try:
+        with numba_cuda.compiling_for(target), coding_exceptions():
+            result = dispatcher.compile_device(tuple(map(entry.type_of, arguments)))
+            if (returned := result.signature.return_type) != types.none:
+                raise CompileError(f"a kernel returns nothing, and this returns {returned}")
+            modules = [entry.joint(result, arguments), *sorted(set(result.library.llvm_strs))]
+        symbol = "python_" + re.sub(r"\W", "_", function.__name__, flags=re.A)
+        ptx = _link(symbol, arguments, result.library, modules, target)
+    except (NumbaError, HostNumbaError, UnsupportedBytecodeError, NvvmError, CompileError) as error:
+        raise CompileError(f"{function.__name__} did not compile:\n{explain(error)}") from None
+    except NvvmSupportError as error:
+        raise CompileError(f"NVVM, of the 'jit' extra, did not load: {error}") from None
+    *declared, tail = declared_parameters(ptx, symbol)
+    parameters = [a.parameter(d.nbytes) for a, d in zip(arguments, declared, strict=True)]
+    compiled = Compiled(ptx, symbol, [*parameters, Parameter.from_ptx(tail)], _unsaved(function))
+    return Built(compiled, result.library.use_cooperative)
+
+
+def _link(
+    symbol: str, arguments: Sequence[Argument], library: Any, modules: list[str], target: int
+) -> str:
+    shims = [each for each in library._linking_files if isinstance(each, Shim)]
+    modules = [_DEBUG_FLAG.sub(r"i32 1\1", each) for each in modules]
+    # Else NVVM drops a function that comes before its first caller.
+    modules = [each.replace("\ndefine linkonce_odr ", "\ndefine weak_odr ") for each in modules]
+    if library.use_cooperative:
+        shims += entry.GRID_SHIMS
+        for theirs, ours in entry.GRID_CALLS.items():
+            modules = [each.replace(f'@"{theirs}"', f'@"{ours}"') for each in modules]
+    sources = [(GENERATED, entry.source(symbol, arguments, shims))]
+    sources += sorted(_linked_sources(library, modules))
+    directories = [_NUMBA / "include" / str(compiler.version()[0])]
+
+    def link() -> bytes:
+        units = [compiler.compile_unit(text, name, target, directories) for name, text in sources]
+        units.append(nvvm.compile_ir(modules, arch=f"compute_{target}", opt=3, gen_lto=None))
+        return linker.link_to_ptx(units, target).encode()
+
+    texts = [text for _, text in sources]
+    headers = reachable_headers("\n".join(texts).encode(), [INCLUDE_DIR])
+    if headers is None:
+        return link().decode()
+    inputs = [_toolchain(), str(target), GENERATED, *modules, *texts]
+    return diskcache.cached("python", [*inputs, *headers.values()], link).decode()
+
+
+def _linked_sources(library: Any, modules: list[str]) -> Iterator[tuple[str, str]]:
+    """Numba's own C++, as for float16, and what `cuda.declare_device` was given."""
+    files = [each for each in library._linking_files if not isinstance(each, Shim)]
+    if any("numba_attempt_nocopy_reshape" in each for each in modules):
+        files.append(str(_NUMBA / "reshape_funcs.cu"))
+    for each in map(linkable_code.LinkableCode.from_path_or_obj, files):
+        if not isinstance(each, linkable_code.CUSource) or each.nrt:
+            raise CompileError(f"{each.name} cannot be linked: only CUDA C++ source can")
+        yield each.name, each.data if isinstance(each.data, str) else each.data.decode()
+
+
+@functools.cache
+def _toolchain() -> str:
+    versions = nvvm.NVVM().get_version(), linker.version()
+    return repr([compiler.toolchain_identity(), *versions])
+
+
+def _unsaved(function: Any) -> tuple[str, str] | None:
+    """A notebook's cell is in no file."""
+    name = function.__code__.co_filename
+    lines = linecache.getlines(name, function.__globals__)
+    return (name, "".join(lines)) if lines else None

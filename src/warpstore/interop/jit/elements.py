@@ -1,0 +1,88 @@
+"""One element as NumPy, Numba and C++ each spell it."""
+
+from typing import Any
+
+import numpy as np
+from numba.cuda import types
+from numba.cuda.core.errors import NumbaError, TypingError
+from numba.cuda.np import numpy_support
+
+Dtype = np.dtype[Any]
+
+_NUMBERS = {
+    "bool": "bool",
+    "int8": "signed char",
+    "int16": "short",
+    "int32": "int",
+    "int64": "long long",
+    "uint8": "unsigned char",
+    "uint16": "unsigned short",
+    "uint32": "unsigned",
+    "uint64": "unsigned long long",
+    "float16": "__half",
+    "bfloat16": "__nv_bfloat16",
+    "float32": "float",
+    "float64": "double",
+}
+REFUSAL = "warpstore: "
+
+
+def refuse(reason: str) -> Exception:
+    """Marked, so that it can be picked out of Numba's list of all that it tried."""
+    error: Exception = TypingError(REFUSAL + reason)
+    return error
+
+
+def cpp_type(dtype: Dtype) -> str:
+    return _NUMBERS.get(dtype.name) or f"Opaque<{dtype.itemsize}, {dtype.alignment}>"
+
+
+def has_arithmetic(dtype: Dtype) -> bool:
+    return dtype.name in _NUMBERS and dtype.kind != "b"
+
+
+def numba_type(dtype: Dtype) -> Any:
+    try:
+        return numpy_support.from_dtype(dtype)
+    except (NumbaError, NotImplementedError):
+        raise refuse(f"Numba has no type for {dtype}") from None
+
+
+def scalar_type(dtype: Dtype) -> Any:
+    """Numba holds a record by reference, and there is no memory for one to stay in."""
+    if dtype.fields is not None or dtype.kind in "SU":
+        raise refuse(f"a value cannot be of {dtype}; go through an array of that dtype")
+    return numba_type(dtype)
+
+
+def dtype_of(kind: Any) -> Dtype | None:
+    """Of a scalar's or a record's Numba type."""
+    kind = types.unliteral(kind)
+    if isinstance(kind, types.Record | types.NPDatetime | types.NPTimedelta):
+        dtype: Dtype = numpy_support.as_dtype(kind)
+        return dtype
+    return next((each for each, its in numpy_support.FROM_DTYPE.items() if its == kind), None)
+
+
+def check_fits(given: Any, dtype: Dtype, what: str) -> None:
+    """Numbers convert as in a store to one of Numba's own arrays."""
+    wanted, given = scalar_type(dtype), types.unliteral(given)
+    numbers = types.Number | types.Boolean
+    both_numbers = isinstance(given, numbers) and isinstance(wanted, numbers)
+    loses_part = isinstance(given, types.Complex) and not isinstance(wanted, types.Complex)
+    if given != wanted and (not both_numbers or loses_part):
+        raise refuse(f"{what} is {dtype}, not {given}")
+
+
+def check_integer(given: Any, what: str) -> None:
+    if not isinstance(given, types.Integer):
+        raise refuse(f"{what} is an integer, not {given}")
+
+
+def check_memory(given: Any, dtype: Dtype | None, what: str, *, written: bool) -> None:
+    if not isinstance(given, types.Array) or given.layout != "C":
+        raise refuse(f"{what} is a contiguous array, not {given}")
+    if dtype is not None and given.dtype != numba_type(dtype):
+        raise refuse(f"{what} must hold {dtype}, not {given.dtype}")
+    if written and not given.mutable:
+        raise refuse(f"{what} is read-only")

@@ -1,0 +1,84 @@
+"""A SkipList in a Python kernel."""
+
+import operator
+from typing import Any
+
+from numba.cuda import types
+from numba.cuda.extending import models, register_model
+
+from warpstore.interop.jit.elements import (
+    Dtype,
+    check_fits,
+    check_integer,
+    cpp_type,
+    refuse,
+    scalar_type,
+)
+from warpstore.interop.jit.sites import BOOL, Site, Value, builtin, method
+
+
+class SkipListType(types.Type):  # type: ignore[misc]
+    def __init__(self, keys: Dtype, values: Dtype | None) -> None:
+        self.keys, self.values = keys, [] if values is None else [values]
+        self.cpp = f"ws::SkipList<{', '.join(map(cpp_type, [keys, *self.values]))}>"
+        super().__init__(f"SkipList({keys}, {values})")
+
+
+@register_model(SkipListType)
+class _Model(models.StructModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: SkipListType) -> None:
+        super().__init__(manager, kind, [("view", types.voidptr)])
+
+
+@method(SkipListType, "insert")
+def _insert(kind: SkipListType, key: Any, value: Any = None) -> Any:
+    if (value is None) == bool(kind.values):
+        raise refuse("insert takes a key and a value" if kind.values else "a set takes no values")
+    return _call("insert", kind, key, *[value] * len(kind.values))
+
+
+@method(SkipListType, "assign")
+def _assign(kind: SkipListType, key: Any, value: Any) -> Any:
+    if not kind.values:
+        raise refuse("a set takes no values")
+    return _call("assign", kind, key, value)
+
+
+@method(SkipListType, "find")
+def _find(kind: SkipListType, key: Any) -> Any:
+    if not kind.values:
+        raise refuse("a set has no values to find; use contains")
+    return _call("find", kind, key, gives=kind.values)
+
+
+@method(SkipListType, "lower_bound")
+def _lower_bound(kind: SkipListType, key: Any) -> Any:
+    return _call("lower_bound", kind, key, gives=[kind.keys, *kind.values])
+
+
+@method(SkipListType, "erase")
+def _erase(kind: SkipListType, key: Any) -> Any:
+    return _call("erase", kind, key)
+
+
+@builtin(SkipListType, operator.contains)
+@method(SkipListType, "contains")
+def _contains(kind: SkipListType, key: Any) -> Any:
+    return _call("contains", kind, key)
+
+
+def _call(name: str, kind: SkipListType, key: Any, *values: Any, gives: Any = ()) -> Any:
+    if kind.keys.kind != "f":
+        check_integer(key, "a key of this list")
+    check_fits(key, kind.keys, "a key of this list")
+    for value, dtype in zip(values, kind.values, strict=False):
+        check_fits(value, dtype, "a value of this list")
+
+    def emit(site: Site, index: Value, *given: Value) -> Any:
+        outcome = "" if name == "assign" else f"{site.result(BOOL)} = "
+        operands = [*map(site.value, given, [kind.keys, *kind.values]), *map(site.result, gives)]
+        return site.run(f"{outcome}{site.view(index)}.{name}({', '.join(operands)})")
+
+    if gives:
+        return types.BaseTuple.from_types([types.boolean, *map(scalar_type, gives)]), emit
+    return types.none if name == "assign" else types.boolean, emit
