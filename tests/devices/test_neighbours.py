@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from blocking import blocked
 
 import warpstore as ws
 
@@ -70,6 +71,100 @@ def test_memory_outlives_another_librarys_pending_work(gpu, torch):
     gpu.synchronize()
     assert total.item() == 1 << 20
     assert not overwriters[0].numpy().any()
+
+
+def test_a_tensor_outlives_our_pending_work(gpu, torch, path):
+    np.save(path, np.arange(1000))
+    with ws.Cache("64KiB", device=gpu) as cache:
+        x, side = cache.open(path), torch.cuda.Stream()
+        x[torch.full((500,), 7, device="cuda")].numpy()
+        with blocked(gpu, side):
+            rows = x.take(torch.full((500,), 7, device="cuda"), stream=side)
+            overwriters = [torch.full((500,), 9, device="cuda") for _ in range(8)]
+        assert (rows.numpy() == 7).all()
+        assert overwriters[0].sum().item() == 4500
+
+
+@pytest.fixture(params=["array", "array out", "launch", "skip list", "store"])
+def round_trip(request, gpu, torch, tmp_path):
+    """Puts a tensor of 256 floats somewhere under a tensor of keys, and gets it back."""
+
+    def array(keys, values):
+        y[keys] = values
+        return torch.from_dlpack(y[keys])
+
+    def array_out(keys, values):
+        y[keys] = values
+        y.take(keys, out=(out := torch.empty_like(values)))
+        return out
+
+    def launch(keys, values):
+        twice.launch(1, 256, halves := values / 2)
+        return halves
+
+    def skip_list(keys, values):
+        index.assign(keys, values)
+        return torch.from_dlpack(index.find(keys)[0])
+
+    def store(keys, values):
+        table.put(keys, values)
+        return torch.from_dlpack(table.get(keys)[0])
+
+    twice, index = gpu.compile(DOUBLE, "twice"), ws.SkipList(value="float32", device=gpu)
+    with (
+        ws.Cache("64KiB", device=gpu) as cache,
+        ws.Store.create(tmp_path / "store", dtype="float32", cache="1MiB", device=gpu) as table,
+    ):
+        y = cache.create(tmp_path / "y.npy", 256, "float32")
+        calls = array, array_out, launch, skip_list, store
+        call = {each.__name__: each for each in calls}[request.param.replace(" ", "_")]
+        for _ in range(3):  # loading a kernel may wait for the whole device
+            assert call(*operands(torch, 0)).sum().item() == sum(range(256))
+        yield call
+
+
+def operands(torch, first):
+    keys = torch.arange(256, device="cuda")
+    return keys, (keys + first).float()
+
+
+def test_calls_keep_their_place_in_a_busy_stream(torch, round_trip):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        keys, values = (each.zero_() for each in operands(torch, 0))
+        late = operands(torch, 5)
+        torch.cuda._sleep(SLOW_CYCLES)
+        keys.copy_(late[0]), values.copy_(late[1])
+        back = round_trip(keys, values)
+        keys.zero_(), values.zero_()
+        assert back.tolist() == list(range(5, 261))
+
+
+@pytest.mark.parametrize("busy_default", [False, True])
+def test_no_call_waits_for_another_stream(gpu, torch, round_trip, busy_default):
+    own = torch.cuda.Stream()
+    with torch.cuda.stream(own):
+        round_trip(*operands(torch, 0)).tolist()
+        with blocked(gpu, torch.cuda.default_stream() if busy_default else torch.cuda.Stream()):
+            for first in range(3):
+                assert round_trip(*operands(torch, first)).tolist() == [*range(first, first + 256)]
+
+
+def test_a_tensor_whose_memory_is_not_its_whole_meaning_is_refused(dev, cache, path):
+    torch = pytest.importorskip("torch")
+    y, twice = cache.create(path, 256, "float32"), dev.compile(DOUBLE, "twice")
+    weights = torch.nn.Parameter(torch.ones(256, device=dev.name))
+    for call in (
+        lambda: twice.launch(1, 256, weights),
+        lambda: y.take(slice(None), out=weights),
+        lambda: y.add_at(slice(None), weights),
+        lambda: y[weights],
+    ):
+        with pytest.raises(TypeError, match=r"Parameter cannot be shared.*detach"):
+            call()
+    with pytest.raises(TypeError, match="resolve_neg"):
+        y[:] = torch.full((256,), 1j, device=dev.name).conj().imag
+    twice.launch(1, 256, weights.detach())
+    assert weights.sum().item() == 512
 
 
 def test_cupy_arrays_and_streams(gpu):

@@ -31,7 +31,7 @@ def select(index: Any, row_count: int, device: Device, stream: Stream) -> Select
             return Selection(buffer.shape, buffer)
         index = buffer.numpy()  # a mask, whose count the host needs for the result's shape
     elif dlpack.is_tensor(index):
-        index = np.from_dlpack(index)
+        index = dlpack.view_on_host(index)
     indices = _host_indices(index, row_count)
     return Selection(indices.shape, _as_run(indices) or device._upload(indices, stream))
 

@@ -173,6 +173,8 @@ def lend(array: np.ndarray[Any, Any], device: tuple[int, int], max_version: Any)
 def _capsule_of(exporter: Any, request: dict[str, Any]) -> object:
     if isinstance(exporter, np.ndarray) and extension_types.is_extension(exporter.dtype):
         return lend(exporter, (CPU, 0), (1, 0))
+    if hasattr(exporter, "is_neg") and exporter.is_neg():  # PyTorch would export it unnegated
+        raise BufferError("it is negated lazily; use tensor.resolve_neg()")
     try:
         return exporter.__dlpack__(max_version=(1, 0), **request)
     except TypeError:

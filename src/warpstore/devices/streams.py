@@ -15,7 +15,8 @@ def resolve_stream(stream: Any, backend: Backend) -> Stream:
         return handle if device_type == CUDA else DEFAULT_STREAM
     torch_cuda = sys.modules.get("torch.cuda")
     if device_type == CUDA and torch_cuda is not None and torch_cuda.is_initialized():
-        return int(torch_cuda.current_stream(ordinal).cuda_stream)
+        # As Triton asks for it. The public call builds a Stream object each time.
+        return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(ordinal))
     return DEFAULT_STREAM
 
 
