@@ -4,6 +4,7 @@
 // The layout is shared with gather.py.
 struct Batch {
   Rows rows;
+  u64 pitch;  // from one row to the next in the file, which is not their length for windows
   u64 chunks, chunks_per_row;
   u64 traffic, epoch_bytes;  // epoch_bytes is zero if every miss should load its page
   u32 chunk_bytes;
@@ -79,7 +80,7 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 8)
     u64 index = rows.index_at(indices, position), row = rows.row_of(index);
     stray = row >= rows.count;
     if (stray && !batch.allows_strays) rows.report(pages, index);
-    offset = rows.base + row * rows.bytes + skip;
+    offset = rows.base + row * batch.pitch + skip;
     target = static_cast<char*>(out) + position * rows.bytes + skip;
     left = min(u64(batch.chunk_bytes), rows.bytes - skip);
   }

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from warpstore.arrays.indexing import Selection
-from warpstore.arrays.rows import BLOCK_THREADS, Rows
-from warpstore.devices.backend import Stream
+from warpstore.arrays.rows import BLOCK_THREADS, WARPS_TO_FILL_A_GPU, Rows
+from warpstore.devices.backend import Event, Launch, Memory, Stream
 from warpstore.devices.buffer import Buffer
 
 if TYPE_CHECKING:
     from warpstore.arrays.array import Array
 
 _SOURCE = Path(__file__).with_suffix(".cu")
-_BATCH = struct.Struct("<4Q4I")
+_BATCH = struct.Struct("<5Q4I")
+_POINTER = struct.Struct("<Q")
 _LARGEST_CHUNK = 4096
 # Whole pages for a batch this small take about as long as one round trip to the host.
 _FREE_PAGE_BYTES = 4 << 20
@@ -26,14 +28,42 @@ _LEAST_COST = 256
 def gather(
     array: Array, selection: Selection, out: Buffer, stream: Stream, *, allows_strays: bool = False
 ) -> None:
-    if not out.nbytes:
-        return
-    pool, rows = array._pool, Rows.of(array, selection)
+    if out.nbytes:
+        rows = Rows.of(array, selection)
+        batch, blocks = _plan(array, rows, rows.nbytes, WARPS_TO_FILL_A_GPU, allows_strays)
+        kernel = array._pool.device._own_kernel(_SOURCE, "gather")
+        kernel.launch(blocks, BLOCK_THREADS, array, rows.indices, out, batch, stream=stream)
+
+
+def gather_unchecked(
+    array: Array, rows: Rows, pitch: int, out: Memory, stream: Stream, warps: int
+) -> Event:
+    """For a loop that made its own arguments, on `stream`, and holds the runtime's lock.
+
+    The rows start `pitch` bytes apart, so they may overlap or leave gaps. No hook sees the launch.
+    """
+    assert rows.indices is not None
+    pool, indices = array._pool, rows.indices._memory
+    view = pool.lease(array._opened(), writes=False)
+    batch, blocks = _plan(array, rows, pitch, warps, False)
+    packed = view, _POINTER.pack(indices.address), _POINTER.pack(out.address), batch
+    shape, seed = ((blocks, 1, 1), (BLOCK_THREADS, 1, 1)), pool.device._seed
+    launch = Launch(*shape, packed, stream=stream, seed=seed, pollers=pool.begin_launch())
+    kernel = pool.device._own_kernel(_SOURCE, "gather")
+    start = functools.partial(kernel._function.launch, launch)
+    return pool.runtime.launch(start, stream, (kernel, array, indices, out), [pool])
+
+
+def _plan(
+    array: Array, rows: Rows, pitch: int, warps: int, allows_strays: bool
+) -> tuple[bytes, int]:
+    """A Batch, and the blocks that it needs."""
+    pool = array._pool
     # At most a page, so that neighbouring lanes ask for neighbouring pages and their reads merge.
     chunk_bytes = min(rows.nbytes, _LARGEST_CHUNK, pool.slots.page_size)
     chunks_per_row = -(-rows.nbytes // chunk_bytes)
     chunks = rows.taken * chunks_per_row
-    chunks_per_warp, blocks = rows.spread(array, chunks, chunk_bytes)
+    chunks_per_warp, blocks = rows.spread(array, chunks, chunk_bytes, warps)
 
     page_size = pool.slots.page_size
     capacity = pool.slots.count * page_size
@@ -45,10 +75,9 @@ def gather(
     )
     cost = max(chunk_bytes, min(_LEAST_COST, page_size // 4))
     batch = rows.pack() + _BATCH.pack(
-        *(chunks, chunks_per_row, pool.traffic, 0 if whole_pages else capacity),
+        *(pitch, chunks, chunks_per_row, pool.traffic, 0 if whole_pages else capacity),
         *(chunk_bytes, cost, chunks_per_warp, allows_strays),
     )
     if not whole_pages:
         pool.traffic += chunks * cost
-    kernel = pool.device._own_kernel(_SOURCE, "gather")
-    kernel.launch(blocks, BLOCK_THREADS, array, rows.indices, out, batch, stream=stream)
+    return batch, blocks

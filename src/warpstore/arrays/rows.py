@@ -16,7 +16,7 @@ BLOCK_THREADS = 128
 
 _ROWS = struct.Struct("<2q3Q2I")
 # A smaller batch is spread thinly, so that its misses overlap.
-_WARPS_TO_FILL_A_GPU = 4096
+WARPS_TO_FILL_A_GPU = 4096
 # But neighbours go to one warp, so that they reach the host as one request.
 _MERGED_BYTES = 32 * 1024
 
@@ -53,9 +53,11 @@ class Rows(NamedTuple):
             self.start, self.step, self.available, self.nbytes, self.base, *index_type
         )
 
-    def spread(self, array: Array, pieces: int, piece_bytes: int) -> tuple[int, int]:
+    def spread(
+        self, array: Array, pieces: int, piece_bytes: int, warps: int = WARPS_TO_FILL_A_GPU
+    ) -> tuple[int, int]:
         """How many pieces each warp takes, and how many blocks that makes."""
-        each = -(-pieces // _WARPS_TO_FILL_A_GPU)
+        each = -(-pieces // warps)
         if self.nbytes > piece_bytes:
             each = max(each, min(self.nbytes, _MERGED_BYTES) // piece_bytes)
         each = 32 if array._pool.runtime.backend.steps_pollers else min(each, 32)
