@@ -1,0 +1,77 @@
+"""A feature store for PyTorch Geometric, over Arrays."""
+
+from typing import Any, NoReturn
+
+from warpstore.arrays.array import Array
+from warpstore.errors import DeviceError
+from warpstore.interop.extras import require
+from warpstore.interop.tensors import check_has_tensor_rows
+
+torch = require("torch", "pyg", "FeatureStore")
+pyg = require("torch_geometric.data.feature_store", "pyg", "FeatureStore")
+
+
+class _Attr(pyg.TensorAttr):  # type: ignore[misc,name-defined]
+    def is_set(self, key: str) -> bool:
+        """PyG's own compares with `!=`, which fails on a NumPy index."""
+        return getattr(self, key) is not pyg._FieldStatus.UNSET
+
+
+class FeatureStore(pyg.FeatureStore):  # type: ignore[misc,name-defined]
+    """`store[group, name, None] = array` adds an Array. Its rows come as tensors on its device.
+
+    The group is a node type, or None in a homogeneous graph.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(_Attr)
+        self._arrays: dict[tuple[Any, str], Array] = {}
+
+    def get_all_tensor_attrs(self) -> list[Any]:
+        return [pyg.TensorAttr(*key) for key in self._arrays]
+
+    def update_tensor(self, tensor: Any, *args: Any, **kwargs: Any) -> bool:
+        """As `put_tensor`. PyG's own would first remove the Array that it is to write to."""
+        return bool(self.put_tensor(tensor, *args, **kwargs))
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a FeatureStore cannot be pickled; start a loader's workers with 'fork'")
+
+    def _put_tensor(self, tensor: Any, attr: Any) -> bool:
+        if isinstance(tensor, Array) != (attr.index is None):
+            raise TypeError(
+                "put an Array with the index None, to add it, or rows with an index, to write them "
+                f"to one; not {type(tensor).__name__} with {type(attr.index).__name__}"
+            )
+        if attr.index is None:
+            check_has_tensor_rows(tensor)
+            self._arrays[attr.group_name, attr.attr_name] = tensor
+        else:
+            self._array(attr)[attr.index] = tensor
+        return True
+
+    def _get_tensor(self, attr: Any) -> Any:
+        return torch.from_dlpack(self._array(attr)[... if attr.index is None else attr.index])
+
+    def _get_tensor_size(self, attr: Any) -> tuple[int, ...] | None:
+        array = self._arrays.get((attr.group_name, attr.attr_name))
+        if array is None or attr.index is None:
+            return None if array is None else array.shape
+        stream = array._pool.device._stream(None)
+        return self._array(attr)._select(attr.index, stream).shape + array.shape[1:]
+
+    def _remove_tensor(self, attr: Any) -> bool:
+        if attr.index is not None:
+            raise ValueError("only a whole Array can be removed, with the index None")
+        return self._arrays.pop((attr.group_name, attr.attr_name), None) is not None
+
+    def _array(self, attr: Any) -> Array:
+        if (key := (attr.group_name, attr.attr_name)) not in self._arrays:
+            raise KeyError(f"the store has no {key}; it has {list(self._arrays)}")
+        array = self._arrays[key]
+        if array._pool.runtime._forked:
+            raise DeviceError(
+                f"a forked worker cannot use {array._pool.device.name}; give the loader "
+                "filter_per_worker=False, so that its workers only sample"
+            )
+        return array

@@ -1,0 +1,14 @@
+"""What the adapters for PyTorch ask of an Array."""
+
+from warpstore.arrays.array import Array
+from warpstore.devices import dlpack
+
+
+def check_has_tensor_rows(array: Array) -> None:
+    array._opened()
+    if not array.shape:
+        raise ValueError(f"{array!r} has no axes, and so no rows")
+    try:
+        dlpack.type_code(array.dtype)
+    except BufferError:
+        raise TypeError(f"a tensor cannot hold the elements of {array!r}") from None
