@@ -72,7 +72,7 @@ class _Run:
         except (CompileError, CapacityError, ValueError) as error:
             self._checked, self.started = None, False
             self._gaps.append(f"it ran unchecked: {' '.join(str(error).split())}")
-        self._launch(self._request.kernel._function.launch, self._request.launch)
+        self._launch(self._request.start_unchanged, self._request.launch)
 
     def wait(self) -> None:
         event = self._runtime.backend.record(self._request.launch.stream)

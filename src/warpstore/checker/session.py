@@ -3,7 +3,7 @@
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from warpstore.checker.findings import Finding
 from warpstore.checker.options import Options, validated
@@ -15,6 +15,9 @@ from warpstore.errors import RaceError
 
 Launching = AbstractContextManager[Callable[[], None]]
 Tell = Callable[[Sequence[Finding], Sequence[str]], None]
+
+# Entered for as long as a check is open, by packages above this one that bring it more launches.
+companions: list[Callable[["Check"], AbstractContextManager[None]]] = []
 
 
 def check(
@@ -31,6 +34,8 @@ def check(
     timeout: float | None = None,
 ) -> AbstractContextManager[Report, None]:
     """Check every launch inside a `with` block for races, and give the report.
+
+    On a GPU, that takes in Numba's, CuPy's and Triton's launches of your own kernels.
 
     Leaving raises RaceError if `raises` and there are errors, or warnings under `strict`.
     `stop_at_first` raises it from the launch that found one. `kernels` are globs of the names to
@@ -61,14 +66,18 @@ class Check:
         self._lock = threading.RLock()
         self._running: set[object] = set()
         self._thread: threading.Thread | None = None
+        self._companions = ExitStack()
 
     def __enter__(self) -> Report:
         self._thread = threading.current_thread()
+        for companion in companions:
+            self._companions.enter_context(companion(self))
         hook.installed.append(self)
         return self.report
 
     def __exit__(self, kind: object, leaving: BaseException | None, traceback: object) -> None:
         hook.installed.remove(self)
+        self._companions.close()
         if self._running:
             self.add_gap("a launch was still running on another thread when the check ended")
         if leaving is not None:
@@ -80,12 +89,8 @@ class Check:
             warnings.warn(f"the race check is incomplete: {gaps}", RuntimeWarning, stacklevel=2)
 
     def __call__(self, request: hook.Request) -> Launching:
-        """A thread's own innermost check gets its launch, though another's may be newer."""
-        own = [each for each in open_checks() if each._thread is threading.current_thread()]
-        chosen = own[-1] if own else self
-        if not chosen.options.selects(request.kernel._name):
-            return hook.unhooked(request)
-        return chosen._launch(request)
+        chosen = check_for(request.kernel._name)
+        return chosen._launch(request) if chosen else hook.unhooked(request)
 
     @property
     def failed(self) -> bool:
@@ -94,6 +99,10 @@ class Check:
     def add_gap(self, gap: str) -> None:
         with self._lock:
             self.report._add_gap(gap)
+
+    def miss(self, kernel: str, error: Exception, owner: "Check") -> None:
+        """Notes a launch for `owner` that goes past the hook. The outermost check is asked."""
+        owner.add_gap(unchecked(kernel, error))
 
     def record(self, findings: Sequence[Finding], gaps: Sequence[str]) -> list[Finding]:
         """Adds one launch to the report, and gives the findings that are news."""
@@ -142,7 +151,7 @@ class Check:
                 yield start
         except Exception as error:
             if not told:  # the caller may carry on
-                self.add_gap(unchecked(request, error))
+                self.add_gap(unchecked(request.kernel._name, error))
             raise
         finally:
             self._running.remove(tell)
@@ -169,6 +178,13 @@ def open_checks() -> list[Check]:
     return [each for each in hook.installed.copy() if isinstance(each, Check)]
 
 
-def unchecked(request: hook.Request, error: Exception) -> str:
+def check_for(kernel: str) -> Check | None:
+    """A thread's own innermost check gets its launch, though another's may be newer."""
+    checks = open_checks()
+    own = [each for each in checks if each._thread is threading.current_thread()]
+    return next((each for each in (own or checks)[-1:] if each.options.selects(kernel)), None)
+
+
+def unchecked(kernel: str, error: Exception) -> str:
     reason = str(error).partition("\n")[0] or type(error).__name__
-    return f"a launch of {request.kernel._name} could not be checked: {reason}"
+    return f"a launch of {kernel} could not be checked: {reason}"

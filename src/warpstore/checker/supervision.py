@@ -62,7 +62,8 @@ class Supervisor(Check):
             self._cut("the checker failed")
         if not self.report.launches and not self._cut_short:
             filtered = self.options.kernels != Options().kernels
-            self._cut("no kernel that matches was launched" if filtered else "nothing was launched")
+            none = "no kernel that matches was launched" if filtered else "nothing was launched"
+            self._cut("no launch was checked" if self.report.gaps else none)
 
     def status(self, *, allow_incomplete: bool) -> int:
         if self.failed or self._raced:
@@ -72,6 +73,11 @@ class Supervisor(Check):
         if self._cut_short or not (self.report.complete or allow_incomplete):
             return UNCHECKED
         return CLEAN
+
+    def miss(self, kernel: str, error: Exception, owner: Check) -> None:
+        super().miss(kernel, error, owner)
+        if self.options.selects(kernel):
+            self.add_gap(unchecked(kernel, error))
 
     def record(self, findings: Sequence[Finding], gaps: Sequence[str]) -> list[Finding]:
         news = super().record(findings, gaps)
@@ -113,10 +119,11 @@ class Supervisor(Check):
             self._leave_running(request)
             raise _Abandoned from error
         except ValueError as error:
-            self.add_gap(unchecked(request, error))  # a refusal, which the program may expect
+            # A refusal, which the program may expect.
+            self.add_gap(unchecked(request.kernel._name, error))
             raise
         except Exception as error:
-            self._cut(unchecked(request, error))
+            self._cut(unchecked(request.kernel._name, error))
             raise
         self.stop_if_asked(overheard)
 

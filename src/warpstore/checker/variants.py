@@ -76,7 +76,7 @@ def variant_for(request: Request, settings: Settings) -> tuple[Variant, list[ran
     """With the addresses of the allocations that its plan has numbered."""
     kernel = request.kernel
     if kernel not in _forms:
-        _forms[kernel] = _Forms(Program(kernel._compiled), {})
+        _forms[kernel] = _Forms(Program(kernel._compiled, request.private_shared), {})
     program, variants = _forms[kernel]
     starts, ends = _allocations(spans_of(request))
     numbers: dict[int, int] = {}

@@ -97,6 +97,8 @@ def check(
 ) -> None:
     """Run a CUDA program or a Python script, and report the races in its kernels.
 
+    On a GPU, a script's Numba, CuPy and Triton kernels are checked too.
+
     Options that are not listed here, such as -DFIXED or -O3, go to nvcc, and the words after --
     go to the program.
 

@@ -25,6 +25,16 @@ class Request(NamedTuple):
     kernel: Kernel
     launch: Launch
     spans: Sequence[Span]
+    # For another library's kernel: the call with which that library would have launched it.
+    natively: Callable[[], None] | None = None
+    # Only the kernel's compiler addresses its shared memory, so no user's race can lie there.
+    private_shared: bool = False
+
+    def start_unchanged(self, launch: Launch) -> None:
+        if self.natively:
+            self.natively()
+        else:
+            self.kernel._function.launch(launch)
 
 
 # It is entered under the runtime's lock and gives the call that starts the kernel. It is left once
@@ -36,7 +46,7 @@ installed: list[Hook] = []
 
 
 def unhooked(request: Request) -> AbstractContextManager[Callable[[], None]]:
-    return nullcontext(functools.partial(request.kernel._function.launch, request.launch))
+    return nullcontext(functools.partial(request.start_unchanged, request.launch))
 
 
 def intercept(request: Request) -> AbstractContextManager[Callable[[], None]]:

@@ -66,7 +66,7 @@ class InKernel(Variables):
 
     @functools.cached_property
     def spans(self) -> dict[str, Span]:
-        for variable in _declared(parser.parse(self._ptx)):
+        for variable in declared_in(parser.parse(self._ptx)):
             if variable.space == "global" and (memory := self._function.variable(variable.name)):
                 self._memories[variable.name] = memory
         return {
@@ -87,7 +87,7 @@ class Allocated(Variables):
         super().__init__(runtime)
         self._functions = symbols.address_taken(module)
         self._memories: list[Memory] = []
-        self.declared = {each.name: each for each in _declared(module)}
+        self.declared = {each.name: each for each in declared_in(module)}
         self.places = {
             name: self._allocate(each, allocate_managed if is_managed(each) else None)
             for name, each in self.declared.items()
@@ -123,6 +123,31 @@ class Allocated(Variables):
         raise malformed(within.line, f"{within.name} cannot point to {reference.name}")
 
 
+class Borrowed(Variables):
+    """They lie in a module that another library has loaded from the same source."""
+
+    def __init__(
+        self, runtime: Runtime, variables: list[tree.Variable], find: Callable[[str], range | None]
+    ) -> None:
+        """`find` gives a variable's addresses. One that it does not know keeps its first value."""
+        super().__init__(runtime)
+        self._places: dict[str, Span] = {}
+        self._constants = {each.name for each in variables if each.space == "const"}
+        for each in variables:
+            name, place = names.readable(each.name), find(each.name)
+            if place is not None and len(place) == each.nbytes:
+                self._places[each.name] = Span(place.start, each.nbytes, name)
+            elif each.space == "global" and each.initializer is None:
+                raise ValueError(f"its variable {name} is not in the module that was loaded")
+
+    @functools.cached_property
+    def spans(self) -> dict[str, Span]:
+        return {name: span for name, span in self._places.items() if name not in self._constants}
+
+    def _shared(self) -> dict[str, Span]:
+        return self._places
+
+
 def load_alone(runtime: Runtime, compiled: Compiled) -> tuple[Function, Variables]:
     """A kernel that shares its module with no other. Its PTX is changed only if it must be."""
     ptx, entry = compiled.ptx, compiled.entry
@@ -144,7 +169,7 @@ def is_managed(variable: tree.Variable) -> bool:
     return ".managed" in variable.attributes
 
 
-def _declared(module: tree.Module) -> list[tree.Variable]:
+def declared_in(module: tree.Module) -> list[tree.Variable]:
     return [
         each
         for each in module.items

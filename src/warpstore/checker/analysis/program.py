@@ -17,13 +17,15 @@ EVERY_PHASE = -1
 class Program:
     """Sites are numbered from 1, so that no entry is zero."""
 
-    def __init__(self, compiled: Compiled) -> None:
+    def __init__(self, compiled: Compiled, private_shared: bool = False) -> None:
         self.entry = compiled.entry
         self.module = prepare(parse(compiled.ptx), compiled.entry)
         self.flow = Flow(self.module, compiled.entry)
         self.origins = Origins(self.module, self.flow, compiled.source)
         self.provenance = Provenance(self.module, self.flow)
         found = [(n, site) for n, each in enumerate(self.flow.code) for site in sites_of(each)]
+        if private_shared:
+            found = [(node, site) for node, site in found if not site.only_touches_shared]
         self.sites: dict[int, Site] = dict(enumerate((site for _, site in found), 1))
         self.nodes: dict[int, int] = dict(enumerate((node for node, _ in found), 1))
         used = reachable(self.module, [each.name for each in self.flow.functions])

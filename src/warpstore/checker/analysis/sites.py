@@ -45,6 +45,11 @@ class Site:
     lasts: bool = False  # until its thread waits for it
     exchanges: bool = False  # so it can take a lock
 
+    @property
+    def only_touches_shared(self) -> bool:
+        matrices = self.instruction.opcode in ("wgmma", "ldmatrix", "stmatrix")
+        return matrices or (self.role is Role.ACCESS and self.space == "shared")
+
 
 _PRIVATE_SPACES = re.compile(r"local|const|param(::\w+)?")
 _ORDERS = {"relaxed", "acquire", "release", "acq_rel"}

@@ -121,6 +121,8 @@ class _Rewriter:
         if not isinstance(statement, tree.Instruction):
             return [statement]
         node, plan, program = next(self._nodes), self._at.plan, self._at.plan.program
+        if statement.opcode == "setmaxnreg":  # it would wait for registers that no one gives up
+            return []
         original = text = render_instruction(replace(statement, guard=None))
         for number in self._sites.get(node, ()):
             site = program.sites[number]

@@ -1,0 +1,13 @@
+"""Brings the launches of Numba, CuPy and Triton to the race checker, while a check is open."""
+
+from warpstore.checker import session
+from warpstore.interop.foreign.patching import Patcher
+
+# Each adapter is imported only once its library has been.
+_ADAPTERS = {
+    "numba.cuda": f"{__name__}.numba_launches",
+    "cupy": f"{__name__}.cupy_launches",
+    "triton": f"{__name__}.triton_launches",
+}
+
+session.companions.append(Patcher(_ADAPTERS).during)

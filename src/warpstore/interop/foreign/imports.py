@@ -1,0 +1,58 @@
+"""Hearing that a module has been imported, without importing it."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+class ImportWatcher:
+    """A finder that finds what the others do, and calls `imported` once the module has run."""
+
+    def __init__(self, names: Collection[str], imported: Callable[[str], None]) -> None:
+        self._names, self._imported = names, imported
+        self._asking = threading.local()
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        # The list is replaced, since an import on another thread may be going through it.
+        sys.meta_path = [self, *sys.meta_path]
+        try:
+            yield
+        finally:
+            sys.meta_path = [each for each in sys.meta_path if each is not self]
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        # Other finders ask all the rest too, as numba-cuda's does.
+        if name not in self._names or vars(self._asking).get(name):
+            return None
+        vars(self._asking)[name] = True
+        try:
+            finders = (each for each in sys.meta_path if hasattr(each, "find_spec"))
+            spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
+        finally:
+            del vars(self._asking)[name]
+        if spec and spec.loader:
+            spec.loader = _Telling(spec, self._imported)  # type: ignore[assignment]
+        return spec
+
+
+class _Telling:
+    """Stands in for a module's loader until the module runs."""
+
+    def __init__(self, spec: ModuleSpec, imported: Callable[[str], None]) -> None:
+        self._spec, self._imported = spec, imported
+        self._loader: Any = spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_loader"), name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = self._spec.loader = self._loader
+        self._loader.exec_module(module)
+        self._imported(self._spec.name)

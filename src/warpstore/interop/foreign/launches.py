@@ -1,0 +1,45 @@
+"""Another library's launch runs exactly once: checked, or else as that library would run it."""
+
+import contextlib
+from collections.abc import Callable
+
+from warpstore.checker import session
+from warpstore.devices import hook
+from warpstore.errors import KernelError, RaceError
+
+
+def divert(name: str, describe: Callable[[], hook.Request], natively: Callable[[], None]) -> None:
+    """Whatever `describe` raises is a gap, since it reads what its library keeps private."""
+    if check := session.check_for(name):
+        try:
+            request = describe()
+        except Exception as error:
+            (*session.open_checks(), check)[0].miss(name, error, check)
+        else:
+            if _run(request, natively):
+                return
+    natively()
+
+
+def _run(request: hook.Request, natively: Callable[[], None]) -> bool:
+    """False if the checker failed before the kernel began. Its failures are gaps already."""
+    began = False
+    refusals: list[Exception] = []
+
+    def unchanged() -> None:
+        try:
+            natively()
+        except Exception as refusal:
+            refusals.append(refusal)  # it is for the program, and no failure of the check
+
+    # Not by `Kernel._launch`, which would take an error that is waiting for a warpstore call.
+    try:
+        with contextlib.ExitStack() as afterwards, request.kernel._device._runtime.lock:
+            afterwards.enter_context(hook.intercept(request._replace(natively=unchanged)))()
+            began = True
+    except Exception as error:
+        if isinstance(error, KernelError | RaceError):
+            raise
+    if refusals:
+        raise refusals[0]
+    return began

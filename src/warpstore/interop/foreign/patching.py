@@ -1,0 +1,94 @@
+"""Libraries are patched from the first open check to the last, and are as they were afterwards."""
+
+import contextlib
+import ctypes
+import importlib
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from warpstore.checker.session import Check
+from warpstore.interop.foreign.imports import ImportWatcher
+
+_IMMUTABLE_TYPE = 1 << 8
+_FLAGS_OFFSET = 21 * ctypes.sizeof(ctypes.c_void_p)  # of tp_flags in a type object
+
+
+class Patch(NamedTuple):
+    owner: object  # a class or a module
+    name: str
+    wrap: Callable[[Any], object]  # from what is there to what takes its place
+
+
+class Patcher:
+    def __init__(self, adapters: Mapping[str, str]) -> None:
+        """`adapters` gives, for a library, a module whose `patches()` are to be made to it."""
+        self._adapters = adapters
+        self._watcher = ImportWatcher(adapters, self._patch)
+        self._lock = threading.Lock()
+        self._checks = 0
+        self._undo = contextlib.ExitStack()
+        self._patched: set[str] = set()
+        self._gaps: dict[str, str] = {}
+
+    @contextlib.contextmanager
+    def during(self, check: Check) -> Iterator[None]:
+        with self._lock:
+            self._checks += 1
+            if self._checks == 1:
+                self._undo.enter_context(self._watcher.installed())
+        try:
+            for library in self._adapters:
+                if sys.modules.get(library) and library not in self._patched:
+                    self._patch(library)
+            yield
+        finally:
+            with self._lock:
+                gaps = list(self._gaps.values())
+                self._checks -= 1
+                if not self._checks:
+                    self._undo.close()
+                    self._patched, self._gaps = set(), {}
+            for gap in gaps:
+                check.add_gap(gap)
+
+    def _patch(self, library: str) -> None:
+        try:
+            # Without the lock, since this waits for a thread that is importing the library.
+            importlib.import_module(library)
+            patches = importlib.import_module(self._adapters[library]).patches()
+            with self._lock, contextlib.ExitStack() as made:
+                if self._checks and library not in self._patched:
+                    for patch in patches:
+                        made.enter_context(_applied(patch))
+                    self._undo.push(made.pop_all())
+                    self._patched.add(library)
+        except Exception as error:
+            with self._lock:
+                if self._checks:
+                    self._gaps[library] = f"launches by this {library} cannot be seen: {error!r}"
+
+
+@contextlib.contextmanager
+def _applied(patch: Patch) -> Iterator[None]:
+    original = vars(patch.owner)[patch.name]
+    _assign(patch.owner, patch.name, patch.wrap(original))
+    try:
+        yield
+    finally:
+        _assign(patch.owner, patch.name, original)
+
+
+def _assign(owner: object, name: str, value: object) -> None:
+    """Also on a compiled class, which is the only way to reach the instances that exist."""
+    if not isinstance(owner, type) or not owner.__flags__ & _IMMUTABLE_TYPE:
+        return setattr(owner, name, value)
+    flags = ctypes.c_ulong.from_address(id(owner) + _FLAGS_OFFSET)
+    if flags.value != owner.__flags__:
+        raise TypeError(f"this Python does not let {owner.__name__} be changed")
+    flags.value &= ~_IMMUTABLE_TYPE
+    try:
+        setattr(owner, name, value)
+    finally:
+        flags.value |= _IMMUTABLE_TYPE
