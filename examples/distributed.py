@@ -46,14 +46,16 @@ def train(folder: Path, device: str) -> None:
 def main(folder: Path) -> None:
     local_rank, local_ranks = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
     wants_gpus = os.environ.get("WARPSTORE_DEVICE") != "cpu"
-    on_gpus = wants_gpus and torch.cuda.device_count() >= local_ranks
-    if on_gpus:
-        torch.cuda.set_device(local_rank)
-    dist.init_process_group("nccl" if on_gpus else "gloo")
+    if wants_gpus and torch.cuda.device_count() >= local_ranks:
+        torch.cuda.set_device(device := f"cuda:{local_rank}")
+        dist.init_process_group("nccl", device_id=torch.device(device))
+    else:
+        device = "cpu"
+        dist.init_process_group("gloo")
     if dist.get_rank() == 0 and not (folder / "targets.npy").exists():
         make_files(folder)
     dist.barrier()
-    train(folder, f"cuda:{local_rank}" if on_gpus else "cpu")
+    train(folder, device)
     dist.destroy_process_group()
 
 
