@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[1]
         "docs/store.md",
         "docs/checker.md",
         "docs/graphs.md",
+        "docs/pytorch.md",
     ],
 )
 def test_the_examples_run(dev, page, tmp_path, monkeypatch):

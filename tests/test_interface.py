@@ -5,6 +5,8 @@ import inspect
 import re
 from pathlib import Path
 
+import pytest
+
 import warpstore as ws
 from warpstore.checker.findings import Access, Finding, Frame
 
@@ -19,6 +21,7 @@ Array.prefetch(indices, *, stream=None)
 Array.shape
 Array.stats(*, reset=False)
 Array.take(indices, *, out=None, stream=None)
+Array.view(*, stream=None)
 Buffer.device
 Buffer.dtype
 Buffer.nbytes
@@ -57,6 +60,7 @@ Log.open(path, *, device=None)
 Log.partitions
 Log.read(partition, dtype='uint8')
 Log.sizes()
+Log.view(*, stream=None)
 Op.ERASE = 1
 Op.FIND = 2
 Op.INSERT = 0
@@ -74,6 +78,7 @@ SkipList.lower_bound(keys, *, stream=None)
 SkipList.range(lo=None, hi=None, *, limit=None, stream=None)
 SkipList.reserve(capacity)
 SkipList.save(path)
+SkipList.view(*, stream=None)
 StorageError < Error, OSError
 Store.add_at(keys, rows, *, stream=None)
 Store.batch(*, tag=None)
@@ -89,9 +94,12 @@ Store.put(keys, rows, *, stream=None)
 Store.range(lo=None, hi=None, *, chunk=None, stream=None)
 Store.shape
 Store.tag
+Store.view(*, stream=None)
 check(*, strict=False, raises=True, kernels=None, suppress=(), stop_at_first=False, granularity=1, \
 locks=True, warps=True, memory=None, timeout=None)
 device(name=None, *, seed=None)
+include_dir()
+jit(function, /)
 """
 
 GRAPH = """
@@ -109,6 +117,16 @@ convert(graph, folder, *, undirected=False, weights='auto')
 load(graph, *, undirected=False, weights='auto')
 pagerank(graph, *, damping=0.85, tolerance=1e-09, cache=None, device=None)
 sssp(graph, *, source=None, cache=None, device=None)
+"""
+
+INTEROP = """
+FeatureStore()
+Loader(arrays, batch_size, *, window=None, stride=None, shuffle=True, seed=0, drop_last=False, \
+rank=None, world_size=None)
+Loader.epoch
+Loader.load_state_dict(state)
+Loader.set_epoch(epoch)
+Loader.state_dict()
 """
 
 REPORT = "complete findings gaps launches"
@@ -161,6 +179,19 @@ def test_the_public_python_names():
 def test_the_public_graph_names():
     found = [line for name in ws.graph.__all__ for line in describe(name, getattr(ws.graph, name))]
     assert sorted(found) == GRAPH.strip().splitlines()
+
+
+def test_the_public_interop_names():
+    """Beyond those that FeatureStore has from PyG."""
+    pytest.importorskip("torch_geometric")
+    from warpstore import interop
+
+    found = []
+    for name in interop.__all__:
+        kind = getattr(interop, name)
+        inherited = set(describe(name, kind.__base__))
+        found += [name + spell(kind), *(set(describe(name, kind)) - inherited)]
+    assert sorted(found) == INTEROP.strip().splitlines()
 
 
 def test_the_public_names_of_a_report():
