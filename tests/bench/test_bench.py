@@ -39,9 +39,7 @@ def run(*arguments):
 
 
 def test_every_benchmark_runs_and_is_saved(dev, tmp_path, capsys):
-    if dev.name != "cpu":
-        pytest.importorskip("torch")
-    pytest.importorskip("rocksdict"), pytest.importorskip("lmdb")
+    pytest.importorskip("torch"), pytest.importorskip("rocksdict"), pytest.importorskip("lmdb")
     assert run("--device", dev.name, "--json", tmp_path / "figures.json") == 0
     printed = capsys.readouterr().out
     saved = json.loads((tmp_path / "figures.json").read_text())["benchmarks"]
@@ -52,6 +50,8 @@ def test_every_benchmark_runs_and_is_saved(dev, tmp_path, capsys):
         "log",
         "skiplist",
         "store",
+        "jit",
+        "loader",
         "cpu",
         "check",
     ]
@@ -107,6 +107,21 @@ def test_a_wrong_value_in_a_skip_list_stops_the_benchmark(cpu):
         load.check_contents(index, load.keys, load.order)
 
 
+def test_a_wrong_batch_stops_the_benchmark(dev, tmp_path):
+    torch = pytest.importorskip("torch")
+    from warpstore.bench import loaders
+
+    task = loaders._Task(dev, tmp_path, 16)
+    task.plan(torch.arange(16))
+    task.epoch(task.resident)
+    batches = list(task.resident())
+    batches[3][0][1, 500] += 1
+    with pytest.raises(ws.Error, match="wrong result: a batch"):
+        task.compare(batches)
+    with pytest.raises(ws.Error, match="wrong result: the weights"):
+        task.epoch(lambda: batches)
+
+
 def test_a_stale_row_in_a_store_stops_the_benchmark(cpu, tmp_path):
     load = stores._Load(cpu, tmp_path, 32, 64)
     load.fill(1)
@@ -122,7 +137,7 @@ def test_a_stale_row_in_a_store_stops_the_benchmark(cpu, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["arrays"], "try array, graph, disk, log, skiplist, store, cpu, check"),
+        (["arrays"], "try array, graph, disk, log, skiplist, store, jit, loader, cpu, check"),
         (["--mix", "50/50/50"], "three percentages"),
         (["--mix", "all"], "three percentages"),
         (["--ops-per-thread", "0"], "at least one"),

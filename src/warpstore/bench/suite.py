@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import errno
+import importlib.util
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -75,6 +76,26 @@ def _array(device: Device) -> Iterator[Figure | Cost]:
         yield from costs.measure(device, folder, sizes.file_bytes // 8)
 
 
+def _loader(device: Device) -> Iterator[Figure | Cost]:
+    if device.name != "cpu":
+        peers.import_torch()
+    elif importlib.util.find_spec("torch") is None:
+        raise ValueError("the loader's peer is PyTorch: pip install 'warpstore[bench]'")
+    from warpstore.bench import loaders
+
+    file_bytes = workload(device).file_bytes
+    with _room_for(file_bytes) as folder:
+        yield from _barred(loaders.measure(device, folder, file_bytes), device)
+
+
+def _jit(device: Device) -> Iterator[Figure | Cost]:
+    from warpstore.bench import twins
+
+    file_bytes = workload(device).file_bytes
+    with _room_for(file_bytes) as folder:
+        yield from _barred(twins.measure(device, folder, file_bytes), device)
+
+
 def _graph(device: Device) -> Iterator[Figure | Cost]:
     sizes = workload(device)
     with _room_for(sizes.file_bytes) as folder:
@@ -136,6 +157,8 @@ BENCHMARKS: dict[str, Callable[[Device], Iterator[Figure | Cost]]] = {
     "log": _log,
     "skiplist": skiplist,
     "store": _store,
+    "jit": _jit,
+    "loader": _loader,
     "cpu": _cpu,
     "check": slowdowns.measure,
 }

@@ -12,7 +12,8 @@ from warpstore.cli.terminal import progress_bar, show
 Names = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="NAME", help="array, graph, disk, log, skiplist, store, cpu or check. Default: all."
+        metavar="NAME",
+        help="array, graph, disk, log, skiplist, store, jit, loader, cpu or check. Default: all.",
     ),
 ]
 Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Save the figures.")]
