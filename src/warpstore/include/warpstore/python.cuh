@@ -19,19 +19,30 @@ struct alignas(kAlignment) Opaque {
 constexpr int kFlat = -1;
 constexpr u64 kMostAxes = 64;
 
+__device__ __noinline__ inline void report_stray(const ArrayState& array, u64 place, u64 length,
+                                                 int axis) {
+  u64 index = (long long)(place) < 0 ? place - length : place;
+  if (axis == kFlat) return array.faults.report(Cause::kOutOfRange, index, length);
+  array.faults.report(Cause::kAxisOutOfRange, index, length * kMostAxes + axis);
+}
+
 // Takes one more axis into the flat index `at`. False, and an error, if it has no such index.
-template <class View, class Index>
-__device__ __forceinline__ bool step(const View& view, u64& at, Index index, u64 length, int axis) {
+template <class Element, class Index>
+__device__ __forceinline__ bool step(const Array<Element>& array, u64& at, Index index, u64 length,
+                                     int axis) {
   u64 place = Index(-1) < 0 && (long long)(index) < 0 ? index + length : index;
   at = at * length + place;
-  if (place < length) return true;
-  const Faults& faults = reinterpret_cast<const Pages&>(view).state->faults;
-  if (axis == kFlat) {
-    faults.report(Cause::kOutOfRange, index, length);
-  } else {
-    faults.report(Cause::kAxisOutOfRange, index, length * kMostAxes + axis);
-  }
-  return false;
+  if (place >= length)
+    report_stray(*reinterpret_cast<const Pages&>(array).state, place, length, axis);
+  return place < length;
+}
+
+// After the steps. It saves the array's own check, and the registers that go with that.
+template <class Element>
+__device__ __forceinline__ bool is_inside(const Array<Element>& array, u64 at) {
+  u64 size = array.size();
+  __builtin_assume(at < size);
+  return true;
 }
 
 // Numba's values cannot change, so a cursor lives in memory of its own, which all the cursors that

@@ -201,9 +201,10 @@ def _at(site: Site, array: Value, index: Value, action: str) -> Any:
     if isinstance(index.type, types.BaseTuple):
         members = cgutils.unpack_tuple(site.builder, index.ir, len(index.type))
         parts = list(map(Value, index.type, members))
-    view, steps = site.view(array), ["true"]
+    view, steps = site.view(array), []
     for axis, (part, length) in enumerate(zip(parts, _lengths(site, array), strict=True)):
         bound = site.value(Value(types.intp, length), SIZE)
         which = "kFlat" if array.type.flat else axis
         steps.append(f"step({view}, at, {site.integer(part)}, {bound}, {which})")
+    steps.append(f"is_inside({view}, at)")
     return site.run(f"u64 at = 0; if ({' && '.join(steps)}) {action}")
