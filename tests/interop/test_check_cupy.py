@@ -141,3 +141,18 @@ def test_cupy_still_refuses_a_bad_launch(grid, block):
     with ws.check(raises=False) as report, pytest.raises(cp.cuda.driver.CUDADriverError):
         cp.RawKernel(SHIFT, "shift")(grid, block, (cp.zeros(2048, "int32"), 0))
     assert not report.complete
+
+
+def test_a_containers_view_is_checked_by_element(tmp_path):
+    source = """#include <warpstore.cuh>
+    extern "C" __global__ void fill(ws::Array<int> y, int n) { y.store(threadIdx.x % n, 7); }"""
+    fill = cp.RawKernel(source, "fill", (f"-I{ws.include_dir()}", "-std=c++17"))
+    with ws.Cache("1MiB") as cache, cache.create(tmp_path / "y.npy", 64, "int32") as y:
+        with ws.check() as report, y.view() as view:
+            fill((1,), (64,), (view, 64))
+        assert_clean(report)
+        assert y[:].numpy().tolist() == [7] * 64
+        with ws.check(raises=False) as report, y.view() as view:
+            fill((1,), (64,), (view, 32))
+    (race,) = report.findings
+    assert (race.buffer, race.accesses[0].file) == ("argument 1", __file__)

@@ -207,6 +207,8 @@ def test_a_kernel_whose_state_or_callees_are_out_of_reach_is_refused_once(dev):
         .reg .b64 %f; any: .callprototype _ (); call %f, (), any; }"""
     with pytest.raises(ValueError, match="calls through a pointer"):
         ForeignKernel(dev, "k", ptx, "k")
+    with pytest.raises(ValueError, match="launches other kernels"):
+        ForeignKernel(dev, "k", ".version 8.0\n.entry k() { call __cudaCDP2LaunchDeviceV2; }", "k")
 
 
 def test_a_string_is_found_in_its_file():

@@ -38,6 +38,22 @@ def test_threads_that_hold_the_same_element_do_not_race(block):
 
 
 @triton.jit
+def center(x, sums):
+    tile = x + tl.arange(0, 4)[:, None] * 4 + tl.arange(0, 4)[None, :]
+    rows = tl.load(tile)
+    tl.store(tile, rows - tl.sum(rows, 1)[:, None] / 4)
+    tl.store(sums + tl.arange(0, 4), tl.load(sums + tl.arange(0, 4)) + tl.sum(rows, 1))
+
+
+def test_nor_do_lanes_that_exchange_what_they_have_loaded():
+    x, sums = zeros(4, 4) + 1, zeros(4)
+    with ws.check() as report:
+        center[(1,)](x, sums)
+    assert_clean(report)
+    assert (x.any().item(), sums.tolist()) == (False, [4] * 4)
+
+
+@triton.jit
 def take_ticket(counter, out, WAITS: tl.constexpr):
     ticket = tl.load(counter)  # RACE
     if WAITS:

@@ -91,6 +91,8 @@ def _allocation(name: str, value: Any) -> Span | None:
     """All of it, since a kernel gets only where a view begins."""
     import cupy
 
+    if isinstance(value, np.ndarray):  # a container's view begins with the address that names it
+        return Span(int.from_bytes(value.tobytes()[:8], "little"), 0, name)
     pointer = value.data if isinstance(value, cupy.ndarray) else value
     if not isinstance(pointer, cupy.cuda.MemoryPointer):
         return None

@@ -37,9 +37,9 @@ def in_library(gpu: Device, library: int, name: str) -> range | None:
     return managed or _variable(gpu, cu.cuLibraryGetGlobal, library, name)
 
 
-def name_of(function: int) -> str:
-    status, name = cu.cuFuncGetName(function)
-    return "a kernel" if status else str(name.decode())
+def name_of(function: object = None) -> str:
+    name = cu.cuFuncGetName(function)[1] if isinstance(function, int) else None
+    return name.decode() if name else "a kernel"
 
 
 def _variable(gpu: Device, find: Callable[..., Any], handle: int, name: str) -> range | None:

@@ -17,6 +17,7 @@ from warpstore.ptx.signature import declared_parameters
 
 # Strings and tables that the compiler numbers. In the library's module a name may mean another.
 _UNNAMED = ("$str", "__unnamed", "_cudapy_cmem")
+_DEVICE_LAUNCH = re.compile(r"(cuda|__cudaCDP\d)LaunchDevice")
 _UNSAFE_IN_PATH = re.compile(rb"[^\w /.+-]")
 
 
@@ -39,6 +40,8 @@ class ForeignKernel(Kernel):
         if any(map(_calls_through_pointer, functions_of(module, entry))):
             raise ValueError("it calls through a pointer, which may lead to unchecked code")
         used = {each for each in reachable(module, [entry]) if not each.startswith(_UNNAMED)}
+        if any(map(_DEVICE_LAUNCH.match, used)):
+            raise ValueError("it launches other kernels")
         variables = [each for each in declared_in(module) if each.name in used]
         self._device, self._name = device, name
         self._compiled = Compiled(ptx, entry, parameters, source)

@@ -43,15 +43,9 @@ _OF_THREAD: dict[str, Callable[..., Any]] = {
 }
 
 
-def without_idle_loads(module: tree.Module) -> tree.Module:
-    return tree.Module(
-        tuple(
-            replace(each, body=rewritten(each.body, _Needs(each).only_where_needed))
-            if isinstance(each, tree.Function) and each.body
-            else each
-            for each in module.items
-        )
-    )
+def without_idle_loads(function: tree.Function) -> tree.Function:
+    body = rewritten(function.body or tree.Scope(()), _Needs(function).only_where_needed)
+    return replace(function, body=body)
 
 
 class _Needs:

@@ -17,6 +17,7 @@ from warpstore.interop.foreign.kernels import ForeignKernel, in_ptx, kept, word
 from warpstore.interop.foreign.launches import divert
 from warpstore.interop.foreign.patching import Patch
 from warpstore.interop.foreign.replicas import without_idle_loads
+from warpstore.interop.foreign.shuffles import with_warp_syncs
 from warpstore.ptx import parser, printer, tree
 
 _WARP_SIZE = 32
@@ -68,8 +69,8 @@ def _checking_once(bench: Callable[..., object]) -> Callable[..., object]:
 
 
 def _diverting(call: Callable[..., None]) -> Callable[..., None]:
-    def launch(launcher: object, *given: Any) -> None:
-        natively = functools.partial(call, launcher, *given)
+    def launch(launcher: object, *given: Any, **named: Any) -> None:
+        natively = functools.partial(call, launcher, *given, **named)
         if (launched := getattr(_benchmark, "launched", None)) is not None:
             if launcher in launched:
                 return natively()
@@ -77,7 +78,7 @@ def _diverting(call: Callable[..., None]) -> Callable[..., None]:
         if 0 in given[:3]:  # an empty grid
             return natively()
         kernel = _kernels[launcher]() if launcher in _kernels else None
-        name = kernel.name if kernel else gpu.name_of(given[4])
+        name = kernel.name if kernel else gpu.name_of(*given[4:5])
         divert(name, lambda: _describe(kernel, given[:3], given[3], given[9:]), natively)
 
     return launch
@@ -100,9 +101,9 @@ def _describe(compiled: Any, grid: Sequence[int], stream: int, args: Sequence[ob
     kernel = kept(compiled, device, lambda: _build(device, compiled, function))
     values, spans = list[bytes](), list[Span]()
     for (name, kind), argument in zip(compiled.src.signature.items(), args, strict=True):
-        for each in _leaves(str(name), kind, argument):
-            values.append(_pack(device, *each[1:]))
-            spans += _storage(each[0], each[2])
+        for part, part_kind, value in _leaves(str(name), kind, argument):
+            values.append(_pack(device, part_kind, value))
+            spans += _storage(part, value)
     values += [word(0)] * _SCRATCH_POINTERS
     block, cooperative = [_WARP_SIZE * metadata.num_warps], metadata.launch_cooperative_grid
     launch = kernel.configure(grid, block, values, metadata.shared, stream, cooperative)
@@ -110,15 +111,16 @@ def _describe(compiled: Any, grid: Sequence[int], stream: int, args: Sequence[ob
 
 
 def _build(device: Device, compiled: Any, function: Any) -> ForeignKernel:
-    items = without_idle_loads(parser.parse(compiled.asm["ptx"])).items
-    if function is not None:
+    def adapted(item: tree.Item) -> tree.Item:
+        if isinstance(item, tree.Function) and item.body:
+            return with_warp_syncs(without_idle_loads(item))
         # Triton's cache goes by a kernel's text, and may name another file that had the same.
-        path = in_ptx(function.fn.__code__.co_filename)
-        items = tuple(
-            replace(each, path=path) if isinstance(each, tree.File) and each.index == 1 else each
-            for each in items
-        )
-    return ForeignKernel(device, compiled.name, printer.render(tree.Module(items)), compiled.name)
+        if isinstance(item, tree.File) and item.index == 1 and function is not None:
+            return replace(item, path=in_ptx(function.fn.__code__.co_filename))
+        return item
+
+    module = tree.Module(tuple(map(adapted, parser.parse(compiled.asm["ptx"]).items)))
+    return ForeignKernel(device, compiled.name, printer.render(module), compiled.name)
 
 
 def _leaves(name: str, kind: Any, argument: Any) -> Iterator[tuple[str, str, Any]]:

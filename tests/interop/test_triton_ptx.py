@@ -8,7 +8,8 @@ from warpstore.checker.analysis.program import Program
 from warpstore.checker.analysis.sites import Role
 from warpstore.devices.compiler import Compiled
 from warpstore.interop.foreign.replicas import without_idle_loads
-from warpstore.ptx import parser, printer
+from warpstore.interop.foreign.shuffles import with_warp_syncs
+from warpstore.ptx import parser, printer, tree
 
 KERNEL = """
 .version 8.7
@@ -30,7 +31,7 @@ OTHER_WARPS, OTHER_LANES = 0b1100000, 0b10000
 
 
 def trimmed(use):
-    return without_idle_loads(parser.parse(KERNEL.replace("USE", use)))
+    return without_idle_loads(parser.parse(KERNEL.replace("USE", use)).definitions["k"])
 
 
 @pytest.mark.parametrize(
@@ -53,17 +54,26 @@ def trimmed(use):
     ],
 )
 def test_a_load_stays_in_every_thread_where_it_can_matter(use, idle):
-    code = instructions(trimmed(use).definitions["k"])
+    code = instructions(trimmed(use))
     tests = [e for e in code if e.opcode == "and" and e.operands[0].name == "%__ws_replica"]
     assert sum(each.operands[2].value for each in tests) % 128 == idle
 
 
 def test_an_update_in_place_no_longer_races_with_its_replicas(dev):
-    kernel = dev.load_ptx(printer.render(trimmed(STORE)).replace("sm_90a", "sm_75"), "k")
+    head = ".version 8.7\n.target sm_75\n.address_size 64\n"
+    kernel = dev.load_ptx(head + printer.render(tree.Module((trimmed(STORE),))), "k")
     with ws.check() as report:
         kernel.launch(1, 128, x := dev.asarray([5] * 8))
     assert report.complete
     assert x.numpy().view("int32").tolist() == [6, 1] * 8
+
+
+@pytest.mark.parametrize(("after", "syncs"), [(STORE, 1), (f"bar.sync 0; {STORE}", 0), ("", 0)])
+def test_a_shuffle_is_a_syncwarp_only_between_a_load_and_a_store(after, syncs):
+    code = instructions(
+        with_warp_syncs(trimmed("shfl.sync.idx.b32 %r7, %r7, 1, 31, -1;" * 2 + after))
+    )
+    assert [each.mnemonic for each in code].count("bar.warp.sync") == syncs
 
 
 def test_wgmma_is_no_gap_where_shared_memory_is_private():
