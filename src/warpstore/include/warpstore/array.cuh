@@ -109,7 +109,7 @@ class Array : public detail::Elements<Array<Element>, Element> {
     bool goes = has_range(index, count) && count;
     if constexpr (kWrites) goes = !team.any(!goes || !may_write(pages_));
     u64 begin = index * sizeof(Value), bytes = goes ? count * sizeof(Value) : 0;
-    return {callers, team, begin, begin + bytes, goes && team.leads()};
+    return {callers, team.lasting(), begin, begin + bytes, goes && team.leads()};
   }
 
   template <bool kWrites>

@@ -21,12 +21,21 @@ struct Team {
   // The lanes that happen to run together now and have the same key. Inlined even under -G, or
   // lanes on their way from different callers could meet in here and then part.
   __device__ __forceinline__ static Team sharing(const void* key) {
+    return briefly_sharing(key).lasting();
+  }
+
+  // Quicker, for a team that never waits.
+  __device__ __forceinline__ static Team briefly_sharing(const void* key) {
     Team active;
     asm volatile("activemask.b32 %0;" : "=r"(active.mask));
     return active.agreeing(reinterpret_cast<u64>(key));
   }
 
   __device__ static Team alone() { return {1u << lane_id()}; }
+
+  // The same lanes. If the assembler can see that all the running lanes have one mask, as it can
+  // for a whole program, it votes among all that run. But teams that wait can come to run together.
+  __device__ Team lasting() const { return {mask | alone().mask}; }
 
   __device__ Team agreeing(u64 value) const { return {__match_any_sync(mask, value)}; }
   __device__ u32 size() const { return __popc(mask); }

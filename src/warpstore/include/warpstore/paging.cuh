@@ -137,7 +137,7 @@ __device__ __forceinline__ Hint look_up(const Pages& pages, u64 page) {
   Slot* slot = &pages.slots[seen - kResident];
   u64 version = slot->peek(entry);
   if (!version) return {};
-  Team team = Team::sharing(pages.state);
+  Team team = Team::briefly_sharing(pages.state);
   bool first_for_page = team.agreeing(seen).leads();
   if (first_for_page) slot->touch();
   u64 hits = team.those(first_for_page).size();
