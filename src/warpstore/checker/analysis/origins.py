@@ -9,7 +9,7 @@ from pathlib import Path
 
 from warpstore.checker.analysis.flow import Flow
 from warpstore.checker.findings import Frame
-from warpstore.devices.compiler import INCLUDE_DIR
+from warpstore.devices.compiler import GENERATED, INCLUDE_DIR
 from warpstore.ptx import tree
 from warpstore.ptx.printer import render_instruction
 
@@ -87,7 +87,7 @@ class Origins:
             source -= 1
         chain = location.chain() if location else ()
         lines = [(self._files[each.file], each.line) for each in chain if each.file in self._files]
-        lines = [each for each in lines if each[1]]
+        lines = [each for each in lines if each[1] and each[0] != GENERATED]
         callers = self._flow.callers.get(self._flow.owners[node].name, [])
         if depth < 16 and 0 < len(callers) <= 4 and not any(is_users(path) for path, _ in lines):
             outer = [self.lines(call, depth + 1) for call in callers]
