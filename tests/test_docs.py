@@ -11,6 +11,7 @@ ROOT = Path(__file__).parents[1]
     [
         "README.md",
         "docs/devices.md",
+        "docs/python-kernels.md",
         "docs/arrays.md",
         "docs/writing.md",
         "docs/layouts.md",
@@ -33,7 +34,8 @@ def test_the_examples_run(dev, page, tmp_path, monkeypatch):
 def test_links_lead_somewhere_and_the_readme_lists_every_page():
     pages = sorted((ROOT / "docs").glob("*.md"))
     for page in (ROOT / "README.md", *pages):
-        for name, section in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
+        prose = re.sub(r"(?s)```.*?```|`[^`]*`", "code", page.read_text())
+        for name, section in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", prose):
             text = (page.parent / name if name else page).read_text()
             titles = re.findall(r"(?m)^#+ (.*)", text)
             anchors = [re.sub(r"[^\w -]", "", each).replace(" ", "-").lower() for each in titles]

@@ -1,6 +1,8 @@
 """Arrays, logs, skip lists and stores in Python kernels."""
 
 import re
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -149,7 +151,7 @@ def test_a_map_and_a_set(dev):
         i = cuda.grid(1)
         found, value = index.find(5 * i)
         above, key, its = index.lower_bound(20 * i + 1)
-        _, least = seen.lower_bound(-np.inf)
+        least = seen.lower_bound(-np.inf)[1]
         out[i, 0], out[i, 1], out[i, 2], out[i, 3], out[i, 4] = found, value, above, key, its
         out[i, 5] = least
 
@@ -163,6 +165,31 @@ def test_a_map_and_a_set(dev):
     for i, row in enumerate(out.numpy().tolist()):
         above = [1, 20 * i + 10, 5 * i + 2.5] if i < 32 else [0, 0, 0]
         assert row == [*([0, 0] if i % 2 else [1, 5 * i / 4]), *above, -630 / 8]
+
+
+def test_walks_go_through_rising_keys(dev):
+    @ws.jit
+    def walk(index, seen, out):
+        n = 0
+        for key, value in index.walk(3):
+            out[n], n = 10 * key + value, n + 1
+            seen.insert(-key)
+        for key in seen.walk(-5):
+            if key == -3:
+                break
+            out[n], n = key, n + 1
+
+    index, out = ws.SkipList(value="int32", device=dev), dev.zeros(8, "int64")
+    index.insert([1, 3, 4, 5, 9], [1, 2, 3, 4, 5])
+    walk[1, 1](index, ws.SkipList(key="int32", value=None, capacity=8, device=dev), out)
+    assert out.numpy().tolist() == [32, 43, 54, 95, -5, -4, 0, 0]
+
+
+def test_the_example(dev, monkeypatch):
+    monkeypatch.setenv("WARPSTORE_DEVICE", dev.name)
+    assert (
+        runpy.run_path(str(Path(__file__).parents[2] / "examples/python_kernels.py"))["main"]() == 0
+    )
 
 
 def test_a_store_of_rows_and_one_of_numbers(dev, tmp_path):

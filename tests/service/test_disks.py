@@ -135,7 +135,10 @@ def test_a_direct_reader_gains_a_writer_and_sees_a_cut(served, path):
             x[100].numpy()
 
 
-def test_auto_copies_a_cached_file_with_no_system_call(dev, system, path):
+@pytest.mark.parametrize("python", ["usual", "with no RWF_NOWAIT"])
+def test_auto_copies_a_cached_file_with_no_system_call(dev, system, path, python, monkeypatch):
+    if python != "usual":
+        monkeypatch.delattr("os.RWF_NOWAIT", raising=False)
     data = saved(path, ROWS)
     system.fail("pread", errno.EIO)
     with ws.Cache("32KiB", device=dev) as cache:

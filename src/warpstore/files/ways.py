@@ -96,6 +96,8 @@ def _disk_bytes() -> int:
 
 def is_cached(file: DataFile) -> bool:
     """By reads that may not wait. mincore tells only those who could write the file."""
+    if not hasattr(os, "RWF_NOWAIT"):  # as in a Python that was built for an old C library
+        return _is_resident(file)
     byte = bytearray(1)
     try:
         for _ in range(min(_SAMPLES, -(-file.size // 4096))):

@@ -4,11 +4,16 @@ import contextlib
 import functools
 import importlib
 from collections.abc import Iterator
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
 
 from warpstore.interop.extras import require
+
+# Numba calls the device runtime for these, and that library has no PTX.
+GRID_SYNC = Path(__file__).with_name("grid_sync.cu")
+GRID_CALLS = {"cudaCGGetIntrinsicHandle": "__ws_this_grid", "cudaCGSynchronize": "__ws_sync"}
 
 
 @functools.cache

@@ -17,8 +17,9 @@ _ARENA_BYTES = 1 << 38
 # Far from where Linux puts heaps, libraries and stacks.
 _LOWEST_ADDRESS, _PLACES = 0x2000_0000_0000, 64
 _ATTEMPTS = 8
+_CLOSE_ON_EXEC = 1
 
-_libc = ctypes.CDLL(None)
+_libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_size_t
 _libc.mmap.argtypes = [*[ctypes.c_size_t] * 2, *[ctypes.c_int] * 3, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_size_t] * 2
@@ -63,7 +64,9 @@ class _Extent:
 
 
 def _map_in_both(channel: Channel) -> int:
-    descriptor = os.memfd_create("warpstore-program")
+    # Not os.memfd_create, which a Python that was built for an old C library lacks.
+    if (descriptor := _libc.memfd_create(b"warpstore-program", _CLOSE_ON_EXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     try:
         os.ftruncate(descriptor, _ARENA_BYTES)
         access = mmap.PROT_READ | mmap.PROT_WRITE

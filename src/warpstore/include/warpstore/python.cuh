@@ -64,6 +64,25 @@ __device__ __forceinline__ const Cursor<Element>& cursor(const Array<Element>& a
   return *static_cast<Cursor<Element>*>(memory);
 }
 
+// Python's loop cannot be a callback, so each turn of it searches from the last turn's key.
+template <class Key>
+struct Walk {
+  Key key;
+  bool has_visited;
+
+  template <class List, class... Value>
+  __device__ bool next(const List& list, Key& found, Value&... value) {
+    bool more = false;
+    list.for_each_from(key, [&](Key its, const Value&... its_value) {
+      if (has_visited && its == key) return true;
+      found = its, ((value = its_value), ...), more = true;
+      return false;
+    });
+    if (more) key = found, has_visited = true;
+    return more;
+  }
+};
+
 // A kernel's last parameter. The layout is shared with interop/jit/kernel.py.
 template <u64 kLengths>
 struct Tail {

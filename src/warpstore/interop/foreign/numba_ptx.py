@@ -7,11 +7,8 @@ from typing import Any
 
 from warpstore.checker.analysis.flow import instructions
 from warpstore.devices.variables import declared_in
+from warpstore.interop.numba_cuda import GRID_CALLS, GRID_SYNC
 from warpstore.ptx import linking, parser, printer, tree
-
-_GRID_SYNC = Path(__file__).with_name("grid_sync.cu")
-# Numba calls the device runtime for these, and that library has no PTX.
-_GRID_CALLS = {"__ws_this_grid": "cudaCGGetIntrinsicHandle", "__ws_sync": "cudaCGSynchronize"}
 
 
 def with_lines(compiled: Any, dispatcher: Any) -> tuple[str, str]:
@@ -97,8 +94,8 @@ def _ptx_of(linked: Any, capability: tuple[int, ...]) -> str:
 
 @functools.cache
 def _grid_sync(capability: tuple[int, ...]) -> str:
-    ptx = _compile(_GRID_SYNC.read_bytes(), str(_GRID_SYNC), capability, True)
-    for ours, wanted in _GRID_CALLS.items():
+    ptx = _compile(GRID_SYNC.read_bytes(), str(GRID_SYNC), capability, True)
+    for wanted, ours in GRID_CALLS.items():
         ptx = ptx.replace(ours, wanted)
     return ptx
 

@@ -3,14 +3,16 @@
 import functools
 import linecache
 import re
+import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from numba import cuda
 from numba.core.errors import NumbaError as HostNumbaError
 from numba.cuda import types
-from numba.cuda.core.errors import NumbaError, UnsupportedBytecodeError
+from numba.cuda.core.errors import NumbaDebugInfoWarning, NumbaError, UnsupportedBytecodeError
 from numba.cuda.cudadrv import linkable_code, nvvm
 from numba.cuda.cudadrv.error import NvvmError, NvvmSupportError
 
@@ -40,7 +42,7 @@ class Built(NamedTuple):
 def build(dispatcher: Any, arguments: Sequence[Argument], architecture: int) -> Built:
     function, target = dispatcher.py_func, compiler.target_for(architecture)
     try:
-        with numba_cuda.compiling_for(target), coding_exceptions():
+        with numba_cuda.compiling_for(target), coding_exceptions(), _without_source_warnings():
             result = dispatcher.compile_device(tuple(map(entry.type_of, arguments)))
             if (returned := result.signature.return_type) != types.none:
                 raise CompileError(f"a kernel returns nothing, and this returns {returned}")
@@ -64,12 +66,12 @@ def _link(
     modules = [_DEBUG_FLAG.sub(r"i32 1\1", each) for each in modules]
     # Else NVVM drops a function that comes before its first caller.
     modules = [each.replace("\ndefine linkonce_odr ", "\ndefine weak_odr ") for each in modules]
-    if library.use_cooperative:
-        shims += entry.GRID_SHIMS
-        for theirs, ours in entry.GRID_CALLS.items():
-            modules = [each.replace(f'@"{theirs}"', f'@"{ours}"') for each in modules]
     sources = [(GENERATED, entry.source(symbol, arguments, shims))]
     sources += sorted(_linked_sources(library, modules))
+    if library.use_cooperative:
+        sources.append((GENERATED, numba_cuda.GRID_SYNC.read_text()))
+        for theirs, ours in numba_cuda.GRID_CALLS.items():
+            modules = [each.replace(f'@"{theirs}"', f'@"{ours}"') for each in modules]
     directories = [_NUMBA / "include" / str(compiler.version()[0])]
 
     def link() -> bytes:
@@ -100,6 +102,11 @@ def _linked_sources(library: Any, modules: list[str]) -> Iterator[tuple[str, str
 def _toolchain() -> str:
     versions = nvvm.NVVM().get_version(), linker.version()
     return repr([compiler.toolchain_identity(), *versions])
+
+
+def _without_source_warnings() -> AbstractContextManager[object]:
+    """For a function that was typed at a prompt. It is not the user who asks for its lines."""
+    return warnings.catch_warnings(action="ignore", category=NumbaDebugInfoWarning)
 
 
 def _unsaved(function: Any) -> tuple[str, str] | None:

@@ -18,21 +18,8 @@ from warpstore.interop.jit.skiplists import SkipListType
 from warpstore.interop.jit.stores import StoreType
 
 _BODY = "__ws_body"
-# In a source that names any of them.
-_HEADERS = {
-    "__half": "cuda_fp16.h",
-    "__nv_bfloat16": "cuda_bf16.h",
-    "cooperative_groups": "cooperative_groups.h",
-}
-# Numba calls the device runtime for these, and that library has no PTX.
-GRID_CALLS = {"cudaCGGetIntrinsicHandle": "__ws_this_grid", "cudaCGSynchronize": "__ws_grid_sync"}
-GRID_SHIMS = (
-    Shim('extern "C" __device__ u64 __ws_this_grid(int) { return 0; }'),
-    Shim(
-        'extern "C" __device__ int __ws_grid_sync(u64, int) '
-        "{ cooperative_groups::this_grid().sync(); return 0; }"
-    ),
-)
+# In a source that names either.
+_HEADERS = {"__half": "cuda_fp16.h", "__nv_bfloat16": "cuda_bf16.h"}
 
 
 def type_of(argument: Argument) -> Any:

@@ -3,7 +3,9 @@
 import operator
 from typing import Any
 
-from numba.cuda import types
+from numba.cuda import cgutils, types
+from numba.cuda.core.imputils import RefType, iternext_impl
+from numba.cuda.cudaimpl import registry as lowering_registry
 from numba.cuda.extending import models, register_model
 
 from warpstore.interop.jit.elements import (
@@ -67,10 +69,52 @@ def _contains(kind: SkipListType, key: Any) -> Any:
     return _call("contains", kind, key)
 
 
-def _call(name: str, kind: SkipListType, key: Any, *values: Any, gives: Any = ()) -> Any:
+class WalkType(types.SimpleIteratorType):  # type: ignore[misc]
+    def __init__(self, index: SkipListType) -> None:
+        self.columns, self.cpp = [index.keys, *index.values], index.cpp
+        kinds = list(map(scalar_type, self.columns))
+        entry = types.BaseTuple.from_types(kinds) if index.values else kinds[0]
+        super().__init__(f"{index}.walk()", entry)
+
+
+@register_model(WalkType)
+class _WalkModel(models.StructModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: WalkType) -> None:
+        super().__init__(manager, kind, [("view", types.voidptr), ("place", types.voidptr)])
+
+
+@method(SkipListType, "walk")
+def _walk(kind: SkipListType, lowest: Any) -> Any:
+    _check_key(kind, lowest)
+
+    def emit(site: Site, index: Value, lowest: Value) -> Any:
+        site.put(lowest, kind.keys, place := site.room(2 * kind.keys.itemsize))
+        return site.make(WalkType(kind), view=site.fields(index).view, place=place)
+
+    return WalkType(kind), emit
+
+
+def _next(context: Any, builder: Any, call: Any, values: Any, outcome: Any) -> None:
+    site, walk = Site(context, builder), Value(call.args[0], values[0])
+    columns = walk.type.columns
+    place = site.address(site.fields(walk).place, f"Walk<{cpp_type(columns[0])}>")
+    more, operands = site.result(BOOL), ", ".join([site.view(walk), *map(site.result, columns)])
+    more, *entry = cgutils.unpack_tuple(builder, site.run(f"{more} = {place}->next({operands})"))
+    outcome.set_valid(more)
+    outcome.yield_(site.tuple(list(walk.type.yield_type), entry) if entry[1:] else entry[0])
+
+
+lowering_registry.lower("iternext", WalkType)(iternext_impl(RefType.BORROWED)(_next))
+
+
+def _check_key(kind: SkipListType, key: Any) -> None:
     if kind.keys.kind != "f":
         check_integer(key, "a key of this list")
     check_fits(key, kind.keys, "a key of this list")
+
+
+def _call(name: str, kind: SkipListType, key: Any, *values: Any, gives: Any = ()) -> Any:
+    _check_key(kind, key)
     for value, dtype in zip(values, kind.values, strict=False):
         check_fits(value, dtype, "a value of this list")
 
