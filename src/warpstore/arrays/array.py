@@ -105,8 +105,7 @@ class Array(Viewable, Closing):
 
     def close(self) -> None:
         """Wait for the launches on the cache, flush, and let go of this array's pages and files."""
-        self._pool.runtime.wait_for_leases(self._pool)
-        with self._pool.runtime.lock:
+        with self._pool.runtime.unleased(self._pool):
             self._pool.close(filter(None, [self._opening()]))
 
     def __repr__(self) -> str:

@@ -84,10 +84,10 @@ class PagedFile:
         if self.holds is not Holds.DIRTY_PAGES:
             self.holds = Holds.DIRTY_PAGES if writes else Holds.CLEAN_PAGES
 
-    def clear_table(self) -> None:
-        """Clearing makes the CPU device touch all of it, so it is new unless slots point at it."""
+    def clear_table(self, *, is_lent: bool = False) -> None:
+        """Clearing makes the CPU device touch all of it, so it is new if nothing points at it."""
         slots, backend = self._slots, self._backend
-        if self.holds is Holds.DIRTY_PAGES:
+        if is_lent or self.holds is Holds.DIRTY_PAGES:
             return backend.clear(self._table.address, self._table.nbytes, DEFAULT_STREAM)
         pages = -(-self.volume.nbytes // slots.page_size)
         self._table = backend.allocate(pages * _ENTRY_BYTES, DEFAULT_STREAM, zeroed=True)

@@ -69,8 +69,9 @@ class Pool:
         self.runtime.check()
         self._check_open()
         self._refuse_if_inherited()
-        orphans = [self.orphans.pop()() for _ in range(len(self.orphans))]
-        self.close(each for each in orphans if each)
+        if not self.runtime.is_lent(self):
+            orphans = [self.orphans.pop()() for _ in range(len(self.orphans))]
+            self.close(each for each in orphans if each)
 
     def add(self, sources: Sequence[Source], shape: tuple[int, ...], *, writable: bool) -> Opening:
         segments = [source.segment for source in sources]
@@ -128,9 +129,10 @@ class Pool:
         datafile.sync(files)
 
     def close(self, openings: Iterable[Opening]) -> None:
-        """They close whatever error is raised, but Ctrl-C leaves them open."""
+        """They close whatever error is raised, but Ctrl-C or an open view leaves them open."""
         if not (closing := self.openings.intersection(openings)):
             return
+        self.runtime.wait_for_views(self)
         failure, flushed = None, False
         try:
             self.runtime.wait_for_leases(self)
@@ -195,7 +197,7 @@ class Pool:
     def recover(self) -> None:
         self._service.recover()
         for paged in self._volumes:
-            paged.clear_table()
+            paged.clear_table(is_lent=self.runtime.is_lent(self))
         self.slots.empty(keep_dirty=any(each.holds is Holds.DIRTY_PAGES for each in self._volumes))
 
     def _check_open(self) -> tuple[Slots, Volumes]:

@@ -105,6 +105,7 @@ class Volumes:
     def forget(self, paged: PagedFile) -> None:
         """A kernel on any of the cache's arrays may evict this one's pages, so it waits for all."""
         if paged.holds is not Holds.NOTHING:
+            self._runtime.wait_for_views(self._lessor)
             self._to_forget.add(paged)
             self._finish_forgetting()
 

@@ -104,7 +104,8 @@ class Kernel:
             bound = Arguments(runtime, handle)
             spans = bind(bound)
             if runtime.backend.steps_pollers:  # the bytes of a view may be among the arguments
-                bound.lessors += (each for each in runtime.lent_here() if each not in bound.lessors)
+                lent = runtime.lent_among(bound.packed)
+                bound.lessors += (each for each in lent if each not in bound.lessors)
             pollers = sorted({each for lessor in bound.lessors for each in lessor.begin_launch()})
             seed = self._device._seed if seed is None else seed
             launch = Launch(grid, block, bound.packed, shared, handle, cooperative, seed, pollers)

@@ -16,7 +16,7 @@ from typing import NamedTuple, NoReturn, Protocol
 
 from warpstore.devices.backend import Backend, Event, Poller, Stream
 from warpstore.devices.faults import ErrorRecord
-from warpstore.devices.loans import Loan
+from warpstore.devices.loans import Loan, end_of_patience
 from warpstore.errors import DeviceError, KernelError
 
 _SPIN_SECONDS = 100e-6
@@ -57,6 +57,8 @@ class Runtime:
         self.lock = threading.RLock()
         # A loan has a queue to itself, since it can outlast later work on its stream.
         self._in_flight: dict[Stream | Loan, deque[_InFlight]] = defaultdict(deque)
+        # Until when a call that waits for a lessor's views keeps new ones back.
+        self._awaited = weakref.WeakKeyDictionary[Lessor, float]()
         self._lessors: set[Lessor] = set()  # until they are released
         self._unreleased: deque[Lessor] = deque()
         self._record: ErrorRecord | None = None
@@ -89,11 +91,16 @@ class Runtime:
         work = _InFlight(loan, loan.stream, lessors, keep_alive, threading.current_thread())
         self._in_flight[loan].append(work)
 
-    def lent_here(self) -> list[Lessor]:
-        """Whatever this thread has a view of. The caller holds the lock."""
-        return [
-            each for loan, work in self._loans() if loan.is_open_here() for each in work.lessors
-        ]
+    def lent_among(self, arguments: Sequence[bytes]) -> list[Lessor]:
+        """Whatever a launch may have the view of. The caller holds the lock."""
+        loans = self._open_loans().items()
+        return [each for loan, lessors in loans if loan.may_be_among(arguments) for each in lessors]
+
+    def must_give_way(self, lessors: Sequence[Lessor]) -> bool:
+        """Whether a new view would starve a call that waits, and not be what that one waits for."""
+        now = time.monotonic()
+        is_awaited = any(self._awaited.get(each, now) > now for each in lessors)
+        return is_awaited and not any(loan.is_own for loan in self._open_loans())
 
     def launch(
         self,
@@ -181,13 +188,24 @@ class Runtime:
     def drain(self, stream: Stream) -> None:
         self.wait([self.backend.record(stream)])
 
-    def wait_for_leases(self, lessor: Lessor) -> None:
+    def wait_for_views(self, lessor: Lessor) -> None:
+        """For a call that they would stop half way, before it has changed anything."""
+        if self.is_lent(lessor):
+            with self.unleased(lessor):
+                pass
+
+    def wait_for_leases(self, lessor: Lessor, deadline: float | None = None) -> None:
+        """The deadline is for views. Kernels take as long as they take."""
+        deadline = deadline or end_of_patience()
         for loan in self._loans_of(lessor):
-            loan.wait_until_closed()
+            loan.wait_until_closed(deadline)
         self.wait(self.leases(lessor))
 
+    def is_lent(self, lessor: Lessor) -> bool:
+        return bool(self._loans_of(lessor))
+
     def is_leased(self, lessor: Lessor) -> bool:
-        return not all(each.done() for each in (*self._loans_of(lessor), *self.leases(lessor)))
+        return self.is_lent(lessor) or bool(self.leases(lessor))
 
     def leases(self, lessor: Lessor, stream: Stream | None = None) -> list[Event]:
         """The ends of the lessor's unfinished launches, on one stream or on all."""
@@ -197,11 +215,19 @@ class Runtime:
     @contextlib.contextmanager
     def unleased(self, lessor: Lessor) -> Iterator[None]:
         """Hold the lock, with the lessor's launches done."""
+        deadline = end_of_patience()
         while True:
-            self.wait_for_leases(lessor)
+            try:
+                if self.is_lent(lessor):
+                    self._awaited[lessor] = deadline
+                self.wait_for_leases(lessor, deadline)
+            except BaseException:
+                self._awaited.pop(lessor, None)
+                raise
             with self.lock:
                 # A view that another thread has opened meanwhile may need the lock to end.
-                if all(each.done() for each in self._loans_of(lessor)):
+                if not self.is_lent(lessor):
+                    self._awaited.pop(lessor, None)
                     self.wait_for_leases(lessor)  # any launches that it made meanwhile
                     yield
                     return
@@ -246,6 +272,10 @@ class Runtime:
         if self._forked:
             self._in_flight.clear()
             self._untracked = None
+        self._awaited.clear()
+        for loan in self._open_loans():
+            if not loan.is_own:  # its thread has stayed in the parent
+                loan.close()
 
     def _release_soon(self, lessor: Lessor) -> None:
         """The collector runs in any thread at any point, so it must not wait or launch."""
@@ -285,13 +315,16 @@ class Runtime:
             events = [w.event for queue in self._in_flight.values() for w in queue if wanted(w)]
             return [each.so_far() if isinstance(each, Loan) else each for each in events]
 
-    def _loans(self) -> list[tuple[Loan, _InFlight]]:
-        queues = self._in_flight.items()
-        return [(key, queue[0]) for key, queue in queues if isinstance(key, Loan) and queue]
+    def _open_loans(self) -> dict[Loan, Sequence[Lessor]]:
+        with self.lock:
+            return {
+                key: queue[0].lessors
+                for key, queue in self._in_flight.items()
+                if isinstance(key, Loan) and queue and key.is_open
+            }
 
     def _loans_of(self, lessor: Lessor) -> list[Loan]:
-        with self.lock:
-            return [loan for loan, work in self._loans() if lessor in work.lessors]
+        return [loan for loan, lessors in self._open_loans().items() if lessor in lessors]
 
     def _take_finished(self) -> list[_InFlight]:
         self._track_interrupted()
@@ -333,7 +366,7 @@ class Runtime:
             if not self.lock.acquire(timeout=seconds):
                 return False
             stack.callback(self.lock.release)
-            for loan, _ in self._loans():
+            for loan in self._open_loans():
                 loan.close()
             return self.wait(self._events(wanted), deadline)
 

@@ -61,13 +61,15 @@ class Keeper:
         stacks = self.stacks
         if not self.writes:
             raise DeviceError(f"the log {self.path!r} was open when this process was forked")
-        # The record is taken only while no kernel has a lease, and none has been given one since.
         if self._errors_seen != (taken := self.runtime.record.times_taken):
+            # Only a view's kernels can have begun since the record was taken.
+            self.runtime.wait_for_leases(self)
             if self._feed and self._feed.has_unanswered():
                 self._unfinished = self._unfinished or self._start_over
             self._errors_seen = taken
         self._writer.raise_failure()
         if self._unfinished:
+            self.runtime.wait_for_views(self)
             self._unfinished()
             self._unfinished = None
         return stacks

@@ -1,46 +1,31 @@
 """A `with store.batch()` block: whose it is, and whether it has ended."""
 
-import functools
 import sys
 import threading
-import weakref
 from collections.abc import Callable
 from typing import Any
 
+from warpstore.devices.scopes import Scope
 from warpstore.errors import Error
 from warpstore.store.batch import Batch
 
 
-class _Exit:
-    """An `__exit__` that the `with` statement alone holds, so that its block's end can be seen.
+class Block(Scope):
+    """Were its end missed, later writes would join a batch that nobody will commit."""
 
-    Ctrl-C can land as Python enters the method. Later writes would then join a batch that nobody
-    will commit.
-    """
-
-    def __get__(self, block: "Block | None", kind: object = None) -> Callable[..., None]:
-        if block is None:
-            return Block.leave
-        leave = functools.partial(Block.leave, block)
-        block.offered = weakref.ref(leave)
-        return leave
-
-
-class Block:
-    __exit__ = _Exit()
     batch: Batch
 
     def __init__(
         self, begin: Callable[["Block"], None], end: Callable[["Block", BaseException | None], None]
     ) -> None:
+        super().__init__()
         self._begin, self._end = begin, end
-        self.offered: Callable[[], object] = lambda: None
         self.failure: BaseException | None = None
         self.thread: threading.Thread | None = None
 
     @property
     def was_left(self) -> bool:
-        return self._held() is None
+        return self._was_left()
 
     @property
     def is_own(self) -> bool:
@@ -50,7 +35,7 @@ class Block:
     def __enter__(self) -> None:
         if self.thread is not None:
             raise ValueError("a batch is used once; call batch() again for another")
-        self._held = self.offered if self.offered() else lambda: True
+        self._was_left = self.watch()
         self.thread, self._task = threading.current_thread(), _current_task()
         self._begin(self)
 

@@ -63,6 +63,7 @@ class Keeper:
             if to_write and not self.is_writer:
                 raise ValueError(f"the store {self.path!r} is read-only; open it with mode='r+'")
             if not (self._table.can_write if to_write else self._table.can_read):
+                self.runtime.wait_for_views(self)
                 self._table.close()
                 self._table = self._open()
             if to_write:

@@ -32,7 +32,7 @@ class Reading:
 
     def range(self, work: Work, lo: Any, hi: Any, limit: int | None) -> tuple[Buffer, Buffer]:
         work.finish()  # so that other threads do not wait for the rest of the stream
-        with self._keeper.runtime.lock:
+        with self._keeper.runtime.unleased(self._keeper):
             table, pending = self._keeper.table(), self._pending()
             keys = index.keys_between(work, table.index, pending, lo, hi, limit)
             rows, located = table.fetch(work, keys, pending)

@@ -80,6 +80,7 @@ class Writing:
         """With the turn, and no block open."""
         if not self._keeper.writes:  # then nothing is written, and after a fork no turn may come
             return call()
+        self._keeper.runtime.wait_for_views(self._keeper)
         with self._keeper.turn:
             while block := self._block:
                 if block.was_left:
@@ -100,6 +101,7 @@ class Writing:
 
         if not ((block := self._block) and block.is_own and self._keeper.writes):
             return self.alone("a write", on_its_own)
+        self._keeper.runtime.wait_for_views(self._keeper)
         with self._keeper.turn:
             block.raise_failure()
             check()
