@@ -13,7 +13,7 @@ from foreign import assert_races_at, assert_unchecked
 
 import warpstore as ws
 from warpstore.checker import engine, session
-from warpstore.checker.analysis.origins import is_users, unescape
+from warpstore.checker.analysis.origins import is_users
 from warpstore.checker.options import Options
 from warpstore.checker.supervision import Supervisor
 from warpstore.devices.hook import Request, Span
@@ -21,6 +21,7 @@ from warpstore.interop.foreign import patching
 from warpstore.interop.foreign.cupy_ptx import find_literal
 from warpstore.interop.foreign.kernels import ForeignKernel, in_ptx, kept, word
 from warpstore.interop.foreign.launches import divert
+from warpstore.ptx.paths import unescape
 
 ADAPTER = """
 from warpstore.interop.foreign.patching import Patch

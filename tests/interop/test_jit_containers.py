@@ -185,6 +185,33 @@ def test_walks_go_through_rising_keys(dev):
     assert out.numpy().tolist() == [32, 43, 54, 95, -5, -4, 0, 0]
 
 
+def test_a_walk_is_a_value_like_a_range(dev):
+    @ws.jit
+    def above(index, lowest):
+        return index.walk(lowest)
+
+    @ws.jit
+    def walk(index, out):
+        first, second = above(index, 1), above(index, 3)
+        for n, each in enumerate((first, second, first)):
+            for key in each:
+                out[n] = 10 * out[n] + key
+
+    index, out = ws.SkipList(key="int32", value=None, device=dev), dev.zeros(3, "int64")
+    index.insert([1, 2, 3, 4])
+    walk[1, 1](index, out)
+    assert out.numpy().tolist() == [1234, 34, 1234]
+
+
+def test_an_unsigned_index_that_has_wrapped_is_told_as_it_is(cache, path, dev):
+    saved(path, (300, 70))
+    x, out = cache.open(path), dev.zeros((1, 2), "uint32")
+    for at in [(2**64 - 1, 0, 0), (0, 0, 2**64 - 1)]:
+        pick[1, 1](x, dev.asarray(np.array([at], "uint64")), out)
+        with pytest.raises(IndexError, match=f"index {2**64 - 1} is out .* (300|21000) "):
+            dev.synchronize()
+
+
 def test_the_example(dev, monkeypatch):
     monkeypatch.setenv("WARPSTORE_DEVICE", dev.name)
     assert (
@@ -217,7 +244,9 @@ def test_a_store_of_rows_and_one_of_numbers(dev, tmp_path):
         assert rows.get([0, 1, 2])[0].numpy()[:, 2].tolist() == [1, 1.5, 0]
         assert numbers.get([0, 1, 2])[0].numpy().tolist() == [7, 0, 7]
         update[1, 3](rows, numbers, dev.zeros((3, 2), "float32"))
-        with pytest.raises(ws.KernelError, match="get takes an array of 3 elements"):
+        with pytest.raises(
+            ws.KernelError, match=r"get takes an array of 3 elements.*containers\.py:"
+        ):
             dev.synchronize()
 
 

@@ -1,5 +1,6 @@
 """Numba's dialect under `ws.jit`, and what a launch takes."""
 
+import functools
 import math
 import sys
 
@@ -221,6 +222,40 @@ def test_a_function_that_cannot_be_a_kernel_says_why_and_where(dev):
         opens[1, 1](dev.zeros(1, "int32"))
     with pytest.raises(ws.CompileError, match="a kernel returns nothing"):
         hypotenuse[1, 1](3.0, 4.0)
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("raise ValueError(out[0])", "must be constants\nat .*k.py:2"),
+        ("try: out[0] = 1\n except Exception: pass", "cannot catch exceptions\nat .*k.py:2"),
+        ("out[0] = buffer[0]", "pass it as an argument"),
+        ("if out[0]: out[0] = 1", "a float16 stands for a bool"),
+    ],
+)
+def test_numbas_own_stumbles_are_explained(dev, tmp_path, body, cause):
+    (file := tmp_path / "k.py").write_text(f"def k(out):\n {body}\n")
+    scope = {"buffer": (out := dev.zeros(1, "float16")), "__name__": __name__}
+    exec(compile(file.read_text(), file, "exec"), scope)
+    with pytest.raises(ws.CompileError, match=cause):
+        ws.jit(scope["k"])[1, 1](out)
+
+
+def test_a_wrapper_has_its_own_parameters(dev):
+    @ws.jit
+    @functools.wraps(lambda out, value=1: None)
+    def wrapper(out, value=ml_dtypes.bfloat16(-2)):  # noqa: B008
+        out[0] = value
+
+    wrapper[1, 1](out := dev.zeros(1, "int8"))
+    assert out.numpy()[0] == -2
+
+
+def test_the_cpu_device_spells_a_faults_file_as_it_is(cpu, tmp_path):
+    (file := tmp_path / "é.py").write_text("def k(out):\n out[1 << 40] = 1\n")
+    exec(compile(file.read_text(), file, "exec"), scope := {"__name__": __name__})
+    with pytest.raises(ws.KernelError, match=r"é\.py:2"):
+        ws.jit(scope["k"])[1, 1](cpu.zeros(1, "int8"))
 
 
 def test_any_name_will_do(dev):

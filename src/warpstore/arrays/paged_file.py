@@ -123,16 +123,17 @@ class PagedFile:
             return KernelIndexError(
                 f"index {index} is out of range for the {rows} rows of {self.name}"
             )
+        is_unsigned, bound = divmod(fault.second, 1 << 63)
+        index = fault.first if is_unsigned else signed
         if fault.cause is Cause.AXIS_OUT_OF_RANGE:
-            length, axis = divmod(fault.second, MOST_AXES)
+            length, axis = divmod(bound, MOST_AXES)
             return KernelIndexError(
-                f"index {signed} is out of range for axis {axis} of {self.name}, "
+                f"index {index} is out of range for axis {axis} of {self.name}, "
                 f"whose length is {length} ({fault.where})"
             )
         what, things = (
             ("axis", "axes") if fault.cause is Cause.NO_SUCH_AXIS else ("index", "elements")
         )
         return KernelIndexError(
-            f"{what} {signed} is out of range for {fault.second} {things} of {self.name} "
-            f"({fault.where})"
+            f"{what} {index} is out of range for {bound} {things} of {self.name} ({fault.where})"
         )

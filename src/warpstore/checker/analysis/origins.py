@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import re
 from itertools import dropwhile
 from pathlib import Path
 
@@ -11,9 +10,9 @@ from warpstore.checker.analysis.flow import Flow
 from warpstore.checker.findings import Frame
 from warpstore.devices.compiler import GENERATED, INCLUDE_DIR
 from warpstore.ptx import tree
+from warpstore.ptx.paths import unescape
 from warpstore.ptx.printer import render_instruction
 
-_ESCAPE = re.compile(rb"\\([0-7]{1,3}|.)", re.S)
 _HANDOVERS = tuple(str(INCLUDE_DIR / "warpstore" / each) for each in ("gate.cuh", "skiplist"))
 # A folder that holds one of these is a library's. Its name would not tell: many users keep their
 # own kernels in one called `triton`.
@@ -23,13 +22,6 @@ _LANDMARKS = (
     "cupy/carray.cuh",
     "language/semantic.py",  # Triton
 )
-
-
-def unescape(path: str) -> str:
-    def byte(match: re.Match[bytes]) -> bytes:
-        return bytes([int(match[1], 8) % 256]) if match[1].isdigit() else match[1]
-
-    return os.fsdecode(_ESCAPE.sub(byte, os.fsencode(path)))
 
 
 def is_ours(path: str) -> bool:

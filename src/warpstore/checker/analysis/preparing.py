@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from warpstore.checker.analysis.flow import functions_of, instructions, reachable
-from warpstore.checker.analysis.origins import is_users, unescape
+from warpstore.checker.analysis.origins import is_users
 from warpstore.checker.analysis.sites import callee_of, sites_of
 from warpstore.ptx import tree
+from warpstore.ptx.paths import unescape
 
 # In instructions. An unoptimised build calls even atomicAdd.
 _LARGEST_COPY = 600

@@ -19,21 +19,25 @@ struct alignas(kAlignment) Opaque {
 constexpr int kFlat = -1;
 constexpr u64 kMostAxes = 64;
 
-__device__ __noinline__ inline void report_stray(const ArrayState& array, u64 place, u64 length,
-                                                 int axis) {
-  u64 index = (long long)(place) < 0 ? place - length : place;
-  if (axis == kFlat) return array.faults.report(Cause::kOutOfRange, index, length);
-  array.faults.report(Cause::kAxisOutOfRange, index, length * kMostAxes + axis);
+// The top bit of the second word tells the host to print the index as unsigned.
+template <bool kSigned>
+__device__ __noinline__ void report_stray(const ArrayState& array, u64 place, u64 length,
+                                          int axis) {
+  u64 index = kSigned && (long long)(place) < 0 ? place - length : place;
+  u64 flag = u64(!kSigned) << 63;
+  if (axis == kFlat) return array.faults.report(Cause::kOutOfRange, index, length | flag);
+  array.faults.report(Cause::kAxisOutOfRange, index, (length * kMostAxes + axis) | flag);
 }
 
 // Takes one more axis into the flat index `at`. False, and an error, if it has no such index.
 template <class Element, class Index>
 __device__ __forceinline__ bool step(const Array<Element>& array, u64& at, Index index, u64 length,
                                      int axis) {
-  u64 place = Index(-1) < 0 && (long long)(index) < 0 ? index + length : index;
+  constexpr bool kSigned = Index(-1) < 0;
+  u64 place = kSigned && (long long)(index) < 0 ? index + length : index;
   at = at * length + place;
   if (place >= length)
-    report_stray(*reinterpret_cast<const Pages&>(array).state, place, length, axis);
+    report_stray<kSigned>(*reinterpret_cast<const Pages&>(array).state, place, length, axis);
   return place < length;
 }
 

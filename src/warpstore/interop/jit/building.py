@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from numba import cuda
-from numba.core.errors import NumbaError as HostNumbaError
 from numba.cuda import types
-from numba.cuda.core.errors import NumbaDebugInfoWarning, NumbaError, UnsupportedBytecodeError
+from numba.cuda.core.errors import NumbaDebugInfoWarning
 from numba.cuda.cudadrv import linkable_code, nvvm
-from numba.cuda.cudadrv.error import NvvmError, NvvmSupportError
+from numba.cuda.cudadrv.error import NvvmSupportError
 
 from warpstore.devices import compiler, diskcache, linker
 from warpstore.devices.compiler import GENERATED, INCLUDE_DIR, Compiled
@@ -23,7 +22,7 @@ from warpstore.devices.parameters import Parameter
 from warpstore.errors import CompileError
 from warpstore.interop import numba_cuda
 from warpstore.interop.jit import entry
-from warpstore.interop.jit.explaining import explain
+from warpstore.interop.jit.explaining import DIAGNOSED, explain
 from warpstore.interop.jit.raising import coding_exceptions
 from warpstore.interop.jit.signature import Argument
 from warpstore.interop.jit.sites import Shim
@@ -49,10 +48,11 @@ def build(dispatcher: Any, arguments: Sequence[Argument], architecture: int) -> 
             modules = [entry.joint(result, arguments), *sorted(set(result.library.llvm_strs))]
         symbol = "python_" + re.sub(r"\W", "_", function.__name__, flags=re.A)
         ptx = _link(symbol, arguments, result.library, modules, target)
-    except (NumbaError, HostNumbaError, UnsupportedBytecodeError, NvvmError, CompileError) as error:
-        raise CompileError(f"{function.__name__} did not compile:\n{explain(error)}") from None
     except NvvmSupportError as error:
         raise CompileError(f"NVVM, of the 'jit' extra, did not load: {error}") from None
+    except Exception as error:  # Numba meets some code that it cannot compile with any kind
+        cause = None if isinstance(error, DIAGNOSED) else error
+        raise CompileError(f"{function.__name__} did not compile:\n{explain(error)}") from cause
     *declared, tail = declared_parameters(ptx, symbol)
     parameters = [a.parameter(d.nbytes) for a, d in zip(arguments, declared, strict=True)]
     compiled = Compiled(ptx, symbol, [*parameters, Parameter.from_ptx(tail)], _unsaved(function))

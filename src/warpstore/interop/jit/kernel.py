@@ -38,7 +38,7 @@ class PythonKernel(Kernel):
 
     def __init__(self, function: Callable[..., object]) -> None:
         self._name = function.__name__
-        self._signature = inspect.signature(function)
+        self._signature = inspect.signature(function, follow_wrapped=False)
         for each in self._signature.parameters.values():
             if each.kind not in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD):
                 raise TypeError(f"a kernel's parameters are positional, and {each} is not")

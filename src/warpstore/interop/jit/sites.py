@@ -6,6 +6,7 @@ inlined function's caller by position alone. Every operand goes by address, whic
 
 import hashlib
 import inspect
+import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from llvmlite import ir
 from numba.cuda import cgutils, types
 from numba.cuda.cudadecl import registry as typing_registry
 from numba.cuda.cudaimpl import registry as lowering_registry
+from numba.cuda.lowering import BaseLower
 from numba.cuda.typing import signature
 from numba.cuda.typing.templates import AbstractTemplate, AttributeTemplate, bound_function
 
@@ -108,6 +110,13 @@ class Site:
         if len(results) < 2:
             return results[0] if results else self.context.get_dummy_value()
         return self.tuple([numba_type(dtype) for dtype, _ in self._results.values()], results)
+
+    def fail(self, kind: type[Exception], reason: str) -> None:
+        """Numba does not tell a call its line, but the lowering that made the call is below it."""
+        frames = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+        place = next(each.loc for each in frames if isinstance(each, BaseLower))
+        function = self.context.fndesc
+        function.call_conv.return_user_exc(self.builder, kind, (reason,), place, function.qualname)
 
     def tuple(self, kinds: list[Any], members: list[Any]) -> Any:
         return self.context.make_tuple(self.builder, types.BaseTuple.from_types(kinds), members)

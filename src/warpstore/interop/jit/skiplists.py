@@ -69,18 +69,33 @@ def _contains(kind: SkipListType, key: Any) -> Any:
     return _call("contains", kind, key)
 
 
-class WalkType(types.SimpleIteratorType):  # type: ignore[misc]
+class _WalkerType(types.SimpleIteratorType):  # type: ignore[misc]
     def __init__(self, index: SkipListType) -> None:
         self.columns, self.cpp = [index.keys, *index.values], index.cpp
         kinds = list(map(scalar_type, self.columns))
         entry = types.BaseTuple.from_types(kinds) if index.values else kinds[0]
-        super().__init__(f"{index}.walk()", entry)
+        super().__init__(f"iter({index}.walk())", entry)
 
 
-@register_model(WalkType)
-class _WalkModel(models.StructModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, kind: WalkType) -> None:
+@register_model(_WalkerType)
+class _WalkerModel(models.StructModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: _WalkerType) -> None:
         super().__init__(manager, kind, [("view", types.voidptr), ("place", types.voidptr)])
+
+
+class _WalkType(types.SimpleIterableType):  # type: ignore[misc]
+    """Like a range, it never changes. Each loop over it has a walker in the loop's own frame."""
+
+    def __init__(self, index: SkipListType) -> None:
+        self.keys = index.keys
+        super().__init__(f"{index}.walk()", _WalkerType(index))
+
+
+@register_model(_WalkType)
+class _WalkModel(models.StructModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: _WalkType) -> None:
+        members = [("view", types.voidptr), ("lowest", scalar_type(kind.keys))]
+        super().__init__(manager, kind, members)
 
 
 @method(SkipListType, "walk")
@@ -88,10 +103,17 @@ def _walk(kind: SkipListType, lowest: Any) -> Any:
     _check_key(kind, lowest)
 
     def emit(site: Site, index: Value, lowest: Value) -> Any:
-        site.put(lowest, kind.keys, place := site.room(2 * kind.keys.itemsize))
-        return site.make(WalkType(kind), view=site.fields(index).view, place=place)
+        key = site.context.cast(site.builder, lowest.ir, lowest.type, scalar_type(kind.keys))
+        return site.make(_WalkType(kind), view=site.fields(index).view, lowest=key)
 
-    return WalkType(kind), emit
+    return _WalkType(kind), emit
+
+
+def _begin(context: Any, builder: Any, call: Any, values: Any) -> Any:
+    site, kind = Site(context, builder), call.args[0]
+    walk, place = site.fields(Value(kind, values[0])), site.room(2 * kind.keys.itemsize)
+    site.put(Value(scalar_type(kind.keys), walk.lowest), kind.keys, place)
+    return site.make(kind.iterator_type, view=walk.view, place=place)
 
 
 def _next(context: Any, builder: Any, call: Any, values: Any, outcome: Any) -> None:
@@ -104,7 +126,8 @@ def _next(context: Any, builder: Any, call: Any, values: Any, outcome: Any) -> N
     outcome.yield_(site.tuple(list(walk.type.yield_type), entry) if entry[1:] else entry[0])
 
 
-lowering_registry.lower("iternext", WalkType)(iternext_impl(RefType.BORROWED)(_next))
+lowering_registry.lower("getiter", _WalkType)(_begin)
+lowering_registry.lower("iternext", _WalkerType)(iternext_impl(RefType.BORROWED)(_next))
 
 
 def _check_key(kind: SkipListType, key: Any) -> None:

@@ -85,7 +85,7 @@ def _with_row(name: str, kind: StoreType, key: Any, row: Any) -> Any:
         misfits = site.builder.icmp_signed("!=", count.ir, cgutils.intp_t(wanted))
         with cgutils.if_unlikely(site.builder, misfits):
             why = f"{name} takes an array of {wanted} elements, which is a row of this store"
-            site.context.fndesc.call_conv.return_user_exc(site.builder, ValueError, (why,))
+            site.fail(ValueError, why)
         call = f"{site.view(store)}.{name}({site.value(key, SIZE)}, {data})"
         return site.run(f"{site.result(BOOL)} = {call}")
 

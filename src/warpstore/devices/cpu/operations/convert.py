@@ -127,6 +127,7 @@ def integer_to_float(form: Form, a: Bits) -> Bits:
     f"cvt.{_INTEGRAL}.ftz?.sat?.{_ANY_INTEGER}.f32",
     f"cvt.{_INTEGRAL}.sat?.{_ANY_INTEGER}.f16|f64",
     f"cvt.{_INTEGRAL}.{INTEGER}.bf16",
+    "cvt.rzi.s8|u8.bf16",
 )
 def float_to_integer(form: Form, source: Bits) -> Bits:
     (number,) = operands(form, source)

@@ -12,6 +12,7 @@ from warpstore.devices.cpu.runtime import lowering
 from warpstore.devices.cpu.runtime.state import WINDOW_SHIFT, Space
 from warpstore.devices.cpu.translate.layout import SPACES, Layout, Symbol
 from warpstore.ptx import initializers, tree
+from warpstore.ptx.paths import unescape
 from warpstore.ptx.printer import render_instruction
 from warpstore.ptx.tokens import malformed
 
@@ -37,7 +38,7 @@ class Unit:
         self.dynamic_shared = ir.GlobalVariable(self.module, I64, "dynamic_shared")
         self.untranslated: list[tree.Function] = []
         self.callees: dict[str, set[str]] = {}
-        self._files = source.files
+        self._files = {index: unescape(path) for index, path in source.files.items()}
         self._declared = {
             item.name: item
             for item in source.items
