@@ -34,6 +34,10 @@ def pure_probes(operation):
             code = f"{name} {written}, $a, $b, $c, {table}{other};"
             yield Probe(f"{name} {table:#04x}", code, results, sources[:3] + sources[4:])
         return
+    if name in ("cvt.rzi.s8.bf16", "cvt.rzi.u8.bf16"):  # these assemble only into a byte
+        code = f"{{ .reg .b8 byte; {name} byte, $a; mov.b16 $x, {{byte, 0}}; }}"
+        yield Probe(name, code, results, sources)
+        return
     read = [f"${letter}" for letter in "abcd"[: len(sources)]]
     before = after = ""
     if sources[-1] == "cc":

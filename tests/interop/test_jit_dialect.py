@@ -241,6 +241,16 @@ def test_numbas_own_stumbles_are_explained(dev, tmp_path, body, cause):
         ws.jit(scope["k"])[1, 1](out)
 
 
+@pytest.mark.parametrize("saved", [None, "", "def k(out:\n", "it's prose\n"])
+def test_the_source_may_be_gone_or_edited(dev, tmp_path, saved):
+    file = tmp_path / "k.py"
+    exec(compile("def k(out):\n out[0] = 7\n", file, "exec"), scope := {"__name__": __name__})
+    if saved is not None:
+        file.write_text(saved)
+    ws.jit(scope["k"])[1, 1](out := dev.zeros(1, "int32"))
+    assert out.numpy()[0] == 7
+
+
 def test_a_wrapper_has_its_own_parameters(dev):
     @ws.jit
     @functools.wraps(lambda out, value=1: None)

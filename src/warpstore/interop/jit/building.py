@@ -1,17 +1,15 @@
 """A Python function to PTX."""
 
+import contextlib
 import functools
 import linecache
 import re
-import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from numba import cuda
-from numba.cuda import types
-from numba.cuda.core.errors import NumbaDebugInfoWarning
+from numba.cuda import lowering, types
 from numba.cuda.cudadrv import linkable_code, nvvm
 from numba.cuda.cudadrv.error import NvvmSupportError
 
@@ -22,7 +20,7 @@ from warpstore.devices.parameters import Parameter
 from warpstore.errors import CompileError
 from warpstore.interop import numba_cuda
 from warpstore.interop.jit import entry
-from warpstore.interop.jit.explaining import DIAGNOSED, explain
+from warpstore.interop.jit.explaining import DIAGNOSED, NO_GLOBAL_MEMORY, explain
 from warpstore.interop.jit.raising import coding_exceptions
 from warpstore.interop.jit.signature import Argument
 from warpstore.interop.jit.sites import Shim
@@ -41,10 +39,12 @@ class Built(NamedTuple):
 def build(dispatcher: Any, arguments: Sequence[Argument], architecture: int) -> Built:
     function, target = dispatcher.py_func, compiler.target_for(architecture)
     try:
-        with numba_cuda.compiling_for(target), coding_exceptions(), _without_source_warnings():
+        with numba_cuda.compiling_for(target), coding_exceptions(), _any_source():
             result = dispatcher.compile_device(tuple(map(entry.type_of, arguments)))
             if (returned := result.signature.return_type) != types.none:
                 raise CompileError(f"a kernel returns nothing, and this returns {returned}")
+            if result.library.referenced_objects:  # no launch would wait for the work on one
+                raise CompileError(NO_GLOBAL_MEMORY)
             modules = [entry.joint(result, arguments), *sorted(set(result.library.llvm_strs))]
         symbol = "python_" + re.sub(r"\W", "_", function.__name__, flags=re.A)
         ptx = _link(symbol, arguments, result.library, modules, target)
@@ -104,9 +104,15 @@ def _toolchain() -> str:
     return repr([compiler.toolchain_identity(), *versions])
 
 
-def _without_source_warnings() -> AbstractContextManager[object]:
-    """For a function that was typed at a prompt. It is not the user who asks for its lines."""
-    return warnings.catch_warnings(action="ignore", category=NumbaDebugInfoWarning)
+@contextlib.contextmanager
+def _any_source() -> Iterator[None]:
+    """Numba parses the source to find the `def`, but it may be gone, edited or not parse alone."""
+    original = lowering.get_func_def_lineno
+    lowering.get_func_def_lineno = lambda function: function.__code__.co_firstlineno
+    try:
+        yield
+    finally:
+        lowering.get_func_def_lineno = original
 
 
 def _unsaved(function: Any) -> tuple[str, str] | None:

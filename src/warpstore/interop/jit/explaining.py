@@ -13,6 +13,7 @@ from warpstore.errors import CompileError
 from warpstore.interop.jit.elements import REFUSAL
 
 DIAGNOSED = NumbaError, HostNumbaError, UnsupportedBytecodeError, NvvmError, CompileError
+NO_GLOBAL_MEMORY = "a Buffer or a GPU tensor cannot be a global; pass it as an argument"
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _STAGES = re.compile(r"^(Failed in .* pipeline .*|During: Pass .*)$", re.M)
 _STATEMENTS = "constraint", "inst"  # as Numba names them in typing, and in lowering
@@ -20,7 +21,7 @@ _STATEMENTS = "constraint", "inst"  # as Numba names them in typing, and in lowe
 _MEANINGS = {
     "return_dynamic_user_exc": "the arguments of an exception or an assert must be constants",
     "set_try_status": "a kernel cannot catch exceptions",
-    "'Buffer' object has no attribute": "a Buffer cannot be a global; pass it as an argument",
+    "'Buffer' object has no attribute": NO_GLOBAL_MEMORY,
     "surrogates not allowed": "Numba takes no source file whose path is not UTF-8",
     "ERROR_INVALID_IR": "NVVM refused Numba's code, as it does where a float16 stands for a bool",
 }
