@@ -1,5 +1,6 @@
 """The headers that a source may include, so that an edit to any of them recompiles it."""
 
+import functools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,16 +16,18 @@ _INCLUDE = re.compile(
 def reachable_headers(source: bytes, directories: Sequence[Path]) -> dict[Path, bytes] | None:
     """Every file that an #include could mean, taken or not. None if a macro names one."""
     found: dict[Path, bytes] = {}
+    tried: set[tuple[Path, str]] = set()
     unread = [(source, Path())]
     while unread:
         text, beside = unread.pop()
-        text = text.replace(b"\\\r\n", b"").replace(b"\\\n", b"")
-        # Both with and without comments: a "/*" in a string must not hide what follows it.
-        for quoted, angled, computed in _INCLUDE.findall(text + b"\n" + _COMMENT.sub(b" ", text)):
+        for quoted, angled, computed in _includes(text):
             if computed:
                 return None
             name = (quoted or angled).decode(errors="surrogateescape")
             for directory in (beside, *directories) if quoted else directories:
+                if (directory, name) in tried:
+                    continue
+                tried.add((directory, name))
                 try:
                     path = (directory / name).parent.resolve() / Path(name).name
                     if path not in found and path.is_file():
@@ -33,3 +36,10 @@ def reachable_headers(source: bytes, directories: Sequence[Path]) -> dict[Path, 
                 except (OSError, ValueError):
                     return None
     return found
+
+
+@functools.lru_cache(maxsize=256)  # most kernels include the same headers
+def _includes(text: bytes) -> list[tuple[bytes, bytes, bytes]]:
+    text = text.replace(b"\\\r\n", b"").replace(b"\\\n", b"")
+    # Both with and without comments: a "/*" in a string must not hide what follows it.
+    return _INCLUDE.findall(text + b"\n" + _COMMENT.sub(b" ", text))
