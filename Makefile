@@ -1,14 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q --timeout=300 -n 2 --dist loadfile
 CUDA_SOURCES := $(shell find src tests -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.h')
 
-.PHONY: run test lint format
+.PHONY: run test test-slow lint format
 
 run: .venv/.runtime
 	$(BIN)/warpstore graph bfs rmat:16 --undirected
 
 test: .venv/.dev
-	$(BIN)/pytest -q --timeout=300 -n 2 --dist loadfile
+	$(PYTEST) -m 'not slow'
+
+test-slow: .venv/.dev
+	$(PYTEST) -m slow
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import warpstore as ws
 
@@ -14,6 +15,12 @@ KERNELS = Path(__file__).with_name("kernels.cu")
 
 def kernel(dev, name):
     return dev._own_kernel(KERNELS, name)
+
+
+def slow_after(count, values):
+    """Parameters, of which `make test` runs only the first few."""
+    marks = [pytest.mark.slow]
+    return [pytest.param(each, marks=marks * (at >= count)) for at, each in enumerate(values)]
 
 
 def saved(path, shape, dtype="uint32", seed=0):

@@ -87,6 +87,7 @@ def test_one_compare_and_swap_of_a_grid_wins(dev, cache, path):
     assert np.array_equal(flushed(y, path)[indices[winners]], winners + 1)
 
 
+@pytest.mark.slow
 def test_elements_of_other_types(dev, cache, tmp_path):
     t = np.arange(1024)
     shares = np.bincount(t % 301)

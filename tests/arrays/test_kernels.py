@@ -29,6 +29,7 @@ def random_indices(count, below, seed=1):
         ("Triple", TRIPLE),
     ],
 )
+@pytest.mark.slow
 def test_elements_of_any_size(cache, path, kind, dtype):
     data = saved(path, 5000, dtype)
     indices = np.concatenate(
@@ -37,6 +38,7 @@ def test_elements_of_any_size(cache, path, kind, dtype):
     assert same_bytes(pick(cache.open(path), indices, kind, dtype), data[indices])
 
 
+@pytest.mark.slow
 def test_eight_pages_serve_a_full_grid_with_two_cursors_and_a_barrier(dev, cache, tmp_path):
     x, y = (saved(tmp_path / f"{seed}.npy", WORDS, seed=seed) for seed in (1, 2))
     threads, steps = full_grid(dev), 3
@@ -50,6 +52,7 @@ def test_eight_pages_serve_a_full_grid_with_two_cursors_and_a_barrier(dev, cache
 
 
 @pytest.mark.parametrize("page_size", [512, 65536])
+@pytest.mark.slow
 def test_a_cursor_never_reads_a_slot_that_was_reused(dev, path, page_size):
     page_words = page_size // 4
     np.save(path, np.arange(61 * page_words, dtype="uint32"))

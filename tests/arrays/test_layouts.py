@@ -1,6 +1,7 @@
 """One array over many files: concatenations, stripes and replicas."""
 
 import errno
+import gc
 import itertools
 import os
 import resource
@@ -82,7 +83,14 @@ def test_what_cannot_be_concatenated_or_written_is_said(dev, cache, tmp_path):
             read_only[0] = 1
 
 
-def test_thousands_of_files_under_a_soft_limit_of_1024_descriptors(dev, tmp_path):
+@pytest.fixture
+def collected():
+    """A launch on the CPU device pays for each live allocation, and later tests should not."""
+    yield
+    gc.collect()
+
+
+def test_thousands_of_files_under_a_soft_limit_of_1024_descriptors(dev, tmp_path, collected):
     limits, before = resource.getrlimit(resource.RLIMIT_NOFILE), holdings()
     if 0 <= limits[1] < 4096:
         pytest.skip("the hard limit is too low")

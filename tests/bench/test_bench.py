@@ -38,6 +38,7 @@ def run(*arguments):
     return done.value.code
 
 
+@pytest.mark.slow
 def test_every_benchmark_runs_and_is_saved(dev, tmp_path, capsys):
     pytest.importorskip("torch"), pytest.importorskip("rocksdict"), pytest.importorskip("lmdb")
     assert run("--device", dev.name, "--json", tmp_path / "figures.json") == 0
@@ -62,6 +63,7 @@ def test_every_benchmark_runs_and_is_saved(dev, tmp_path, capsys):
     assert [each.name for each in tmp_path.iterdir()] == ["figures.json"]
 
 
+@pytest.mark.slow
 def test_a_chart(tmp_path):
     pytest.importorskip("matplotlib")
     assert run("cpu", "--plot", tmp_path / "chart.svg") == 0

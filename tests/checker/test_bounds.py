@@ -117,6 +117,7 @@ ENDINGS = {
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.slow
 def test_findings_survive_the_kernel(dev, ending):
     """In a process of its own, since a GPU does not survive these."""
     script = """if True:

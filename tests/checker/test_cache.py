@@ -16,6 +16,8 @@ from warpstore.graph.algorithms.bfs import bfs
 from warpstore.graph.loading import load
 from warpstore.ptx.parser import parse
 
+pytestmark = pytest.mark.slow
+
 PAGE = 512
 WORDS = PAGE // 4
 

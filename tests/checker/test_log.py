@@ -11,6 +11,8 @@ import warpstore as ws
 from warpstore.devices.compiler import INCLUDE_DIR
 from warpstore.service import feeding
 
+pytestmark = pytest.mark.slow
+
 CHURN = """#include <warpstore.cuh>
 extern "C" __global__ void k(ws::Log log, int turns) {
   for (int turn = 0, top; turn < turns; ++turn) {

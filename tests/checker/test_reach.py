@@ -11,6 +11,8 @@ from warpstore.devices.cuda.assembler import assemble
 from warpstore.devices.kernel import Kernel
 from warpstore.ptx.printer import render
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def assembled_for_a_gpu(monkeypatch):

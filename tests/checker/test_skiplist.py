@@ -11,6 +11,8 @@ import warpstore as ws
 from warpstore.devices.compiler import INCLUDE_DIR
 from warpstore.skiplist import contents, sorting
 
+pytestmark = pytest.mark.slow
+
 INSERTS = """#include <warpstore.cuh>
 extern "C" __global__ void k(ws::SkipList<unsigned, unsigned> index) {
   for (unsigned turn = 0; turn < 3; ++turn) index.insert(turn * gridDim.x + blockIdx.x, 1);

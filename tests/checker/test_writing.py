@@ -12,6 +12,8 @@ import warpstore as ws
 from warpstore.checker.analysis.program import Program
 from warpstore.devices.compiler import INCLUDE_DIR, compile_source
 
+pytestmark = pytest.mark.slow
+
 PAGE, PAGES = 512, 24
 WORDS, DATA = PAGE // 4, 5
 SOURCE = Path(__file__).with_name("writing.cu")

@@ -102,6 +102,7 @@ def test_a_mistake_is_one_line_and_status_2(run, arguments, message):
         ("pagerank", [0.2] * 5, "0.2 at vertex 3, after 1 pass"),
     ],
 )
+@pytest.mark.slow
 def test_the_other_algorithms_on_a_converted_folder(run, dev, algorithm, values, finding):
     Path("g.txt").write_text("3 4 0.1\n4 7 0.2\n7 3 5\n8 9 1\n9 8 1\n")
     status, out, _ = run("graph", "convert", "g.txt", "g", "--device", dev.name)

@@ -105,6 +105,7 @@ def test_buffers_serve_as_edges_and_weights(dev, cache, tmp_path):
 
 
 @pytest.mark.parametrize("algorithm", ["cc", "sssp", "pagerank"])
+@pytest.mark.slow
 def test_the_kernels_have_no_race(dev, cache, tmp_path, algorithm):
     """The checker's own tests run BFS. Each checked kernel with a cache takes seconds to build."""
     case = Case(150, np.random.default_rng(2).integers(0, 150, (2, 1300)), cache, tmp_path)

@@ -107,6 +107,7 @@ def test_the_graph_example_learns(dev, tmp_path, monkeypatch, capsys):
     assert float(capsys.readouterr().out.split()[-1]) > 0.9
 
 
+@pytest.mark.slow
 def test_the_distributed_example_under_torchrun(dev, tmp_path):
     """Two gloo ranks on the CPU device, and one NCCL rank on a GPU."""
     ranks = 2 if dev.name == "cpu" else 1

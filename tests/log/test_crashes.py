@@ -174,6 +174,7 @@ def test_a_power_cut_at_each_system_call(dev, system, path, kind, durability):
 
 
 @pytest.mark.usefixtures("little_slack")
+@pytest.mark.slow
 def test_a_power_cut_at_each_system_call_of_recovery(dev, system, path):
     life = live(system, path, dev, durability="on_commit")
     crashed = path.with_name("crashed")

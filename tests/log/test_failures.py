@@ -210,6 +210,7 @@ extern "C" __global__ void die(ws::Log log, int* committed, int fuse) {
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("writers", [1, 24])
+@pytest.mark.slow
 def test_a_kernel_that_dies_leaves_whole_records_and_all_that_it_committed(
     cpu, path, kind, writers
 ):

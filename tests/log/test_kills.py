@@ -13,6 +13,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_a_writer_is_killed_at_random_moments(dev, tmp_path, seed):
     if dev.name == "cpu" and seed:
         pytest.skip("one run is enough where there are so few ways to be killed")
@@ -36,6 +37,7 @@ def example(dev, monkeypatch):
     return lambda name: runpy.run_path(EXAMPLES / f"{name}.py")
 
 
+@pytest.mark.slow
 def test_an_unfinished_batch_is_rolled_back(dev, tmp_path, example, capsys):
     """It is killed after the third batch's flush, when all of that batch is in the array."""
     script = f"""
@@ -72,6 +74,7 @@ def test_batches_are_whole_after_a_kill_from_outside(dev, tmp_path, example):
     assert np.array_equal(accounts, balances(undo_log, accounts[-1]))
 
 
+@pytest.mark.slow
 def test_a_long_kernel_goes_on_from_where_it_was_killed(dev, tmp_path, example, capsys):
     killed, whole = tmp_path / "killed.log", tmp_path / "whole.log"
     process = start_script((EXAMPLES / "resume.py").read_text(), dev, killed, 10**9)

@@ -10,6 +10,7 @@ from oracle.generator import generate
 from oracle.program import SCENARIO_BYTES
 from oracle.reference import Access, find_races
 from oracle.replay import rebuild_trace
+from support import slow_after
 
 import warpstore as ws
 
@@ -75,7 +76,7 @@ def listing(source, scenario, seen):
             yield f"       saw {', '.join(values)}"
 
 
-@pytest.mark.parametrize("seed", chosen_seeds())
+@pytest.mark.parametrize("seed", slow_after(2, chosen_seeds()))
 def test_the_checker_agrees_with_the_reference(dev, seed):
     source = Source(generate(seed))
     for schedule in range(SCHEDULES):

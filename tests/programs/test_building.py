@@ -10,6 +10,8 @@ from warpstore.programs import build, fatbin
 from warpstore.programs.flags import adapt
 from warpstore.programs.run import run
 
+pytestmark = pytest.mark.slow
+
 PARTS = ["parts/kernel.cu", "parts/callee.cu", "parts/main.c"]
 
 

@@ -25,6 +25,7 @@ def watching(look):
         hook.installed.pop()
 
 
+@pytest.mark.slow
 def test_the_calls_that_test_programs_use(dev, built, capfd):
     status = run(built(dev, "calls.cu", "-O2", "--default-stream=per-thread"), [], dev)
     out, err = capfd.readouterr()
@@ -33,6 +34,7 @@ def test_the_calls_that_test_programs_use(dev, built, capfd):
     assert "increment was not launched: a block must be" in err
 
 
+@pytest.mark.slow
 def test_thrust(dev, built):
     assert run(built(dev, "library.cu"), [], dev) == 0
 

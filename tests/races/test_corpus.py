@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from support import slow_after
 
 import warpstore as ws
 from warpstore.programs import build, run
@@ -36,7 +37,7 @@ def binaries(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("fixed", [False, True], ids=["racy", "fixed"])
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.stem)
+@pytest.mark.parametrize("case", slow_after(2, CASES), ids=lambda case: case.stem)
 def test_a_case(dev, binaries, case, fixed):
     binary = binaries[case, fixed, dev].result()
     with ws.check(raises=False, timeout=60) as report:

@@ -35,6 +35,7 @@ extern "C" __global__ void k(ws::SkipList<int, int> index, int keys, int turns, 
 
 
 @pytest.mark.parametrize("seeds", np.arange(64).reshape(4, -1).tolist(), ids=lambda s: str(s[0]))
+@pytest.mark.slow
 def test_histories_are_linearizable(dev, seeds):
     """A crew of threads shares four keys, and the next crew's keys are their neighbours."""
     crews, overlaps = 2 if dev.name == "cpu" else 24, 0

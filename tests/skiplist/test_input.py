@@ -52,6 +52,7 @@ def test_a_key_that_does_not_fit_is_refused(dev, dtype, keys, error, message):
 
 @pytest.mark.parametrize("given", ["int8", "uint8", "int16", "uint32", "int64", "uint64", ">i4"])
 @pytest.mark.parametrize("dtype", ["int32", "uint64", "float32"])
+@pytest.mark.slow
 def test_keys_and_values_come_in_any_integer_dtype(dev, dtype, given):
     signed = np.dtype(given).kind == "i" and dtype != "uint64"
     numbers = np.array([[127, 0], [-128 if signed else 1, 5]], given)

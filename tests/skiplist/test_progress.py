@@ -77,6 +77,7 @@ def run(index, own, others, stop_at, *, locks=0, patience=10**6):
     ],
     ids=["a tall node", "reads", "the run"],
 )
+@pytest.mark.slow
 def test_others_finish_while_a_thread_stands_at_each_atomic_step(dev, own):
     key = own[0][1]
     others = [(F, key), (I, key), (E, key), (I, key + 1), (A, key), (Call.LOWER_BOUND, key)]

@@ -287,6 +287,7 @@ def test_a_walk_sees_what_its_own_visitor_erases(dev):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
 def test_a_kernel_that_is_stopped_anywhere_leaves_a_valid_list(cpu, seed):
     source = """#include <warpstore.cuh>
     extern "C" __global__ void k(ws::SkipList<unsigned> set, int turns) {

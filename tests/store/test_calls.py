@@ -20,6 +20,7 @@ from warpstore.store import given, grouping
         ("float64", (8192,)),
     ],
 )
+@pytest.mark.slow
 def test_rows_of_any_type_come_back(dev, path, small_segments, dtype, shape):
     with create(path, dev, shape, dtype) as store:
         wanted = fill(store, [0, 2**64 - 1, 2**32 - 1]) | fill(store, range(1, 70), seed=1)

@@ -3,12 +3,14 @@
 import runpy
 from pathlib import Path
 
+import pytest
 from stores import stored
 from support import run_script, start_script
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "embeddings.py"
 
 
+@pytest.mark.slow
 def test_a_kill_leaves_whole_batches_and_every_acknowledged_one(dev, tmp_path):
     kills = 20 if dev.name == "cpu" else 6
     done = run_script(Path(__file__).with_name("killer.py").read_text(), dev, tmp_path, kills, 0)
@@ -16,6 +18,7 @@ def test_a_kill_leaves_whole_batches_and_every_acknowledged_one(dev, tmp_path):
     assert int(done.stdout) >= 3 * kills
 
 
+@pytest.mark.slow
 def test_training_goes_on_from_where_it_was_killed(dev, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("WARPSTORE_DEVICE", dev.name)
     killed, whole, example = tmp_path / "killed", tmp_path / "whole", runpy.run_path(EXAMPLE)

@@ -21,6 +21,7 @@ def data_bytes(path):
 
 
 @pytest.mark.parametrize("skew", [1, 6])
+@pytest.mark.slow
 def test_endless_overwriting_keeps_to_the_bound(store, path, skew):
     """With no slack at all, so that the 64 MiB do not hide a leak."""
     rng, wanted, sizes = np.random.default_rng(0), fill(store, range(3000)), []
@@ -66,6 +67,7 @@ def test_the_last_slots_are_kept_apart():
     assert (ledger.size, ledger.ends()) == (2, (end - 1, geometry.most_segments))
 
 
+@pytest.mark.slow
 def test_cleaning_ends_where_padding_eats_what_it_gains(dev, path, small_segments):
     with create(path, dev, (257,), "uint8") as store:
         wanted, rng = fill(store, range(300)), np.random.default_rng(0)
@@ -88,6 +90,7 @@ def test_compact_leaves_little_but_the_rows(dev, path, monkeypatch, live):
     assert stored(path)[0] == {key: wanted[key] for key in range(1, live + 1)}
 
 
+@pytest.mark.slow
 def test_reopening_reads_no_row_and_no_history(dev, path, small_segments, system, monkeypatch):
     monkeypatch.setattr(writer, "SLACK", 32 << 10)
     with create(path, dev, (256,)) as store:
