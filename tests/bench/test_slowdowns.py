@@ -10,6 +10,8 @@ import warpstore as ws
 from warpstore.bench import measuring, racecheck, slowdowns, textbook
 from warpstore.cli import main
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def few_trials(monkeypatch):
@@ -50,9 +52,6 @@ def test_the_peers_child_times_each_workload(cpu, tmp_path):
 def test_a_workload_at_the_limit_is_stopped_and_the_next_goes_on(cpu, tmp_path):
     body = """
 from warpstore.bench import racecheck
-
-pytestmark = pytest.mark.slow
-
 for name in program[6:]:
     if name == "matmul":
         with racecheck._ending_the_process_after(0.01):
