@@ -21,6 +21,7 @@ from warpstore.interop.foreign import patching
 from warpstore.interop.foreign.cupy_ptx import find_literal
 from warpstore.interop.foreign.kernels import ForeignKernel, in_ptx, kept, word
 from warpstore.interop.foreign.launches import divert
+from warpstore.interop.swapping import swapped
 from warpstore.ptx.paths import unescape
 
 ADAPTER = """
@@ -85,7 +86,7 @@ def test_a_library_that_cannot_be_patched_is_a_gap(library):
 
 
 def test_a_compiled_class_is_patched_and_restored():
-    with patching._applied(patching.Patch(datetime.timezone, "__repr__", lambda _: lambda _: "?")):
+    with swapped(datetime.timezone, "__repr__", lambda _: "?"):
         assert repr(datetime.UTC) == "?"
     assert repr(datetime.UTC) == "datetime.timezone.utc"
     with pytest.raises(TypeError, match="immutable"):

@@ -10,6 +10,7 @@ from types import ModuleType, SimpleNamespace
 import numpy as np
 
 from warpstore.interop.extras import require
+from warpstore.interop.swapping import swapped
 
 # Numba calls the device runtime for these, and that library has no PTX.
 GRID_SYNC = Path(__file__).with_name("grid_sync.cu")
@@ -40,9 +41,5 @@ def compiling_for(architecture: int) -> Iterator[None]:
     from numba.cuda.core.compiler_lock import global_compiler_lock
 
     stand_in = SimpleNamespace(compute_capability=divmod(architecture, 10))
-    with global_compiler_lock:
-        original, dispatcher.get_current_device = dispatcher.get_current_device, lambda: stand_in
-        try:
-            yield
-        finally:
-            dispatcher.get_current_device = original
+    with global_compiler_lock, swapped(dispatcher, "get_current_device", lambda: stand_in):
+        yield

@@ -1,7 +1,6 @@
 """Libraries are patched from the first open check to the last, and are as they were afterwards."""
 
 import contextlib
-import ctypes
 import importlib
 import sys
 import threading
@@ -10,9 +9,7 @@ from typing import Any, NamedTuple
 
 from warpstore.checker.session import Check
 from warpstore.interop.foreign.imports import ImportWatcher
-
-_IMMUTABLE_TYPE = 1 << 8
-_FLAGS_OFFSET = 21 * ctypes.sizeof(ctypes.c_void_p)  # of tp_flags in a type object
+from warpstore.interop.swapping import swapped
 
 
 class Patch(NamedTuple):
@@ -60,35 +57,11 @@ class Patcher:
             patches = importlib.import_module(self._adapters[library]).patches()
             with self._lock, contextlib.ExitStack() as made:
                 if self._checks and library not in self._patched:
-                    for patch in patches:
-                        made.enter_context(_applied(patch))
+                    for owner, name, wrap in patches:
+                        made.enter_context(swapped(owner, name, wrap(vars(owner)[name])))
                     self._undo.push(made.pop_all())
                     self._patched.add(library)
         except Exception as error:
             with self._lock:
                 if self._checks:
                     self._gaps[library] = f"launches by this {library} cannot be seen: {error!r}"
-
-
-@contextlib.contextmanager
-def _applied(patch: Patch) -> Iterator[None]:
-    original = vars(patch.owner)[patch.name]
-    _assign(patch.owner, patch.name, patch.wrap(original))
-    try:
-        yield
-    finally:
-        _assign(patch.owner, patch.name, original)
-
-
-def _assign(owner: object, name: str, value: object) -> None:
-    """Also on a compiled class, which is the only way to reach the instances that exist."""
-    if not isinstance(owner, type) or not owner.__flags__ & _IMMUTABLE_TYPE:
-        return setattr(owner, name, value)
-    flags = ctypes.c_ulong.from_address(id(owner) + _FLAGS_OFFSET)
-    if flags.value != owner.__flags__:
-        raise TypeError(f"this Python does not let {owner.__name__} be changed")
-    flags.value &= ~_IMMUTABLE_TYPE
-    try:
-        setattr(owner, name, value)
-    finally:
-        flags.value |= _IMMUTABLE_TYPE

@@ -1,10 +1,10 @@
 """A Python function to PTX."""
 
-import contextlib
 import functools
 import linecache
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ from warpstore.interop.jit.explaining import DIAGNOSED, NO_GLOBAL_MEMORY, explai
 from warpstore.interop.jit.raising import coding_exceptions
 from warpstore.interop.jit.signature import Argument
 from warpstore.interop.jit.sites import Shim
+from warpstore.interop.swapping import swapped
 from warpstore.ptx.signature import declared_parameters
 
 _NUMBA = Path(cuda.__file__).parent
@@ -104,15 +105,9 @@ def _toolchain() -> str:
     return repr([compiler.toolchain_identity(), *versions])
 
 
-@contextlib.contextmanager
-def _any_source() -> Iterator[None]:
+def _any_source() -> AbstractContextManager[None]:
     """Numba parses the source to find the `def`, but it may be gone, edited or not parse alone."""
-    original = lowering.get_func_def_lineno
-    lowering.get_func_def_lineno = lambda function: function.__code__.co_firstlineno
-    try:
-        yield
-    finally:
-        lowering.get_func_def_lineno = original
+    return swapped(lowering, "get_func_def_lineno", lambda each: each.__code__.co_firstlineno)
 
 
 def _unsaved(function: Any) -> tuple[str, str] | None:

@@ -1,14 +1,15 @@
 """Exceptions in a Python kernel, which Numba would let end the thread in silence."""
 
-import contextlib
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from warpstore.devices.backend import Poller
 from warpstore.devices.faults import Fault
 from warpstore.devices.runtime import Runtime
 from warpstore.errors import KernelError
+from warpstore.interop.swapping import swapped
 
 _FIRST_CODE = 1 << 30
 _descriptions: dict[int, str] = {}
@@ -37,8 +38,7 @@ class Raiser:
         """It lends nothing."""
 
 
-@contextlib.contextmanager
-def coding_exceptions() -> Iterator[None]:
+def coding_exceptions() -> AbstractContextManager[None]:
     """Numba numbers each function's from 1, so a caller could not tell whose it has got."""
     from numba.cuda.core.callconv import _MinimalCallHelper
 
@@ -54,8 +54,4 @@ def coding_exceptions() -> Iterator[None]:
         helper.exceptions[code] = kind, arguments, place
         return code
 
-    original, _MinimalCallHelper._add_exception = _MinimalCallHelper._add_exception, add
-    try:
-        yield
-    finally:
-        _MinimalCallHelper._add_exception = original
+    return swapped(_MinimalCallHelper, "_add_exception", add)

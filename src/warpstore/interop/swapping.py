@@ -1,0 +1,32 @@
+"""An attribute of another library's class or module, replaced for a while."""
+
+import contextlib
+import ctypes
+from collections.abc import Iterator
+
+_IMMUTABLE_TYPE = 1 << 8
+_FLAGS_OFFSET = 21 * ctypes.sizeof(ctypes.c_void_p)  # of tp_flags in a type object
+
+
+@contextlib.contextmanager
+def swapped(owner: object, name: str, value: object) -> Iterator[None]:
+    original = vars(owner)[name]
+    _assign(owner, name, value)
+    try:
+        yield
+    finally:
+        _assign(owner, name, original)
+
+
+def _assign(owner: object, name: str, value: object) -> None:
+    """Also on a compiled class, which is the only way to reach the instances that exist."""
+    if not isinstance(owner, type) or not owner.__flags__ & _IMMUTABLE_TYPE:
+        return setattr(owner, name, value)
+    flags = ctypes.c_ulong.from_address(id(owner) + _FLAGS_OFFSET)
+    if flags.value != owner.__flags__:
+        raise TypeError(f"this Python does not let {owner.__name__} be changed")
+    flags.value &= ~_IMMUTABLE_TYPE
+    try:
+        setattr(owner, name, value)
+    finally:
+        flags.value |= _IMMUTABLE_TYPE
