@@ -17,8 +17,9 @@ from warpstore.devices.backend import Stream
 from warpstore.devices.buffer import Buffer, is_on_device
 from warpstore.devices.closing import Closing
 from warpstore.devices.device import Device
+from warpstore.devices.lessors import Lessor
 from warpstore.devices.parameters import Parameter, Shape
-from warpstore.devices.runtime import Lessor, Runtime
+from warpstore.devices.runtime import Runtime
 from warpstore.devices.views import Viewable
 
 if TYPE_CHECKING:

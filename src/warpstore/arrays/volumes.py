@@ -17,8 +17,9 @@ from warpstore.arrays.stats import Tally
 from warpstore.devices.arguments import Container, Earlier
 from warpstore.devices.backend import DEFAULT_STREAM
 from warpstore.devices.device import Device
+from warpstore.devices.lessors import Lessor
 from warpstore.devices.parameters import Parameter
-from warpstore.devices.runtime import Lessor, Runtime
+from warpstore.devices.runtime import Runtime
 from warpstore.files.datafile import Identity
 from warpstore.files.volume import Segment
 

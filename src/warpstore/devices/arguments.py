@@ -8,8 +8,9 @@ from warpstore.devices import dlpack
 from warpstore.devices.backend import Stream
 from warpstore.devices.buffer import Buffer
 from warpstore.devices.hook import Span
+from warpstore.devices.lessors import Lessor
 from warpstore.devices.parameters import Element, Kind, Parameter, Shape
-from warpstore.devices.runtime import Lessor, Runtime
+from warpstore.devices.runtime import Runtime
 from warpstore.devices.scalars import pack_scalar
 
 _POINTER_BYTES = 8

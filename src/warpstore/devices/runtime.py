@@ -12,10 +12,11 @@ import time
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, NoReturn, Protocol
+from typing import NamedTuple, NoReturn
 
-from warpstore.devices.backend import Backend, Event, Poller, Stream
+from warpstore.devices.backend import Backend, Event, Stream
 from warpstore.devices.faults import ErrorRecord
+from warpstore.devices.lessors import Lessor, Lessors
 from warpstore.devices.loans import Loan, end_of_patience
 from warpstore.errors import DeviceError, KernelError
 
@@ -23,23 +24,6 @@ _SPIN_SECONDS = 100e-6
 _LONGEST_NAP_SECONDS = 1e-3
 _EXIT_PATIENCE_SECONDS = 5.0
 _EXIT_GRACE_SECONDS = 20.0  # for kernels that may be writing to files
-
-
-class Lessor(Protocol):
-    """The owner of what a launch borrows, such as a cache."""
-
-    @property
-    def writes(self) -> bool:
-        """Whether kernels can change its files, so that releasing it takes a launch."""
-
-    def begin_launch(self) -> Sequence[Poller]:
-        """Get ready for a kernel, and give the services that its scheduler must step."""
-
-    def recover(self) -> None:
-        """A kernel stopped at an arbitrary instruction and none is running: mend what it left."""
-
-    def release(self) -> None:
-        """If Ctrl-C cuts it short, it is called again."""
 
 
 class _InFlight(NamedTuple):
@@ -59,12 +43,11 @@ class Runtime:
         self._in_flight: dict[Stream | Loan, deque[_InFlight]] = defaultdict(deque)
         # Until when a call that waits for a lessor's views keeps new ones back.
         self._awaited = weakref.WeakKeyDictionary[Lessor, float]()
-        self._lessors: set[Lessor] = set()  # until they are released
-        self._unreleased: deque[Lessor] = deque()
+        self._lessors = Lessors(lambda: self._forked)
         self._record: ErrorRecord | None = None
         self._untracked: tuple[Stream, object, Sequence[Lessor]] | None = None
         self._owed = weakref.WeakKeyDictionary[threading.Thread, Exception]()
-        self._forked = self._releasing = False
+        self._forked = False
         atexit.register(self._shut_down)
         os.register_at_fork(after_in_child=self._after_fork)
 
@@ -144,7 +127,7 @@ class Runtime:
             if self._owed and (error := self._owed.pop(threading.current_thread(), None)):
                 raise error
             # Only with no other error to raise, which would hide that of a failed flush.
-            self._release_now()
+            self._lessors.release_due()
 
     def confirm(self) -> None:
         """As `check`, for work that has ended: an error is on the device before the host has it."""
@@ -249,7 +232,7 @@ class Runtime:
         """Release `lessor` once: when asked, when `owner` is collected, or at exit."""
         finalizer = weakref.finalize(owner, self._release_soon, lessor)
         finalizer.atexit = False
-        self._lessors.add(lessor)
+        self._lessors.live.add(lessor)
         return finalizer
 
     def _recover(self, lessors: Sequence[Lessor]) -> None:
@@ -280,33 +263,12 @@ class Runtime:
     def _release_soon(self, lessor: Lessor) -> None:
         """The collector runs in any thread at any point, so it must not wait or launch."""
         if lessor.writes or self._forked or not self.lock.acquire(blocking=False):
-            self._unreleased.append(lessor)
+            self._lessors.due.append(lessor)
         else:
             try:
-                self._release(lessor)
+                self._lessors.release(lessor)
             finally:
                 self.lock.release()
-
-    def _release_now(self) -> None:
-        """One at a time, or the failure of one would cut short the flush of another."""
-        if self._releasing:
-            return
-        try:
-            self._releasing = True
-            while self._unreleased and not self._forked:
-                self._release(self._unreleased.popleft())
-        finally:
-            self._releasing = False
-
-    def _release(self, lessor: Lessor) -> None:
-        if lessor in self._lessors:
-            self._lessors.remove(lessor)
-            try:
-                lessor.release()
-            except (KeyboardInterrupt, SystemExit):
-                self._lessors.add(lessor)
-                self._unreleased.append(lessor)
-                raise
 
     def _events(self, wanted: Callable[[_InFlight], bool]) -> list[Event]:
         """Of a view that is open, the work so far."""
@@ -339,7 +301,7 @@ class Runtime:
     def _shut_down(self) -> None:
         if self._record is None or self._forked:
             return
-        writes = any(each.writes for each in list(self._lessors))
+        writes = any(each.writes for each in list(self._lessors.live))
         with contextlib.ExitStack() as stack:
             try:
                 self._stop_kernels(stack, _EXIT_GRACE_SECONDS if writes else 0)
@@ -351,10 +313,10 @@ class Runtime:
             stack.callback(self._record.abort)
             self._owed.clear()
             # Not through the finalizers, which do nothing once weakref's own exit hook has run.
-            self._unreleased.extend(list(self._lessors))
-            while self._unreleased:
+            self._lessors.due.extend(list(self._lessors.live))
+            while self._lessors.due:
                 try:
-                    self._release_now()
+                    self._lessors.release_due()
                 except Exception as error:
                     _warn(f"at exit, writes since the last flush may be lost: {error}")
 

@@ -12,8 +12,9 @@ from numpy.typing import DTypeLike, NDArray
 from warpstore.devices.arguments import Earlier
 from warpstore.devices.closing import Closing
 from warpstore.devices.device import Device, as_device
+from warpstore.devices.lessors import Lessor
 from warpstore.devices.parameters import Parameter, Shape
-from warpstore.devices.runtime import Lessor, Runtime
+from warpstore.devices.runtime import Runtime
 from warpstore.devices.shapes import parse_dtype
 from warpstore.devices.views import Viewable
 

@@ -12,8 +12,9 @@ from warpstore.devices.backend import Poller, Stream
 from warpstore.devices.buffer import Buffer
 from warpstore.devices.device import Device
 from warpstore.devices.faults import Cause, Fault
+from warpstore.devices.lessors import Lessor
 from warpstore.devices.parameters import Parameter
-from warpstore.devices.runtime import Lessor, Runtime
+from warpstore.devices.runtime import Runtime
 from warpstore.errors import CapacityError, KernelError
 from warpstore.skiplist.kinds import MOST_KEYS, Kinds
 from warpstore.skiplist.merging import NO_BATCH, Batch, Bounds, Merge

@@ -14,8 +14,9 @@ from warpstore.devices.arguments import Earlier
 from warpstore.devices.backend import Stream
 from warpstore.devices.buffer import Buffer
 from warpstore.devices.device import Device, as_device
+from warpstore.devices.lessors import Lessor
 from warpstore.devices.parameters import Element, Kind, Parameter, Shape
-from warpstore.devices.runtime import Lessor, Runtime
+from warpstore.devices.runtime import Runtime
 from warpstore.devices.views import Viewable
 from warpstore.errors import CapacityError, FormatError
 from warpstore.skiplist import fitting

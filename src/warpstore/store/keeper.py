@@ -11,8 +11,8 @@ from warpstore.devices.arguments import Earlier
 from warpstore.devices.backend import Poller, Stream
 from warpstore.devices.device import Device
 from warpstore.devices.faults import Cause, Fault
+from warpstore.devices.lessors import Lessor
 from warpstore.devices.parameters import Element, Kind, Parameter, Shape
-from warpstore.devices.runtime import Lessor
 from warpstore.errors import CapacityError, DeviceError, KernelError, PendingWritesError
 from warpstore.skiplist.work import address
 from warpstore.store.staging import NO_STAGING, Staging, room_in

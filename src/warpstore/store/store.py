@@ -19,8 +19,9 @@ from warpstore.devices.backend import Stream
 from warpstore.devices.buffer import Buffer
 from warpstore.devices.closing import Closing
 from warpstore.devices.device import Device, as_device
+from warpstore.devices.lessors import Lessor
 from warpstore.devices.parameters import Parameter, Shape
-from warpstore.devices.runtime import Lessor, Runtime
+from warpstore.devices.runtime import Runtime
 from warpstore.devices.views import Viewable
 from warpstore.errors import PendingWritesError
 from warpstore.store import given, tags

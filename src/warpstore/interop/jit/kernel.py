@@ -10,8 +10,9 @@ from warpstore.devices.arguments import Container, Earlier
 from warpstore.devices.backend import Stream
 from warpstore.devices.device import Device
 from warpstore.devices.kernel import Kernel
+from warpstore.devices.lessors import Lessor
 from warpstore.devices.parameters import Parameter
-from warpstore.devices.runtime import Lessor, Runtime
+from warpstore.devices.runtime import Runtime
 from warpstore.interop import numba_cuda
 from warpstore.interop.jit.raising import Raiser
 from warpstore.interop.jit.signature import Argument, Given, describe, home_of
