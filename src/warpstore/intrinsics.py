@@ -59,10 +59,13 @@ def _emit_copy(builder: Any, values: list[Any]) -> None:
     cgutils.raw_memcpy(builder, target, source, values[2], 1)
 
 
-def _emit_prefetch(builder: Any, values: list[Any]) -> None:
-    pointer = builder.inttoptr(values[0], _I8.as_pointer())
-    function = _declare(builder, "llvm.prefetch.p0", ir.VoidType(), [pointer.type, *[_I32] * 3])
-    builder.call(function, [pointer, _I32(0), _I32(2), _I32(1)])  # for reading, into L2, as data
+def _prefetcher(*, level: int, writes: bool = False) -> Callable[[int], int]:
+    def emit(builder: Any, values: list[Any]) -> None:
+        pointer = builder.inttoptr(values[0], _I8.as_pointer())
+        function = _declare(builder, "llvm.prefetch.p0", ir.VoidType(), [pointer.type, *[_I32] * 3])
+        builder.call(function, [pointer, _I32(int(writes)), _I32(4 - level), _I32(1)])  # as data
+
+    return _define(emit)
 
 
 def _emit_call(builder: Any, values: list[Any]) -> Any:
@@ -127,7 +130,8 @@ load8, load32, load64 = _loader(_I8), _loader(_I32), _loader(_I64)
 store32, store64 = _storer(_I32), _storer(_I64)
 exchange64: Callable[[int, int], int] = _define(_emit_exchange)
 copy: Callable[[int, int, int], int] = _define(_emit_copy)
-prefetch: Callable[[int], int] = _define(_emit_prefetch)
+prefetch, prefetch_to_read = _prefetcher(level=2), _prefetcher(level=1)
+prefetch_to_write = _prefetcher(level=1, writes=True)
 crc32c_step = _crc32c(x86_64="crc32q $2, $0", aarch64="crc32cx ${0:w}, ${1:w}, $2")  # 8 more bytes
 crc32c_byte = _crc32c(x86_64="crc32b ${2:b}, $0", aarch64="crc32cb ${0:w}, ${1:w}, ${2:w}")
 call: Callable[..., int] = _define(_emit_call)

@@ -18,7 +18,7 @@ from warpstore.files.table import (
     WAY,
     table_address,
 )
-from warpstore.intrinsics import load64, prefetch, store64
+from warpstore.intrinsics import load64, prefetch_to_read, prefetch_to_write, store64
 from warpstore.native import inlined, jit
 
 # Byte offsets of int64 words: in a map, which its segments follow,
@@ -111,16 +111,18 @@ def read_any(segment: int, member: int, inner: int, nbytes: int, target: int, th
 
 
 @inlined
-def expect(volume: int, offset: int, nbytes: int) -> None:
-    """Start bringing bytes that are about to be read into the processor's cache. Cannot fault."""
+def expect(volume: int, offset: int, nbytes: int, target: int) -> None:
+    """Start bringing both ends of a coming read into the processor's cache. Cannot fault."""
     extents = map_of(volume, offset, max(nbytes, 1))
     if extents:
         member, inner, nbytes = piece_at(segment_at(extents, offset), offset, nbytes)
         record = load64(member + RECORD)
         if load64(record + WAY) == MAPPED:
             source = load64(record + MAPPING) + load64(member + START) + inner
-            for address in range(source, source + nbytes, _CACHE_LINE):
-                prefetch(address)
+            for address in range(source & -_CACHE_LINE, source + nbytes, _CACHE_LINE):
+                prefetch_to_read(address)
+            for address in range(target, target + nbytes, _CACHE_LINE):
+                prefetch_to_write(address)
 
 
 @jit

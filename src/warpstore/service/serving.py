@@ -69,21 +69,30 @@ def _extent(mailbox: int, index: int) -> tuple[int, int, int, int]:
 
 
 @inlined
-def _expect(mailbox: int, index: int) -> None:
-    volume, offset, nbytes, _ = _extent(mailbox, index)
-    extents.expect(volume, offset, min(nbytes, _EXPECTED_BYTES))
+def _mailbox(service: int, channel: int) -> int:
+    return load64(service + MAILBOXES) + channel * MAILBOX_BYTES
+
+
+@inlined
+def _staging(service: int, channel: int) -> int:
+    return load64(service + STAGING) + channel * load64(service + STAGING_STRIDE)
+
+
+@inlined
+def _expect(mailbox: int, index: int, staging: int) -> None:
+    volume, offset, nbytes, place = _extent(mailbox, index)
+    extents.expect(volume, offset, min(nbytes, _EXPECTED_BYTES), staging + place)
 
 
 @jit
 def _take(service: int, queue: int, channel: int, following: int) -> None:
     """Random rows miss the processor's caches, so it asks ahead, on into the next request."""
-    doorbells, mailboxes = load64(service + DOORBELLS), load64(service + MAILBOXES)
+    doorbells = load64(service + DOORBELLS)
     doorbell = load32(doorbells + 4 * channel)
     store32(load64(service + TAKEN) + 4 * channel, doorbell)
     request, count = doorbell >> 6 & 3, _count(doorbell)
     following_count = _count(load32(doorbells + 4 * following)) if following != channel else 0
-    mailbox = mailboxes + channel * MAILBOX_BYTES
-    staging = load64(service + STAGING) + channel * load64(service + STAGING_STRIDE)
+    mailbox, staging = _mailbox(service, channel), _staging(service, channel)
     errand = load64(service + ERRANDS) + channel * ERRAND_BYTES
     index = 0
     while index < count:
@@ -98,9 +107,9 @@ def _take(service: int, queue: int, channel: int, following: int) -> None:
             nbytes, index = nbytes + other[2], index + 1
         ahead = index - 1 + min(count, _EXTENTS_AHEAD)
         if request == READ and ahead < count:
-            _expect(mailbox, ahead)
+            _expect(mailbox, ahead, staging)
         elif request == READ and ahead - count < following_count:
-            _expect(mailboxes + following * MAILBOX_BYTES, ahead - count)
+            _expect(_mailbox(service, following), ahead - count, _staging(service, following))
 
         parts = (1 << index) - (1 << first)
         if load32(load64(service + ABORT)):
@@ -123,8 +132,7 @@ def _answer_if_done(service: int, channel: int) -> bool:
     if load64(errand + PENDING):
         return False
     doorbell = load32(load64(service + TAKEN) + 4 * channel)
-    mailbox = load64(service + MAILBOXES) + channel * MAILBOX_BYTES
-    store64(mailbox + COMPLETION, load64(errand + FAILURES) << 32 | doorbell)
+    store64(_mailbox(service, channel) + COMPLETION, load64(errand + FAILURES) << 32 | doorbell)
     store64(errand + FAILURES, 0)
     store32(load64(service + SERVED) + 4 * channel, doorbell)
     return True
