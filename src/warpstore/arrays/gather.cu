@@ -1,4 +1,13 @@
 // x[indices]. A row is cut into chunks, a lane finds one chunk, and the warp copies all of them.
+//
+// Invariants
+// - A cached page is copied with no reference, between two looks at its stamp, as slots.cuh allows.
+//   A piece whose stamp changed is copied again under a reference, before the kernel ends.
+//
+// Pairs, which Team::sync extends from the lane that has a piece to those that copy it
+// - The acquire in peek() pairs with the fence in publish(): the bytes.
+// - The fence in copy_cached() pairs with the one that follows drop_page(): a lane that saw a new
+//   byte makes the new version visible.
 #include "rows.cuh"
 
 // The layout is shared with gather.py.
@@ -12,6 +21,47 @@ struct Batch {
   u32 chunks_per_warp;
   u32 allows_strays;  // an index out of range gives zeros either way
 };
+
+// Rows are the first to leave the GPU's L2, or they would push out the tables and stamps. Loads are
+// relaxed, since the slot may be getting another page.
+struct Passing {
+  __device__ static u128 load(const u128* source) { return load_in_passing(source); }
+  __device__ static void store(u128* target, u128 value) {
+    __stcs(reinterpret_cast<ulonglong2*>(target), {value.low, value.high});
+  }
+  template <class Word>
+  __device__ static Word load(const Word* source) {
+    return load_relaxed(source);
+  }
+  template <class Word>
+  __device__ static void store(Word* target, Word value) {
+    *target = value;
+  }
+};
+
+// True for a lane that `wants` bytes within one page, and now has them.
+__device__ __forceinline__ bool copy_cached(const Pages& pages, bool wants, u64 offset, u32 bytes,
+                                            char* target, u32 longest) {
+  const u32* entry = pages.table + (offset >> pages.page_shift);
+  u32 seen = wants ? load_relaxed(entry) : 0, slot = seen & ~kResident;
+  u64 version = seen & kResident ? pages.slots[slot].peek(entry) : 0;
+  if (!kWarp.any(version)) return false;
+  const char* source = pages.slot_data(slot) + pages.within_page(offset);
+  if (kWarp.any(version && (u32(u64(source) | u64(target)) | bytes) % 16)) {
+    copy_pieces<Passing>(version, target, source, bytes, longest);
+  } else {  // inline, since a call saves registers to memory, which costs a tenth of the rate
+    const WarpScratch& scratch = share_pieces(version, target, source, bytes);
+    move_words<u128, Passing>(scratch, kWarp.those(version).size(), longest);
+  }
+  fence();
+  kWarp.sync();
+  bool copied = version && pages.slots[slot].version() == version;
+  bool first_for_page = kWarp.agreeing(copied ? seen : 0).leads() && copied;
+  if (first_for_page) pages.slots[slot].touch();
+  u64 hits = kWarp.those(first_for_page).size();
+  if (kWarp.leads()) add_relaxed(&pages.counters().hits, hits);
+  return copied;
+}
 
 // An absent entry counts the bytes asked of its page in this epoch, which lasts for as much traffic
 // as the cache holds. A page that gets most of its size in that time is worth loading whole.
@@ -40,10 +90,11 @@ __device__ __noinline__ void fetch_directly(const ArrayState& array, bool wants,
   u32 room = array.service.staging_bytes / kStagingUnit / units;
   PageWait wait;
   for (u32 salt = scramble(u32(offset)); kWarp.any(wants); ++salt) {
-    Channel channel = open_channel(array, kWarp, array.service.pick(array.service.channels, salt));
+    u32 choices = array.service.channels_for(kWarp.those(wants).size() * longest);
+    Channel channel = open_channel(array, kWarp, array.service.pick(choices, salt));
     if (!channel.is_open()) {
       if (wait.pause(array, kWarp)) continue;
-      copy_pieces(wants, target, nullptr, bytes, longest);
+      copy_pieces<Passing>(wants, target, nullptr, bytes, longest);
       return;
     }
     u32 turn = kWarp.those(wants).rank();
@@ -52,7 +103,7 @@ __device__ __noinline__ void fetch_directly(const ArrayState& array, bool wants,
     bool arrived = !kWarp.any(array.faults.giving_up()) &&
                    channel.exchange(array.faults, Request::kRead, asks, extent);
     const char* source = arrived ? channel.staged(turn * units * kStagingUnit) : nullptr;
-    copy_pieces(asks, target, source, bytes, longest);
+    copy_pieces<Passing>(asks, target, source, bytes, longest);
     channel.close();
 
     u32 total = arrived ? bytes : 0;
@@ -85,11 +136,16 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 8)
     left = min(u64(batch.chunk_bytes), rows.bytes - skip);
   }
   if (kWarp.any(stray)) {
-    copy_pieces(stray, target, nullptr, left, batch.chunk_bytes);
+    copy_pieces<Passing>(stray, target, nullptr, left, batch.chunk_bytes);
     if (stray) left = 0;
   }
 
   u32 longest = min(batch.chunk_bytes, pages.page_bytes());
+  for (bool hits = left; kWarp.any(hits); hits = hits && left) {
+    u32 part = min(left, pages.page_bytes() - pages.within_page(offset));
+    hits = copy_cached(pages, hits, offset, part, target, longest);
+    if (hits) offset += part, target += part, left -= part;
+  }
   while (kWarp.any(left)) {
     u64 page = offset >> pages.page_shift;
     if (batch.epoch_bytes) {
@@ -107,7 +163,7 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 8)
     u32 part = min(left, pages.page_bytes() - skip);
     visit_pages(pages, kWarp, left, page, false, [&](bool served, u32 slot) {
       const char* source = slot < kFailed ? pages.slot_data(slot) + skip : nullptr;
-      copy_pieces(served, target, source, part, longest);
+      copy_pieces<Passing>(served, target, source, part, longest);
     });
     offset += part, target += part, left -= part;
   }

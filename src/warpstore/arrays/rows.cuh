@@ -77,7 +77,8 @@ __device__ __forceinline__ void move_words(const WarpScratch& scratch, u32 count
       if (piece < count && word * sizeof(Word) < scratch.bytes[piece]) {
         Piece ends = scratch.pieces[piece];
         __builtin_assume(__isGlobal(ends.target));
-        values[k] = ends.source ? reinterpret_cast<const Word*>(ends.source)[word] : Word{};
+        values[k] =
+            ends.source ? Way::load(reinterpret_cast<const Word*>(ends.source) + word) : Word{};
         targets[k] = reinterpret_cast<Word*>(ends.target) + word;
       }
       piece += piece_step, word += word_step;
@@ -91,7 +92,7 @@ __device__ __forceinline__ void move_words(const WarpScratch& scratch, u32 count
 }
 
 // No piece is longer than `longest`.
-template <class Way = Plainly>
+template <class Way>
 __device__ __noinline__ void copy_pieces(bool has, char* target, const char* source, u32 bytes,
                                          u32 longest) {
   const WarpScratch& scratch = share_pieces(has, target, source, bytes);

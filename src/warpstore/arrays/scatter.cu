@@ -74,7 +74,7 @@ struct Cut {
   }
 };
 
-struct Adding {
+struct Adding : Plainly {
   __device__ void mark_dirty() const {}  // the lane whose piece it is has done that
 
   template <class Value>

@@ -49,11 +49,15 @@ WS_WRITE(add_release, "red.release.gpu.global.add.u32", u32, "r")
 WS_WRITE(add_release, "red.release.gpu.global.add.u64", u64, "l")
 #undef WS_WRITE
 
-__device__ __forceinline__ u8 load_acquire(const u8* address) {
-  u32 value;
-  asm volatile("ld.acquire.gpu.global.u8 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
-  return value;
-}
+#define WS_LOAD_8(name, qualifiers)                                                         \
+  __device__ __forceinline__ u8 name(const u8* address) {                                   \
+    u32 value;                                                                              \
+    asm volatile("ld." qualifiers ".u8 %0, [%1];" : "=r"(value) : "l"(address) : "memory"); \
+    return value;                                                                           \
+  }
+WS_LOAD_8(load_relaxed, "relaxed.gpu.global")
+WS_LOAD_8(load_acquire, "acquire.gpu.global")
+#undef WS_LOAD_8
 
 __device__ __forceinline__ void store_relaxed(u8* address, u8 value) {
   asm volatile("st.relaxed.gpu.global.u8 [%0], %1;" ::"l"(address), "r"(u32(value)) : "memory");
@@ -70,6 +74,7 @@ __device__ __forceinline__ void store_relaxed(u8* address, u8 value) {
     return value;                                               \
   }
 WS_LOAD_128(load_relaxed, "relaxed.gpu.global")
+WS_LOAD_128(load_in_passing, "relaxed.gpu.global.L1::evict_first")
 WS_LOAD_128(load_acquire, "acquire.gpu.global")
 WS_LOAD_128(acquire_in_block, "acquire.cta")
 #undef WS_LOAD_128
