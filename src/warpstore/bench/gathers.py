@@ -16,6 +16,7 @@ from warpstore.devices.device import Device
 
 PAGE_SIZE = 4096
 _SMALL_ROW = 512
+_ODD_ROW = 400  # 100 floats, as in a table of word vectors: some rows cross pages
 _CACHED_REPEATS = 10  # the launches overlap, as in a training loop
 _WAYS = {"x[i]": "kIndex", "cursor": "kCursor", "pin": "kPin", "read": "kRead"}
 _SUMS = {
@@ -38,7 +39,8 @@ def measure(device: Device, folder: Path, file_bytes: int) -> Iterator[Figure]:
         yield from bench.pages()
         yield from bench.user_kernels()
         yield from bench.sums()
-        yield from bench.small_rows()
+        yield from bench.small_rows(_SMALL_ROW, 1.5)
+        yield from bench.small_rows(_ODD_ROW, 2)
         yield from bench.first_touch()
         yield from bench.cached_rows()
         yield from bench.crowded()
@@ -97,19 +99,19 @@ class Gathers:
             )
             bar = None
 
-    def small_rows(self) -> Iterator[Figure]:
+    def small_rows(self, row_bytes: int, bar: float | None) -> Iterator[Figure]:
         def prepare(on_host: Indices, _: Buffer, out: Buffer) -> Work:
-            empty_cache(self._small)
-            return lambda: self._small.take(on_host, out=out)  # the peer's indices are there too
+            empty_cache(array)
+            return lambda: array.take(on_host, out=out)  # the peer's indices are there too
 
-        count = self._capacity // _SMALL_ROW
-        sizes = len(self._small), count, _SMALL_ROW
-        rate = rows.rate(self._device, prepare, *sizes)
+        table, count = peers.in_rows(self._table, row_bytes), self._capacity // row_bytes
+        sizes = len(table), count, row_bytes
+        with self._open_as(table) as array:
+            rate = rows.rate(self._device, prepare, *sizes)
         bus = self._bus.rate()
-        bar: float | None = 1.5
-        for name, peer in peers.host_gathers(self._device, lambda: self._table, count).items():
+        for name, peer in peers.host_gathers(self._device, lambda: table, count).items():
             theirs = rows.rate(self._device, peer, *sizes)
-            yield Figure("cold gather, 512 B rows", "GB/s", rate, name, theirs, bar, bus)
+            yield Figure(f"cold gather, {row_bytes} B rows", "GB/s", rate, name, theirs, bar, bus)
             bar = None
 
     def first_touch(self) -> Iterator[Figure]:
@@ -128,7 +130,9 @@ class Gathers:
         table = functools.partial(peers.mapping, self._path, _SMALL_ROW)
         name, peer = next(iter(peers.host_gathers(self._device, table, count).items()))
         theirs = rows.rate(self._device, peer, *sizes)
-        yield Figure("the same, on new mappings", "GB/s", rate, name, theirs, ceiling=bus)
+        yield Figure(
+            "cold gather, 512 B rows, new mappings", "GB/s", rate, name, theirs, ceiling=bus
+        )
 
     def cached_rows(self) -> Iterator[Figure]:
         device, array = self._device, self._small
@@ -165,10 +169,11 @@ class Gathers:
         yield Figure(work, "GB/s", rate, "pinned copy", bus)
 
     def _open_both(self) -> tuple[Array, Array]:
+        return self._cache.open(self._path), self._open_as(self._table)
+
+    def _open_as(self, table: peers.Table) -> Array:
         offset = self._path.stat().st_size - self._table.nbytes
-        shape = -1, _SMALL_ROW // WORD.itemsize
-        large = self._cache.open(self._path)
-        return large, self._cache.open(self._path, dtype=WORD, offset=offset, shape=shape)
+        return self._cache.open(self._path, dtype=WORD, offset=offset, shape=table.shape)
 
     def _copy_pages(self, way: str, _: Indices, pages: Buffer, out: Buffer) -> Work:
         launch, count = rows.kernel(self._device, f"copy_pages<{way}>").launch, len(pages)

@@ -45,7 +45,13 @@ class PinnedCopy:
 
 
 def mapping(path: Path, row_bytes: int) -> Table:
-    return np.asarray(np.load(path, mmap_mode="r")).reshape(-1, row_bytes // WORD.itemsize)
+    return in_rows(np.asarray(np.load(path, mmap_mode="r")), row_bytes)
+
+
+def in_rows(table: Table, row_bytes: int) -> Table:
+    """As many whole rows as its words make."""
+    count, words = table.nbytes // row_bytes, row_bytes // WORD.itemsize
+    return table.reshape(-1)[: count * words].reshape(count, words)
 
 
 def fault_in(table: Table) -> None:
