@@ -86,13 +86,12 @@ def test_kernel_reads(dev, cache, tmp_path):
         kernel.launch(1, 64, brain, brain, *others, rows, out)
 
 
-def test_ml_dtypes_is_imported_only_on_use(cpu):
-    """On a GPU, cuda.core imports it."""
+def test_ml_dtypes_is_imported_only_on_use(dev):
     script = """
 import sys, warpstore as ws
 ws.device().zeros(1, "f2")
 print("ml_dtypes" in sys.modules, ws.device().zeros(1, "bfloat16").numpy().dtype)"""
-    assert run_script(script, cpu).stdout.split() == ["False", "bfloat16"]
+    assert run_script(script, dev).stdout.split() == ["False", "bfloat16"]
 
 
 def test_bfloat16_in_raw_files_and_as_numpy_saves_it(cache, path, tmp_path):

@@ -9,7 +9,15 @@ from warpstore.devices import dlpack
 from warpstore.devices.backend import Event, Function, Memory, Stream
 from warpstore.devices.compiler import supported_architectures
 from warpstore.devices.cuda.assembler import assemble
-from warpstore.devices.cuda.driver import OLDEST_ARCHITECTURE, Context, call, count_gpus
+from warpstore.devices.cuda.driver import (
+    OLDEST_ARCHITECTURE,
+    Context,
+    call,
+    count_gpus,
+    gpu_architecture,
+    gpu_attribute,
+    gpu_name,
+)
 from warpstore.devices.cuda.events import CudaEvent
 from warpstore.devices.cuda.function import CudaFunction
 from warpstore.devices.cuda.memory import CudaMemory, Pool
@@ -28,17 +36,13 @@ class CudaBackend:
         if ordinal >= count:
             found = f"the last GPU is cuda:{count - 1}" if count else "see `warpstore doctor`"
             raise DeviceError(f"{self.name} is not there; {found}")
-        from cuda.core import Device
-
-        gpu = Device(ordinal)
-        major, minor = gpu.compute_capability
-        self.description: str = gpu.name
-        self.architecture: int = major * 10 + minor
+        self.description = name = gpu_name(ordinal)
+        self.architecture = gpu_architecture(ordinal)
         if self.architecture < OLDEST_ARCHITECTURE:
-            raise DeviceError(f"the {gpu.name} is too old; warpstore needs compute capability 7.5")
+            raise DeviceError(f"the {name} is too old; warpstore needs compute capability 7.5")
         self.dlpack_device = (dlpack.CUDA, ordinal)
-        self._multiprocessors = gpu.properties.multiprocessor_count
-        self._block_shared = gpu.properties.max_shared_memory_per_block_optin
+        self._multiprocessors = gpu_attribute(ordinal, "MULTIPROCESSOR_COUNT")
+        self._block_shared = gpu_attribute(ordinal, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self._context = Context(ordinal)
         self._pool = Pool(self._context, ordinal)
         self._spare_events: list[Any] = []
@@ -83,14 +87,14 @@ class CudaBackend:
             call(cu.cuMemsetD8Async, target, 0, nbytes, stream)
 
     def load(self, ptx: str, entry: str) -> Function:
-        from cuda.core import ObjectCode
-
         if self.architecture in supported_architectures():
-            code = ObjectCode.from_cubin(assemble(ptx, self.architecture))
+            code = assemble(ptx, self.architecture)
         else:
-            code = ObjectCode.from_ptx(ptx.encode())  # a GPU newer than the compiler
+            code = ptx.encode() + b"\0"  # a GPU newer than the compiler
         with self._context:
-            kernel = code.get_kernel(entry)
+            # It is never unloaded, since that may wait for every kernel.
+            library = call(cu.cuLibraryLoadData, code, [], [], 0, [], [], 0)
+            kernel = call(cu.cuLibraryGetKernel, library, entry.encode())
         return CudaFunction(self._context, kernel, self._multiprocessors, self._block_shared)
 
     def side_stream(self, *, slow: bool = False) -> Stream:

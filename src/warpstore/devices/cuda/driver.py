@@ -66,6 +66,21 @@ def count_gpus() -> int:
     return int(call(cu.cuDeviceGetCount))
 
 
+def gpu_name(ordinal: int) -> str:
+    padded = call(cu.cuDeviceGetName, 256, call(cu.cuDeviceGet, ordinal))
+    return str(padded.partition(b"\0")[0].decode())
+
+
+def gpu_attribute(ordinal: int, name: str) -> int:
+    which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(call(cu.cuDeviceGetAttribute, which, call(cu.cuDeviceGet, ordinal)))
+
+
+def gpu_architecture(ordinal: int) -> int:
+    major = gpu_attribute(ordinal, "COMPUTE_CAPABILITY_MAJOR")
+    return 10 * major + gpu_attribute(ordinal, "COMPUTE_CAPABILITY_MINOR")
+
+
 @functools.cache
 def usable() -> bool:
     try:

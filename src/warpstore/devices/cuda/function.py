@@ -17,10 +17,10 @@ _Attribute = cu.CUfunction_attribute
 class CudaFunction:
     def __init__(self, context: Context, kernel: Any, multiprocessors: int, shared: int) -> None:
         self._context = context
-        self._kernel = kernel  # a cuda.core Kernel, which keeps its module loaded
+        self._kernel = kernel
         self._multiprocessors = multiprocessors
         with context:
-            self._handle = call(cu.cuKernelGetFunction, kernel.handle)
+            self._handle = call(cu.cuKernelGetFunction, kernel)
             self.most_threads = self._get(_Attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)
             self.static_shared = self._get(_Attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)
             self.most_shared = shared - self.static_shared
@@ -46,7 +46,7 @@ class CudaFunction:
 
     def variable(self, name: str) -> Memory | None:
         with self._context:
-            library = call(cu.cuKernelGetLibrary, self._kernel.handle)
+            library = call(cu.cuKernelGetLibrary, self._kernel)
             for find in (cu.cuLibraryGetManaged, cu.cuLibraryGetGlobal):
                 status, address, nbytes = find(library, name.encode())
                 if not status:
