@@ -29,8 +29,9 @@ def reachable_headers(source: bytes, directories: Sequence[Path]) -> dict[Path, 
                     continue
                 tried.add((directory, name))
                 try:
-                    path = (directory / name).parent.resolve() / Path(name).name
-                    if path not in found and path.is_file():
+                    if not (named := directory / name).is_file():
+                        continue
+                    if (path := named.parent.resolve() / named.name) not in found:
                         found[path] = path.read_bytes()
                         unread.append((found[path], path.parent))
                 except (OSError, ValueError):

@@ -46,7 +46,7 @@ class _Action(ctypes.Structure):
     )
 
 
-@c_function(3)
+@c_function
 def _handler(number: int, information: int, context: int) -> int:
     is_fault = 0 < load32(information + _SI_CODE) < 128  # else some process sent it
     if is_fault:
@@ -67,7 +67,7 @@ def _handler(number: int, information: int, context: int) -> int:
     return 0
 
 
-_ours = _Action(handler=_handler.address, flags=_SA_SIGINFO | _SA_ONSTACK)
+_ours = _Action(handler=_handler(), flags=_SA_SIGINFO | _SA_ONSTACK)
 
 
 def install() -> None:

@@ -34,7 +34,7 @@ def _take_slot(address: int, slot: int, end: int) -> None:
         slot += (nbytes + UNIT_BYTES - 1) & -UNIT_BYTES
 
 
-@c_function(4)
+@c_function
 def consume(address: int, slot: int, nbytes: int, then: int) -> int:
     journal = journal_at(address)
     _take_slot(address, slot, slot + nbytes)

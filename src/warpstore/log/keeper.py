@@ -174,7 +174,7 @@ class Keeper:
 
     def _connect(self) -> None:
         backend = self.runtime.backend
-        feed = Feed(backend, entries.consume.address, self._writer.address, self._writer)
+        feed = Feed(backend, entries.consume(), self._writer.address, self._writer)
         faults = self.runtime.record.enrol(self)
         state = np.frombuffer(self.stacks.describe() + faults + feed.describe(), np.uint8)
         backend.upload(self._state.address, state.ctypes.data, _STATE_BYTES, backend.side_stream())

@@ -32,6 +32,7 @@ class Feed:
         self._backend, self._owner = backend, owner
         self._consumer = consumer, context
         self._threaded = needs_thread(backend)
+        self._poll = 0 if self._threaded else feeding.poll()
         self._thread: threading.Thread | None = None
         self._host = pinned.take(backend, feeding.FEED_BYTES)
         self._words = as_numpy(self._host, np.int64)
@@ -58,7 +59,7 @@ class Feed:
 
     def begin_launch(self) -> Sequence[Poller]:
         if not self._threaded:
-            return [Poller(feeding.poll.address, self._host.address)]
+            return [Poller(self._poll, self._host.address)]
         if not (self._words[feeding.SHIFT // 8] and self._thread and self._thread.is_alive()):
             self._start()
         idling.ring(self._host.address + feeding.LAUNCHES)

@@ -109,7 +109,7 @@ def step(feed: int, now: int) -> bool:
     return True
 
 
-@c_function(1)
+@c_function
 def poll(feed: int) -> int:
     """For a scheduler that stands in for the thread. Time is its count, so a seed repeats a run."""
     own = _own(feed + OWN)

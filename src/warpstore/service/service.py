@@ -24,6 +24,7 @@ _CHANNEL_STATE_BYTES = 32  # ws::detail::ChannelState
 _SETTLE_SECONDS = 2.0
 _HELPERS = 128  # threads in all, where io_uring is forbidden
 _MOST_HELPERS_A_QUEUE = 32
+_POLL = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
 
 
 class Service:
@@ -33,6 +34,7 @@ class Service:
         self._runtime = runtime
         self._geometry = geometry
         self._threaded = threaded
+        self._poll = 0 if threaded else serving.poll()
         self._users = weakref.WeakSet[object]()
         self._running = False
         self._threads: list[threading.Thread] = []
@@ -111,7 +113,7 @@ class Service:
         sigbus.install()
         self._leave_parents_queues()
         if not self._threaded:
-            return [Poller(serving.poll.address, self._host.address)]
+            return [Poller(self._poll, self._host.address)]
         self._wake_sentinel()
         return []
 
@@ -124,7 +126,7 @@ class Service:
         """
         if not self._threaded:
             self._leave_parents_queues()
-            serving.poll.ctypes(self._host.address)
+            _POLL(self._poll)(self._host.address)
         served = self._per_channel(layout.SERVED)
         before = served.copy()
         doorbells = self._per_channel(layout.DOORBELLS).copy()

@@ -183,7 +183,7 @@ def step(service: int, thread: int) -> int:
     return work
 
 
-@c_function(1)
+@c_function
 def poll(service: int) -> int:
     """For a scheduler that stands in for the one service thread.
 
