@@ -148,7 +148,7 @@ LAYERS = [
     {"service"},
     {"devices"},
     {"ptx", "files"},
-    {"errors", "intrinsics", "native", "scratch", "sizes"},
+    {"errors", "intrinsics", "lazy", "native", "scratch", "sizes"},
 ]
 
 

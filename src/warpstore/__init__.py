@@ -1,14 +1,8 @@
 """GPU kernels that index files larger than GPU memory, and run on a CPU too."""
 
-from warpstore import graph as graph
-from warpstore import interop as interop
-from warpstore.arrays.array import Array
-from warpstore.arrays.cache import Cache
-from warpstore.checker.session import check
-from warpstore.devices.buffer import Buffer
-from warpstore.devices.device import Device, device
-from warpstore.devices.kernel import Kernel
-from warpstore.devices.views import include_dir
+import typing as _typing
+
+from warpstore import lazy as _lazy
 from warpstore.errors import (
     CapacityError,
     CompileError,
@@ -20,11 +14,43 @@ from warpstore.errors import (
     RaceError,
     StorageError,
 )
-from warpstore.interop import foreign as _foreign  # noqa: F401
-from warpstore.interop.jit.kernel import jit
-from warpstore.log.log import Log
-from warpstore.skiplist.skiplist import Op, SkipList
-from warpstore.store.store import Store
+from warpstore.interop import foreign as _foreign  # noqa: F401  (it joins every check)
+
+if _typing.TYPE_CHECKING:
+    from warpstore import graph as graph
+    from warpstore import interop as interop
+    from warpstore.arrays.array import Array
+    from warpstore.arrays.cache import Cache
+    from warpstore.checker.session import check
+    from warpstore.devices.buffer import Buffer
+    from warpstore.devices.device import Device, device
+    from warpstore.devices.kernel import Kernel
+    from warpstore.devices.views import include_dir
+    from warpstore.interop.jit.kernel import jit
+    from warpstore.log.log import Log
+    from warpstore.skiplist.skiplist import Op, SkipList
+    from warpstore.store.store import Store
+else:
+    # A program loads only the parts that it uses.
+    __getattr__, __dir__ = _lazy.names(
+        __name__,
+        {
+            "Array": "arrays.array",
+            "Buffer": "devices.buffer",
+            "Cache": "arrays.cache",
+            "Device": "devices.device",
+            "Kernel": "devices.kernel",
+            "Log": "log.log",
+            "Op": "skiplist.skiplist",
+            "SkipList": "skiplist.skiplist",
+            "Store": "store.store",
+            "check": "checker.session",
+            "device": "devices.device",
+            "include_dir": "devices.views",
+            "jit": "interop.jit.kernel",
+        },
+        subpackages=("graph", "interop"),
+    )
 
 __all__ = [
     "Array",

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
+from warpstore.checker.companions import companions
 from warpstore.checker.findings import Finding
 from warpstore.checker.options import Options, validated
 from warpstore.checker.report import Report
@@ -15,9 +16,6 @@ from warpstore.errors import RaceError
 
 Launching = AbstractContextManager[Callable[[], None]]
 Tell = Callable[[Sequence[Finding], Sequence[str]], None]
-
-# Entered for as long as a check is open, by packages above this one that bring it more launches.
-companions: list[Callable[["Check"], AbstractContextManager[None]]] = []
 
 
 def check(

@@ -1,19 +1,14 @@
 """warpstore beside Numba, CuPy, Triton, PyTorch and PyTorch Geometric, all of them optional."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+import typing as _typing
 
-if TYPE_CHECKING:
+from warpstore import lazy as _lazy
+
+if _typing.TYPE_CHECKING:
     from warpstore.interop.features import FeatureStore
     from warpstore.interop.loader import Loader
+else:
+    # Each needs a library that is slow to import and may be missing.
+    __getattr__, __dir__ = _lazy.names(__name__, {"FeatureStore": "features", "Loader": "loader"})
 
 __all__ = ["FeatureStore", "Loader"]
-
-_HOMES = {"FeatureStore": "features", "Loader": "loader"}
-
-
-def __getattr__(name: str) -> Any:
-    """On first use, since each needs a library that is slow to import and may be missing."""
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,6 +1,6 @@
 """Brings the launches of Numba, CuPy and Triton to the race checker, while a check is open."""
 
-from warpstore.checker import session
+from warpstore.checker.companions import companions
 from warpstore.interop.foreign.patching import Patcher
 
 # Each adapter is imported only once its library has been.
@@ -10,4 +10,4 @@ _ADAPTERS = {
     "triton": f"{__name__}.triton_launches",
 }
 
-session.companions.append(Patcher(_ADAPTERS).during)
+companions.append(Patcher(_ADAPTERS).during)

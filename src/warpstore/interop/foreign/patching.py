@@ -5,11 +5,13 @@ import importlib
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from warpstore.checker.session import Check
 from warpstore.interop.foreign.imports import ImportWatcher
 from warpstore.interop.swapping import swapped
+
+if TYPE_CHECKING:
+    from warpstore.checker.session import Check
 
 
 class Patch(NamedTuple):
@@ -30,7 +32,7 @@ class Patcher:
         self._gaps: dict[str, str] = {}
 
     @contextlib.contextmanager
-    def during(self, check: Check) -> Iterator[None]:
+    def during(self, check: "Check") -> Iterator[None]:
         with self._lock:
             self._checks += 1
             if self._checks == 1:
