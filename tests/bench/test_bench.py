@@ -14,6 +14,7 @@ from warpstore.bench import (
     ordered,
     racecheck,
     rows,
+    start,
     stores,
     suite,
     textbook,
@@ -55,6 +56,7 @@ def test_every_benchmark_runs_and_is_saved(dev, tmp_path, capsys):
         "loader",
         "cpu",
         "check",
+        "start",
     ]
     assert "pages of 4 KiB" in printed
     for figure in (figure for each in saved for figure in each["figures"]):
@@ -136,10 +138,23 @@ def test_a_stale_row_in_a_store_stops_the_benchmark(cpu, tmp_path):
             load.get(store, load.batches[0])
 
 
+def test_a_wrong_row_or_a_failure_in_a_new_process_stops_the_benchmark(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    script = "rows = memoryview(b'rows')"
+    assert start._trial(script, b"rows", tmp_path) > 0
+    with pytest.raises(ws.Error, match="wrong result: the rows"):
+        start._trial(script, b"rowz", tmp_path)
+    with pytest.raises(ws.Error, match="a new process failed: no context"):
+        start._trial("raise SystemExit('no context')", b"", tmp_path)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["arrays"], "try array, graph, disk, log, skiplist, store, jit, loader, cpu, check"),
+        (
+            ["arrays"],
+            "try array, graph, disk, log, skiplist, store, jit, loader, cpu, check, start",
+        ),
         (["--mix", "50/50/50"], "three percentages"),
         (["--mix", "all"], "three percentages"),
         (["--ops-per-thread", "0"], "at least one"),

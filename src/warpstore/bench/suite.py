@@ -20,6 +20,7 @@ from warpstore.bench import (
     ordered,
     peers,
     slowdowns,
+    start,
     store_peers,
     stores,
     traversal,
@@ -52,6 +53,8 @@ def conditions(name: str, device: Device) -> str:
         return "one core"
     if name == "check":
         return slowdowns.conditions(device)
+    if name == "start":
+        return f"{device}, which this process has open; warm code caches, a .npy in the OS cache"
     if name == "skiplist":
         return f"{device}; {workload(device).keys:,} keys, which are on the device"
     file_bytes = workload(device).file_bytes
@@ -150,6 +153,11 @@ def _cpu(device: Device) -> Iterator[Figure]:
     return executor.measure(workload(device).simulated_threads)
 
 
+def _start(device: Device) -> Iterator[Cost]:
+    with scratch.folder() as folder:
+        yield from start.measure(device, Path(folder))
+
+
 BENCHMARKS: dict[str, Callable[[Device], Iterator[Figure | Cost]]] = {
     "array": _array,
     "graph": _graph,
@@ -161,4 +169,5 @@ BENCHMARKS: dict[str, Callable[[Device], Iterator[Figure | Cost]]] = {
     "loader": _loader,
     "cpu": _cpu,
     "check": slowdowns.measure,
+    "start": _start,
 }

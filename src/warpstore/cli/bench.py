@@ -13,7 +13,8 @@ Names = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="NAME",
-        help="array, graph, disk, log, skiplist, store, jit, loader, cpu or check. Default: all.",
+        help="array, graph, disk, log, skiplist, store, jit, loader, cpu, check or start. "
+        "Default: all.",
     ),
 ]
 Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Save the figures.")]
