@@ -208,8 +208,8 @@ def test_exit_stops_a_writer_that_never_ends_and_keeps_what_it_wrote(dev, path):
 import sys, threading
 import warpstore as ws
 from support import copy_into
-from warpstore.devices import runtime
-runtime._EXIT_GRACE_SECONDS = 0.1
+from warpstore.devices import exiting
+exiting._GRACE_SECONDS = 0.1
 cache = ws.Cache("64KiB")
 x, y = cache.open(sys.argv[1]), cache.create(sys.argv[1] + ".copy", 128, "uint32")
 threading.Thread(target=copy_into, args=(y, x), kwargs={"forever": True}, daemon=True).start()

@@ -16,8 +16,9 @@ from warpstore.devices.backend import Stream
 from warpstore.devices.buffer import Buffer
 from warpstore.devices.compiler import Compiled, compile_source
 from warpstore.devices.kernel import Kernel
+from warpstore.devices.opening import runtime_for
 from warpstore.devices.parameters import Parameter
-from warpstore.devices.runtime import Runtime, runtime_for
+from warpstore.devices.runtime import Runtime
 from warpstore.devices.shapes import parse_dtype, parse_shape
 from warpstore.devices.streams import resolve_stream
 from warpstore.errors import CapacityError

@@ -1,12 +1,9 @@
 """What all Devices over one backend share: work in flight, its leases, and the error record."""
 
-import atexit
 import contextlib
 import copy
-import functools
 import math
 import os
-import sys
 import threading
 import time
 import weakref
@@ -22,8 +19,6 @@ from warpstore.errors import DeviceError, KernelError
 
 _SPIN_SECONDS = 100e-6
 _LONGEST_NAP_SECONDS = 1e-3
-_EXIT_PATIENCE_SECONDS = 5.0
-_EXIT_GRACE_SECONDS = 20.0  # for kernels that may be writing to files
 
 
 class _InFlight(NamedTuple):
@@ -43,12 +38,11 @@ class Runtime:
         self._in_flight: dict[Stream | Loan, deque[_InFlight]] = defaultdict(deque)
         # Until when a call that waits for a lessor's views keeps new ones back.
         self._awaited = weakref.WeakKeyDictionary[Lessor, float]()
-        self._lessors = Lessors(lambda: self._forked)
+        self.lessors = Lessors(lambda: self.is_forked)
         self._record: ErrorRecord | None = None
         self._untracked: tuple[Stream, object, Sequence[Lessor]] | None = None
         self._owed = weakref.WeakKeyDictionary[threading.Thread, Exception]()
-        self._forked = False
-        atexit.register(self._shut_down)
+        self.is_forked = False
         os.register_at_fork(after_in_child=self._after_fork)
 
     def __reduce__(self) -> NoReturn:
@@ -56,10 +50,15 @@ class Runtime:
 
     @property
     def record(self) -> ErrorRecord:
-        with self.lock:
-            if self._record is None:
-                self._record = ErrorRecord(self.backend)
-            return self._record
+        """Once it is made this takes no lock, which at exit a daemon thread may have."""
+        if self._record is None:
+            with self.lock:
+                self._record = self._record or ErrorRecord(self.backend)
+        return self._record
+
+    @property
+    def has_record(self) -> bool:
+        return self._record is not None
 
     def track(self, stream: Stream, keep_alive: object, lessors: Sequence[Lessor] = ()) -> Event:
         """Hold `keep_alive` and the leases until the work queued on `stream` so far is done."""
@@ -127,7 +126,7 @@ class Runtime:
             if self._owed and (error := self._owed.pop(threading.current_thread(), None)):
                 raise error
             # Only with no other error to raise, which would hide that of a failed flush.
-            self._lessors.release_due()
+            self.lessors.release_due()
 
     def confirm(self) -> None:
         """As `check`, for work that has ended: an error is on the device before the host has it."""
@@ -143,7 +142,7 @@ class Runtime:
                     queue.popleft()
 
     def refuse_if_forked(self) -> None:
-        if self._forked:
+        if self.is_forked:
             raise DeviceError(
                 f"{self.backend.name} was in use when this process was forked; "
                 "start processes with 'spawn', or fork before opening the device"
@@ -232,8 +231,18 @@ class Runtime:
         """Release `lessor` once: when asked, when `owner` is collected, or at exit."""
         finalizer = weakref.finalize(owner, self._release_soon, lessor)
         finalizer.atexit = False
-        self._lessors.live.add(lessor)
+        self.lessors.live.add(lessor)
         return finalizer
+
+    def end_leases(self, wanted: Callable[[Lessor], bool], deadline: float) -> bool:
+        """At exit: close every view, and wait for these lessors' kernels. False if one runs on."""
+        for loan in self._open_loans():
+            loan.close()
+        return self.wait(self._events(lambda work: any(map(wanted, work.lessors))), deadline)
+
+    def forget_errors(self) -> None:
+        """Those that `check` has yet to raise in some thread."""
+        self._owed.clear()
 
     def _recover(self, lessors: Sequence[Lessor]) -> None:
         """After a kernel that the CPU device stopped at an arbitrary instruction."""
@@ -251,8 +260,8 @@ class Runtime:
         """The CPU device carries on in a child, unless the fork caught it in a call."""
         idle = self.lock.acquire(blocking=False)
         self.lock = threading.RLock()
-        self._forked |= not (idle and self.backend.steps_pollers)
-        if self._forked:
+        self.is_forked |= not (idle and self.backend.steps_pollers)
+        if self.is_forked:
             self._in_flight.clear()
             self._untracked = None
         self._awaited.clear()
@@ -262,11 +271,11 @@ class Runtime:
 
     def _release_soon(self, lessor: Lessor) -> None:
         """The collector runs in any thread at any point, so it must not wait or launch."""
-        if lessor.writes or self._forked or not self.lock.acquire(blocking=False):
-            self._lessors.due.append(lessor)
+        if lessor.writes or self.is_forked or not self.lock.acquire(blocking=False):
+            self.lessors.due.append(lessor)
         else:
             try:
-                self._lessors.release(lessor)
+                self.lessors.release(lessor)
             finally:
                 self.lock.release()
 
@@ -297,74 +306,3 @@ class Runtime:
             if not queue:
                 del self._in_flight[stream]
         return finished
-
-    def _shut_down(self) -> None:
-        if self._record is None or self._forked:
-            return
-        writes = any(each.writes for each in list(self._lessors.live))
-        with contextlib.ExitStack() as stack:
-            try:
-                self._stop_kernels(stack, _EXIT_GRACE_SECONDS if writes else 0)
-            except Exception as error:
-                # Leaking beats unmapping what a kernel still reads.
-                if writes:
-                    _warn(f"at exit, writes since the last flush are lost: {error}")
-                return
-            stack.callback(self._record.abort)
-            self._owed.clear()
-            # Not through the finalizers, which do nothing once weakref's own exit hook has run.
-            self._lessors.due.extend(list(self._lessors.live))
-            while self._lessors.due:
-                try:
-                    self._lessors.release_due()
-                except Exception as error:
-                    _warn(f"at exit, writes since the last flush may be lost: {error}")
-
-    def _stop_kernels(self, stack: contextlib.ExitStack, grace: float) -> None:
-        """Take the lock, which a daemon thread may have, and wait until no kernel has a lease."""
-
-        def wait(wanted: Callable[[_InFlight], bool], seconds: float) -> bool:
-            deadline = time.monotonic() + seconds
-            if not self.lock.acquire(timeout=seconds):
-                return False
-            stack.callback(self.lock.release)
-            for loan in self._open_loans():
-                loan.close()
-            return self.wait(self._events(wanted), deadline)
-
-        assert self._record is not None
-        finished = False
-        with contextlib.suppress(KeyboardInterrupt):  # which ends the wait, and not the flush
-            finished = wait(lambda work: any(each.writes for each in work.lessors), grace)
-        if grace and not finished:
-            _warn("a kernel was still running at exit, so its writes may be incomplete")
-        unreported = self._record.is_set()
-        self._record.abort()
-        if not wait(lambda work: bool(work.lessors), _EXIT_PATIENCE_SECONDS):
-            raise DeviceError("a kernel would not stop")
-        if (error := self._record.take()) and unreported:
-            _warn(f"no call saw this error: {error}")
-
-
-def _warn(message: str) -> None:
-    print(f"warpstore: {message}", file=sys.stderr)
-
-
-_opening = threading.Lock()
-
-
-def runtime_for(ordinal: int | None) -> Runtime:
-    """The runtime of a GPU, or of the CPU for None."""
-    with _opening:
-        return _open(ordinal)
-
-
-@functools.cache
-def _open(ordinal: int | None) -> Runtime:
-    if ordinal is None:
-        from warpstore.devices.cpu.backend import CpuBackend
-
-        return Runtime(CpuBackend())
-    from warpstore.devices.cuda.backend import CudaBackend
-
-    return Runtime(CudaBackend(ordinal))

@@ -69,7 +69,7 @@ class FeatureStore(pyg.FeatureStore):  # type: ignore[misc,name-defined]
         if (key := (attr.group_name, attr.attr_name)) not in self._arrays:
             raise KeyError(f"the store has no {key}; it has {list(self._arrays)}")
         array = self._arrays[key]
-        if array._pool.runtime._forked:
+        if array._pool.runtime.is_forked:
             raise DeviceError(
                 f"a forked worker cannot use {array._pool.device.name}; give the loader "
                 "filter_per_worker=False, so that its workers only sample"

@@ -1,0 +1,34 @@
+"""The one runtime of each device, made on first use."""
+
+import atexit
+import functools
+import threading
+
+from warpstore.devices.backend import Backend
+from warpstore.devices.exiting import shut_down
+from warpstore.devices.runtime import Runtime
+
+_opening = threading.Lock()
+
+
+def runtime_for(ordinal: int | None) -> Runtime:
+    """The runtime of a GPU, or of the CPU for None."""
+    with _opening:
+        return _open(ordinal)
+
+
+@functools.cache
+def _open(ordinal: int | None) -> Runtime:
+    runtime = Runtime(_backend(ordinal))
+    atexit.register(shut_down, runtime)
+    return runtime
+
+
+def _backend(ordinal: int | None) -> Backend:
+    if ordinal is None:
+        from warpstore.devices.cpu.backend import CpuBackend
+
+        return CpuBackend()
+    from warpstore.devices.cuda.backend import CudaBackend
+
+    return CudaBackend(ordinal)
