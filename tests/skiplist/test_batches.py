@@ -124,7 +124,8 @@ def test_numpy_reads_a_saved_list(dev, tmp_path):
     index.save(tmp_path / "list.npz")
     with np.load(tmp_path / "list.npz") as file:
         assert (file["keys"].tolist(), file["values"].tolist()) == ([-3, 5, 9], [-3.0, 5.0, 9.0])
-    loaded = ws.SkipList.load(tmp_path / "list.npz", capacity=77, device=dev)
+    loaded = ws.SkipList.load(tmp_path / "list.npz", device=dev)
+    loaded.reserve(77)
     assert (repr(loaded), items(loaded), loaded.capacity) == (repr(index), items(index), 77)
 
 

@@ -61,19 +61,17 @@ class SkipList(Viewable):
         self._contents = Contents(self._device, self._kinds, capacity)
 
     @classmethod
-    def load(
-        cls, path: str | os.PathLike[str], *, capacity: int = 0, device: Device | str | None = None
-    ) -> Self:
-        """A list from a file of `save`, with room for at least `capacity` keys."""
-        from warpstore.skiplist import saved  # it brings Numba, which `import warpstore` must not
+    def load(cls, path: str | os.PathLike[str], *, device: Device | str | None = None) -> Self:
+        """A list from a file of `save`."""
+        from warpstore.skiplist import (
+            saved,  # it brings Numba, which a list does not otherwise need
+        )
 
-        capacity = _parse_capacity(capacity)
         keys, values = saved.read(path)
         index = cls(key=keys.dtype, value=None if values is None else values.dtype, device=device)
         index.insert(keys, values)
         if repeated := len(keys) - len(index):
             raise FormatError(f"{os.fspath(path)} repeats {repeated:,} of its keys")
-        index.reserve(capacity)
         return index
 
     @property
