@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import warpstore as ws
+from warpstore.arrays.stats import PathStats, Stats
 from warpstore.checker.findings import Access, Finding, Frame
 
 PACKAGE = Path(ws.__file__).parent
@@ -130,7 +131,9 @@ Loader.state_dict()
 """
 
 REPORT = "complete findings gaps launches"
-FINDINGS = {
+GIVEN = {
+    Stats: "bytes_read bytes_written evictions hits misses paths",
+    PathStats: "bytes_read bytes_written errors reads writes",
     Finding: "accesses buffer count fix kernel kind offset seed severity space",
     Access: "block file frames line op source thread",
     Frame: "file line source",
@@ -194,10 +197,19 @@ def test_the_public_interop_names():
     assert sorted(found) == INTEROP.strip().splitlines()
 
 
+def test_a_public_package_lists_none_of_its_insides():
+    for package, inner in {ws: ["graph", "interop"], ws.graph: [], ws.interop: []}.items():
+        listed = [name for name in dir(package) if not name.startswith("__")]
+        assert listed == sorted(package.__all__ + inner)
+
+
 def test_the_public_names_of_a_report():
     with ws.check() as report:
         assert [name for name in dir(report) if not name.startswith("_")] == REPORT.split()
-    for kind, names in FINDINGS.items():
+
+
+def test_the_public_names_of_what_calls_give():
+    for kind, names in GIVEN.items():
         found = {*dir(kind), *kind.__annotations__}
         assert sorted(name for name in found if not name.startswith("_")) == names.split()
 

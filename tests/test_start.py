@@ -52,12 +52,12 @@ with check():
     assert run_script(script, dev).stdout.split() == ["ImportWatcher"]
 
 
-@pytest.mark.parametrize("package", [ws, ws.interop])
+@pytest.mark.parametrize("package", [ws, ws.graph, ws.interop])
 def test_type_checkers_see_the_names_that_programs_get(package):
     nodes = ast.walk(ast.parse(Path(package.__file__).read_text()))
     imports = [node for node in nodes if isinstance(node, ast.ImportFrom)]
     homes = {each.name: node.module for node in imports for each in node.names}
     assert set(package.__all__) <= set(homes)
-    if package is ws:  # the others need PyTorch
-        assert all(getattr(ws, name).__module__ == homes[name] for name in ws.__all__)
+    if package is not ws.interop:  # which needs PyTorch
+        assert all(getattr(package, name).__module__ == homes[name] for name in package.__all__)
     assert not hasattr(package, "nothing")
