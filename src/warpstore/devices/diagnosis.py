@@ -11,7 +11,12 @@ from cuda.bindings import driver
 
 from warpstore import scratch
 from warpstore.devices import compiler, diskcache
-from warpstore.devices.cuda.driver import OLDEST_ARCHITECTURE, OLDEST_DRIVER
+from warpstore.devices.cuda.driver import (
+    OLDEST_ARCHITECTURE,
+    OLDEST_DRIVER,
+    gpu_architecture,
+    gpu_name,
+)
 from warpstore.devices.device import device as open_device
 from warpstore.errors import DeviceError, Error
 from warpstore.sizes import format_size
@@ -66,17 +71,8 @@ def _driver_and_gpus() -> list[Finding]:
 
 
 def _gpu(ordinal: int) -> Finding:
-    gpu = _call(driver.cuDeviceGet, ordinal)
-    name = _call(driver.cuDeviceGetName, 256, gpu).partition(b"\0")[0].decode()
-    memory = format_size(_call(driver.cuDeviceTotalMem, gpu))
-    attribute = driver.CUdevice_attribute
-    major, minor = (
-        _call(driver.cuDeviceGetAttribute, which, gpu)
-        for which in (
-            attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
-            attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
-        )
-    )
+    name, (major, minor) = gpu_name(ordinal), divmod(gpu_architecture(ordinal), 10)
+    memory = format_size(_call(driver.cuDeviceTotalMem, _call(driver.cuDeviceGet, ordinal)))
     found = f"cuda:{ordinal}, {name}, {memory}, compute capability {major}.{minor}"
     if (major, minor) < divmod(OLDEST_ARCHITECTURE, 10):
         oldest = ".".join(map(str, divmod(OLDEST_ARCHITECTURE, 10)))
