@@ -5,11 +5,10 @@ import operator
 from typing import Any
 
 from numba.cuda import cgutils, types
-from numba.cuda.extending import models, register_model
 
 from warpstore.interop.jit import elements
 from warpstore.interop.jit.elements import Dtype, check_integer, cpp_type, refuse, scalar_type
-from warpstore.interop.jit.sites import SIZE, WORD, Site, Value, attribute, builtin, method
+from warpstore.interop.jit.sites import SIZE, WORD, Site, Value, attribute, builtin, method, model
 
 _CURSOR_BYTES = 128  # as in python.cuh
 _ATOMICS = {"add": 1, "min": 1, "max": 1, "exchange": 1, "cas": 2}  # and their operands
@@ -27,11 +26,7 @@ class ArrayType(types.Type):  # type: ignore[misc]
         super().__init__(name + ".cursor()" * cursor)
 
 
-@register_model(ArrayType)
-class _Model(models.StructModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, kind: ArrayType) -> None:
-        members = [("view", types.voidptr), ("lengths", kind.lengths), ("cursor", types.voidptr)]
-        super().__init__(manager, kind, members)
+model(ArrayType, lambda kind: [("lengths", kind.lengths), ("cursor", types.voidptr)])
 
 
 @attribute(ArrayType, "shape")

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 from numba.cuda import cgutils, types
-from numba.cuda.extending import models, register_model
 
 from warpstore.interop.jit import elements
 from warpstore.interop.jit.elements import Dtype, check_integer, cpp_type, dtype_of, refuse
-from warpstore.interop.jit.sites import BOOL, SIZE, Site, Value, attribute, method
+from warpstore.interop.jit.sites import BOOL, SIZE, Site, Value, attribute, method, model
 
 _INTP = np.dtype(np.int64)
 _RECORD = "a number, a tuple of numbers, a record or a contiguous array"
@@ -23,10 +22,7 @@ class LogType(types.Type):  # type: ignore[misc]
         super().__init__("Log.partition()" if chosen else "Log")
 
 
-@register_model(LogType)
-class _Model(models.StructModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, kind: LogType) -> None:
-        super().__init__(manager, kind, [("view", types.voidptr), ("partition", types.uint64)])
+model(LogType, lambda kind: [("partition", types.uint64)])
 
 
 @attribute(LogType, "partitions")

@@ -15,6 +15,7 @@ from llvmlite import ir
 from numba.cuda import cgutils, types
 from numba.cuda.cudadecl import registry as typing_registry
 from numba.cuda.cudaimpl import registry as lowering_registry
+from numba.cuda.extending import models, register_model
 from numba.cuda.lowering import BaseLower
 from numba.cuda.typing import signature
 from numba.cuda.typing.templates import AbstractTemplate, AttributeTemplate, bound_function
@@ -128,6 +129,16 @@ class Site:
 
 # Given the types of a call's arguments, the type of its result and what emits it from their values.
 Operation = Callable[..., tuple[Any, Callable[..., Any]]]
+
+
+def model(owner: type, more: Callable[[Any], list[tuple[str, Any]]] = lambda kind: []) -> None:
+    """A value of the type is a struct: a pointer to its container's view, and `more` fields."""
+
+    class Model(models.StructModel):  # type: ignore[misc]
+        def __init__(self, manager: Any, kind: Any) -> None:
+            super().__init__(manager, kind, [("view", types.voidptr), *more(kind)])
+
+    register_model(owner)(Model)
 
 
 def method(owner: type, name: str) -> Callable[[Operation], Operation]:

@@ -6,7 +6,6 @@ from typing import Any
 from numba.cuda import cgutils, types
 from numba.cuda.core.imputils import RefType, iternext_impl
 from numba.cuda.cudaimpl import registry as lowering_registry
-from numba.cuda.extending import models, register_model
 
 from warpstore.interop.jit.elements import (
     Dtype,
@@ -16,7 +15,7 @@ from warpstore.interop.jit.elements import (
     refuse,
     scalar_type,
 )
-from warpstore.interop.jit.sites import BOOL, Site, Value, builtin, method
+from warpstore.interop.jit.sites import BOOL, Site, Value, builtin, method, model
 
 
 class SkipListType(types.Type):  # type: ignore[misc]
@@ -26,10 +25,7 @@ class SkipListType(types.Type):  # type: ignore[misc]
         super().__init__(f"SkipList({keys}, {values})")
 
 
-@register_model(SkipListType)
-class _Model(models.StructModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, kind: SkipListType) -> None:
-        super().__init__(manager, kind, [("view", types.voidptr)])
+model(SkipListType)
 
 
 @method(SkipListType, "insert")
@@ -77,10 +73,7 @@ class _WalkerType(types.SimpleIteratorType):  # type: ignore[misc]
         super().__init__(f"iter({index}.walk())", entry)
 
 
-@register_model(_WalkerType)
-class _WalkerModel(models.StructModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, kind: _WalkerType) -> None:
-        super().__init__(manager, kind, [("view", types.voidptr), ("place", types.voidptr)])
+model(_WalkerType, lambda kind: [("place", types.voidptr)])
 
 
 class _WalkType(types.SimpleIterableType):  # type: ignore[misc]
@@ -91,11 +84,7 @@ class _WalkType(types.SimpleIterableType):  # type: ignore[misc]
         super().__init__(f"{index}.walk()", _WalkerType(index))
 
 
-@register_model(_WalkType)
-class _WalkModel(models.StructModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, kind: _WalkType) -> None:
-        members = [("view", types.voidptr), ("lowest", scalar_type(kind.keys))]
-        super().__init__(manager, kind, members)
+model(_WalkType, lambda kind: [("lowest", scalar_type(kind.keys))])
 
 
 @method(SkipListType, "walk")

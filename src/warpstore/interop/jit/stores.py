@@ -4,11 +4,10 @@ import math
 from typing import Any
 
 from numba.cuda import cgutils, types
-from numba.cuda.extending import models, register_model
 
 from warpstore.interop.jit import elements
 from warpstore.interop.jit.elements import Dtype, check_integer, cpp_type, refuse
-from warpstore.interop.jit.sites import BOOL, SIZE, Site, Value, attribute, method
+from warpstore.interop.jit.sites import BOOL, SIZE, Site, Value, attribute, method, model
 
 
 class StoreType(types.Type):  # type: ignore[misc]
@@ -18,10 +17,7 @@ class StoreType(types.Type):  # type: ignore[misc]
         super().__init__(f"Store({element}, {row}{', read-only' * (not writable)})")
 
 
-@register_model(StoreType)
-class _Model(models.StructModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, kind: StoreType) -> None:
-        super().__init__(manager, kind, [("view", types.voidptr)])
+model(StoreType)
 
 
 @attribute(StoreType, "shape")
