@@ -6,6 +6,8 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,6 +17,9 @@ import pytest
 import warpstore as ws
 from warpstore.devices.backend import Launch, Poller
 from warpstore.devices.cpu.backend import CpuBackend
+from warpstore.devices.cpu.coverage import merged
+from warpstore.devices.cpu.memory import Region
+from warpstore.devices.cpu.space import AddressSpace
 
 HEADER = ".version 8.0\n.target sm_90\n.address_size 64\n"
 
@@ -87,6 +92,60 @@ def test_adopted_views_may_overlap():
     memories = [backend.adopt(v.ctypes.data, v.nbytes, v, writable=True) for v in views]
     handshake(backend, memories[0].address)
     assert array.tolist() == [97, 1, 97]
+
+
+def test_a_launch_does_no_work_for_memory_that_has_not_changed():
+    backend = CpuBackend()
+    memory, function = backend.allocate(12, 0, zeroed=True), backend.load(HANDSHAKE, "handshake")
+    words_of(memory)[1] = 1
+
+    def calls_of_a_launch():
+        calls, new = [], backend.allocate(1, 0, zeroed=False)
+        sys.setprofile(lambda *event: calls.append(None))
+        try:
+            function.launch(Launch((1, 1, 1), (1, 1, 1), [struct.pack("Q", memory.address)]))
+        finally:
+            sys.setprofile(None)
+        del new
+        return len(calls)
+
+    alone = min(calls_of_a_launch() for _ in range(3))
+    others = [backend.allocate(1, 0, zeroed=False) for _ in range(2000)]
+    assert min(calls_of_a_launch() for _ in range(3)) < alone + len(others) // 10
+
+
+def test_memory_that_is_dropped_during_a_launch_lasts_until_its_end():
+    backend, array = CpuBackend(), np.zeros(3, "uint32")
+    address, alive, seen = array.ctypes.data, weakref.ref(array), []
+    held = [backend.adopt(address, array.nbytes, array, writable=True)]
+    del array
+
+    @ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
+    def step(context):
+        held.clear()
+        seen.append(alive() is not None)
+        ctypes.c_uint32.from_address(address + 4).value = 1
+        return 0
+
+    handshake(backend, address, [Poller(ctypes.cast(step, ctypes.c_void_p).value, 0)])
+    assert set(seen) == {True}
+    assert alive() is None
+    with pytest.raises(ws.KernelError, match="out-of-bounds"):
+        handshake(backend, address)
+
+
+def test_the_index_follows_overlapping_regions_as_they_come_and_go():
+    space, random, held = AddressSpace(), np.random.default_rng(0), []
+    for turn in range(300):
+        for _ in range(400 if turn == 150 else random.integers(4)):
+            start, nbytes, writable, visible = random.integers([200, 12, 2, 2]).tolist()
+            held.append(space.add(Region(start, nbytes, None, bool(writable), bool(visible))))
+        held = [each for each in held if random.random() < 0.9]
+        index, regions = space.index(deque()), space.regions()
+        assert index.readable.bounds == merged(sorted(r.span for r in regions))
+        assert index.writable.bounds == merged(sorted(r.span for r in regions if r.writable))
+        visible = sorted(r.span for r in regions if r.host_visible)
+        assert index.host_visible.bounds == merged(visible)
 
 
 def test_launches_from_several_python_threads_take_turns():

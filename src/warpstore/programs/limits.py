@@ -4,7 +4,7 @@ from cuda.bindings import driver as cu
 
 from warpstore.devices.backend import Backend
 from warpstore.devices.cpu.backend import CpuBackend
-from warpstore.devices.cpu.memory import HEAP_BYTES
+from warpstore.devices.cpu.space import HEAP_BYTES
 from warpstore.devices.cuda.driver import Context, call
 from warpstore.programs.calls import Int32, Server, Status, require, serves
 from warpstore.programs.channel import Channel

@@ -6,7 +6,8 @@ import platform
 import threading
 
 from warpstore.devices.backend import DEFAULT_STREAM, Event, Function, Memory, Stream
-from warpstore.devices.cpu.memory import AddressSpace, Bytes, Region
+from warpstore.devices.cpu.memory import Bytes, Region
+from warpstore.devices.cpu.space import AddressSpace
 
 
 class _Past:

@@ -75,8 +75,8 @@ def _bad_address(grid: Grid, thread: Thread, site: Site) -> str:
     def distance(region: Region) -> int:
         return max(region.address - address, address + site.size - region.address - region.nbytes)
 
-    heap = grid.space.heap.values() if space == Space.GLOBAL else []
-    nearest = min([*grid.regions.get(space, []), *heap], key=distance, default=None)
+    allocated = grid.space.regions() if space == Space.GLOBAL else []
+    nearest = min([*allocated, *grid.own_regions.get(space, [])], key=distance, default=None)
     if nearest is None or distance(nearest) > _NEARBY_BYTES:
         return f"out-of-bounds {access}, which is near no allocation"
     if distance(nearest) <= 0:

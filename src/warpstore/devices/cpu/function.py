@@ -13,10 +13,10 @@ from warpstore.devices.cpu import faults, jit
 from warpstore.devices.cpu.grid import Grid, resident_blocks
 from warpstore.devices.cpu.hostcalls import HostCalls
 from warpstore.devices.cpu.image import Image
-from warpstore.devices.cpu.memory import AddressSpace
 from warpstore.devices.cpu.program import ENTRY_SYMBOL, HINTS_SYMBOL, MAX_SHARED_BYTES, Program
 from warpstore.devices.cpu.runtime import lowering, scheduler
 from warpstore.devices.cpu.runtime.state import Space, Status
+from warpstore.devices.cpu.space import AddressSpace
 
 _Run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
 _MOST_THREADS = 1024

@@ -4,17 +4,20 @@ import ctypes
 import hashlib
 import math
 import mmap
+from collections import deque
 from typing import Self, TypeVar
 
 from warpstore.devices.backend import Launch
 from warpstore.devices.cpu import jit
+from warpstore.devices.cpu.coverage import merged
 from warpstore.devices.cpu.image import Image
-from warpstore.devices.cpu.memory import ALIGNMENT, AddressSpace, Bytes, Region
+from warpstore.devices.cpu.memory import ALIGNMENT, Bytes, Region
 from warpstore.devices.cpu.program import ENTRY_SYMBOL, HINTS_SYMBOL, Program
 from warpstore.devices.cpu.ranges import RangeTable
 from warpstore.devices.cpu.runtime import state
 from warpstore.devices.cpu.runtime.records import WORD, Array, Record
 from warpstore.devices.cpu.runtime.state import WARP_SIZE, Space
+from warpstore.devices.cpu.space import AddressSpace
 
 R = TypeVar("R", bound=Record)
 
@@ -83,7 +86,6 @@ class Grid:
         for nbytes in list(_spare_stacks)[:-_MAX_SPARE_STACKS]:
             _spare_stacks.pop(nbytes, None)
         # A traceback may keep this object, and must not keep the user's memory with it.
-        self.regions.clear()
         self._owned.clear()
 
     def grant(self, region: Region) -> None:
@@ -123,24 +125,29 @@ class Grid:
         machine.shared_bytes = max(r.address + r.nbytes if r.nbytes else 0 for r in shared)
         machine.shared_stride = machine.shared_bytes + -machine.shared_bytes % ALIGNMENT
         machine.shared_memory = self._allocate(machine.block_capacity * machine.shared_stride)
-        regions = [*self.space.snapshot(), *image.regions(Space.GLOBAL)]
+        regions = image.regions(Space.GLOBAL)
         if launch.cooperative:
             machine.grid_workspace = self._allocate(_WORKSPACE_BYTES)
             regions.append(Region(machine.grid_workspace, _WORKSPACE_BYTES, None))
-        self.regions = {Space.GLOBAL: regions, Space.SHARED: shared, Space.CONST: constant}
-        heap = self.space.heap.values()
+        self.own_regions = {Space.GLOBAL: regions, Space.SHARED: shared, Space.CONST: constant}
+        self._owned.append(dropped := deque[Region]())
+        index = self.space.index(dropped)
 
         records = self._new(state.Ranges, 5)
         machine.readable, machine.shared_ranges = records[0], records[1]
         machine.constant_ranges, machine.writable = records[2], records[3]
         machine.host_visible = records[4]
         self.readable = {
-            Space.GLOBAL: RangeTable(machine.readable, [*regions, *heap]),
-            Space.SHARED: RangeTable(machine.shared_ranges, shared),
-            Space.CONST: RangeTable(machine.constant_ranges, constant),
+            Space.GLOBAL: RangeTable(machine.readable, index.readable.bounds),
+            Space.SHARED: RangeTable(machine.shared_ranges, merged(sorted(r.span for r in shared))),
+            Space.CONST: RangeTable(
+                machine.constant_ranges, merged(sorted(r.span for r in constant))
+            ),
         }
-        self._writable = RangeTable(machine.writable, (r for r in (*regions, *heap) if r.writable))
-        self._owned.append(RangeTable(machine.host_visible, (r for r in regions if r.host_visible)))
+        self._writable = RangeTable(machine.writable, index.writable.bounds)
+        self._owned.append(RangeTable(machine.host_visible, index.host_visible.bounds))
+        for region in regions:
+            self.grant(region)
         self._forget_hints()
 
     def _lay_out_stacks(self) -> None:

@@ -18,12 +18,6 @@ _MAX_STRING_BYTES = 1 << 20
 class HostCalls:
     def __init__(self, grid: Grid) -> None:
         self._grid = grid
-        self._functions: dict[str, Callable[..., int]] = {
-            "vprintf": self._print,
-            "__assertfail": self._fail_assertion,
-            "malloc": self._allocate,
-            "free": self._free,
-        }
 
     @property
     def _thread(self) -> Thread:
@@ -35,7 +29,13 @@ class HostCalls:
         thread, words = self._thread, Array(self._grid.machine.detail, int)
         name = self._grid.program.sites[thread.site].note
         arguments = [words[index] % 2**64 for index in range(HOST_FUNCTIONS[name])]
-        thread.value = self._functions[name](*arguments)
+        functions: dict[str, Callable[..., int]] = {
+            "vprintf": self._print,
+            "__assertfail": self._fail_assertion,
+            "malloc": self._allocate,
+            "free": self._free,
+        }
+        thread.value = functions[name](*arguments)
 
     def _print(self, template: int, arguments: int) -> int:
         if not template:

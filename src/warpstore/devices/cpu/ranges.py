@@ -2,8 +2,8 @@
 
 import bisect
 from array import array
-from collections.abc import Iterable
 
+from warpstore.devices.cpu.coverage import overlapped
 from warpstore.devices.cpu.memory import Region
 from warpstore.devices.cpu.runtime.state import Range, Ranges
 
@@ -11,14 +11,8 @@ from warpstore.devices.cpu.runtime.state import Range, Ranges
 class RangeTable:
     """Keeps a `Ranges` record pointing at its starts and ends, which alternate in one array."""
 
-    def __init__(self, record: Ranges, regions: Iterable[Region]) -> None:
-        bounds: list[int] = []
-        for start, nbytes in sorted([(each.address, each.nbytes) for each in regions]):
-            if bounds and start < bounds[-1]:
-                bounds[-1] = max(bounds[-1], start + nbytes)
-            elif nbytes:
-                bounds += start, start + nbytes
-        self._record, self._bounds = record, array("q", bounds)
+    def __init__(self, record: Ranges, bounds: "array[int]") -> None:
+        self._record, self._bounds = record, bounds[:]
         self._publish()
 
     def bytes_from(self, address: int) -> int:
@@ -27,12 +21,13 @@ class RangeTable:
         return self._bounds[index] - address if index % 2 else 0
 
     def add(self, region: Region) -> None:
-        """It must not be empty, nor touch another."""
-        index = bisect.bisect_right(self._bounds, region.address)
-        self._bounds[index:index] = array("q", [region.address, region.address + region.nbytes])
-        self._publish()
+        if region.nbytes:
+            where, whole = overlapped(self._bounds, region.span)
+            self._bounds[where] = array("q", whole)
+            self._publish()
 
     def remove(self, region: Region) -> None:
+        """It must not touch another."""
         index = bisect.bisect_left(self._bounds, region.address)
         del self._bounds[index : index + 2]
         self._publish()
