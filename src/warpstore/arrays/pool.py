@@ -239,6 +239,7 @@ class Pool:
                     if settled:
                         self._volume_numbers.discard(paged.volume.number)
                     steps.callback(paged.volume.close if settled else paged.volume.leak)
+                    steps.callback(paged.overlaps.clear)  # or their cycles would hold their tables
                     if self._memory:
                         steps.callback(self._volumes.remove, paged)
                 elif not paged.writers and paged.holds is Holds.DIRTY_PAGES:

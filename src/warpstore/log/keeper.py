@@ -153,7 +153,7 @@ class Keeper:
             steps.callback(self._file.remove_writer)
             if self._feed:
                 steps.callback(self._feed.close)
-            self._stacks = None
+            self._stacks = self._unfinished = None  # whose cycle would hold the writer's buffers
 
     def _load(self, replay: Replay) -> None:
         if not ways.is_cached(self._file):
