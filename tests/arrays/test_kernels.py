@@ -147,6 +147,7 @@ def test_a_pinned_page_is_never_evicted(dev, cache, path, data):
     assert cache.stats().evictions >= 93
 
 
+@pytest.mark.no_memcheck("it gives kernels a time limit of under a second")
 def test_every_page_can_be_pinned_but_no_more(dev, cache, path, data, monkeypatch):
     monkeypatch.setattr(paged_file, "PIN_PATIENCE_SECONDS", 0.2)
     x, out, pin_all = cache.open(path), dev.zeros(9, "uint32"), kernel(dev, "pin_all")

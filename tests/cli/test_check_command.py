@@ -153,6 +153,7 @@ def test_the_options_reach_the_engine(run, engine):
     ("kernel", "status"), [("trapping", 1), ("only_trapping", 3), ("hanging", 1), ("waiting", 2)]
 )
 @pytest.mark.slow
+@pytest.mark.no_memcheck("its kernel faults or hangs on purpose, in a child")
 def test_the_report_survives_a_real_trap_or_hang(start, dev, kernel, status):
     timeout = "1" if kernel in ("hanging", "waiting") else "0"
     options = "--json", "out.json", "--timeout", timeout, "--device", dev.name
@@ -180,6 +181,7 @@ finally: threading.Event().wait()"""
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 @pytest.mark.slow
+@pytest.mark.no_memcheck("its kernel hangs on purpose, in a child")
 def test_the_report_survives_a_signal_in_a_real_kernel(start, dev, number):
     body = """
 import numpy, racing

@@ -73,6 +73,7 @@ def test_memory_outlives_another_librarys_pending_work(gpu, torch):
     assert not overwriters[0].numpy().any()
 
 
+@pytest.mark.no_memcheck("a stream must stay busy for longer than the calls take")
 def test_a_tensor_outlives_our_pending_work(gpu, torch, path):
     np.save(path, np.arange(1000))
     with ws.Cache("64KiB", device=gpu) as cache:
@@ -140,6 +141,7 @@ def test_calls_keep_their_place_in_a_busy_stream(torch, round_trip):
 
 
 @pytest.mark.parametrize("busy_default", [False, True])
+@pytest.mark.no_memcheck("a stream must stay busy for longer than the calls take")
 def test_no_call_waits_for_another_stream(gpu, torch, round_trip, busy_default):
     own = torch.cuda.Stream()
     with torch.cuda.stream(own):

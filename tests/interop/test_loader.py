@@ -234,6 +234,7 @@ def on_gpu(dev, path):
         yield loader, cache, sums
 
 
+@pytest.mark.no_memcheck("a stream must stay busy for longer than the calls take")
 def test_the_host_runs_ahead_in_the_same_memory_and_no_batch_is_overwritten(dev, on_gpu):
     loader, _, expected = on_gpu
     with torch.cuda.stream(stream := torch.cuda.Stream()):
@@ -249,6 +250,7 @@ def test_the_host_runs_ahead_in_the_same_memory_and_no_batch_is_overwritten(dev,
     assert len(addresses) <= 8
 
 
+@pytest.mark.no_memcheck("a stream must stay busy for longer than the calls take")
 def test_the_next_batch_is_fetched_during_the_step(dev, on_gpu):
     loader, cache, _ = on_gpu
     with torch.cuda.stream(stream := torch.cuda.Stream()):

@@ -117,6 +117,7 @@ def test_another_thread_waits_for_the_block_but_not_for_ever(cache, path, dev, m
         pass
 
 
+@pytest.mark.no_memcheck("a stream must stay busy for longer than the calls take")
 def test_the_lease_lasts_until_the_stream_is_done(cache, path, dev):
     if dev.name == "cpu":
         pytest.skip("needs streams")

@@ -143,6 +143,7 @@ def impatient(dev, monkeypatch):
     return dev
 
 
+@pytest.mark.no_memcheck("it gives kernels a time limit of under a second")
 def test_a_slow_sync_is_progress(impatient, system, path):
     with ws.Log.create(path, partitions=2, device=impatient) as log:
         append(log, 1)
@@ -153,6 +154,7 @@ def test_a_slow_sync_is_progress(impatient, system, path):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("nbytes", [10, 5 << 20])
+@pytest.mark.no_memcheck("it gives kernels a time limit of under a second")
 def test_a_kernel_gives_up_on_a_silent_host_and_the_log_goes_on(
     impatient, path, monkeypatch, kind, nbytes
 ):
@@ -170,6 +172,7 @@ def test_a_kernel_gives_up_on_a_silent_host_and_the_log_goes_on(
         assert stored(path) == contents(log)
 
 
+@pytest.mark.no_memcheck("it gives kernels a time limit of under a second")
 def test_a_sync_that_is_stuck_keeps_the_log_from_starting_over(impatient, system, path):
     may_go_on, record = threading.Event(), impatient._runtime.record
 

@@ -95,6 +95,7 @@ def test_a_deleted_file_stays_readable(cache, path):
     assert same_bytes(x[:], data)
 
 
+@pytest.mark.no_memcheck("it gives kernels a time limit of under a second")
 def test_a_slow_read_is_progress(replace_pread, cache, path, monkeypatch):
     monkeypatch.setattr(idling, "HOST_PATIENCE_SECONDS", 0.1)
     data = saved(path, ROWS)
@@ -102,6 +103,7 @@ def test_a_slow_read_is_progress(replace_pread, cache, path, monkeypatch):
     assert same_bytes(cache.open(path)[3], data[3])
 
 
+@pytest.mark.no_memcheck("it gives kernels a time limit of under a second")
 def test_a_kernel_gives_up_on_a_silent_host(dev, path, monkeypatch):
     monkeypatch.setattr(idling, "HOST_PATIENCE_SECONDS", 0.1)
     stopped = service.Service(dev._runtime, Geometry(1, 16, 8192), threaded=True)

@@ -1,0 +1,63 @@
+"""How much memory this process holds, on the host and on a GPU."""
+
+import ctypes
+import gc
+from pathlib import Path
+
+from cuda.bindings import driver as cu
+
+import warpstore as ws
+from warpstore.devices.cuda.backend import CudaBackend
+from warpstore.devices.cuda.driver import call
+
+_STATUS = Path("/proc/self/status")
+_Attribute = cu.CUmemPool_attribute
+
+
+def anonymous_bytes() -> int:
+    """The resident memory that is not the OS cache's."""
+    return 1024 * int(_STATUS.read_text().partition("RssAnon:")[2].split()[0])
+
+
+def release_garbage(device: ws.Device) -> None:
+    # Finished launches make garbage, and collecting that queues more work.
+    for _ in range(2):
+        device.synchronize()
+        gc.collect()
+    device.synchronize()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+class GpuPool:
+    """The driver's own counts for the pool that all of warpstore's GPU memory comes from."""
+
+    def __init__(self, backend: CudaBackend) -> None:
+        self._context, self._pool = backend._context, backend._pool._pool
+
+    @classmethod
+    def of(cls, device: ws.Device) -> "GpuPool | None":
+        backend = device._runtime.backend
+        return cls(backend) if isinstance(backend, CudaBackend) else None
+
+    def used_bytes(self) -> int:
+        return self._get(_Attribute.CU_MEMPOOL_ATTR_USED_MEM_CURRENT)
+
+    def peak_bytes(self) -> int:
+        return max(self._get(_Attribute.CU_MEMPOOL_ATTR_USED_MEM_HIGH), self.used_bytes())
+
+    def reset_peak(self) -> None:
+        peak = _Attribute.CU_MEMPOOL_ATTR_USED_MEM_HIGH
+        with self._context:
+            call(cu.cuMemPoolSetAttribute, self._pool, peak, cu.cuuint64_t(0))
+
+    def unavailable_bytes(self) -> int:
+        """All that is not free on the GPU, once the pool has given back what it keeps spare."""
+        with self._context:
+            call(cu.cuMemPoolTrimTo, self._pool, 0)
+            total = call(cu.cuDeviceTotalMem, call(cu.cuCtxGetDevice))
+            return int(total) - int(call(cu.cuMemGetInfo))
+
+    def _get(self, attribute: object) -> int:
+        with self._context:
+            return int(call(cu.cuMemPoolGetAttribute, self._pool, attribute))

@@ -1,0 +1,117 @@
+"""What the process holds while nothing is open, and whether that keeps growing."""
+
+import contextlib
+import gc
+import itertools
+import threading
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import warpstore as ws
+from stress import memory
+from warpstore.checker import workspace
+from warpstore.devices.backend import Memory
+from warpstore.service import pinned
+
+_MIB = 1 << 20
+_PROCESS = Path("/proc/self")
+
+
+class Gauge(NamedTuple):
+    name: str
+    read: Callable[[], int]
+    # Allocators and pools grow to their busiest moment and stay there, so a gauge with slack leaks
+    # only if it grows by more than that in each period. One with none must not grow at all.
+    slack: int = 0
+
+    def leaks(self, readings: list[int]) -> bool:
+        if not self.slack:
+            return readings[-1] > readings[0]
+        return all(b - a > self.slack for a, b in itertools.pairwise(readings))
+
+
+class Watch:
+    """Made before the device is used, so that it sees all pinned memory."""
+
+    def __init__(self, device: ws.Device) -> None:
+        self._device = device
+        self._gauges = [
+            Gauge("host memory, anonymous bytes", memory.anonymous_bytes, 16 * _MIB),
+            Gauge("Python objects", lambda: len(gc.get_objects()), 500),
+            Gauge("mappings", lambda: (_PROCESS / "maps").read_text().count("\n"), 64),
+            *_device_gauges(device),
+            *_pinned_gauges(device),
+            Gauge("Python threads", threading.active_count),
+            Gauge("all threads", lambda: len(list((_PROCESS / "task").iterdir())), 2),
+            Gauge("descriptors of files and rings", lambda: sum(map(_is_ours, _descriptors()))),
+            Gauge("all descriptors", lambda: len(_descriptors()), 4),
+        ]
+        self._readings: dict[Gauge, list[int]] = {gauge: [] for gauge in self._gauges}
+
+    def read(self) -> None:
+        memory.release_garbage(self._device)
+        for gauge, readings in self._readings.items():
+            readings.append(gauge.read())
+
+    def report(self) -> bool:
+        """Prints the readings, and gives whether anything leaks."""
+        print(f"\n{'with all closed':34}{'before':>16}{'half way':>16}{'after':>16}{'slack':>13}")
+        for gauge, readings in self._readings.items():
+            figures = "".join(f"{each:16,}" for each in readings)
+            print(f"{gauge.name:34}{figures}{gauge.slack:13,}{'  LEAK' * gauge.leaks(readings)}")
+        return any(gauge.leaks(readings) for gauge, readings in self._readings.items())
+
+
+def _device_gauges(device: ws.Device) -> list[Gauge]:
+    if pool := memory.GpuPool.of(device):
+        return [
+            Gauge("device memory, bytes in use", pool.used_bytes),
+            Gauge("GPU memory, bytes not free", pool.unavailable_bytes, 8 * _MIB),
+        ]
+    return [Gauge("device memory, bytes in use", _tracking(device, "allocate"))]
+
+
+def _pinned_gauges(device: ws.Device) -> list[Gauge]:
+    every = _tracking(device, "allocate_host", "pin")
+
+    def in_use() -> int:
+        backend = device._runtime.backend
+        spares = [each for (owner, _), each in pinned._spare.items() if owner is backend]
+        spares.append(workspace._spare_mirrors.get(backend, []))
+        return every() - sum(each.nbytes for kept in spares for each in kept)
+
+    return [
+        Gauge("pinned memory, bytes in use", in_use),
+        Gauge("pinned memory, with spares", every, 16 * _MIB),
+    ]
+
+
+def _tracking(device: ws.Device, *calls: str) -> Callable[[], int]:
+    """The bytes that these calls of the backend give from now on, for as long as they live."""
+    backend, alive = device._runtime.backend, weakref.WeakSet[Memory]()
+
+    def tracked(call: Callable[..., Memory]) -> Callable[..., Memory]:
+        def track(*arguments: Any, **options: Any) -> Memory:
+            alive.add(given := call(*arguments, **options))
+            return given
+
+        return track
+
+    for name in calls:
+        setattr(backend, name, tracked(getattr(backend, name)))
+    return lambda: sum(each.nbytes for each in alive)
+
+
+def _descriptors() -> list[str]:
+    targets = []
+    for entry in list((_PROCESS / "fd").iterdir()):
+        with contextlib.suppress(FileNotFoundError):
+            targets.append(str(entry.readlink()))
+    return targets
+
+
+def _is_ours(target: str) -> bool:
+    """A GPU's driver opens devices, pipes and sockets when it likes."""
+    return "io_uring" in target or (target.startswith("/") and not target.startswith("/dev/"))

@@ -1,0 +1,64 @@
+"""What a job is given each time that it runs."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+import warpstore as ws
+
+if TYPE_CHECKING:
+    from stress.soak.sharing import Shared
+
+T = TypeVar("T")
+Words = NDArray[np.uint32]
+Keys = NDArray[np.uint64]
+
+BLOCK_THREADS = 64
+
+
+@dataclass(frozen=True)
+class Turn:
+    device: ws.Device
+    size: int  # about how many rows, keys or threads a call takes
+    worker: int
+    random: np.random.Generator
+    folder: Path  # empty, and this turn's own
+    shared: Shared
+    done: Counter[str]
+
+    def choose(self, options: Sequence[T]) -> T:
+        return options[int(self.random.integers(len(options)))]
+
+    def count(self) -> int:
+        return int(self.random.integers(1, self.size, endpoint=True))
+
+    def words(self, *shape: int) -> Words:
+        return self.random.integers(0, 2**32, shape, np.uint32)
+
+    def anywhere(self, array: NDArray[Any]) -> Any:
+        """The array, on the host or on the device."""
+        return self.device.asarray(array) if self.choose([False, True]) else array
+
+    def launch(self, name: str, count: int, *arguments: object) -> None:
+        """One of kernels.cu."""
+        given = [self.device.asarray(a) if isinstance(a, np.ndarray) else a for a in arguments]
+        _kernel(self.device, name).launch(-(-count // BLOCK_THREADS), BLOCK_THREADS, count, *given)
+        self.done["launches of C++ kernels"] += 1
+
+
+def last_of_each(keys: NDArray[Any]) -> NDArray[np.intp]:
+    """Where each distinct key stands last, which is the place that wins a write."""
+    return len(keys) - 1 - np.unique(keys[::-1], return_index=True)[1]
+
+
+@functools.cache
+def _kernel(device: ws.Device, name: str) -> ws.Kernel:
+    return device.compile(Path(__file__).with_name("kernels.cu").read_text(), name)
