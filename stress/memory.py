@@ -12,6 +12,25 @@ from warpstore.devices.cuda.driver import call
 
 _STATUS = Path("/proc/self/status")
 _Attribute = cu.CUmemPool_attribute
+_LIBC = ctypes.CDLL(None)
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = (("words", ctypes.c_size_t * 10),)
+
+
+def keep_heaps_small() -> None:
+    """Else each thread's heap keeps up to 64 MiB that is free, and not even a trim takes it."""
+    for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+        _LIBC.mallopt(option, 256 << 10)
+
+
+def malloc_bytes() -> int:
+    """What `malloc` has given out, in its heaps and in mappings. It needs glibc 2.33."""
+    _LIBC.mallinfo2.restype = _MallocInfo
+    words = _LIBC.mallinfo2().words
+    return int(words[7] + words[4])
 
 
 def anonymous_bytes() -> int:
@@ -25,8 +44,7 @@ def release_garbage(device: ws.Device) -> None:
         device.synchronize()
         gc.collect()
     device.synchronize()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    _LIBC.malloc_trim(0)
 
 
 class GpuPool:

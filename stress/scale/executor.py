@@ -11,10 +11,10 @@ from warpstore.bench import executor, simulated
 from warpstore.bench.simulated import BLOCK_THREADS
 
 ABOUT = (
-    "A hundred launches in each step. Buffers that a launch is not given should cost it nothing."
+    "Twenty launches in each step. Buffers that a launch is not given should cost it nothing."
 )
 
-_LAUNCHES = 100
+_LAUNCHES = 20
 
 
 def measure(plan: Plan) -> Iterator[Row]:

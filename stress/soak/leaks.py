@@ -37,8 +37,10 @@ class Watch:
 
     def __init__(self, device: ws.Device) -> None:
         self._device = device
+        memory.keep_heaps_small()
         self._gauges = [
             Gauge("host memory, anonymous bytes", memory.anonymous_bytes, 16 * _MIB),
+            Gauge("host memory, bytes from malloc", memory.malloc_bytes, 4 * _MIB),
             Gauge("Python objects", lambda: len(gc.get_objects()), 500),
             Gauge("mappings", lambda: (_PROCESS / "maps").read_text().count("\n"), 64),
             *_device_gauges(device),

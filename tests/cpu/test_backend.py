@@ -165,6 +165,18 @@ def test_allocations_are_aligned_and_limited():
         backend.allocate(1 << 60, 0, zeroed=True)
 
 
+def test_memory_that_lasts_until_exit_goes_quietly():
+    script = """
+import os, sys, warpstore as ws
+cpu = ws.device("cpu")
+os.kept = (cpu.zeros(1, "int32"),)
+cpu.compile("__global__ void k(int* x) { *x = 1; }", "k").launch(1, 1, os.kept[0])
+os.kept += tuple(sys.modules.values())"""
+    source_root = Path(ws.__file__).parents[1]
+    done = subprocess.run([sys.executable, "-c", script], cwd=source_root, capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
 def test_memory_alone_imports_no_compiler():
     script = """
 import sys

@@ -11,12 +11,12 @@ from warpstore.devices.cpu.memory import Bytes, Region
 HEAP_BYTES = 8 << 20
 # Charged to each allocation from the heap, which bounds their number.
 _HEADER_BYTES = 64
-# An index that is this far behind, and by an eighth of all regions, is quicker to make anew.
-_MOST_CHANGES = 256
 
 
 class Index:
     """It keeps no region's bytes alive."""
+
+    LONGEST_LAG = 256  # not a global, which finalisers at exit may find gone
 
     def __init__(self) -> None:
         self.readable, self.writable, self.host_visible = Coverage(), Coverage(), Coverage()
@@ -111,7 +111,8 @@ class AddressSpace:
     def _note(self, key: int) -> None:
         if index := self._index:
             index.changed.append(key)
-            if len(index.changed) > max(_MOST_CHANGES, len(self._regions) // 8):
+            # Else the notes would pile up where nothing is launched.
+            if len(index.changed) > index.LONGEST_LAG + len(self._regions) // 8:
                 self._index = None
 
 
