@@ -54,7 +54,7 @@ class Workspace:
             *(self._capacity, self._budget.tracked_events),
             *(self._nonce, shared.cells, own_bytes, *packing, *plan.granule_shifts),
             rest_bytes(plan),
-            *(bool(plan.exchanges), bool(plan.exchanges) and plan.releases, plan.releases),
+            *(bool(plan.exchanges), plan.keeps_sites, plan.releases),
         )
 
     def release(self) -> None:

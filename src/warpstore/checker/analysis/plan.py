@@ -65,6 +65,7 @@ class Plan:
         self.exchanges = {
             number for number in self.tracked & self.observing if locks and sites[number].exchanges
         }
+        self.keeps_sites = bool(self.exchanges) and self.releases
         self.tags = self._make_tags()
 
     @property

@@ -54,59 +54,6 @@ __device__ __forceinline__ void check_generic(Self self, const void* address, u3
   }
 }
 
-// The quick checks are copied into the kernel. They settle the first access of a granule, and a
-// thread's further ones, and give false for all else. Their shifts are constants.
-struct Quick {
-  Self self;
-  u32 tag, thread_shift;
-
-  __device__ __forceinline__ bool begin(const Thread& me) const {
-    if (tag & kMayStraggle) thread(self).flags = me.flags | kStraggling;
-    return !(me.flags & (kLastSite | kIrregular));
-  }
-
-  __device__ __forceinline__ bool is_own(Entry head, Entry access) const {
-    return !((head ^ access) >> thread_shift) && !(head & kSpare);
-  }
-
-  // Its own entry at the same time either stands for the access, or gives way to a plain one.
-  __device__ __forceinline__ bool stands_for(Entry head, Entry access) const {
-    return is_own(head, access) && !(head & kStrength) && (head & kWrites || !(tag & kWrites));
-  }
-
-  __device__ __forceinline__ bool gives_way(Entry head, Entry access) const {
-    return is_own(head, access) && (tag & kClass) == kWrites;
-  }
-};
-
-__device__ __forceinline__ bool check_shared_quickly(Quick quick, u32 address, u32 shift) {
-  Thread me = load_whole(thread(quick.self));
-  SharedCells cells = load_whole(block().cells);
-  u32 index = (address - cells.first) >> shift;
-  if (!quick.begin(me) || index >= cells.count) return false;
-  Entry* cell = &in_shared<Entry>(cells.heads + index * sizeof(Entry));
-  Entry access = me.entry(as_shared(quick.tag)), head = peek(cell);
-  if (!me.is_below_floor(head) || head & kCellLocked) {
-    if (quick.stands_for(head, access)) return true;
-    if (!quick.gives_way(head, access)) return false;
-  }
-  return atomicCAS(cell, head, access) == head;
-}
-
-__device__ __forceinline__ bool check_global_quickly(Quick quick, u64 address, u32 shift,
-                                                     Window window) {
-  Thread me = load_whole(thread(quick.self));
-  u64 offset = address - window.first;
-  if (!quick.begin(me) || offset >= window.bytes) return false;
-  Entry* cell = window.heads + (offset >> shift);
-  __builtin_assume(__isGlobal(cell));
-  // Many may read one word, and a failed compare-and-swap would have them queue.
-  Entry access = me.entry(quick.tag), head = quick.tag & kWrites ? 0 : load_relaxed(cell);
-  if (!head) head = atomicCAS(cell, 0, access);
-  if (!head || quick.stands_for(head, access)) return true;
-  return quick.gives_way(head, access) && atomicCAS(cell, head, access) == head;
-}
-
 }  // namespace checking
 }  // namespace detail
 }  // namespace ws

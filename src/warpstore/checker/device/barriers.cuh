@@ -70,19 +70,6 @@ __device__ __noinline__ inline u32 meet_in_warp(Self self, u32 mask, u32 tag) {
   return team.mask;
 }
 
-// Copied into the kernel. False, on every lane, unless all are there with one clock and no news.
-__device__ __forceinline__ bool meet_quickly(Self self, u32 time_shift) {
-  Thread me = load_whole(thread(self));
-  u32 time = me.self >> time_shift, last = ~0ull >> time_shift;
-  bool calm = !(me.flags & (kInformed | kLogged | kPending)) && time < last - 1;
-  if (Team{kWholeWarp}.agreeing(calm ? time : ~u64(lane_id())).mask != kWholeWarp) return false;
-  __syncwarp();
-  thread(self).self = me.self + (1ull << time_shift);
-  thread(self).change(kStalePolls, kLastSite);
-  me.rest().warp_floor = time + 1;
-  return true;
-}
-
 // One thread's side of a meeting that the host matches up by its place.
 __device__ __noinline__ inline void log_meeting(Self self, Kind kind, u64 place, u32 tag) {
   Thread& me = thread(self);
@@ -141,22 +128,6 @@ __device__ __noinline__ inline void pass_barrier(Self self, u32 tag, bool aligne
   me.flags = ((me.flags ^ kOddMeeting) & ~(kFresh | kLogged | kStraggling | kLastSite)) |
              (meeting.flags & ~kUnlisted) | kStalePolls;
   if (flags & kLogged && config().has_locks) append(self, kPassed, me.entry(tag), 0, 0);
-}
-
-// Where whole barriers are a kernel's only synchronisation, every clock is at the floor. This is
-// copied into the kernel, and gives false for all but the usual case.
-__device__ __forceinline__ bool pass_quickly(Self self, u32 tag, bool aligned, u32 thread_shift,
-                                             u32 time_shift) {
-  Thread me = load_whole(thread(self));
-  Meeting meeting = load_whole(meeting_of(me));
-  u32 tick = 1u << (time_shift - 32), floor = me.floor + tick;
-  bool diverged = aligned && (u32(meeting.arrival) ^ tag) << (32 - thread_shift) >>
-                                 (32 - thread_shift + kSiteShift);
-  if (diverged || meeting.flags & ~me.flags || me.floor >= -2 * tick) return false;
-  uint4 words{u32(me.self), u32(me.self >> 32) + tick, floor,
-              (me.flags ^ kOddMeeting) & ~kStraggling};
-  reinterpret_cast<uint4&>(thread(self)) = words;
-  return true;
 }
 
 // `tag` is of the thread's last access, if that is in code which follows a barrier.

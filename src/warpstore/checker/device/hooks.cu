@@ -1,6 +1,6 @@
 // What a rewritten kernel calls. The callers are in checker/rewriting/.
-#include "barriers.cuh"
 #include "copies.cuh"
+#include "quick.cuh"
 #include "signals.cuh"
 
 using namespace ws::detail;
@@ -12,19 +12,6 @@ static_assert(sizeof(Config) == 216 && sizeof(Block) == 272 && sizeof(Rest) == 4
 static_assert(sizeof(Copies) == 1040 && sizeof(Element) == 32);
 
 HOOK Self __ws_self() { return Thread::address_of(thread_in_block()); }
-
-// The kernel's last parameter, for hooks that are copied into the kernel itself.
-template <u32 kAt = 0>
-__device__ __forceinline__ Config given_config(Config config = {}) {
-  if constexpr (kAt == sizeof(Config)) {
-    return config;
-  } else {
-    u64 word;
-    asm("ld.param.u64 %0, [__ws_config+%1];" : "=l"(word) : "n"(kAt));
-    memcpy(reinterpret_cast<char*>(&config) + kAt, &word, sizeof word);
-    return given_config<kAt + sizeof word>(config);
-  }
-}
 
 // `first` is the lowest address of the kernel's shared variables. True for the grid's first thread.
 HOOK u32 __ws_begin(Self self, u32 first) {
@@ -47,7 +34,7 @@ HOOK u32 __ws_begin(Self self, u32 first) {
   u64 number = (u64(blockIdx.z) * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
   Entry identity = number << given.block_shift | u64(rank) << given.thread_shift;
   Entry tick = 1ull << given.time_shift;
-  thread(self) = {identity | tick, u32(tick >> 32), block().first_flags};
+  set_copy_of_thread(thread(self) = {identity | tick, u32(tick >> 32), block().first_flags});
   uint4* rest = reinterpret_cast<uint4*>(&rest_of(rank));
   rest[0] = {};
   if (given.tracked_events) rest[1] = rest[2] = {};
@@ -80,6 +67,12 @@ HOOK void __ws_quick_global(Self self, u64 address, u32 bytes, u32 tag, u32 shif
 HOOK void __ws_quick_shared(Self self, u32 address, u32 bytes, u32 tag, u32 shift,
                             u32 thread_shift) {
   if (check_shared_quickly({self, tag, thread_shift}, address, shift)) return;
+  __ws_shared(self, address, bytes, tag);
+}
+
+HOOK void __ws_quick_warp_read(Self self, u32 address, u32 bytes, u32 tag, u32 shift,
+                               u32 thread_shift) {
+  if (read_with_warp({self, tag, thread_shift}, address, shift)) return;
   __ws_shared(self, address, bytes, tag);
 }
 
@@ -121,13 +114,12 @@ HOOK void __ws_before_barrier(Self self, u32 tag, u32 aligned) {
 HOOK void __ws_after_barrier(Self self, u32 tag, u32 aligned) { pass_barrier(self, tag, aligned); }
 
 HOOK void __ws_quick_before_barrier(Self self, u32 tag, u32 aligned) {
-  Thread me = load_whole(thread(self));
+  Thread me = copy_of_thread();
   if (aligned) meeting_of(me).arrival = me.entry(tag);
 }
 
 HOOK void __ws_quick_after_barrier(Self self, u32 tag, u32 aligned, u32 thread_shift) {
-  if (!pass_quickly(self, tag, aligned, thread_shift, given_config().time_shift))
-    pass_barrier(self, tag, aligned);
+  if (!pass_quickly(tag, aligned, thread_shift)) pass_barrier(self, tag, aligned);
 }
 
 // `waiting` is how many threads are known to wait, which may be the whole block.
@@ -165,10 +157,10 @@ HOOK void __ws_free(void* memory) {
 HOOK void __ws_warp(Self self, u32 mask, u32 tag) { meet_in_warp(self, mask, tag); }
 
 HOOK void __ws_quick_warp(Self self, u32 tag) {
-  if (!meet_quickly(self, given_config().time_shift)) meet_in_warp(self, kWholeWarp, tag);
+  if (!meet_quickly(self)) meet_in_warp(self, kWholeWarp, tag);
 }
 
-HOOK u32 __ws_quick_is_untracked(Self self) { return thread(self).flags & kUntracked; }
+HOOK u32 __ws_quick_is_untracked(Self self) { return copy_of_thread().flags & kUntracked; }
 
 HOOK void __ws_fence(Self self, u32 tag) { log_fence(self, tag); }
 

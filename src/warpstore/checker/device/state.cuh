@@ -159,9 +159,9 @@ struct Rest {
   u32 copies;  // the local address of its asynchronous copies
 };
 
-__device__ __forceinline__ Rest& rest_of(u32 rank) {
+__device__ __forceinline__ Rest& rest_of(u32 rank, u32 rest_bytes = config().rest_bytes) {
   u32 threads = block_address() - 16 * block_threads();
-  return in_shared<Rest>(threads - sizeof(Rest) - rank * config().rest_bytes);
+  return in_shared<Rest>(threads - sizeof(Rest) - rank * rest_bytes);
 }
 
 __device__ __noinline__ inline u32 vouched_time(u32 rank);
@@ -174,6 +174,10 @@ struct alignas(16) Thread {
 
   __device__ __forceinline__ static u32 address_of(u32 rank) {
     return block_address() - (rank + 1) * sizeof(Thread);
+  }
+
+  __device__ __forceinline__ static u32 rank_at(u32 address) {
+    return (address_of(0) - address) / sizeof(Thread);
   }
 
   __device__ __forceinline__ Rest& rest() const { return rest_of(rank_of(self)); }

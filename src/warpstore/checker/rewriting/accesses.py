@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from warpstore.checker import layout
-from warpstore.checker.analysis.sites import Site, idle_rule
+from warpstore.checker.analysis.sites import Role, Site, idle_rule
 from warpstore.checker.layout import Space
 from warpstore.checker.rewriting.snippets import CONFIG, Surroundings, hook, spell
 from warpstore.ptx import tree
@@ -80,7 +80,7 @@ class Accesses:
         if not self._at.quick or site.nbytes > 1 << shift or site.lanes < 32:
             return ""
         if site.space == "shared":
-            return hook("quick_shared", *details)
+            return hook("quick_warp_read" if self._with_warp(number) else "quick_shared", *details)
         for index, window in enumerate(self._at.plan.windows):
             if (
                 site.space == "global"
@@ -91,6 +91,14 @@ class Accesses:
                 loads = (f"ld.param.u64 {name}, [{CONFIG}+{at}];" for name, at in fields.items())
                 return "".join(loads) + hook("quick_global", *details, *fields)
         return ""
+
+    def _with_warp(self, number: int) -> bool:
+        """Whether it is a read that only whole barriers and whole warps' meetings can order."""
+        plan = self._at.plan
+        site, tight = plan.program.sites[number], not plan.tags[number] & layout.LOOSE_NEAR
+        plain_read = not site.writes and not site.strength
+        meets = bool(plan.program.having(Role.WARP_SYNC))
+        return plain_read and tight and meets and self._at.in_entry and not plan.keeps_sites
 
     def _copy(self, site: Site, where: str, tag: int) -> str:
         """A further operand counts the bytes to read, or is a predicate that says to read none."""

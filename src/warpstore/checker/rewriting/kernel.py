@@ -13,6 +13,7 @@ from warpstore.checker.analysis.sites import Role, Site, callee_of
 from warpstore.checker.rewriting.accesses import Accesses
 from warpstore.checker.rewriting.library import link
 from warpstore.checker.rewriting.meetings import Meetings
+from warpstore.checker.rewriting.registers import LOAD_COPY, STORE_COPY, keeping_the_copy
 from warpstore.checker.rewriting.snippets import (
     CONFIG,
     REGISTERS,
@@ -40,15 +41,15 @@ def rewrite(plan: Plan, registers: int, most_quick: int, *, lone_lanes: bool) ->
     sites: dict[int, list[int]] = defaultdict(list)
     for number, node in program.nodes.items():
         sites[node].append(number)
+    functions = program.flow.functions
+    if lone_lanes:
+        functions = [
+            replace(e, body=rewritten(e.body or tree.Scope(()), _alone)) for e in functions
+        ]
     changed = {
         each.name: _Rewriter(Surroundings(plan, each, quick), sites, nodes).function(each)
-        for each in program.flow.functions
+        for each in functions
     }
-    if lone_lanes:
-        for name, function in changed.items():
-            changed[name] = replace(
-                function, body=rewritten(function.body or tree.Scope(()), _alone)
-            )
     entry = changed[program.entry]
     config = tree.Variable("param", "b8", CONFIG, shape=(layout.CONFIG.size,), align=8)
     directives = [each for each in entry.directives if each.name not in _REGISTER_LIMITS]
@@ -111,8 +112,11 @@ class _Rewriter:
         }
 
     def function(self, function: tree.Function) -> tree.Function:
-        opening = REGISTERS + (_prologue(self._at.plan.program) if self._at.in_entry else "")
+        at = self._at
+        opening = REGISTERS + (_prologue(at.plan.program) if at.in_entry else LOAD_COPY * at.quick)
         body = rewritten(function.body or tree.Scope(()), self._statement)
+        if at.quick:
+            body = keeping_the_copy(body, runs_ahead=at.quick_barriers)
         return replace(function, body=tree.Scope((*statements(opening), *body.statements)))
 
     def _statement(self, statement: tree.Statement) -> list[tree.Statement]:
@@ -134,7 +138,7 @@ class _Rewriter:
             if site.role in _MEETINGS and program.copies and statement.opcode != "call":
                 text += hook("check_copies", 2**32 - 1)
         if program.straggling and node in program.flow.exits:
-            text = hook("exit", "%ws_last") + text
+            text = STORE_COPY * self._at.quick_barriers + hook("exit", "%ws_last") + text
         if statement.opcode == "trap" or callee_of(statement) == "__assertfail":
             text = "fence.acq_rel.sys;" + text
         if tree.Name("%dynamic_smem_size") in statement.operands:

@@ -24,7 +24,7 @@ class Meetings:
     def barrier(self, number: int, site: Site, inner: str) -> str:
         details = self._at.plan.tags[number], int(site.total)
         waiting = _unaligned(site.instruction)
-        if self._at.quick and self._at.plan.only_barriers and self._at.in_entry:
+        if self._at.quick_barriers:
             after = hook("quick_after_barrier", *details, self._at.thread_shift)
             return hook("quick_before_barrier", *details) + waiting + after
         return hook("before_barrier", *details) + waiting + hook("after_barrier", *details)

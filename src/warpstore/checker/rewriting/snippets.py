@@ -12,9 +12,10 @@ from warpstore.ptx.parser import parse
 from warpstore.ptx.printer import render_instruction
 
 CONFIG = "__ws_config"
-# Every function begins with this. Only %ws_self, %ws_always and %ws_last outlive a snippet.
+# Every function begins with this. Only those on the first line, and %ws_always, outlive a snippet.
 REGISTERS = """
-    .reg .b32 %ws_self, %ws_word, %ws_stripe, %ws_other, %ws_last;
+    .reg .b32 %ws_self, %ws_last, %ws_thread<4>;
+    .reg .b32 %ws_word, %ws_stripe, %ws_other;
     .reg .b64 %ws_address, %ws_value, %ws_window<3>;
     .reg .pred %ws_test, %ws_always;
     call (%ws_self), __ws_self, ();
@@ -30,6 +31,7 @@ class Surroundings:
         self.plan = plan
         self.quick = quick
         self.in_entry = function.kind == "entry"
+        self.quick_barriers = quick and plan.only_barriers and self.in_entry
         self.thread_shift = layout.thread_shift_for(len(plan.program.sites))
         declared = (*plan.program.module.items, *function.parameters)
         self._variables = {each.name: each for each in declared if isinstance(each, tree.Variable)}

@@ -1,0 +1,20 @@
+"""The copy of a thread's state that the quick checks keep in registers. See device/quick.cuh."""
+
+from warpstore.checker.analysis.preparing import rewritten
+from warpstore.checker.rewriting.snippets import statements
+from warpstore.ptx import tree
+
+_COPY = "{%ws_thread0, %ws_thread1, %ws_thread2, %ws_thread3}"
+LOAD_COPY = f"ld.shared.v4.b32 {_COPY}, [%ws_self];"
+STORE_COPY = f"st.shared.v4.b32 [%ws_self], {_COPY};"
+
+
+def keeping_the_copy(body: tree.Scope, *, runs_ahead: bool) -> tree.Scope:
+    """Any call may change the state. It must first be stored if the copy `runs_ahead` of it."""
+    before, after = statements(STORE_COPY * runs_ahead), statements(LOAD_COPY)
+
+    def around_a_call(statement: tree.Statement) -> list[tree.Statement]:
+        is_call = isinstance(statement, tree.Instruction) and statement.opcode == "call"
+        return [*before, statement, *after] if is_call else [statement]
+
+    return rewritten(body, around_a_call)
