@@ -19,6 +19,8 @@ from warpstore.devices.hook import Request
 from warpstore.errors import CapacityError, CompileError, KernelError
 
 _LEAST_TIME_BITS = 8
+# The GPU idles from the end of each checked launch until we notice, and a nap can outlast a kernel.
+_WAKEFUL_SECONDS = 3e-3
 _MORE_MEMORY = "raise the memory option or the granularity, or check a smaller launch"
 _GAPS = {
     Note.SUSPECT_LOST: f"the log of synchronisation filled up; {_MORE_MEMORY}",
@@ -76,6 +78,10 @@ class _Run:
 
     def wait(self) -> None:
         event = self._runtime.backend.record(self._request.launch.stream)
+        wakeful_until = min(time.monotonic() + _WAKEFUL_SECONDS, self._deadline)
+        while time.monotonic() < wakeful_until:
+            if self._runtime.wait([event], -math.inf):  # which only spins
+                return
         if not self._runtime.wait([event], self._deadline):
             raise KernelError(
                 f"kernel {self._request.kernel._name} timed out after {self._settings.timeout:g} "

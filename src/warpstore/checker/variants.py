@@ -1,18 +1,19 @@
-"""A kernel's checked forms: one for each way in which its arguments share allocations."""
+"""A kernel's checked forms, by how its arguments share allocations and what a launch proves."""
 
 import bisect
 import math
 import weakref
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
-from warpstore.checker.analysis.plan import Plan
+from warpstore.checker.analysis.apart import Proofs
+from warpstore.checker.analysis.plan import Apart, Plan
 from warpstore.checker.analysis.program import Program
 from warpstore.checker.analysis.provenance import Root
 from warpstore.checker.analysis.sites import Role
 from warpstore.checker.rewriting.kernel import rewrite
 from warpstore.checker.settings import Settings
-from warpstore.devices.backend import Function
+from warpstore.devices.backend import Function, Launch
 from warpstore.devices.hook import Request, Span
 from warpstore.devices.kernel import Kernel
 
@@ -60,9 +61,24 @@ class Variant:
         return any(each.opcode in _MATRIX_OPCODES for each in self.plan.program.flow.code)
 
 
+class _Family:
+    """The variants for one way of sharing allocations."""
+
+    def __init__(self, program: Program, allocations: dict[Root, int], settings: Settings) -> None:
+        self._plan = partial(Plan, program, allocations, settings.granularity, settings.locks)
+        unproven = self._plan()
+        self._proofs = Proofs(unproven, allocations, settings.granularity)
+        self._variants: dict[Apart, Variant] = {frozenset(): Variant(unproven)}
+
+    def variant(self, launch: Launch) -> Variant:
+        if (apart := self._proofs.apart(launch)) not in self._variants:
+            self._variants[apart] = Variant(self._plan(apart))
+        return self._variants[apart]
+
+
 class _Forms(NamedTuple):
     program: Program
-    variants: dict[object, Variant]
+    families: dict[object, _Family]
 
 
 _forms = weakref.WeakKeyDictionary[Kernel, _Forms]()
@@ -77,7 +93,7 @@ def variant_for(request: Request, settings: Settings) -> tuple[Variant, list[ran
     kernel = request.kernel
     if kernel not in _forms:
         _forms[kernel] = _Forms(Program(kernel._compiled, request.private_shared), {})
-    program, variants = _forms[kernel]
+    program, families = _forms[kernel]
     starts, ends = _allocations(spans_of(request))
     numbers: dict[int, int] = {}
     allocations: dict[Root, int] = {}
@@ -86,9 +102,10 @@ def variant_for(request: Request, settings: Settings) -> tuple[Variant, list[ran
         if (index := bisect.bisect(starts, address) - 1) >= 0 and address <= ends[index]:
             allocations[root] = numbers.setdefault(index, len(numbers))
     key = (*allocations.items(), settings.granularity, settings.locks)
-    if key not in variants:
-        variants[key] = Variant(Plan(program, allocations, settings.granularity, settings.locks))
-    return variants[key], [range(starts[index], ends[index]) for index in numbers]
+    if key not in families:
+        families[key] = _Family(program, allocations, settings)
+    variant = families[key].variant(request.launch)
+    return variant, [range(starts[index], ends[index]) for index in numbers]
 
 
 def _allocations(spans: list[Span]) -> tuple[list[int], list[int]]:

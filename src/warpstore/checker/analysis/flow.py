@@ -1,7 +1,8 @@
 """A kernel's instructions, with those of the functions that it reaches, as one graph."""
 
+import heapq
 from collections import ChainMap
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from warpstore.checker.analysis.sites import callee_of
 from warpstore.ptx import tree
@@ -76,6 +77,20 @@ class Flow:
 
     def before(self, ends: Iterable[int], stops: Collection[int] = ()) -> set[int]:
         return _spread(self.predecessors, ends, stops)
+
+    def carry(self, bits: int, passing: Callable[[int, int], int]) -> list[int]:
+        """Which of `bits` can come from the start to each node.
+
+        `passing(node, way)` gives those that can go on to `successors[node][way]`.
+        """
+        arrived, waiting = [bits] + [0] * (len(self.code) - 1), [0]
+        while waiting:
+            node = heapq.heappop(waiting)
+            for way, successor in enumerate(self.successors[node]):
+                if more := arrived[node] & passing(node, way) & ~arrived[successor]:
+                    arrived[successor] |= more
+                    heapq.heappush(waiting, successor)
+        return arrived
 
     def _add(
         self, function: tree.Function, scope: tree.Scope, outer: ChainMap[str, int | tree.Targets]

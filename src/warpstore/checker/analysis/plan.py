@@ -17,6 +17,8 @@ _SYNCHRONIZING = (Role.NAMED_SYNC, Role.NAMED_ARRIVE, Role.ARRIVE)
 _STRAIGHT_LINE = 64
 
 Class = tuple[bool, Strength]
+# Sites, each with a target in which it is proven to meet no other thread.
+Apart = frozenset[tuple[int, int]]
 
 
 def _conflict(a: Class, b: Class, target: int) -> bool:
@@ -30,25 +32,35 @@ def _space(target: int) -> Space:
 
 class Plan:
     def __init__(
-        self, program: Program, allocations: Mapping[Root, int], granularity: int, locks: bool
+        self,
+        program: Program,
+        allocations: Mapping[Root, int],
+        granularity: int,
+        locks: bool,
+        apart: Apart = frozenset(),
     ) -> None:
         self.program = program
         sites, pointers = program.sites, program.provenance.solve(allocations)
-        self._targets: dict[int, Value] = {
+        self.targets: dict[int, Value] = {
             number: frozenset([ARRAYS])
             if sites[number].space == "array"
             else pointers.targets(program.nodes[number], sites[number])
             for number in program.having(Role.ACCESS)
         }
         # For each site that is checked, the targets in which it can conflict with some site.
-        self.checked = self._meeting(self._targets, self._targets, _conflict)
-        for number in [each for each in self.checked if self._is_overwritten(each)]:
-            del self.checked[number]
+        self.checked = self._meeting(self.targets, self.targets, _conflict)
+        for number, target in apart:
+            self.checked[number] -= {target}
+        self.checked = {
+            number: targets
+            for number, targets in self.checked.items()
+            if targets and not self._is_overwritten(number)
+        }
         self.granule_shifts = [self._granule(each, granularity).bit_length() - 1 for each in Space]
         self.reached = set[int]().union(*self.checked.values())
         self.windows = sorted(each for each in self.reached if each >= 0)[: layout.WINDOWS]
 
-        strong = [number for number in self._targets if sites[number].strength and self.checked]
+        strong = [number for number in self.targets if sites[number].strength and self.checked]
         self.observing = {number for number in strong if self._observes(number)}
         signals = [number for number in strong if sites[number].writes]
         sent = self._meeting(signals, self.observing, lambda a, b, target: True, phased=False)
@@ -58,7 +70,7 @@ class Plan:
             each.acquires or each.releases for each in sites.values()
         )
         # With no release, a write still comes before the plain accesses of whoever saw it.
-        observed = self._meeting(sent, self._targets, lambda a, b, target: not b[1])
+        observed = self._meeting(sent, self.targets, lambda a, b, target: not b[1])
         self.observable = list(sent if self.releases else observed)
         others = Role.WARP_SYNC, Role.DEPART, *_SYNCHRONIZING
         self.only_barriers = not (self.tracked or program.copies or program.having(*others))
@@ -71,8 +83,7 @@ class Plan:
     @property
     def is_empty(self) -> bool:
         """Nothing can race, and there are no two barriers to tell apart."""
-        barriers = self.program.having(Role.BARRIER)
-        return not self.checked and sum(self.program.sites[s].total for s in barriers) < 2
+        return not self.checked and not self.program.may_diverge
 
     def sites_in(self, space: Space) -> list[Site]:
         checked = self.checked.items()
@@ -93,7 +104,7 @@ class Plan:
         phases = self.program.phases
         present: dict[int, dict[Class, int]] = defaultdict(lambda: defaultdict(int))
         for number in those:
-            for target in self._targets[number]:
+            for target in self.targets[number]:
                 when = phases[number] if phased and target == SHARED else EVERY_PHASE
                 present[target][self._class(number)] |= when
 
@@ -108,7 +119,7 @@ class Plan:
                 for other, when in present.get(each, {}).items()
             )
 
-        found = {s: frozenset(t for t in self._targets[s] if meets(s, t)) for s in these}
+        found = {s: frozenset(t for t in self.targets[s] if meets(s, t)) for s in these}
         return {number: targets for number, targets in found.items() if targets}
 
     def _is_overwritten(self, number: int) -> bool:

@@ -1,6 +1,7 @@
 """What can be known of a kernel before any launch: its sites, and how barriers lie between them."""
 
 from collections.abc import Iterable
+from functools import cached_property
 
 from warpstore.checker.analysis.flow import Flow, reachable
 from warpstore.checker.analysis.origins import Origins
@@ -47,6 +48,33 @@ class Program:
             if self.sites[each].total
         }
         self.phases, self.straggling = self._find_phases()
+
+    @cached_property
+    def definitions(self) -> dict[str, tree.Instruction]:
+        return self.provenance.definitions()
+
+    @cached_property
+    def companies(self) -> list[int]:
+        """The phases that a block may be in at once, as bits, if its barriers diverge."""
+        others = self.having(Role.NAMED_SYNC, Role.NAMED_ARRIVE)
+        if others or not len(self.having(Role.BARRIER)) == len(self._following) == len(self.cuts):
+            return [EVERY_PHASE]
+        # A barrier is in the phases that it ends, and begins the phase with its own bit.
+        ends = {1 << bit: self.phases[each] for bit, each in enumerate(self._following, 1)}
+        companies, unsettled = {1, *ends}, [1, *ends]
+        while unsettled:
+            company = unsettled.pop()
+            following = sum(begun for begun, ended in ends.items() if ended & company)
+            if len(met := {each for each in companies if each & following}) > 1:
+                companies = companies - met | {sum(met)}
+                unsettled.append(sum(met))
+        return sorted(companies)
+
+    @cached_property
+    def may_diverge(self) -> bool:
+        """Whether a block could wait at two aligned barriers together."""
+        in_step = len(self.companies) == 1 + len(self._following)
+        return len(self._following) > 1 and not in_step
 
     def having(self, *roles: Role) -> list[int]:
         return [number for number, site in self.sites.items() if site.role in roles]

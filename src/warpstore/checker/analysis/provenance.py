@@ -66,6 +66,29 @@ class Provenance:
                 waiting += users
         return False
 
+    def definitions(self) -> dict[str, tree.Instruction]:
+        """The entry's registers that one instruction writes, before any other can read them."""
+        flow, writers = self._flow, defaultdict(list)
+        for node, names in self._results.items():
+            for name in names if flow.owners[node].kind == "entry" else ():
+                writers[name].append(node)
+        sole = {
+            nodes[0]: name
+            for name, nodes in writers.items()
+            if len(nodes) == 1 and "." not in name and not flow.code[nodes[0]].guard
+            if flow.code[nodes[0]].operands[0] == tree.Name(name)
+        }
+        bits = {node: 1 << index for index, node in enumerate(sole)}
+        unwritten = flow.carry((1 << len(bits)) - 1, lambda node, way: ~bits.get(node, 0))
+        return {
+            name: flow.code[node]
+            for node, name in sole.items()
+            if not any(
+                unwritten[use] & bits[node]
+                for use in self._uses.get(self._register(node, name), ())
+            )
+        }
+
     def solve(self, allocations: Mapping[Root, int]) -> "Pointers":
         """`allocations` numbers the roots that point into one."""
         pointers = Pointers(self, allocations)

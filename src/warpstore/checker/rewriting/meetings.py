@@ -22,7 +22,7 @@ class Meetings:
         return inner + hook("fence", self._at.plan.tags[number]) * self._at.plan.releases
 
     def barrier(self, number: int, site: Site, inner: str) -> str:
-        details = self._at.plan.tags[number], int(site.total)
+        details = self._at.plan.tags[number], int(site.total and self._at.plan.program.may_diverge)
         waiting = _unaligned(site.instruction)
         if self._at.quick_barriers:
             after = hook("quick_after_barrier", *details, self._at.thread_shift)
