@@ -38,7 +38,7 @@ _STEPS_A_RECORD = 30
 _NODES_A_RECORD = 8
 
 # A row for each record, after a first one that is empty. All that names something is numbered
-# densely. A thread's number is 32 times its warp's and its lane.
+# densely. In a log with teams, a thread's number is 32 times its warp's and its lane.
 EVENT = np.dtype(
     [
         *((name, "i4") for name in ("kind", "traits", "left_early", "thread", "block", "warp")),

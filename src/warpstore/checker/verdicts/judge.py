@@ -82,8 +82,8 @@ class Judge:
             )
 
     def _locking(self, pairs: Pairs) -> tuple[Ints, Bools, Bools]:
-        """The later side's section of a lock that both hold, or -1; whether either holds any lock;
-        and whether that is all that they hold."""
+        """The later side's section of a lock that both hold, or -1; whether each side holds any
+        lock; and whether that is all that they hold."""
         locks = self._locks
         first, second = locks.held(pairs.earlier), locks.held(pairs.later)
         matches = (locks.words[first][:, :, None] == locks.words[second][:, None, :]).any(axis=1)
@@ -91,12 +91,12 @@ class Judge:
         unsure = locks.may_hold_more(pairs.earlier, first) | locks.may_hold_more(
             pairs.later, second
         )
-        return common, (first[:, 0] >= 0) | (second[:, 0] >= 0), ~unsure
+        return common, np.stack([first[:, 0], second[:, 0]]) >= 0, ~unsure
 
     def _name(self, pairs: Pairs, severity: str, *, handoffs: bool = False) -> Iterator[Verdict]:
         if not len(pairs.place):
             return
-        common, locked, _ = self._locking(pairs)
+        common, holding, _ = self._locking(pairs)
         left = np.ones(len(common), np.bool_)
 
         def give(kind: str, chosen: Bools) -> Iterator[Verdict]:
@@ -111,7 +111,7 @@ class Judge:
             mended[mended] = self._order.holds(pairs.take(mended), adding)
             yield from give(kind, mended)
         yield from give("missing-release", common >= 0)
-        yield from give("missing-lock", locked)
+        yield from give("missing-lock", holding[0] | holding[1])
         yield from give("missing-warp-sync", pairs.earlier.thread >> 5 == pairs.later.thread >> 5)
         yield from give("unsynchronized", left)
 
@@ -140,13 +140,13 @@ class Judge:
     def _ordered_by_luck(self, pairs: Pairs) -> Iterator[Verdict]:
         """Another run could take the locks in another order."""
         trace, locks, order = self._trace, self._locks, self._order
-        common, locked, sure = self._locking(pairs)
-        signals = np.isin(trace.kind, (layout.READ, layout.WRITE))
+        common, holding, sure = self._locking(pairs)
+        signals = trace.are(layout.READ, layout.WRITE)
         # What is filled in and then handed over, to be read under a lock, is not guarded by it.
         guarded = np.isin(pairs.place, pairs.place[common >= 0])
-        for side in (pairs.earlier, pairs.later):
-            guarded |= (side.kind & 1 != 0) & (locks.held(side)[:, 0] >= 0)
-        unguarded = pairs.take(locked & (common < 0) & sure & guarded)
+        for side, locked in zip((pairs.earlier, pairs.later), holding, strict=True):
+            guarded |= (side.kind & 1 != 0) & locked
+        unguarded = pairs.take(holding.any(axis=0) & (common < 0) & sure & guarded)
         on_locks = signals & np.isin(trace.place, locks.words)
         yield Verdict(
             "missing-lock", "warning", unguarded.take(~order.holds(unguarded, without=on_locks))

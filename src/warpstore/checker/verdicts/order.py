@@ -27,11 +27,15 @@ def are_volatile(pairs: Pairs) -> Bools:
 
 def _events(trace: Trace) -> graph.Events:
     entries = trace.entries
-    (warps, _), (blocks, count) = numbered(entries.thread >> 5), numbered(entries.block)
-    places, threads = numbered(trace.place)[0], warps << 5 | entries.thread & 31
+    distinct, threads = np.unique(entries.thread, return_inverse=True)
+    warps = numbered(distinct >> 5)[0][threads]
+    blocks, count = numbered(distinct >> trace.packing.block_shift - trace.packing.thread_shift)
+    places, blocks = numbered(trace.place)[0], blocks[threads]
+    if trace.are(layout.TEAM).any():
+        threads = warps << 5 | entries.thread & 31
     columns = {
         # These two carry another thread's entry.
-        "kind": np.where(np.isin(trace.kind, (layout.HELD, layout.STRAGGLER)), 0, trace.kind),
+        "kind": np.where(trace.are(layout.HELD, layout.STRAGGLER), 0, trace.kind),
         "traits": trace.traits,
         "left_early": trace.left_early(entries),
         "thread": threads,
@@ -85,8 +89,8 @@ class Order:
         as_run = not adding and without is None
         if as_run and with_ours in self._as_run:
             return self._as_run[with_ours]
-        kinds, traits, events = self._trace.kind, self._trace.traits, self._events.copy()
-        orders = np.isin(kinds, (layout.READ, layout.WRITE, layout.FENCE))
+        traits, events = self._trace.traits, self._events.copy()
+        orders = self._trace.are(layout.READ, layout.WRITE, layout.FENCE)
         on_elements = self._trace.place >> layout.SPACE_SHIFT == Space.ARRAY
         absent = orders & (traits & OURS != 0) & ~on_elements & (not with_ours)
         added = adding * orders

@@ -1,5 +1,6 @@
 """The records of a launch, as columns."""
 
+import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,9 @@ from warpstore.checker.verdicts.loops import Bools, Ints, first_from
     TIGHT,
     DECIDES,
 ) = (1 << bit for bit in range(12))
+
+
+_site_traits = weakref.WeakKeyDictionary[Plan, Ints]()
 
 
 class Entries(NamedTuple):
@@ -89,14 +93,19 @@ class Trace:
         self.place, self.detail, self.block_floor, self.warp_floor = (
             log[name].astype(np.int64) for name in ("place", "detail", "block_floor", "warp_floor")
         )
-        self.site_traits = np.array([0, *(_traits(plan, each) for each in plan.program.sites)])
+        if plan not in _site_traits:
+            _site_traits[plan] = np.array([0, *(_traits(plan, s) for s in plan.program.sites)])
+        self.site_traits = _site_traits[plan]
         self.traits = self.site_traits[self.entries.site]
 
     def __len__(self) -> int:
         return len(self.log)
 
+    def are(self, *kinds: int) -> Bools:
+        return np.asarray(sum(1 << kind for kind in kinds) >> self.kind & 1 != 0)
+
     def where(self, *kinds: int) -> Ints:
-        return np.flatnonzero(np.isin(self.kind, kinds))
+        return np.flatnonzero(self.are(*kinds))
 
     def left_early(self, entries: Entries) -> Bools:
         """Whether each is of a thread that then exited, and came to no barrier first."""
