@@ -98,7 +98,9 @@ def test_an_instruction_that_is_not_modelled(dev):
 
 
 def test_a_kernel_that_leaves_no_room_runs_unchecked(dev):
-    body = "extern __shared__ int cells[]; cells[T] = T; __syncthreads(); data[T] = cells[T ^ 1];"
+    body = """
+    extern __shared__ int cells[];
+    cells[T + fixed] = T; __syncthreads(); data[T] = cells[T ^ 1];"""
     case = Case(dev, body)
     assert_gap(case.run(1, 64, shared=case.kernel._function.most_shared), "no room")
     assert case.data.numpy()[:2].tolist() == [1, 0]

@@ -32,12 +32,16 @@ def script(random):
     """Each warp reads its own two words, but for a stray. One or two threads write."""
     own = np.arange(THREADS) // 32 * 2
     places = own + random.integers(2, size=(STEPS, THREADS))
-    actions = READ * (random.random((STEPS, THREADS)) < random.choice([0.05, 0.1, 0.9], (STEPS, 1)))
+    actions = READ * (random.random((STEPS, THREADS)) < random.choice([0.03, 0.1, 0.9], (STEPS, 1)))
     meetings = random.choice([GO_ON, MEET_WARP, MEET_BLOCK], STEPS, p=[0.15, 0.75, 0.1])
     for step in random.integers(STEPS, size=random.integers(1, 3)):
         readers = np.flatnonzero(actions[step - 1])
         actions[step] = 0
-        actions[step, random.choice([*readers[:3], random.integers(THREADS)])] = WRITE
+        writer = random.choice([*readers[:3], random.integers(THREADS)])
+        actions[step, writer] = WRITE
+        if step + 1 < STEPS and random.random() < 0.3:  # one neighbour reads it next
+            actions[step + 1], meetings[step] = 0, random.choice([GO_ON, MEET_WARP])
+            actions[step + 1, writer ^ 1], places[step + 1] = READ, places[step, writer]
     if random.random() < 0.4:
         step, thread = random.integers(STEPS), random.integers(THREADS)
         actions[step, thread], places[step, thread] = READ, random.integers(WORDS)
