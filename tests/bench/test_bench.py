@@ -1,6 +1,7 @@
 """The benchmarks, at a size that says nothing of speed."""
 
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from warpstore.bench import (
     measuring,
     ordered,
     racecheck,
+    reports,
     rows,
     start,
     stores,
@@ -160,6 +162,7 @@ def test_a_wrong_row_or_a_failure_in_a_new_process_stops_the_benchmark(tmp_path,
         (["--ops-per-thread", "0"], "at least one"),
         (["--json", "/no/such/x"], "cannot write"),
         (["--plot", "x.txt"], ".png"),
+        (["--json", "x.svg", "--plot", "x.svg"], "cannot both"),
     ],
 )
 def test_a_mistake_is_caught_before_anything_is_measured(arguments, message, capsys):
@@ -167,3 +170,26 @@ def test_a_mistake_is_caught_before_anything_is_measured(arguments, message, cap
     captured = capsys.readouterr()
     assert message in captured.err
     assert not captured.out
+
+
+@pytest.mark.parametrize(
+    ("package", "arguments"),
+    [("rocksdict", ["store"]), ("torch", ["loader"]), ("matplotlib", ["--plot", "x.svg"])],
+)
+def test_a_missing_package_is_named_before_anything_is_measured(
+    package, arguments, monkeypatch, capsys
+):
+    monkeypatch.setitem(sys.modules, package, None)
+    assert run("cpu", *arguments) == 2
+    captured = capsys.readouterr()
+    assert f"needs {package}, which comes with the 'bench' extra" in captured.err
+    assert not captured.out
+
+
+def test_the_figures_so_far_are_saved_when_a_benchmark_fails(monkeypatch, tmp_path, capsys):
+    figure = measuring.Figure("work", "GB/s", 1, "peer", 2, bar=1 / 1.2)
+    monkeypatch.setitem(suite.BENCHMARKS, "cpu", lambda _: [figure])
+    monkeypatch.setitem(suite.BENCHMARKS, "log", lambda _: measuring.require(False, "a sum"))
+    assert run("cpu", "log", "--json", tmp_path / "figures.json") == 2
+    assert "bar 0.833 x MISSED" in capsys.readouterr().out
+    assert reports.read_json(tmp_path / "figures.json") == [("cpu", "one core", [figure])]

@@ -44,6 +44,10 @@ class Cost:
     peer_stopped: bool = False  # at a time limit, so that its true value is higher
 
 
+def format_number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
 def require(correct: object, what: str) -> None:
     if not correct:
         raise Error(f"the benchmark got a wrong result: {what}")

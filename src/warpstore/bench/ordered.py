@@ -35,7 +35,9 @@ class Mixes(NamedTuple):
             parts = re.fullmatch(r"(\d{1,3})/(\d{1,3})/(\d{1,3})", text.strip(), re.A)
             shares.append(tuple(map(int, parts.groups() if parts else ())))
             if sum(shares[-1]) != 100:
-                raise ValueError(f"a mix is three percentages, such as 20/20/60, not {text!r}")
+                raise ValueError(
+                    f"a mix is three percentages that add up to 100, such as 20/20/60, not {text!r}"
+                )
         if ops_per_thread < 1:
             raise ValueError(f"a thread does at least one operation, not {ops_per_thread}")
         return cls(shares or cls().shares, ops_per_thread)

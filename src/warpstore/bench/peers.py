@@ -16,6 +16,7 @@ from warpstore.devices.buffer import Buffer
 from warpstore.devices.device import Device
 from warpstore.devices.memory import as_numpy
 from warpstore.errors import DeviceError
+from warpstore.interop import extras
 
 _OVERLAPPED_PARTS = 16
 
@@ -59,12 +60,9 @@ def fault_in(table: Table) -> None:
 
 
 def import_torch() -> Any:
-    try:
-        import torch
-    except ImportError:
-        raise DeviceError("on a GPU the peer is PyTorch: pip install 'warpstore[bench]'") from None
+    torch = extras.require("torch", "bench", "a benchmark's peer on a GPU")
     if not torch.cuda.is_available():
-        raise DeviceError("on a GPU the peer is PyTorch, and this build of it has no CUDA")
+        raise DeviceError("on a GPU the peer is PyTorch, and this build of it cannot use CUDA")
     return torch
 
 

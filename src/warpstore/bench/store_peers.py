@@ -5,7 +5,6 @@ start and end on the host, so they are spared the copies to and from a GPU.
 """
 
 import collections
-import importlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Protocol
@@ -33,15 +32,6 @@ class Peer(Protocol):
     def get(self, keys: Keys) -> Rows: ...
 
     def close(self) -> None: ...
-
-
-def require_packages() -> None:
-    for name in ("rocksdict", "lmdb"):
-        try:
-            importlib.import_module(name)
-        except ImportError:
-            advice = "pip install 'warpstore[bench]'"
-            raise ValueError(f"the store's peers are RocksDB and LMDB: {advice}") from None
 
 
 class Lmdb:

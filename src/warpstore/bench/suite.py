@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import errno
-import importlib.util
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -18,10 +17,8 @@ from warpstore.bench import (
     gathers,
     logs,
     ordered,
-    peers,
     slowdowns,
     start,
-    store_peers,
     stores,
     traversal,
 )
@@ -72,18 +69,12 @@ def conditions(name: str, device: Device) -> str:
 
 def _array(device: Device) -> Iterator[Figure | Cost]:
     sizes = workload(device)
-    if device.name != "cpu":
-        peers.import_torch()
     with _room_for(sizes.file_bytes) as folder:
         yield from _barred(gathers.measure(device, folder, sizes.file_bytes), device)
         yield from costs.measure(device, folder, sizes.file_bytes // 8)
 
 
 def _loader(device: Device) -> Iterator[Figure | Cost]:
-    if device.name != "cpu":
-        peers.import_torch()
-    elif importlib.util.find_spec("torch") is None:
-        raise ValueError("the loader's peer is PyTorch: pip install 'warpstore[bench]'")
     from warpstore.bench import loaders
 
     file_bytes = workload(device).file_bytes
@@ -122,7 +113,6 @@ def skiplist(device: Device, mixes: ordered.Mixes | None = None) -> Iterator[Fig
 
 
 def _store(device: Device) -> Iterator[Figure | Cost]:
-    store_peers.require_packages()
     keys = workload(device).keys
     with _room_for(2 * keys * stores.LARGEST_ROW) as folder:
         yield from _barred(stores.measure(device, folder, keys), device)

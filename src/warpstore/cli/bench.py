@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from warpstore.bench.measuring import Cost, Figure
+from warpstore.bench.measuring import Cost, Figure, format_number
 from warpstore.cli.options import DeviceName
 from warpstore.cli.terminal import progress_bar, show
 
@@ -17,7 +17,9 @@ Names = Annotated[
         "Default: all.",
     ),
 ]
-Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Save the figures.")]
+Json = Annotated[
+    Path | None, typer.Option("--json", metavar="FILE", help="Save the figures as JSON.")
+]
 Plot = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Save a chart, as .png, .svg or .pdf.")
 ]
@@ -28,7 +30,9 @@ Mix = Annotated[
         help="For skiplist: percent of inserts, erases and finds. Default: 20/20/60 and 40/40/20.",
     ),
 ]
-Ops = Annotated[int, typer.Option(metavar="N", help="For skiplist: a thread's share of a mix.")]
+Ops = Annotated[
+    int, typer.Option(metavar="N", help="For skiplist: the operations of each thread in a mix.")
+]
 
 
 def bench(
@@ -39,9 +43,13 @@ def bench(
     ops_per_thread: Ops = 16,
     device: DeviceName = None,
 ) -> None:
-    """Measure warpstore beside its peers, and check every result."""
+    """Measure warpstore beside its peers, and check every result.
+
+    A bar is the figure that warpstore aims for, and missing one leaves the exit status 0. The files
+    go to TMPDIR, and on a GPU take up to 20 GiB.
+    """
     import warpstore as ws
-    from warpstore.bench import ordered, reports, suite
+    from warpstore.bench import ordered, packages, reports, suite
 
     for name in names or ():
         if name not in suite.BENCHMARKS:
@@ -50,6 +58,7 @@ def bench(
     benchmarks = suite.BENCHMARKS | {"skiplist": lambda dev: suite.skiplist(dev, mixes)}
     reports.check_destinations(json, plot)
     dev = ws.device(device)
+    packages.require_for(names or suite.BENCHMARKS, dev)
     results: list[reports.Result] = []
     for name in dict.fromkeys(names or suite.BENCHMARKS):
         result = reports.Result(name, suite.conditions(name, dev), [])
@@ -59,34 +68,33 @@ def bench(
         show([(name, result.conditions)])
         show((figure.work, _compare(figure)) for figure in result.figures)
         results.append(result)
-    if json is not None:
-        reports.write_json(json, results)
+        if json is not None:
+            reports.write_json(json, results)  # now, since a later benchmark may fail
     if plot is not None:
-        reports.write_chart(plot, results)
+        from warpstore.bench import chart
+
+        chart.write(plot, results)
 
 
 def _compare(figure: Figure | Cost) -> str:
-    text = f"{_number(figure.value):>7} {figure.unit}"
+    text = f"{format_number(figure.value):>7} {figure.unit}"
     if isinstance(figure, Cost):
         if figure.peer is not None:
             text += f"; {figure.peer}"
         if figure.peer_value is not None:
-            text += f" {'more than ' * figure.peer_stopped}{_number(figure.peer_value)}"
+            text += f" {'more than ' * figure.peer_stopped}{format_number(figure.peer_value)}"
         if figure.bar is not None:
-            text += f"; bar {figure.bar:g} {_verdict(figure.value <= figure.bar)}"
+            text += f"; bar {format_number(figure.bar)} {_verdict(figure.value <= figure.bar)}"
         return text
-    text += f", {_number(figure.ratio)} x {figure.peer} ({_number(figure.peer_value)})"
+    text += f", {format_number(figure.ratio)} x {figure.peer} ({format_number(figure.peer_value)})"
     if figure.ceiling is not None:
-        text += f"; ceiling {_number(figure.ceiling)}"
+        text += f"; ceiling {format_number(figure.ceiling)}"
     if figure.bar is not None:
-        text += f"; bar {figure.bar:,g} x {_verdict(figure.ratio >= figure.bar)}"
+        text += f"; bar {format_number(figure.bar)} x {_verdict(figure.ratio >= figure.bar)}"
     if figure.least is not None:
-        text += f"; bar {figure.least:,g} {figure.unit} {_verdict(figure.value >= figure.least)}"
+        met = figure.value >= figure.least
+        text += f"; bar {format_number(figure.least)} {figure.unit} {_verdict(met)}"
     return text
-
-
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def _verdict(met: bool) -> str:

@@ -1,0 +1,19 @@
+"""The packages of the `bench` extra that each benchmark needs."""
+
+from collections.abc import Iterable
+
+from warpstore.bench import peers
+from warpstore.devices.device import Device
+from warpstore.interop.extras import require
+
+_ON_ANY_DEVICE = {"store": ["rocksdict", "lmdb"], "jit": ["numba_cuda"], "loader": ["torch"]}
+_WITH_TORCH_ON_A_GPU = ("array", "skiplist", "loader")
+
+
+def require_for(names: Iterable[str], device: Device) -> None:
+    """Before the first benchmark, so that the last does not find a package missing."""
+    for name in names:
+        for package in _ON_ANY_DEVICE.get(name, ()):
+            require(package, "bench", f"the {name} benchmark")
+        if device.name != "cpu" and name in _WITH_TORCH_ON_A_GPU:
+            peers.import_torch()
