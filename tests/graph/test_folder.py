@@ -102,7 +102,7 @@ def test_memory_does_not_grow_with_the_edges(source, tmp_path, monkeypatch):
         ({"version": 2, "edges": None}, "version 2, and this warpstore reads up to version 1"),
         ({"version": "1"}, "has no version"),
         ({"format": "other"}, "does not have the format"),
-        ({"undirected": "no"}, "'undirected' is missing or no bool"),
+        ({"undirected": "no"}, "'undirected' is missing or not of type bool"),
         ({"vertices": 2}, r"offsets.npy: its shape is \(4,\)"),
         ({"edges": 5}, "offsets end at 4"),
     ],

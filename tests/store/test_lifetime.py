@@ -49,7 +49,7 @@ def test_one_writer_or_many_readers(store, path, dev):
 def test_only_a_store_is_overwritten_and_only_when_asked(store, path, dev, tmp_path):
     wanted = fill(store, range(999))
     store.close()
-    with pytest.raises(FileExistsError, match="overwrite is False"):
+    with pytest.raises(FileExistsError, match="overwrite=True replaces"):
         create(path, dev)
     with pytest.raises(ws.CapacityError):
         create(path, dev, overwrite=True, cache="4TiB")

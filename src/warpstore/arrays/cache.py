@@ -123,10 +123,11 @@ class Cache(Closing):
 
 
 def pages_in(size: int | str, page_size: int) -> int:
-    pages = parse_size(size) // page_size
+    nbytes = parse_size(size)
+    pages = nbytes // page_size
     if not _FEWEST_PAGES <= pages <= MOST_SLOTS:
         raise ValueError(
             f"a cache holds from {_FEWEST_PAGES} to 2**30 pages, "
-            f"and {size!r} is {pages} pages of {format_size(page_size)}"
+            f"and {format_size(nbytes)} is {pages:,} pages of {format_size(page_size)}"
         )
     return pages

@@ -33,7 +33,9 @@ def find_layout(
         if not isinstance(name, str):
             raise TypeError(f"a tensor's name is a str, not {name!r}")
         if dtype is not None or offset or shape is not None:
-            raise ValueError("name picks a tensor, which has its own dtype, offset and shape")
+            raise ValueError(
+                "name picks a tensor, which has its own dtype, offset and shape; leave those out"
+            )
     start = file.read(0, 64)
     try:
         if start.startswith(npy.MAGIC) and offset == 0:

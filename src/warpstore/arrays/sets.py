@@ -1,4 +1,4 @@
-"""The files of a striped or replicated array. docs/layouts.md has the format. Needs no device."""
+"""The files of stripes and replicas. docs/set-format.md has the format. Needs no device."""
 
 import itertools
 import secrets
@@ -86,7 +86,8 @@ def read_member(file: DataFile) -> Member | None:
         version = _ENDING.unpack(packed[_FIELDS.size :])[1]
         if version > VERSION:
             raise UnsupportedError(
-                f"it is in a set of version {version}; this warpstore reads {VERSION}"
+                f"it is in a set of version {version}, and this warpstore reads up to version "
+                f"{VERSION}; upgrade warpstore"
             )
         label = Label(*_FIELDS.unpack_from(packed))
         if packed != _pack(label, file.read(0, layout.offset)) or label.position >= label.members:

@@ -34,7 +34,9 @@ def batches(
     if is_on_device(given):
         buffer = device._asarray(given, stream)
         if buffer.dtype != dtype:
-            raise TypeError(f"the rows on the device hold {buffer.dtype}, and the array {dtype}")
+            raise TypeError(
+                f"the rows on the device hold {buffer.dtype}, and the array {dtype}; cast them"
+            )
         if buffer.shape == shape:
             yield Values(slice(None), buffer, buffer.nbytes)
             return

@@ -21,7 +21,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.add_typer(graph.app, name="graph")
-app.command(cls=check.Command)(check.check)
+app.command(cls=check.Command, short_help="Find the races in a CUDA program or a Python script.")(
+    check.check
+)
 app.command()(inspect.inspect)
 app.command()(bench.bench)
 app.command()(doctor.doctor)
@@ -35,7 +37,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         signal.signal(number, _unwind)
     try:
         with reporting_errors():
-            app(arguments, prog_name="warpstore")
+            # So that the parser's errors come here, and look like any other.
+            sys.exit(app(arguments, prog_name="warpstore", standalone_mode=False) or 0)
     finally:
         for number in fatal:
             signal.signal(number, signal.SIG_DFL)

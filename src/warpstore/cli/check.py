@@ -43,20 +43,24 @@ Files = Annotated[
     list[Path] | None,
     typer.Argument(metavar="FILE.cu..|SCRIPT.py|BINARY [NVCC FLAGS] [-- ARGS]", hidden=True),
 ]
-Strict = Annotated[bool, _flag("--strict", "Count warnings as races.")]
-Schedules = Annotated[int, _option("--schedules", "N", "Try N seeds, on the CPU device.")]
-Seed = Annotated[int | None, _option("--seed", "N", "The first seed, on the CPU device.")]
-Json = Annotated[Path | None, _option("--json", "FILE", "Save the report.")]
-AllowIncomplete = Annotated[bool, _flag("--allow-incomplete", "Let a check with gaps pass.")]
+Strict = Annotated[bool, _flag("--strict", "Count warnings as errors.")]
+Schedules = Annotated[
+    int, _option("--schedules", "N", "Run N times, each in another order. CPU device only.")
+]
+Seed = Annotated[int | None, _option("--seed", "N", "Seed the first run's order. CPU device only.")]
+Json = Annotated[Path | None, _option("--json", "FILE", "Save the report as JSON.")]
+AllowIncomplete = Annotated[
+    bool, _flag("--allow-incomplete", "Pass even if some of the run could not be checked.")
+]
 Kernels = Annotated[
     list[str] | None, _option("--kernels", "GLOB", "Check only these kernels. May be repeated.")
 ]
 Suppress = Annotated[
     list[str] | None,
-    _option("--suppress", "ENTRY", "Hide KIND, FILE[:LINE] or both. May be repeated."),
+    _option("--suppress", "ENTRY", "Hide findings by KIND, FILE[:LINE] or both. May be repeated."),
 ]
 Suppressions = Annotated[
-    list[Path] | None, _option("--suppressions", "FILE", "Read such entries, one a line.")
+    list[Path] | None, _option("--suppressions", "FILE", "Read --suppress entries, one a line.")
 ]
 StopAtFirst = Annotated[bool, _flag("--stop-at-first", "End the program at its first race.")]
 Granularity = Annotated[
@@ -65,7 +69,7 @@ Granularity = Annotated[
 NoLocks = Annotated[bool, _flag("--no-locks", "Turn off the checks of locks.")]
 NoWarps = Annotated[bool, _flag("--no-warps", "Turn off the checks within a warp.")]
 Memory = Annotated[
-    str | None, _option("--memory", "SIZE", "The most shadow memory to use, such as 2GiB.")
+    str | None, _option("--memory", "SIZE", "The most device memory for the checker, such as 2GiB.")
 ]
 Timeout = Annotated[
     float, _option("--timeout", "SECONDS", "The limit on a launch, or 0 for none. Default: 60.")
@@ -102,8 +106,8 @@ def check(
     Options that are not listed here, such as -DFIXED or -O3, go to nvcc, and the words after --
     go to the program.
 
-    The exit status is 0 if it is clean; else 1 for races; else 3 if the program failed by itself;
-    else 2: it could not be checked, launched nothing, or the check is incomplete.
+    The exit status is 1 for races; else 3 if the program failed by itself; else 2 if it could not
+    be checked, launched nothing, or the check is incomplete; else 0.
     """
     import warpstore as ws
     from warpstore.checker import scripts, supervision

@@ -15,7 +15,7 @@ from warpstore.graph.algorithms.pagerank import DAMPING, TOLERANCE, check_settin
 from warpstore.graph.csr import Csr
 from warpstore.graph.running import Outcome, Runner
 
-app = typer.Typer(help="Graph algorithms over edges that stay on disk.", no_args_is_help=True)
+app = typer.Typer(help="Run a graph algorithm over edges that stay on disk.", no_args_is_help=True)
 
 Graph = Annotated[
     str,
@@ -45,7 +45,8 @@ Weights = Annotated[
     str,
     typer.Option(
         metavar="KIND",
-        help="auto; none, to count each edge as 1; or uint32 or float32, the type of a .bel.val.",
+        help="auto, for the file's own; none, to count each edge as 1; or uint32 or float32, to "
+        "give the type of a .bel.val file.",
     ),
 ]
 Out = Annotated[
@@ -76,7 +77,9 @@ def cc(
     graph: Graph,
     cache: CacheSize = None,
     source: UnusedSource = None,
-    undirected: Annotated[bool, typer.Option("--undirected", help="Changes nothing here.")] = False,
+    undirected: Annotated[
+        bool, typer.Option("--undirected", help="Ignored: components follow edges both ways.")
+    ] = False,
     out: Out = None,
     device: DeviceName = None,
 ) -> None:
@@ -118,7 +121,7 @@ def pagerank(
         float, typer.Option(metavar="D", help="The chance of following an edge.")
     ] = DAMPING,
     tolerance: Annotated[
-        float, typer.Option(metavar="T", help="Stop once a pass moves the ranks by less, in all.")
+        float, typer.Option(metavar="T", help="Stop when the changes of a pass add up to less.")
     ] = TOLERANCE,
     out: Out = None,
     device: DeviceName = None,
@@ -133,7 +136,7 @@ def pagerank(
     _run(solve, graph, cache, out, device, undirected=undirected)
 
 
-@app.command()
+@app.command(short_help="Write a graph as a folder that loads quickly.")
 def convert(
     graph: Graph,
     folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="It must not exist yet.")],

@@ -13,7 +13,8 @@ from warpstore.errors import CorruptionError, FormatError, UnsupportedError
 File = Annotated[
     Path,
     typer.Argument(
-        metavar="PATH", help="A store's folder, or a log, .npy, safetensors or set file."
+        metavar="PATH",
+        help="A store's folder, a log, a .npy or safetensors file, or a stripe or replica.",
     ),
 ]
 Unused = Annotated[str | None, typer.Option("--device", hidden=True)]  # every command takes it
@@ -22,7 +23,8 @@ Unused = Annotated[str | None, typer.Option("--device", hidden=True)]  # every c
 def inspect(path: File, device: Unused = None) -> None:
     """Describe and verify a store, a log or an array file.
 
-    It needs no device and changes nothing. The exit status is 1 if it is damaged.
+    It needs no device and changes nothing. The exit status is 1 if it is damaged, and 2 if it
+    cannot be read.
     """
     try:
         with progress_bar() as progress:
@@ -35,7 +37,7 @@ def inspect(path: File, device: Unused = None) -> None:
         raise typer.Exit(FAILURE) from None
     if rows is None:
         raise FormatError(
-            f"{str(path)!r} is not a log, a .npy or safetensors file, or part of a set"
+            f"{str(path)!r} is not a log, a .npy or safetensors file, or a stripe or replica"
         )
     show(rows)
 

@@ -3,12 +3,16 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import NoReturn, TextIO
+from typing import Any, NoReturn, TextIO
+
+import typer
 
 from warpstore.errors import CompileError, Error, KernelError
 
 FAILURE = 1
 MISTAKE = 2
+
+_UsageError: Any = typer.BadParameter.__base__  # Typer gives it no name of its own
 
 
 def show(rows: Iterable[tuple[str, str]]) -> None:
@@ -24,6 +28,8 @@ def reporting_errors() -> Iterator[None]:
     """Turns an error that the user can act on into one message and an exit status."""
     try:
         yield
+    except _UsageError as error:
+        _refuse_usage(error)
     except (CompileError, KernelError) as error:
         _exit(FAILURE, *str(error).split("\n"))
     except OSError as error:
@@ -57,6 +63,16 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
             bar.update(bar.task_ids[0], completed=done)
 
         yield report
+
+
+def _refuse_usage(error: Any) -> NoReturn:
+    message, context = error.format_message(), error.ctx
+    if context is not None and message == context.get_help():  # it was given no words at all
+        error.show()
+        sys.exit(MISTAKE)
+    command = "warpstore" if context is None else context.command_path
+    message = message[:1].lower() + message[1:].removesuffix(".")
+    _exit(MISTAKE, f"{message} (see `{command} --help`)")
 
 
 def _exit(status: int, message: str, *details: str) -> NoReturn:

@@ -96,7 +96,7 @@ class Arguments:
         else:
             borrowed = dlpack.borrow(array, self._stream)
             if not borrowed.contiguous:
-                raise ValueError("it is strided, and a kernel needs contiguous memory")
+                raise ValueError("it is strided, and a kernel needs contiguous memory; pass a copy")
             _check_target(parameter, borrowed.element, borrowed.writable)
             memory = backend.adopt(
                 borrowed.address, borrowed.nbytes, borrowed, writable=borrowed.writable

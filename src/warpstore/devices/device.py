@@ -140,7 +140,9 @@ class Device:
     def _share(self, borrowed: dlpack.Borrowed, stream: Stream) -> Buffer:
         dtype = borrowed.known_dtype()
         if not borrowed.contiguous:
-            raise ValueError("the array is strided, and a Buffer is contiguous")
+            raise ValueError(
+                "the array is strided, and a Buffer is contiguous; pass a contiguous copy"
+            )
         writable = borrowed.writable
         memory = self._runtime.backend.adopt(
             borrowed.address, borrowed.nbytes, borrowed, writable=writable
@@ -169,13 +171,14 @@ def device(name: str | None = None, *, seed: int | None = None) -> Device:
     With no name: WARPSTORE_DEVICE if it is set, else the first GPU, else the CPU. `seed` picks the
     CPU device's interleaving of threads, and means nothing to a GPU.
     """
+    origin = ", which WARPSTORE_DEVICE names" if name is None else ""
     if name is None:
         name = os.environ.get("WARPSTORE_DEVICE") or ("cuda" if _has_gpu() else "cpu")
     if not isinstance(name, str):
         raise TypeError(f"a device's name is a str, not {name!r}")
     named = _NAME.fullmatch(name.strip().lower())
     if not named:
-        raise ValueError(f"there is no device {name!r}; the names are cpu, cuda and cuda:N")
+        raise ValueError(f"there is no device {name!r}{origin}; the names are cpu, cuda and cuda:N")
     ordinal = None if named[0] == "cpu" else int(named[1] or 0)
     if seed is None:
         return _unseeded.setdefault(ordinal, Device(runtime_for(ordinal), 0))

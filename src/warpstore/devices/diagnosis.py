@@ -91,7 +91,7 @@ def _compiler() -> Finding:
     try:
         major, minor = compiler.version()
     except (Error, RuntimeError, OSError):
-        advice = "Run `pip install --force-reinstall warpstore`, which brings NVRTC with it."
+        advice = "Install warpstore again with its dependencies, which include NVRTC."
         return Finding("compiler", "NVRTC not found", advice, fatal=True)
     return Finding("compiler", f"NVRTC {major}.{minor}")
 

@@ -65,7 +65,7 @@ class _Draft:
         if not os.path.lexists(self.target):
             return
         if not overwrite:
-            raise FileExistsError(errno.EEXIST, "the file exists, and overwrite is False", path)
+            raise FileExistsError(errno.EEXIST, "the file exists; overwrite=True replaces it", path)
         with naming(path):
             old = open_regular(path, os.O_RDWR)
             always.callback(os.close, old)

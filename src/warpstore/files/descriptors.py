@@ -46,7 +46,7 @@ def lock(descriptor: int, path: str, *, shared: bool = False) -> bool:
     except BlockingIOError:
         if not shared and lock(descriptor, path, shared=True):
             fcntl.flock(descriptor, fcntl.LOCK_UN)
-            reason = "it is open for reading, in this process or another, and must not change"
+            reason = "it is open for reading, in this process or another; close it there first"
             raise StorageError(errno.EBUSY, reason, path) from None
         raise busy(path) from None
     except OSError as error:
@@ -57,7 +57,7 @@ def lock(descriptor: int, path: str, *, shared: bool = False) -> bool:
 
 
 def busy(path: str) -> StorageError:
-    reason = "it is open for writing, in this process or another"
+    reason = "it is open for writing, in this process or another; close it there first"
     return StorageError(errno.EBUSY, reason, path)
 
 

@@ -1,4 +1,4 @@
-"""The CSR folder: .npy files and a manifest, as docs/graphs.md lays them out. Needs no device."""
+"""The CSR folder, as docs/graph-format.md lays it out. Needs no device."""
 
 import errno
 import json
@@ -120,11 +120,13 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     if version > VERSION:
         raise FormatError(
             f"{folder} is a graph folder of version {version}, and this warpstore reads up to "
-            f"version {VERSION}: upgrade it, or convert the graph again"
+            f"version {VERSION}; upgrade warpstore, or convert the graph again"
         )
     for name, kind in _FIELDS.items():
         if type(manifest.get(name)) is not kind:
-            raise FormatError(f"{path} is damaged: {name!r} is missing or no {kind.__name__}")
+            raise FormatError(
+                f"{path} is damaged: {name!r} is missing or not of type {kind.__name__}"
+            )
     return manifest
 
 

@@ -60,7 +60,10 @@ class Keeper:
         """Raise if the log cannot be used, and mend what an error has left."""
         stacks = self.stacks
         if not self.writes:
-            raise DeviceError(f"the log {self.path!r} was open when this process was forked")
+            raise DeviceError(
+                f"the log {self.path!r} was open when this process was forked; "
+                "only the parent can use it"
+            )
         if self._errors_seen != (taken := self.runtime.record.times_taken):
             # Only a view's kernels can have begun since the record was taken.
             self.runtime.wait_for_leases(self)

@@ -70,7 +70,9 @@ def _check_flags(flags: Sequence[str]) -> None:
 
 def _refuse(active: re.Pattern[str], text: str) -> None:
     if found := active.search(text):
-        raise ValueError(f"nvcc would let a shell act on the {found[0]!r} in {text!r}")
+        raise ValueError(
+            f"nvcc would let a shell act on the {found[0]!r} in {text!r}; leave that character out"
+        )
 
 
 def _version(flag: str, value: str) -> tuple[int, str]:

@@ -79,7 +79,7 @@ def read(path: datafile.Path) -> tuple[NDArray[Any], NDArray[Any] | None]:
                 raise archive.refusal(f"there is no version {version}")
             if version > VERSION:
                 problem = f"it is of version {version}, and this warpstore reads up to {VERSION}"
-                raise archive.refusal(f"{problem}: upgrade it", UnsupportedError)
+                raise archive.refusal(f"{problem}; upgrade warpstore", UnsupportedError)
         # Values under another name must not pass for a set.
         if _KEYS not in archive.names or not set(archive.names) <= set(_MEMBERS):
             found = [name.removesuffix(".npy") for name in archive.names]

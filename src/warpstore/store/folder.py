@@ -145,7 +145,7 @@ def _refuse_unless_free(folder: Path, overwrite: bool) -> None:
     if not names - {"lost+found"}:
         return
     if not overwrite:
-        reason = "the folder is not empty, and overwrite is False"
+        reason = "the folder is not empty; overwrite=True replaces a store"
     elif not _is_store(folder):
         reason = "the folder holds other things than a store, and only a store is overwritten"
     else:

@@ -63,7 +63,9 @@ def _rows(work: Work, given: Any, geometry: Geometry) -> Buffer | np.ndarray:
     if is_on_device(given):
         buffer = work.device._asarray(given, work.stream)
         if buffer.dtype != dtype:
-            raise TypeError(f"the rows on the device hold {buffer.dtype}, and the store {dtype}")
+            raise TypeError(
+                f"the rows on the device hold {buffer.dtype}, and the store {dtype}; cast them"
+            )
         if buffer._memory.address % dtype.alignment:
             raise ValueError(f"the rows on the device are not aligned for {dtype}")
         return buffer

@@ -59,7 +59,10 @@ class Keeper:
             if not self._is_open:
                 raise ValueError(f"the store {self.path!r} is closed")
             if self.is_writer and not self.writes:
-                raise DeviceError(f"the store {self.path!r} was open when this process was forked")
+                raise DeviceError(
+                    f"the store {self.path!r} was open when this process was forked; "
+                    "only the parent can use it"
+                )
             if to_write and not self.is_writer:
                 raise ValueError(f"the store {self.path!r} is read-only; open it with mode='r+'")
             if not (self._table.can_write if to_write else self._table.can_read):

@@ -63,7 +63,10 @@ class CpuFunction:
     def _check(self, launch: Launch) -> None:
         program, threads = self._program, math.prod(launch.block)
         if (shared := self.static_shared + launch.shared) > MAX_SHARED_BYTES:
-            raise ValueError(f"{shared} bytes of shared memory, and a block has {MAX_SHARED_BYTES}")
+            raise ValueError(
+                f"{self._name} asks for {shared} bytes of shared memory, "
+                f"and a block has {MAX_SHARED_BYTES}"
+            )
         if program.max_threads and threads > program.max_threads:
             raise ValueError(f"{self._name} allows at most {program.max_threads} threads a block")
         if program.required_block and list(launch.block) != program.required_block:

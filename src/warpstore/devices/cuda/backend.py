@@ -34,7 +34,8 @@ class CudaBackend:
         except DeviceError as error:
             raise DeviceError(f"{self.name} cannot be used: {error}") from None
         if ordinal >= count:
-            found = f"the last GPU is cuda:{count - 1}" if count else "see `warpstore doctor`"
+            none = "no NVIDIA GPU was found, and `warpstore doctor` says why"
+            found = f"the last GPU is cuda:{count - 1}" if count else none
             raise DeviceError(f"{self.name} is not there; {found}")
         self.description = name = gpu_name(ordinal)
         self.architecture = gpu_architecture(ordinal)
