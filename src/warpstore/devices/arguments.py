@@ -48,7 +48,8 @@ class Arguments:
 
     def bind(self, name: str, parameters: Sequence[Parameter], values: Sequence[object]) -> None:
         if len(values) != len(parameters):
-            raise TypeError(f"{name} takes {len(parameters)} arguments, not {len(values)}")
+            plural = "s" * (len(parameters) != 1)
+            raise TypeError(f"{name} takes {len(parameters)} argument{plural}, not {len(values)}")
         for position, (parameter, value) in enumerate(zip(parameters, values, strict=True), 1):
             try:
                 packed = self._pack(parameter, value)

@@ -28,7 +28,7 @@ class CpuFunction:
     ) -> None:
         packed = diskcache.cached("cpu", [jit.identity(), ptx, entry], lambda: _build(ptx, entry))
         self._program, code = Program.unpack(packed)
-        self._name, self._space, self._launching = entry, space, launching
+        self._space, self._launching = space, launching
         self._image = Image(self._program)
         self.static_shared = sum(each.nbytes for each in self._image.regions(Space.SHARED))
         self.most_threads = self._program.max_threads or _MOST_THREADS
@@ -64,13 +64,13 @@ class CpuFunction:
         program, threads = self._program, math.prod(launch.block)
         if (shared := self.static_shared + launch.shared) > MAX_SHARED_BYTES:
             raise ValueError(
-                f"{self._name} asks for {shared} bytes of shared memory, "
+                f"this kernel asks for {shared} bytes of shared memory, "
                 f"and a block has {MAX_SHARED_BYTES}"
             )
         if program.max_threads and threads > program.max_threads:
-            raise ValueError(f"{self._name} allows at most {program.max_threads} threads a block")
+            raise ValueError(f"this kernel allows at most {program.max_threads} threads a block")
         if program.required_block and list(launch.block) != program.required_block:
-            raise ValueError(f"{self._name} needs blocks of {tuple(program.required_block)}")
+            raise ValueError(f"this kernel needs blocks of {tuple(program.required_block)}")
         if launch.cooperative and math.prod(launch.grid) > (most := resident_blocks(threads)):
             raise ValueError(f"a cooperative launch has at most {most} blocks of {threads} threads")
 

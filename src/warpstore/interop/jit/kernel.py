@@ -77,7 +77,10 @@ class PythonKernel(Kernel):
         parameters = list(self._signature.parameters.values())
         defaults = [each.default for each in parameters[len(args) :]]
         if len(args) > len(parameters) or any(each is inspect.Parameter.empty for each in defaults):
-            raise TypeError(f"{self._name} takes {len(parameters)} arguments, not {len(args)}")
+            plural = "s" * (len(parameters) != 1)
+            raise TypeError(
+                f"{self._name} takes {len(parameters)} argument{plural}, not {len(args)}"
+            )
         given = []
         for position, value in enumerate((*args, *defaults), 1):
             try:
