@@ -10,9 +10,7 @@ from stress.verifying import require_equal
 from warpstore.bench import executor, simulated
 from warpstore.bench.simulated import BLOCK_THREADS
 
-ABOUT = (
-    "Twenty launches in each step. Buffers that a launch is not given should cost it nothing."
-)
+ABOUT = "Twenty launches in each step. Buffers that a launch is not given should cost it nothing."
 
 _LAUNCHES = 20
 

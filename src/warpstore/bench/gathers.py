@@ -39,7 +39,7 @@ def measure(device: Device, folder: Path, file_bytes: int) -> Iterator[Figure]:
         yield from bench.pages()
         yield from bench.user_kernels()
         yield from bench.sums()
-        yield from bench.small_rows(_SMALL_ROW, 1.5)
+        yield from bench.small_rows(_SMALL_ROW, 2.5)
         yield from bench.small_rows(_ODD_ROW, 2)
         yield from bench.first_touch()
         yield from bench.cached_rows()
@@ -71,7 +71,7 @@ class Gathers:
 
     def pages(self) -> Iterator[Figure]:
         rate = self._cold_gather()
-        yield Figure("cold gather, 4 KiB rows", "GB/s", rate, "pinned copy", self._bus.rate(), 0.8)
+        yield Figure("cold gather, 4 KiB rows", "GB/s", rate, "pinned copy", self._bus.rate(), 0.95)
 
     def user_kernels(self) -> Iterator[Figure]:
         for name, way in _WAYS.items():
@@ -152,7 +152,7 @@ class Gathers:
         require(array.stats().misses == 0, "a cached gather missed")
         grid = blocks_for(count * 8)
         theirs = rate(lambda at, out: plain.launch(grid, BLOCK_THREADS, table, at, count, out))
-        yield Figure("cached gather, 512 B rows", "GB/s", ours, "plain device memory", theirs, 0.6)
+        yield Figure("cached gather, 512 B rows", "GB/s", ours, "plain device memory", theirs, 0.85)
 
     def crowded(self) -> Iterator[Figure]:
         """With the GPU so full that the file would not fit in what is left."""

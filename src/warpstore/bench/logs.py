@@ -123,7 +123,7 @@ def _commits(runs: list[_Run]) -> Iterator[Figure]:
             f"in {run.record_bytes} B records, one commit"
         )
         peer = f"the host writing and syncing, {way}"
-        yield Figure(work, "GB/s", nbytes / seconds / 1e9, peer, nbytes / best / 1e9, 0.85)
+        yield Figure(work, "GB/s", nbytes / seconds / 1e9, peer, nbytes / best / 1e9, 0.95)
 
 
 def _reopening(run: _Run) -> Iterator[Cost]:

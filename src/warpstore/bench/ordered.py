@@ -17,7 +17,7 @@ from warpstore.devices.device import Device
 from warpstore.skiplist.skiplist import Op, SkipList
 
 _SOURCE = Path(__file__).with_suffix(".cu")
-_BATCH_BARS = {"find": 2000, "insert": 600, "erase": 1500}
+_BATCH_BARS = {"find": 4000, "insert": 1500, "erase": 1500}
 _WIDE_SHARE = 0.7  # of those, for 64-bit keys
 _KEY_RANGES = [10**power for power in range(3, 8)]
 

@@ -14,7 +14,7 @@ from warpstore.devices.device import Device
 
 _UNIT = "x slower"
 _PEER = "racecheck"
-_BAR = 15
+_BAR = 5
 
 
 class Times(NamedTuple):

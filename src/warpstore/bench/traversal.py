@@ -55,7 +55,7 @@ def measure(device: Device, folder: Path, scale: int) -> Iterator[Figure]:
         on_disk = graph.neighbours.open(cache)
         for name in algorithms:
             work, ours = f"{name}, rmat:{scale}, cache 1/8 of the edges", rate(name, on_disk)
-            yield Figure(work, "M edges/s", ours, "pinned host memory", rate(name, on_host), 0.85)
+            yield Figure(work, "M edges/s", ours, "pinned host memory", rate(name, on_host), 1.05)
             yield Figure(work, "M edges/s", ours, "device memory", rate(name, on_device))
 
 

@@ -6,3 +6,5 @@
 #include "warpstore/skiplist.cuh"
 #include "warpstore/store.cuh"
 #include "warpstore/tlb.cuh"
+
+#undef WS_MARK
