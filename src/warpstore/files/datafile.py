@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warpstore.errors import StorageError
-from warpstore.files import calls, sigbus, table
+from warpstore.files import calls, collector, sigbus, table
 from warpstore.files.descriptors import busy, lock, naming, open_regular
 from warpstore.files.statuses import CUT_SHORT, READING, SYNCING, Failure
 
@@ -219,7 +219,11 @@ def sync(files: Iterable[DataFile]) -> None:
     files = list(files)
     if len(due := [file.record for file in files if file.get(table.UNSYNCED)]) > 1:
         # No thread can start while Python exits. The loop below does whatever is left.
-        with contextlib.suppress(RuntimeError), ThreadPoolExecutor(_SYNCS_AT_ONCE) as threads:
+        with (
+            contextlib.suppress(RuntimeError),
+            collector.paused(),
+            ThreadPoolExecutor(_SYNCS_AT_ONCE) as threads,
+        ):
             for record in due:
                 threads.submit(calls.sync, record)
     if status := max((calls.sync(file.record) for file in files), default=0):

@@ -8,7 +8,7 @@ import threading
 
 import numpy as np
 
-from warpstore.files import futex
+from warpstore.files import collector, futex
 from warpstore.files.table import PREAD, PWRITE, table_address
 from warpstore.intrinsics import call, load32, load64, store32, store64
 from warpstore.native import jit
@@ -36,7 +36,8 @@ class Helpers:
                 daemon=True,
             )
             try:
-                thread.start()
+                with collector.paused():
+                    thread.start()
             except RuntimeError:
                 break  # no more threads are allowed, and fewer will do
             self._threads.append(thread)

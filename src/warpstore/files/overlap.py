@@ -7,6 +7,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar
 
+from warpstore.files import collector
+
 T = TypeVar("T")
 
 
@@ -52,7 +54,7 @@ def overlapped(calls: Iterable[Callable[[], T]], depth: int) -> Generator[T, Non
         jobs.popleft()
         return result
 
-    with ThreadPoolExecutor(depth, "warpstore") as threads:
+    with collector.paused(), ThreadPoolExecutor(depth, "warpstore") as threads:
         try:
             for call in calls:
                 jobs.append(_Job(call))
@@ -72,7 +74,7 @@ def overlapped(calls: Iterable[Callable[[], T]], depth: int) -> Generator[T, Non
 def meanwhile(call: Callable[[], object], *, is_worth_a_thread: bool) -> Iterator[None]:
     """The call runs during the block, or at its end. After the block it is not running."""
     job = _Job(call)
-    with ThreadPoolExecutor(1, "warpstore") as thread:
+    with collector.paused(), ThreadPoolExecutor(1, "warpstore") as thread:
         try:
             if is_worth_a_thread:
                 with contextlib.suppress(RuntimeError):

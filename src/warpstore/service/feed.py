@@ -11,6 +11,7 @@ import numpy as np
 from warpstore.devices.backend import Backend, Poller
 from warpstore.devices.memory import as_numpy
 from warpstore.errors import KernelError
+from warpstore.files import collector
 from warpstore.service import feeding, idling, pinned
 
 _COUNTERS_BYTES = 256  # ws::detail::Feed::Counters, which start with the next ticket
@@ -107,7 +108,8 @@ class Feed:
         self._thread = threading.Thread(
             target=self._serve, args=arguments, name="warpstore", daemon=True
         )
-        self._thread.start()
+        with collector.paused():
+            self._thread.start()
 
     def _serve(self, address: int, shift: int, time: idling.Timespec) -> None:
         """A method, so that the thread keeps the owner alive."""

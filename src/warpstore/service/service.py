@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from warpstore.devices.backend import DEFAULT_STREAM, Poller
 from warpstore.devices.memory import as_numpy
 from warpstore.devices.runtime import Runtime
-from warpstore.files import futex, jobs, sigbus
+from warpstore.files import collector, futex, jobs, sigbus
 from warpstore.files.queue import Queue, jobs_for
 from warpstore.service import idling, layout, serving, threads
 from warpstore.service.layout import Geometry
@@ -186,7 +186,8 @@ class Service:
                 target=loop, args=(np.zeros(2, np.int64),), name="warpstore", daemon=True
             )
             self._threads.append(thread)
-            thread.start()
+            with collector.paused():
+                thread.start()
         self._running = True
 
     def _stop(self) -> None:
