@@ -99,7 +99,8 @@ def check_command(line, *, whole):
     if words[:1] == ["warpstore"]:
         check_warpstore([word.strip("[]") for word in words[1:]], whole=whole)
     elif words[:1] == ["make"] and words[1:]:
-        assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
+        targets = re.findall(r"(?m)^([\w -]+):", (ROOT / "Makefile").read_text())
+        assert words[1] in " ".join(targets).split()
     elif module := re.search(r"python -m ([\w.]+)", line):
         assert importlib.util.find_spec(module[1])
     elif extras := re.search(r"pip install .*\[(.*?)\]'", line):

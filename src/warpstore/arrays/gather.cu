@@ -2,12 +2,14 @@
 //
 // Invariants
 // - A cached page is copied with no reference, between two looks at its stamp, as slots.cuh allows.
-//   A piece whose stamp changed is copied again under a reference, before the kernel ends.
+//   A piece whose stamp changed is copied again, under a reference or from the file.
 //
 // Pairs, which Team::sync extends from the lane that has a piece to those that copy it
 // - The acquire in peek() pairs with the fence in publish(): the bytes.
 // - The fence in copy_cached() pairs with the one that follows drop_page(): a lane that saw a new
-//   byte makes the new version visible.
+//   byte makes the new version visible, within the limits that slots.cuh states.
+// - The fence in fetch_directly() pairs with the release of an entry that is made absent: the host
+//   has written the page.
 #include "rows.cuh"
 
 // The layout is shared with gather.py.
@@ -89,6 +91,7 @@ __device__ __noinline__ void fetch_directly(const ArrayState& array, bool wants,
   u32 units = (longest + kStagingUnit - 1) / kStagingUnit;
   u32 room = array.service.staging_bytes / kStagingUnit / units;
   PageWait wait;
+  fence();
   for (u32 salt = scramble(u32(offset)); kWarp.any(wants); ++salt) {
     u32 choices = array.service.channels_for(kWarp.those(wants).size() * longest);
     Channel channel = open_channel(array, kWarp, array.service.pick(choices, salt));

@@ -80,7 +80,7 @@ struct Service {
   // host's caches.
   __device__ u32 channels_for(u32 request_bytes) const {
     constexpr u32 kLargeRequest = 8192;
-    return request_bytes < kLargeRequest ? channels : channels / 2;
+    return request_bytes < kLargeRequest ? channels : (channels + 1) / 2;
   }
 
   // One of `choices` channels, which are spread over the service threads.

@@ -24,9 +24,9 @@
 // - The acquires in is_written() and begin_flush() pair with the releases in end_flush() and
 //   publish(): the host has had the page.
 // - The acquire of the stamp in peek() pairs with the fence in publish(): the bytes.
-// - The acquire of the data in Cursor pairs with the fence that follows drop_page(): a reader that
-//   saw a new byte sees the new version. PTX promises this only for accesses of one size by the
-//   loader. For the rest it rests on the GPU's single, coherent L2.
+// - The acquire of the data in Cursor, and the gather's fence, pair with the fence that follows
+//   drop_page(): a reader that saw a new byte sees the new version. PTX promises this only for
+//   accesses of one size by the loader. For the rest it rests on the GPU's single, coherent L2.
 #pragma once
 
 #include "lanes.cuh"
