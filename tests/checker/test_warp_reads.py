@@ -3,7 +3,7 @@
 import itertools
 
 import numpy as np
-from checking import Case
+from checking import Case, assert_clean
 
 import warpstore as ws
 
@@ -72,3 +72,14 @@ def test_random_scripts_race_when_the_reference_says_so(dev):
         assert (bool(report.findings), report.gaps) == (races(*given), []), f"{seed}: {report}"
         racy += bool(report.findings)
     assert 50 < racy < 150
+
+
+def test_shared_memory_of_any_size(dev):
+    body = """
+    extern __shared__ int words[];
+    if (T == 0) words[fixed] = 1;
+    __syncwarp();
+    data[T] = words[fixed];"""
+    case = Case(dev, body)
+    for count in range(1, 5):
+        assert_clean(case.run(1, 32, count - 1, shared=4 * count))

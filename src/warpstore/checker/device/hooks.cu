@@ -20,7 +20,8 @@ HOOK u32 __ws_begin(Self self, u32 first) {
   u32 shift = given.granule_shift[kShared], rank = thread_in_block();
   first = min(first, end) >> shift << shift;
   u32 count = min(given.shared_cells, (end - first + (1u << shift) - 1) >> shift);
-  SharedCells cells{(end + 15) & ~15u, count, first, end};
+  // The extras follow the heads, and are loaded in pairs. The host left room for an even count.
+  SharedCells cells{((end + 15) & ~15u) + count % 2 * u32(sizeof(Entry)), count, first, end};
 #pragma unroll 1
   for (u32 cell = rank; cell < count; cell += block_threads()) {
     (&in_shared<Entry>(cells.heads))[cell] = 0;

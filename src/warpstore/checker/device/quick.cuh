@@ -9,8 +9,7 @@
 //
 // Pairs
 // - The acquire and the release of a cell's lock in replace_readers() pair with each other, and
-// with
-//   the fences around that lock in cells.cuh: the extras.
+//   with the fences around that lock in cells.cuh: the extras.
 #pragma once
 
 #include "accesses.cuh"
