@@ -150,3 +150,15 @@ def test_the_cpu_device_still_sees_a_spin_that_cannot_end(cpu):
     case = Case(cpu, "data[1 + B] = 1; __threadfence(); atomicExch(data + 9, 1); lock(data);")
     with pytest.raises(ws.KernelError, match="deadlock"):
         case.run(2, 1)
+
+
+@pytest.mark.parametrize("spinners", [1, 32])
+def test_the_cpu_device_still_sees_a_spin_on_a_plain_flag(cpu, spinners):
+    body = """
+    __syncthreads();
+    if (T < fixed) while (!*(volatile int*)data) {}
+    if (T == 999) *data = 1;
+    if (T == 40) return;
+    __syncthreads();"""
+    with pytest.raises(ws.KernelError, match="deadlock"):
+        Case(cpu, body).run(2, 64, spinners, timeout=20)

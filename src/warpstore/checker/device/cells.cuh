@@ -80,8 +80,10 @@ __device__ __noinline__ inline void log_access(Self self, Kind kind, Entry entry
   if (thread(self).flags & kCrowded || !append(self, kind, entry, place, 0)) note(kAccessLost);
 }
 
+// It stores nothing if nothing changes, so that the CPU device still sees a spin as one.
 __device__ __forceinline__ void forget(Entry entry) {
-  rest_of(rank_of(entry)).forgotten = time_of(entry) + 1;
+  u32& forgotten = rest_of(rank_of(entry)).forgotten;
+  if (u32 time = time_of(entry) + 1; forgotten != time) forgotten = time;
 }
 
 // True if the access has been dealt with and the cell can stay as it is.

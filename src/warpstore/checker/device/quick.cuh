@@ -4,8 +4,9 @@
 // Invariants
 // - Each function of the kernel has a copy of its Thread in registers, and loads it again after
 //   every call. See rewriting/registers.py.
-// - Only pass_quickly() changes the copy alone. A kernel that has it stores the copy before every
-//   call and before leave_block().
+// - Only pass_quickly() changes the copy alone, and it always raises the floor. A kernel that has
+//   it stores such a copy before every call and before leave_block().
+// - An access that changes nothing stores nothing, so that the CPU device still sees a spin as one.
 //
 // Pairs
 // - The acquire and the release of a cell's lock in replace_readers() pair with each other, and
@@ -54,7 +55,7 @@ struct Quick {
   u32 tag, thread_shift;
 
   __device__ __forceinline__ bool begin(Thread& me) const {
-    if (tag & kMayStraggle) {
+    if (tag & kMayStraggle && !(me.flags & kStraggling)) {
       thread(self).flags = me.flags |= kStraggling;
       set_copy_of_thread(me);
     }

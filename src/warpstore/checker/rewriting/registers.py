@@ -6,7 +6,12 @@ from warpstore.ptx import tree
 
 _COPY = "{%ws_thread0, %ws_thread1, %ws_thread2, %ws_thread3}"
 LOAD_COPY = f"ld.shared.v4.b32 {_COPY}, [%ws_self];"
-STORE_COPY = f"st.shared.v4.b32 [%ws_self], {_COPY};"
+# Only if the floor has moved, so that the CPU device still sees a spin as one.
+STORE_COPY = f"""{{
+    .reg .b32 %ws_floor; .reg .pred %ws_ahead;
+    ld.shared.b32 %ws_floor, [%ws_self+8]; setp.ne.u32 %ws_ahead, %ws_floor, %ws_thread2;
+    @%ws_ahead st.shared.v4.b32 [%ws_self], {_COPY};
+}}"""
 
 
 def keeping_the_copy(body: tree.Scope, *, runs_ahead: bool) -> tree.Scope:
