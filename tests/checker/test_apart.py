@@ -3,12 +3,15 @@
 import math
 import os
 import random
-from contextlib import nullcontext
+import tracemalloc
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from checking import Case, assert_clean
 
+from warpstore.checker.analysis.program import Program
 from warpstore.checker.settings import Settings
 from warpstore.checker.variants import variant_for
 from warpstore.devices import hook
@@ -28,6 +31,15 @@ def is_proven(kernel, grid, block, *arguments, **options):
     finally:
         hook.installed.remove(look)
     return plans[0].is_empty
+
+
+@contextmanager
+def traced():
+    tracemalloc.start()
+    try:
+        yield
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_proof_holds_for_one_shape_and_one_set_of_arguments(dev):
@@ -89,7 +101,7 @@ STORES_AT = """
 .target sm_75
 .address_size 64
 .visible .entry k(.param .u64 data) {{
-  .reg .b32 %r<4>; .reg .b64 %rd<4>; .reg .pred %p;
+  .reg .b32 %r<4>; .reg .b64 %rd<4>; .reg .pred %p, %q;
   mov.u32 %r1, %tid.x; mov.u32 %r2, %ctaid.x; setp.lt.u32 %p, %r1, 2;
   {index}
   ld.param.u64 %rd1, [data]; mad.wide.u32 %rd2, %r3, 4, %rd1; st.global.u32 [%rd2], 1;
@@ -106,11 +118,23 @@ STORES_AT = """
         ("@%p mad.lo.u32 %r3, %r2, 4, %r1;", False),
         ("@%p bra on; mad.lo.u32 %r3, %r2, 4, %r1; on:", False),
         ("mad.lo.u32 %r3, %r2, 4, %r1; @%p mov.u32 %r3, 0;", False),
+        ("mad.lo.u32 %r3, %r2, 4, %r1; vadd.u32.u32.u32 %r3.b0, 0, 0, %r3;", False),
+        ("mov.u32 %r3, %r2; setp.ne.u32 %q, %r1, 0; @%q ret;", True),
+        ("mov.u32 %r3, %r2; @%p bra on; setp.ne.u32 %q, %r1, 0; on: @%q ret;", False),
     ],
 )
 def test_an_index_must_be_written_once_by_every_thread_and_not_wrap(cpu, index, proven):
     kernel = cpu.load_ptx(STORES_AT.format(index=index), "k")
     assert is_proven(kernel, 5, 4, cpu.zeros(32, "int32")) == proven
+
+
+def test_a_long_kernel_is_analysed_in_little_memory():
+    chain = "".join(f"add.u32 %long{n + 1}, %long{n}, 1;" for n in range(10_000))
+    ptx = STORES_AT.format(index=f".reg .b32 %long<10001>; mov.u32 %long0, 0; {chain}")
+    program = Program(SimpleNamespace(entry="k", ptx=ptx, source=""))
+    with traced():
+        assert "%long10000" in program.definitions
+        assert tracemalloc.get_traced_memory()[1] < 6 << 20
 
 
 LEAVES = ["t", "t", "t", "y", "n", "(int)blockDim.x", "1", "2", "3", "16", "(-1)"]

@@ -1,6 +1,7 @@
 """A kernel's instructions, with those of the functions that it reaches, as one graph."""
 
 import heapq
+import itertools
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, Iterator
 
@@ -87,10 +88,29 @@ class Flow:
         while waiting:
             node = heapq.heappop(waiting)
             for way, successor in enumerate(self.successors[node]):
-                if more := arrived[node] & passing(node, way) & ~arrived[successor]:
-                    arrived[successor] |= more
+                union = arrived[successor] | arrived[node] & passing(node, way)
+                if union != arrived[successor]:
+                    # These can be long, so straight code shares one.
+                    arrived[successor] = arrived[node] if union == arrived[node] else union
                     heapq.heappush(waiting, successor)
         return arrived
+
+    def dominance(self) -> Callable[[int, int], bool]:
+        """A test of whether every way from the start to the second node passes the first."""
+        # A bit for each run of straight code: one for each node would take gigabytes.
+        ends = [
+            following != [node + 1] or self.predecessors[node + 1] != [node]
+            for node, following in enumerate(self.successors)
+        ]
+        runs = [0, *itertools.accumulate(map(int, ends))]
+        unpassed = self.carry((1 << runs[-1]) - 1, lambda node, way: ~(ends[node] << runs[node]))
+
+        def dominates(first: int, second: int) -> bool:
+            if runs[first] == runs[second]:
+                return first < second
+            return not unpassed[second] >> runs[first] & 1
+
+        return dominates
 
     def _add(
         self, function: tree.Function, scope: tree.Scope, outer: ChainMap[str, int | tree.Targets]

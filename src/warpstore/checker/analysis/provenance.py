@@ -68,24 +68,23 @@ class Provenance:
 
     def definitions(self) -> dict[str, tree.Instruction]:
         """The entry's registers that one instruction writes, before any other can read them."""
-        flow, writers = self._flow, defaultdict(list)
-        for node, names in self._results.items():
-            for name in names if flow.owners[node].kind == "entry" else ():
-                writers[name].append(node)
-        sole = {
-            nodes[0]: name
-            for name, nodes in writers.items()
-            if len(nodes) == 1 and "." not in name and not flow.code[nodes[0]].guard
-            if flow.code[nodes[0]].operands[0] == tree.Name(name)
-        }
-        bits = {node: 1 << index for index, node in enumerate(sole)}
-        unwritten = flow.carry((1 << len(bits)) - 1, lambda node, way: ~bits.get(node, 0))
+        flow, entry = self._flow, self._flow.functions[0]
+        writers, guarded = defaultdict(list), defaultdict(list)
+        for node, instruction in enumerate(flow.code):
+            if flow.owners[node] is entry:
+                for name in self._results.get(node, ()):
+                    writers[name.partition(".")[0]].append(node)  # or a part of it
+                if instruction.guard:
+                    guarded[instruction.guard.name].append(node)
+        dominates = flow.dominance()
         return {
             name: flow.code[node]
-            for node, name in sole.items()
-            if not any(
-                unwritten[use] & bits[node]
-                for use in self._uses.get(self._register(node, name), ())
+            for name, (node, *others) in writers.items()
+            if not others and not flow.code[node].guard
+            if flow.code[node].operands[0] == tree.Name(name)
+            if all(
+                dominates(node, use)
+                for use in (*self._uses.get((entry.name, name), ()), *guarded[name])
             )
         }
 
