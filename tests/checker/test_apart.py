@@ -137,6 +137,21 @@ def test_a_long_kernel_is_analysed_in_little_memory():
         assert tracemalloc.get_traced_memory()[1] < 6 << 20
 
 
+def test_many_shapes_of_launch_take_little_memory(cpu):
+    body = """
+    extern __shared__ int cells[];
+    #pragma unroll
+    for (int turn = 0; turn < 8; ++turn) { cells[T ^ turn] += turn; __syncthreads(); }
+    data[T] = cells[T];"""
+    kernel, data = Case(cpu, body).kernel, cpu.zeros(1024, "int32")
+    assert is_proven(kernel, 1, 1024, data, 0, shared=4096)
+    with traced():
+        for step in range(1, 17):
+            assert is_proven(kernel, 1, 1024, data, 0, shared=4096 + 4 * step)
+            assert is_proven(kernel, 1, 1024 - 8 * step, data, 0, shared=4096)
+        assert tracemalloc.get_traced_memory()[0] < 2 << 20
+
+
 LEAVES = ["t", "t", "t", "y", "n", "(int)blockDim.x", "1", "2", "3", "16", "(-1)"]
 FORMS = [
     *(f"({{}} {sign} {{}})" for sign in "++--*^|&"),

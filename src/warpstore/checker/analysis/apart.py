@@ -6,7 +6,7 @@ It works out each thread's addresses, and fails if any of them is not known.
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from warpstore.devices.backend import Dim3, Launch
 
 _FARTHEST = 1 << 48  # so that no sum of offsets overflows
 _MOST_REMEMBERED = 256
+_MOST_SHAPES = 4  # each keeps a value for every thread and register
 _MOST_CELLS = 1 << 22
 
 
@@ -34,8 +35,9 @@ class _Touch(NamedTuple):
 class Proofs:
     def __init__(self, plan: Plan, pointers: Mapping[Root, int], granularity: int) -> None:
         """`plan` checks every site that can meet another, whatever the launch."""
-        self._plan, self._pointers, self._granularity = plan, pointers, granularity
-        self._blocks: dict[tuple[Dim3, int], tuple[_Block, Apart]] = {}
+        self._plan, self._pointers = plan, pointers
+        self._block = lru_cache(_MOST_SHAPES)(partial(_Block, plan.program, granularity))
+        self._shared: dict[tuple[Dim3, int], Apart] = {}
         self._launches: dict[object, Apart] = {}
         # The parameters that any proof has read: their positions, offsets and sizes.
         self._consulted: dict[tuple[int, int, int], None] = {}
@@ -45,14 +47,13 @@ class Proofs:
         if (found := self._launches.get(self._key(launch))) is None:
             if len(self._launches) >= _MOST_REMEMBERED:
                 self._launches.clear()
-                self._blocks.clear()
-            if (shape := (launch.block, launch.shared)) not in self._blocks:
-                block = _Block(self._plan.program, launch.block, self._granularity)
-                self._blocks[shape] = block, self._in_shared(block, launch.shared)
-            block, in_shared = self._blocks[shape]
+                self._shared.clear()
+            block = self._block(launch.block)
+            if (shape := (launch.block, launch.shared)) not in self._shared:
+                self._shared[shape] = self._in_shared(block, launch.shared)
             found = frozenset(
                 (number, target)
-                for number, target in in_shared | self._in_allocations(block, launch)
+                for number, target in self._shared[shape] | self._in_allocations(block, launch)
                 if target in self._plan.checked.get(number, ())
                 and number not in self._plan.program.straggling
             )
@@ -104,7 +105,7 @@ def _holds(proof: Callable[[], bool]) -> bool:
 
 
 class _Block:
-    def __init__(self, program: Program, shape: Dim3, granularity: int) -> None:
+    def __init__(self, program: Program, granularity: int, shape: Dim3) -> None:
         self._program, self._granularity = program, granularity
         self._threads = math.prod(shape)
         self._formulas = Formulas(program, shape)
