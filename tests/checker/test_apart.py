@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from checking import Case, assert_clean
 
+import warpstore as ws
 from warpstore.checker.analysis.program import Program
 from warpstore.checker.settings import Settings
 from warpstore.checker.variants import variant_for
@@ -94,6 +95,23 @@ def test_a_race_is_still_found_after_barriers_that_diverge(dev):
     data[T] = cells[0];"""
     kinds = {each.kind for each in Case(dev, body).run(1, 64).findings}
     assert kinds == {"divergent-barrier", "unsynchronized"}
+
+
+@pytest.mark.parametrize(("index", "beside"), [("i", 80), ("39 - i", 0)])
+def test_a_view_that_is_overrun_meets_its_neighbour(cpu, index, beside):
+    body = f"""
+    int i = B * blockDim.x + T;
+    if (i < n) first[{index}] = 1;  // RACE
+    if (i < 40) second[{index}] = 2;  // RACE
+    """
+    case, whole = Case(cpu, body, parameters="int* first, int* second, int n"), np.zeros(256, "i4")
+    neighbours, distant = ((whole[40:80], whole[at : at + 40]) for at in (beside, 160))
+    assert is_proven(case.kernel, 2, 32, *neighbours, 40)
+    assert is_proven(case.kernel, 2, 32, *distant, 41)
+    for grid, block in [(1, 64), (2, 32), (5, 32)]:
+        with ws.check(raises=False) as report:
+            case.kernel.launch(grid, block, *neighbours, 41)
+        case.only(report, "unsynchronized")
 
 
 STORES_AT = """

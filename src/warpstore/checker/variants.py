@@ -70,8 +70,8 @@ class _Family:
         self._proofs = Proofs(unproven, allocations, settings.granularity)
         self._variants: dict[Apart, Variant] = {frozenset(): Variant(unproven)}
 
-    def variant(self, launch: Launch) -> Variant:
-        if (apart := self._proofs.apart(launch)) not in self._variants:
+    def variant(self, launch: Launch, addresses: list[range]) -> Variant:
+        if (apart := self._proofs.apart(launch, addresses)) not in self._variants:
             self._variants[apart] = Variant(self._plan(apart))
         return self._variants[apart]
 
@@ -104,8 +104,8 @@ def variant_for(request: Request, settings: Settings) -> tuple[Variant, list[ran
     key = (*allocations.items(), settings.granularity, settings.locks)
     if key not in families:
         families[key] = _Family(program, allocations, settings)
-    variant = families[key].variant(request.launch)
-    return variant, [range(starts[index], ends[index]) for index in numbers]
+    addresses = [range(starts[index], ends[index]) for index in numbers]
+    return families[key].variant(request.launch, addresses), addresses
 
 
 def _allocations(spans: list[Span]) -> tuple[list[int], list[int]]:

@@ -5,7 +5,9 @@ It works out each thread's addresses, and fails if any of them is not known.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
@@ -32,33 +34,70 @@ class _Touch(NamedTuple):
     writes: bool
 
 
+class _Reach(NamedTuple):
+    """The bytes that sites of one allocation may touch, counted from a pointer argument."""
+
+    allocation: int
+    pointer: tuple[int, int]
+    start: int
+    end: int
+
+    def meets(self, launch: Launch, addresses: range) -> bool:
+        position, at = self.pointer
+        base = int.from_bytes(launch.parameters[position][at : at + 8], "little")
+        return base + self.start < addresses.stop and addresses.start < base + self.end
+
+
 class Proofs:
     def __init__(self, plan: Plan, pointers: Mapping[Root, int], granularity: int) -> None:
         """`plan` checks every site that can meet another, whatever the launch."""
         self._plan, self._pointers = plan, pointers
-        self._block = lru_cache(_MOST_SHAPES)(partial(_Block, plan.program, granularity))
+        self._allocations = {each: self._sites_in(each) for each in plan.reached if each >= 0}
+        self._new_block = partial(_Block, plan.program, granularity)
+        self._block = lru_cache(_MOST_SHAPES)(self._new_block)
         self._shared: dict[tuple[Dim3, int], Apart] = {}
-        self._launches: dict[object, Apart] = {}
+        self._launches: dict[object, tuple[Apart, list[_Reach]]] = {}
         # The parameters that any proof has read: their positions, offsets and sizes.
         self._consulted: dict[tuple[int, int, int], None] = {}
 
-    def apart(self, launch: Launch) -> Apart:
-        """A site after which a thread may exit stays checked, which tells of a barrier missed."""
-        if (found := self._launches.get(self._key(launch))) is None:
+    def apart(self, launch: Launch, addresses: Sequence[range]) -> Apart:
+        """`addresses` are those of each allocation. Two may be views, side by side in one array."""
+        if (known := self._launches.get(self._key(launch))) is None:
             if len(self._launches) >= _MOST_REMEMBERED:
                 self._launches.clear()
                 self._shared.clear()
-            block = self._block(launch.block)
-            if (shape := (launch.block, launch.shared)) not in self._shared:
-                self._shared[shape] = self._in_shared(block, launch.shared)
-            found = frozenset(
-                (number, target)
-                for number, target in self._shared[shape] | self._in_allocations(block, launch)
-                if target in self._plan.checked.get(number, ())
-                and number not in self._plan.program.straggling
-            )
-            self._launches[self._key(launch)] = found
-        return found
+            known = self._prove(launch)
+            self._launches[self._key(launch)] = known
+        found, reaches = known
+        mingled = {
+            each
+            for reach in reaches
+            for other in self._allocations
+            if other != reach.allocation and reach.meets(launch, addresses[other])
+            for each in (reach.allocation, other)
+        }
+        return frozenset(each for each in found if each[1] not in mingled) if mingled else found
+
+    def _prove(self, launch: Launch) -> tuple[Apart, list[_Reach]]:
+        """A site after which a thread may exit stays checked, which tells of a barrier missed."""
+
+        def read(position: int, offset: int, nbytes: int) -> bytes:
+            self._consulted[position, offset, nbytes] = None
+            return launch.parameters[position][offset : offset + nbytes]
+
+        block, grid = self._block(launch.block), Grid(launch.grid, self._pointers, read)
+        formulas = Formulas(self._plan.program, launch.block, grid)
+        if (shape := (launch.block, launch.shared)) not in self._shared:
+            self._shared[shape] = self._in_shared(block, launch.shared)
+        in_allocations = self._in_allocations(block, formulas, launch.grid)
+        found = frozenset(
+            (number, target)
+            for number, target in self._shared[shape] | in_allocations
+            if target in self._plan.checked.get(number, ())
+            and number not in self._plan.program.straggling
+        )
+        may_mingle = in_allocations and len(self._allocations) > 1
+        return found, self._reaches(launch.block, formulas, grid) if may_mingle else []
 
     def _key(self, launch: Launch) -> object:
         given = [launch.parameters[index][at : at + n] for index, at, n in self._consulted]
@@ -79,22 +118,34 @@ class Proofs:
                 proven.difference_update(together)
         return frozenset((number, SHARED) for number in proven)
 
-    def _in_allocations(self, block: "_Block", launch: Launch) -> Apart:
-        def read(position: int, offset: int, nbytes: int) -> bytes:
-            self._consulted[position, offset, nbytes] = None
-            return launch.parameters[position][offset : offset + nbytes]
-
+    def _in_allocations(self, block: "_Block", formulas: Formulas, blocks: Dim3) -> Apart:
         if self._sites_in(ANYWHERE):
             return frozenset()
-        grid = Grid(launch.grid, self._pointers, read)
-        formulas = Formulas(self._plan.program, launch.block, grid)
-        sites = {each: self._sites_in(each) for each in self._plan.reached if each >= 0}
         return frozenset(
             (number, allocation)
-            for allocation, numbers in sites.items()
-            if _holds(partial(block.is_apart_in_grid, numbers, formulas, launch.grid))
+            for allocation, numbers in self._allocations.items()
+            if _holds(partial(block.is_apart_in_grid, numbers, formulas, blocks))
             for number in numbers
         )
+
+    def _reaches(self, shape: Dim3, formulas: Formulas, grid: Grid) -> list[_Reach]:
+        """Of the known addresses. The last blocks are taken alone, since `i < n` tells in them."""
+        block = self._block(shape)
+        last = [self._new_block(shape, grid._replace(last_along=axis)) for axis in range(3)]
+        edges: dict[tuple[int, tuple[int, int]], list[int]] = defaultdict(list)
+        for allocation, numbers in self._allocations.items():
+            for number in numbers:
+                with suppress(Unknown):
+                    address = block.address(number, formulas)
+                    if isinstance(address.base, tuple):
+                        axis = int(np.argmax([abs(each) for each in address.strides]))
+                        x, y, z = (n - (each == axis) for each, n in enumerate(grid.blocks))
+                        final = last[axis].address(number, last[axis].formulas)
+                        edges[allocation, address.base] += [
+                            *block.edges(number, address, (x, y, z)),
+                            *last[axis].edges(number, final, grid.blocks),
+                        ]
+        return [_Reach(*key, min(each), max(each)) for key, each in edges.items() if each]
 
 
 def _holds(proof: Callable[[], bool]) -> bool:
@@ -105,10 +156,12 @@ def _holds(proof: Callable[[], bool]) -> bool:
 
 
 class _Block:
-    def __init__(self, program: Program, granularity: int, shape: Dim3) -> None:
+    def __init__(
+        self, program: Program, granularity: int, shape: Dim3, grid: Grid | None = None
+    ) -> None:
         self._program, self._granularity = program, granularity
         self._threads = math.prod(shape)
-        self._formulas = Formulas(program, shape)
+        self.formulas = Formulas(program, shape, grid)
 
     def is_apart_in_shared(self, sites: Sequence[int], dynamic_bytes: int) -> bool:
         """An access that leaves its variable might meet any other."""
@@ -117,7 +170,7 @@ class _Block:
         if len(dynamic := [each.name for each in variables if each.name not in sizes]) == 1:
             sizes[dynamic[0]] = dynamic_bytes
         touches: dict[Root | None, list[_Touch]] = {}
-        for number, address in self._addresses(sites, self._formulas).items():
+        for number, address in self._addresses(sites, self.formulas).items():
             touch, size = self._touch(number, address), sizes.get(str(address.base), 0)
             if ((touch.starts < 0) | (touch.starts > size - touch.nbytes)).any():
                 return False
@@ -133,9 +186,22 @@ class _Block:
         steps = sorted((abs(each), n) for each, n in zip(strides, blocks, strict=True) if n > 1)
         return _threads_are_apart(touches) and _blocks_are_apart(touches, steps)
 
+    def address(self, number: int, formulas: Formulas) -> Formula:
+        return formulas.address(self._program.nodes[number], self._program.sites[number].address)
+
+    def edges(self, number: int, address: Formula, blocks: Dim3) -> list[int]:
+        """The start and the end of what a site touches in so many blocks, if anything."""
+        touch = self._touch(number, address)
+        if not len(touch.starts) or not all(blocks):
+            return []
+        spreads = [each * (n - 1) for each, n in zip(address.strides, blocks, strict=True)]
+        return [
+            int(touch.starts.min()) + sum(each for each in spreads if each < 0),
+            int(touch.starts.max()) + sum(each for each in spreads if each > 0) + touch.nbytes,
+        ]
+
     def _addresses(self, sites: Iterable[int], formulas: Formulas) -> dict[int, Formula]:
-        program = self._program
-        return {s: formulas.address(program.nodes[s], program.sites[s].address) for s in sites}
+        return {number: self.address(number, formulas) for number in sites}
 
     def _touch(self, number: int, address: Formula) -> _Touch:
         site, node = self._program.sites[number], self._program.nodes[number]
@@ -152,7 +218,7 @@ class _Block:
         flow = self._program.flow
         if not (guard := flow.code[node].guard):
             return 0, -1
-        return self._formulas.outcomes(guard) if flow.owners[node].kind == "entry" else (-1, -1)
+        return self.formulas.outcomes(guard) if flow.owners[node].kind == "entry" else (-1, -1)
 
     @cached_property
     def _arrivals(self) -> list[int]:

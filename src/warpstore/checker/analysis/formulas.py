@@ -44,6 +44,7 @@ class Grid(NamedTuple):
     blocks: Dim3
     pointers: Mapping[Root, int]
     read: Callable[[int, int, int], bytes]  # a parameter's bytes, by position, offset and count
+    last_along: int | None = None  # an axis, if only the blocks at its end are meant
 
 
 class Unknown(Exception):
@@ -123,6 +124,8 @@ class Formulas:
             raise Unknown
         if kind == "nctaid":
             return self._constant(self._grid.blocks[axis])
+        if axis == self._grid.last_along:
+            return self._constant(self._grid.blocks[axis] - 1)
         x, y, z = (int(each == axis and self._grid.blocks[axis] > 1) for each in range(3))
         return self._constant(0)._replace(strides=(x, y, z))
 
