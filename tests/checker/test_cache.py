@@ -97,7 +97,7 @@ def test_meeting_in_the_cache_orders_nothing_of_the_users(dev, cache, path):
     body = f"""
     if (B == 0) {{
       data[1] = 1;  // RACE
-      WS_MARK(writes, unsigned, *reinterpret_cast<void**>(&x), 40, 4);
+      WS_DETAIL_MARK(writes, unsigned, *reinterpret_cast<void**>(&x), 40, 4);
       {{ auto pinned = x.pin(0); }}
       if (fixed) __threadfence();
       atomicExch(data, 1);

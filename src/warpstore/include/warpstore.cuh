@@ -6,5 +6,3 @@
 #include "warpstore/skiplist.cuh"
 #include "warpstore/store.cuh"
 #include "warpstore/tlb.cuh"
-
-#undef WS_MARK

@@ -41,7 +41,7 @@ class Array : public detail::Elements<Array<Element>, Element> {
   __device__ void read(Index index, Index count, Value* target,
                        unsigned mask = detail::kWholeWarp) const {
     Copy copy = join<false>(index, count, target, mask);
-    if (copy.is_mine) WS_MARK(reads, Value, pages_.state, copy.begin, copy.end - copy.begin);
+    if (copy.is_mine) WS_DETAIL_MARK(reads, Value, pages_.state, copy.begin, copy.end - copy.begin);
     finish<false>(copy, target);
   }
   __device__ void write(Index index, Index count, const Value* source,
@@ -49,7 +49,8 @@ class Array : public detail::Elements<Array<Element>, Element> {
     static_assert(!detail::Unqualified<Element>::kWasConst,
                   "an array of const elements is read-only");
     Copy copy = join<true>(index, count, source, mask);
-    if (copy.is_mine) WS_MARK(writes, Value, pages_.state, copy.begin, copy.end - copy.begin);
+    if (copy.is_mine)
+      WS_DETAIL_MARK(writes, Value, pages_.state, copy.begin, copy.end - copy.begin);
     finish<true>(copy, const_cast<Value*>(source));
   }
 

@@ -76,14 +76,14 @@ class Elements {
   __device__ const Value operator[](Index index) const {
     u64 offset;
     if (!access().locate(index, offset)) return Raw<Value>().value;
-    WS_MARK(reads, Value, access().pages().state, offset, sizeof(Value));
+    WS_DETAIL_MARK(reads, Value, access().pages().state, offset, sizeof(Value));
     return access().load(offset);
   }
 
   __device__ void store(Index index, const Value& value) const {
     u64 offset;
     if (!begin_write(index, offset)) return;
-    WS_MARK(writes, Value, access().pages().state, offset, sizeof(Value));
+    WS_DETAIL_MARK(writes, Value, access().pages().state, offset, sizeof(Value));
     if constexpr (WordOf<sizeof(Value)>::kExists) {
       access().change(offset, Store<Value>{value});
     } else {
@@ -93,10 +93,10 @@ class Elements {
     }
   }
 
-#define WS_ATOMIC(verb, ...)                                           \
-  u64 offset;                                                          \
-  if (!begin_write(index, offset)) return Raw<Value>().value;          \
-  WS_MARK(verb, Value, access().pages().state, offset, sizeof(Value)); \
+#define WS_ATOMIC(verb, ...)                                                  \
+  u64 offset;                                                                 \
+  if (!begin_write(index, offset)) return Raw<Value>().value;                 \
+  WS_DETAIL_MARK(verb, Value, access().pages().state, offset, sizeof(Value)); \
   return atomic(offset, __VA_ARGS__)
 
   // These are relaxed, for the whole GPU, and give the old value.

@@ -12,7 +12,7 @@ namespace detail {
 // `verb` is reads or writes, or announces an atomic: updates, or exchanges, which can take a lock.
 // Use it right in the function that users call. PTX names an inlined function's caller by position
 // alone, so from any deeper, the calls on two of the user's lines could not be told apart.
-#define WS_MARK(verb, Value, container, offset, bytes)                 \
+#define WS_DETAIL_MARK(verb, Value, container, offset, bytes)          \
   asm volatile("{ .reg .b64 __ws_" #verb "_%3; mad.lo.u64 __ws_" #verb \
                "_%3, %0, %1, %2; }" ::"l"(container),                  \
                "l"(static_cast<unsigned long long>(offset)),           \
