@@ -6,7 +6,6 @@ from scipy import sparse
 from scipy.sparse import csgraph
 
 import warpstore as ws
-from warpstore.graph.algorithms import tiles
 from warpstore.graph.algorithms.bfs import bfs
 from warpstore.graph.algorithms.cc import cc
 from warpstore.graph.algorithms.pagerank import pagerank
@@ -68,22 +67,6 @@ def test_depths_equal_scipys(dev, case, through_cache):
 def test_distances_equal_scipys_to_the_bit(dev, case):
     found = sssp(case.offsets, case.neighbours, case.weights, 0, dev)
     assert np.array_equal(found.values, csgraph.dijkstra(case.matrix, indices=0))
-
-
-def test_tiles_that_share_requests_read_only_their_own_pages(dev, tmp_path, monkeypatch):
-    vertices, ends = 60_000, np.random.default_rng(2).integers(0, 60_000, (2, 90_000))
-    found, misses = [], []
-    for resident_warps in (4096, 1):  # a warp takes one tile, and then eight
-        monkeypatch.setattr(tiles, "_RESIDENT_WARPS", resident_warps)
-        with ws.Cache("4MiB", page_size=tiles.PAGE_SIZE, device=dev) as cache:
-            # The hub reaches a few vertices here and there, and they reach none.
-            hub = np.stack([np.zeros(150, int), np.arange(1, 151) ** 2])
-            case = Case(vertices, np.hstack([hub, ends * [[1], [0]]]), cache, tmp_path)
-            found.append(bfs(case.offsets, case.neighbours, 0, dev).values)
-            misses.append(cache.stats().misses)
-    distances = csgraph.shortest_path(case.matrix, unweighted=True, indices=0)
-    assert all(np.array_equal(each, np.where(np.isinf(distances), -1, distances)) for each in found)
-    assert misses[0] == misses[1] < case.matrix.nnz // 128 // 2
 
 
 def test_components_equal_scipys(dev, case):

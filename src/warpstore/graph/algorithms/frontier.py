@@ -13,10 +13,9 @@ from warpstore.graph.algorithms.tiles import (
     Offsets,
     Tiles,
     blocks_to_walk,
-    tiles_per_warp,
 )
 
-_PASS = struct.Struct("<3Q2iQ")
+_PASS = struct.Struct("<3Q2i")
 _SWEEP_SHARE = 16  # a pass that wants one tile in so many looks at them all
 
 
@@ -49,9 +48,7 @@ def search(
     while head < tail:
         sweeps = (tail - head) * _SWEEP_SHARE >= tiles.count
         turns = tiles.count if sweeps else tail - head
-        share = tiles_per_warp(turns, arguments)
-        this_pass = _PASS.pack(head, turns, tiles.count, passes, sweeps, share)
-        blocks = blocks_to_walk(-(-turns // share), arguments)
-        kernel.launch(blocks, BLOCK_THREADS, *fixed, this_pass)
+        this_pass = _PASS.pack(head, turns, tiles.count, passes, sweeps)
+        kernel.launch(blocks_to_walk(turns, arguments), BLOCK_THREADS, *fixed, this_pass)
         head, tail, passes = tail, int(next_tail.numpy()[0]), passes + 1
     return passes, time.perf_counter() - start

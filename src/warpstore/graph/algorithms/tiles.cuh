@@ -32,11 +32,6 @@ constexpr bool kIsRead = true;
 template <>
 constexpr bool kIsRead<UnitWeights> = false;
 
-template <class Values>
-constexpr bool kIsPaged = false;
-template <class Element>
-constexpr bool kIsPaged<ws::Array<const Element>> = true;
-
 template <class Element>
 __device__ auto reader(ws::Array<const Element> values) {
   return values.cursor();
@@ -59,39 +54,24 @@ __device__ void load_parts(ws::Array<const Element> values, u64 first) {
 template <class Values>
 __device__ void load_parts(Values, u64) {}
 
-// The sum of this lane's value and the lower lanes'.
-__device__ inline unsigned running_sum(unsigned value) {
-  for (unsigned distance = 1; distance < 32; distance *= 2) {
-    unsigned below = __shfl_up_sync(kWholeWarp, value, distance);
-    if (threadIdx.x % 32 >= distance) value += below;
-  }
-  return value;
-}
-
-// The first lane whose running sum is past `position`.
-template <class SumOf>
-__device__ unsigned lane_past(unsigned position, SumOf sum_of) {
-  unsigned lane = 0;
-  for (unsigned half = 16; half; half /= 2) {
-    if (sum_of(lane + half - 1) <= position) lane += half;
-  }
-  return lane;
-}
-
 struct Tiles {
   const long long* offsets;
   const unsigned* first_vertex;  // of each tile, and then the vertex of the last edge
 
   // Calls `visit(vertex, neighbour, weight)` once for each edge in the tile that leaves a vertex
-  // for which `chosen(vertex)` holds. A whole warp calls this, best after load_parts(), and the
-  // host has checked that every neighbour is a vertex.
+  // for which `chosen(vertex)` holds. Such edges should lie in `parts`, which are read together. A
+  // whole warp calls this, and the host has checked that every neighbour is a vertex.
   template <class Edges, class Weights, class Chosen, class Visit>
-  __device__ void walk(u64 tile, Edges edges, Weights weights, Chosen chosen, Visit visit) const {
+  __device__ void walk(u64 tile, unsigned parts, Edges edges, Weights weights, Chosen chosen,
+                       Visit visit) const {
     __shared__ unsigned all_ends[kBlockThreads], all_shifts[kBlockThreads];
     unsigned lane = threadIdx.x % 32;
     unsigned* ends = all_ends + threadIdx.x - lane;
     unsigned* shifts = all_shifts + threadIdx.x - lane;
     long long base = tile * kTileEdges;
+    u64 own_part = base + (parts >> lane & 1 ? lane : __ffs(parts) - 1) * kPartEdges;
+    load_parts(edges, own_part);
+    load_parts(weights, own_part);
     auto neighbour_of = reader(edges);
     auto weight_of = reader(weights);
 
@@ -105,7 +85,11 @@ struct Tiles {
         length = min(max(offsets[vertex + 1] - base, 0ll), 1ll * kTileEdges) - start;
       }
       if (!__any_sync(kWholeWarp, length)) continue;
-      unsigned end = running_sum(length);
+      unsigned end = length;
+      for (unsigned distance = 1; distance < 32; distance *= 2) {
+        unsigned below = __shfl_up_sync(kWholeWarp, end, distance);
+        if (lane >= distance) end += below;
+      }
       ends[lane] = end;
       shifts[lane] = start - (end - length);
       __syncwarp();
@@ -113,7 +97,10 @@ struct Tiles {
       for (unsigned done = 0, total = ends[31]; done < total; done += 32) {
         // Spare lanes read the last edge again, so that the whole warp is there to load a page.
         unsigned position = min(done + lane, total - 1);
-        unsigned owner = lane_past(position, [&](unsigned other) { return ends[other]; });
+        unsigned owner = 0;
+        for (unsigned half = 16; half; half /= 2) {
+          if (ends[owner + half - 1] <= position) owner += half;
+        }
         u64 edge = base + (position + shifts[owner]);
         unsigned neighbour = neighbour_of[edge];
         if constexpr (kIsRead<Weights>) __syncwarp();
@@ -128,9 +115,8 @@ struct Tiles {
   template <class Edges, class Visit>
   __device__ void walk_all(u64 count, Edges edges, Visit visit) const {
     for (u64 tile = warp_index(); tile < count; tile += warp_count()) {
-      load_parts(edges, tile * kTileEdges + threadIdx.x % 32 * kPartEdges);
       walk(
-          tile, edges, UnitWeights{}, [](unsigned) { return true; },
+          tile, kWholeWarp, edges, UnitWeights{}, [](unsigned) { return true; },
           [&](unsigned vertex, unsigned neighbour, int) { visit(vertex, neighbour); });
     }
   }

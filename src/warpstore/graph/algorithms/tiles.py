@@ -17,7 +17,6 @@ BLOCK_THREADS = 128
 PAGE_SIZE = 512  # that suits the walk
 
 _RESIDENT_WARPS = 4096  # about what a large GPU runs at once
-_MOST_TILES_PER_WARP = 8
 _FOLDER = Path(__file__).parent
 _ELEMENTS = {
     "uint32": "unsigned",
@@ -60,23 +59,11 @@ def blocks_for(threads: int) -> int:
 
 def blocks_to_walk(tiles: int, arguments: Sequence[object]) -> int:
     """A warp for each tile, unless they would push each other's pages out of a small cache."""
-    room = _warps_that_fit(arguments)
-    return blocks_for(32 * (min(tiles, room) if 0 < room < _RESIDENT_WARPS else tiles))
-
-
-def tiles_per_warp(tiles: int, arguments: Sequence[object]) -> int:
-    """More than one where a warp's tiles can share requests, and enough warps are left."""
-    if _warps_that_fit(arguments) < _RESIDENT_WARPS:
-        return 1
-    return min(max(tiles // (2 * _RESIDENT_WARPS), 1), _MOST_TILES_PER_WARP)
-
-
-def _warps_that_fit(arguments: Sequence[object]) -> int:
-    """In the cache, with two tiles each. Zero if nothing is read through one."""
     if arrays := [each for each in arguments if isinstance(each, Array)]:
         tile_bytes = TILE_EDGES * sum(each.dtype.itemsize for each in arrays)
-        return max(arrays[0]._cache.capacity // (2 * tile_bytes), 1)
-    return 0
+        room = arrays[0]._cache.capacity // (2 * tile_bytes)
+        tiles = min(tiles, max(room, 1)) if room < _RESIDENT_WARPS else tiles
+    return blocks_for(32 * tiles)
 
 
 def kernel_for(device: Device, source: str, name: str, *reading: PerEdge) -> Kernel:
