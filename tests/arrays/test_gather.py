@@ -5,7 +5,6 @@ from hypothesis import strategies as st
 from support import pick, same_bytes, saved
 
 import warpstore as ws
-from warpstore.arrays import indexing
 
 MASK = np.arange(50) % 3 == 0
 KEYS = [
@@ -153,15 +152,3 @@ def test_a_cached_row_whose_slot_is_taken_meanwhile_is_copied_again(dev, path):
     rows = np.random.default_rng(0).integers(0, 24, (96, 1)).repeat(32, axis=1)
     with ws.Cache("32KiB", device=dev) as cache:
         assert same_bytes(cache.open(path)[rows], data[rows])
-
-
-@pytest.mark.parametrize("last", [5, -7, 50, -51])
-def test_a_large_batch_on_the_host_is_checked_to_its_end(cache, path, monkeypatch, last):
-    monkeypatch.setattr(indexing, "_WORTH_A_THREAD", 16)
-    data, rows = saved(path, (50, 3)), np.random.default_rng(0).integers(0, 50, (10, 10))
-    rows[-1, -1] = last
-    if -50 <= last < 50:
-        assert same_bytes(cache.open(path)[rows], data[rows])
-    else:
-        with pytest.raises(IndexError, match=f"index {last} is out of range"):
-            cache.open(path)[rows]

@@ -66,7 +66,7 @@ def test_a_missing_device_fails_and_a_bad_name_is_a_mistake(run):
 def test_each_gap_has_advice(run, monkeypatch, machine, expected):
     monkeypatch.setattr(diagnosis, "driver", machine)
     monkeypatch.setattr("warpstore.devices.cuda.driver.cu", machine)
-    assert re.search(expected, run("doctor").out)
+    assert re.search(expected, run("doctor", "--device", "cpu").out)
 
 
 @pytest.fixture

@@ -93,8 +93,7 @@ __device__ __noinline__ void fetch_directly(const ArrayState& array, bool wants,
   PageWait wait;
   fence();
   for (u32 salt = scramble(u32(offset)); kWarp.any(wants); ++salt) {
-    u32 choices = array.service.channels_for(kWarp.those(wants).size() * longest);
-    Channel channel = open_channel(array, kWarp, array.service.pick(choices, salt));
+    Channel channel = open_channel(array, kWarp, array.service.pick(array.service.channels, salt));
     if (!channel.is_open()) {
       if (wait.pause(array, kWarp)) continue;
       copy_pieces<Passing>(wants, target, nullptr, bytes, longest);

@@ -1,6 +1,5 @@
 """Which rows an index means, as NumPy has it for the first axis."""
 
-import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,10 +8,8 @@ from warpstore.devices import dlpack
 from warpstore.devices.backend import Stream
 from warpstore.devices.buffer import Buffer, is_on_device
 from warpstore.devices.device import Device
-from warpstore.files.overlap import meanwhile
 
 _KINDS = "an integer, a slice, a mask or an array of integers"
-_WORTH_A_THREAD = 1 << 19  # indices, which it checks while they are uploaded
 
 
 class Selection(NamedTuple):
@@ -36,12 +33,7 @@ def select(index: Any, row_count: int, device: Device, stream: Stream) -> Select
     elif dlpack.is_tensor(index):
         index = dlpack.view_on_host(index)
     indices = _host_indices(index, row_count)
-    check = functools.partial(_check_all, indices, row_count)
-    if indices.size < _WORTH_A_THREAD:
-        check()
-        return _uploaded(indices, device, stream)
-    with meanwhile(check, is_worth_a_thread=True):
-        return _uploaded(indices, device, stream)
+    return Selection(indices.shape, _as_run(indices) or device._upload(indices, stream))
 
 
 def first_axis(key: Any, ndim: int) -> Any:
@@ -52,10 +44,6 @@ def first_axis(key: Any, ndim: int) -> Any:
     if not all(whole[1:]) or sum(part is not Ellipsis for part in key) > ndim:
         raise IndexError("an Array indexes its first axis only; index the rows that it gives")
     return key[0] if key else Ellipsis
-
-
-def _uploaded(indices: np.ndarray[Any, Any], device: Device, stream: Stream) -> Selection:
-    return Selection(indices.shape, _as_run(indices) or device._upload(indices, stream))
 
 
 def _as_run(indices: np.ndarray[Any, Any]) -> range | None:
@@ -83,12 +71,9 @@ def _host_indices(index: Any, row_count: int) -> np.ndarray[Any, Any]:
             return exact.astype(np.int64)
     if indices.dtype.kind not in "iu":
         raise IndexError(f"an index is {_KINDS}, not {type(index).__name__} of {indices.dtype}")
-    return indices
-
-
-def _check_all(indices: np.ndarray[Any, Any], row_count: int) -> None:
     if indices.size and not _all_below(indices, row_count):
         _check_range(int(indices.min()), int(indices.max()), row_count)
+    return indices
 
 
 def _all_below(indices: np.ndarray[Any, Any], row_count: int) -> bool:

@@ -76,13 +76,6 @@ struct Service {
   u32 staging_bytes;  // of each area. The outgoing one follows the incoming one
   u32 staging_stride;
 
-  // Large requests fill the bus from half of the channels, whose staging areas then stay in the
-  // host's caches.
-  __device__ u32 channels_for(u32 request_bytes) const {
-    constexpr u32 kLargeRequest = 8192;
-    return request_bytes < kLargeRequest ? channels : (channels + 1) / 2;
-  }
-
   // One of `choices` channels, which are spread over the service threads.
   __device__ u32 pick(u32 choices, u32 salt) const {
     return noise_below(thread_noise(salt), choices) * (channels / choices);

@@ -20,8 +20,7 @@ __device__ __noinline__ inline void flush_pages(const ArrayState& array, Team te
     if (!team.any(entry) || team.any(array.faults.giving_up())) return;
 
     bool began = false;
-    u32 index = array.pick_channel(team.those(entry).size(), salt);
-    if (Channel channel = open_channel(array, team, index); channel.is_open()) {
+    if (Channel channel = open_channel(array, team, array.pick_channel(salt)); channel.is_open()) {
       bool held = team.first_of(entry, array.room()) && slots[slot].try_reference(entry, 1);
       began = held && !slots[slot].is_written() && slots[slot].begin_flush();
       if (held && !began) slots[slot].unreference();

@@ -60,9 +60,8 @@ struct ArrayState {
   __device__ u32 room() const { return max(service.staging_bytes >> pages.page_shift, 1u); }
 
   // More channels than slots would only fight over the slots.
-  __device__ u32 pick_channel(u32 page_count, u32 salt) const {
-    u32 choices = service.channels_for(page_count << pages.page_shift);
-    return service.pick(min(choices, slot_count), salt);
+  __device__ u32 pick_channel(u32 salt) const {
+    return service.pick(min(service.channels, slot_count), salt);
   }
 
   __device__ Extent extent(u64 offset, u32 bytes, u32 place_bytes) const {

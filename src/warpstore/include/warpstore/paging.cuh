@@ -46,9 +46,9 @@ __device__ __noinline__ inline u32 try_load(const ArrayState& array, Team team, 
   if (team.any(array.faults.giving_up())) return references ? kFailed : kTryAgain;
   u32 salt = scramble(u32(page)) + attempt;
   Team staged = team.those(references && seen >= kStaged);
-  u32 index = staged.mask ? team.from(staged.leader(), seen) - kStaged
-                          : array.pick_channel(team.those(references).size(), salt);
-  Channel channel = open_channel(array, team, index);
+  Channel channel = open_channel(
+      array, team,
+      staged.mask ? team.from(staged.leader(), seen) - kStaged : array.pick_channel(salt));
   if (!channel.is_open()) return kTryAgain;
 
   u32* entry = pages.table + page;
