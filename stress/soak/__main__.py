@@ -23,7 +23,7 @@ def main() -> int:
     device = ws.device(options.device)
     size = options.size or (_SIZE_ON_CPU if device.name == "cpu" else _SIZE_ON_GPU)
     print(f"{device}: {options.threads} threads, size {size}, seed {options.seed}", flush=True)
-    watch, start = Watch(device), time.monotonic()
+    watch, start = Watch(device, shared_gpu=options.shared_gpu), time.monotonic()
     planted = [FAULTS[options.plant]] if options.plant else []
     with scratch.folder() as folder:
         crew = Crew(device, size, options.threads, options.seed, Path(folder))
@@ -64,6 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--patience", type=float, default=45, help="seconds over its time that make a period a hang"
     )
+    add("--shared-gpu", action="store_true", help="leave out a gauge that other processes move")
     add("--plant", choices=FAULTS, help="a fault that the run should then fail on")
     return parser
 

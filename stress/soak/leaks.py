@@ -35,7 +35,7 @@ class Gauge(NamedTuple):
 class Watch:
     """Made before the device is used, so that it sees all pinned memory."""
 
-    def __init__(self, device: ws.Device) -> None:
+    def __init__(self, device: ws.Device, *, shared_gpu: bool) -> None:
         self._device = device
         memory.keep_heaps_small()
         self._gauges = [
@@ -43,7 +43,7 @@ class Watch:
             Gauge("host memory, bytes from malloc", memory.malloc_bytes, 4 * _MIB),
             Gauge("Python objects", lambda: len(gc.get_objects()), 500),
             Gauge("mappings", lambda: (_PROCESS / "maps").read_text().count("\n"), 64),
-            *_device_gauges(device),
+            *_device_gauges(device, shared_gpu),
             *_pinned_gauges(device),
             Gauge("Python threads", threading.active_count),
             Gauge("all threads", lambda: len(list((_PROCESS / "task").iterdir())), 2),
@@ -66,12 +66,11 @@ class Watch:
         return any(gauge.leaks(readings) for gauge, readings in self._readings.items())
 
 
-def _device_gauges(device: ws.Device) -> list[Gauge]:
+def _device_gauges(device: ws.Device, shared_gpu: bool) -> list[Gauge]:
     if pool := memory.GpuPool.of(device):
-        return [
-            Gauge("device memory, bytes in use", pool.used_bytes),
-            Gauge("GPU memory, bytes not free", pool.unavailable_bytes, 8 * _MIB),
-        ]
+        own = Gauge("device memory, bytes in use", pool.used_bytes)
+        whole = Gauge("GPU memory, bytes not free", pool.unavailable_bytes, 8 * _MIB)
+        return [own] if shared_gpu else [own, whole]
     return [Gauge("device memory, bytes in use", _tracking(device, "allocate"))]
 
 

@@ -16,7 +16,7 @@ def soak(dev, monkeypatch, tmp_path):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
 
     def run(*options):
-        tiny = "--size=8", "--threads=3", "--seconds=1", f"--device={dev.name}"
+        tiny = "--size=8", "--threads=3", "--seconds=1", "--shared-gpu", f"--device={dev.name}"
         command = [sys.executable, "-m", "stress.soak", *tiny, *options]
         return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
 
