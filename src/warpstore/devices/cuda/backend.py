@@ -20,6 +20,7 @@ from warpstore.devices.cuda.driver import (
 )
 from warpstore.devices.cuda.events import CudaEvent
 from warpstore.devices.cuda.function import CudaFunction
+from warpstore.devices.cuda.libraries import Libraries
 from warpstore.devices.cuda.memory import CudaMemory, Pool
 from warpstore.errors import DeviceError
 
@@ -46,6 +47,7 @@ class CudaBackend:
         self._block_shared = gpu_attribute(ordinal, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self._context = Context(ordinal)
         self._pool = Pool(self._context, ordinal)
+        self._libraries = Libraries(self._context)
         self._spare_events: list[Any] = []
         with self._context:
             independent = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
@@ -92,11 +94,10 @@ class CudaBackend:
             code = assemble(ptx, self.architecture)
         else:
             code = ptx.encode() + b"\0"  # a GPU newer than the compiler
-        with self._context:
-            # It is never unloaded, since that may wait for every kernel.
-            library = call(cu.cuLibraryLoadData, code, [], [], 0, [], [], 0)
-            kernel = call(cu.cuLibraryGetKernel, library, entry.encode())
-        return CudaFunction(self._context, kernel, self._multiprocessors, self._block_shared)
+        library = self._libraries.load(code)
+        return CudaFunction(
+            self._context, library, entry, self._multiprocessors, self._block_shared
+        )
 
     def side_stream(self, *, slow: bool = False) -> Stream:
         return self._side_streams[slow]
@@ -105,5 +106,4 @@ class CudaBackend:
         return CudaEvent(self._context, self._spare_events, stream)
 
     def synchronize(self) -> None:
-        with self._context:
-            call(cu.cuCtxSynchronize)
+        self._libraries.synchronize_and_unload()

@@ -9,17 +9,21 @@ from cuda.bindings import driver as cu
 
 from warpstore.devices.backend import Launch, Memory
 from warpstore.devices.cuda.driver import Context, call, failure
+from warpstore.devices.cuda.libraries import Library
 from warpstore.devices.cuda.memory import CudaMemory
 
 _Attribute = cu.CUfunction_attribute
 
 
 class CudaFunction:
-    def __init__(self, context: Context, kernel: Any, multiprocessors: int, shared: int) -> None:
+    def __init__(
+        self, context: Context, library: Library, entry: str, multiprocessors: int, shared: int
+    ) -> None:
         self._context = context
-        self._kernel = kernel
+        self._library = library
         self._multiprocessors = multiprocessors
         with context:
+            kernel = call(cu.cuLibraryGetKernel, library.handle, entry.encode())
             self._handle = call(cu.cuKernelGetFunction, kernel)
             self.most_threads = self._get(_Attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)
             self.static_shared = self._get(_Attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)
@@ -46,9 +50,8 @@ class CudaFunction:
 
     def variable(self, name: str) -> Memory | None:
         with self._context:
-            library = call(cu.cuKernelGetLibrary, self._kernel)
             for find in (cu.cuLibraryGetManaged, cu.cuLibraryGetGlobal):
-                status, address, nbytes = find(library, name.encode())
+                status, address, nbytes = find(self._library.handle, name.encode())
                 if not status:
                     return CudaMemory(int(address), nbytes, lambda memory: self)
         if status != cu.CUresult.CUDA_ERROR_NOT_FOUND:
