@@ -33,6 +33,8 @@ def _main(name: str, device_name: str, times: str, folder: str, patience: str) -
     # So that compiling is in no step.
     with tempfile.TemporaryDirectory(dir=folder) as small:
         usual = _WARM_UP if device.name == "cpu" or name == "cpu" else suite.ON_CPU
+        if name == "skiplist" and device.name != "cpu":
+            usual = suite.ON_GPU  # a small batch leaves some of its kernels unused
         collections.deque(measure(Plan(device, usual, 1, Path(small))), maxlen=0)
     for row in measure(Plan(device, suite.workload(device), int(times), Path(folder))):
         print(json.dumps(row), flush=True)

@@ -21,7 +21,7 @@ def line(row: Row, usual: Row | None) -> str:
     if usual:
         need, seconds = _ratio(row.need, usual.need), _ratio(row.seconds, usual.seconds)
         if row.added_host_bytes >= _LEAST_BYTES:
-            added = _ratio(row.added_host_bytes, usual.added_host_bytes)
+            added = _ratio(row.added_host_bytes, max(usual.added_host_bytes, _LEAST_BYTES))
         gpu = _ratio(row.gpu_bytes, usual.gpu_bytes)
     return _LINE.format(
         *(row.name, row.work, need, f"{row.seconds:.4f}", seconds),
