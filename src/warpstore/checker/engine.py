@@ -78,11 +78,8 @@ class _Run:
 
     def wait(self) -> None:
         event = self._runtime.backend.record(self._request.launch.stream)
-        wakeful_until = min(time.monotonic() + _WAKEFUL_SECONDS, self._deadline)
-        while time.monotonic() < wakeful_until:
-            if self._runtime.wait([event], -math.inf):  # which only spins
-                return
-        if not self._runtime.wait([event], self._deadline):
+        wakeful = min(_WAKEFUL_SECONDS, self._deadline - time.monotonic())
+        if not self._runtime.wait([event], self._deadline, spin_seconds=wakeful):
             raise KernelError(
                 f"kernel {self._request.kernel._name} timed out after {self._settings.timeout:g} "
                 "s, and holds the GPU until this process ends"

@@ -148,7 +148,13 @@ class Runtime:
                 "start processes with 'spawn', or fork before opening the device"
             )
 
-    def wait(self, events: Iterable[Event], deadline: float = math.inf) -> bool:
+    def wait(
+        self,
+        events: Iterable[Event],
+        deadline: float = math.inf,
+        *,
+        spin_seconds: float = _SPIN_SECONDS,
+    ) -> bool:
         """Poll, so that Ctrl-C gets through. It makes the kernels' own waits give up too.
 
         False if the deadline came first.
@@ -157,7 +163,7 @@ class Runtime:
         try:
             for event in events:
                 while not event.done():
-                    if (waited := time.monotonic() - start) > _SPIN_SECONDS:
+                    if (waited := time.monotonic() - start) > spin_seconds:
                         if start + waited > deadline:
                             return False
                         time.sleep(min(waited / 64, _LONGEST_NAP_SECONDS))
