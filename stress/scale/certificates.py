@@ -4,7 +4,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,6 +11,7 @@ from stress.verifying import require, require_equal
 from warpstore.bench import traversal
 from warpstore.graph.progress import threads
 from warpstore.graph.rmat import rmat
+from warpstore.native import jit
 
 Array = NDArray[Any]
 
@@ -48,13 +48,13 @@ def _sum_of_parts(count: int, task: Callable[[int, int], Any]) -> int:
         return sum(map(int, sums)) % 2**64
 
 
-@numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
+@jit
 def _hash(source: int, target: int) -> np.uint64:
     word = (np.uint64(source) << np.uint64(32) | np.uint64(target)) * _MIXER
     return (word ^ word >> np.uint64(29)) * _MIXER
 
 
-@numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
+@jit
 def _hash_pairs(pairs: Array) -> np.uint64:
     total = np.uint64(0)
     for i in range(len(pairs)):
@@ -64,7 +64,7 @@ def _hash_pairs(pairs: Array) -> np.uint64:
     return total
 
 
-@numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
+@jit
 def _hash_rows(offsets: Array, neighbours: Array, first: int, end: int) -> np.uint64:
     total = np.uint64(0)
     for vertex in range(first, end):
@@ -73,7 +73,7 @@ def _hash_rows(offsets: Array, neighbours: Array, first: int, end: int) -> np.ui
     return total
 
 
-@numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
+@jit
 def _wrong(offsets: Array, neighbours: Array, depths: Array, first: int, end: int) -> int:
     """255 is unreached."""
     count = 0

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import warpstore as ws
 from stress.scale.steps import Plan, Row, Step
-from stress.verifying import require
 from warpstore.bench import host_io, logs
 from warpstore.bench.rows import BLOCK_THREADS, WORD
 from warpstore.sizes import format_size
@@ -17,9 +16,10 @@ _WORDS_EACH = 256
 def measure(plan: Plan) -> Iterator[Row]:
     device, path = plan.device, plan.folder / "x.log"
     nbytes = plan.usual.file_bytes // 8 * plan.times
-    words, threads = nbytes // WORD.itemsize, nbytes // WORD.itemsize // _WORDS_EACH
+    threads = nbytes // WORD.itemsize // _WORDS_EACH
+    run = logs._Run(device, path, threads, nbytes // threads, record_bytes=64)
     block, work = min(BLOCK_THREADS, threads), f"{format_size(nbytes)}, {threads:,} threads"
-    append, audit = (device._own_kernel(logs._SOURCE, k) for k in ("append<16, false>", "audit"))
+    append = device._own_kernel(logs._SOURCE, "append<16, false>")
 
     step = Step(device, "create and append", work, nbytes)
     with step:
@@ -41,11 +41,8 @@ def measure(plan: Plan) -> Iterator[Row]:
     host_io.drop_from_os_cache(path)
     step = Step(device, "reopen", work, nbytes)
     with step:
-        log = ws.Log.open(path, device=device)
+        log = run.reopen()
     with log:
-        right = device.zeros(1, WORD)
-        audit.launch(threads // block, block, log, _WORDS_EACH, device.empty(words, WORD), right)
-        count = int(right.numpy()[0])
-    require(count == words, f"{words - count:,} words of the reopened log")
+        run.audit(log)
     yield step.row()
     path.unlink()

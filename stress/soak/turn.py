@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,6 +21,8 @@ Words = NDArray[np.uint32]
 Keys = NDArray[np.uint64]
 
 BLOCK_THREADS = 64
+
+_SOURCE = Path(__file__).with_name("kernels.cu")
 
 
 @dataclass(frozen=True)
@@ -50,15 +51,11 @@ class Turn:
     def launch(self, name: str, count: int, *arguments: object) -> None:
         """One of kernels.cu."""
         given = [self.device.asarray(a) if isinstance(a, np.ndarray) else a for a in arguments]
-        _kernel(self.device, name).launch(-(-count // BLOCK_THREADS), BLOCK_THREADS, count, *given)
+        kernel = self.device._own_kernel(_SOURCE, name)
+        kernel.launch(-(-count // BLOCK_THREADS), BLOCK_THREADS, count, *given)
         self.done["launches of C++ kernels"] += 1
 
 
 def last_of_each(keys: NDArray[Any]) -> NDArray[np.intp]:
     """Where each distinct key stands last, which is the place that wins a write."""
     return len(keys) - 1 - np.unique(keys[::-1], return_index=True)[1]
-
-
-@functools.cache
-def _kernel(device: ws.Device, name: str) -> ws.Kernel:
-    return device.compile(Path(__file__).with_name("kernels.cu").read_text(), name)
