@@ -63,9 +63,7 @@ class SkipList(Viewable):
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, device: Device | str | None = None) -> Self:
         """A list from a file of `save`."""
-        from warpstore.skiplist import (
-            saved,  # it brings Numba, which a list does not otherwise need
-        )
+        from warpstore.skiplist import saved  # it brings Numba, which a list can do without
 
         keys, values = saved.read(path)
         index = cls(key=keys.dtype, value=None if values is None else values.dtype, device=device)

@@ -9,7 +9,7 @@ from cuda.bindings import driver as cu
 
 from warpstore.devices.cuda.driver import Context, call
 
-MOST_UNUSED = 256  # of a tenth of a megabyte or so each
+MOST_UNUSED = 256
 
 
 class Library:
