@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from support import pick, same_bytes, saved
 
 import warpstore as ws
+from warpstore.arrays import gather
 
 MASK = np.arange(50) % 3 == 0
 KEYS = [
@@ -152,3 +153,21 @@ def test_a_cached_row_whose_slot_is_taken_meanwhile_is_copied_again(dev, path):
     rows = np.random.default_rng(0).integers(0, 24, (96, 1)).repeat(32, axis=1)
     with ws.Cache("32KiB", device=dev) as cache:
         assert same_bytes(cache.open(path)[rows], data[rows])
+
+
+@pytest.mark.parametrize("row_shape", [(), (3,)])
+def test_a_host_batch_that_goes_up_in_two_parts(dev, path, row_shape):
+    data = saved(path, (500, *row_shape), "int16")
+    count = gather._INDEX_BYTES_FOR_TWO_PARTS // 8 // 7 + 1
+    indices = np.random.default_rng(0).integers(-500, 500, (count, 7)).astype(">i8").T
+    with ws.Cache("32KiB", device=dev) as cache:
+        x = cache.open(path)
+        out = x[indices]
+        assert same_bytes(out, data[indices])
+        spoilt = indices[::-1].copy()
+        spoilt[-1, -1] = 500
+        with pytest.raises(IndexError, match="index 500"):
+            x.take(spoilt, out=out)
+        assert same_bytes(out, data[indices])
+        assert x.take(indices[::-1], out=out) is out
+        assert same_bytes(out, data[indices[::-1]])

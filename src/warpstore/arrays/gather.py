@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import math
 import struct
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from warpstore.arrays.indexing import Selection
+from warpstore.arrays.indexing import HostIndices, Selection
 from warpstore.arrays.rows import BLOCK_THREADS, WARPS_TO_FILL_A_GPU, Rows
 from warpstore.devices.backend import Event, Launch, Memory, Stream
 from warpstore.devices.buffer import Buffer
@@ -23,16 +25,27 @@ _LARGEST_CHUNK = 4096
 _FREE_PAGE_BYTES = 4 << 20
 # A request costs the host about as much as copying this many bytes.
 _LEAST_COST = 256
+# So many bytes of indices take longer to upload than a second launch does.
+_INDEX_BYTES_FOR_TWO_PARTS = 1 << 20
+_FIRST_PART_SHARE = 1 / 8  # cold rows of 512 B take that much longer than their indices
 
 
 def gather(
-    array: Array, selection: Selection, out: Buffer, stream: Stream, *, allows_strays: bool = False
+    array: Array,
+    chosen: Selection | HostIndices,
+    out: Buffer,
+    stream: Stream,
+    *,
+    allows_strays: bool = False,
 ) -> None:
-    if out.nbytes:
+    if not out.nbytes:
+        return
+    kernel = array._pool.device._own_kernel(_SOURCE, "gather")
+    parts = [(chosen, out)] if isinstance(chosen, Selection) else _uploaded(chosen, out, stream)
+    for selection, target in parts:
         rows = Rows.of(array, selection)
         batch, blocks = _plan(array, rows, rows.nbytes, WARPS_TO_FILL_A_GPU, allows_strays)
-        kernel = array._pool.device._own_kernel(_SOURCE, "gather")
-        kernel.launch(blocks, BLOCK_THREADS, array, rows.indices, out, batch, stream=stream)
+        kernel.launch(blocks, BLOCK_THREADS, array, rows.indices, target, batch, stream=stream)
 
 
 def gather_unchecked(
@@ -52,6 +65,22 @@ def gather_unchecked(
     kernel = pool.device._own_kernel(_SOURCE, "gather")
     start = functools.partial(kernel._function.launch, launch)
     return pool.runtime.launch(start, stream, (kernel, array, indices, out), [pool])
+
+
+def _uploaded(
+    indices: HostIndices, out: Buffer, stream: Stream
+) -> Iterator[tuple[Selection, Buffer]]:
+    """Indices, and the place for their rows. Most of a large batch go up during a first launch."""
+    device, flat = out.device, indices.reshape(-1)
+    if indices.nbytes < _INDEX_BYTES_FOR_TWO_PARTS:
+        yield Selection(flat.shape, device._upload(flat, stream)), out
+        return
+    row_elements, first = math.prod(out.shape[indices.ndim :]), int(len(flat) * _FIRST_PART_SHARE)
+    # On `stream`, the second upload would wait for the first launch.
+    side = device._runtime.backend.side_stream()
+    for start, part, route in ((0, flat[:first], stream), (first, flat[first:], side)):
+        target = out._part(start * row_elements, (len(part), row_elements))
+        yield Selection(part.shape, device._upload(part, route)), target
 
 
 def _plan(

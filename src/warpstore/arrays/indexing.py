@@ -11,6 +11,8 @@ from warpstore.devices.device import Device
 
 _KINDS = "an integer, a slice, a mask or an array of integers"
 
+HostIndices = np.ndarray[Any, Any]  # all in range
+
 
 class Selection(NamedTuple):
     shape: tuple[int, ...]
@@ -18,6 +20,14 @@ class Selection(NamedTuple):
 
 
 def select(index: Any, row_count: int, device: Device, stream: Stream) -> Selection:
+    chosen = choose(index, row_count, device, stream)
+    if isinstance(chosen, Selection):
+        return chosen
+    return Selection(chosen.shape, device._upload(chosen, stream))
+
+
+def choose(index: Any, row_count: int, device: Device, stream: Stream) -> Selection | HostIndices:
+    """As `select`, but it leaves the uploading to the caller."""
     if isinstance(index, slice) or index is Ellipsis:
         rows = range(row_count)[slice(None) if index is Ellipsis else index]
         return Selection((len(rows),), rows)
@@ -33,7 +43,7 @@ def select(index: Any, row_count: int, device: Device, stream: Stream) -> Select
     elif dlpack.is_tensor(index):
         index = dlpack.view_on_host(index)
     indices = _host_indices(index, row_count)
-    return Selection(indices.shape, _as_run(indices) or device._upload(indices, stream))
+    return Selection(indices.shape, run) if (run := _as_run(indices)) else indices
 
 
 def first_axis(key: Any, ndim: int) -> Any:
