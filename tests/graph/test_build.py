@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from warpstore.errors import StorageError
-from warpstore.graph import build
+from warpstore.graph import build, records
 from warpstore.graph.progress import quiet
 from warpstore.graph.records import Edges
 
@@ -85,3 +85,31 @@ def test_a_graph_too_large_for_the_disk_is_refused_before_any_work(tmp_path):
     too_many = Edges(2, shutil.disk_usage(tmp_path).total, read=None)
     with pytest.raises(StorageError, match="sorting the edges needs"):
         build.build(too_many, tmp_path, quiet)
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_python_reads_by_the_volume_and_not_by_the_piece(tmp_path, monkeypatch, edges_of):
+    """There is a piece for each block and bucket, which is the square of the edges."""
+    pairs = np.random.default_rng(0).integers(0, 64, (8192, 2))
+    sizes, place = [], build._place
+    monkeypatch.setattr(records, "_RECORDS_AT_ONCE", 50)
+    monkeypatch.setattr(
+        build, "_place", lambda *given: (sizes.append(len(given[0])), place(*given))
+    )
+    csr = build.build(edges(64, pairs), tmp_path, quiet)
+    assert edges_of(csr) == sorted(map(tuple, pairs.tolist()), key=lambda edge: edge[0])
+    assert len(sizes) <= 8192 // 50 + 64
+    assert max(sizes) < 50 + 64
+
+
+def test_a_scratch_file_that_fails_is_an_error(tmp_path):
+    def read(descriptor, stop):
+        return list(records.read_pieces(np.array([descriptor]), np.array([[1, stop]]), 2))
+
+    with records.record_file(tmp_path) as file:
+        file.append(np.arange(6, dtype=np.uint32).reshape(3, 2))
+        assert read(file.fileno(), 3)[0].tolist() == [[2, 3], [4, 5]]
+        with pytest.raises(StorageError, match="cut short"):
+            read(file.fileno(), 4)
+    with pytest.raises(StorageError, match="could not be read: Bad file descriptor"):
+        read(-1, 3)

@@ -23,7 +23,7 @@ from warpstore.errors import StorageError
 from warpstore.graph.csr import Csr
 from warpstore.graph.flatfile import FlatFile
 from warpstore.graph.progress import Progress, on_threads, threads
-from warpstore.graph.records import WORD_BYTES, Edges, RecordFile, Records, record_file
+from warpstore.graph.records import WORD_BYTES, Edges, RecordFile, Records, read_pieces, record_file
 from warpstore.native import jit
 from warpstore.sizes import format_size
 
@@ -49,7 +49,7 @@ def build(edges: Edges, folder: Path, progress: Progress) -> Csr:
         outputs = [_Output(folder, np.dtype("<u4"), total, unless_done)]
         if edges.weight_dtype is not None:
             outputs.append(_Output(folder, edges.weight_dtype, total, unless_done))
-        offsets = _collect(spills, bounds, edges.vertices, shift, outputs, progress)
+        offsets = _collect(spills, bounds, edges, shift, outputs, progress)
         unless_done.pop_all()
     weights = None if edges.weight_dtype is None else outputs[1].finished()
     return Csr(offsets, outputs[0].finished(), edges.ids, edges.undirected, weights, edges.remarks)
@@ -111,7 +111,7 @@ def _distribute(edges: Edges, shift: int, spills: list[RecordFile], progress: Pr
 def _collect(
     spills: list[RecordFile],
     bounds: Counts,
-    vertices: int,
+    edges: Edges,
     shift: int,
     outputs: list[_Output],
     progress: Progress,
@@ -119,14 +119,11 @@ def _collect(
     """Writes the neighbours and any weights, and returns the offsets."""
     sizes = np.diff(bounds).sum(axis=0)
     starts = np.cumsum(sizes) - sizes
-    offsets = np.zeros(vertices + 1, np.int64)
+    offsets = np.zeros(edges.vertices + 1, np.int64)
+    descriptors = np.array([each.fileno() for each in spills], np.int64)
 
     def pieces(bucket: int) -> Iterator[Records]:
-        for spill, (start, stop) in zip(
-            spills, bounds[:, bucket : bucket + 2].tolist(), strict=True
-        ):
-            if start < stop:
-                yield spill.read(start, stop)
+        return read_pieces(descriptors, bounds[:, bucket : bucket + 2], edges.words)
 
     def sort_bucket(bucket: int) -> None:
         lowest = bucket << shift

@@ -1,5 +1,6 @@
 """Edges in any order, as the readers hand them to the sort."""
 
+import errno
 import os
 import tempfile
 import threading
@@ -12,10 +13,18 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from warpstore import intrinsics
 from warpstore.errors import StorageError
+from warpstore.files.calls import last_errno
 from warpstore.graph.csr import Remarks
+from warpstore.native import jit
 
 WORD_BYTES = 4
+
+_CUT_SHORT = "a scratch file was cut short while the graph was being built"
+_RECORDS_AT_ONCE = 1 << 16  # which stay in a core's cache
+_EINTR = errno.EINTR
+_pread = intrinsics.libc("pread")
 
 # A row for each edge: its source, its target, and the one or two words of its weight if it has one.
 Records = NDArray[np.uint32]
@@ -66,8 +75,11 @@ class RecordFile:
         records = np.empty((stop - start, self._words), np.uint32)
         position = start * self._words * WORD_BYTES
         if os.preadv(self._file.fileno(), [records.data], position) != records.nbytes:
-            raise StorageError("a scratch file was cut short while the graph was being built")
+            raise StorageError(_CUT_SHORT)
         return records
+
+    def fileno(self) -> int:
+        return self._file.fileno()
 
 
 @contextmanager
@@ -75,3 +87,36 @@ def record_file(folder: Path) -> Iterator[RecordFile]:
     """The file has no name, so not even a killed process leaves it behind."""
     with tempfile.TemporaryFile(dir=folder) as file:
         yield RecordFile(file)
+
+
+def read_pieces(
+    descriptors: NDArray[np.int64], bounds: NDArray[np.int64], words: int
+) -> Iterator[Records]:
+    """Piece `k` is the records of a RecordFile from `bounds[k, 0]` up to `bounds[k, 1]`.
+
+    They come in order, joined. A large graph has millions, too many for a Python call each.
+    """
+    counts, record_bytes = bounds[:, 1] - bounds[:, 0], words * WORD_BYTES
+    pieces = np.column_stack([descriptors, bounds[:, 0] * record_bytes, counts * record_bytes])
+    cuts = np.flatnonzero(np.diff(np.cumsum(counts) // _RECORDS_AT_ONCE)) + 1
+    for group in np.split(pieces, cuts):
+        records = np.empty((group[:, 2].sum() // record_bytes, words), np.uint32)
+        if (code := _read_into(records.ctypes.data, group)) < 0:
+            raise StorageError(_CUT_SHORT)
+        if code:
+            raise StorageError(code, f"a scratch file could not be read: {os.strerror(code)}")
+        yield records
+
+
+@jit
+def _read_into(target: int, pieces: NDArray[np.int64]) -> int:
+    """Gives an errno, or -1 for the end of a file."""
+    for k in range(len(pieces)):
+        position, end = pieces[k, 1], pieces[k, 1] + pieces[k, 2]
+        while position < end:
+            count = _pread(pieces[k, 0], target, end - position, position)
+            if count > 0:
+                target, position = target + count, position + count
+            elif count == 0 or last_errno() != _EINTR:
+                return last_errno() if count else -1
+    return 0
