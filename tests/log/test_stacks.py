@@ -1,5 +1,7 @@
 """What a kernel's calls do to a partition that it has to itself."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from logs import DURABILITIES, KINDS, Call, Script, append, contents, stored
@@ -170,3 +172,21 @@ def test_a_kernels_commit_covers_its_partition_and_the_hosts_covers_all(dev, pat
         assert stored(path) == [b"", records[1], b""]
         log.commit()
         assert stored(path) == records
+
+
+def test_logs_of_many_partitions_share_their_pinned_memory_and_nothing_else(dev, tmp_path):
+    source = "k(ws::Log log, unsigned at) { if (!log.partition(at).append(at)) __trap(); }"
+    kernel, options = dev.compile(INCLUDE + source, "k"), {"durability": "on_commit", "device": dev}
+    counts = {"larger": 1 << 17, "smaller": (1 << 16) + 1}
+    with contextlib.ExitStack() as stack:
+        logs = [
+            stack.enter_context(ws.Log.create(tmp_path / name, partitions=n, capacity=8, **options))
+            for name, n in counts.items()
+        ]
+        for log in logs * 2:
+            kernel.launch(1, 1, log, log.partitions - 1)
+            log.commit()
+    for name, count in counts.items():
+        with ws.Log.open(tmp_path / name, device=dev) as log:
+            assert log.sizes().nonzero()[0].tolist() == [count - 1]
+            assert log.read(count - 1, "uint32").tolist() == [count - 1] * 2

@@ -112,14 +112,14 @@ class Keeper:
         stacks = self.begin_call()
         if not self._may_differ:
             return
-        sizes, kept = stacks.sizes(), stacks.get(Column.KEPT)
-        if nbytes := journal.planned_bytes(sizes.ctypes.data, kept.ctypes.data, len(sizes)):
-            self._unfinished = self._start_over
-            with self._mover(self._writer.prepare(nbytes), into_stacks=False) as mover:
-                self._writer.commit(sizes, kept, *mover)
-            self._writer.compact_if_due()
-            stacks.set(Column.KEPT, sizes)
-            self._unfinished = None
+        with stacks.sizes_and_kept() as (sizes, kept):
+            if nbytes := journal.planned_bytes(sizes.ctypes.data, kept.ctypes.data, len(sizes)):
+                self._unfinished = self._start_over
+                with self._mover(self._writer.prepare(nbytes), into_stacks=False) as mover:
+                    self._writer.commit(sizes, kept, *mover)
+                self._writer.compact_if_due()
+                stacks.set(Column.KEPT, sizes)
+                self._unfinished = None
         self._may_differ = False
 
     def clear(self) -> None:

@@ -1,8 +1,9 @@
 """A log's partitions in a device's memory. The device side is include/warpstore/stack.cuh."""
 
+import contextlib
 import enum
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +11,17 @@ from numpy.typing import NDArray
 
 from warpstore.devices.backend import Memory
 from warpstore.devices.device import Device
+from warpstore.devices.memory import as_numpy
 from warpstore.log import frames
 from warpstore.log.format import Description
 from warpstore.log.replay import Pieces
+from warpstore.service import pinned
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _WORD = np.dtype(np.uint32)
 _WARP, _BLOCK_THREADS = 32, 256
+# Bytes. New memory takes longer to fault in than to fill, but pinned memory is kept for good.
+_WORTH_PINNING = range(1 << 20, (32 << 20) + 1)
 
 
 class Column(enum.IntEnum):
@@ -92,6 +97,20 @@ class Stacks:
 
     def sizes(self) -> NDArray[np.int64]:
         return self.get(Column.SIZES)
+
+    @contextlib.contextmanager
+    def sizes_and_kept(self) -> Iterator[NDArray[np.int64]]:
+        """The first two columns, as rows that are good until the block ends."""
+        nbytes = 2 * 8 * self._count
+        with contextlib.ExitStack() as loans:
+            if nbytes in _WORTH_PINNING:
+                size = 1 << (nbytes - 1).bit_length()
+                (memory,) = loans.enter_context(pinned.borrowed(self._backend, size, 1))
+                both = as_numpy(memory, np.int64)[: 2 * self._count]
+            else:
+                both = np.empty(2 * self._count, np.int64)
+            self._backend.download(both.ctypes.data, self._states.address, nbytes, self._stream)
+            yield both.reshape(2, -1)
 
     def read(self, partition: int) -> NDArray[np.uint8]:
         nbytes = int(self.get(Column.SIZES, partition, 1)[0])
