@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from warpstore.arrays.gather import gather
-from warpstore.arrays.indexing import Selection, choose, first_axis, select
+from warpstore.arrays.indexing import HostIndices, Selection, choose, first_axis, uploaded
 from warpstore.arrays.scatter import prefetch, scatter
 from warpstore.arrays.stats import Stats
 from warpstore.devices import dlpack
@@ -67,7 +67,7 @@ class Array(Viewable, Closing):
         device = self._pool.device
         handle = device._stream(stream)
         with self._pool.runtime.lock:
-            chosen = choose(indices, self._begin_indexing(), device, handle)
+            chosen = self._choose(indices, handle)
             shape = chosen.shape + self.shape[1:]
             if out is None:
                 rows = device._allocate(shape, self.dtype, handle)
@@ -130,15 +130,14 @@ class Array(Viewable, Closing):
             raise ValueError(f"the array {self._name} is read-only; {remedy}{advice}")
 
     def _select(self, indices: Any, stream: Stream) -> Selection:
-        return select(indices, self._begin_indexing(), self._pool.device, stream)
+        return uploaded(self._choose(indices, stream), self._pool.device, stream)
 
-    def _begin_indexing(self) -> int:
-        """Gives the number of rows."""
+    def _choose(self, indices: Any, stream: Stream) -> Selection | HostIndices:
         self._pool.runtime.check()
         self._opened()
         if not self.shape:
             raise IndexError("an Array with no axes has no rows")
-        return self.shape[0]
+        return choose(indices, self.shape[0], self._pool.device, stream)
 
     def _write(self, indices: Any, rows: Any, stream: object, *, adds: bool) -> None:
         handle = self._pool.device._stream(stream)

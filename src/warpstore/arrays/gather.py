@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from warpstore.arrays.indexing import HostIndices, Selection
+from warpstore.arrays.indexing import HostIndices, Selection, uploaded
 from warpstore.arrays.rows import BLOCK_THREADS, WARPS_TO_FILL_A_GPU, Rows
 from warpstore.devices.backend import Event, Launch, Memory, Stream
 from warpstore.devices.buffer import Buffer
@@ -41,8 +41,7 @@ def gather(
     if not out.nbytes:
         return
     kernel = array._pool.device._own_kernel(_SOURCE, "gather")
-    parts = [(chosen, out)] if isinstance(chosen, Selection) else _uploaded(chosen, out, stream)
-    for selection, target in parts:
+    for selection, target in _parts(chosen, out, stream):
         rows = Rows.of(array, selection)
         batch, blocks = _plan(array, rows, rows.nbytes, WARPS_TO_FILL_A_GPU, allows_strays)
         kernel.launch(blocks, BLOCK_THREADS, array, rows.indices, target, batch, stream=stream)
@@ -67,20 +66,20 @@ def gather_unchecked(
     return pool.runtime.launch(start, stream, (kernel, array, indices, out), [pool])
 
 
-def _uploaded(
-    indices: HostIndices, out: Buffer, stream: Stream
+def _parts(
+    chosen: Selection | HostIndices, out: Buffer, stream: Stream
 ) -> Iterator[tuple[Selection, Buffer]]:
     """Indices, and the place for their rows. Most of a large batch go up during a first launch."""
-    device, flat = out.device, indices.reshape(-1)
-    if indices.nbytes < _INDEX_BYTES_FOR_TWO_PARTS:
-        yield Selection(flat.shape, device._upload(flat, stream)), out
+    if isinstance(chosen, Selection) or chosen.nbytes < _INDEX_BYTES_FOR_TWO_PARTS:
+        yield uploaded(chosen, out.device, stream), out
         return
-    row_elements, first = math.prod(out.shape[indices.ndim :]), int(len(flat) * _FIRST_PART_SHARE)
+    device, flat = out.device, chosen.reshape(-1)
+    row_elements, first = math.prod(out.shape[chosen.ndim :]), int(len(flat) * _FIRST_PART_SHARE)
     # On `stream`, the second upload would wait for the first launch.
     side = device._runtime.backend.side_stream()
     for start, part, route in ((0, flat[:first], stream), (first, flat[first:], side)):
         target = out._part(start * row_elements, (len(part), row_elements))
-        yield Selection(part.shape, device._upload(part, route)), target
+        yield uploaded(part, device, route), target
 
 
 def _plan(

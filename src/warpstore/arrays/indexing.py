@@ -19,15 +19,7 @@ class Selection(NamedTuple):
     rows: range | Buffer  # a Buffer from the device has not been checked
 
 
-def select(index: Any, row_count: int, device: Device, stream: Stream) -> Selection:
-    chosen = choose(index, row_count, device, stream)
-    if isinstance(chosen, Selection):
-        return chosen
-    return Selection(chosen.shape, device._upload(chosen, stream))
-
-
 def choose(index: Any, row_count: int, device: Device, stream: Stream) -> Selection | HostIndices:
-    """As `select`, but it leaves the uploading to the caller."""
     if isinstance(index, slice) or index is Ellipsis:
         rows = range(row_count)[slice(None) if index is Ellipsis else index]
         return Selection((len(rows),), rows)
@@ -44,6 +36,12 @@ def choose(index: Any, row_count: int, device: Device, stream: Stream) -> Select
         index = dlpack.view_on_host(index)
     indices = _host_indices(index, row_count)
     return Selection(indices.shape, run) if (run := _as_run(indices)) else indices
+
+
+def uploaded(chosen: Selection | HostIndices, device: Device, stream: Stream) -> Selection:
+    if isinstance(chosen, Selection):
+        return chosen
+    return Selection(chosen.shape, device._upload(chosen, stream))
 
 
 def first_axis(key: Any, ndim: int) -> Any:
