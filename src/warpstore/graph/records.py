@@ -21,7 +21,6 @@ from warpstore.native import jit
 
 WORD_BYTES = 4
 
-_CUT_SHORT = "a scratch file was cut short while the graph was being built"
 _RECORDS_AT_ONCE = 1 << 16  # which stay in a core's cache
 _EINTR = errno.EINTR
 _pread = intrinsics.libc("pread")
@@ -72,10 +71,7 @@ class RecordFile:
             return self.count - len(records)
 
     def read(self, start: int, stop: int) -> Records:
-        records = np.empty((stop - start, self._words), np.uint32)
-        position = start * self._words * WORD_BYTES
-        if os.preadv(self._file.fileno(), [records.data], position) != records.nbytes:
-            raise StorageError(_CUT_SHORT)
+        (records,) = read_pieces(np.array([self.fileno()]), np.array([[start, stop]]), self._words)
         return records
 
     def fileno(self) -> int:
@@ -102,7 +98,7 @@ def read_pieces(
     for group in np.split(pieces, cuts):
         records = np.empty((group[:, 2].sum() // record_bytes, words), np.uint32)
         if (code := _read_into(records.ctypes.data, group)) < 0:
-            raise StorageError(_CUT_SHORT)
+            raise StorageError("a scratch file was cut short while the graph was being built")
         if code:
             raise StorageError(code, f"a scratch file could not be read: {os.strerror(code)}")
         yield records
