@@ -1,4 +1,4 @@
-"""Byte counts as people write and read them, and the host's own."""
+"""Counts, most of all of bytes, as people write and read them, and the host's own sizes."""
 
 import operator
 import os
@@ -40,3 +40,7 @@ def format_size(nbytes: int) -> str:
 
 def host_memory_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def format_count(number: int, singular: str, plural: str) -> str:
+    return f"{number:,} {singular if number == 1 else plural}"

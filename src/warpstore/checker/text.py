@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from warpstore.checker.findings import Access, Finding
+from warpstore.sizes import format_count
 
 _LONGEST_SOURCE = 200
 
@@ -19,9 +20,11 @@ def summary(
 ) -> str:
     errors = sum(finding.severity == "error" for finding in findings)
     tallies = (errors, "error", "errors"), (len(findings) - errors, "warning", "warnings")
-    found = " and ".join(_count(*tally) for tally in tallies if tally[0]) or "no races found"
+    found = " and ".join(format_count(*tally) for tally in tallies if tally[0]) or "no races found"
     parts = [
-        f"{found} in {_count(launches, 'launch', 'launches')}" if launches else "nothing checked"
+        f"{found} in {format_count(launches, 'launch', 'launches')}"
+        if launches
+        else "nothing checked"
     ]
     if suppressed:
         parts.append(f"{suppressed:,} suppressed")
@@ -42,7 +45,7 @@ def printable(line: str) -> str:
 
 def _describe(finding: Finding) -> Iterator[str]:
     yield f"{finding.severity}: {finding.kind} in {finding.space} memory, kernel {finding.kernel}"
-    facts = [*_location(finding), f"seen {_count(finding.count, 'time', 'times')}"]
+    facts = [*_location(finding), f"seen {format_count(finding.count, 'time', 'times')}"]
     if finding.seed is not None:
         facts.append(f"first with seed {finding.seed}")
     yield f"  {', '.join(facts)}"
@@ -75,7 +78,3 @@ def _describe_access(access: Access) -> Iterator[str]:
 def _source(line: str) -> str:
     line = line.strip().replace("\t", " ")
     return line if len(line) <= _LONGEST_SOURCE else f"{line[:_LONGEST_SOURCE]}..."
-
-
-def _count(number: int, singular: str, plural: str) -> str:
-    return f"{number:,} {singular if number == 1 else plural}"

@@ -5,7 +5,7 @@ import numpy as np
 from warpstore.graph.algorithms.tiles import Run
 from warpstore.graph.csr import Csr
 from warpstore.graph.running import Outcome, starting_vertex
-from warpstore.sizes import format_size
+from warpstore.sizes import format_count, format_size
 
 Rows = list[tuple[str, str]]
 
@@ -39,7 +39,7 @@ def components(run: Run) -> Rows:
 
 def ranks(csr: Csr, run: Run) -> Rows:
     top = int(run.values.argmax())
-    passes = _count(run.passes, "pass", "passes")
+    passes = format_count(run.passes, "pass", "passes")
     return [("top rank", f"{run.values[top]:.6g} at vertex {csr.id_of(top)}, after {passes}")]
 
 
@@ -65,15 +65,11 @@ def _reached(csr: Csr, source: int | None, count: int, how_far: str) -> Rows:
 
 
 def _vertices(number: int) -> str:
-    return _count(number, "vertex", "vertices")
+    return format_count(number, "vertex", "vertices")
 
 
 def _edges(number: int) -> str:
-    return _count(number, "edge", "edges")
-
-
-def _count(number: int, singular: str, plural: str) -> str:
-    return f"{number:,} {singular if number == 1 else plural}"
+    return format_count(number, "edge", "edges")
 
 
 def _duration(seconds: float) -> str:
@@ -90,4 +86,8 @@ def _rate(count: int, seconds: float) -> str:
 
 def _hit_rate(hits: int, misses: int) -> str:
     lookups = hits + misses
-    return f"{hits / lookups:.1%} of {_count(lookups, 'lookup', 'lookups')}" if lookups else "none"
+    return (
+        f"{hits / lookups:.1%} of {format_count(lookups, 'lookup', 'lookups')}"
+        if lookups
+        else "none"
+    )

@@ -12,6 +12,7 @@ from warpstore.devices.lessors import Lessor
 from warpstore.devices.parameters import Element, Kind, Parameter, Shape
 from warpstore.devices.runtime import Runtime
 from warpstore.devices.scalars import pack_scalar
+from warpstore.sizes import format_count
 
 _POINTER_BYTES = 8
 
@@ -48,8 +49,8 @@ class Arguments:
 
     def bind(self, name: str, parameters: Sequence[Parameter], values: Sequence[object]) -> None:
         if len(values) != len(parameters):
-            plural = "s" * (len(parameters) != 1)
-            raise TypeError(f"{name} takes {len(parameters)} argument{plural}, not {len(values)}")
+            expected = format_count(len(parameters), "argument", "arguments")
+            raise TypeError(f"{name} takes {expected}, not {len(values)}")
         for position, (parameter, value) in enumerate(zip(parameters, values, strict=True), 1):
             try:
                 packed = self._pack(parameter, value)

@@ -16,6 +16,7 @@ from warpstore.devices.runtime import Runtime
 from warpstore.interop import numba_cuda
 from warpstore.interop.jit.raising import Raiser
 from warpstore.interop.jit.signature import Argument, Given, describe, home_of
+from warpstore.sizes import format_count
 
 
 def jit(function: Callable[..., object], /) -> Kernel:
@@ -77,10 +78,8 @@ class PythonKernel(Kernel):
         parameters = list(self._signature.parameters.values())
         defaults = [each.default for each in parameters[len(args) :]]
         if len(args) > len(parameters) or any(each is inspect.Parameter.empty for each in defaults):
-            plural = "s" * (len(parameters) != 1)
-            raise TypeError(
-                f"{self._name} takes {len(parameters)} argument{plural}, not {len(args)}"
-            )
+            expected = format_count(len(parameters), "argument", "arguments")
+            raise TypeError(f"{self._name} takes {expected}, not {len(args)}")
         given = []
         for position, value in enumerate((*args, *defaults), 1):
             try:
