@@ -156,13 +156,16 @@ def test_a_cached_row_whose_slot_is_taken_meanwhile_is_copied_again(dev, path):
 
 
 @pytest.mark.parametrize("row_shape", [(), (3,)])
-def test_a_host_batch_that_goes_up_in_two_parts(dev, path, row_shape):
+def test_a_host_batch_that_goes_up_in_two_parts(dev, path, row_shape, monkeypatch):
     data = saved(path, (500, *row_shape), "int16")
     count = gather._INDEX_BYTES_FOR_TWO_PARTS // 8 // 7 + 1
     indices = np.random.default_rng(0).integers(-500, 500, (count, 7)).astype(">i8").T
     with ws.Cache("32KiB", device=dev) as cache:
         x = cache.open(path)
+        sizes, plan = [], gather._plan
+        monkeypatch.setattr(gather, "_plan", lambda *a: sizes.append(a[1].taken) or plan(*a))
         out = x[indices]
+        assert sizes == [indices.size // 8, indices.size - indices.size // 8]
         assert same_bytes(out, data[indices])
         spoilt = indices[::-1].copy()
         spoilt[-1, -1] = 500

@@ -7,6 +7,7 @@ import pytest
 from logs import DURABILITIES, KINDS, Call, Script, append, contents, stored
 
 import warpstore as ws
+from warpstore.service import pinned
 
 INCLUDE = '#include <warpstore.cuh>\nextern "C" __global__ void '
 
@@ -174,7 +175,11 @@ def test_a_kernels_commit_covers_its_partition_and_the_hosts_covers_all(dev, pat
         assert stored(path) == records
 
 
-def test_logs_of_many_partitions_share_their_pinned_memory_and_nothing_else(dev, tmp_path):
+def test_logs_of_many_partitions_share_their_pinned_memory_and_nothing_else(
+    dev, tmp_path, monkeypatch
+):
+    taken, take = [], pinned.take
+    monkeypatch.setattr(pinned, "take", lambda *given: taken.append(take(*given)) or taken[-1])
     source = "k(ws::Log log, unsigned at) { if (!log.partition(at).append(at)) __trap(); }"
     kernel, options = dev.compile(INCLUDE + source, "k"), {"durability": "on_commit", "device": dev}
     counts = {"larger": 1 << 17, "smaller": (1 << 16) + 1}
@@ -186,6 +191,8 @@ def test_logs_of_many_partitions_share_their_pinned_memory_and_nothing_else(dev,
         for log in logs * 2:
             kernel.launch(1, 1, log, log.partitions - 1)
             log.commit()
+    for_sizes = [each.address for each in taken if each.nbytes == 2 << 20]
+    assert (len(for_sizes), len(set(for_sizes))) == (4, 1)
     for name, count in counts.items():
         with ws.Log.open(tmp_path / name, device=dev) as log:
             assert log.sizes().nonzero()[0].tolist() == [count - 1]
