@@ -1,1 +1,1 @@
-"""Programs for developers that try warpstore harder than its tests do. See docs/testing.md."""
+"""Programs that try warpstore harder than its tests do. See docs/internals/testing.md."""

@@ -4,7 +4,7 @@ A kernel is `k(int* data, int fixed)`. Its racing lines end in `// RACE`.
 """
 
 import warpstore as ws
-from warpstore.skiplist import work
+from warpstore.runtime import queue
 
 HELPERS = r"""
 #define T threadIdx.x
@@ -68,7 +68,7 @@ def check_the_upkeep_too(monkeypatch):
 
     def in_view(self, name, threads, *args, holding=None):
         if threads:
-            self.kernel(name).launch(work.blocks_for(threads), 256, *args, stream=self.stream)
+            self.kernel(name).launch(queue.blocks_for(threads), 256, *args, stream=self.stream)
             self.finish()
 
-    monkeypatch.setattr(work.Work, "run", in_view)
+    monkeypatch.setattr(queue.Queue, "run", in_view)

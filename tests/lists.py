@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 import warpstore as ws
-from warpstore.skiplist import contents
-from warpstore.skiplist import pool as pools
+from warpstore.skiplist import node_pool as pools
+from warpstore.skiplist import state
 
 PLAYER = Path(__file__).with_name("skiplist") / "player.cu"
 STEP = np.dtype(
@@ -48,7 +48,7 @@ def play(index, calls, keys, values=0, **options):
 
 def settle(index):
     with index._contents.alone():
-        index._contents.settle()
+        index._contents.compact()
     return index
 
 
@@ -56,7 +56,7 @@ def refuse_to_settle(monkeypatch):
     def refuse(*args, **options):
         raise ws.CapacityError("no room")
 
-    monkeypatch.setattr(contents.Contents, "settle", refuse)
+    monkeypatch.setattr(state.ListState, "compact", refuse)
 
 
 def half_settled(dev, keys, *, capacity, **kinds):

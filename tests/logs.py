@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 
 import warpstore as ws
-from warpstore.devices.memory import as_numpy
-from warpstore.files.buffers import contiguous
-from warpstore.files.datafile import DataFile
+from warpstore.io.buffers import contiguous
+from warpstore.io.datafile import DataFile
 from warpstore.log import frames
 from warpstore.log.replay import Replay
+from warpstore.runtime.memory import as_numpy
 
 PLAYER = Path(__file__).with_name("log") / "player.cu"
 OWN = 1 << 62

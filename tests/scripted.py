@@ -5,9 +5,9 @@ import sys
 import types
 
 from warpstore import checker
+from warpstore.backends.protocol import Launch
 from warpstore.checker.findings import Access, Finding
-from warpstore.devices import hook
-from warpstore.devices.backend import Launch
+from warpstore.runtime import observer
 
 seen = []
 _results = []
@@ -23,9 +23,11 @@ def launch(*severities, name="k", line=1, gaps=(), error=None, seed=0, during=la
     runtime = types.SimpleNamespace(has_record=False, is_forked=True)
     device = types.SimpleNamespace(name="cpu", _runtime=runtime)
     kernel = types.SimpleNamespace(_name=name, _device=device)
-    request = hook.Request(kernel, Launch((1, 1, 1), (1, 1, 1), [], seed=seed), [], lambda: None)
+    request = observer.Request(
+        kernel, Launch((1, 1, 1), (1, 1, 1), [], seed=seed), [], lambda: None
+    )
     _results[:] = findings, gaps, error
-    with hook.intercept(request):
+    with observer.intercept(request):
         during()
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 import warpstore as ws
+from warpstore.store import compaction_policy, inspection, manifest
 from warpstore.store import format as store_format
-from warpstore.store import inspecting, ledger, space
 from warpstore.store.folder import Folder
 
 PLAYER = Path(__file__).with_name("store") / "player.cu"
@@ -18,8 +18,8 @@ SMALL = {"cache": "32KiB", "staging": "1MiB"}
 def shrink_segments(setter=setattr):
     """Segments of 16 KiB and no slack, so that a few hundred rows are cleaned and snapshot."""
     setter(store_format, "SEGMENT_BYTES", 1)
-    setter(space, "SLACK", 0)
-    setter(ledger, "FEWEST_CHANGE_BYTES", 256)
+    setter(compaction_policy, "SLACK", 0)
+    setter(manifest, "FEWEST_CHANGE_BYTES", 256)
 
 
 def create(path, dev, shape=(16,), dtype="uint32", **options):
@@ -56,7 +56,7 @@ def items(store):
 def stored(path):
     """The verified contents and the encoded tag, with no device."""
     with contextlib.closing(Folder(str(path), writes=False)) as folder:
-        inspecting.verify(folder, lambda *progress: None)
+        inspection.verify(folder, lambda *progress: None)
         geometry, found, rows = folder.geometry, {}, Path(path, "rows").read_bytes()
         for segment in np.flatnonzero(folder.ledger.counts).tolist():
             keys = folder.entries(segment)["key"].tolist()

@@ -13,13 +13,13 @@ from pathlib import Path
 
 import pytest
 
-from warpstore.files import datafile, ring, table
+from warpstore.io import datafile, file_table, uring
 
 CALLS = {
-    "pread": (table.PREAD, 4),
-    "pwrite": (table.PWRITE, 4),
-    "fdatasync": (table.FDATASYNC, 1),
-    "io_uring_enter": (table.RING_ENTER, 7),
+    "pread": (file_table.PREAD, 4),
+    "pwrite": (file_table.PWRITE, 4),
+    "fdatasync": (file_table.FDATASYNC, 1),
+    "io_uring_enter": (file_table.RING_ENTER, 7),
 }
 PYTHON_CALLS = {
     f"{module.__name__}.{name}": (module, name)
@@ -29,9 +29,9 @@ PYTHON_CALLS = {
     }.items()
     for name in names.split()
 }
-_OUR_MODULES = "warpstore.files", "warpstore.log", "pathlib"
-_ALL_CALLS = CALLS | {"ftruncate": (table.FTRUNCATE, 2)}  # which only a log makes
-_REAL = {name: table.get(word) for name, (word, _) in _ALL_CALLS.items()}
+_OUR_MODULES = "warpstore.io", "warpstore.log", "pathlib"
+_ALL_CALLS = CALLS | {"ftruncate": (file_table.FTRUNCATE, 2)}  # which only a log makes
+_REAL = {name: file_table.get(word) for name, (word, _) in _ALL_CALLS.items()}
 _callbacks = []  # for good, since a thread may still be in one
 
 
@@ -55,7 +55,7 @@ class System:
             return max(result, -1)
 
         _callbacks.append(call)
-        table.put(word, ctypes.cast(call, ctypes.c_void_p).value)
+        file_table.put(word, ctypes.cast(call, ctypes.c_void_p).value)
 
     def fail(self, name, code, path=None):
         """Every such call, or those on one file."""
@@ -68,7 +68,7 @@ class System:
 
     def restore(self, *names):
         for name in names or _ALL_CALLS:
-            table.put(_ALL_CALLS[name][0], _REAL[name])
+            file_table.put(_ALL_CALLS[name][0], _REAL[name])
 
     def forbid_mappings(self):
         self._monkeypatch.setattr(datafile, "_mmap", lambda *arguments: -1)
@@ -152,7 +152,7 @@ class Trap:
 
 def holdings():
     """What a call that fails must give back. It may shrink, as other tests' garbage goes."""
-    volumes = table.words(table.VOLUMES, 8 * table.MOST_VOLUMES).nonzero()[0].size
+    volumes = file_table.words(file_table.VOLUMES, 8 * file_table.MOST_VOLUMES).nonzero()[0].size
     held = Counter(files=len(datafile._by_number), volumes=volumes)
     for entry in list(Path("/proc/self/fd").iterdir()):
         with contextlib.suppress(FileNotFoundError):
@@ -180,6 +180,6 @@ def has_direct(path):
 
 def need_io_uring():
     try:
-        ring.Ring(1).close()
+        uring.Ring(1).close()
     except OSError:
         pytest.skip("io_uring is forbidden here")

@@ -7,8 +7,8 @@ import threading
 
 import pytest
 
-from warpstore.files import collector
-from warpstore.files.overlap import meanwhile, overlapped
+from warpstore.io import gc_pause
+from warpstore.io.parallel import meanwhile, overlapped
 
 
 def side_by_side(call, done):
@@ -41,8 +41,8 @@ def test_no_collection_runs_on_a_worker(run):
 def test_the_collector_is_left_as_it_was(was_on):
     (gc.enable if was_on else gc.disable)()
     try:
-        with contextlib.suppress(KeyboardInterrupt), collector.paused():
-            with collector.paused():
+        with contextlib.suppress(KeyboardInterrupt), gc_pause.paused():
+            with gc_pause.paused():
                 pass
             assert not gc.isenabled()
             raise KeyboardInterrupt
@@ -53,7 +53,7 @@ def test_the_collector_is_left_as_it_was(was_on):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_child_that_is_forked_meanwhile_collects():
-    with collector.paused():
+    with gc_pause.paused():
         if not (child := os.fork()):
             os._exit(gc.isenabled())
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1

@@ -17,12 +17,12 @@ import typer
 import warpstore as ws
 from warpstore import cli
 from warpstore.bench import reports, suite
-from warpstore.bench.measuring import Cost, Figure
+from warpstore.bench.timing import Cost, Figure
 from warpstore.checker import report_json
 
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
-PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [README, *sorted((ROOT / "docs").rglob("*.md"))]
 FENCE = re.compile(r"(?ms)^(?:<!-- not run: ([^\n]+) -->\n)? *```(\w*)\n(.*?)^ *```$")
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 
@@ -142,7 +142,7 @@ def keys(document):
 
 
 def shown(name):
-    return json.loads(blocks(ROOT / "docs" / name, "json")[0].text)
+    return json.loads(blocks(ROOT / "docs/reference" / name, "json")[0].text)
 
 
 def test_a_race_report_has_the_keys_of_its_page(dev):
@@ -199,4 +199,4 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     table = README.read_text().partition("\n## Pages\n")[2]
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in table] == []
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in table] == []

@@ -146,13 +146,18 @@ LAYERS = [
     {"cli"},
     {"__init__"},
     {"bench"},
-    {"interop", "programs"},
+    {"interop"},
+    {"jit"},
     {"graph", "store"},
     {"arrays", "checker", "log", "skiplist"},
-    {"service"},
-    {"devices"},
-    {"ptx", "files"},
-    {"errors", "intrinsics", "lazy", "limits", "native", "scratch", "sizes"},
+    {"primitives", "service"},
+    {"runtime"},
+    {"backends"},
+    {"compiler"},
+    {"ptx", "io"},
+    {"native"},
+    {"extension_types", "extras", "monkeypatch", "scratch"},
+    {"errors", "lazy", "limits", "sizes"},
 ]
 
 

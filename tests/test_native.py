@@ -8,11 +8,11 @@ import warpstore as ws
 
 def test_cached_native_code_follows_an_edit_to_what_it_imports(tmp_path):
     package = tmp_path / "warpstore"
-    package.mkdir()
-    shutil.copy(Path(ws.__file__).with_name("native.py"), package)
+    (package / "native").mkdir(parents=True)
+    shutil.copy(Path(ws.__file__).parent / "native/decorators.py", package / "native")
     (package / "__init__.py").touch()
     (package / "loop.py").write_text(
-        "from warpstore.layout import SIZE\nfrom warpstore.native import jit\n"
+        "from warpstore.layout import SIZE\nfrom warpstore.native.decorators import jit\n"
         "@jit\ndef size(): return SIZE\nprint(size())"
     )
     for size in (1, 22):

@@ -7,7 +7,7 @@ import threading
 
 from warpstore.checker.options import Options
 from warpstore.checker.session import Check
-from warpstore.devices import exit_status
+from warpstore.runtime import exit_status
 
 
 class _PatientCheck(Check):

@@ -4,6 +4,7 @@ import os as _os
 import typing as _typing
 
 from warpstore import lazy as _lazy
+from warpstore.checker import adapters as _adapters  # noqa: F401  (it joins every check)
 from warpstore.errors import (
     CapacityError,
     CompileError,
@@ -15,7 +16,6 @@ from warpstore.errors import (
     RaceError,
     StorageError,
 )
-from warpstore.interop import foreign as _foreign  # noqa: F401  (it joins every check)
 
 if _typing.TYPE_CHECKING:
     from warpstore import graph as graph
@@ -23,32 +23,35 @@ if _typing.TYPE_CHECKING:
     from warpstore.arrays.array import Array
     from warpstore.arrays.cache import Cache
     from warpstore.checker.session import check
-    from warpstore.devices.buffer import Buffer
-    from warpstore.devices.device import Device, device
-    from warpstore.devices.kernel import Kernel
-    from warpstore.devices.views import include_dir
-    from warpstore.interop.jit.kernel import jit
+    from warpstore.jit.kernel import jit
     from warpstore.log.log import Log
+    from warpstore.runtime.buffer import Buffer
+    from warpstore.runtime.device import Device, device
+    from warpstore.runtime.kernel import Kernel
+    from warpstore.runtime.views import include_dir
     from warpstore.skiplist.skiplist import Op, SkipList
     from warpstore.store.store import Store
 else:
+    # A first import of the package `jit` would put it in place of the function.
+    __import__("warpstore.jit")
+    del jit
     # A program loads only the parts that it uses.
     __getattr__, __dir__ = _lazy.names(
         __name__,
         {
             "Array": "arrays.array",
-            "Buffer": "devices.buffer",
+            "Buffer": "runtime.buffer",
             "Cache": "arrays.cache",
-            "Device": "devices.device",
-            "Kernel": "devices.kernel",
+            "Device": "runtime.device",
+            "Kernel": "runtime.kernel",
             "Log": "log.log",
             "Op": "skiplist.skiplist",
             "SkipList": "skiplist.skiplist",
             "Store": "store.store",
             "check": "checker.session",
-            "device": "devices.device",
-            "include_dir": "devices.views",
-            "jit": "interop.jit.kernel",
+            "device": "runtime.device",
+            "include_dir": "runtime.views",
+            "jit": "jit.kernel",
         },
         subpackages=("graph", "interop"),
     )

@@ -47,7 +47,7 @@ def main(order: str) -> None:
 
 def use_warpstore(folder: Path) -> None:
     import warpstore as ws
-    from warpstore.devices.cuda.assembler import assemble
+    from warpstore.backends.cuda.assembler import assemble
 
     dev, cuda = ws.device(), importlib.import_module("numba.cuda")
 

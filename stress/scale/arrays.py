@@ -8,7 +8,7 @@ import numpy as np
 import warpstore as ws
 from stress.scale.steps import Plan, Row, Step
 from stress.verifying import require
-from warpstore.arrays.npy import DATA_ALIGNMENT
+from warpstore.arrays.formats.npy import DATA_ALIGNMENT
 from warpstore.bench import rows
 from warpstore.bench.gathers import PAGE_SIZE, empty_cache
 from warpstore.bench.rows import BLOCK_THREADS, WORD

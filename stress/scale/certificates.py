@@ -11,7 +11,7 @@ from stress.verifying import require, require_equal
 from warpstore.bench import traversal
 from warpstore.graph.progress import threads
 from warpstore.graph.rmat import rmat
-from warpstore.native import jit
+from warpstore.native.decorators import jit
 
 Array = NDArray[Any]
 

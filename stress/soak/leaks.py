@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import warpstore as ws
 from stress import memory
+from warpstore.backends.protocol import Memory
 from warpstore.checker import workspace
-from warpstore.devices.backend import Memory
 from warpstore.service import pinned
 
 _MIB = 1 << 20

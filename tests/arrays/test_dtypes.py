@@ -6,7 +6,7 @@ from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2
 from support import run_script, same_bytes, saved
 
 import warpstore as ws
-from warpstore.arrays import npy
+from warpstore.arrays.formats import npy
 
 PACKED = np.dtype("u1,f8,i2")
 ALIGNED = np.dtype("u1,f8,i2", align=True)

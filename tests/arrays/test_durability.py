@@ -208,8 +208,8 @@ def test_exit_stops_a_writer_that_never_ends_and_keeps_what_it_wrote(dev, path):
 import sys, threading
 import warpstore as ws
 from support import copy_into
-from warpstore.devices import exiting
-exiting._GRACE_SECONDS = 0.1
+from warpstore.runtime import exit_hook
+exit_hook._GRACE_SECONDS = 0.1
 cache = ws.Cache("64KiB")
 x, y = cache.open(sys.argv[1]), cache.create(sys.argv[1] + ".copy", 128, "uint32")
 threading.Thread(target=copy_into, args=(y, x), kwargs={"forever": True}, daemon=True).start()
@@ -347,7 +347,7 @@ def test_a_slow_request_of_another_cache_does_not_keep_a_flushed_file_locked(
     y[:] = 5
     opening = y._opened()
     with monkeypatch.context() as patch:
-        patch.setattr(cache._pool._service, "settle", lambda *seconds: False)
+        patch.setattr(cache._pool._service, "drain", lambda *seconds: False)
         y.close()
     assert cache.open(path, mode="r+")[8].numpy() == 5
     for leaked in (opening.paged.volume, *opening.files):

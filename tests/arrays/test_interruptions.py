@@ -119,7 +119,7 @@ def test_a_launch_is_leased_even_if_ctrl_c_comes_right_after_it(dev, path, monke
         monkeypatch.setattr(dev._runtime, "track", interrupt)
         with pytest.raises(KeyboardInterrupt):
             x.take(slice(None), out=out)
-        assert dev._runtime._events(lambda work: cache._pool in work.lessors)
+        assert dev._runtime._events(lambda work: cache._pool in work.resources)
     assert same_bytes(out, data)
 
 
@@ -132,7 +132,7 @@ def test_ctrl_c_leaves_a_with_block_as_itself(dev, path, monkeypatch):
             dev._runtime.record.abort()
             # As a kernel that was already running would: with no call to clear the flag first.
             with monkeypatch.context() as patch:
-                patch.setattr(dev._runtime, "check", lambda: None)
+                patch.setattr(dev._runtime, "raise_errors", lambda: None)
                 x[1]
             raise KeyboardInterrupt
 

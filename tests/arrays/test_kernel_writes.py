@@ -9,7 +9,7 @@ from scripts import WHOLE_WARP, WRITERS, Call, Way, play, player, step
 from support import full_grid, same_bytes, saved
 
 import warpstore as ws
-from warpstore.files import table
+from warpstore.io import file_table
 
 PAGE_WORDS = 128
 WORDS = 40 * PAGE_WORDS + 7
@@ -31,16 +31,16 @@ def y(cache, path, data):
 def synced(path):
     """What the file held at each fdatasync."""
     signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
-    original, seen = table.get(table.FDATASYNC), []
+    original, seen = file_table.get(file_table.FDATASYNC), []
 
     @signature
     def fdatasync(descriptor):
         seen.append(np.load(path))
         return signature(original)(descriptor)
 
-    table.put(table.FDATASYNC, ctypes.cast(fdatasync, ctypes.c_void_p).value)
+    file_table.put(file_table.FDATASYNC, ctypes.cast(fdatasync, ctypes.c_void_p).value)
     yield seen
-    table.put(table.FDATASYNC, original)
+    file_table.put(file_table.FDATASYNC, original)
 
 
 def flushed(y, path):

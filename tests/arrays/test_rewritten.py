@@ -10,7 +10,7 @@ import pytest
 from support import same_bytes, saved
 
 import warpstore as ws
-from warpstore.files import watch
+from warpstore.io import watch
 
 ROWS = (12, 1024)
 

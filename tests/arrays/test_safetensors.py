@@ -8,7 +8,7 @@ import pytest
 from support import same_bytes
 
 import warpstore as ws
-from warpstore.arrays import safetensors
+from warpstore.arrays.formats import safetensors
 
 DTYPES = {
     "BOOL": "?",

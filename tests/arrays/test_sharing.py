@@ -12,7 +12,7 @@ from support import copy_into, run_script, same_bytes, saved
 from system import holdings, members
 
 import warpstore as ws
-from warpstore.files import datafile
+from warpstore.io import datafile
 
 ROWS = (12, 1024)
 

@@ -15,7 +15,7 @@ from support import copy_into, same_bytes, saved
 from system import members
 
 import warpstore as ws
-from warpstore.arrays import replicas, sets
+from warpstore.arrays import multifile, replicas
 
 COUNT = 3000
 SETS = ["stripe", "replicate"]
@@ -212,7 +212,7 @@ def test_a_reader_opens_while_a_writer_steps_the_stamps(
 ):
     paths = members(tmp_path, layout)
     y = cache.create(paths, COUNT, "uint32", layout=layout)
-    real, turns = sets.read_member, itertools.count()
+    real, turns = multifile.read_member, itertools.count()
 
     def read_after_a_flush(file):
         if 0 < next(turns) <= flushes:
@@ -221,7 +221,7 @@ def test_a_reader_opens_while_a_writer_steps_the_stamps(
         return real(file)
 
     with ws.Cache("32KiB", device=dev) as other, monkeypatch.context() as patch:
-        patch.setattr(sets, "read_member", read_after_a_flush)
+        patch.setattr(multifile, "read_member", read_after_a_flush)
         assert other.open(paths)[0].numpy() == 7
 
 
@@ -250,10 +250,10 @@ def test_a_restored_copy_does_not_count_though_it_is_a_step_ahead(cache, tmp_pat
         y[:] = 2
         y.flush()
         crashed = laid_out(tmp_path / "crashed", contents(paths))
-    label = sets.Label(*sets._FIELDS.unpack_from(crashed[0].read_bytes()[-64:]))
+    label = multifile.Label(*multifile._FIELDS.unpack_from(crashed[0].read_bytes()[-64:]))
     ahead = label._replace(stamp=label.stamp ^ 1 << 40, previous_stamp=label.stamp)
     later()
-    crashed[0].write_bytes(before[:-64] + sets.pack(ahead, before[:4096]))
+    crashed[0].write_bytes(before[:-64] + multifile.pack(ahead, before[:4096]))
     with cache.open(crashed, mode="r+") as x:
         assert (x[:].numpy() == 2).all()
 
@@ -333,7 +333,7 @@ def test_the_stamps_outlive_the_cache_if_a_request_is_stuck(dev, tmp_path, monke
 
     with monkeypatch.context() as patch:
         patch.setattr(pool, "_write_and_sync", stuck)
-        patch.setattr(pool._service, "settle", lambda *_: False)
+        patch.setattr(pool._service, "drain", lambda *_: False)
         with pytest.raises(ws.KernelError):
             y.close()
     cache.close()

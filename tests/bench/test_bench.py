@@ -11,15 +11,15 @@ import warpstore as ws
 from warpstore.bench import (
     costs,
     logs,
-    measuring,
-    ordered,
     racecheck,
     reports,
     rows,
+    skiplists,
     start,
     stores,
     suite,
     textbook,
+    timing,
 )
 from warpstore.cli import main
 
@@ -27,7 +27,7 @@ from warpstore.cli import main
 @pytest.fixture(autouse=True)
 def small(monkeypatch, tmp_path):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    monkeypatch.setattr(measuring, "TRIALS", 1)
+    monkeypatch.setattr(timing, "TRIALS", 1)
     monkeypatch.setattr(costs, "_IDLE_SECONDS", 0.01)
     for name in ("ON_CPU", "ON_GPU"):
         monkeypatch.setattr(suite, name, suite.Workload(1 << 20, 12, 256, 2048))
@@ -104,7 +104,7 @@ def test_the_mix_and_its_share_a_thread_are_options(cpu, capsys):
 
 
 def test_a_wrong_value_in_a_skip_list_stops_the_benchmark(cpu):
-    load = ordered._Workload(cpu, "uint64", 100)
+    load = skiplists._Workload(cpu, "uint64", 100)
     index = load.empty_list()
     index.insert(load.on_device, load.values)
     load.check_contents(index, load.keys, load.order)
@@ -187,9 +187,9 @@ def test_a_missing_package_is_named_before_anything_is_measured(
 
 
 def test_the_figures_so_far_are_saved_when_a_benchmark_fails(monkeypatch, tmp_path, capsys):
-    figure = measuring.Figure("work", "GB/s", 1, "peer", 2, bar=1 / 1.2)
+    figure = timing.Figure("work", "GB/s", 1, "peer", 2, bar=1 / 1.2)
     monkeypatch.setitem(suite.BENCHMARKS, "cpu", lambda _: [figure])
-    monkeypatch.setitem(suite.BENCHMARKS, "log", lambda _: measuring.require(False, "a sum"))
+    monkeypatch.setitem(suite.BENCHMARKS, "log", lambda _: timing.require(False, "a sum"))
     assert run("cpu", "log", "--json", tmp_path / "figures.json") == 2
     assert "bar 0.833 x MISSED" in capsys.readouterr().out
     assert reports.read_json(tmp_path / "figures.json") == [("cpu", "one core", [figure])]

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from warpstore.bench import reports
-from warpstore.bench.measuring import Cost, Figure
+from warpstore.bench.timing import Cost, Figure
 
 chart = pytest.importorskip("warpstore.bench.chart")
 

@@ -7,7 +7,7 @@ import pytest
 from racing import ScriptedEngine, finding
 
 import warpstore as ws
-from warpstore.bench import measuring, racecheck, slowdowns, textbook
+from warpstore.bench import racecheck, slowdowns, textbook, timing
 from warpstore.cli import main
 
 pytestmark = pytest.mark.slow
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(autouse=True)
 def few_trials(monkeypatch):
-    monkeypatch.setattr(measuring, "TRIALS", 1)
+    monkeypatch.setattr(timing, "TRIALS", 1)
 
 
 def stand_in(folder, body):

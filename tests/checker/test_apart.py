@@ -15,7 +15,7 @@ import warpstore as ws
 from warpstore.checker.analysis.program import Program
 from warpstore.checker.settings import Settings
 from warpstore.checker.variants import variant_for
-from warpstore.devices import hook
+from warpstore.runtime import observer
 
 
 def is_proven(kernel, grid, block, *arguments, **options):
@@ -26,11 +26,11 @@ def is_proven(kernel, grid, block, *arguments, **options):
         plans.append(variant_for(request, Settings())[0].plan)
         return nullcontext(lambda: None)
 
-    hook.installed.append(look)
+    observer.installed.append(look)
     try:
         kernel.launch(grid, block, *arguments, **options)
     finally:
-        hook.installed.remove(look)
+        observer.installed.remove(look)
     return plans[0].is_empty
 
 

@@ -10,10 +10,10 @@ from support import pick, same_bytes, saved
 
 import warpstore as ws
 from warpstore.checker.analysis.flow import instructions
-from warpstore.checker.rewriting import library
-from warpstore.devices.compiler import INCLUDE_DIR
+from warpstore.checker.instrument import library
+from warpstore.compiler.cuda_cpp import INCLUDE_DIR
 from warpstore.graph.algorithms.bfs import bfs
-from warpstore.graph.loading import load
+from warpstore.graph.sources import load
 from warpstore.ptx.parser import parse
 
 pytestmark = pytest.mark.slow

@@ -97,7 +97,7 @@ def test_a_fork_does_not_wait_for_the_locks_of_other_threads(program):
     body = """
 import signal
 from warpstore.checker import routing
-from warpstore.checker.companions import companions
+from warpstore.checker.plugins import companions
 def fork_while_held(lock):
     held, done = threading.Event(), threading.Event()
     def hold():

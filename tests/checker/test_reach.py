@@ -5,11 +5,11 @@ import pytest
 from checking import Case, assert_clean
 
 import warpstore as ws
+from warpstore.backends.cuda.assembler import assemble
 from warpstore.checker import variants
-from warpstore.checker.rewriting.kernel import rewrite
-from warpstore.devices.cuda.assembler import assemble
-from warpstore.devices.kernel import Kernel
+from warpstore.checker.instrument.kernel import rewrite
 from warpstore.ptx.printer import render
+from warpstore.runtime.kernel import Kernel
 
 pytestmark = pytest.mark.slow
 

@@ -8,7 +8,7 @@ from warpstore.checker import report_json
 from warpstore.checker.analysis.program import Program
 from warpstore.checker.findings import FIXES, Frame
 from warpstore.checker.report import Report
-from warpstore.devices.compiler import compile_source
+from warpstore.compiler.cuda_cpp import compile_source
 
 
 def report_of(*findings, gaps=()):
@@ -86,5 +86,5 @@ def test_a_library_function_with_several_callers_names_none_of_them():
         n for n in program.nodes.values() if re.search("copy_each.*IntoSlot", owners[n].name)
     ]
     files = {Path(frame.file).name for node in filling for frame in program.origins.frames(node)}
-    assert "copying.cuh" in files
-    assert not files & {"paging.cuh", "prefetching.cuh"}
+    assert "copy.cuh" in files
+    assert not files & {"page_fault.cuh", "prefetch.cuh"}

@@ -12,13 +12,13 @@ from support import run_script
 
 import warpstore as ws
 from warpstore.checker.settings import Settings
-from warpstore.devices import hook
+from warpstore.runtime import observer
 
 
 @pytest.fixture
 def engine(monkeypatch):
     yield ScriptedEngine(monkeypatch)
-    assert not hook.installed
+    assert not observer.installed
 
 
 def test_a_real_race_raises_an_error_that_pickles(dev):

@@ -8,8 +8,9 @@ from checking import assert_clean, check_the_upkeep_too
 from lists import Call, assert_sound, half_settled, items, play
 
 import warpstore as ws
-from warpstore.devices.compiler import INCLUDE_DIR
-from warpstore.skiplist import contents, sorting
+from warpstore.compiler.cuda_cpp import INCLUDE_DIR
+from warpstore.primitives import radix_sort
+from warpstore.skiplist import state
 
 pytestmark = pytest.mark.slow
 
@@ -50,13 +51,13 @@ def test_the_batch_calls_and_the_upkeep_are_clean(dev, monkeypatch):
     if dev.name == "cpu":
         pytest.skip("twenty checked kernels take the CPU device half a minute to translate")
     check_the_upkeep_too(monkeypatch)
-    monkeypatch.setattr(contents, "_FEWEST_CHANGES", 60)
+    monkeypatch.setattr(state, "_FEWEST_CHANGES", 60)
     keys, index = np.arange(40) * 7 % 25, half_settled(dev, np.arange(9), capacity=0, **SMALL)
     with ws.check(strict=True, raises=False) as report:
         index.assign(keys, 1)
         index.apply(np.arange(40) % 3, keys, 1)
         index.insert(np.arange(200)[::-1] // 2, 1)
-        monkeypatch.setattr(sorting, "_SHORT_ROW", 0)
+        monkeypatch.setattr(radix_sort, "_SHORT_ROW", 0)
         index.erase(dev.asarray(keys))
         index.insert(np.arange(10000)[::-1] % 100, 1)
         index.find(keys), index.lower_bound(keys)

@@ -10,7 +10,7 @@ from checking import assert_clean
 
 import warpstore as ws
 from warpstore.checker.analysis.program import Program
-from warpstore.devices.compiler import INCLUDE_DIR, compile_source
+from warpstore.compiler.cuda_cpp import INCLUDE_DIR, compile_source
 
 pytestmark = pytest.mark.slow
 
@@ -146,7 +146,7 @@ extern "C" __global__ void k(ws::Array<unsigned> y, unsigned* steps) {
 
 def test_a_flush_that_copies_with_plain_loads_is_found(dev, cache, path, tmp_path):
     headers = shutil.copytree(INCLUDE_DIR, tmp_path / "include")
-    copying = headers / "warpstore" / "copying.cuh"
+    copying = headers / "warpstore" / "copy.cuh"
     copying.write_text(copying.read_text().replace("load_relaxed(source)", "*source"))
     flushing = dev.compile(FLUSHING, "k", include_dirs=[headers])
     with ws.check(raises=False, timeout=30) as report:

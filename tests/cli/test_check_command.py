@@ -12,7 +12,7 @@ import racing
 
 from warpstore.checker import scripts
 from warpstore.checker.processes import procfs
-from warpstore.cli import check_words
+from warpstore.cli import check_arguments
 
 OPENING = f"""import sys
 sys.path.append({str(Path(racing.__file__).parent)!r})
@@ -252,7 +252,7 @@ def test_a_mistake_is_refused_before_the_run(run, words, message):
 def test_nvccs_flags_are_kept_as_typed():
     flags = "-DFIXED -D X=a.cu -Ihere -arch sm_90 -std=c++17 -Xcompiler --strict -rdc=true -G"
     words = f"-O3 a.cu --json out {flags} b.cu --strict --use_fast_math -- -DX --strict".split()
-    assert check_words.sort(words, {"--json": True, "--strict": False}) == (
+    assert check_arguments.sort(words, {"--json": True, "--strict": False}) == (
         ["--json", "out", "--strict"],
         ["a.cu", "b.cu"],
         ["-O3", *flags.split(), "--use_fast_math"],

@@ -183,7 +183,7 @@ def test_a_child_that_imports_only_another_library_joins(check, tmp_path):
     )
     text = "import cupy; print(cupy.RawKernel.__call__.__module__)"
     status, out, _ = check(script(f"launch(); python({text!r}).wait()"))
-    assert (status, out) == (0, "warpstore.interop.foreign.cupy_launches\n")
+    assert (status, out) == (0, "warpstore.checker.adapters.cupy_launches\n")
 
 
 def test_a_library_that_a_child_cannot_patch_is_a_gap(check, tmp_path):

@@ -8,7 +8,8 @@ import pytest
 from cuda.bindings.driver import CUdevice_attribute, CUresult
 
 from warpstore import scratch
-from warpstore.devices import diagnosis, installation, linker, nvrtc, toolkit
+from warpstore.compiler import installation, linker, nvrtc, toolkit
+from warpstore.runtime import diagnosis
 
 OK = CUresult.CUDA_SUCCESS
 
@@ -69,7 +70,7 @@ def test_a_missing_device_fails_and_a_bad_name_is_a_mistake(run):
 )
 def test_each_gap_has_advice(run, monkeypatch, machine, expected):
     monkeypatch.setattr(diagnosis, "driver", machine)
-    monkeypatch.setattr("warpstore.devices.cuda.driver.cu", machine)
+    monkeypatch.setattr("warpstore.backends.cuda.driver.cu", machine)
     assert re.search(expected, run("doctor", "--device", "cpu").out)
 
 

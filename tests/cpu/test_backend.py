@@ -15,11 +15,11 @@ import numpy as np
 import pytest
 
 import warpstore as ws
-from warpstore.devices.backend import Launch, Poller
-from warpstore.devices.cpu.backend import CpuBackend
-from warpstore.devices.cpu.coverage import merged
-from warpstore.devices.cpu.memory import Region
-from warpstore.devices.cpu.space import AddressSpace
+from warpstore.backends.cpu.address_space import AddressSpace
+from warpstore.backends.cpu.backend import CpuBackend
+from warpstore.backends.cpu.intervals import merged
+from warpstore.backends.cpu.memory import Region
+from warpstore.backends.protocol import Launch, Poller
 
 HEADER = ".version 8.0\n.target sm_90\n.address_size 64\n"
 
@@ -180,7 +180,7 @@ os.kept += tuple(sys.modules.values())"""
 def test_memory_alone_imports_no_compiler():
     script = """
 import sys
-from warpstore.devices.cpu.backend import CpuBackend
+from warpstore.backends.cpu.backend import CpuBackend
 CpuBackend().allocate(1 << 30, 0, zeroed=True)
 print("llvmlite" in sys.modules, "numba" in sys.modules)"""
     source_root = Path(ws.__file__).parents[1]

@@ -3,7 +3,7 @@ from support import run_script
 # The CUDA driver reserves vast ranges, so the next free pages can lie gigabytes apart.
 SCATTERED = """
 import ctypes, numpy as np, warpstore as ws
-from warpstore.devices.cpu import jit
+from warpstore.backends.cpu import jit
 dev = ws.device()
 source = "__global__ void k(double* x) { *x = sin(*x) + 0.5; printf(\\"ran\\"); }"
 dev.compile(source, "k")

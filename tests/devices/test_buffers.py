@@ -6,7 +6,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 import warpstore as ws
-from warpstore.devices import dlpack
+from warpstore.runtime import dlpack
 
 DTYPES = ["bool", "int8", "uint16", "int64", "float16", "float32", "complex128", "i4,f8", "S3"]
 EXTENSIONS = ["bfloat16", "float8_e4m3fn", "float8_e5m2"]

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from warpstore.devices import host_data
-from warpstore.devices.casting import Caster
+from warpstore.runtime import host_data
+from warpstore.runtime.casting import Caster
 
 pytestmark = pytest.mark.filterwarnings("error")
 

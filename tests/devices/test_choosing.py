@@ -1,7 +1,7 @@
 import pytest
 
 import warpstore as ws
-from warpstore.devices.cuda import driver
+from warpstore.backends.cuda import driver
 from warpstore.sizes import format_size, parse_size
 
 

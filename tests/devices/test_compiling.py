@@ -1,7 +1,7 @@
 import pytest
 
 import warpstore as ws
-from warpstore.devices import compiler
+from warpstore.compiler import cuda_cpp
 
 SET = "__global__ void set(int* out) { *out = VALUE; }"
 PTX = """
@@ -28,8 +28,8 @@ def value_of(dev, source=SET, name="set", **options):
 def builds(tmp_path, monkeypatch):
     """The compiler's runs, with an empty disk cache."""
     monkeypatch.setenv("WARPSTORE_CACHE_DIR", str(tmp_path / "cache"))
-    runs, build = [], compiler._build
-    monkeypatch.setattr(compiler, "_build", lambda *given: runs.append(given) or build(*given))
+    runs, build = [], cuda_cpp._build
+    monkeypatch.setattr(cuda_cpp, "_build", lambda *given: runs.append(given) or build(*given))
     return runs
 
 

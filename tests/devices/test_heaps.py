@@ -8,7 +8,7 @@ from cuda.bindings.driver import CUevent_flags, CUresult
 from support import run_script
 
 import warpstore as ws
-from warpstore.devices.cuda import driver, heaps
+from warpstore.backends.cuda import allocators, driver
 
 KEPT, TOTAL = 1 << 20, 8 << 20
 OK = CUresult.CUDA_SUCCESS
@@ -60,14 +60,14 @@ class Gpu:
 
 @pytest.fixture
 def gpu(monkeypatch):
-    monkeypatch.setattr(heaps, "cu", fake := Gpu())
+    monkeypatch.setattr(allocators, "cu", fake := Gpu())
     monkeypatch.setattr(driver, "cu", fake)
     return fake
 
 
 @pytest.fixture
 def heap(gpu):
-    return heaps.BlockCache(SimpleNamespace(handle=0), KEPT)
+    return allocators.BlockCache(SimpleNamespace(handle=0), KEPT)
 
 
 def test_a_block_is_used_again_only_after_the_work_on_it(gpu, heap):
@@ -135,7 +135,7 @@ def test_a_real_gpu_works_without_pools(dev, path):
     script = """
 import sys, numpy as np, torch, warpstore as ws
 from blocking import blocked
-from warpstore.devices.cuda import memory
+from warpstore.backends.cuda import memory
 memory.gpu_attribute = lambda ordinal, name: 0
 memory._KEPT_SHARE = 1 / 4096
 del memory.cu.cuMemPoolCreate

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from warpstore.devices.cuda import libraries
+from warpstore.backends.cuda import libraries
 
 
 @pytest.fixture

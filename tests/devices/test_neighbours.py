@@ -7,7 +7,7 @@ import pytest
 from blocking import blocked
 
 import warpstore as ws
-from warpstore.devices import dlpack
+from warpstore.runtime import dlpack
 
 DOUBLE = "__global__ void twice(float* x) { x[blockIdx.x * 256 + threadIdx.x] *= 2; }"
 SLOW_CYCLES = 200_000_000

@@ -12,8 +12,7 @@ from packaging.requirements import Requirement
 from support import run_script
 
 import warpstore as ws
-from warpstore.devices import compiler, linker, nvvm, toolkit
-from warpstore.interop import numba_cuda
+from warpstore.compiler import cuda_cpp, linker, numba_cuda, nvvm, toolkit
 
 PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
 # What PyTorch's releases from 2.10 to 2.16 require, or bring with them.
@@ -43,8 +42,8 @@ def test_libraries_of_another_cuda_are_neither_used_nor_displaced(dev, tmp_path,
 import ctypes, sys
 ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)  # as PyTorch loads its own
 import warpstore as ws
-from warpstore.devices.compiler import compile_unit
-from warpstore.devices.linker import link_to_ptx
+from warpstore.compiler.cuda_cpp import compile_unit
+from warpstore.compiler.linker import link_to_ptx
 unit = compile_unit('extern "C" __global__ void k() {}', "k.cu", 90)
 assert ".entry k" in link_to_ptx([unit], 90)
 assert not hasattr(ctypes.CDLL(None), "nvrtcCompileProgram")
@@ -89,18 +88,18 @@ def test_wheels_come_first_and_only_cuda_13_counts(install):
 def test_the_cache_key_changes_with_each_part_of_the_compiler(install, component):
     name = f"site/nvidia/cu13/{component.folders[0]}/{component.file}"
     install(name, "one release")
-    before = compiler.toolchain_identity()
+    before = cuda_cpp.toolchain_identity()
     install(name, "and the next")
-    assert compiler.toolchain_identity() != before
+    assert cuda_cpp.toolchain_identity() != before
 
 
 @pytest.mark.parametrize("mix", ["NVVM newer than nvJitLink", "NVVM older than the GPU"])
 def test_python_kernels_compile_with_compilers_of_mixed_releases(dev, path, monkeypatch, mix):
     pytest.importorskip("numba_cuda")
     cuda = numba_cuda.load()
-    from warpstore.interop.jit import building
+    from warpstore.jit import compilation
 
-    monkeypatch.setattr(building, "_toolchain", lambda real=building._toolchain: real() + mix)
+    monkeypatch.setattr(compilation, "_toolchain", lambda real=compilation._toolchain: real() + mix)
     if mix == "NVVM older than the GPU":
         monkeypatch.setattr(nvvm, "supports", lambda architecture: architecture <= 80)
     else:

@@ -8,8 +8,8 @@ import time
 import pytest
 
 import warpstore as ws
-from warpstore.devices import hook
 from warpstore.ptx import names, parser, tree
+from warpstore.runtime import observer
 
 PLAIN = """
 namespace tally { __device__ int total = 100; }
@@ -40,11 +40,11 @@ __global__ void k(int* out) {
 
 @contextlib.contextmanager
 def hooked(replacement):
-    hook.installed.append(lambda request: contextlib.nullcontext(replacement(request)))
+    observer.installed.append(lambda request: contextlib.nullcontext(replacement(request)))
     try:
         yield
     finally:
-        hook.installed.pop()
+        observer.installed.pop()
 
 
 def variant_of(kernel):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from warpstore.graph.loading import load
+from warpstore.graph.sources import load
 
 
 @pytest.fixture

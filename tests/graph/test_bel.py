@@ -9,7 +9,7 @@ from scipy.sparse import csgraph
 from warpstore import graph
 from warpstore.errors import FormatError
 from warpstore.graph import build, progress, stored
-from warpstore.graph.loading import load
+from warpstore.graph.sources import load
 
 OFFSETS, NEIGHBOURS = [0, 2, 2, 3, 3], [1, 2, 0]
 EDGES = [(0, 1), (0, 2), (2, 0)]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from warpstore.errors import CapacityError, FormatError
-from warpstore.graph import numbering, text
+from warpstore.graph import text, vertex_ids
 
 EDGES = [(1, 20), (20, 300), (300, 1)]
 
@@ -128,7 +128,7 @@ def test_the_sides_of_a_bipartite_graph_stay_apart(read, edges_of):
 
 
 def test_the_limit_on_vertices(read, monkeypatch):
-    monkeypatch.setattr(numbering, "MAX_VERTICES", 3)
+    monkeypatch.setattr(vertex_ids, "MAX_VERTICES", 3)
     assert read("1 2\n2 3\n").vertices == 3
     with pytest.raises(CapacityError, match="at most 3 vertices"):
         read("1 2\n3 4\n")

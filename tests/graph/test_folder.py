@@ -12,7 +12,7 @@ import pytest
 from warpstore import graph
 from warpstore.errors import FormatError
 from warpstore.graph import build, text
-from warpstore.graph.loading import convert, load
+from warpstore.graph.sources import convert, load
 
 # Written by version 1 from TEXT. Never write it again: folders like it must stay readable.
 VERSION_1 = Path(__file__).with_name("version1")

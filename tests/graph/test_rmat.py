@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from warpstore.graph import build
-from warpstore.graph.loading import load
 from warpstore.graph.rmat import _scramble, rmat
+from warpstore.graph.sources import load
 
 
 def test_the_graph_is_the_same_for_any_cores_and_blocks(tmp_path, monkeypatch, edges_of):

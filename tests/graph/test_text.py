@@ -12,7 +12,7 @@ import zipfile
 import pytest
 
 from warpstore.errors import FormatError
-from warpstore.graph.loading import load
+from warpstore.graph.sources import load
 from warpstore.graph.text import MAX_LINE
 
 TEXT = "# café\n1 2\n2 3\n"

@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 
 import warpstore as ws
-from warpstore.devices.cpu.operations import coefficients
-from warpstore.devices.cpu.operations.special import (
+from warpstore.backends.cpu.operations import coefficients
+from warpstore.backends.cpu.operations.special import (
     ARGUMENT_BITS,
     OFFSET_BITS,
     RESULT_BITS,

@@ -8,7 +8,7 @@ import numpy as np
 from instructions import samples
 from instructions.probes import PROBES, Probe
 
-from warpstore.devices.cpu.operations import width
+from warpstore.backends.cpu.operations import width
 
 # Compile time grows faster than a kernel does.
 PROBES_EACH = 128

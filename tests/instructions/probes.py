@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from warpstore.devices.cpu import operations
-from warpstore.devices.cpu.operations import width
-from warpstore.devices.cpu.operations.table import expand
+from warpstore.backends.cpu import operations
+from warpstore.backends.cpu.operations import width
+from warpstore.backends.cpu.operations.table import expand
 
 
 class Probe(NamedTuple):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from warpstore.devices.cpu.operations import width
+from warpstore.backends.cpu.operations import width
 
 BLOCK = 128
 RANDOM_CASES = 2048

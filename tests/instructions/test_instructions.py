@@ -6,7 +6,7 @@ from instructions import answers, samples
 from instructions.kernels import KERNELS
 from instructions.probes import PROBES
 
-from warpstore.devices.cpu import operations
+from warpstore.backends.cpu import operations
 
 
 def hexadecimal(values):

@@ -5,7 +5,7 @@ import re
 import pytest
 from llvmlite import binding, ir
 
-from warpstore.devices.cpu import operations
+from warpstore.backends.cpu import operations
 
 
 def emit_into(module, operation):

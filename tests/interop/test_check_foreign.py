@@ -13,19 +13,19 @@ from foreign import assert_races_at, assert_unchecked
 
 import warpstore as ws
 from warpstore.checker import engine, session
+from warpstore.checker.adapters import patcher
+from warpstore.checker.adapters.cupy_ptx import find_literal
+from warpstore.checker.adapters.kernels import ForeignKernel, in_ptx, kept, word
+from warpstore.checker.adapters.launches import divert
 from warpstore.checker.analysis.origins import is_users
 from warpstore.checker.options import Options
 from warpstore.checker.supervision import Supervisor
-from warpstore.devices.hook import Request, Span
-from warpstore.interop.foreign import patching
-from warpstore.interop.foreign.cupy_ptx import find_literal
-from warpstore.interop.foreign.kernels import ForeignKernel, in_ptx, kept, word
-from warpstore.interop.foreign.launches import divert
-from warpstore.interop.swapping import swapped
+from warpstore.monkeypatch import swapped
 from warpstore.ptx.paths import unescape
+from warpstore.runtime.observer import Request, Span
 
 ADAPTER = """
-from warpstore.interop.foreign.patching import Patch
+from warpstore.checker.adapters.patcher import Patch
 
 def patches():
     import some_library
@@ -40,8 +40,8 @@ def library(tmp_path, monkeypatch):
     (tmp_path / "some_library.py").write_text("launch = other = lambda: 1")
     (tmp_path / "some_adapter.py").write_text(ADAPTER)
     monkeypatch.syspath_prepend(tmp_path)
-    patcher = patching.Patcher({"some_library": "some_adapter"})
-    monkeypatch.setattr(session, "companions", [*session.companions, patcher.during])
+    patches = patcher.Patcher({"some_library": "some_adapter"})
+    monkeypatch.setattr(session, "companions", [*session.companions, patches.during])
     yield functools.partial(importlib.import_module, "some_library")
     for name in ("some_library", "some_adapter"):
         sys.modules.pop(name, None)

@@ -4,7 +4,7 @@ from checking import assert_clean
 from foreign import assert_races_at, assert_unchecked, marked, needs_gpu_and
 
 import warpstore as ws
-from warpstore.interop import numba_cuda
+from warpstore.compiler import numba_cuda
 
 needs_gpu_and("numba_cuda")
 cuda = numba_cuda.load()

@@ -7,8 +7,8 @@ import pytest
 from ml_dtypes import bfloat16
 
 import warpstore as ws
-from warpstore.devices.casting import Caster
-from warpstore.interop import numba_cuda
+from warpstore.compiler import numba_cuda
+from warpstore.runtime.casting import Caster
 
 cuda = numba_cuda.load()
 
@@ -215,7 +215,7 @@ def test_a_cast_that_is_safe_by_type_has_no_check(dev, cache, path, monkeypatch)
         y[0] = small
         y.atomic_add(0, flag)
 
-    monkeypatch.setattr("warpstore.devices.cast_checks._checks", checks := {})
+    monkeypatch.setattr("warpstore.runtime.cast_checks._checks", checks := {})
     y = cache.create(path, 1, "int64")
     widen[1, 1](y, np.uint32(2**32 - 1), True)
     assert (y[0].numpy(), checks) == (2**32, {})

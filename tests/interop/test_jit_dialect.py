@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import warpstore as ws
-from warpstore.interop import numba_cuda
+from warpstore.compiler import numba_cuda
 
 cuda = numba_cuda.load()
 

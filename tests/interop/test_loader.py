@@ -12,7 +12,7 @@ import warpstore as ws
 
 torch = pytest.importorskip("torch")
 
-from warpstore.interop import Loader, fetching  # noqa: E402
+from warpstore.interop import Loader, prefetcher  # noqa: E402
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def flat(batches):
 
 
 def test_batches_that_are_kept_hold_each_row_once_beside_its_label(dev, opened, monkeypatch):
-    monkeypatch.setattr(fetching, "_SAMPLES_AT_ONCE", 40)
+    monkeypatch.setattr(prefetcher, "_SAMPLES_AT_ONCE", 40)
     data = np.random.default_rng(0).random((101, 3, 11), "f4")
     loader = Loader([opened(data), opened(np.arange(101))], 16)
     batches = list(loader)

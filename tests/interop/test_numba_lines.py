@@ -2,8 +2,8 @@
 
 import pytest
 
-from warpstore.interop import numba_cuda
-from warpstore.interop.foreign import numba_ptx
+from warpstore.checker.adapters import numba_ptx
+from warpstore.compiler import numba_cuda
 from warpstore.ptx import parser, tree
 
 pytest.importorskip("numba_cuda")

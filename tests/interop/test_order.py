@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from warpstore.interop.order import Order
+from warpstore.interop.sampler import Order
 
 
 def places(dev, count, which=None, *, seed=0, epoch=0):

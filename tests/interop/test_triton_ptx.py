@@ -3,12 +3,12 @@
 import pytest
 
 import warpstore as ws
+from warpstore.checker.adapters.redundant_loads import without_idle_loads
+from warpstore.checker.adapters.shuffles import with_warp_syncs
 from warpstore.checker.analysis.flow import instructions
 from warpstore.checker.analysis.program import Program
 from warpstore.checker.analysis.sites import Role
-from warpstore.devices.compiler import Compiled
-from warpstore.interop.foreign.replicas import without_idle_loads
-from warpstore.interop.foreign.shuffles import with_warp_syncs
+from warpstore.compiler.cuda_cpp import Compiled
 from warpstore.ptx import parser, printer, tree
 
 KERNEL = """

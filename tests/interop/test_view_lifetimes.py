@@ -11,7 +11,7 @@ import pytest
 from support import run_script, saved
 
 import warpstore as ws
-from warpstore.devices import loans
+from warpstore.runtime import view_lease
 
 SOURCE = """
 #include <warpstore.cuh>
@@ -177,9 +177,9 @@ def test_a_view_is_used_once(x):
 
 def test_a_forked_child_does_not_wait_for_another_threads_view(cpu):
     script = f"""
-import os, threading, warnings, warpstore as ws, {loans.__name__} as loans
+import os, threading, warnings, warpstore as ws, {view_lease.__name__} as view_lease
 warnings.simplefilter("ignore")
-loans._PATIENCE_SECONDS = 0.1
+view_lease._PATIENCE_SECONDS = 0.1
 index = ws.SkipList(capacity=8)
 view = index.view()
 (thread := threading.Thread(target=view.__enter__)).start()

@@ -11,7 +11,7 @@ import pytest
 from support import run_script, saved
 
 import warpstore as ws
-from warpstore.devices import loans
+from warpstore.runtime import view_lease
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SOURCE = """
@@ -104,7 +104,7 @@ def test_another_thread_waits_for_the_block_but_not_for_ever(cache, path, dev, m
 
     with x.view():
         with monkeypatch.context() as patch:
-            patch.setattr(loans, "_PATIENCE_SECONDS", 0.01)
+            patch.setattr(view_lease, "_PATIENCE_SECONDS", 0.01)
             (hasty := threading.Thread(target=close)).start()
             hasty.join()
         (patient := threading.Thread(target=close)).start()

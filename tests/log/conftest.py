@@ -1,7 +1,7 @@
 import pytest
 
 from warpstore.log import writer
-from warpstore.service import feed
+from warpstore.service import ring
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def fed(request, dev, monkeypatch):
     if request.param == "thread":
         if dev.name != "cpu":
             pytest.skip("a GPU's own way is the thread")
-        monkeypatch.setattr(feed, "needs_thread", lambda backend: True)
+        monkeypatch.setattr(ring, "needs_thread", lambda backend: True)
     return dev
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from logs import DURABILITIES, KINDS, Script, stored
 
 import warpstore as ws
-from warpstore.log import opening, writer  # noqa: F401 (loaded once, and not by each writer)
+from warpstore.log import open, writer  # noqa: F401 (loaded once, and not by each writer)
 
 THREADS, STEPS, CAPACITY = 48, 120, 3000
 

@@ -25,7 +25,7 @@ def crc32c(data):
 
 
 def sealed(fields):
-    """A block, by docs/log-format.md alone."""
+    """A block, by docs/reference/log-format.md alone."""
     body = fields.ljust(BLOCK - 8, b"\0")
     return body + struct.pack("<Q", crc32c(body))
 

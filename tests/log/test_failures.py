@@ -14,8 +14,8 @@ from support import full_grid
 from system import Trap, holdings
 
 import warpstore as ws
-from warpstore.log.stacks import Column
-from warpstore.service import feed, feeding, idling
+from warpstore.log.partitions import Column
+from warpstore.service import backoff, ring, ring_consumer
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def test_threads_at_a_gate_do_not_each_try_a_failed_disk(fed, system, path):
     Script(np.full(1024, Call.COMMIT)).start(log)
     with pytest.raises(ws.StorageError):
         fed.synchronize()
-    assert log._keeper._feed._tickets() < 4 * (5 << 20) // feeding.SLOT_BYTES
+    assert log._keeper._feed._tickets() < 4 * (5 << 20) // ring_consumer.SLOT_BYTES
     fails_for_good(log, ws.StorageError, "Input/output")
 
 
@@ -138,8 +138,8 @@ def test_changes_that_make_no_sense_never_reach_the_file(dev, path, by_kernel):
 
 @pytest.fixture
 def impatient(dev, monkeypatch):
-    monkeypatch.setattr(feed, "needs_thread", lambda backend: True)
-    monkeypatch.setattr(idling, "HOST_PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(ring, "needs_thread", lambda backend: True)
+    monkeypatch.setattr(backoff, "HOST_PATIENCE_SECONDS", 0.5)
     return dev
 
 
@@ -162,7 +162,7 @@ def test_a_kernel_gives_up_on_a_silent_host_and_the_log_goes_on(
         first = append(log, 3)
         with monkeypatch.context() as patch:
             log._keeper._feed.stop()
-            patch.setattr(feed.Feed, "_start", lambda self: None)
+            patch.setattr(ring.RingBuffer, "_start", lambda self: None)
             script = Script(Call.APPEND, nbytes).start(log)
             with pytest.raises(ws.KernelError, match="service threads"):
                 impatient.synchronize()

@@ -10,11 +10,11 @@ from logs import DURABILITIES, KINDS, Call, Script, append, contents, stored, wa
 from power import Medium, Recorder
 
 import warpstore as ws
-from warpstore.files import deletion
-from warpstore.files.datafile import DataFile
+from warpstore.io import deletion
+from warpstore.io.datafile import DataFile
 from warpstore.log import marks
 from warpstore.log.format import BLOCK, FRONT
-from warpstore.service import feed, feeding
+from warpstore.service import ring, ring_consumer
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def test_kernels_that_never_pause_leave_a_size_that_shows_any_cut(
     dev, system, path, monkeypatch, nbytes
 ):
     """And no power cut on the way passes for damage."""
-    monkeypatch.setattr(feed, "needs_thread", lambda backend: True)
+    monkeypatch.setattr(ring, "needs_thread", lambda backend: True)
     options = {"capacity": "1MiB", "durability": "on_commit", "device": dev}
     script = Script(np.tile([[Call.APPEND], [Call.COMMIT]], (12, 1)), nbytes)
     with ws.Log.create(path, partitions=1, **options) as log:
@@ -84,10 +84,10 @@ def test_a_thread_that_is_stopped_first_writes_its_mark(dev, system, path, monke
     """Any kernel's error stops it."""
 
     def fdatasync(real, descriptor):
-        log._keeper._feed._words[feeding.SHIFT // 8] = 0
+        log._keeper._feed._words[ring_consumer.SHIFT // 8] = 0
         return 0
 
-    monkeypatch.setattr(feed, "needs_thread", lambda backend: True)
+    monkeypatch.setattr(ring, "needs_thread", lambda backend: True)
     with ws.Log.create(path, partitions=1, device=dev) as log:
         append(log, 4)
         system.replace("fdatasync", fdatasync)

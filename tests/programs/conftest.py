@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from warpstore.checker.programs import build
 from warpstore.errors import CompileError
-from warpstore.programs import build
 
 HERE = Path(__file__).parent
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import warpstore as ws
-from warpstore.programs import build, fatbin
-from warpstore.programs.flags import adapt
-from warpstore.programs.run import run
+from warpstore.checker.programs import build, fatbin
+from warpstore.checker.programs.flags import adapt
+from warpstore.checker.programs.run import run
 
 pytestmark = pytest.mark.slow
 

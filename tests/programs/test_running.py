@@ -7,22 +7,22 @@ from pathlib import Path
 import pytest
 
 import warpstore as ws
-from warpstore.devices import hook
+from warpstore.checker.programs.run import run
 from warpstore.errors import RaceError
-from warpstore.programs.run import run
+from warpstore.runtime import observer
 
 
 @contextlib.contextmanager
 def watching(look):
     def intercept(request):
         look(request)
-        return hook.unhooked(request)
+        return observer.unhooked(request)
 
-    hook.installed.append(intercept)
+    observer.installed.append(intercept)
     try:
         yield
     finally:
-        hook.installed.pop()
+        observer.installed.pop()
 
 
 @pytest.mark.slow
@@ -54,7 +54,7 @@ def test_the_hook_gets_names_lines_and_live_allocations(dev, built):
 
 def test_arguments_input_and_status_pass_through(dev, built):
     script = (
-        "import pathlib, sys, warpstore; from warpstore.programs.run import run;"
+        "import pathlib, sys, warpstore; from warpstore.checker.programs.run import run;"
         "sys.exit(run(pathlib.Path(sys.argv[1]), sys.argv[3:], warpstore.device(sys.argv[2])))"
     )
     command = [sys.executable, "-c", script, built(dev, "endings.cu"), dev.name, "echo", "$a b;"]

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from warpstore import CompileError
-from warpstore.devices.compiler import compile_source
+from warpstore.compiler.cuda_cpp import compile_source
 from warpstore.ptx import tree
 from warpstore.ptx.parser import parse
 from warpstore.ptx.printer import render

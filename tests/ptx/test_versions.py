@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import warpstore as ws
-from warpstore.devices import linker
-from warpstore.devices.cuda import assembler
+from warpstore.backends.cuda import assembler
+from warpstore.compiler import linker
 from warpstore.ptx import versions
 
 PTX = """

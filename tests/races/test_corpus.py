@@ -9,7 +9,7 @@ import pytest
 from support import slow_after
 
 import warpstore as ws
-from warpstore.programs import build, run
+from warpstore.checker.programs import build, run
 
 CASES = sorted(Path(__file__).parent.glob("*.cu"))
 # Its release exists but does not cover the access, so two kinds fit.

@@ -13,21 +13,21 @@ from support import same_bytes, saved
 from system import has_direct, holdings, need_io_uring
 
 import warpstore as ws
-from warpstore.files import datafile, jobs, queue, ring, table, ways
+from warpstore.io import datafile, file_table, job_queue, jobs, read_mode, uring
 
 ROWS = (256, 1024)
 SCATTERED = np.arange(0, 256, 2)
 
 
 def way_of(x):
-    return x._opened().files[0].get(table.WAY)
+    return x._opened().files[0].get(file_table.WAY)
 
 
 def forbid_io_uring(monkeypatch):
     def ring(depth):
         raise PermissionError(errno.EPERM, "forbidden")
 
-    monkeypatch.setattr(queue, "Ring", ring)
+    monkeypatch.setattr(job_queue, "Ring", ring)
     gc.collect()  # a cache that lived on would keep its rings
 
 
@@ -58,20 +58,20 @@ def test_direct_reads_go_deep_through_io_uring(served, system, path):
         assert sum(batches) >= len(SCATTERED)
         assert max(batches) > 1
         if has_direct(path):
-            descriptor = x._opened().files[0].get(table.DIRECT_DESCRIPTOR)
-            assert way_of(x) == table.DIRECT
+            descriptor = x._opened().files[0].get(file_table.DIRECT_DESCRIPTOR)
+            assert way_of(x) == file_table.DIRECT
             assert fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT
 
 
 def test_a_wait_on_a_ring_lasts_until_an_operation_is_done():
     need_io_uring()
     (source, sink), target = os.pipe(), np.zeros(4, np.uint8)
-    with contextlib.closing(ring.Ring(1)) as uring, os.fdopen(source), os.fdopen(sink, "w"):
-        ring.push(uring.address, False, source, 0, 4, target.ctypes.data, 7)
-        ring.submit(uring.address)
+    with contextlib.closing(uring.Ring(1)) as ring, os.fdopen(source), os.fdopen(sink, "w"):
+        uring.push(ring.address, False, source, 0, 4, target.ctypes.data, 7)
+        uring.submit(ring.address)
         threading.Timer(0.05, os.write, (sink, b"page")).start()
-        ring.wait(uring.address)
-        assert ring.pop(uring.address) == (7, 4)
+        uring.wait(ring.address)
+        assert uring.pop(ring.address) == (7, 4)
 
 
 def test_threads_stand_in_where_io_uring_is_forbidden(served, system, path, monkeypatch):
@@ -143,7 +143,7 @@ def test_auto_copies_a_cached_file_with_no_system_call(dev, system, path, python
     system.fail("pread", errno.EIO)
     with ws.Cache("32KiB", device=dev) as cache:
         x = cache.open(path)
-        assert way_of(x) == table.MAPPED
+        assert way_of(x) == file_table.MAPPED
         assert same_bytes(x[:20], data[:20])
 
 
@@ -152,13 +152,13 @@ def test_auto_queues_a_cold_file_and_maps_it_once_it_is_warm(dev, path, monkeypa
     evict(path)
     with ws.Cache("32KiB", device=dev) as cache:
         x = cache.open(path)
-        assert way_of(x) == table.BUFFERED
+        assert way_of(x) == file_table.BUFFERED
         assert same_bytes(x[1000:1020], data[1000:1020])
         assert cache._pool._service._queues
         path.read_bytes()
-        monkeypatch.setattr(ways, "_REVIEW_SECONDS", 0)
+        monkeypatch.setattr(read_mode, "_REVIEW_SECONDS", 0)
         assert same_bytes(x[:20], data[:20])
-        assert way_of(x) == table.MAPPED
+        assert way_of(x) == file_table.MAPPED
 
 
 def test_auto_goes_past_the_os_cache_for_more_than_it_can_hold(dev, tmp_path, monkeypatch):
@@ -168,12 +168,12 @@ def test_auto_goes_past_the_os_cache_for_more_than_it_can_hold(dev, tmp_path, mo
         pytest.skip("this file system has no O_DIRECT")
     for path in paths:
         evict(path)
-    monkeypatch.setattr(ways, "memory_bytes", lambda: data.nbytes * 3 // 4)
+    monkeypatch.setattr(read_mode, "memory_bytes", lambda: data.nbytes * 3 // 4)
     with ws.Cache("32KiB", device=dev) as cache:
         parts = [cache.open(each) for each in paths]
-        assert way_of(parts[0]) == table.BUFFERED
+        assert way_of(parts[0]) == file_table.BUFFERED
         whole = cache.concatenate(parts)
-        assert way_of(whole) == table.DIRECT
+        assert way_of(whole) == file_table.DIRECT
         assert same_bytes(whole[4090:4100], data[4090:4100])
 
 
@@ -185,12 +185,12 @@ def test_another_users_file_is_not_judged_by_mincore(dev, path, monkeypatch, col
     # What such a user finds on a file system that has no RWF_NOWAIT.
     monkeypatch.delattr("os.RWF_NOWAIT", raising=False)
     monkeypatch.setattr(os, "geteuid", lambda: path.stat().st_uid + 1)
-    monkeypatch.setattr(table.libc, "mincore", lambda *arguments: 0)
+    monkeypatch.setattr(file_table.libc, "mincore", lambda *arguments: 0)
     with ws.Cache("32KiB", device=dev) as cache:
         with monkeypatch.context() as patch:
             patch.setattr(os, "access", lambda *arguments, **options: False)
             x = cache.open(path)
-        assert way_of(x) == (table.BUFFERED if cold else table.MAPPED)
+        assert way_of(x) == (file_table.BUFFERED if cold else file_table.MAPPED)
         assert same_bytes(x[1000:1020], data[1000:1020])
 
 
@@ -200,10 +200,10 @@ def test_the_queues_fill_half_of_a_drives_own(served, path, tmp_path, monkeypatc
     for folder in ("queue", "mq/0", "mq/1", "partition"):
         (whole / folder).mkdir(parents=True)
     (whole / "queue/nr_requests").write_text("20\n")
-    monkeypatch.setattr(queue, "_DRIVES", tmp_path)
-    assert queue.jobs_for(drive) > queue.RING_DEPTH
+    monkeypatch.setattr(job_queue, "_DRIVES", tmp_path)
+    assert job_queue.jobs_for(drive) > job_queue.RING_DEPTH
     (tmp_path / f"{os.major(drive)}:{os.minor(drive)}").symlink_to(whole / "partition")
-    assert queue.jobs_for(drive) == 20
+    assert job_queue.jobs_for(drive) == 20
     with ws.Cache("2MiB", io="direct", device=served) as cache:
         assert same_bytes(cache.open(path)[SCATTERED], data[SCATTERED])
         assert all(each._words[jobs.LIMIT // 8] <= 20 for each in cache._pool._service._queues)

@@ -12,9 +12,9 @@ import pytest
 from support import pick, same_bytes, saved
 
 import warpstore as ws
-from warpstore.files import datafile
-from warpstore.files.volume import Segment, Volume
-from warpstore.service import idling, layout, service
+from warpstore.io import datafile
+from warpstore.io.volume import Segment, Volume
+from warpstore.service import backoff, layout, service
 from warpstore.service.layout import Geometry
 
 ROWS = (64, 1024)
@@ -97,7 +97,7 @@ def test_a_deleted_file_stays_readable(cache, path):
 
 @pytest.mark.no_memcheck("it gives kernels a time limit of under a second")
 def test_a_slow_read_is_progress(replace_pread, cache, path, monkeypatch):
-    monkeypatch.setattr(idling, "HOST_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(backoff, "HOST_PATIENCE_SECONDS", 0.1)
     data = saved(path, ROWS)
     replace_pread(lambda real, nbytes, at: time.sleep(0.6) or real(nbytes))
     assert same_bytes(cache.open(path)[3], data[3])
@@ -105,7 +105,7 @@ def test_a_slow_read_is_progress(replace_pread, cache, path, monkeypatch):
 
 @pytest.mark.no_memcheck("it gives kernels a time limit of under a second")
 def test_a_kernel_gives_up_on_a_silent_host(dev, path, monkeypatch):
-    monkeypatch.setattr(idling, "HOST_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(backoff, "HOST_PATIENCE_SECONDS", 0.1)
     stopped = service.Service(dev._runtime, Geometry(1, 16, 8192), threaded=True)
     monkeypatch.setitem(service._services, dev._runtime, stopped)
     data = saved(path, ROWS)
@@ -150,11 +150,11 @@ def test_a_request_that_makes_no_sense_is_refused(cpu, path):
             [0, 0, 16, 65535],  # no such volume
         ])  # fmt: skip
         own._per_channel(layout.DOORBELLS)[0] = 5
-        assert own.settle()
+        assert own.drain()
         assert mailbox[layout.COMPLETION // 4 :][:2].tolist() == [5, 0b11110]
         assert mailbox[layout.STATUSES // 4 :][1:5].tolist() == [errno.EINVAL] * 4
         own._per_channel(layout.DOORBELLS)[0] = layout.WRITE << 6 | 1
-        assert own.settle()
+        assert own.drain()
         assert mailbox[layout.STATUSES // 4] == errno.EROFS
 
 

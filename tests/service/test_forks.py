@@ -10,7 +10,7 @@ from support import run_script, saved
 from system import has_direct
 
 import warpstore as ws
-from warpstore.files import datafile, queue, table
+from warpstore.io import datafile, file_table, job_queue
 
 
 def is_wiped_on_fork(address):
@@ -32,7 +32,9 @@ def test_a_child_shares_no_page_that_direct_io_touches(dev, system, path):
     safe = []
 
     def note(real, descriptor, memory, *rest):
-        if any(f.get(table.DIRECT_DESCRIPTOR) == descriptor for f in datafile._by_number.values()):
+        if any(
+            f.get(file_table.DIRECT_DESCRIPTOR) == descriptor for f in datafile._by_number.values()
+        ):
             safe.append(is_wiped_on_fork(memory))
         return real(descriptor, memory, *rest)
 
@@ -44,7 +46,7 @@ def test_a_child_shares_no_page_that_direct_io_touches(dev, system, path):
         pass
     ws.Log.open(path.with_name("log"), device=dev).close()
     assert set(safe) == {True}
-    bounced = queue.Queue(np.zeros(16, np.int64), 1)
+    bounced = job_queue.JobQueue(np.zeros(16, np.int64), 1)
     bounced.close()
     assert is_wiped_on_fork(bounced._bounces.ctypes.data)
 

@@ -8,7 +8,9 @@ import pytest
 from lists import assert_sound, half_settled, items, settle
 
 import warpstore as ws
-from warpstore.skiplist import kinds, sorting, work
+from warpstore.primitives import radix_sort
+from warpstore.runtime.queue import Queue
+from warpstore.skiplist import key_types
 
 
 def random_keys(dtype, count, seed=0):
@@ -20,17 +22,17 @@ def random_keys(dtype, count, seed=0):
 @pytest.fixture
 def launches(monkeypatch):
     """The names of the upkeep's kernels, and their threads."""
-    seen, run = [], work.Work.run
+    seen, run = [], Queue.run
 
     def recording(self, name, threads, *args, **options):
         seen.append((name, threads))
         run(self, name, threads, *args, **options)
 
-    monkeypatch.setattr(work.Work, "run", recording)
+    monkeypatch.setattr(Queue, "run", recording)
     return seen
 
 
-@pytest.mark.parametrize("dtype", kinds.KEY_DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", key_types.KEY_DTYPES, ids=str)
 def test_every_key_type_is_kept_in_order(dev, dtype):
     keys = random_keys(dtype, 7000 if dev.name == "cpu" else 1_000_003)
     index = ws.SkipList(key=dtype, value="int32", device=dev)
@@ -50,7 +52,7 @@ def test_every_key_type_is_kept_in_order(dev, dtype):
 
 @pytest.mark.parametrize("count", [300, 7000], ids=["linked", "merged"])
 def test_of_equal_keys_the_first_is_inserted_and_the_last_assigned(dev, count, monkeypatch):
-    monkeypatch.setattr(sorting, "_SHORT_ROW", 2)
+    monkeypatch.setattr(radix_sort, "_SHORT_ROW", 2)
     keys = np.random.default_rng(0).integers(0, 100, count)
     index, model = half_settled(dev, np.arange(40), capacity=0), {k: k for k in range(40)}
     index.erase([2, 3])
@@ -95,7 +97,7 @@ def test_sorted_keys_are_not_sorted_again(dev, launches):
     index.insert(np.arange(5000) // 2 * 999_983, 1)
     assert len(index) == 2500
     assert sum(threads for _, threads in launches) < 8 * 5000
-    assert "sorting.move_by_digit" not in dict(launches)
+    assert "radix_sort.move_by_digit" not in dict(launches)
 
 
 def test_small_calls_do_not_pass_over_a_large_list(dev, launches):

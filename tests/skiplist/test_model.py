@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 from lists import Call, assert_sound, bits, items, play
 
 import warpstore as ws
-from warpstore.skiplist import contents
+from warpstore.skiplist import state
 
 SETTINGS = settings(
     max_examples=12,
@@ -145,6 +145,6 @@ def machine(dev, key, value, path):
 )
 def test_any_calls_match_a_sorted_dict(dev, folder_in_memory, monkeypatch, key, value):
     # So that batches of a few keys go both ways, and the list settles often.
-    monkeypatch.setattr(contents, "_FEWEST_CHANGES", 6)
+    monkeypatch.setattr(state, "_FEWEST_CHANGES", 6)
     path = folder_in_memory / "list.npz"
     run_state_machine_as_test(machine(dev, key, value, path), settings=SETTINGS)

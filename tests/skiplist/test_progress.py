@@ -21,7 +21,7 @@ from lists import (
 )
 
 import warpstore as ws
-from warpstore.skiplist import contents
+from warpstore.skiplist import state
 
 FIELDS = "at", "steps", "stopped", "done", "blocked", "patience", "lock"
 STAGE = np.dtype([(name, "u4") for name in FIELDS])
@@ -100,7 +100,7 @@ def test_the_same_calls_under_a_lock_are_seen_to_block(dev):
 
 @pytest.mark.parametrize("slack", [0, 10])
 def test_a_thread_that_stops_with_the_last_node_blocks_nobody(dev, monkeypatch, slack):
-    monkeypatch.setattr(contents, "_FEWEST_CHANGES", slack)
+    monkeypatch.setattr(state, "_FEWEST_CHANGES", slack)
     overdrafts = 0
     for stop_at in itertools.count(1):
         index = ws.SkipList(capacity=1, device=dev)

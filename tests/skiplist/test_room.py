@@ -20,7 +20,8 @@ from lists import (
 from support import full_grid, interrupting, run_script
 
 import warpstore as ws
-from warpstore.skiplist import contents, work
+from warpstore.runtime.queue import Queue
+from warpstore.skiplist import state
 
 QUEUE = """#include <warpstore.cuh>
 extern "C" __global__ void k(ws::SkipList<unsigned> queue, unsigned* taken, unsigned turns) {
@@ -36,14 +37,14 @@ extern "C" __global__ void k(ws::SkipList<unsigned> set) {
 
 
 def allocate_at_most(monkeypatch, elements):
-    allocate = work.Work.empty
+    allocate = Queue.empty
 
     def tight(self, shape, dtype):
         if np.prod(shape) > elements:
             raise ws.CapacityError("no room")
         return allocate(self, shape, dtype)
 
-    monkeypatch.setattr(work.Work, "empty", tight)
+    monkeypatch.setattr(Queue, "empty", tight)
 
 
 @pytest.mark.parametrize("order", ["random", "ascending", "descending"])
@@ -112,14 +113,14 @@ def test_upkeep_does_not_swallow_the_error_of_another_list(dev, monkeypatch):
     fresh = ws.device(dev.name, seed=1)  # which has loaded no kernel
     index, small = ws.SkipList(capacity=2000, device=fresh), ws.SkipList(capacity=1, device=dev)
     play(index, Call.INSERT, np.arange(2000))
-    settle = contents.Contents.settle
+    settle = state.ListState.compact
 
     def after_an_overflow(self, **options):
         start(small, script(Call.INSERT, [1, 2]))
         dev._runtime.wait_for_leases(small._contents)
         settle(self, **options)
 
-    monkeypatch.setattr(contents.Contents, "settle", after_an_overflow)
+    monkeypatch.setattr(state.ListState, "compact", after_an_overflow)
     with pytest.raises(ws.CapacityError, match="capacity of 1 keys"):
         index.contains([1]).numpy()
 
@@ -218,8 +219,8 @@ def test_a_list_goes_with_its_last_reference(dev):
 
 @pytest.mark.parametrize("failure", [ws.CapacityError, KeyboardInterrupt])
 def test_a_merge_that_fails_at_any_step_loses_nothing(dev, monkeypatch, failure):
-    monkeypatch.setattr(contents, "_FEWEST_CHANGES", 20)
-    index, allocate = half_settled(dev, np.arange(20), capacity=20), work.Work.empty
+    monkeypatch.setattr(state, "_FEWEST_CHANGES", 20)
+    index, allocate = half_settled(dev, np.arange(20), capacity=20), Queue.empty
     before, left = items(index), [0]
 
     def failing(self, *args):
@@ -228,7 +229,7 @@ def test_a_merge_that_fails_at_any_step_loses_nothing(dev, monkeypatch, failure)
             raise failure
         return allocate(self, *args)
 
-    monkeypatch.setattr(work.Work, "empty", failing)
+    monkeypatch.setattr(Queue, "empty", failing)
     for left[0] in range(1, 100):
         try:
             index.assign(np.arange(1000)[::-1], 99)
@@ -248,7 +249,7 @@ def test_ctrl_c_just_as_a_settled_list_takes_over_loses_nothing(dev, monkeypatch
 
     index = half_settled(dev, np.arange(20), capacity=20)
     with monkeypatch.context() as patched:
-        patched.setattr(contents.Contents, "__setattr__", interrupt)
+        patched.setattr(state.ListState, "__setattr__", interrupt)
         with pytest.raises(KeyboardInterrupt):
             settle(index)
     assert len(index) == 20

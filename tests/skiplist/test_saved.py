@@ -13,8 +13,9 @@ import pytest
 from system import Trap, holdings
 
 from warpstore.errors import CorruptionError, FormatError, StorageError, UnsupportedError
-from warpstore.skiplist import saved
-from warpstore.skiplist.kinds import KEY_DTYPES, MOST_KEYS
+from warpstore.primitives.columns import MOST_KEYS
+from warpstore.skiplist import npz
+from warpstore.skiplist.key_types import KEY_DTYPES
 
 KEYS = np.array([0, 7, 2**40, 2**64 - 1], np.uint64)
 VALUES = np.array([0.5, -1, np.inf, 3], np.float32)
@@ -32,12 +33,12 @@ def holds(path, keys, values):
     def exactly(array):
         return None if array is None else (array.dtype, array.shape, array.tobytes())
 
-    return list(map(exactly, saved.read(path))) == [exactly(keys), exactly(values)]
+    return list(map(exactly, npz.read(path))) == [exactly(keys), exactly(values)]
 
 
 def refused(path, kind, cause):
     with pytest.raises(kind, match=cause) as caught:
-        saved.read(path)
+        npz.read(path)
     assert str(path) in str(caught.value)
     return caught.value
 
@@ -75,7 +76,7 @@ def test_maps_and_sets_come_back(path, dtype):
     for count in 0, 1, 100_000:
         keys = np.arange(2 * count).astype(dtype)[::2]
         for values in None, np.random.default_rng(count).random(count):
-            saved.write(path, keys, values)
+            npz.write(path, keys, values)
             assert holds(path, keys, values)
 
 
@@ -85,13 +86,13 @@ def test_maps_and_sets_come_back(path, dtype):
 )
 def test_values_keep_their_dtype_and_bits(path, dtype):
     values = np.frombuffer(np.random.default_rng(1).bytes(32), dtype)[:4]
-    saved.write(path, KEYS, values)
+    npz.write(path, KEYS, values)
     assert holds(path, KEYS, values)
 
 
 def test_numpy_reads_it_under_the_name_given(path):
     path = path.with_name("no suffix")
-    saved.write(str(path), KEYS, VALUES)
+    npz.write(str(path), KEYS, VALUES)
     assert list(path.parent.iterdir()) == [path]
     with np.load(path) as file:
         found = {name: file[name].tolist() for name in file}
@@ -107,7 +108,7 @@ def test_version_1_files_still_open():
 
 def test_members_past_the_limit_of_plain_zip(path, monkeypatch):
     monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 1000)
-    saved.write(path, MANY, MANY)
+    npz.write(path, MANY, MANY)
     assert b"PK\x06\x06" in path.read_bytes()[-200:]
     assert holds(path, MANY, MANY)
 
@@ -147,7 +148,7 @@ def test_a_file_that_numpy_wrote_to_a_pipe(path):
 )
 def test_what_no_list_holds_is_neither_written_nor_read(path, keys, values, cause):
     with pytest.raises(ValueError, match=cause):
-        saved.write(path, keys, values)
+        npz.write(path, keys, values)
     assert not path.exists()
     np.savez(path, keys=keys, **({} if values is None else {"values": values}))
     refused(path, FormatError, cause)
@@ -157,7 +158,7 @@ def test_values_that_could_not_be_read_back_are_not_written(path):
     out_of_order = {"names": ["a", "b"], "formats": ["u2", "u2"], "offsets": [2, 0]}
     for dtype in out_of_order, [("small", ml_dtypes.float8_e5m2, 4)]:
         with pytest.raises(ValueError, match="cannot describe"):
-            saved.write(path, KEYS, np.zeros(4, dtype))
+            npz.write(path, KEYS, np.zeros(4, dtype))
 
 
 def test_members_with_other_names(path):
@@ -168,7 +169,7 @@ def test_members_with_other_names(path):
 
 
 def test_a_member_twice(path):
-    saved.write(path, KEYS, None)
+    npz.write(path, KEYS, None)
     with zipfile.ZipFile(path, "a") as archive, pytest.warns(UserWarning, match="Duplicate"):
         archive.writestr("keys.npy", as_npy(MANY))
     refused(path, FormatError, "same name")
@@ -208,11 +209,11 @@ def test_paths_that_are_not_files(path):
     ]:
         refused(wrong, kind, None)
         with pytest.raises(kind, match=wrong.name):
-            saved.write(wrong, KEYS, VALUES)
+            npz.write(wrong, KEYS, VALUES)
 
 
 def test_a_wrong_crc(path):
-    saved.write(path, MANY, MANY)
+    npz.write(path, MANY, MANY)
     patch(path, path.stat().st_size - 1000, b"\xff")
     error = refused(path, CorruptionError, "values.*CRC")
     with zipfile.ZipFile(path) as archive:
@@ -223,13 +224,13 @@ def test_a_wrong_crc(path):
     ("right", "wrong"), [(b"<u8", b"<i8"), (b"<u8", b"<c8"), (b"(40", b"(30"), (b"(40", b"[40")]
 )
 def test_a_damaged_header_is_blamed_on_the_crc(path, right, wrong):
-    saved.write(path, MANY, None)
+    npz.write(path, MANY, None)
     patch(path, path.read_bytes().index(right), wrong)
     refused(path, CorruptionError, "keys.*CRC")
 
 
 def test_a_file_cut_short_anywhere(path):
-    saved.write(path, KEYS, VALUES)
+    npz.write(path, KEYS, VALUES)
     for size in range(path.stat().st_size - 1, 1, -1):
         os.truncate(path, size)
         refused(path, CorruptionError, "cut short")
@@ -246,7 +247,7 @@ def test_a_directory_that_hides_a_member(path, last):
 
 @pytest.mark.parametrize("name", ["values", "skiplist_version"])
 def test_a_directory_that_renames_a_member(path, name):
-    saved.write(path, KEYS, VALUES)
+    npz.write(path, KEYS, VALUES)
     patch(path, entry_of(path, name) + NAME, b"x")
     refused(path, CorruptionError, "differ")
 
@@ -267,7 +268,7 @@ def test_claims_of_more_data_are_refused_before_memory_is_taken(path, method):
 
 def test_the_values_are_refused_before_the_keys_are_read(path, monkeypatch):
     np.savez_compressed(path, keys=MANY, values=VALUES)
-    monkeypatch.delattr(saved._Archive, "array")
+    monkeypatch.delattr(npz._Archive, "array")
     refused(path, FormatError, "its values have the shape")
 
 
@@ -291,7 +292,7 @@ def test_a_flip_of_any_byte_changes_nothing_or_is_refused(path, compressed):
     if compressed:
         np.savez_compressed(path, keys=KEYS, values=VALUES)
     else:
-        saved.write(path, KEYS, VALUES)
+        npz.write(path, KEYS, VALUES)
     rng, before, messages = np.random.default_rng(2), holdings(), []
     for position, byte in enumerate(path.read_bytes()):
         patch(path, position, bytes([byte ^ rng.integers(1, 256)]))
@@ -305,13 +306,13 @@ def test_a_flip_of_any_byte_changes_nothing_or_is_refused(path, compressed):
 
 
 def test_a_failed_read_is_not_taken_for_damage(path, system, monkeypatch):
-    saved.write(path, KEYS, VALUES)
+    npz.write(path, KEYS, VALUES)
     trap = Trap()
     trap.set_in("os.pread", system, None, monkeypatch)
     for number in itertools.count():
         trap.arm(number)
         try:
-            saved.read(path)
+            npz.read(path)
         except StorageError:
             continue
         assert number
@@ -321,11 +322,11 @@ def test_a_failed_read_is_not_taken_for_damage(path, system, monkeypatch):
 
 def test_a_power_cut_leaves_the_old_list_or_the_new(disk):
     path = disk.folder / "list"
-    saved.write(path, KEYS, None)
+    npz.write(path, KEYS, None)
     old = path.read_bytes()
     assert disk.contents() == {"list": old}
     disk.history.clear()
-    saved.write(path, KEYS, VALUES)
+    npz.write(path, KEYS, VALUES)
     # The name must not move until the last sync of the data is over.
     assert {each["list"] for moment in disk.history for each in moment} == {old}
     assert holds(disk.crash() / "list", KEYS, VALUES)
@@ -336,13 +337,13 @@ def test_a_power_cut_leaves_the_old_list_or_the_new(disk):
 )
 def test_any_call_that_fails_leaves_the_old_list_alone(call, system, disk, monkeypatch):
     path = disk.folder / "list"
-    saved.write(path, KEYS, None)
+    npz.write(path, KEYS, None)
     trap, before = Trap(), holdings()
     trap.set_in(call, system, disk, monkeypatch)
     for number in itertools.count():
         trap.arm(number)
         try:
-            saved.write(path, KEYS, VALUES)
+            npz.write(path, KEYS, VALUES)
         except StorageError:
             trap.arm(None)
             assert list(disk.folder.iterdir()) == [path]
@@ -357,7 +358,7 @@ def test_any_call_that_fails_leaves_the_old_list_alone(call, system, disk, monke
 def test_a_full_disk(path, system):
     system.fail("pwrite", errno.ENOSPC)
     with pytest.raises(StorageError) as caught:
-        saved.write(path, KEYS, VALUES)
+        npz.write(path, KEYS, VALUES)
     assert (caught.value.errno, caught.value.filename) == (errno.ENOSPC, str(path))
     assert not list(path.parent.iterdir())
 
@@ -367,11 +368,11 @@ def test_ctrl_c_leaves_the_old_list_alone(path, monkeypatch, step):
     def interrupted(*arguments):
         raise KeyboardInterrupt
 
-    saved.write(path, KEYS, None)
+    npz.write(path, KEYS, None)
     before = holdings()
     monkeypatch.setattr(zipfile._ZipWriteFile, step, interrupted)
     with pytest.raises(KeyboardInterrupt):
-        saved.write(path, KEYS, VALUES)
+        npz.write(path, KEYS, VALUES)
     assert list(path.parent.iterdir()) == [path]
     assert holds(path, KEYS, None)
     assert holdings() <= before

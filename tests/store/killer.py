@@ -18,7 +18,7 @@ from stores import PUT, create, noise, play, reopen, shrink_segments, stored
 
 import warpstore as ws
 from warpstore.log import writer
-from warpstore.store import reading, tags  # noqa: F401 (loaded once, and not by each writer)
+from warpstore.store import reader, tags  # noqa: F401 (loaded once, and not by each writer)
 
 KEYS, LIKE = 400, types.SimpleNamespace(shape=(64,), dtype=np.dtype("uint32"))
 

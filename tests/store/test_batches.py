@@ -96,7 +96,7 @@ def test_an_error_that_only_the_device_has_yet_is_not_taken_for_missing_keys(
     real = dev._runtime._events
 
     def as_the_failing_kernel_ends(wanted):
-        if sys._getframe(1).f_code.co_name == "confirm":
+        if sys._getframe(1).f_code.co_name == "wait_and_raise_errors":
             record._fields["cause"] = 1
         return real(wanted)
 

@@ -6,7 +6,8 @@ import pytest
 from stores import as_dict, create, fill, items, noise, reopen, stored
 
 import warpstore as ws
-from warpstore.store import given, grouping
+from warpstore.primitives import unique
+from warpstore.store import inputs
 
 
 @pytest.mark.parametrize(
@@ -33,8 +34,8 @@ def test_rows_of_any_type_come_back(dev, path, small_segments, dtype, shape):
 @pytest.mark.parametrize("on_host", [0, 1000], ids=["sorted on the device", "on the host"])
 @pytest.mark.parametrize("part_bytes", [1 << 30, 64 * 70])
 def test_equal_keys(store, dev, monkeypatch, on_host, part_bytes):
-    monkeypatch.setattr(grouping, "MOST_ON_HOST", on_host)
-    monkeypatch.setattr(given, "PART_BYTES", part_bytes)
+    monkeypatch.setattr(unique, "MOST_ON_HOST", on_host)
+    monkeypatch.setattr(inputs, "PART_BYTES", part_bytes)
     numbers = np.random.default_rng(0).integers(0, 50, 200)
     keys, rows = numbers.astype("uint64") << np.uint64(58), noise(store, 200)
     store.put(dev.asarray(keys), dev.asarray(rows))
@@ -89,7 +90,7 @@ def test_a_value_that_a_narrow_type_cannot_hold_is_refused(dev, path, dtype, val
 
 
 def test_a_bad_value_in_a_late_part_spoils_no_batch(store, monkeypatch):
-    monkeypatch.setattr(given, "PART_BYTES", 64 * 4)
+    monkeypatch.setattr(inputs, "PART_BYTES", 64 * 4)
     rows = np.ones((9, 16), "int64")
     with store.batch():
         store.put(range(9), rows)
@@ -174,7 +175,7 @@ def test_a_create_that_raises_creates_nothing(dev, path, options, error, message
 
 
 def test_more_keys_than_a_store_holds(store, monkeypatch):
-    monkeypatch.setattr("warpstore.store.batch.MOST_KEYS", 5)
+    monkeypatch.setattr("warpstore.store.write_batch.MOST_KEYS", 5)
     wanted = fill(store, range(5))
     with pytest.raises(ws.CapacityError, match="at most 5 keys"):
         fill(store, [4, 5], seed=1)

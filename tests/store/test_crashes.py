@@ -210,7 +210,7 @@ def test_a_batch_stands_if_only_the_cleaning_after_it_fails(dev, path, system):
 
 
 def test_a_write_that_fails_in_the_background_fails_its_batch(dev, path, system, monkeypatch):
-    monkeypatch.setattr("warpstore.arrays.growing._PIECE_BYTES", 8192)
+    monkeypatch.setattr("warpstore.arrays.append_file._PIECE_BYTES", 8192)
     with create(path, dev) as store:
         wanted = fill(store, range(999))
         system.fail("pwrite", errno.ENOSPC, path / "rows")

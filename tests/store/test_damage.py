@@ -11,8 +11,8 @@ import pytest
 from stores import GET, create, fill, items, noise, play, reopen, stored
 
 import warpstore as ws
-from warpstore.files.datafile import DataFile
-from warpstore.log.host import Change, HostLog
+from warpstore.io.datafile import DataFile
+from warpstore.log.wal import Change, WriteAheadLog
 from warpstore.store.format import Partition
 
 
@@ -32,7 +32,7 @@ def rewrite(path, partition, edit):
     """With the log's own checksums right."""
     file = DataFile(path / "log")
     file.add_writer()
-    log = HostLog(file)
+    log = WriteAheadLog(file)
     log.commit({partition: Change(edit(log.replay()[partition].tobytes()), replaces=True)})
     file.close()
 
@@ -177,7 +177,7 @@ def test_a_store_of_version_1_opens(dev, path, tmp_path, name):
 
 def test_the_checksum_is_crc32c_of_the_key_and_the_row(dev, path):
     """The standard's check value is that of the nine digits, which here are a key and a byte."""
-    from warpstore.files import checksum
+    from warpstore.io import checksum
 
     digits = np.frombuffer(b"123456789abcd", "uint8")
     assert checksum.crc32c(digits.ctypes.data, 9) == 0xE3069283

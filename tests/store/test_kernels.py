@@ -7,7 +7,7 @@ from stores import ERASE, GET, PUT, as_dict, create, fill, items, noise, play, r
 from support import full_grid
 
 import warpstore as ws
-from warpstore.store import grouping
+from warpstore.primitives import unique
 
 TYPED = """#include <warpstore.cuh>
 template <class T> __global__ void k(ws::Store<T> store) {}"""
@@ -171,7 +171,7 @@ def test_the_calls_from_python_are_clean(dev, path, small_segments, monkeypatch)
     if dev.name == "cpu":
         pytest.skip("thirty checked kernels take the CPU device most of a minute to translate")
     check_the_upkeep_too(monkeypatch)
-    monkeypatch.setattr(grouping, "MOST_ON_HOST", 0)
+    monkeypatch.setattr(unique, "MOST_ON_HOST", 0)
     keys = np.arange(900) * 7 % 600
     # With a cache of a few pages, a gather's waiting fills the checker's log.
     store, check = (

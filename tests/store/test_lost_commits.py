@@ -13,9 +13,9 @@ from stores import ERASE, PUT, create, fill, items, play, reopen, stored
 from support import run_script
 
 import warpstore as ws
-from warpstore.files.datafile import DataFile
+from warpstore.io.datafile import DataFile
 from warpstore.log.format import BLOCK, FRONT
-from warpstore.store import inspecting
+from warpstore.store import inspection
 
 NAMES = "log", "keys", "rows"
 PRELUDE = """
@@ -106,7 +106,7 @@ def test_a_store_with_no_witness_is_not_called_intact_if_its_log_may_be_cut(path
         images = {name: archive.extractfile(f"crashed/{name}").read() for name in NAMES}
 
     def state():
-        return dict(inspecting.describe(str(path), lambda *progress: None))["state"]
+        return dict(inspection.describe(str(path), lambda *progress: None))["state"]
 
     with warnings.catch_warnings(action="error"):
         reopen(laid_out(path, images), dev).close()
@@ -124,7 +124,7 @@ def test_a_store_with_a_witness_is_intact_after_a_kill_in_its_first_batch(store,
     with store.batch():
         fill(store, range(600))
         copy = laid_out(path.with_name("copy"), images_of(path))
-    assert ("state", "intact; left by a crash") in inspecting.describe(str(copy), lambda *_: None)
+    assert ("state", "intact; left by a crash") in inspection.describe(str(copy), lambda *_: None)
 
 
 def test_the_witness_takes_no_sync(store, path, system):

@@ -8,12 +8,12 @@ import pytest
 from stores import create, fill, folder_bytes, items, reopen, stored
 from system import has_direct
 
-from warpstore.arrays import growing
-from warpstore.files import ways
+from warpstore.arrays import append_file
+from warpstore.io import read_mode
 from warpstore.log import writer
-from warpstore.store import space
+from warpstore.store import compaction_policy
 from warpstore.store.format import Geometry
-from warpstore.store.ledger import Ledger, Outcome, Tail
+from warpstore.store.manifest import Manifest, Outcome, Tail
 
 
 def data_bytes(path):
@@ -41,7 +41,7 @@ def test_erasing_gives_room_back(store, path):
 
 
 def test_the_log_shrinks_with_the_store(store, path, monkeypatch):
-    monkeypatch.setattr(space, "LOG_SLACK", 40 << 10)
+    monkeypatch.setattr(compaction_policy, "LOG_SLACK", 40 << 10)
     for seed in range(9):
         fill(store, range(20000 if not seed else 10), seed)
     assert (path / "log").stat().st_size > 60 << 10
@@ -52,16 +52,16 @@ def test_the_log_shrinks_with_the_store(store, path, monkeypatch):
 @pytest.mark.parametrize("row_bytes", [4, 64, 512, 4097, 65536])
 @pytest.mark.parametrize("keys", [0, 10**6, 2 * 10**9])
 def test_at_full_size_the_shares_add_up_to_the_bound(row_bytes, keys):
-    ledger = Ledger(Geometry.new("uint8", row_bytes))
+    ledger = Manifest(Geometry.new("uint8", row_bytes))
     ledger.counts = np.array([keys])
-    segments = space.allowed_segments(ledger)
-    taken = segments * ledger.geometry.segment_bytes + space.allowed_log_bytes(ledger)
+    segments = compaction_policy.allowed_segments(ledger)
+    taken = segments * ledger.geometry.segment_bytes + compaction_policy.allowed_log_bytes(ledger)
     assert taken <= 2 * keys * (row_bytes + 32) + (64 << 20)
     assert segments * ledger.geometry.slots >= 1.9 * keys
 
 
 def test_the_last_slots_are_kept_apart():
-    ledger = Ledger(geometry := Geometry.new("uint32", ()))
+    ledger = Manifest(geometry := Geometry.new("uint32", ()))
     end = geometry.most_segments * geometry.slots
     ledger.enter(Outcome([], [range(end - 3, end)], [np.array([end - 1], "u4")], Tail(), b""))
     assert (ledger.size, ledger.ends()) == (2, (end - 1, geometry.most_segments))
@@ -104,7 +104,7 @@ def test_reopening_reads_no_row_and_no_history(dev, path, small_segments, system
 
 
 def test_a_store_outgrows_its_mapping_and_reuses_pages_that_are_cached(store, monkeypatch):
-    monkeypatch.setattr(growing, "LEAST_REACH", 8192)
+    monkeypatch.setattr(append_file, "LEAST_REACH", 8192)
     wanted = {}
     for seed in range(12):
         wanted |= fill(store, range(min(50 << seed, 400)), seed)
@@ -125,8 +125,8 @@ def test_a_store_larger_than_memory_goes_past_the_os_cache(dev, path, system, mo
 
     direct = []
     system.replace("pwrite", pwrite)
-    monkeypatch.setattr(ways, "memory_bytes", lambda: 1)
-    monkeypatch.setattr(ways, "is_cached", lambda file: False)
+    monkeypatch.setattr(read_mode, "memory_bytes", lambda: 1)
+    monkeypatch.setattr(read_mode, "is_cached", lambda file: False)
     with reopen(path, dev) as store:
         for seed in range(1, 4):
             wanted |= fill(store, range(50, 200), seed)

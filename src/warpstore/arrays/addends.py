@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from warpstore.devices import host_data
-from warpstore.devices.buffer import is_on_device
-from warpstore.devices.number_types import number_type
+from warpstore.runtime import host_data
+from warpstore.runtime.buffer import is_on_device
+from warpstore.runtime.number_types import number_type
 
 # Unsigned sums have the bits of signed ones.
 _ADDENDS = {

@@ -12,33 +12,33 @@ from warpstore.arrays.gather import gather
 from warpstore.arrays.indexing import HostIndices, Selection, choose, first_axis, uploaded
 from warpstore.arrays.scatter import prefetch, scatter
 from warpstore.arrays.stats import Stats
-from warpstore.devices import dlpack
-from warpstore.devices.arguments import Earlier
-from warpstore.devices.backend import Stream
-from warpstore.devices.buffer import Buffer, is_on_device
-from warpstore.devices.closing import Closing
-from warpstore.devices.device import Device
-from warpstore.devices.lessors import Lessor
-from warpstore.devices.parameters import Parameter, Shape
-from warpstore.devices.runtime import Runtime
-from warpstore.devices.views import Viewable
+from warpstore.backends.protocol import Stream
+from warpstore.compiler.parameters import Parameter, ParamKind
+from warpstore.runtime import dlpack
+from warpstore.runtime.arguments import Earlier
+from warpstore.runtime.buffer import Buffer, is_on_device
+from warpstore.runtime.closing import Closing
+from warpstore.runtime.device import Device
+from warpstore.runtime.resource import Resource
+from warpstore.runtime.runtime import Runtime
+from warpstore.runtime.views import Viewable
 
 if TYPE_CHECKING:
     from warpstore.arrays.cache import Cache
-    from warpstore.arrays.opening import Opening
+    from warpstore.arrays.handle import Handle
 
 
 class Array(Viewable, Closing):
     """A file that kernels take as a `ws::Array<T>`. Get one from a Cache."""
 
-    def __init__(self, cache: Cache, opening: Opening) -> None:
+    def __init__(self, cache: Cache, handle: Handle) -> None:
         self._cache = cache  # which closes when it is collected
         self._pool = cache._pool
-        self._name = opening.paged.name
-        self._shape, self._dtype = opening.shape, opening.dtype
+        self._name = handle.paged.name
+        self._shape, self._dtype = handle.shape, handle.dtype
         # The pool owns it, so that closing frees its memory while this handle lives on.
-        self._opening = weakref.ref(opening)
-        weakref.finalize(self, self._pool.drop, self._opening).atexit = False
+        self._handle = weakref.ref(handle)
+        weakref.finalize(self, self._pool.drop, self._handle).atexit = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -106,22 +106,22 @@ class Array(Viewable, Closing):
 
         Raises StorageError if any write before it is not in the file.
         """
-        with self._pool.runtime.unleased(self._pool):
+        with self._pool.runtime.exclusive(self._pool):
             self._pool.flush([self._opened()])
 
     def stats(self, *, reset: bool = False) -> Stats:
         """Counts since the last reset, once the launches on the cache are done."""
         with self._pool.runtime.idle(self._pool):
-            opening = self._opened()
-            tally, before = opening.tally(), opening.at_reset
+            handle = self._opened()
+            tally, before = handle.tally(), handle.at_reset
             if reset:
-                opening.at_reset = tally
+                handle.at_reset = tally
         return tally.since(before)
 
     def close(self) -> None:
         """Wait for the launches on the cache, flush, and let go of this array's pages and files."""
-        with self._pool.runtime.unleased(self._pool):
-            self._pool.close(filter(None, [self._opening()]))
+        with self._pool.runtime.exclusive(self._pool):
+            self._pool.close(filter(None, [self._handle()]))
 
     def __repr__(self) -> str:
         return f"Array({self._name}, shape={self.shape}, dtype={self.dtype})"
@@ -130,16 +130,16 @@ class Array(Viewable, Closing):
     def _home(self) -> Device:
         return self._pool.device
 
-    def _opened(self) -> Opening:
-        opening = self._opening()
-        if opening is None or opening not in self._pool.openings:
+    def _opened(self) -> Handle:
+        handle = self._handle()
+        if handle is None or handle not in self._pool.handles:
             raise ValueError(f"the array {self._name} is closed")
-        return opening
+        return handle
 
     def _refuse_if_read_only(self, advice: str = "") -> None:
-        if not (opening := self._opened()).writable:
+        if not (handle := self._opened()).writable:
             remedy = "open it with mode='r+'"
-            if len(opening.sources) > 1:
+            if len(handle.sources) > 1:
                 remedy = "open each part with mode='r+' and take no bytes twice"
             raise ValueError(f"the array {self._name} is read-only; {remedy}{advice}")
 
@@ -147,7 +147,7 @@ class Array(Viewable, Closing):
         return uploaded(self._choose(indices, stream), self._pool.device, stream)
 
     def _choose(self, indices: Any, stream: Stream) -> Selection | HostIndices:
-        self._pool.runtime.check()
+        self._pool.runtime.raise_errors()
         self._opened()
         if not self.shape:
             raise IndexError("an Array with no axes has no rows")
@@ -177,25 +177,25 @@ class Array(Viewable, Closing):
 
     def _lease(
         self, parameter: Parameter, runtime: Runtime, earlier: Earlier
-    ) -> tuple[bytes, Lessor, Lessor] | None:
-        if parameter.shape not in (Shape.ARRAY, Shape.UNTOLD):
+    ) -> tuple[bytes, Resource, Resource] | None:
+        if parameter.shape not in (ParamKind.ARRAY, ParamKind.UNKNOWN):
             return None
         if runtime is not self._pool.runtime:
             raise TypeError(f"its cache is on {self._pool.device.name}")
-        opening, writes = self._opened(), self._is_written_by(parameter)
-        if parameter.shape is Shape.ARRAY:
-            nbytes = opening.paged.volume.nbytes
+        handle, writes = self._opened(), self._is_written_by(parameter)
+        if parameter.shape is ParamKind.ARRAY:
+            nbytes = handle.paged.volume.nbytes
             parameter.check_elements(self.dtype, self._name, nbytes, self._name)
         if writes:
             self._refuse_if_read_only(", or make the kernel's elements const")
-        for other, its in earlier if opening.paged.overlaps else ():
-            shares = isinstance(other, Array) and other._opened().paged in opening.paged.overlaps
+        for other, its in earlier if handle.paged.overlaps else ():
+            shares = isinstance(other, Array) and other._opened().paged in handle.paged.overlaps
             if isinstance(other, Array) and shares and (writes or other._is_written_by(its)):
                 raise ValueError(
                     f"{self!r} shares only a part of its bytes with {other!r}, "
                     "so a launch that writes one cannot take the other"
                 )
-        return self._pool.lease(opening, writes=writes), self._pool, opening.paged
+        return self._pool.lease(handle, writes=writes), self._pool, handle.paged
 
     def _is_written_by(self, parameter: Parameter) -> bool:
-        return parameter.writes if parameter.shape is Shape.ARRAY else self._opened().writable
+        return parameter.writes if parameter.shape is ParamKind.ARRAY else self._opened().writable

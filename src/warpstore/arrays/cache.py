@@ -8,8 +8,8 @@ from numpy.typing import DTypeLike
 from warpstore.arrays.array import Array
 from warpstore.arrays.slots import MOST_SLOTS
 from warpstore.arrays.stats import Stats
-from warpstore.devices.closing import Closing
-from warpstore.devices.device import Device, as_device
+from warpstore.runtime.closing import Closing
+from warpstore.runtime.device import Device, as_device
 from warpstore.sizes import format_size, parse_size
 
 Path = str | os.PathLike[str]
@@ -30,8 +30,8 @@ class Cache(Closing):
         device: Device | str | None = None,
     ) -> None:
         # It loads Numba, which a program with no cache need not wait for.
-        from warpstore.arrays.opener import Opener
-        from warpstore.arrays.pool import Pool
+        from warpstore.arrays.open import Opener
+        from warpstore.arrays.page_cache import PageCache
 
         page_size = parse_size(page_size)
         if page_size.bit_count() != 1 or not _SMALLEST_PAGE <= page_size <= _LARGEST_PAGE:
@@ -43,8 +43,8 @@ class Cache(Closing):
         self._capacity = pages * page_size
         self._runtime = device._runtime
         with self._runtime.lock:
-            self._runtime.check()
-            self._pool = Pool(device, pages, page_size, direct=io == "direct")
+            self._runtime.raise_errors()
+            self._pool = PageCache(device, pages, page_size, direct=io == "direct")
             self._release = self._runtime.finalize(self, self._pool)
         self._opener = Opener(self._pool)
 
@@ -70,8 +70,8 @@ class Cache(Closing):
         if mode not in ("r", "r+"):
             raise ValueError(f"mode must be 'r' or 'r+', not {mode!r}; create() makes a new file")
         with self._runtime.lock:
-            opening = self._opener.open(path, dtype, offset, shape, name, writes=mode == "r+")
-            return Array(self, opening)
+            handle = self._opener.open(path, dtype, offset, shape, name, writes=mode == "r+")
+            return Array(self, handle)
 
     def create(
         self,
@@ -101,7 +101,7 @@ class Cache(Closing):
 
         Raises StorageError if any write before it is not in its file.
         """
-        with self._runtime.unleased(self._pool):
+        with self._runtime.exclusive(self._pool):
             self._pool.flush()
 
     def stats(self, *, reset: bool = False) -> Stats:
@@ -114,10 +114,10 @@ class Cache(Closing):
 
     def close(self) -> None:
         """Wait for the launches on the cache, flush and close its arrays, and free its memory."""
-        with self._runtime.unleased(self._pool):
+        with self._runtime.exclusive(self._pool):
             try:
                 self._pool.close_writers()
-                self._runtime.check()
+                self._runtime.raise_errors()
             finally:
                 self._release()
 

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 from warpstore.arrays.indexing import HostIndices, Selection, uploaded
 from warpstore.arrays.rows import BLOCK_THREADS, WARPS_TO_FILL_A_GPU, Rows
-from warpstore.devices.backend import Event, Launch, Memory, Stream
-from warpstore.devices.buffer import Buffer
+from warpstore.backends.protocol import Event, Launch, Memory, Stream
+from warpstore.runtime.buffer import Buffer
 
 if TYPE_CHECKING:
     from warpstore.arrays.array import Array
@@ -56,15 +56,15 @@ def gather_unchecked(
     """
     assert rows.indices is not None
     pool, indices = array._pool, rows.indices._memory
-    opening = array._opened()
-    view = pool.lease(opening, writes=False)
+    handle = array._opened()
+    view = pool.lease(handle, writes=False)
     batch, blocks = _plan(array, rows, pitch, warps, False)
     packed = view, _POINTER.pack(indices.address), _POINTER.pack(out.address), batch
     shape, seed = ((blocks, 1, 1), (BLOCK_THREADS, 1, 1)), pool.device._seed
     launch = Launch(*shape, packed, stream=stream, seed=seed, pollers=pool.begin_launch())
     kernel = pool.device._own_kernel(_SOURCE, "gather")
     start = functools.partial(kernel._function.launch, launch)
-    return pool.runtime.launch(start, stream, (kernel, array, indices, out), [pool, opening.paged])
+    return pool.runtime.launch(start, stream, (kernel, array, indices, out), [pool, handle.paged])
 
 
 def _parts(

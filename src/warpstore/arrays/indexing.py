@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from warpstore.devices import host_data
-from warpstore.devices.backend import Stream
-from warpstore.devices.buffer import Buffer, is_on_device
-from warpstore.devices.device import Device
+from warpstore.backends.protocol import Stream
+from warpstore.runtime import host_data
+from warpstore.runtime.buffer import Buffer, is_on_device
+from warpstore.runtime.device import Device
 
 _KINDS = "an integer, a slice, a mask or an array of integers"
 

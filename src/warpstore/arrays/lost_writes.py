@@ -5,14 +5,14 @@ Kernels set a volume's flag, in include/warpstore/pages.cuh. Callers hold the ru
 
 from collections.abc import Collection, Iterable, Sequence
 
-from warpstore.arrays.opening import Opening, volumes_under
+from warpstore.arrays.handle import Handle, volumes_under
 from warpstore.arrays.paged_file import Holds, PagedFile
 from warpstore.errors import LostWritesError
 
 
-def find(openings: Iterable[Opening]) -> list[PagedFile]:
+def find(handles: Iterable[Handle]) -> list[PagedFile]:
     """List the volumes over their bytes that have lost writes."""
-    return [each for each in volumes_under(openings) if each.writers and each.has_lost_writes]
+    return [each for each in volumes_under(handles) if each.writers and each.has_lost_writes]
 
 
 def add_note(error: Exception, lossy: Sequence[PagedFile]) -> None:
@@ -21,7 +21,7 @@ def add_note(error: Exception, lossy: Sequence[PagedFile]) -> None:
         error.add_note(str(lossy[0].lost_writes_error()))
 
 
-def pass_on(closing: Collection[Opening], staying: Iterable[Opening]) -> None:
+def pass_on(closing: Collection[Handle], staying: Iterable[Handle]) -> None:
     """Leave what closing writers lose with the writers that stay open over the same bytes."""
     heirs = {each.paged for each in staying}
     for paged in {each.paged for each in closing} - heirs:

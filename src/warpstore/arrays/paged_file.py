@@ -11,16 +11,16 @@ import numpy as np
 
 from warpstore.arrays.slots import Slots
 from warpstore.arrays.stats import COUNTER_WORDS, COUNTERS, STRIPES, Tally
-from warpstore.devices.backend import DEFAULT_STREAM, Memory
-from warpstore.devices.faults import Cause, Fault
-from warpstore.devices.lessors import Verifier
-from warpstore.devices.runtime import Runtime
-from warpstore.devices.shapes import MOST_AXES
+from warpstore.backends.protocol import DEFAULT_STREAM, Memory
 from warpstore.errors import CapacityError, KernelError, KernelIndexError, LostWritesError
-from warpstore.files import datafile
-from warpstore.files.volume import Segment, Volume
-from warpstore.files.watch import FileWatch
-from warpstore.files.ways import Chooser
+from warpstore.io import datafile
+from warpstore.io.read_mode import Chooser
+from warpstore.io.volume import Segment, Volume
+from warpstore.io.watch import FileWatch
+from warpstore.runtime.error_record import Cause, Fault
+from warpstore.runtime.resource import Verifier
+from warpstore.runtime.runtime import Runtime
+from warpstore.runtime.shapes import MOST_AXES
 from warpstore.service.service import Service
 
 PIN_PATIENCE_SECONDS = 3.0
@@ -59,7 +59,7 @@ class PagedFile(Verifier):
         self.watch = watch
         self.holds = Holds.NOTHING
         self.overlaps: set[PagedFile] = set()
-        self.readers = self.writers = 0  # the openings of each kind
+        self.readers = self.writers = 0  # the handles of each kind
         self._counted = False
         self._counters = self._backend.allocate(
             STRIPES * COUNTER_WORDS * 8, DEFAULT_STREAM, zeroed=True

@@ -10,13 +10,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from warpstore.arrays import sets
-from warpstore.arrays.sets import Member
+from warpstore.arrays import multifile
+from warpstore.arrays.multifile import Member
 from warpstore.errors import FormatError
-from warpstore.files import datafile
-from warpstore.files.creating import sync_folder
-from warpstore.files.datafile import DataFile
-from warpstore.files.descriptors import naming
+from warpstore.io import datafile
+from warpstore.io.atomic_create import sync_folder
+from warpstore.io.datafile import DataFile
+from warpstore.io.descriptors import naming
 
 _CHUNK_BYTES = 1 << 20
 _SAMPLED_CHUNKS = 64
@@ -32,7 +32,7 @@ def readable(members: Sequence[Member]) -> Sequence[Member]:
     try:
         _require_equal(members, may_sample=True)
     except FormatError:
-        now = sets.assemble([each.file for each in members])
+        now = multifile.assemble([each.file for each in members])
         if [each.label for each in now] == [each.label for each in members]:
             raise
         return [_trusted(now)]  # a writer has come meanwhile

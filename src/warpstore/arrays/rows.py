@@ -7,7 +7,7 @@ import struct
 from typing import TYPE_CHECKING, NamedTuple
 
 from warpstore.arrays.indexing import Selection
-from warpstore.devices.buffer import Buffer
+from warpstore.runtime.buffer import Buffer
 
 if TYPE_CHECKING:
     from warpstore.arrays.array import Array
@@ -60,5 +60,5 @@ class Rows(NamedTuple):
         each = -(-pieces // warps)
         if self.nbytes > piece_bytes:
             each = max(each, min(self.nbytes, _MERGED_BYTES) // piece_bytes)
-        each = 32 if array._pool.runtime.backend.steps_pollers else min(each, 32)
+        each = 32 if array._pool.runtime.backend.is_emulated else min(each, 32)
         return each, -(-pieces // (each * BLOCK_THREADS // 32))

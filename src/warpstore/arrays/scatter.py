@@ -15,8 +15,8 @@ from warpstore.arrays.addends import addend
 from warpstore.arrays.indexing import Selection
 from warpstore.arrays.rows import BLOCK_THREADS, Rows
 from warpstore.arrays.values import batches
-from warpstore.devices.backend import Stream
-from warpstore.devices.buffer import Buffer
+from warpstore.backends.protocol import Stream
+from warpstore.runtime.buffer import Buffer
 
 if TYPE_CHECKING:
     from warpstore.arrays.array import Array

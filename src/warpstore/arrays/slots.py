@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from warpstore.devices.backend import DEFAULT_STREAM, Backend
+from warpstore.backends.protocol import DEFAULT_STREAM, Backend
 
 MOST_SLOTS = 2**30
 

@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from warpstore.arrays import replicas, set_writer, sets, suffixes
-from warpstore.arrays.npy import Layout
-from warpstore.arrays.set_writer import SetWriter
+from warpstore.arrays import multifile, multifile_writer, replicas
+from warpstore.arrays.formats import suffixes
+from warpstore.arrays.formats.npy import Layout
+from warpstore.arrays.multifile_writer import SetWriter
 from warpstore.arrays.stats import Tally
 from warpstore.errors import FormatError, StorageError
-from warpstore.files import datafile
-from warpstore.files.creating import Blueprint, created
-from warpstore.files.datafile import DataFile, Identity
-from warpstore.files.volume import Segment
+from warpstore.io import datafile
+from warpstore.io.atomic_create import Blueprint, created
+from warpstore.io.datafile import DataFile, Identity
+from warpstore.io.volume import Segment
 
 _LARGEST_FILE = 2**62
 
@@ -50,7 +51,7 @@ class Sources:
     ) -> Iterator[Source]:
         with contextlib.ExitStack() as stack:
             file = self._open_file(path, writes, stack)
-            if (member := sets.read_member(file)) and (writes or member.label.stripe_bytes):
+            if (member := multifile.read_member(file)) and (writes or member.label.stripe_bytes):
                 kind = "stripe" if member.label.stripe_bytes else "replica"
                 raise FormatError(
                     f"{path!r} is {kind} {member.label.position + 1} of {member.label.members}; "
@@ -61,7 +62,7 @@ class Sources:
     @contextlib.contextmanager
     def open_set(self, paths: Sequence[str], *, writes: bool) -> Iterator[Source]:
         with contextlib.ExitStack() as stack:
-            members = sets.assemble([self._open_file(each, writes, stack) for each in paths])
+            members = multifile.assemble([self._open_file(each, writes, stack) for each in paths])
             if writes and members[0].file.writers == 1:
                 self._set_writers[members[0].file] = SetWriter.begin(members)
                 self._torn -= {each.file for each in members}
@@ -82,7 +83,7 @@ class Sources:
         if layout:
             for path in paths:
                 suffixes.require_member_name(path)
-            blueprints = sets.blueprints(paths, shape, dtype, striped=layout == "stripe")
+            blueprints = multifile.blueprints(paths, shape, dtype, striped=layout == "stripe")
         else:
             header = suffixes.header_for(paths[0], shape, dtype)
             whole = Layout(len(header), shape, dtype)
@@ -92,7 +93,7 @@ class Sources:
                 self._use(file, stack)
                 stack.callback(file.remove_writer)
             if layout:
-                members = sets.assemble(files)
+                members = multifile.assemble(files)
                 self._set_writers[files[0]] = SetWriter(members)
             yield _of_set(members) if layout else plain(files[0], whole)
 
@@ -107,7 +108,7 @@ class Sources:
         files = list(files)
         sets_written = [self._set_writers[each] for each in files if each in self._set_writers]
         if sets_written:
-            set_writer.sync(files, sets_written)
+            multifile_writer.sync(files, sets_written)
         else:
             datafile.sync(files)
 
@@ -165,8 +166,8 @@ def plain(file: DataFile, layout: Layout) -> Source:
     return Source(layout, (file,), Segment((file,), layout.offset, layout.nbytes))
 
 
-def _of_set(members: Sequence[sets.Member]) -> Source:
+def _of_set(members: Sequence[multifile.Member]) -> Source:
     files = tuple(each.file for each in members)
     if not (files[0].writers or members[0].label.stripe_bytes):  # a writer has made them equal
         members = replicas.readable(members)
-    return Source(members[0].layout, files, sets.segment(members), is_set=True)
+    return Source(members[0].layout, files, multifile.segment(members), is_set=True)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
-    from warpstore.files.datafile import DataFile
+    from warpstore.io.datafile import DataFile
 
 # ws::detail::Counters: the words in use, the words that it takes, and how many an array has.
 COUNTERS, COUNTER_WORDS, STRIPES = 5, 8, 128
@@ -19,7 +19,7 @@ COUNTERS, COUNTER_WORDS, STRIPES = 5, 8, 128
 
 @dataclass(frozen=True, kw_only=True)
 class PathStats:
-    """What the host did with one file. The order is that of files/table.py."""
+    """What the host did with one file. The order is that of io/file_table.py."""
 
     reads: int
     bytes_read: int

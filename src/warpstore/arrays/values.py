@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from warpstore.devices.backend import Stream
-from warpstore.devices.buffer import Buffer, is_on_device
-from warpstore.devices.casting import Caster
-from warpstore.devices.device import Device
+from warpstore.backends.protocol import Stream
+from warpstore.runtime.buffer import Buffer, is_on_device
+from warpstore.runtime.casting import Caster
+from warpstore.runtime.device import Device
 
 BATCH_BYTES = 256 << 20  # of host data on the device at once, which may have no room for it all
 
@@ -63,6 +63,6 @@ def batches(
     for first in range(0, count, step):
         if first:
             device._runtime.drain(stream)
-            device._runtime.check()
+            device._runtime.raise_errors()
         buffer = device._upload(caster.cast(rows[first : first + step]), stream)
         yield Values(slice(first, first + step), buffer, buffer.nbytes)

@@ -14,26 +14,26 @@ import numpy as np
 from warpstore.arrays.paged_file import Holds, PagedFile
 from warpstore.arrays.slots import Slots
 from warpstore.arrays.stats import Tally
-from warpstore.devices.arguments import Container, Earlier
-from warpstore.devices.backend import DEFAULT_STREAM
-from warpstore.devices.device import Device
-from warpstore.devices.lessors import Lessor
-from warpstore.devices.parameters import Parameter
-from warpstore.devices.runtime import Runtime
-from warpstore.files.datafile import DataFile, Identity
-from warpstore.files.volume import Segment
-from warpstore.files.watch import Change, rewritten
+from warpstore.backends.protocol import DEFAULT_STREAM
+from warpstore.compiler.parameters import Parameter
+from warpstore.io.datafile import DataFile, Identity
+from warpstore.io.volume import Segment
+from warpstore.io.watch import Change, rewritten
+from warpstore.runtime.arguments import Container, Earlier
+from warpstore.runtime.device import Device
+from warpstore.runtime.resource import Resource
+from warpstore.runtime.runtime import Runtime
 
-_UPKEEP = Path(__file__).with_name("upkeep.cu")
+_UPKEEP = Path(__file__).with_name("writeback.cu")
 _BLOCK_THREADS = 128
 
 
 class Volumes:
     """Every method is called with the runtime's lock held."""
 
-    def __init__(self, device: Device, lessor: Lessor, slots: Slots) -> None:
+    def __init__(self, device: Device, resource: Resource, slots: Slots) -> None:
         self._device, self._runtime = device, device._runtime
-        self._lessor = lessor
+        self._resource = resource
         self._slots = slots
         self._by_segments: dict[tuple[Segment, ...], PagedFile] = {}
         self._spans: dict[Identity, list[tuple[int, int, PagedFile]]] = defaultdict(list)
@@ -81,7 +81,7 @@ class Volumes:
         if writes and (
             others := [each for each in paged.overlaps if each.holds is Holds.CLEAN_PAGES]
         ):
-            self._runtime.wait_for_leases(self._lessor)
+            self._runtime.wait_for_leases(self._resource)
             for other in others:
                 other.holds = Holds.STALE_PAGES
         paged.begin_use(writes=writes)
@@ -93,12 +93,12 @@ class Volumes:
         if (change := paged.watch.look()) is Change.NONE:
             return
         if paged.holds is not Holds.NOTHING:
-            if self._runtime.is_lent(self._lessor):
+            if self._runtime.is_lent(self._resource):
                 if change is Change.POSSIBLE:
                     return
                 raise rewritten(paged.volume.files[0], "end the cache's views to read it afresh")
-            self._runtime.wait_for_leases(self._lessor)
-            self._runtime.check()
+            self._runtime.wait_for_leases(self._resource)
+            self._runtime.raise_errors()
             if paged.holds is not Holds.DIRTY_PAGES:
                 self.forget(paged)
         paged.watch.renew(require_same_arrays)
@@ -114,25 +114,25 @@ class Volumes:
         dirty = {each for each in volumes if each.holds is Holds.DIRTY_PAGES}
         if not dirty:
             return
-        self._runtime.wait_for_leases(self._lessor)
+        self._runtime.wait_for_leases(self._resource)
         # For several, one launch writes those of the whole cache.
-        self._run("write_dirty_pages", _AsItIs(next(iter(dirty)), self._lessor), len(dirty) > 1)
-        self._runtime.confirm()
+        self._run("write_dirty_pages", _AsItIs(next(iter(dirty)), self._resource), len(dirty) > 1)
+        self._runtime.wait_and_raise_errors()
         for paged in dirty:
             paged.holds = Holds.CLEAN_PAGES
 
     def forget(self, paged: PagedFile) -> None:
         """A kernel on any of the cache's arrays may evict this one's pages, so it waits for all."""
         if paged.holds is not Holds.NOTHING:
-            self._runtime.wait_for_views(self._lessor)
+            self._runtime.wait_for_views(self._resource)
             self._to_forget.add(paged)
             self._finish_forgetting()
 
     def forget_pages(self, paged: PagedFile, ranges: Sequence[tuple[int, int]]) -> None:
         """Of a volume that kernels only read and never prefetch, whose file is about to change."""
-        self._runtime.wait_for_leases(self._lessor)
+        self._runtime.wait_for_leases(self._resource)
         if paged.holds is not Holds.NOTHING:
-            stream, view = self._runtime.backend.side_stream(), _AsItIs(paged, self._lessor)
+            stream, view = self._runtime.backend.side_stream(), _AsItIs(paged, self._resource)
             pairs = self._device._upload(np.array(ranges, np.uint64), stream)
             kernel = self._device._own_kernel(_UPKEEP, "forget_ranges")
             kernel.launch(len(ranges), _BLOCK_THREADS, view, pairs, stream=stream)
@@ -144,7 +144,7 @@ class Volumes:
         A slot that still named a closed volume would write its page to that number's next owner.
         """
         for paged in list(self._to_forget):
-            self._runtime.wait_for_leases(self._lessor)
+            self._runtime.wait_for_leases(self._resource)
             self._slots.drop_prefetches()
             self._run("forget", self._slots.headers.address, self._slots.count, paged.state.address)
             paged.holds = Holds.NOTHING
@@ -161,13 +161,13 @@ class Volumes:
 class _AsItIs(Container):
     """A volume for a kernel that is itself part of handing over."""
 
-    def __init__(self, paged: PagedFile, lessor: Lessor) -> None:
-        self._paged, self._lessor = paged, lessor
+    def __init__(self, paged: PagedFile, resource: Resource) -> None:
+        self._paged, self._resource = paged, resource
 
     def _lease(
         self, parameter: Parameter, runtime: Runtime, earlier: Earlier
-    ) -> tuple[bytes, Lessor]:
-        return self._paged.view(), self._lessor
+    ) -> tuple[bytes, Resource]:
+        return self._paged.view(), self._resource
 
     def __repr__(self) -> str:
         return f"Array({self._paged.name})"

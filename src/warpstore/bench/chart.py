@@ -15,8 +15,8 @@ import matplotlib.figure
 import matplotlib.style
 from matplotlib.patches import FancyBboxPatch, Rectangle
 
-from warpstore.bench.measuring import Cost, Figure, format_number
 from warpstore.bench.reports import Result, read_json
+from warpstore.bench.timing import Cost, Figure, format_number
 
 _WIDTH, _MARGIN = 660, 18
 _PLOT_LEFT, _PLOT_WIDTH = 345, 235

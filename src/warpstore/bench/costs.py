@@ -8,8 +8,8 @@ import numpy as np
 
 from warpstore.arrays.cache import Cache
 from warpstore.bench.gathers import PAGE_SIZE
-from warpstore.bench.measuring import Cost, require
-from warpstore.devices.device import Device
+from warpstore.bench.timing import Cost, require
+from warpstore.runtime.device import Device
 
 _IDLE_SECONDS = 2.0
 _TERABYTE_ROWS = 2**40 // PAGE_SIZE

@@ -9,14 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from warpstore.arrays import npy
 from warpstore.arrays.cache import Cache
-from warpstore.bench import host_io, measuring, rows
+from warpstore.arrays.formats import npy
+from warpstore.bench import host_io, rows, timing
 from warpstore.bench.gathers import PAGE_SIZE
 from warpstore.bench.host_io import Way
-from warpstore.bench.measuring import Figure, in_turns, require, seconds_of, shortlist, timed
 from warpstore.bench.rows import BLOCK_THREADS, WORD, blocks_for
-from warpstore.devices.device import Device
+from warpstore.bench.timing import Figure, in_turns, require, seconds_of, shortlist, timed
+from warpstore.runtime.device import Device
 from warpstore.sizes import format_size
 
 _PAGE_WORDS = PAGE_SIZE // WORD.itemsize
@@ -57,7 +57,7 @@ def _reads(device: Device, path: Path, file_bytes: int) -> Iterator[Figure]:
 
     ways = shortlist(theirs, host_io.ways_to_read())
     way, best, (direct, auto) = in_turns(
-        measuring.TRIALS, theirs, ways, lambda: ours("direct"), lambda: ours("auto")
+        timing.TRIALS, theirs, ways, lambda: ours("direct"), lambda: ours("auto")
     )
     peer, rate = f"the host, {way}", count / best / 1e3
     yield Figure(
@@ -120,7 +120,7 @@ def _scatter(device: Device, path: Path, nbytes: int) -> Figure:
     """The host's ways are tried on a smaller file, since the slow ones take a minute."""
     ways = shortlist(_Scatter(device, path, nbytes // 4).theirs, host_io.ways_to_write())
     whole = _Scatter(device, path, nbytes)
-    turns = min(measuring.TRIALS, _MOST_SCATTERS)
+    turns = min(timing.TRIALS, _MOST_SCATTERS)
     way, theirs, (ours,) = in_turns(turns, whole.theirs, ways, whole.ours)
     work = f"scatter of {format_size(nbytes)} through an eighth of that, then flush"
     return Figure(work, "GB/s", nbytes / ours / 1e9, f"the host, {way}", nbytes / theirs / 1e9, 0.7)

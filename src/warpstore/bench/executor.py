@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from warpstore.bench import simulated
-from warpstore.bench.measuring import Figure, median_seconds, require, timed
 from warpstore.bench.simulated import BLOCK_THREADS
-from warpstore.devices.device import device
+from warpstore.bench.timing import Figure, median_seconds, require, timed
+from warpstore.runtime.device import device
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 

@@ -9,10 +9,10 @@ import numpy as np
 from warpstore.arrays.array import Array
 from warpstore.arrays.cache import Cache
 from warpstore.bench import peers, rows
-from warpstore.bench.measuring import Figure, median_seconds, require, timed
 from warpstore.bench.rows import BLOCK_THREADS, WORD, Indices, blocks_for
-from warpstore.devices.buffer import Buffer
-from warpstore.devices.device import Device
+from warpstore.bench.timing import Figure, median_seconds, require, timed
+from warpstore.runtime.buffer import Buffer
+from warpstore.runtime.device import Device
 
 PAGE_SIZE = 4096
 _SMALL_ROW = 512

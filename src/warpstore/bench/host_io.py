@@ -13,11 +13,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from warpstore import intrinsics
 from warpstore.bench.gathers import PAGE_SIZE
-from warpstore.bench.measuring import require
-from warpstore.files import ring
-from warpstore.native import jit
+from warpstore.bench.timing import require
+from warpstore.io import uring
+from warpstore.native import intrinsics
+from warpstore.native.decorators import jit
 
 _pread, _pwrite = intrinsics.libc("pread"), intrinsics.libc("pwrite")
 _sched_yield = intrinsics.libc("sched_yield")
@@ -60,8 +60,8 @@ class Way(NamedTuple):
 
     def _loop(self, descriptor: int, stack: contextlib.ExitStack) -> Callable[..., int]:
         if self.depth:
-            uring = stack.enter_context(contextlib.closing(ring.Ring(self.depth)))
-            return functools.partial(_by_ring, uring.address, self.depth, descriptor)
+            ring = stack.enter_context(contextlib.closing(uring.Ring(self.depth)))
+            return functools.partial(_by_ring, ring.address, self.depth, descriptor)
         if self.mapped:
             mapping = mmap.mmap(descriptor, 0)
             mapping.madvise(mmap.MADV_RANDOM)
@@ -111,19 +111,19 @@ def _by_copying(mapping: NDArray[np.uint8], writes: bool, positions: Positions, 
 
 @jit
 def _by_ring(
-    uring: int, depth: int, descriptor: int, writes: bool, positions: Positions, memory: int
+    ring: int, depth: int, descriptor: int, writes: bool, positions: Positions, memory: int
 ) -> int:
     asked = done = moved = 0
     while done < len(positions):
         while asked < min(done + depth, len(positions)):
             page = memory + asked * PAGE_SIZE
-            ring.push(uring, writes, descriptor, positions[asked], PAGE_SIZE, page, 1)
+            uring.push(ring, writes, descriptor, positions[asked], PAGE_SIZE, page, 1)
             asked += 1
-        ring.submit(uring)
-        tag, nbytes = ring.pop(uring)
+        uring.submit(ring)
+        tag, nbytes = uring.pop(ring)
         if not tag:
             _sched_yield(0)
         while tag:
             done, moved = done + 1, moved + nbytes
-            tag, nbytes = ring.pop(uring)
+            tag, nbytes = uring.pop(ring)
     return moved

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from warpstore import intrinsics
 from warpstore.bench.gathers import PAGE_SIZE
-from warpstore.bench.measuring import require, seconds_of
-from warpstore.files.buffers import contiguous
-from warpstore.native import jit
+from warpstore.bench.timing import require, seconds_of
+from warpstore.io.buffers import contiguous
+from warpstore.native import intrinsics
+from warpstore.native.decorators import jit
 
 _CHUNK = 4 << 20
 _pwrite, _fdatasync = intrinsics.libc("pwrite"), intrinsics.libc("fdatasync")

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 
 from warpstore.arrays.cache import Cache
-from warpstore.bench import measuring, peers
+from warpstore.bench import peers, timing
 from warpstore.bench.gathers import PAGE_SIZE
-from warpstore.bench.measuring import Figure, require, timed
-from warpstore.devices.device import Device
+from warpstore.bench.timing import Figure, require, timed
 from warpstore.interop.loader import Loader
+from warpstore.runtime.device import Device
 
 _WIDTH, _HIDDEN, _CLASSES = 1024, 256, 16
 _BATCH_ROWS = 4096
@@ -51,8 +51,8 @@ def measure(device: Device, folder: Path, file_bytes: int) -> Iterator[Figure]:
         threads = _data_loader(task, dataset)
         task.compare(ours())  # which also faults our mapping in, like the peers'
         trials = [functools.partial(task.epoch, feed) for feed in (ours, threads, task.resident)]
-        turns = min(measuring.TRIALS, _MOST_TURNS)
-        _, peer, others = measuring.in_turns(turns, task.epoch, [tuned], *trials)
+        turns = min(timing.TRIALS, _MOST_TURNS)
+        _, peer, others = timing.in_turns(turns, task.epoch, [tuned], *trials)
     theirs, rate, threaded, ceiling = (len(task.labels) / each / 1e6 for each in (peer, *others))
     work = f"training, {task.batch_rows:,} rows of 4 KiB a step"
     name = f"DataLoader, num_workers={workers}, prefetch_factor={ahead}"

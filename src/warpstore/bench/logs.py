@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from warpstore.bench import host_io, measuring
+from warpstore.bench import host_io, timing
 from warpstore.bench.host_streams import STREAMS, Stream, remove
-from warpstore.bench.measuring import Cost, Figure, in_turns, require, seconds_of, shortlist, timed
 from warpstore.bench.rows import BLOCK_THREADS, WORD
-from warpstore.devices.device import Device
+from warpstore.bench.timing import Cost, Figure, in_turns, require, seconds_of, shortlist, timed
 from warpstore.log.log import Log
+from warpstore.runtime.device import Device
 from warpstore.sizes import format_size
 
 _SOURCE = Path(__file__).with_suffix(".cu")
@@ -116,7 +116,7 @@ def _commits(runs: list[_Run]) -> Iterator[Figure]:
         return way.write(runs[0].path, nbytes)
 
     trials = (functools.partial(ours, run) for run in runs)
-    way, best, medians = in_turns(measuring.TRIALS, theirs, shortlist(theirs, STREAMS), *trials)
+    way, best, medians = in_turns(timing.TRIALS, theirs, shortlist(theirs, STREAMS), *trials)
     for run, seconds in zip(runs, medians, strict=True):
         work = (
             f"{run.threads:,} threads append {format_size(nbytes)} "
@@ -151,9 +151,7 @@ def _reopening(run: _Run) -> Iterator[Cost]:
     for cold in (True, False):
         peer = functools.partial(theirs, cold)
         ways = shortlist(peer, [each for each in STREAMS if cold or not each.direct])
-        way, best, (seconds,) = in_turns(
-            measuring.TRIALS, peer, ways, functools.partial(ours, cold)
-        )
+        way, best, (seconds,) = in_turns(timing.TRIALS, peer, ways, functools.partial(ours, cold))
         work = f"reopening {format_size(run.total_bytes)}, {'cold' if cold else 'in the OS cache'}"
         # A log is written past the OS cache, so it is cold unless another program has read it.
         bar = round(2e3 * best, 1) if cold else None
@@ -170,7 +168,7 @@ def _kinds(run: _Run) -> Figure:
                 require((log.sizes() == log.capacity).all(), "the size of a partition")
                 return seconds
 
-            seconds = measuring.median_seconds(trial)
+            seconds = timing.median_seconds(trial)
             (run.compare if shared else run.audit)(log)
             log.clear()
         return run.total_bytes / seconds / 1e9, log.partitions
@@ -194,7 +192,7 @@ def _loops(device: Device, path: Path, rounds: int) -> Iterator[Cost]:
 
     blocks = 32, 256, 1024
     trials = (functools.partial(ours, threads) for threads in blocks)
-    way, best, medians = in_turns(measuring.TRIALS, theirs, shortlist(theirs, _ALONE), *trials)
+    way, best, medians = in_turns(timing.TRIALS, theirs, shortlist(theirs, _ALONE), *trials)
     bar = round(1.5e6 * best, 1)
     for threads, seconds in zip(blocks, medians, strict=True):
         work = f"one block of {threads:,} appends 16 B each and commits, in a loop"
@@ -219,7 +217,7 @@ def _always(run: _Run, rounds: int) -> Iterator[Figure]:
     def theirs(way: Stream) -> float:
         return way.sync_a_page(run.path, rounds)
 
-    _, best, (seconds,) = in_turns(measuring.TRIALS, theirs, shortlist(theirs, _ALONE), ours)
+    _, best, (seconds,) = in_turns(timing.TRIALS, theirs, shortlist(theirs, _ALONE), ours)
     work, peer = f"{run.threads:,} threads append 16 B, each durably", "a sync for each"
     yield Figure(work, "M appends/s", appends / seconds / 1e6, peer, 1 / best / 1e6)
     yield Figure("the same", "appends a sync", appends / float(np.median(syncs)), peer, 1)

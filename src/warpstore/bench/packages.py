@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from warpstore.bench import peers
-from warpstore.devices.device import Device
-from warpstore.interop.extras import require
+from warpstore.extras import require
+from warpstore.runtime.device import Device
 
 _ON_ANY_DEVICE = {"store": ["rocksdict", "lmdb"], "jit": ["numba_cuda"], "loader": ["torch"]}
 _WITH_TORCH_ON_A_GPU = ("array", "skiplist", "loader")

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from warpstore.bench.measuring import median_seconds, require, timed
+from warpstore import extras
+from warpstore.backends.protocol import DEFAULT_STREAM
 from warpstore.bench.rows import WORD, Indices, Prepare
-from warpstore.devices.backend import DEFAULT_STREAM
-from warpstore.devices.buffer import Buffer
-from warpstore.devices.device import Device
-from warpstore.devices.memory import as_numpy
+from warpstore.bench.timing import median_seconds, require, timed
 from warpstore.errors import DeviceError
-from warpstore.interop import extras
+from warpstore.runtime.buffer import Buffer
+from warpstore.runtime.device import Device
+from warpstore.runtime.memory import as_numpy
 
 _OVERLAPPED_PARTS = 16
 

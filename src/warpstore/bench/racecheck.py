@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from warpstore.bench import textbook
-from warpstore.devices.device import Device, device
+from warpstore.runtime.device import Device, device
 
 LIMIT = 5.0  # seconds a workload
 _PREPARING_SECONDS = 60.0

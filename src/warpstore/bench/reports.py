@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from warpstore.bench.measuring import Cost, Figure
-from warpstore.interop.extras import require
+from warpstore.bench.timing import Cost, Figure
+from warpstore.extras import require
 
 _CHART_SUFFIXES = (".png", ".svg", ".pdf")
 

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from warpstore.arrays import npy
-from warpstore.bench.measuring import median_seconds, require, timed
-from warpstore.devices.buffer import Buffer
-from warpstore.devices.device import Device
-from warpstore.devices.kernel import Kernel
+from warpstore.arrays.formats import npy
+from warpstore.bench.timing import median_seconds, require, timed
+from warpstore.runtime.buffer import Buffer
+from warpstore.runtime.device import Device
+from warpstore.runtime.kernel import Kernel
 
 WORD = np.dtype(np.uint32)
 BLOCK_THREADS = 256

@@ -7,10 +7,10 @@ from contextlib import nullcontext
 from typing import NamedTuple
 
 from warpstore.bench import racecheck, textbook
-from warpstore.bench.measuring import Cost, median_seconds, require
+from warpstore.bench.timing import Cost, median_seconds, require
 from warpstore.checker.options import Options
 from warpstore.checker.session import Check
-from warpstore.devices.device import Device
+from warpstore.runtime.device import Device
 
 _UNIT = "x slower"
 _PEER = "racecheck"

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from warpstore.bench.measuring import Cost, median_seconds, require
-from warpstore.devices.device import Device
+from warpstore.bench.timing import Cost, median_seconds, require
+from warpstore.runtime.device import Device
 
 _SHAPE = 16384, 128
 _ROWS = list(range(_SHAPE[0] - 1, 0, -61))

@@ -13,13 +13,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from warpstore.bench import host_io, measuring
+from warpstore.bench import host_io, timing
 from warpstore.bench.host_streams import STREAMS, Stream, remove
-from warpstore.bench.measuring import Cost, Figure, in_turns, require, seconds_of, shortlist, timed
 from warpstore.bench.rows import BLOCK_THREADS, WORD
 from warpstore.bench.store_peers import PEERS, Peer
-from warpstore.devices.buffer import Buffer
-from warpstore.devices.device import Device
+from warpstore.bench.timing import Cost, Figure, in_turns, require, seconds_of, shortlist, timed
+from warpstore.runtime.buffer import Buffer
+from warpstore.runtime.device import Device
 from warpstore.store.store import Store
 
 LARGEST_ROW = 512
@@ -144,7 +144,7 @@ def _puts(
 
     load.fill(2)  # so that no timed call compiles
     ways = shortlist(functools.partial(theirs, nbytes=nbytes * 64 // load.row_bytes), STREAMS)[:1]
-    way, best, (seconds,) = in_turns(min(measuring.TRIALS, plan.loads), theirs, ways, ours)
+    way, best, (seconds,) = in_turns(min(timing.TRIALS, plan.loads), theirs, ways, ours)
     work, disk = f"durable put, {load.row_bytes} B rows", f"the host writing and syncing, {way}"
     yield Figure(work, "GB/s", nbytes / seconds / 1e9, disk, nbytes / best / 1e9, 0.6)
     for rank, peer in enumerate(sorted(peers, key=lambda each: -each.put)):
@@ -158,7 +158,7 @@ def _gets(load: _Load, peers: list[_Rates], fewer: str) -> Iterator[Figure]:
     Stream(4, direct=False).read(load.path / "rows")
     with load.open() as store:
         load.audit(store)  # which faults the mapping in, as the peers' own writes have theirs
-        seconds = measuring.median_seconds(lambda: load.get(store, load.sample(load.count)))
+        seconds = timing.median_seconds(lambda: load.get(store, load.sample(load.count)))
     work = f"random get, {load.row_bytes} B rows"
     best = {
         each.name.partition(",")[0]: each.get for each in sorted(peers, key=lambda each: each.get)
@@ -195,7 +195,7 @@ def _reopening(load: _Load) -> Cost:
             load.get(store, load.sample(load.count))
         return seconds
 
-    seconds = measuring.median_seconds(trial)
+    seconds = timing.median_seconds(trial)
     with load.open() as store:
         load.audit(store)
     return Cost(f"reopening after that, cold, {load.row_bytes} B rows", "s", seconds, 3)

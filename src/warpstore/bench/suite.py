@@ -16,16 +16,16 @@ from warpstore.bench import (
     executor,
     gathers,
     logs,
-    ordered,
+    skiplists,
     slowdowns,
     start,
     stores,
     traversal,
 )
-from warpstore.bench.measuring import Cost, Figure
-from warpstore.devices.device import Device
+from warpstore.bench.timing import Cost, Figure
 from warpstore.errors import StorageError
 from warpstore.graph.algorithms import tiles
+from warpstore.runtime.device import Device
 from warpstore.sizes import format_size
 
 
@@ -83,11 +83,11 @@ def _loader(device: Device) -> Iterator[Figure | Cost]:
 
 
 def _jit(device: Device) -> Iterator[Figure | Cost]:
-    from warpstore.bench import twins
+    from warpstore.bench import python_kernels
 
     file_bytes = workload(device).file_bytes
     with _room_for(file_bytes) as folder:
-        yield from _barred(twins.measure(device, folder, file_bytes), device)
+        yield from _barred(python_kernels.measure(device, folder, file_bytes), device)
 
 
 def _graph(device: Device) -> Iterator[Figure | Cost]:
@@ -108,8 +108,10 @@ def _log(device: Device) -> Iterator[Figure | Cost]:
         yield from _barred(logs.measure(device, folder, nbytes), device)
 
 
-def skiplist(device: Device, mixes: ordered.Mixes | None = None) -> Iterator[Figure | Cost]:
-    return _barred(ordered.measure(device, workload(device).keys, mixes or ordered.Mixes()), device)
+def skiplist(device: Device, mixes: skiplists.Mixes | None = None) -> Iterator[Figure | Cost]:
+    return _barred(
+        skiplists.measure(device, workload(device).keys, mixes or skiplists.Mixes()), device
+    )
 
 
 def _store(device: Device) -> Iterator[Figure | Cost]:

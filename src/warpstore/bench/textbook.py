@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from warpstore import scratch
-from warpstore.bench.measuring import require
+from warpstore.bench.timing import require
 from warpstore.bench.traversal import reference_depths
-from warpstore.devices.buffer import Buffer
-from warpstore.devices.device import Device
 from warpstore.graph.algorithms.bfs import bfs
-from warpstore.graph.loading import load
+from warpstore.graph.sources import load
+from warpstore.runtime.buffer import Buffer
+from warpstore.runtime.device import Device
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _BLOCK_THREADS = 256

@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 from warpstore.arrays.array import Array
 from warpstore.arrays.cache import Cache
 from warpstore.bench.gathers import empty_cache
-from warpstore.bench.measuring import Figure, median_seconds, require
-from warpstore.devices.buffer import Buffer
-from warpstore.devices.device import Device
-from warpstore.devices.memory import as_numpy
+from warpstore.bench.timing import Figure, median_seconds, require
 from warpstore.graph.algorithms.bfs import bfs
 from warpstore.graph.algorithms.cc import cc
 from warpstore.graph.algorithms.tiles import PAGE_SIZE, PerEdge, Run
-from warpstore.graph.loading import load
-from warpstore.native import jit
+from warpstore.graph.sources import load
+from warpstore.native.decorators import jit
+from warpstore.runtime.buffer import Buffer
+from warpstore.runtime.device import Device
+from warpstore.runtime.memory import as_numpy
 
 
 def measure(device: Device, folder: Path, scale: int) -> Iterator[Figure]:

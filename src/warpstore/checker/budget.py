@@ -3,11 +3,11 @@
 import math
 from typing import NamedTuple
 
+from warpstore.backends.protocol import Backend, Launch
 from warpstore.checker import layout
 from warpstore.checker.analysis.plan import ARRAYS, Plan
 from warpstore.checker.analysis.provenance import ANYWHERE, SHARED
 from warpstore.checker.layout import Space
-from warpstore.devices.backend import Backend, Launch
 
 # With no `memory` option: the least for a kernel that may reach anywhere, and the most for any.
 _OPEN_ENDED_BYTES, MOST_BYTES = 1 << 30, 16 << 30
@@ -33,7 +33,7 @@ def lay_out_shared(plan: Plan, launch: Launch, backend: Backend, room: int) -> S
     fixed = own + threads + layout.BLOCK_BYTES + layout.REST_BYTES
     sites, variables = plan.sites_in(Space.SHARED), plan.program.shared_variables
     # The CPU device leaves gaps between variables.
-    gap = 1536 if backend.steps_pollers else 0
+    gap = 1536 if backend.is_emulated else 0
     extent = launch.shared + 128 + sum(each.nbytes + each.alignment + gap for each in variables)
     cells = (extent >> plan.granule_shifts[Space.SHARED] | 1) + 1 if sites else 0
     # A plain write leaves nothing else in its cell.

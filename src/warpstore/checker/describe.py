@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from warpstore.backends.protocol import Dim3
 from warpstore.checker import layout
 from warpstore.checker.analysis.program import Program
 from warpstore.checker.analysis.sites import Role
@@ -14,9 +15,8 @@ from warpstore.checker.variants import spans_of
 from warpstore.checker.verdicts.judge import Verdict
 from warpstore.checker.verdicts.loops import Bools, Ints
 from warpstore.checker.verdicts.trace import Entries, Pairs
-from warpstore.devices.backend import Dim3
-from warpstore.devices.hook import Request, Span
 from warpstore.ptx.names import readable
+from warpstore.runtime.observer import Request, Span
 
 # The fix must serve every race between two lines, so the one that lacks most names the finding.
 # But where the log was cut short, a race may only seem to have no handoff.

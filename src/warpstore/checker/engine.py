@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from warpstore.backends.protocol import Launch
 from warpstore.checker import layout
 from warpstore.checker.analysis.plan import Plan
 from warpstore.checker.budget import MOST_BYTES, SharedLayout, budget, lay_out_shared
@@ -14,9 +15,8 @@ from warpstore.checker.layout import Note, Packing
 from warpstore.checker.settings import LEAST_MEMORY, Settings
 from warpstore.checker.variants import Variant, variant_for
 from warpstore.checker.workspace import Workspace
-from warpstore.devices.backend import Launch
-from warpstore.devices.hook import Request
 from warpstore.errors import CapacityError, CompileError, KernelError
+from warpstore.runtime.observer import Request
 
 _LEAST_TIME_BITS = 8
 # The GPU idles from the end of each checked launch until we notice, and a nap can outlast a kernel.
@@ -50,11 +50,11 @@ def checked_launch(
         if run.started:
             # The kernel's own failure is the one to raise.
             try:
-                tell(*run.settle(finished=False))
+                tell(*run.analyze(finished=False))
             finally:
                 raise
         raise
-    tell(*run.settle(finished=True))
+    tell(*run.analyze(finished=True))
 
 
 class _Run:
@@ -85,7 +85,7 @@ class _Run:
                 "s, and holds the GPU until this process ends"
             )
 
-    def settle(self, *, finished: bool) -> tuple[list[Finding], list[str]]:
+    def analyze(self, *, finished: bool) -> tuple[list[Finding], list[str]]:
         findings: list[Finding] = []
         gaps = self._gaps + ["it did not run to its end"] * (not finished)
         if self._checked:
@@ -97,12 +97,12 @@ class _Run:
                 notes.discard(Note.LEFT_WARP)
             gaps += [gap for note, gap in _GAPS.items() if note in notes]
             if notes & {Note.RACES, Note.SUSPECTS, Note.CONTESTED}:
-                from warpstore.checker.settle import settle
+                from warpstore.checker.postmortem import analyze
 
                 checked = variant.plan, packing, workspace
-                findings, more = settle(self._request, self._settings, *checked, finished)
+                findings, more = analyze(self._request, self._settings, *checked, finished)
                 gaps += more
-            if finished or self._runtime.backend.steps_pollers:
+            if finished or self._runtime.backend.is_emulated:
                 workspace.release()
             else:
                 _abandoned.append(self._checked)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from warpstore.errors import KernelError
 
 if TYPE_CHECKING:
-    from warpstore.devices.runtime import Runtime
+    from warpstore.runtime.runtime import Runtime
 
 _MARK = "_came_from_kernel"
 
@@ -26,7 +26,7 @@ def waiting_in(runtime: Runtime) -> Exception | None:
 
 def collect(*, take: bool) -> list[Exception]:
     """Return every device's such errors. They are left for later calls, unless `take`."""
-    opening = sys.modules.get("warpstore.devices.opening")  # it would bring in NumPy
+    opening = sys.modules.get("warpstore.runtime.registry")  # it would bring in NumPy
     errors: list[Exception] = []
     for runtime in filter(waiting_in, list(getattr(opening, "runtimes", ()))):
         with runtime.lock:

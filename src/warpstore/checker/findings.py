@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from warpstore.devices.backend import Dim3
+from warpstore.backends.protocol import Dim3
 
 Lines = frozenset[tuple[str, int]]
 

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, TypeVar
 from warpstore.checker import failures
 from warpstore.checker.findings import Finding
 from warpstore.checker.settings import Settings
-from warpstore.devices import hook
 from warpstore.errors import KernelError
+from warpstore.runtime import observer
 
 if TYPE_CHECKING:
     from warpstore.checker.session import Check
@@ -44,11 +44,11 @@ def listeners(kernel: str | None = None) -> list[Check]:
     return _selecting(_open_checks(), kernel)
 
 
-def intercept(request: hook.Request) -> AbstractContextManager[Callable[[], None]]:
+def intercept(request: observer.Request) -> AbstractContextManager[Callable[[], None]]:
     checks = _open_checks()
     if chosen := _selecting(checks, request.kernel._name):
         return _launch(request, chosen, _supervisor_among(checks))
-    return hook.unhooked(request)
+    return observer.unhooked(request)
 
 
 def miss(kernel: str, reason: Exception) -> None:
@@ -79,7 +79,7 @@ def _selecting(checks: list[Check], kernel: str | None) -> list[Check]:
 
 @contextlib.contextmanager
 def _launch(
-    request: hook.Request, checks: list[Check], supervisor: Check | None
+    request: observer.Request, checks: list[Check], supervisor: Check | None
 ) -> Iterator[Callable[[], None]]:
     """Run a launch with the first check's settings. The others hear what it does not suppress."""
     # The engine is slow to import, and most programs never check.
@@ -119,8 +119,8 @@ def _launch(
 
 
 def _as_supervised(
-    request: hook.Request, settings: Settings, supervisor: Check
-) -> tuple[hook.Request, Settings]:
+    request: observer.Request, settings: Settings, supervisor: Check
+) -> tuple[observer.Request, Settings]:
     if supervisor.seed is not None:
         launch = dataclasses.replace(request.launch, seed=supervisor.seed)
         request = request._replace(launch=launch)
@@ -128,7 +128,7 @@ def _as_supervised(
     return request, settings._replace(timeout=timeout)
 
 
-def _tell_waiting_error(request: hook.Request, checks: list[Check]) -> None:
+def _tell_waiting_error(request: observer.Request, checks: list[Check]) -> None:
     """At once, since this process may end with no other call and no exit hook."""
     runtime = request.kernel._device._runtime
     if error := failures.waiting_in(runtime):
@@ -137,7 +137,7 @@ def _tell_waiting_error(request: hook.Request, checks: list[Check]) -> None:
 
 
 def _tell_supervisor(
-    supervisor: Check, request: hook.Request, error: BaseException, *, is_late: bool
+    supervisor: Check, request: observer.Request, error: BaseException, *, is_late: bool
 ) -> None:
     name, on_gpu = request.kernel._name, request.kernel._device.name != "cpu"
     if isinstance(error, KeyboardInterrupt) and on_gpu:
@@ -168,9 +168,9 @@ def _tell_error(device: str, error: Exception, raised: bool) -> None:
 
 def _after_fork() -> None:
     """A child's copies of its parent's checks would report to nobody."""
-    hook.installed[:] = [each for each in hook.installed if each not in local]
+    observer.installed[:] = [each for each in observer.installed if each not in local]
     local.clear()
 
 
-hook.error_observers.append(_tell_error)
+observer.error_observers.append(_tell_error)
 os.register_at_fork(after_in_child=_after_fork)

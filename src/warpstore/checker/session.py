@@ -9,16 +9,16 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from warpstore.checker import failures, routing
-from warpstore.checker.companions import companions
 from warpstore.checker.findings import Finding, Origin
 from warpstore.checker.options import Options, validated
+from warpstore.checker.plugins import companions
 from warpstore.checker.processes import procfs, stragglers
 from warpstore.checker.processes.coordinator import coordinator
 from warpstore.checker.processes.messages import parse_finding
 from warpstore.checker.report import Report
 from warpstore.checker.text import in_process, printable
-from warpstore.devices import hook
 from warpstore.errors import KernelError, RaceError
+from warpstore.runtime import observer
 
 
 def check(
@@ -98,7 +98,7 @@ class Check:
             coordinator.open(self)
             self._companions = stack.pop_all()
         routing.local.append(self)
-        hook.installed.append(self)
+        observer.installed.append(self)
         return self.report
 
     def __exit__(self, kind: object, leaving: BaseException | None, traceback: object) -> None:
@@ -120,7 +120,7 @@ class Check:
             gaps = printable("; ".join(self.report.gaps))
             warnings.warn(f"the race check is incomplete: {gaps}", RuntimeWarning, stacklevel=2)
 
-    def __call__(self, request: hook.Request) -> AbstractContextManager[Callable[[], None]]:
+    def __call__(self, request: observer.Request) -> AbstractContextManager[Callable[[], None]]:
         return routing.intercept(request)
 
     @property
@@ -206,7 +206,7 @@ class Check:
             for pid in left:
                 self.doubts[f"{procfs.describe(pid)} was still at work when the check ended"] = None
         finally:
-            hook.installed.remove(self)
+            observer.installed.remove(self)
             routing.local.remove(self)
             with self._companions:
                 coordinator.close(self)

@@ -6,16 +6,16 @@ import weakref
 from functools import cached_property, partial
 from typing import NamedTuple
 
-from warpstore.checker.analysis.apart import Proofs
+from warpstore.backends.protocol import Function, Launch
+from warpstore.checker.analysis.disjointness import Proofs
 from warpstore.checker.analysis.plan import Apart, Plan
 from warpstore.checker.analysis.program import Program
 from warpstore.checker.analysis.provenance import Root
 from warpstore.checker.analysis.sites import Role
-from warpstore.checker.rewriting.kernel import rewrite
+from warpstore.checker.instrument.kernel import rewrite
 from warpstore.checker.settings import Settings
-from warpstore.devices.backend import Function, Launch
-from warpstore.devices.hook import Request, Span
-from warpstore.devices.kernel import Kernel
+from warpstore.runtime.kernel import Kernel
+from warpstore.runtime.observer import Request, Span
 
 # So few that the largest block fits, and that many blocks are resident.
 _REGISTERS = 64

@@ -6,12 +6,12 @@ import weakref
 import numpy as np
 from numpy.typing import NDArray
 
+from warpstore.backends.protocol import Backend, Launch, Memory
 from warpstore.checker import layout
 from warpstore.checker.analysis.plan import Plan
 from warpstore.checker.budget import Budget, SharedLayout, rest_bytes
 from warpstore.checker.layout import Note, Packing, Space
-from warpstore.devices.backend import Backend, Launch, Memory
-from warpstore.devices.memory import as_numpy
+from warpstore.runtime.memory import as_numpy
 
 _nonces = itertools.count(1)
 _spare_mirrors = weakref.WeakKeyDictionary[Backend, list[tuple[Memory, np.void]]]()

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from warpstore.bench.measuring import Cost, Figure, format_number
+from warpstore.bench.timing import Cost, Figure, format_number
 from warpstore.cli.options import DeviceName
 from warpstore.cli.terminal import progress_bar, show
 
@@ -49,12 +49,12 @@ def bench(
     go to TMPDIR, and on a GPU take up to 20 GiB.
     """
     import warpstore as ws
-    from warpstore.bench import ordered, packages, reports, suite
+    from warpstore.bench import packages, reports, skiplists, suite
 
     for name in names or ():
         if name not in suite.BENCHMARKS:
             raise ValueError(f"there is no benchmark {name!r}; try {', '.join(suite.BENCHMARKS)}")
-    mixes = ordered.Mixes.parse(mix or (), ops_per_thread)
+    mixes = skiplists.Mixes.parse(mix or (), ops_per_thread)
     benchmarks = suite.BENCHMARKS | {"skiplist": lambda dev: suite.skiplist(dev, mixes)}
     reports.check_destinations(json, plot)
     dev = ws.device(device)

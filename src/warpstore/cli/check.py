@@ -13,7 +13,7 @@ from typer.core import TyperCommand
 from warpstore import scratch
 from warpstore.checker.options import validated
 from warpstore.checker.suppressions import read_entries
-from warpstore.cli import check_words
+from warpstore.cli import check_arguments
 from warpstore.cli.options import DeviceName
 
 _SEEDS = 2**64
@@ -29,7 +29,7 @@ class Command(TyperCommand):
             for name in parameter.opts
             if name.startswith("-")
         }
-        words = ctx.meta[__name__] = check_words.sort(args, takes_value)
+        words = ctx.meta[__name__] = check_arguments.sort(args, takes_value)
         return super().parse_args(ctx, [*words.own, *words.files])
 
 
@@ -117,14 +117,14 @@ def check(
     """
     import warpstore as ws
     from warpstore.checker import scripts, supervision
-    from warpstore.cli.check_ending import Ending, refuse_to_overwrite
+    from warpstore.cli.check_exit import Ending, refuse_to_overwrite
 
     if print_library:
         return _print_library()
-    words: check_words.Words = context.meta[__name__]
-    files = [*map(check_words.find_command, (files or [])[:1]), *(files or [])[1:]]
+    words: check_arguments.Words = context.meta[__name__]
+    files = [*map(check_arguments.find_command, (files or [])[:1]), *(files or [])[1:]]
     inputs = [each.absolute() for each in files]
-    kind = check_words.kind_of(files, words.flags)
+    kind = check_arguments.kind_of(files, words.flags)
     options = validated(
         strict=strict,
         raises=False,
@@ -147,7 +147,7 @@ def check(
         if kind == "script":
             command = [*scripts.command_for(inputs[0]), *words.arguments]
             return functools.partial(scripts.run, command, device_name, ending.supervisor)
-        from warpstore.programs import build, run
+        from warpstore.checker.programs import build, run
 
         binary, dev = inputs[0], ws.device(device_name)
         if kind == "source":
@@ -160,8 +160,8 @@ def check(
 
 
 def _print_library() -> None:
+    from warpstore.checker.programs import build
     from warpstore.errors import CompileError, Error
-    from warpstore.programs import build
 
     try:
         typer.echo(build.library())
@@ -178,7 +178,7 @@ def _name_device(given: str | None) -> str:
 
     name = os.environ.get("WARPSTORE_DEVICE") if given is None else given
     if gpu := re.fullmatch(r"(?:cuda(?::([0-9]{1,4}))?)?", name or ""):
-        from warpstore.devices.cuda import driver
+        from warpstore.backends.cuda import driver
 
         ordinal = int(gpu[1] or 0)
         if given != "" and driver.usable() and ordinal < driver.count_gpus():

@@ -11,7 +11,7 @@ def doctor(device: DeviceName = None) -> None:
 
     Says what to do about each gap. The exit status is 1 if kernels cannot run.
     """
-    from warpstore.devices.diagnosis import diagnose
+    from warpstore.runtime.diagnosis import diagnose
 
     findings = diagnose(device)
     rows = []

@@ -14,7 +14,7 @@ from warpstore.cli.terminal import progress_bar, show
 from warpstore.graph import results
 from warpstore.graph.algorithms.pagerank import DAMPING, TOLERANCE, check_settings
 from warpstore.graph.csr import Csr
-from warpstore.graph.running import Outcome, Runner
+from warpstore.graph.runner import Outcome, Runner
 
 app = typer.Typer(help="Run a graph algorithm over edges that stay on disk.", no_args_is_help=True)
 
@@ -176,11 +176,11 @@ def convert(
     device: Annotated[str | None, typer.Option(hidden=True)] = None,  # every command takes it
 ) -> None:
     """Write a graph as a folder of .npy files, which loads with no parsing or sorting."""
-    from warpstore.graph import loading
+    from warpstore.graph import sources
 
     options = _options(columns, header, directed, undirected)
     with progress_bar() as progress:
-        csr = loading.convert(graph, folder, weights=weights, progress=progress, **options)
+        csr = sources.convert(graph, folder, weights=weights, progress=progress, **options)
     show([*report.graph(graph, csr), *report.weights(csr), ("wrote", str(folder))])
 
 
@@ -206,7 +206,7 @@ def _run(
     device: str | None,
     **options: Any,
 ) -> None:
-    from warpstore.graph.loading import files_of, load
+    from warpstore.graph.sources import files_of, load
 
     if out is not None:
         results.check_destination(out, files_of(graph))

@@ -4,7 +4,7 @@ import numpy as np
 
 from warpstore.graph.algorithms.tiles import Run
 from warpstore.graph.csr import Csr
-from warpstore.graph.running import Outcome, starting_vertex
+from warpstore.graph.runner import Outcome, starting_vertex
 from warpstore.sizes import format_count, format_size
 
 Rows = list[tuple[str, str]]

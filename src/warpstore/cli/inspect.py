@@ -45,10 +45,10 @@ def inspect(path: File, device: Unused = None) -> None:
 def _describe(
     path: Path, progress: Callable[[str, int, int], None]
 ) -> list[tuple[str, str]] | None:
-    from warpstore.arrays import inspecting as arrays
-    from warpstore.files.datafile import DataFile
-    from warpstore.log import inspecting as logs
-    from warpstore.store import inspecting as stores
+    from warpstore.arrays import inspection as arrays
+    from warpstore.io.datafile import DataFile
+    from warpstore.log import inspection as logs
+    from warpstore.store import inspection as stores
 
     if path.is_dir():
         return stores.describe(str(path), progress)

@@ -24,7 +24,7 @@ from warpstore.graph.csr import Csr
 from warpstore.graph.flatfile import FlatFile
 from warpstore.graph.progress import Progress, on_threads, threads
 from warpstore.graph.records import WORD_BYTES, Edges, RecordFile, Records, read_pieces, record_file
-from warpstore.native import jit
+from warpstore.native.decorators import jit
 from warpstore.sizes import format_size
 
 BLOCK_EDGES = 1 << 20

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warpstore.graph.scan import Bytes, Spans
-from warpstore.native import jit
+from warpstore.native.decorators import jit
 
 # What a number's spelling shows, as bits. Those of a comma are those of a point, shifted.
 WHOLE = 1  # it has no mark

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from warpstore.graph.rows import Batch, is_comment
 from warpstore.graph.scan import Bytes, Spans
 from warpstore.graph.text import Lines, TextFile, quoted
-from warpstore.native import jit
+from warpstore.native.decorators import jit
 
 _KEYWORDS = (b"direct", b"sym")
 _COMMENT = re.compile(rb"(?:^|[ \t])(?:#|%|//).*", re.MULTILINE)

@@ -11,13 +11,13 @@ from warpstore.graph import lookalikes, names
 from warpstore.graph.columns import Columns, choose_columns
 from warpstore.graph.csr import Remarks
 from warpstore.graph.direction import Evidence
-from warpstore.graph.numbering import Numbering
 from warpstore.graph.options import Options
 from warpstore.graph.preamble import Preamble, read_top, split_top
 from warpstore.graph.records import Edges, RecordFile, Records, with_weights
 from warpstore.graph.rows import read_rows
 from warpstore.graph.scan import BLANKS
 from warpstore.graph.text import Lines, TextFile
+from warpstore.graph.vertex_ids import Numbering
 from warpstore.graph.weights import Weights
 
 # As SNAP and TNTP count their edges, and as KONECT does.

@@ -1,4 +1,4 @@
-"""The CSR folder, as docs/graph-format.md lays it out. Needs no device."""
+"""The CSR folder, as docs/reference/graph-format.md lays it out. Needs no device."""
 
 import errno
 import json
@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from warpstore.arrays import npy
+from warpstore.arrays.formats import npy
 from warpstore.errors import FormatError
-from warpstore.files.creating import sync_folder
 from warpstore.graph import stored
 from warpstore.graph.csr import Csr, Remarks
 from warpstore.graph.flatfile import FlatFile
 from warpstore.graph.progress import Progress
+from warpstore.io.atomic_create import sync_folder
 
 VERSION = 1
 _FORMAT = "warpstore-csr"

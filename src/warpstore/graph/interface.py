@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warpstore import scratch
-from warpstore.devices.device import Device
 from warpstore.graph.algorithms.pagerank import DAMPING, TOLERANCE, check_settings
 from warpstore.graph.csr import Csr
-from warpstore.graph.running import Outcome, Runner
+from warpstore.graph.runner import Outcome, Runner
+from warpstore.runtime.device import Device
 
 Name = str | os.PathLike[str]
 
@@ -102,9 +102,9 @@ def convert(
     weights: str = "auto",
 ) -> None:
     """Write what `load` would read as a new `folder`, which loads with no parsing or sorting."""
-    from warpstore.graph import loading
+    from warpstore.graph import sources
 
-    loading.convert(
+    sources.convert(
         os.fsdecode(graph),
         Path(folder),
         columns=columns,
@@ -161,12 +161,12 @@ def pagerank(
 
 
 def _load(graph: Name, **options: Any) -> Graph:
-    from warpstore.graph import loading
+    from warpstore.graph import sources
 
     name = os.fsdecode(graph)
     folder = scratch.folder()
     try:
-        csr = loading.load(name, Path(folder.name), **options)
+        csr = sources.load(name, Path(folder.name), **options)
     except BaseException:
         folder.cleanup()
         raise

@@ -13,11 +13,11 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from warpstore import intrinsics
 from warpstore.errors import StorageError
-from warpstore.files.calls import last_errno
 from warpstore.graph.csr import Remarks
-from warpstore.native import jit
+from warpstore.io.syscalls import last_errno
+from warpstore.native import intrinsics
+from warpstore.native.decorators import jit
 
 WORD_BYTES = 4
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from warpstore.graph.csr import MAX_VERTICES, Remarks, require_memory
 from warpstore.graph.records import Edges, Records, with_weights
-from warpstore.native import jit
+from warpstore.native.decorators import jit
 
 EDGE_FACTOR = 16
 MAX_SCALE = MAX_VERTICES.bit_length() - 1

@@ -6,7 +6,7 @@ Every buffer ends in a line feed, which is what stops each loop.
 import numpy as np
 from numpy.typing import NDArray
 
-from warpstore.native import jit
+from warpstore.native.decorators import jit
 
 Bytes = NDArray[np.uint8]
 Spans = NDArray[np.int64]  # a row for each field: start, stop

@@ -4,7 +4,7 @@ from typing import Any, NoReturn
 
 from warpstore.arrays.array import Array
 from warpstore.errors import DeviceError
-from warpstore.interop.extras import require
+from warpstore.extras import require
 from warpstore.interop.tensors import check_has_tensor_rows
 
 torch = require("torch", "pyg", "FeatureStore")

@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 
 from warpstore.arrays.array import Array
 from warpstore.errors import DeviceError
-from warpstore.interop.fetching import Fetcher, torch
-from warpstore.interop.order import Order
+from warpstore.interop.prefetcher import Prefetcher, torch
+from warpstore.interop.sampler import Order
 from warpstore.interop.tensors import check_has_tensor_rows
 
 _STATE_VERSION = 1
@@ -65,7 +65,7 @@ class Loader:
                 f"{arrays[0]!r} has {order.samples} {'windows' if window else 'rows'}, too few for "
                 f"a batch{f' of {batch_size}' * order.drop_last} with world_size={world_size}"
             )
-        self._fetcher = Fetcher(arrays, order, rank)
+        self._fetcher = Prefetcher(arrays, order, rank)
         self._place = _Place(0)
         self._process = os.getpid()
 
@@ -145,7 +145,7 @@ def _checked(arrays: Sequence[Array]) -> Sequence[Array]:
             raise ValueError(f"{array!r} and {arrays[0]!r} are on different devices")
     if not arrays:
         raise ValueError("a Loader takes at least one Array")
-    arrays[0]._pool.runtime.check()
+    arrays[0]._pool.runtime.raise_errors()
     return arrays
 
 

@@ -1,7 +1,7 @@
 """What the adapters for PyTorch ask of an Array."""
 
 from warpstore.arrays.array import Array
-from warpstore.devices import dlpack
+from warpstore.runtime import dlpack
 
 
 def check_has_tensor_rows(array: Array) -> None:

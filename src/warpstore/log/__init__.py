@@ -1,1 +1,1 @@
-"""Stacks of bytes that kernels write and that survive a crash."""
+"""Partitions of bytes that kernels write and that survive a crash."""

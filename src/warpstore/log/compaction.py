@@ -4,17 +4,17 @@ The new frames go to the front of the file if they fit before the old ones, and 
 The old epoch stays whole until both anchors name the new one.
 """
 
-from warpstore import intrinsics
-from warpstore.files import table
-from warpstore.intrinsics import copy, load64, store64, widen
+from warpstore.io import file_table
 from warpstore.log import frames, windows
 from warpstore.log.format import ANCHORS, BLOCK, FRONT
 from warpstore.log.frames import MOST_PIECES, PIECE_BYTES
 from warpstore.log.journal import DAMAGED, append_batch, journal_at, plan, resize, set_anchors
-from warpstore.native import jit
+from warpstore.native import intrinsics
+from warpstore.native.decorators import jit
+from warpstore.native.intrinsics import copy, load64, store64, widen
 
 _FIRST_ANCHOR = ANCHORS[0]
-_SIZE, _FAILED_AT = table.SIZE, table.FAILED_AT
+_SIZE, _FAILED_AT = file_table.SIZE, file_table.FAILED_AT
 _WINDOW_BYTES = windows.WINDOW.itemsize
 _calloc, _free, _memset = map(intrinsics.libc, ("calloc", "free", "memset"))
 

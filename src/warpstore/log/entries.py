@@ -1,17 +1,17 @@
 """From kernels' messages to the journal's entries, in native code.
 
-A message, from include/warpstore/committing.cuh, is a run of changes. Each is a unit that has a
+A message, from include/warpstore/commit.cuh, is a run of changes. Each is a unit that has a
 partition, the length kept and a count of new bytes, and then those bytes in whole units. A kernel
 can write anything there, so all of it is checked.
 """
 
-from warpstore.intrinsics import copy, load64
 from warpstore.log import marks
 from warpstore.log.compaction import compact_if_due
 from warpstore.log.format import MOST_PARTITIONS, PARTITION_BITS
 from warpstore.log.journal import GARBLED, append_batch, enter, journal_at, resume, size_of
-from warpstore.native import c_function, jit
-from warpstore.service.feeding import COMMIT, GO_ON, IDLE, UNIT_BYTES
+from warpstore.native.decorators import c_function, jit
+from warpstore.native.intrinsics import copy, load64
+from warpstore.service.ring_consumer import COMMIT, GO_ON, IDLE, UNIT_BYTES
 
 _LENGTH_MASK = (1 << 64 - PARTITION_BITS) - 1
 

@@ -1,4 +1,4 @@
-"""The three blocks that start a log's file. docs/log-format.md has the format. Needs no device."""
+"""The three blocks that start a log's file. See docs/reference/log-format.md."""
 
 import struct
 from typing import NamedTuple
@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from warpstore.errors import CorruptionError, UnsupportedError
-from warpstore.files import checksum
-from warpstore.files.datafile import DataFile
+from warpstore.io import checksum
+from warpstore.io.datafile import DataFile
 
 MAGIC = b"WARPSLOG"
 VERSION = 1

@@ -1,13 +1,13 @@
-"""Frames, made and checked in native code. docs/log-format.md has the format. Needs no device."""
+"""Frames, made and checked in native code. See docs/reference/log-format.md."""
 
 import numpy as np
 
-from warpstore import intrinsics
-from warpstore.files import checksum
-from warpstore.files.checksum import SEAL_BYTES
-from warpstore.intrinsics import widen
+from warpstore.io import checksum
+from warpstore.io.checksum import SEAL_BYTES
 from warpstore.log.format import BLOCK, PARTITION_BITS
-from warpstore.native import inlined, jit
+from warpstore.native import intrinsics
+from warpstore.native.decorators import inlined, jit
+from warpstore.native.intrinsics import widen
 
 LONGEST_FRAME = 256 << 10
 LONGEST_ENTRY = 4096
@@ -27,7 +27,7 @@ HEADER = np.dtype(
 # An entry is a partition under an amount: of bytes to append, or if it CUTS, of bytes to keep.
 ENTRY_BYTES = 8
 CUTS = -(1 << 63)
-# Bytes to put after the first `kept` of a partition, and their place in a buffer. stacks.cu too.
+# Bytes to put after the first `kept` of a partition, and their place in a buffer.
 PIECE = np.dtype([("partition", "u4"), ("nbytes", "u4"), ("kept", "i8"), ("place", "i8")])
 # Frames in the making. The table has the open frame's entries, which go after its data.
 BATCH = np.dtype(

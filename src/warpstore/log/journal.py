@@ -10,14 +10,14 @@ Invariants
 
 import numpy as np
 
-from warpstore import intrinsics
-from warpstore.files import calls, checksum, deletion, table
-from warpstore.files.statuses import WRITING, is_for_want_of_room
-from warpstore.intrinsics import load64, store64
+from warpstore.io import checksum, deletion, file_table, syscalls
+from warpstore.io.statuses import WRITING, is_for_want_of_room
 from warpstore.log import frames
 from warpstore.log.format import ANCHORS, BLOCK, Anchor
 from warpstore.log.frames import ENTRY_BYTES, LONGEST_ENTRY, PIECE_BYTES
-from warpstore.native import inlined, jit
+from warpstore.native import intrinsics
+from warpstore.native.decorators import inlined, jit
+from warpstore.native.intrinsics import load64, store64
 
 JOURNAL = np.dtype(
     [
@@ -55,14 +55,14 @@ JOURNAL = np.dtype(
 )
 journal_at = intrinsics.record_at(JOURNAL)
 
-# Statuses, beside those of files/statuses.py.
+# Statuses, beside those of io/statuses.py.
 DAMAGED, GARBLED, DELETED = 1, 2, 3
 SHRUNK = -(1 << 63)  # ws::detail::kShrunk
 MOST_ZEROS = 1 << 20
 
 _anchor_at = intrinsics.record_at(np.dtype([(name, "<i8") for name in Anchor._fields]))
 _ANCHOR_SUM = sum(ANCHORS)
-_SIZE = table.SIZE
+_SIZE = file_table.SIZE
 _SMALL_WRITE = 64 << 10
 _memset = intrinsics.libc("memset")
 
@@ -139,7 +139,7 @@ def write(address: int, position: int, nbytes: int, memory: int) -> None:
     journal = journal_at(address)
     if not journal.failure:
         # Several threads may be here, so none that succeeds stores its status.
-        status = calls.move_blocks(journal.file, WRITING, position, nbytes, memory)
+        status = syscalls.move_blocks(journal.file, WRITING, position, nbytes, memory)
         if status:
             journal.failure = status
 
@@ -195,13 +195,13 @@ def append_batch(address: int, commits: bool) -> None:
 @jit
 def sync(address: int) -> None:
     journal = journal_at(address)
-    journal.failure = journal.failure or calls.sync(journal.file)
+    journal.failure = journal.failure or syscalls.sync(journal.file)
 
 
 @jit
 def resize(address: int, size: int) -> None:
     journal = journal_at(address)
-    journal.failure = journal.failure or calls.resize(journal.file, size)
+    journal.failure = journal.failure or syscalls.resize(journal.file, size)
     journal.written = min(journal.written, size)
 
 

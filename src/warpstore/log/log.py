@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from warpstore.devices.arguments import Earlier
-from warpstore.devices.closing import Closing
-from warpstore.devices.device import Device, as_device
-from warpstore.devices.lessors import Lessor
-from warpstore.devices.parameters import Parameter, Shape
-from warpstore.devices.runtime import Runtime
-from warpstore.devices.shapes import parse_dtype
-from warpstore.devices.views import Viewable
+from warpstore.compiler.parameters import Parameter, ParamKind
+from warpstore.runtime.arguments import Earlier
+from warpstore.runtime.closing import Closing
+from warpstore.runtime.device import Device, as_device
+from warpstore.runtime.resource import Resource
+from warpstore.runtime.runtime import Runtime
+from warpstore.runtime.shapes import parse_dtype
+from warpstore.runtime.views import Viewable
 
 if TYPE_CHECKING:
-    from warpstore.log.keeper import Keeper
+    from warpstore.log.state import LogState
 
 Path = str | os.PathLike[str]
 
@@ -30,7 +30,7 @@ class Log(Viewable, Closing):
     Get one from Log.create or Log.open. Each call first waits for the launches on the log.
     """
 
-    def __init__(self, keeper: Keeper) -> None:
+    def __init__(self, keeper: LogState) -> None:
         if isinstance(keeper, str | bytes | os.PathLike):
             raise TypeError("get a Log from Log.create or Log.open")
         self._keeper, self._runtime = keeper, keeper.runtime
@@ -53,10 +53,10 @@ class Log(Viewable, Closing):
         `kind` is "thread" or "shared", and `durability` is "always" or "on_commit".
         """
         # It loads Numba, which a program with no log need not wait for.
-        from warpstore.log import opening
+        from warpstore.log import open
 
-        description = opening.describe(partitions, capacity, kind, durability)
-        with opening.create(os.fsdecode(path), description, overwrite, as_device(device)) as keeper:
+        description = open.describe(partitions, capacity, kind, durability)
+        with open.create(os.fsdecode(path), description, overwrite, as_device(device)) as keeper:
             return cls(keeper)
 
     @classmethod
@@ -65,9 +65,9 @@ class Log(Viewable, Closing):
 
         A file that cannot be written is opened for reading, and any change to it is an error.
         """
-        from warpstore.log import opening
+        from warpstore.log import open
 
-        with opening.recover(os.fsdecode(path), as_device(device)) as keeper:
+        with open.recover(os.fsdecode(path), as_device(device)) as keeper:
             return cls(keeper)
 
     @property
@@ -109,9 +109,9 @@ class Log(Viewable, Closing):
 
     def close(self) -> None:
         """Commit, mark the file as closed, and free the log's memory."""
-        with self._runtime.unleased(self._keeper):
+        with self._runtime.exclusive(self._keeper):
             try:
-                self._runtime.check()
+                self._runtime.raise_errors()
             except Exception:
                 self._finish()
                 raise
@@ -133,8 +133,8 @@ class Log(Viewable, Closing):
 
     def _lease(
         self, parameter: Parameter, runtime: Runtime, earlier: Earlier
-    ) -> tuple[bytes, Lessor] | None:
-        if parameter.shape not in (Shape.LOG, Shape.UNTOLD):
+    ) -> tuple[bytes, Resource] | None:
+        if parameter.shape not in (ParamKind.LOG, ParamKind.UNKNOWN):
             return None
         if runtime is not self._runtime:
             raise TypeError(f"the log is on {self._keeper.device.name}")

@@ -9,16 +9,16 @@ for the file, which shows any cut of the commits that lie within it. Those are m
 kernels pause.
 """
 
-from warpstore.files import calls, mutex, table
-from warpstore.intrinsics import load64
+from warpstore.io import file_table, mutex, syscalls
 from warpstore.log.format import ANCHORS
 from warpstore.log.journal import JOURNAL, journal_at, write_anchor
-from warpstore.native import jit
+from warpstore.native.decorators import jit
+from warpstore.native.intrinsics import load64
 
 MOST_LAG = 4 << 20  # bytes of frames
 
 _FIRST_ANCHOR = ANCHORS[0]
-_SIZE = table.SIZE
+_SIZE = file_table.SIZE
 _LOCK = JOURNAL.fields["mark_lock"][1]  # type: ignore[index]
 _LOCK_NAP_MICROSECONDS = 20
 
@@ -42,7 +42,7 @@ def mark_or_defer(address: int) -> None:
         write_anchor(address, _FIRST_ANCHOR, False, min(size, most))
         if size == journal.committed and not journal.failure:
             # Large commits lay no zeros ahead. If this fails, each of them is marked.
-            calls.resize(journal.file, most)
+            syscalls.resize(journal.file, most)
 
 
 @jit

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from warpstore.files import datafile
-from warpstore.files.buffers import contiguous
-from warpstore.files.datafile import DataFile
-from warpstore.files.overlap import overlapped
+from warpstore.io import datafile
+from warpstore.io.buffers import contiguous
+from warpstore.io.datafile import DataFile
+from warpstore.io.parallel import overlapped
 from warpstore.limits import usable_cores
 from warpstore.log import compaction, frames, windows
 from warpstore.log.format import BLOCK, Anchor, damage, read_head

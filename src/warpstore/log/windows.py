@@ -6,10 +6,8 @@ are read and checked in any order, by any thread, and followed in order.
 
 import numpy as np
 
-from warpstore import intrinsics
-from warpstore.files import calls
-from warpstore.files.statuses import READING
-from warpstore.intrinsics import load64, store64, widen
+from warpstore.io import syscalls
+from warpstore.io.statuses import READING
 from warpstore.log import frames
 from warpstore.log.format import BLOCK, MOST_PARTITIONS, PARTITION_BITS
 from warpstore.log.frames import (
@@ -21,7 +19,9 @@ from warpstore.log.frames import (
     PIECE_BYTES,
 )
 from warpstore.log.journal import apply, journal_at, size_of
-from warpstore.native import jit
+from warpstore.native import intrinsics
+from warpstore.native.decorators import jit
+from warpstore.native.intrinsics import load64, store64, widen
 
 SPAN = BUFFER_BYTES - LONGEST_FRAME
 WINDOW = np.dtype(
@@ -41,7 +41,7 @@ def read(address: int, window_address: int, base: int, limit: int) -> int:
     """Gives a status."""
     journal, window = journal_at(address), window_at(window_address)
     nbytes = min(limit - base, BUFFER_BYTES)
-    status = calls.move_blocks(journal.file, READING, base, nbytes, window.buffer)
+    status = syscalls.move_blocks(journal.file, READING, base, nbytes, window.buffer)
     if status:
         return status
     window.base, window.synced = base, 0

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warpstore.errors import KernelError
-from warpstore.files import datafile, deletion, table, ways
-from warpstore.files.buffers import contiguous
-from warpstore.files.overlap import overlapped
+from warpstore.io import datafile, deletion, file_table, read_mode
+from warpstore.io.buffers import contiguous
+from warpstore.io.parallel import overlapped
 from warpstore.log import compaction, frames, journal, marks
 from warpstore.log.format import ANCHORS, BLOCK, FRONT, damage
 from warpstore.log.replay import Mover, Replay
@@ -41,7 +41,7 @@ class Writer:
         self._probe = deletion.new_probe(self._file.descriptor)
         self._journal.probe, self._journal.written = self._probe.ctypes.data, self._file.size
         self._journal.resume_at = 0 if is_new else replay.spare_anchor
-        ways.open_direct(self._file)
+        read_mode.open_direct(self._file)
 
     @property
     def has_begun(self) -> bool:
@@ -58,7 +58,7 @@ class Writer:
 
     def explain(self, status: int) -> Exception:
         if status == journal.DAMAGED:
-            position = self._file.get(table.FAILED_AT)
+            position = self._file.get(file_table.FAILED_AT)
             return damage(self._file.path, position, "a frame changed while the log was open")
         if status == journal.DELETED:
             return deletion.deleted_error(self._file.path)
@@ -113,7 +113,7 @@ class Writer:
         self.begin()
         count, end = -(-nbytes // frames.BUFFER_BYTES), (self._journal.end + nbytes) & -BLOCK
         # Writes that lengthen a file take turns.
-        if count > 1 and end > self._file.get(table.SIZE):
+        if count > 1 and end > self._file.get(file_table.SIZE):
             journal.resize(self.address, end)
         return min(count, _MOST_WRITERS)
 

@@ -5,8 +5,8 @@ One allocation starts with a header, whose address is all that the native loops 
 
 from dataclasses import dataclass
 
-from warpstore.files.jobs import ERRAND_BYTES, QUEUE_BYTES
-from warpstore.files.table import MOST_THREADS
+from warpstore.io.file_table import MOST_THREADS
+from warpstore.io.jobs import ERRAND_BYTES, QUEUE_BYTES
 from warpstore.limits import usable_cores
 
 # Byte offsets of the header's int64 words. The first nine are addresses.
@@ -42,7 +42,7 @@ PARKED = 64  # a u32
 WAITING = 72  # a mask of its channels whose jobs are under way
 THREAD_BYTES = 128
 
-ABORTED = -1  # a status, beside those of files/statuses.py
+ABORTED = -1  # a status, beside those of io/statuses.py
 
 _PAGE = 4096
 _DOORBELLS_PER_LINE = 16

@@ -4,8 +4,8 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Iterator
 
-from warpstore.devices.backend import Backend, Memory
-from warpstore.files.buffers import contiguous
+from warpstore.backends.protocol import Backend, Memory
+from warpstore.io.buffers import contiguous
 
 _spare: dict[tuple[Backend, int], list[Memory]] = defaultdict(list)
 _every: list[Memory] = []

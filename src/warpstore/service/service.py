@@ -12,12 +12,12 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from warpstore.devices.backend import DEFAULT_STREAM, Poller
-from warpstore.devices.memory import as_numpy
-from warpstore.devices.runtime import Runtime
-from warpstore.files import collector, futex, jobs, sigbus
-from warpstore.files.queue import Queue, jobs_for
-from warpstore.service import idling, layout, serving, threads
+from warpstore.backends.protocol import DEFAULT_STREAM, Poller
+from warpstore.io import futex, gc_pause, jobs, sigbus
+from warpstore.io.job_queue import JobQueue, jobs_for
+from warpstore.runtime.memory import as_numpy
+from warpstore.runtime.runtime import Runtime
+from warpstore.service import backoff, dispatch, layout, threads
 from warpstore.service.layout import Geometry
 
 _CHANNEL_STATE_BYTES = 32  # ws::detail::ChannelState
@@ -34,11 +34,11 @@ class Service:
         self._runtime = runtime
         self._geometry = geometry
         self._threaded = threaded
-        self._poll = 0 if threaded else serving.poll()
+        self._poll = 0 if threaded else dispatch.poll()
         self._users = weakref.WeakSet[object]()
         self._running = False
         self._threads: list[threading.Thread] = []
-        self._queues: list[Queue] = []
+        self._queues: list[JobQueue] = []
         self._drives: set[int] = set()  # that the queues serve
         self._process = os.getpid()
         self._offsets, nbytes = geometry.regions()
@@ -75,7 +75,7 @@ class Service:
             self._states.address + geometry.channels * _CHANNEL_STATE_BYTES,
             *map(self._address, (layout.DOORBELLS, layout.MAILBOXES, layout.THREADS)),
             self._address(layout.STAGING),
-            int(idling.HOST_PATIENCE_SECONDS * 1e9),
+            int(backoff.HOST_PATIENCE_SECONDS * 1e9),
             geometry.channels,
             geometry.channels_per_thread,
             geometry.staging_bytes,
@@ -103,7 +103,7 @@ class Service:
         if len(self._queues) == (count := self._geometry.threads) and drives <= self._drives:
             return
         for words in self._records(layout.QUEUES, jobs.QUEUE_BYTES, count)[len(self._queues) :]:
-            self._queues.append(Queue(words, min(_HELPERS // count, _MOST_HELPERS_A_QUEUE)))
+            self._queues.append(JobQueue(words, min(_HELPERS // count, _MOST_HELPERS_A_QUEUE)))
         self._drives |= drives
         share = sum(map(jobs_for, self._drives)) // count
         for queue in self._queues:
@@ -117,7 +117,7 @@ class Service:
         self._wake_sentinel()
         return []
 
-    def settle(
+    def drain(
         self, volumes: Collection[int] | None = None, seconds: float = _SETTLE_SECONDS
     ) -> bool:
         """Wait for the requests so far, on these volumes or on any, which nobody may wait for.
@@ -151,7 +151,7 @@ class Service:
 
     def recover(self) -> None:
         """Free the channels of a kernel that stopped at an arbitrary instruction."""
-        self.settle()
+        self.drain()
         states = np.zeros((self._geometry.channels, _CHANNEL_STATE_BYTES // 4), np.uint32)
         states[:, 1] = self._per_channel(layout.DOORBELLS)
         states[:, 2] = states[:, 1] != self._per_channel(layout.SERVED)
@@ -175,7 +175,7 @@ class Service:
         return self._words[self._offsets[region] // 4 :][: self._geometry.channels]
 
     def _wake_sentinel(self) -> None:
-        idling.ring(self._host.address + layout.LAUNCHES)
+        backoff.ring(self._host.address + layout.LAUNCHES)
 
     def _start(self) -> None:
         address = self._host.address
@@ -192,7 +192,7 @@ class Service:
                 target=loop, args=(np.zeros(2, np.int64),), name="warpstore", daemon=True
             )
             self._threads.append(thread)
-            with collector.paused():
+            with gc_pause.paused():
                 thread.start()
         self._running = True
 
@@ -224,7 +224,7 @@ _services: dict[Runtime, Service] = {}
 
 def service_for(runtime: Runtime) -> Service:
     if runtime not in _services:
-        stepped = runtime.backend.steps_pollers
+        stepped = runtime.backend.is_emulated
         geometry = Geometry.for_cpu() if stepped else Geometry.for_gpu()
         _services[runtime] = Service(runtime, geometry, threaded=not stepped)
     return _services[runtime]

@@ -5,11 +5,12 @@ park. One sentinel watches the parked workers' doorbells, less often the longer 
 A worker that parks just as its doorbell rings is woken by the sentinel's next look.
 """
 
-from warpstore import intrinsics
-from warpstore.files import futex
-from warpstore.intrinsics import load32, load64, store32
-from warpstore.native import jit
-from warpstore.service.idling import SCANS_PER_YIELD, SPIN_NS, Timespec, doze, nanoseconds
+from warpstore.io import futex
+from warpstore.native import intrinsics
+from warpstore.native.decorators import jit
+from warpstore.native.intrinsics import load32, load64, store32
+from warpstore.service.backoff import SCANS_PER_YIELD, SPIN_NS, Timespec, doze, nanoseconds
+from warpstore.service.dispatch import is_waiting, next_request, step
 from warpstore.service.layout import (
     CHANNELS,
     CHANNELS_PER_THREAD,
@@ -19,7 +20,6 @@ from warpstore.service.layout import (
     THREAD_BYTES,
     THREADS,
 )
-from warpstore.service.serving import is_waiting, next_request, step
 
 _SLOW_DISK_NAP_MICROSECONDS = 100
 _usleep = intrinsics.libc("usleep")

@@ -1,29 +1,21 @@
-"""Keys, values, operations and the ends of ranges, as users give them on the host."""
+"""Keys, operations and the ends of ranges, as users give them on the host."""
 
-import math
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from warpstore.devices import host_data
-from warpstore.devices.buffer import is_on_device
-from warpstore.devices.casting import Caster
-from warpstore.devices.number_types import NumberType
-from warpstore.skiplist.kinds import MOST_KEYS
-from warpstore.skiplist.merging import Bounds
+from warpstore.primitives.columns import Column
+from warpstore.runtime import host_data
+from warpstore.runtime.buffer import is_on_device
+from warpstore.runtime.number_types import NumberType
+from warpstore.skiplist.merge import Bounds
 
 
-class Column(Caster):
-    """Casts one column of a batch."""
+class KeyColumn(Column):
+    """Casts keys, and the ends of ranges."""
 
-    def cast(self, given: Any) -> NDArray[Any]:
-        check_length(getattr(given, "shape", ()))
-        return super().cast(given)
-
-    def limits(self) -> tuple[int, int]:
-        assert self.number
-        return self.number.least, self.number.greatest
+    def __init__(self, dtype: np.dtype[Any]) -> None:
+        super().__init__("key", dtype, is_key=True)
 
     def bounds(self, low: Any, high: Any) -> Bounds:
         """A number beyond the keys' own range is no key, but is as good an end as any."""
@@ -69,8 +61,3 @@ class OperationColumn(Column):
 
     def _wrong_type(self, given: object) -> TypeError:
         return TypeError(f"operations are ws.Op, and these are {given}")
-
-
-def check_length(shape: tuple[int, ...]) -> None:
-    if math.prod(shape) > MOST_KEYS:
-        raise ValueError(f"a batch has at most {MOST_KEYS:,} keys, not {math.prod(shape):,}")

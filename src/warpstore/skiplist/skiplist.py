@@ -10,21 +10,22 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from warpstore.devices.arguments import Earlier
-from warpstore.devices.backend import Stream
-from warpstore.devices.buffer import Buffer
-from warpstore.devices.device import Device, as_device
-from warpstore.devices.lessors import Lessor
-from warpstore.devices.parameters import Element, Kind, Parameter, Shape
-from warpstore.devices.runtime import Runtime
-from warpstore.devices.views import Viewable
+from warpstore.backends.protocol import Stream
+from warpstore.compiler.parameters import Element, Kind, Parameter, ParamKind
 from warpstore.errors import CapacityError, FormatError
-from warpstore.skiplist import fitting
-from warpstore.skiplist.columns import Column, OperationColumn
-from warpstore.skiplist.contents import Contents, Loan
-from warpstore.skiplist.kinds import MOST_KEYS, Kinds
-from warpstore.skiplist.merging import Batch
-from warpstore.skiplist.work import BLOCK_THREADS, Work, blocks_for
+from warpstore.primitives import cast
+from warpstore.primitives.columns import MOST_KEYS, Column
+from warpstore.runtime.arguments import Earlier
+from warpstore.runtime.buffer import Buffer
+from warpstore.runtime.device import Device, as_device
+from warpstore.runtime.queue import BLOCK_THREADS, Queue, blocks_for
+from warpstore.runtime.resource import Resource
+from warpstore.runtime.runtime import Runtime
+from warpstore.runtime.views import Viewable
+from warpstore.skiplist.columns import KeyColumn, OperationColumn
+from warpstore.skiplist.key_types import Kinds
+from warpstore.skiplist.merge import Batch
+from warpstore.skiplist.state import ListArgument, ListState
 
 
 class Op(enum.IntEnum):
@@ -56,16 +57,16 @@ class SkipList(Viewable):
         self._kinds = Kinds.parse(key, value)
         capacity = _parse_capacity(capacity)
         self._device = as_device(device)
-        self._device._runtime.check()
-        self._key_column = Column("key", self._kinds.key, is_key=True)
-        self._contents = Contents(self._device, self._kinds, capacity)
+        self._device._runtime.raise_errors()
+        self._key_column = KeyColumn(self._kinds.key)
+        self._contents = ListState(self._device, self._kinds, capacity)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, device: Device | str | None = None) -> Self:
         """A list from a file of `save`."""
-        from warpstore.skiplist import saved  # it brings Numba, which a list can do without
+        from warpstore.skiplist import npz  # it brings Numba, which a list can do without
 
-        keys, values = saved.read(path)
+        keys, values = npz.read(path)
         index = cls(key=keys.dtype, value=None if values is None else values.dtype, device=device)
         index.insert(keys, values)
         if repeated := len(keys) - len(index):
@@ -87,46 +88,46 @@ class SkipList(Viewable):
 
     def insert(self, keys: Any, values: Any = None, *, stream: object = None) -> Buffer:
         """Add the keys that are not there, and say which. Of equal keys the first is added."""
-        work, keys = self._begin(keys, stream)
-        added = work.empty(keys.shape, bool)
-        self._add(work, keys, self._values(work, values, keys), added)
-        added._fill(work.stream)
+        queue, keys = self._begin(keys, stream)
+        added = queue.empty(keys.shape, bool)
+        self._add(queue, keys, self._values(queue, values, keys), added)
+        added._fill(queue.stream)
         return added
 
     def assign(self, keys: Any, values: Any, *, stream: object = None) -> None:
         """Add the keys, or replace their values. Of equal keys the last wins."""
         if self._kinds.value is None:
             raise TypeError("a set has no values to assign; use insert")
-        work, keys = self._begin(keys, stream)
-        self._add(work, keys, self._values(work, values, keys), None)
+        queue, keys = self._begin(keys, stream)
+        self._add(queue, keys, self._values(queue, values, keys), None)
 
     def erase(self, keys: Any, *, stream: object = None) -> Buffer:
         """Says which keys were erased. Of equal keys only one is."""
-        work, keys = self._begin(keys, stream)
-        erased = work.empty(keys.shape, bool)
-        self._launch(work, "erase", keys, (), (erased,), changes=True)
+        queue, keys = self._begin(keys, stream)
+        erased = queue.empty(keys.shape, bool)
+        self._launch(queue, "erase", keys, (), (erased,), changes=True)
         return erased
 
     def contains(self, keys: Any, *, stream: object = None) -> Buffer:
-        work, keys = self._begin(keys, stream)
-        found = work.empty(keys.shape, bool)
-        self._launch(work, "find", keys, (), (None, found))
+        queue, keys = self._begin(keys, stream)
+        found = queue.empty(keys.shape, bool)
+        self._launch(queue, "find", keys, (), (None, found))
         return found
 
     def find(self, keys: Any, *, stream: object = None) -> tuple[Buffer | None, Buffer]:
         """The values, and whether each key was found."""
-        work, keys = self._begin(keys, stream)
-        results = self._results(work, keys)
-        self._launch(work, "find", keys, (), results)
+        queue, keys = self._begin(keys, stream)
+        results = self._results(queue, keys)
+        self._launch(queue, "find", keys, (), results)
         return results
 
     def lower_bound(
         self, keys: Any, *, stream: object = None
     ) -> tuple[Buffer, Buffer | None, Buffer]:
         """For each key the first that is not less, its value, and whether there is one."""
-        work, keys = self._begin(keys, stream)
-        results = work.empty(keys.shape, self._kinds.key), *self._results(work, keys)
-        self._launch(work, "lower_bound", keys, (), results)
+        queue, keys = self._begin(keys, stream)
+        results = queue.empty(keys.shape, self._kinds.key), *self._results(queue, keys)
+        self._launch(queue, "lower_bound", keys, (), results)
         return results
 
     def range(
@@ -140,32 +141,32 @@ class SkipList(Viewable):
         if limit is not None and (limit := operator.index(limit)) < 0:
             raise ValueError(f"a limit cannot be negative: {limit}")
         most = MOST_KEYS if limit is None else min(limit, MOST_KEYS)
-        work = Work(self._device, self._device._stream(stream))
-        with self._contents.alone(work.stream):
+        queue = Queue(self._device, self._device._stream(stream))
+        with self._contents.alone(queue.stream):
             self._contents.tidy()
-            return self._contents.between(work, bounds, most)
+            return self._contents.between(queue, bounds, most)
 
     def apply(
         self, ops: Any, keys: Any, values: Any = None, *, stream: object = None
     ) -> tuple[Buffer | None, Buffer]:
         """Run every operation at once. Gives the values found, and which operations succeeded."""
-        work, keys = self._begin(keys, stream)
-        given = fitting.fit(work, ops, _OPS, keys.shape), self._values(work, values, keys)
-        results, count = self._results(work, keys), math.prod(keys.shape)
-        inserts = work.zeros(1, np.uint64)
-        work.run("batches.count_inserts", count, given[0], count, inserts)
-        room = int(work.read(inserts)[0])
-        with self._contents.alone(work.stream):
+        queue, keys = self._begin(keys, stream)
+        given = cast.fit(queue, ops, _OPS, keys.shape), self._values(queue, values, keys)
+        results, count = self._results(queue, keys), math.prod(keys.shape)
+        inserts = queue.zeros(1, np.uint64)
+        queue.run("skiplist/batches.count_inserts", count, given[0], count, inserts)
+        room = int(queue.read(inserts)[0])
+        with self._contents.alone(queue.stream):
             self._contents.tidy(room)
-            self._launch(work, "apply", keys, given, results, changes=True)
+            self._launch(queue, "apply", keys, given, results, changes=True)
         return results
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an .npz of `keys` and `values`, in order. It replaces a file all at once."""
-        from warpstore.skiplist import saved
+        from warpstore.skiplist import npz
 
         keys, values = self.range()
-        saved.write(path, keys.numpy(), None if values is None else values.numpy())
+        npz.write(path, keys.numpy(), None if values is None else values.numpy())
 
     def __len__(self) -> int:
         with self._contents.alone():
@@ -181,8 +182,8 @@ class SkipList(Viewable):
         key, value = (None if each is None else str(each) for each in self._kinds)
         return f"SkipList(key={key!r}, value={value!r}, device={self._device.name!r})"
 
-    def _for_reading(self) -> Loan:
-        return Loan(self._contents, changes=False)
+    def _for_reading(self) -> ListArgument:
+        return ListArgument(self._contents, changes=False)
 
     @property
     def _home(self) -> Device:
@@ -193,12 +194,12 @@ class SkipList(Viewable):
 
     def _lease(
         self, parameter: Parameter, runtime: Runtime, earlier: Earlier
-    ) -> tuple[bytes, Lessor] | None:
-        if parameter.shape not in (Shape.SKIP_LIST, Shape.UNTOLD):
+    ) -> tuple[bytes, Resource] | None:
+        if parameter.shape not in (ParamKind.SKIP_LIST, ParamKind.UNKNOWN):
             return None
         if runtime is not self._device._runtime:
             raise TypeError(f"the list is on {self._device.name}")
-        if parameter.shape is Shape.SKIP_LIST and not self._suits(parameter):
+        if parameter.shape is ParamKind.SKIP_LIST and not self._suits(parameter):
             raise TypeError(f"it takes {parameter}, but the list has {self._kinds}")
         return self._contents.lend(changes=True), self._contents
 
@@ -213,47 +214,49 @@ class SkipList(Viewable):
         opaque = stored.kind is Kind.OPAQUE
         return wanted.nbytes == stored.nbytes and (opaque or wanted.accepts(stored))
 
-    def _begin(self, keys: Any, stream: object) -> tuple[Work, Buffer]:
-        self._device._runtime.check()
-        work = Work(self._device, self._device._stream(stream))
-        return work, fitting.fit(work, keys, self._key_column)
+    def _begin(self, keys: Any, stream: object) -> tuple[Queue, Buffer]:
+        self._device._runtime.raise_errors()
+        queue = Queue(self._device, self._device._stream(stream))
+        return queue, cast.fit(queue, keys, self._key_column)
 
-    def _values(self, work: Work, values: Any, keys: Buffer) -> Buffer | None:
+    def _values(self, queue: Queue, values: Any, keys: Buffer) -> Buffer | None:
         if self._kinds.value is None:
             if values is not None:
                 raise TypeError("a set takes no values")
             return None
         if values is None:
             raise TypeError(f"the keys need values of {self._kinds.value}")
-        return fitting.fit(work, values, Column("value", self._kinds.value), keys.shape)
+        return cast.fit(queue, values, Column("value", self._kinds.value), keys.shape)
 
-    def _results(self, work: Work, keys: Buffer) -> tuple[Buffer | None, Buffer]:
+    def _results(self, queue: Queue, keys: Buffer) -> tuple[Buffer | None, Buffer]:
         value = self._kinds.value
-        return None if value is None else work.empty(keys.shape, value), work.empty(
+        return None if value is None else queue.empty(keys.shape, value), queue.empty(
             keys.shape, bool
         )
 
-    def _add(self, work: Work, keys: Buffer, values: Buffer | None, added: Buffer | None) -> None:
+    def _add(self, queue: Queue, keys: Buffer, values: Buffer | None, added: Buffer | None) -> None:
         count, replaces = math.prod(keys.shape), added is None
-        with self._contents.alone(work.stream):
+        with self._contents.alone(queue.stream):
             if self._contents.is_worth_merging(count):
                 if values is not None:
-                    values._enter(work.stream)  # the merge sees only its address
+                    values._enter(queue.stream)  # the merge sees only its address
                 try:
-                    return self._contents.settle(Batch(count, keys, values, replaces, added), work)
+                    return self._contents.compact(
+                        Batch(count, keys, values, replaces, added), queue
+                    )
                 except CapacityError:  # with no memory for a merge, the nodes may still do
                     if self._contents.size() + count > MOST_KEYS:
                         raise
             if count:
                 self._contents.tidy(count)
-                cells = work.zeros(1 << (2 * count - 1).bit_length(), np.uint32)
+                cells = queue.zeros(1 << (2 * count - 1).bit_length(), np.uint32)
                 election = struct.pack("<2IQ", len(cells) - 1, count, replaces)
-                self._launch(work, "elect", keys, (cells, election), ())
-                self._launch(work, "add", keys, (cells, election, values, added), (), changes=True)
+                self._launch(queue, "elect", keys, (cells, election), ())
+                self._launch(queue, "add", keys, (cells, election, values, added), (), changes=True)
 
     def _launch(
         self,
-        work: Work,
+        queue: Queue,
         name: str,
         keys: Buffer,
         given: tuple[object, ...],
@@ -262,12 +265,12 @@ class SkipList(Viewable):
         changes: bool = False,
     ) -> None:
         if count := math.prod(keys.shape):
-            args = Loan(self._contents, changes=changes), keys, count, *given, *results
-            kernel = work.kernel(f"batches.{name}")
-            kernel.launch(blocks_for(count), BLOCK_THREADS, *args, stream=work.stream)
+            args = ListArgument(self._contents, changes=changes), keys, count, *given, *results
+            kernel = queue.kernel(f"skiplist/batches.{name}")
+            kernel.launch(blocks_for(count), BLOCK_THREADS, *args, stream=queue.stream)
         for result in results:
             if result is not None:
-                result._fill(work.stream)
+                result._fill(queue.stream)
 
 
 def _parse_capacity(capacity: Any) -> int:

@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from warpstore.errors import CorruptionError, FormatError
-from warpstore.files.creating import is_draft
-from warpstore.files.datafile import DataFile
-from warpstore.files.descriptors import naming, open_regular
-from warpstore.files.locks import FileLock
-from warpstore.log.host import HostLog
-from warpstore.store import witness
+from warpstore.io.atomic_create import is_draft
+from warpstore.io.datafile import DataFile
+from warpstore.io.descriptors import naming, open_regular
+from warpstore.io.locks import FileLock
+from warpstore.log.wal import WriteAheadLog
+from warpstore.store import commit_counter
 from warpstore.store.folder import locking, log_contents, sync_names
 from warpstore.store.format import KEYS, LOG, MAGIC, PAGE, ROWS, Geometry
-from warpstore.store.ledger import Ledger
+from warpstore.store.manifest import Manifest
 
 
 @contextlib.contextmanager
@@ -57,8 +57,8 @@ def _lay_out(
         # The count goes on from an old store's witness, which a crash may leave beside the new log.
         with contextlib.closing(DataFile(folder / KEYS)) as keys, naming(keys.path):
             os.fsync(keys.descriptor)  # or the disk may have a witness that has been cut off
-            contents = Ledger.first_contents(geometry, witness.read(keys) or 0)
-        HostLog.create(str(folder / LOG), contents, overwrite=overwrite)
+            contents = Manifest.first_contents(geometry, commit_counter.read(keys) or 0)
+        WriteAheadLog.create(str(folder / LOG), contents, overwrite=overwrite)
         for descriptor in descriptors:
             with naming(str(folder)):
                 os.ftruncate(descriptor, 0)
@@ -84,7 +84,10 @@ def _is_store(folder: Path) -> bool:
     if os.path.lexists(folder / LOG):
         try:
             with contextlib.closing(DataFile(folder / LOG)) as file:
-                return log_contents(HostLog(file), str(folder))[0][: len(MAGIC)].tobytes() == MAGIC
+                return (
+                    log_contents(WriteAheadLog(file), str(folder))[0][: len(MAGIC)].tobytes()
+                    == MAGIC
+                )
         except CorruptionError:
             pass
         except FormatError:

@@ -9,16 +9,16 @@ from pathlib import Path
 import numpy as np
 
 from warpstore.errors import FormatError, StorageError, UnsupportedError
-from warpstore.files import calls, checksum, datafile, deletion
-from warpstore.files.creating import sync_folder
-from warpstore.files.datafile import DataFile
-from warpstore.files.descriptors import naming
+from warpstore.io import checksum, datafile, deletion, syscalls
+from warpstore.io.atomic_create import sync_folder
+from warpstore.io.datafile import DataFile
+from warpstore.io.descriptors import naming
 from warpstore.log.format import BLOCK, FRONT
-from warpstore.log.host import Bytes, HostLog
+from warpstore.log.wal import Bytes, WriteAheadLog
 from warpstore.sizes import format_size
-from warpstore.store import witness
+from warpstore.store import commit_counter
 from warpstore.store.format import ENTRY, KEYS, LOG, PAGE, ROWS, damage
-from warpstore.store.ledger import Entries, Ledger
+from warpstore.store.manifest import Entries, Manifest
 
 _MOST_PARTITIONS = 64  # of any version's log. One with more is not read into memory
 
@@ -35,8 +35,8 @@ class Folder:
             if os.path.lexists(Path(path, ROWS)):  # else the log may tell of a newer format
                 self.rows = self._open(ROWS, on_failure)
             log_file = self._open(LOG, on_failure)
-            self.log = HostLog(log_file)
-            self.ledger = Ledger.decode(log_contents(self.log, path), path)
+            self.log = WriteAheadLog(log_file)
+            self.ledger = Manifest.decode(log_contents(self.log, path), path)
             self.geometry = self.ledger.geometry
             for name in (ROWS, KEYS):
                 if not os.path.lexists(Path(path, name)):
@@ -55,7 +55,7 @@ class Folder:
         if segment == self.ledger.tail.segment:
             return self.ledger.tail.entries()
         entries, position = np.empty(self.geometry.slots, ENTRY), self._block_at(segment)
-        if status := calls.read(self.keys.record, position, entries.nbytes, entries.ctypes.data):
+        if status := syscalls.read(self.keys.record, position, entries.nbytes, entries.ctypes.data):
             raise datafile.failure(status)
         if checksum.crc32c(entries.ctypes.data, entries.nbytes) != self.ledger.sums[segment]:
             raise damage(self.path, KEYS, position, "a block does not match its checksum")
@@ -69,7 +69,7 @@ class Folder:
         block = np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
         if position + len(block) > self.blocks_size:
             self.resize_blocks(position + len(block))
-        if status := calls.write_for_sync(self.keys.record, position, len(block), _at(block)):
+        if status := syscalls.write_for_sync(self.keys.record, position, len(block), _at(block)):
             raise datafile.failure(status)
         return checksum.crc32c(_at(block), nbytes)
 
@@ -80,13 +80,13 @@ class Folder:
 
     def resize_blocks(self, size: int) -> None:
         """Give the blocks this much room, and put the witness after them."""
-        witness.write(self.keys, size, self.ledger.commits)
+        commit_counter.write(self.keys, size, self.ledger.commits)
         if size != self.blocks_size:
             self.keys.resize(size + PAGE)
 
     def after_commit(self) -> None:
         """Leave proof of the commit, and compact the log. The commit stands whatever fails."""
-        witness.write(self.keys, self.blocks_size, self.ledger.commits)
+        commit_counter.write(self.keys, self.blocks_size, self.ledger.commits)
         self.log.after_commit()
 
     def require_names(self) -> None:
@@ -113,7 +113,7 @@ class Folder:
         A killed writer mostly leaves zeros after its log. But one whose large batch failed to
         commit leaves just what a cut does, so this is no proof of damage.
         """
-        if self.log.was_closed or witness.read(self.keys) is not None:
+        if self.log.was_closed or commit_counter.read(self.keys) is not None:
             return None
         geometry, log, (tail, _, filled) = self.geometry, self.files[LOG], self.ledger.tail
         segments = len(self.ledger.counts)
@@ -174,7 +174,10 @@ class Folder:
 
     def _check_witness(self) -> None:
         is_past_the_blocks = self.keys.size > self.needed_sizes()[1]
-        if is_past_the_blocks and (seen := witness.read(self.keys) or 0) > self.ledger.commits:
+        if (
+            is_past_the_blocks
+            and (seen := commit_counter.read(self.keys) or 0) > self.ledger.commits
+        ):
             what = (
                 f"it is older than {KEYS!r}, and has {self.ledger.commits:,} of the {seen:,} "
                 "commits that were made"
@@ -197,7 +200,7 @@ def _add_writer(file: DataFile) -> None:
         raise
 
 
-def log_contents(log: HostLog, path: str) -> list[Bytes]:
+def log_contents(log: WriteAheadLog, path: str) -> list[Bytes]:
     if log.partitions > _MOST_PARTITIONS:
         raise UnsupportedError(f"{path!r} has a log, but is not a warpstore store")
     return log.replay()

@@ -1,4 +1,4 @@
-"""What a store's files hold, and where. docs/store-format.md has the format. Needs no device."""
+"""What a store's files hold, and where. See docs/reference/store-format.md."""
 
 import enum
 import math
@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from warpstore.arrays import npy
-from warpstore.devices.shapes import MOST_AXES, parse_dtype, parse_shape
+from warpstore.arrays.formats import npy
 from warpstore.errors import CorruptionError, FormatError, UnsupportedError
+from warpstore.runtime.shapes import MOST_AXES, parse_dtype, parse_shape
 
 MAGIC = b"WARPSTOR"
 VERSION = 1

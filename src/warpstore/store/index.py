@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from warpstore.devices.buffer import Buffer
-from warpstore.files.overlap import overlapped
+from warpstore.io.parallel import overlapped
 from warpstore.limits import usable_cores
+from warpstore.runtime.buffer import Buffer
+from warpstore.runtime.queue import Queue
 from warpstore.skiplist.skiplist import SkipList
 from warpstore.store.folder import Folder
 from warpstore.store.format import ENTRY, KEYS, NOWHERE, damage
-from warpstore.store.ledger import Entries
-from warpstore.store.work import Work
+from warpstore.store.manifest import Entries
 
 Words = NDArray[np.uint64]
 
@@ -47,60 +47,60 @@ class Pending:
     def erasures(self) -> int:
         return sum(len(keys) for keys, places in self.steps if places is None)
 
-    def overlay(self, work: Work) -> SkipList | None:
+    def overlay(self, queue: Queue) -> SkipList | None:
         """An erased key's place is NOWHERE."""
         for keys, places in self.steps[self._overlaid :]:
             if self._overlay is None:
-                self._overlay = SkipList(device=work.device)
-            self._overlay.assign(keys, NOWHERE if places is None else places, stream=work.stream)
-            _confirm(work)
+                self._overlay = SkipList(device=queue.device)
+            self._overlay.assign(keys, NOWHERE if places is None else places, stream=queue.stream)
+            _confirm(queue)
             self._overlaid += 1
         return self._overlay
 
 
-def load(work: Work, folder: Folder) -> SkipList:
+def load(queue: Queue, folder: Folder) -> SkipList:
     """It reads no row, and no segment that has none alive."""
-    index = SkipList(device=work.device)
+    index = SkipList(device=queue.device)
     for keys, places in _live(folder):
-        index.assign(keys, places, stream=work.stream)
-        _confirm(work)
+        index.assign(keys, places, stream=queue.stream)
+        _confirm(queue)
     if repeated := folder.ledger.size - len(index):
         raise damage(folder.path, KEYS, 0, f"{repeated:,} of its keys are there twice")
     return index
 
 
-def locate(work: Work, index: SkipList, overlay: SkipList | None, keys: Buffer) -> Located:
+def locate(queue: Queue, index: SkipList, overlay: SkipList | None, keys: Buffer) -> Located:
     """While an error is on record it finds nothing, so the caller checks for one afterwards."""
-    places, found = index.find(keys, stream=work.stream)
-    newer = (None, None) if overlay is None else overlay.find(keys, stream=work.stream)
+    places, found = index.find(keys, stream=queue.stream)
+    newer = (None, None) if overlay is None else overlay.find(keys, stream=queue.stream)
     count = math.prod(keys.shape)
-    slots, sums = work.empty(count, np.uint32), work.empty(count, np.uint32)
-    work.run("rows.resolve", count, places, found, *newer, count, slots, sums)
+    slots, sums = queue.empty(count, np.uint32), queue.empty(count, np.uint32)
+    queue.run("store/rows.resolve", count, places, found, *newer, count, slots, sums)
     return Located(slots, sums, found)
 
 
 def keys_between(
-    work: Work, index: SkipList, pending: Pending | None, lo: Any, hi: Any, limit: int | None
+    queue: Queue, index: SkipList, pending: Pending | None, lo: Any, hi: Any, limit: int | None
 ) -> Buffer:
-    overlay = None if pending is None else pending.overlay(work)
+    overlay = None if pending is None else pending.overlay(queue)
     if pending is None or overlay is None:
-        return index.range(lo, hi, limit=limit, stream=work.stream)[0]
+        return index.range(lo, hi, limit=limit, stream=queue.stream)[0]
     enough = None if limit is None else limit + pending.erasures
-    old, _ = index.range(lo, hi, limit=enough, stream=work.stream)
-    new, places = overlay.range(lo, hi, limit=enough, stream=work.stream)
+    old, _ = index.range(lo, hi, limit=enough, stream=queue.stream)
+    new, places = overlay.range(lo, hi, limit=enough, stream=queue.stream)
     assert places is not None
-    new_keys = work.read(new)
+    new_keys = queue.read(new)
     keys = np.setdiff1d(
-        np.union1d(work.read(old), new_keys), new_keys[work.read(places) == NOWHERE]
+        np.union1d(queue.read(old), new_keys), new_keys[queue.read(places) == NOWHERE]
     )
-    return work.upload(keys[:limit])
+    return queue.upload(keys[:limit])
 
 
-def entries_in(work: Work, index: SkipList, segment: int, slots: int) -> Entries:
+def entries_in(queue: Queue, index: SkipList, segment: int, slots: int) -> Entries:
     """Those of one segment, by slot. It goes through all the keys."""
     found, lo = [np.empty((2, 0), np.uint64)], 0
-    while len((pair := index.range(lo, limit=_KEYS_AT_ONCE, stream=work.stream))[0]):
-        both = np.stack([work.read(each) for each in pair if each is not None])
+    while len((pair := index.range(lo, limit=_KEYS_AT_ONCE, stream=queue.stream))[0]):
+        both = np.stack([queue.read(each) for each in pair if each is not None])
         found.append(both[:, both[1].astype(np.uint32) // slots == segment])
         lo = int(both[0, -1]) + 1
     keys, places = np.concatenate(found, axis=1)
@@ -109,19 +109,19 @@ def entries_in(work: Work, index: SkipList, segment: int, slots: int) -> Entries
     return entries
 
 
-def apply(work: Work, index: SkipList, pending: Pending) -> None:
+def apply(queue: Queue, index: SkipList, pending: Pending) -> None:
     for keys, places in pending.steps:
         if places is None:
-            index.erase(keys, stream=work.stream)
+            index.erase(keys, stream=queue.stream)
         else:
-            index.assign(keys, places, stream=work.stream)
-    _confirm(work)
+            index.assign(keys, places, stream=queue.stream)
+    _confirm(queue)
 
 
-def _confirm(work: Work) -> None:
+def _confirm(queue: Queue) -> None:
     """A list takes no change while any kernel's error is on record."""
-    work.finish()
-    work.device._runtime.confirm()
+    queue.finish()
+    queue.device._runtime.wait_and_raise_errors()
 
 
 def _live(folder: Folder) -> Iterator[tuple[Words, Words]]:

@@ -6,13 +6,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from warpstore.devices.backend import Poller
-from warpstore.devices.buffer import Buffer
+from warpstore.backends.protocol import Poller
+from warpstore.primitives.columns import MOST_KEYS
+from warpstore.runtime.buffer import Buffer
+from warpstore.runtime.queue import Queue, address
 from warpstore.sizes import parse_size
-from warpstore.skiplist.kinds import MOST_KEYS
-from warpstore.skiplist.work import address
 from warpstore.store.format import Geometry
-from warpstore.store.work import Work
 
 BYTES_BESIDE_A_ROW = 9
 NO_STAGING = bytes(40)
@@ -32,14 +31,14 @@ class Staging:
     writes = False
 
     def __init__(
-        self, work: Work, geometry: Geometry, room: int, caller: Callable[[], threading.Thread]
+        self, queue: Queue, geometry: Geometry, room: int, caller: Callable[[], threading.Thread]
     ) -> None:
-        self._work, self._caller = work, caller
-        self._tickets, self._keys = work.zeros(1, np.uint64), work.empty(room, np.uint64)
-        self._erases = work.empty(room, bool)
-        self._rows = work.empty((room, *geometry.shape), geometry.dtype)
-        work.finish()
-        self._record = work.device._runtime.record
+        self._queue, self._caller = queue, caller
+        self._tickets, self._keys = queue.zeros(1, np.uint64), queue.empty(room, np.uint64)
+        self._erases = queue.empty(room, bool)
+        self._rows = queue.empty((room, *geometry.shape), geometry.dtype)
+        queue.finish()
+        self._record = queue.device._runtime.record
         self._errors_before = 0
         self.launchers: set[threading.Thread] = set()  # since it was last seen to be empty
 
@@ -68,7 +67,7 @@ class Staging:
 
     def count(self) -> int:
         """The writes that kernels have made, or tried to."""
-        return int(self._work.read(self._tickets)[0]) if self.launchers else 0
+        return int(self._queue.read(self._tickets)[0]) if self.launchers else 0
 
     def contents(self, count: int) -> tuple[Buffer, Buffer, Buffer]:
         """Their keys, whether each erases, and their rows."""

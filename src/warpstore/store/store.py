@@ -14,22 +14,22 @@ from numpy.typing import DTypeLike
 
 from warpstore.arrays.addends import addend
 from warpstore.arrays.cache import pages_in
-from warpstore.devices.arguments import Earlier
-from warpstore.devices.backend import Stream
-from warpstore.devices.buffer import Buffer
-from warpstore.devices.closing import Closing
-from warpstore.devices.device import Device, as_device
-from warpstore.devices.lessors import Lessor
-from warpstore.devices.parameters import Parameter, Shape
-from warpstore.devices.runtime import Runtime
-from warpstore.devices.views import Viewable
+from warpstore.backends.protocol import Stream
+from warpstore.compiler.parameters import Parameter, ParamKind
 from warpstore.errors import LostWritesError, PendingWritesError
-from warpstore.store import given, tags
+from warpstore.runtime.arguments import Earlier
+from warpstore.runtime.buffer import Buffer
+from warpstore.runtime.closing import Closing
+from warpstore.runtime.device import Device, as_device
+from warpstore.runtime.queue import Queue
+from warpstore.runtime.resource import Resource
+from warpstore.runtime.runtime import Runtime
+from warpstore.runtime.views import Viewable
+from warpstore.store import inputs, tags
 from warpstore.store.format import PAGE, Geometry
-from warpstore.store.work import Work
 
 if TYPE_CHECKING:
-    from warpstore.store.keeper import Keeper
+    from warpstore.store.state import StoreState
 
 Size = int | str
 
@@ -40,16 +40,16 @@ class Store(Viewable, Closing):
     Get one from Store.create or Store.open. Each write is atomic, and durable when it returns.
     """
 
-    def __init__(self, keeper: Keeper) -> None:
+    def __init__(self, keeper: StoreState) -> None:
         if isinstance(keeper, str | bytes | os.PathLike):
             raise TypeError("get a Store from Store.create or Store.open")
         # These load Numba, which a program with no store need not wait for.
-        from warpstore.store.reading import Reading
-        from warpstore.store.writing import Writing
+        from warpstore.store.reader import Reader
+        from warpstore.store.transaction import Transactions
 
         self._keeper, self._runtime = keeper, keeper.runtime
-        self._writing = Writing(keeper)
-        self._reading = Reading(keeper, self._writing)
+        self._writing = Transactions(keeper)
+        self._reading = Reader(keeper, self._writing)
         self._forget = self._runtime.finalize(self, keeper)
 
     @classmethod
@@ -92,13 +92,13 @@ class Store(Viewable, Closing):
 
         It has one writer, or with `mode="r"` any number of readers.
         """
-        from warpstore.store.keeper import Keeper
+        from warpstore.store.state import StoreState
 
         if mode not in ("r", "r+"):
             raise ValueError(f"mode must be 'r' or 'r+', not {mode!r}; create() makes a new store")
         device = as_device(device)
-        device._runtime.check()
-        return cls(Keeper(device, _absolute(path), cache, staging, is_writer=mode == "r+"))
+        device._runtime.raise_errors()
+        return cls(StoreState(device, _absolute(path), cache, staging, is_writer=mode == "r+"))
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -119,8 +119,8 @@ class Store(Viewable, Closing):
 
     def get(self, keys: Any, *, stream: object = None) -> tuple[Buffer, Buffer]:
         """The rows, with zeros for a missing key, and whether each key was found."""
-        work = self._begin(stream)
-        return self._reading.get(work, given.keys_on_device(work, keys))
+        queue = self._begin(stream)
+        return self._reading.get(queue, inputs.keys_on_device(queue, keys))
 
     @overload
     def range(
@@ -139,31 +139,31 @@ class Store(Viewable, Closing):
 
         With `chunk` it gives an iterator of such pairs, each of at most that many keys.
         """
-        work = self._begin(stream)
-        given.check_bounds(lo, hi)
+        queue = self._begin(stream)
+        inputs.check_bounds(lo, hi)
         if chunk is None:
-            return self._reading.range(work, lo, hi, None)
+            return self._reading.range(queue, lo, hi, None)
         if (chunk := operator.index(chunk)) < 1:
             raise ValueError(f"a chunk has at least one key, not {chunk}")
         return self._chunks(lo, hi, chunk, stream)
 
     def put(self, keys: Any, rows: Any, *, stream: object = None) -> None:
         """Add the keys, or replace their rows. Of equal keys the last wins."""
-        work = self._begin(stream)
-        parts = given.parts(work, given.keys_on_device(work, keys), rows, self._keeper.geometry)
-        self._writing.write(lambda batch: batch.put(work, parts))
+        queue = self._begin(stream)
+        parts = inputs.parts(queue, inputs.keys_on_device(queue, keys), rows, self._keeper.geometry)
+        self._writing.write(lambda batch: batch.put(queue, parts))
 
     def add_at(self, keys: Any, rows: Any, *, stream: object = None) -> None:
         """Add `rows` to those of the keys, in the order given. A new key starts from zeros."""
-        work, adds_as = self._begin(stream), addend(self.dtype)
-        parts = given.parts(work, given.keys_on_device(work, keys), rows, self._keeper.geometry)
-        self._writing.write(lambda batch: batch.add(work, parts, adds_as))
+        queue, adds_as = self._begin(stream), addend(self.dtype)
+        parts = inputs.parts(queue, inputs.keys_on_device(queue, keys), rows, self._keeper.geometry)
+        self._writing.write(lambda batch: batch.add(queue, parts, adds_as))
 
     def erase(self, keys: Any, *, stream: object = None) -> None:
         """A key that is missing is no error."""
-        work = self._begin(stream)
-        keys = given.flat(given.keys_on_device(work, keys))
-        self._writing.write(lambda batch: batch.erase(work, keys))
+        queue = self._begin(stream)
+        keys = inputs.flat(inputs.keys_on_device(queue, keys))
+        self._writing.write(lambda batch: batch.erase(queue, keys))
 
     def batch(self, *, tag: tags.Tag = None) -> AbstractContextManager[None]:
         """A `with` block whose writes, and `tag`, are committed together at its end or not at all.
@@ -197,9 +197,9 @@ class Store(Viewable, Closing):
         return f"Store({self._keeper.path!r}, dtype={str(self.dtype)!r}, shape={self.shape})"
 
     def _close(self) -> None:
-        with self._runtime.unleased(self._keeper):
+        with self._runtime.exclusive(self._keeper):
             try:
-                self._runtime.check()
+                self._runtime.raise_errors()
                 self._keeper.require_names()
             except Exception as error:
                 self._finish(error)
@@ -216,20 +216,20 @@ class Store(Viewable, Closing):
         finally:
             self._forget()
 
-    def _begin(self, stream: object) -> Work:
-        self._runtime.check()
+    def _begin(self, stream: object) -> Queue:
+        self._runtime.raise_errors()
         self._keeper.table()
-        return Work(self._keeper.device, self._keeper.device._stream(stream))
+        return Queue(self._keeper.device, self._keeper.device._stream(stream))
 
     def _chunks(
         self, lo: Any, hi: Any, size: int, stream: object
     ) -> Iterator[tuple[Buffer, Buffer]]:
         while True:
-            work = self._begin(stream)
-            keys, rows = self._reading.range(work, lo, hi, size)
+            queue = self._begin(stream)
+            keys, rows = self._reading.range(queue, lo, hi, size)
             if not len(keys):
                 return
-            lo = int(work.read(keys, len(keys) - 1)[0]) + 1
+            lo = int(queue.read(keys, len(keys) - 1)[0]) + 1
             yield keys, rows
             del keys, rows  # or two chunks would be on the device at once
 
@@ -242,12 +242,12 @@ class Store(Viewable, Closing):
 
     def _lease(
         self, parameter: Parameter, runtime: Runtime, earlier: Earlier
-    ) -> tuple[bytes, *tuple[Lessor, ...]] | None:
-        if parameter.shape not in (Shape.STORE, Shape.UNTOLD):
+    ) -> tuple[bytes, *tuple[Resource, ...]] | None:
+        if parameter.shape not in (ParamKind.STORE, ParamKind.UNKNOWN):
             return None
         if runtime is not self._runtime:
             raise TypeError(f"the store is on {self._keeper.device.name}")
-        if parameter.shape is Shape.STORE:
+        if parameter.shape is ParamKind.STORE:
             nbytes = self._keeper.geometry.row_bytes
             parameter.check_elements(self.dtype, "the store", nbytes, "a row of the store")
         return self._keeper.lease(parameter, earlier)

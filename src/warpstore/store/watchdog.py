@@ -5,7 +5,7 @@ import sys
 import time
 from pathlib import Path
 
-from warpstore.store.block import Block
+from warpstore.store.batch_scope import BatchScope
 
 PATIENCE_SECONDS = 30.0
 
@@ -20,7 +20,7 @@ class Watchdog:
         self._progress: object = None
         self._looked_at = self._idle_seconds = self._cpu_seconds = 0.0
 
-    def has_stalled(self, block: Block) -> bool:
+    def has_stalled(self, block: BatchScope) -> bool:
         """Tell whether the batch has made no call, and its thread has slept, for too long."""
         now, progress = time.monotonic(), (block, block.calls)
         self._idle_seconds += min(now - self._looked_at, _LONGEST_STEP_SECONDS)
@@ -34,13 +34,13 @@ class Watchdog:
         return False
 
 
-def _waits_for_kernel(block: Block) -> bool:
+def _waits_for_kernel(block: BatchScope) -> bool:
     assert block.thread
     frame = sys._current_frames().get(block.thread.ident or 0)
-    return bool(frame and frame.f_globals.get("__name__", "").startswith("warpstore.devices."))
+    return bool(frame and frame.f_globals.get("__name__", "").startswith("warpstore.runtime."))
 
 
-def _cpu_seconds(block: Block) -> float:
+def _cpu_seconds(block: BatchScope) -> float:
     """Read it from /proc, since asking pthreads about a thread that has ended can crash."""
     assert block.thread
     try:

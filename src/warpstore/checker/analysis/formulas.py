@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from warpstore.backends.protocol import Dim3
 from warpstore.checker.analysis.program import Program
 from warpstore.checker.analysis.provenance import Root
-from warpstore.devices.backend import Dim3
 from warpstore.ptx import tree
 
 Ints = NDArray[np.int64]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from warpstore.checker.analysis.flow import Flow
 from warpstore.checker.findings import Frame
-from warpstore.devices.compiler import GENERATED, INCLUDE_DIR
+from warpstore.compiler.cuda_cpp import GENERATED, INCLUDE_DIR
 from warpstore.ptx import tree
 from warpstore.ptx.paths import unescape
 from warpstore.ptx.printer import render_instruction

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from warpstore.checker.analysis.flow import Flow, reachable
+from warpstore.checker.analysis.normalization import prepare
 from warpstore.checker.analysis.origins import Origins
-from warpstore.checker.analysis.preparing import prepare
 from warpstore.checker.analysis.provenance import Provenance
 from warpstore.checker.analysis.sites import Role, Site, sites_of
-from warpstore.devices.compiler import Compiled
+from warpstore.compiler.cuda_cpp import Compiled
 from warpstore.ptx import tree
 from warpstore.ptx.parser import parse
 

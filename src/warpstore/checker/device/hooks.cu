@@ -1,4 +1,4 @@
-// What a rewritten kernel calls. The callers are in checker/rewriting/.
+// What a rewritten kernel calls. The callers are in checker/instrument/.
 #include "copies.cuh"
 #include "quick.cuh"
 #include "signals.cuh"

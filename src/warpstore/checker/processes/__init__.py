@@ -1,1 +1,1 @@
-"""Checks that reach into child processes. docs/checker-model.md has the protocol."""
+"""Checks that reach into child processes. docs/internals/checker-model.md has the protocol."""

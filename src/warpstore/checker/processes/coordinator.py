@@ -14,7 +14,7 @@ from warpstore.checker.findings import Origin
 from warpstore.checker.processes import discovery, environment, procfs
 from warpstore.checker.processes.journal import Journal
 from warpstore.checker.processes.messages import ANY_CHECK, Offer
-from warpstore.devices import doorbell
+from warpstore.runtime import doorbell
 
 if TYPE_CHECKING:
     from warpstore.checker.session import Check

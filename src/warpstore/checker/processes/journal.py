@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from warpstore.checker.processes import procfs
-from warpstore.files import memfd
+from warpstore.io import memfd
 
 _CHUNK_BYTES = 1 << 13
 _MOST_COMPLAINTS = 1024  # in one look, so that a sender cannot keep the owner for ever

@@ -11,13 +11,13 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from warpstore.checker import routing, uncaught
-from warpstore.checker.companions import companions
 from warpstore.checker.findings import Finding
+from warpstore.checker.plugins import companions
 from warpstore.checker.processes import procfs
 from warpstore.checker.processes.journal import Address, Link
 from warpstore.checker.processes.messages import ANY_CHECK, Offer, parse_offers
 from warpstore.checker.session import Check
-from warpstore.devices import hook
+from warpstore.runtime import observer
 
 _joins = itertools.count()
 _owners: dict[Address, "_Owner"] = {}
@@ -32,7 +32,7 @@ def join(links: Iterable[Link]) -> None:
         _owners.setdefault(link.address, _Owner(link))
     if not next(_joins):
         routing.inherited.append(_offered_checks)
-        hook.installed.insert(0, routing.intercept)
+        observer.installed.insert(0, routing.intercept)
         uncaught.observe(_tell_uncaught)
         for companion in companions:
             _companions.enter_context(companion(_add_blind_spot))

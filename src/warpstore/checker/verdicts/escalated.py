@@ -10,7 +10,7 @@ import numpy as np
 
 from warpstore.checker import layout
 from warpstore.checker.verdicts.loops import Bools, Ints, helper, numbered, sized
-from warpstore.checker.verdicts.reach import TooMuchWork
+from warpstore.checker.verdicts.reachability import TooMuchWork
 from warpstore.checker.verdicts.trace import TIGHT, Pairs, Trace
 
 MOST_PAIRS = 1 << 25

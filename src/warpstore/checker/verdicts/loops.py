@@ -36,7 +36,7 @@ def sized(function: F, steps: int) -> F:
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     from numba.extending import register_jitable
 
-    from warpstore.native import jit
+    from warpstore.native.decorators import jit
 
     while _helpers:
         # They allocate nothing, and counting references to their arrays would be most of the work.

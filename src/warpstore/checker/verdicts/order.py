@@ -6,9 +6,9 @@ import numpy as np
 
 from warpstore.checker import layout
 from warpstore.checker.layout import Space, Strength
-from warpstore.checker.verdicts import graph
+from warpstore.checker.verdicts import happens_before
 from warpstore.checker.verdicts.loops import Bools, Ints, first_from, numbered
-from warpstore.checker.verdicts.reach import reaches
+from warpstore.checker.verdicts.reachability import reaches
 from warpstore.checker.verdicts.trace import (
     ACQUIRES,
     DECIDES,
@@ -25,7 +25,7 @@ def are_volatile(pairs: Pairs) -> Bools:
     return np.asarray(np.minimum(pairs.earlier.kind, pairs.later.kind) >> 1 == Strength.VOLATILE)
 
 
-def _events(trace: Trace) -> graph.Events:
+def _events(trace: Trace) -> happens_before.Events:
     entries = trace.entries
     distinct, threads = np.unique(entries.thread, return_inverse=True)
     warps = numbered(distinct >> 5)[0][threads]
@@ -48,7 +48,7 @@ def _events(trace: Trace) -> graph.Events:
         "block_floor": trace.block_floor,
         "warp_floor": trace.warp_floor,
     }
-    events = np.zeros(1 + len(trace), graph.EVENT)
+    events = np.zeros(1 + len(trace), happens_before.EVENT)
     for name, column in columns.items():
         events[name][1:] = column
     return events
@@ -59,7 +59,7 @@ class Order:
         self._trace = trace
         self._users_memory = users_memory
         self._events = _events(trace)
-        self._as_run: dict[bool, graph.Graph] = {}
+        self._as_run: dict[bool, happens_before.Graph] = {}
 
     def holds(self, pairs: Pairs, adding: int = 0, without: Bools | None = None) -> Bools:
         """`adding` gives traits to every atomic and fence, and `without` leaves records out.
@@ -85,7 +85,7 @@ class Order:
 
     def graph_of(
         self, with_ours: bool, adding: int = 0, without: Bools | None = None
-    ) -> graph.Graph:
+    ) -> happens_before.Graph:
         as_run = not adding and without is None
         if as_run and with_ours in self._as_run:
             return self._as_run[with_ours]
@@ -99,12 +99,12 @@ class Order:
             added &= ~(ACQUIRES * (traits & DECIDES == 0))
         events["kind"][1:][absent if without is None else absent | without] = 0
         events["traits"][1:] |= added
-        built = graph.build(events)
+        built = happens_before.build(events)
         if as_run:
             self._as_run[with_ours] = built
         return built
 
-    def _search(self, built: graph.Graph, pairs: Pairs) -> Bools:
+    def _search(self, built: happens_before.Graph, pairs: Pairs) -> Bools:
         """An access enters the graph where its thread, warp or block next hands it on."""
         targets = built.known[pairs.record].astype(np.int64)
         found = np.zeros(len(targets), np.bool_)
@@ -120,11 +120,11 @@ class Order:
                 found[left] = reaches(built.edges, sources[hopeful], targets[left])
         return found
 
-    def _next(self, keys: Ints, nodes: graph.Nodes, wanted: Ints, shift: int) -> Ints:
+    def _next(self, keys: Ints, nodes: happens_before.Nodes, wanted: Ints, shift: int) -> Ints:
         order = np.argsort(keys, kind="stable")
         return np.append(nodes[order], 0)[first_from(keys[order], wanted, shift)].astype(np.int64)
 
-    def _by_thread(self, built: graph.Graph, earlier: Entries) -> Ints:
+    def _by_thread(self, built: happens_before.Graph, earlier: Entries) -> Ints:
         trace, entries = self._trace, self._trace.entries
         alone = np.flatnonzero((built.of_thread > 0) & (trace.kind != layout.TEAM))
         teams = trace.where(layout.TEAM)
@@ -140,14 +140,14 @@ class Order:
         wanted = trace.moment(earlier.thread, earlier.time)
         return self._next(keys, nodes, wanted, trace.packing.time_bits)
 
-    def _by_block(self, built: graph.Graph, earlier: Entries) -> Ints:
+    def _by_block(self, built: happens_before.Graph, earlier: Entries) -> Ints:
         trace, cuts = self._trace, np.flatnonzero(built.of_block)
         keys = trace.moment(trace.entries.block[cuts], trace.block_floor[cuts] - 1)
         wanted = trace.moment(earlier.block, earlier.time)
         nodes = self._next(keys, built.of_block[cuts], wanted, trace.packing.time_bits)
         return np.where(trace.left_early(earlier), 0, nodes)
 
-    def _by_warp(self, built: graph.Graph, earlier: Entries) -> Ints:
+    def _by_warp(self, built: happens_before.Graph, earlier: Entries) -> Ints:
         """A floor that is the block's comes from a barrier, which `_by_block` answers for."""
         trace = self._trace
         cuts = np.flatnonzero((built.of_warp > 0) & (trace.warp_floor > trace.block_floor))
@@ -155,7 +155,7 @@ class Order:
         wanted = trace.moment(earlier.thread >> 5, earlier.time)
         return self._next(keys, built.of_warp[cuts], wanted, trace.packing.time_bits)
 
-    def _by_observation(self, built: graph.Graph, earlier: Entries) -> Ints:
+    def _by_observation(self, built: happens_before.Graph, earlier: Entries) -> Ints:
         """A write comes before whatever follows a read that saw it."""
         trace, writes = self._trace, np.flatnonzero(built.of_write)
         bits = trace.packing.thread_shift - layout.SITE_SHIFT

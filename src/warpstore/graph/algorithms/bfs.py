@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from warpstore.devices.device import Device
 from warpstore.graph.algorithms.frontier import require_vertex, search
 from warpstore.graph.algorithms.tiles import Offsets, PerEdge, Run, kernel_for
+from warpstore.runtime.device import Device
 
 
 def bfs(offsets: Offsets, neighbours: PerEdge, source: int, device: Device) -> Run:

@@ -4,7 +4,6 @@ import time
 
 import numpy as np
 
-from warpstore.devices.device import Device
 from warpstore.graph.algorithms.tiles import (
     BLOCK_THREADS,
     Offsets,
@@ -14,6 +13,7 @@ from warpstore.graph.algorithms.tiles import (
     blocks_for,
     kernel_for,
 )
+from warpstore.runtime.device import Device
 
 
 def cc(offsets: Offsets, neighbours: PerEdge, device: Device) -> Run:

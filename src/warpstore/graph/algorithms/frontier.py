@@ -5,8 +5,6 @@ import time
 
 import numpy as np
 
-from warpstore.devices.device import Device
-from warpstore.devices.kernel import Kernel
 from warpstore.graph.algorithms.tiles import (
     BLOCK_THREADS,
     TILE_EDGES,
@@ -14,6 +12,8 @@ from warpstore.graph.algorithms.tiles import (
     Tiles,
     blocks_to_walk,
 )
+from warpstore.runtime.device import Device
+from warpstore.runtime.kernel import Kernel
 
 _PASS = struct.Struct("<3Q2i")
 _SWEEP_SHARE = 16  # a pass that wants one tile in so many looks at them all

@@ -5,7 +5,6 @@ import time
 
 import numpy as np
 
-from warpstore.devices.device import Device
 from warpstore.graph.algorithms.tiles import (
     BLOCK_THREADS,
     Offsets,
@@ -16,6 +15,7 @@ from warpstore.graph.algorithms.tiles import (
     kernel_for,
 )
 from warpstore.graph.progress import Progress, quiet
+from warpstore.runtime.device import Device
 
 DAMPING = 0.85
 TOLERANCE = 1e-9

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from warpstore.devices.device import Device
 from warpstore.graph.algorithms.bfs import bfs
 from warpstore.graph.algorithms.frontier import require_vertex, search
 from warpstore.graph.algorithms.tiles import Offsets, PerEdge, Run, kernel_for
+from warpstore.runtime.device import Device
 
 
 def sssp(

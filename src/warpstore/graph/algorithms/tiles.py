@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warpstore.arrays.array import Array
-from warpstore.devices.buffer import Buffer
-from warpstore.devices.device import Device
-from warpstore.devices.kernel import Kernel
+from warpstore.runtime.buffer import Buffer
+from warpstore.runtime.device import Device
+from warpstore.runtime.kernel import Kernel
 
 TILE_EDGES = 4096
 BLOCK_THREADS = 128

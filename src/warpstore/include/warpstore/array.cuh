@@ -6,8 +6,8 @@
 #pragma once
 
 #include "cursor.cuh"
-#include "flushing.cuh"
 #include "pin.cuh"
+#include "writeback.cuh"
 
 namespace ws {
 

@@ -19,16 +19,16 @@
 // The leader makes these accesses, and Team::sync extends them to the other lanes.
 #pragma once
 
+#include "backoff.cuh"
 #include "faults.cuh"
 #include "lanes.cuh"
-#include "waiting.cuh"
 
 namespace ws {
 namespace detail {
 
 constexpr u32 kStagingUnit = 16;
 
-// A status is zero, this, or one of files/statuses.py.
+// A status is zero, this, or one of io/statuses.py.
 constexpr int kStatusAborted = -1;
 
 enum class Request : u32 { kRead, kWrite, kSync, kAdvise };

@@ -1,9 +1,9 @@
 // The calls on one element, which arrays, cursors, pins and the Tlb all have.
 #pragma once
 
-#include "changes.cuh"
 #include "marks.cuh"
 #include "ranges.cuh"
+#include "updates.cuh"
 
 namespace ws {
 namespace detail {

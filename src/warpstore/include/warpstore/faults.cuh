@@ -1,4 +1,5 @@
-// The error record. The host side, which shares these numbers and layouts, is devices/faults.py.
+// The error record. The host side, which shares these numbers and layouts, is
+// runtime/error_record.py.
 //
 // Invariants
 // - One thread wins `taken` and is the record's only writer until the host clears both, which it

@@ -15,7 +15,7 @@
 // - The acquire of `size` in shut_by() pairs with the release of each append: its bytes.
 #pragma once
 
-#include "waiting.cuh"
+#include "backoff.cuh"
 
 namespace ws {
 namespace detail {

@@ -5,7 +5,7 @@
 // empty and every call that could fail does, and the next warpstore call in Python raises it.
 #pragma once
 
-#include "committing.cuh"
+#include "commit.cuh"
 
 namespace ws {
 

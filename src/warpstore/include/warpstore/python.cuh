@@ -52,7 +52,7 @@ __device__ __forceinline__ bool is_inside(const Array<Element>& array, u64 at) {
   return true;
 }
 
-// The checks on a cast, which interop/jit/casts.py emits. `given` is widened to 64 bits, and `cast`
+// The checks on a cast, which jit/casts.py emits. `given` is widened to 64 bits, and `cast`
 // is what it became.
 __device__ __forceinline__ bool is_whole_between(double given, double least, double end) {
   return given >= least && given < end && given == trunc(given);
@@ -134,7 +134,7 @@ struct Walk {
   }
 };
 
-// A kernel's last parameter. The layout is shared with interop/jit/kernel.py.
+// A kernel's last parameter. The layout is shared with jit/kernel.py.
 template <u64 kLengths>
 struct Tail {
   Faults faults;

@@ -1,7 +1,7 @@
 // Guessing the next pages of the two usual ways to scan an array.
 #pragma once
 
-#include "paging.cuh"
+#include "page_fault.cuh"
 
 namespace ws {
 namespace detail {

@@ -37,7 +37,7 @@ namespace detail {
 // An entry. Below kLoading it is absent, and its bits are the gather's.
 constexpr u32 kResident = 1u << 31;  // plus the slot's index
 constexpr u32 kLoading = 1u << 30;
-constexpr u32 kStaged = kLoading + 1;  // plus a channel: absent, but see prefetching.cuh
+constexpr u32 kStaged = kLoading + 1;  // plus a channel: absent, but see prefetch.cuh
 
 __device__ __forceinline__ bool is_absent(u32 entry) {
   return entry < kResident && entry != kLoading;

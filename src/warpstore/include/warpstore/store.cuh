@@ -1,4 +1,4 @@
-// ws::Store: rows by 64-bit keys. The host side, which shares these layouts, is store/keeper.py.
+// ws::Store: rows by 64-bit keys. The host side, which shares these layouts, is store/state.py.
 //
 // Any subset of a warp may make these calls, and any calls may run together.
 //

@@ -6,7 +6,7 @@
 namespace ws {
 namespace detail {
 
-// The numbers are those of Kind in devices/parameters.py.
+// The numbers are those of Kind in compiler/parameters.py.
 enum class KeyKind : u32 { kSigned = 1, kUnsigned = 2, kFloat = 3 };
 
 struct KeyType {

@@ -1,6 +1,6 @@
 // The keys that have come since the list was last settled: a lock-free skip list.
 //
-// Invariants, besides those of search.cuh and pool.cuh
+// Invariants, besides those of search.cuh and node_pool.cuh
 // - An insert takes effect when it links level 0, and an erase when it marks level 0.
 // - A node's key is written only before it is linked.
 // - A value may be read or written just after its node was marked, by a call that saw the node
@@ -12,15 +12,15 @@
 // - A mark on level 0 releases the marks above it, to whoever acquires that link.
 #pragma once
 
+#include "../backoff.cuh"
 #include "../faults.cuh"
-#include "../waiting.cuh"
 #include "search.cuh"
 
 namespace ws {
 namespace detail {
 
 struct Linked {
-  Pool pool;
+  NodePool pool;
 
   __device__ __forceinline__ u32 first_from(u64 key, bool& found) const {
     Place place;
@@ -65,7 +65,7 @@ struct Linked {
         own_link = place.after << 1;
       }
       if (publish(place, node)) {
-        more = level++ < Pool::top_of(node);
+        more = level++ < NodePool::top_of(node);
         own_link = kEnd;
         place.step_up();
       }
@@ -81,7 +81,7 @@ struct Linked {
     place.seek(pool, key);
     if (!place.found) return false;
     u32 node = place.after;
-    for (u32 level = Pool::top_of(node); level; --level) {
+    for (u32 level = NodePool::top_of(node); level; --level) {
       or_relaxed(pool.link(node, level), kMark);
       place.step_up();
     }
@@ -96,12 +96,12 @@ struct Linked {
   // finds no node tries again until all are linked, and overdraws if that takes milliseconds.
   class Shortage {
    public:
-    __device__ u32 take(const Pool& pool) const {
+    __device__ u32 take(const NodePool& pool) const {
       u32 node = pool.take();
       return node || !is_long_ ? node : pool.overdraw();
     }
 
-    __device__ bool may_end(const Pool& pool, const Faults& faults) {
+    __device__ bool may_end(const NodePool& pool, const Faults& faults) {
       if (hopeless_) faults.report(Cause::kListFull);
       if (hopeless_ || faults.is_set()) return false;
       u32 linked;
@@ -122,7 +122,7 @@ struct Linked {
     if (!node) return node;
     pool.nodes[node].key = key;
     pool.nodes[node].value = value;
-    for (u32 level = Pool::top_of(node); level; --level) *pool.link(node, level) = kEnd;
+    for (u32 level = NodePool::top_of(node); level; --level) *pool.link(node, level) = kEnd;
     return node;
   }
 

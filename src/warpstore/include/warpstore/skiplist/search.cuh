@@ -11,7 +11,7 @@
 //   (linked.cuh), or one here, which passes on what its own thread acquired.
 #pragma once
 
-#include "pool.cuh"
+#include "node_pool.cuh"
 
 namespace ws {
 namespace detail {
@@ -25,19 +25,19 @@ class Place {
   bool found = false;  // `after` has the key, and was unmarked
 
   // Goes to the head's highest link.
-  __device__ void start(const Pool& pool, u32 floor = 0) {
+  __device__ void start(const NodePool& pool, u32 floor = 0) {
     level = max(load_relaxed(&pool.control->top), floor);
     before = kHead;
     trail_ = {};
   }
 
-  __device__ __forceinline__ void seek(const Pool& pool, u64 key) {
+  __device__ __forceinline__ void seek(const NodePool& pool, u64 key) {
     start(pool);
     resume(pool, key, 0);
   }
 
   // From where the last search ended, which may be stale by now, down to `floor`.
-  __device__ __forceinline__ void resume(const Pool& pool, u64 key, u32 floor) {
+  __device__ __forceinline__ void resume(const NodePool& pool, u64 key, u32 floor) {
     // When a crowd fills a gap, walking on is linear and the top is not. The doubling ends the
     // search even where the upper levels are missing.
     u32 most_steps = kFirstPatience, steps = 0;
@@ -87,7 +87,7 @@ class Place {
   }
 
   // Gives what `before` links to afterwards.
-  __device__ u32 unlink(const Pool& pool, u32 node, u32 next) const {
+  __device__ u32 unlink(const NodePool& pool, u32 node, u32 next) const {
     u32 seen = compare_swap(pool.link(before, level), node << 1, next & ~kMark);
     return seen == node << 1 ? next & ~kMark : seen;
   }

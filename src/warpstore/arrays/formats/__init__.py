@@ -1,0 +1,1 @@
+"""Readers and writers of the headers of array files."""

@@ -1,0 +1,1 @@
+"""The `cuda` and `cpu` backends, behind one protocol."""

@@ -1,0 +1,73 @@
+"""The `cpu` device behind the backend protocol."""
+
+import ctypes
+import mmap
+import platform
+import threading
+
+from warpstore.backends.cpu.address_space import AddressSpace
+from warpstore.backends.cpu.memory import Bytes, Region
+from warpstore.backends.protocol import DEFAULT_STREAM, Event, Function, Memory, Stream
+
+
+class _Past:
+    """Work is complete when the call that asked for it returns."""
+
+    def done(self) -> bool:
+        return True
+
+    def hold(self, stream: Stream) -> None:
+        return
+
+
+class CpuBackend:
+    name = "cpu"
+    architecture = 90
+    dlpack_device = (1, 0)
+    is_emulated = True
+
+    def __init__(self) -> None:
+        self.description = f"{platform.machine()} CPU, running PTX for sm_{self.architecture}"
+        self._space = AddressSpace()
+        # Reentrant, since a finaliser or a signal handler can run in the middle of a launch.
+        self._launching = threading.RLock()
+
+    def allocate(self, nbytes: int, stream: Stream, *, zeroed: bool) -> Memory:
+        storage = Bytes(nbytes)
+        return self._space.add(Region(storage.address, nbytes, storage))
+
+    def allocate_host(self, nbytes: int) -> Memory:
+        storage = Bytes(nbytes, mmap.PAGESIZE)
+        return self._space.add(Region(storage.address, nbytes, storage, host_visible=True))
+
+    def pin(self, address: int, nbytes: int, owner: object) -> Memory:
+        return self.adopt(address, nbytes, owner, writable=True)
+
+    def adopt(self, address: int, nbytes: int, owner: object, *, writable: bool) -> Memory:
+        return self._space.add(Region(address, nbytes, owner, writable, host_visible=True))
+
+    def upload(self, target: int, host_source: int, nbytes: int, stream: Stream) -> None:
+        ctypes.memmove(target, host_source, nbytes)
+
+    def download(self, host_target: int, source: int, nbytes: int, stream: Stream) -> None:
+        ctypes.memmove(host_target, source, nbytes)
+
+    def clear(self, target: int, nbytes: int, stream: Stream) -> None:
+        ctypes.memset(target, 0, nbytes)
+
+    def load(self, ptx: str, entry: str) -> Function:
+        # LLVM takes a while to import, and a program may only want memory.
+        from warpstore.backends.cpu.function import CpuFunction
+
+        return CpuFunction(ptx, entry, self._space, self._launching)
+
+    def side_stream(self, *, slow: bool = False) -> Stream:
+        return DEFAULT_STREAM
+
+    def record(self, stream: Stream) -> Event:
+        return _Past()
+
+    def synchronize(self) -> None:
+        """Wait for a launch that another Python thread is running."""
+        with self._launching:
+            return

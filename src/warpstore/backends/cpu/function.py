@@ -1,0 +1,85 @@
+"""A loaded kernel."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import threading
+import time
+
+from warpstore.backends.cpu import faults, jit
+from warpstore.backends.cpu.address_space import AddressSpace
+from warpstore.backends.cpu.grid import Grid, resident_blocks
+from warpstore.backends.cpu.hostcalls import HostCalls
+from warpstore.backends.cpu.image import Image
+from warpstore.backends.cpu.program import ENTRY_SYMBOL, HINTS_SYMBOL, MAX_SHARED_BYTES, Program
+from warpstore.backends.cpu.runtime import lowering, scheduler
+from warpstore.backends.cpu.runtime.state import Space, Status
+from warpstore.backends.protocol import Launch, Memory
+from warpstore.compiler import diskcache
+
+_Run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
+_MOST_THREADS = 1024
+
+
+class CpuFunction:
+    def __init__(
+        self, ptx: str, entry: str, space: AddressSpace, launching: threading.RLock
+    ) -> None:
+        packed = diskcache.cached("cpu", [jit.identity(), ptx, entry], lambda: _build(ptx, entry))
+        self._program, code = Program.unpack(packed)
+        self._space, self._launching = space, launching
+        self._image = Image(self._program)
+        self.static_shared = sum(each.nbytes for each in self._image.regions(Space.SHARED))
+        self.most_threads = self._program.max_threads or _MOST_THREADS
+        self.most_shared = MAX_SHARED_BYTES - self.static_shared
+        runtime = jit.runtime().addresses
+        self._library = jit.Library(code, [ENTRY_SYMBOL, HINTS_SYMBOL], runtime)
+        self._run = _Run(runtime[lowering.symbol(scheduler.run)])
+
+    def launch(self, launch: Launch) -> None:
+        self._check(launch)
+        with self._launching:
+            self._image.set_parameters(launch.parameters)
+            with Grid(self._program, self._image, self._library, self._space, launch) as grid:
+                host = HostCalls(grid)
+                # Python gets control back every few milliseconds, and so sees signals.
+                while (status := self._run(grid.machine.address)) != Status.FINISHED:
+                    if status == Status.HOST_CALL:
+                        host.answer()
+                    elif status != Status.RUNNING:
+                        raise faults.explain(grid, Status(status))
+                    if launch.deadline is not None and time.monotonic() > launch.deadline:
+                        raise faults.timed_out(grid)
+
+    def resident_blocks(self, block_threads: int, shared: int) -> int:
+        fits = self.static_shared + shared <= MAX_SHARED_BYTES
+        return resident_blocks(block_threads) if fits and block_threads <= self.most_threads else 0
+
+    def variable(self, name: str) -> Memory | None:
+        region = self._image.find(name)
+        return self._space.add(region) if region else None
+
+    def _check(self, launch: Launch) -> None:
+        program, threads = self._program, math.prod(launch.block)
+        if (shared := self.static_shared + launch.shared) > MAX_SHARED_BYTES:
+            raise ValueError(
+                f"this kernel asks for {shared} bytes of shared memory, "
+                f"and a block has {MAX_SHARED_BYTES}"
+            )
+        if program.max_threads and threads > program.max_threads:
+            raise ValueError(f"this kernel allows at most {program.max_threads} threads a block")
+        if program.required_block and list(launch.block) != program.required_block:
+            raise ValueError(f"this kernel needs blocks of {tuple(program.required_block)}")
+        if launch.cooperative and math.prod(launch.grid) > (most := resident_blocks(threads)):
+            raise ValueError(f"a cooperative launch has at most {most} blocks of {threads} threads")
+
+
+def _build(ptx: str, entry: str) -> bytes:
+    # A kernel that is cached needs neither the parser nor the tables of instructions.
+    from warpstore.backends.cpu.translate.kernel import translate
+    from warpstore.ptx.parser import parse
+
+    program, text = translate(parse(ptx), entry)
+    code, spilled = jit.compile_kernel(text)
+    return program._replace(frame_bytes=program.frame_bytes + spilled).pack(code)

@@ -1,0 +1,66 @@
+"""Each thread runs on a fiber: a stack that it takes when it starts and gives back when it exits.
+
+A thread that exits hands its fiber to the next one that has not started, so a kernel that never
+waits runs a whole warp with no context switch.
+"""
+
+from warpstore.backends.cpu.runtime.collectives import leave
+from warpstore.backends.cpu.runtime.primitives import call, resume_fiber, start_fiber
+from warpstore.backends.cpu.runtime.run_queue import next_in_turn, put, take_last
+from warpstore.backends.cpu.runtime.state import Thread
+
+# How many backward branches and calls a thread makes before it must give way.
+FUEL = 256
+
+
+def switch(old: Thread, new: Thread) -> None:
+    machine = old.machine
+    if new.stack:
+        resume_fiber(old, new)
+        return
+    if machine.free_stacks.count:
+        new.stack = take_last(machine.free_stacks)
+    else:
+        new.stack = machine.next_stack
+        machine.next_stack += machine.stack_stride
+    new.stack_pointer = new.stack
+    start_fiber(old, new, _run_threads)
+
+
+def suspend(thread: Thread) -> None:
+    """Run others. The caller has put the thread where something will wake it."""
+    machine = thread.machine
+    machine.epoch += thread.progressed
+    thread.progressed = 0
+    switch(thread, next_in_turn(machine, thread.warp))
+
+
+def exit_thread(thread: Thread) -> None:
+    """End a thread from inside a call. Its frames are abandoned along with its fiber."""
+    _retire(thread)
+    machine = thread.machine
+    put(machine.free_stacks, thread.stack)
+    thread.stack = thread.call_site = 0
+    resume_fiber(thread, machine.host)
+
+
+def _retire(thread: Thread) -> None:
+    thread.machine.epoch += 1
+    leave(thread)
+
+
+def _run_threads(thread: Thread) -> None:
+    machine = thread.machine
+    while True:
+        thread.fuel = FUEL
+        thread.site = thread.last_address = 0
+        call(machine.entry, thread)
+        _retire(thread)
+        stack = thread.stack
+        thread.stack = 0
+        following = next_in_turn(machine, thread.warp)
+        if following.stack:
+            put(machine.free_stacks, stack)
+            resume_fiber(thread, following)
+        following.stack = stack
+        thread = following

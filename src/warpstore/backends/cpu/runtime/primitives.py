@@ -1,0 +1,132 @@
+"""What the runtime cannot say in Python, as LLVM IR. Every parameter and result is an i64."""
+
+import platform
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from warpstore.backends.cpu.runtime.state import Thread
+from warpstore.errors import DeviceError
+
+
+@dataclass(frozen=True)
+class Primitive:
+    parameters: tuple[str, ...]
+    body: str
+    attributes: str = "alwaysinline"
+
+    def __call__(self, *arguments: Any) -> NoReturn:
+        raise TypeError("only compiled code can call a primitive")
+
+    def definition(self, name: str) -> str:
+        parameters = ", ".join(f"i64 %{each}" for each in self.parameters)
+        return f"define i64 @{name}({parameters}) nounwind {self.attributes} {{\n{self.body}\n}}\n"
+
+
+@dataclass(frozen=True)
+class _Switch:
+    """Assembly, with the C convention's first three arguments: old thread, new thread, function."""
+
+    suspend: str
+    resume: str
+    start: str
+
+
+def _pairs(instruction: str) -> str:
+    registers = [f"x{n}, x{n + 1}" for n in range(19, 31, 2)]
+    registers += [f"d{n}, d{n + 1}" for n in range(8, 16, 2)]
+    return "".join(f"{instruction} {pair}, [sp, #{16 * i}]\n" for i, pair in enumerate(registers))
+
+
+_X86_SAVED = ["rbp", "rbx", "r12", "r13", "r14", "r15"]
+_X86_64 = _Switch(
+    suspend="".join(f"pushq %{each}\n" for each in _X86_SAVED)
+    + "movq %rsp, (%rdi)\nmovq (%rsi), %rsp\n",
+    resume="".join(f"popq %{each}\n" for each in reversed(_X86_SAVED)) + "retq",
+    start="movq %rsi, %rdi\nxorl %ebp, %ebp\npushq %rbp\njmpq *%rdx",
+)
+_AARCH64 = _Switch(
+    suspend=f"sub sp, sp, #160\n{_pairs('stp')}"
+    + "mov x9, sp\nstr x9, [x0]\nldr x9, [x1]\nmov sp, x9\n",
+    resume=f"{_pairs('ldp')}add sp, sp, #160\nret",
+    start="mov x0, x1\nmov x29, xzr\nmov x30, xzr\nmov x16, x2\nbr x16",
+)
+SWITCHES = {"x86_64": _X86_64, "aarch64": _AARCH64, "arm64": _AARCH64}
+
+
+def _assembly(parameters: tuple[str, ...], text: str) -> Primitive:
+    escaped = text.replace("\n", "\\0A")
+    body = f'call void asm sideeffect "{escaped}", "~{{memory}}"()\nunreachable'
+    # `optnone` keeps LLVM from concluding that the function never returns.
+    return Primitive(parameters, body, "naked noinline optnone")
+
+
+def context_switches(machine: str) -> tuple[Primitive, Primitive]:
+    if machine not in SWITCHES:
+        raise DeviceError(f"the cpu device runs on x86-64 and AArch64, and this is {machine}")
+    switch = SWITCHES[machine]
+    return (
+        _assembly(("old", "new"), switch.suspend + switch.resume),
+        _assembly(("old", "new", "function"), switch.suspend + switch.start),
+    )
+
+
+_resume, _start = context_switches(platform.machine())
+# Both suspend the first thread. `start_fiber` calls the function, which must never return, with
+# the second thread as its argument and on that thread's stack.
+resume_fiber: Callable[[Thread, Thread], None] = _resume
+start_fiber: Callable[[Thread, Thread, Callable[[Thread], None]], None] = _start
+
+DECLARATIONS = """
+declare i32 @clock_gettime(i32, ptr)
+declare i64 @llvm.cttz.i64(i64, i1)
+declare i64 @llvm.ctpop.i64(i64)
+declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
+declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)
+"""
+
+lowest_bit: Callable[[int], int] = Primitive(
+    ("word",), "%index = call i64 @llvm.cttz.i64(i64 %word, i1 false)\nret i64 %index"
+)
+count_bits: Callable[[int], int] = Primitive(
+    ("word",), "%count = call i64 @llvm.ctpop.i64(i64 %word)\nret i64 %count"
+)
+load: Callable[[int], int] = Primitive(
+    ("address",), "%at = inttoptr i64 %address to ptr\n%word = load i64, ptr %at\nret i64 %word"
+)
+prefetch: Callable[[int], None] = Primitive(
+    ("address",),
+    """%at = inttoptr i64 %address to ptr
+    call void @llvm.prefetch.p0(ptr %at, i32 0, i32 3, i32 1)
+    ret i64 0""",
+)
+fill: Callable[[int, int, int], None] = Primitive(
+    ("address", "value", "count"),
+    """%at = inttoptr i64 %address to ptr
+    %byte = trunc i64 %value to i8
+    call void @llvm.memset.p0.i64(ptr %at, i8 %byte, i64 %count, i1 false)
+    ret i64 0""",
+)
+call: Callable[[int, int | Thread], int] = Primitive(
+    ("address", "argument"),
+    """%function = inttoptr i64 %address to ptr
+    %result = call i64 %function(i64 %argument)
+    ret i64 %result""",
+)
+nanoseconds: Callable[[], int] = Primitive(
+    (),
+    f"""%time = alloca [2 x i64]
+    call i32 @clock_gettime(i32 {time.CLOCK_MONOTONIC}, ptr %time)
+    %parts = load [2 x i64], ptr %time
+    %seconds = extractvalue [2 x i64] %parts, 0
+    %fraction = extractvalue [2 x i64] %parts, 1
+    %whole = mul i64 %seconds, 1000000000
+    %total = add i64 %whole, %fraction
+    ret i64 %total""",
+)
+
+
+def bits(mask: int) -> Iterator[int]:
+    """The indices of the set bits, lowest first. Compiled code may loop over it, as over range."""
+    return (index for index in range(mask.bit_length()) if mask >> index & 1)

@@ -1,0 +1,138 @@
+"""From a PTX address to a checked host pointer, and between spaces."""
+
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from warpstore.backends.cpu.runtime import addressing, services
+from warpstore.backends.cpu.runtime.records import WORD
+from warpstore.backends.cpu.runtime.state import WINDOW_SHIFT, Hint, Space
+from warpstore.backends.cpu.translate.emitter import Emitter, Handler
+from warpstore.backends.cpu.translate.layout import Symbol
+from warpstore.backends.cpu.translate.scopes import Local, Parameter
+from warpstore.backends.cpu.translate.unit import I64
+from warpstore.ptx import tree
+
+SPACES = {
+    "global": Space.GLOBAL,
+    "local": Space.LOCAL,
+    **dict.fromkeys(["shared", "shared::cta", "shared::cluster"], Space.SHARED),
+    # As on a GPU, a kernel's parameters are in constant memory.
+    **dict.fromkeys(["const", "param", "param::entry", "param::func"], Space.CONST),
+}
+_BASES = {Space.SHARED: "block.shared", Space.LOCAL: "stack", Space.CONST: "machine.constants"}
+
+
+class Access(NamedTuple):
+    space: Space
+    size: int
+    # "load", "store" or "atomic".
+    kind: str
+    # Whether other threads may be watching, which makes it a point to switch threads at.
+    synchronizes: bool = False
+
+
+def stated_space(e: Emitter) -> Space:
+    modifiers = e.instruction.modifiers
+    if "param::func" in modifiers or ("param" in modifiers and e.source.kind == "func"):
+        # The address of a function's parameter is that of a copy in local memory.
+        return Space.LOCAL
+    return e.choice(SPACES, Space.GENERIC)
+
+
+def locate(e: Emitter, operand: tree.Operand, access: Access) -> ir.Value:
+    """A pointer to `access.size` bytes. The thread stops here if it may not touch them."""
+    if not isinstance(operand, tree.Address) or operand.coordinates:
+        raise e.malformed("expected an address")
+    builder = e.builder
+    binding = e.find(operand.base) if operand.base else None
+    if isinstance(binding, Parameter):
+        if not 0 <= operand.offset <= binding.nbytes - access.size:
+            raise e.malformed(f"the access lies outside {operand.base}")
+        if access.synchronizes:
+            raise e.malformed(f"{operand.base} is a parameter, which no other thread can see")
+        return e.displaced(binding.pointer, operand.offset)
+
+    address = I64(operand.offset)
+    if operand.base:
+        address = e.resize(e.value(operand.base), 64)
+        address = builder.add(address, I64(operand.offset)) if operand.offset else address
+    space, inside = access.space, False
+    if isinstance(binding, Symbol | Local):
+        space = binding.space if isinstance(binding, Symbol) else Space.LOCAL
+        inside = 0 <= operand.offset <= binding.nbytes - access.size
+        inside &= (binding.offset + operand.offset) % access.size == 0
+    if space == Space.SHARED:
+        address = builder.and_(address, I64(0xFFFFFFFF))
+    read_only = space == Space.CODE or (space == Space.CONST and access.kind != "load")
+
+    site = e.site(access.kind, space, access.size) if access.synchronizes or not inside else None
+    if access.synchronizes:
+        e.service(services.interleave, site, address)
+    if read_only:
+        e.stop(f"{access.kind} in {space.name.lower()} memory, which is read-only")
+    host = builder.add(address, e.constant(_BASES[space])) if space in _BASES else address
+    return e.pointer(
+        host if inside else _checked(e, site, address, host, access._replace(space=space))
+    )
+
+
+def check(e: Emitter, address: ir.Value, access: Access) -> None:
+    """Stop the thread unless it may make this access to global memory."""
+    _checked(e, e.site(access.kind, access.space, access.size), address, address, access)
+
+
+def _checked(
+    e: Emitter, site: ir.Value, address: ir.Value, host: ir.Value, access: Access
+) -> ir.Value:
+    builder = e.builder
+    shift = I64(access.size.bit_length() - 1)
+    if access.space == Space.LOCAL:
+        hint, distance, count = I64(0), address, builder.lshr(e.state("local_bytes"), shift)
+    else:
+        words = e.unit.hint_count * Hint.nbytes() // WORD
+        e.unit.hint_count += 1
+        start, length = (e.unit.hints.gep([I64(words + index)]) for index in range(2))
+        hint = start.ptrtoint(I64)
+        distance, count = builder.sub(address, builder.load(start)), builder.load(length)
+    # Rotating moves the bits of a misaligned address to the top, so one comparison checks both.
+    signature = ir.FunctionType(I64, [I64] * 3)
+    rotate = e.unit.module.declare_intrinsic("llvm.fshr", [I64], signature)
+    missed = builder.icmp_unsigned(">=", builder.call(rotate, [distance, distance, shift]), count)
+
+    description = access.size | access.space << addressing.SPACE_SHIFT
+    description |= addressing.WRITES * (access.kind != "load")
+    fast = builder.block
+    with e.rarely(missed):
+        # Keeping the registers spares the allocator a split at every access.
+        resolve = e.unit.through(addressing.resolve, "preserve_mostcc")
+        resolved = builder.call(resolve, [e.thread, site, address, I64(description), hint])
+        slow = builder.block
+    if access.space != Space.GENERIC:
+        return host
+    merged = builder.phi(I64)
+    merged.add_incoming(host, fast)
+    merged.add_incoming(resolved, slow)
+    return merged
+
+
+def is_in(e: Emitter, address: ir.Value, space: Space) -> ir.Value:
+    window = e.builder.lshr(address, I64(WINDOW_SHIFT))
+    return e.builder.icmp_unsigned("==", window, I64(int(space)))
+
+
+def _convert(e: Emitter) -> None:
+    e.allow(SPACES, ["to", "u64", "u32"])
+    target, source = e.operands(2)
+    window = I64(stated_space(e) << WINDOW_SHIFT)
+    apply = e.builder.sub if "to" in e.instruction.modifiers else e.builder.add
+    e.write(target, apply(e.word(source, e.type()), window))
+
+
+def _test_space(e: Emitter) -> None:
+    e.allow(SPACES)
+    target, source = e.operands(2)
+    e.write(target, is_in(e, e.word(source, "u64"), e.choice(SPACES)))
+
+
+HANDLERS: dict[str, Handler] = {"cvta": _convert, "isspacep": _test_space}

@@ -1,0 +1,131 @@
+"""`atom` and `red`: an update rule from the table, inside a compare-and-swap loop."""
+
+from collections.abc import Callable
+
+from llvmlite import ir
+
+from warpstore.backends.cpu import operations
+from warpstore.backends.cpu.runtime.state import Space
+from warpstore.backends.cpu.translate import transfers
+from warpstore.backends.cpu.translate.addresses import SPACES, Access, is_in, locate, stated_space
+from warpstore.backends.cpu.translate.emitter import SINK, Emitter, Handler
+from warpstore.backends.cpu.translate.unit import I1, Unsupported
+from warpstore.ptx import tree
+
+# From the old value and the operands to the new value.
+Update = Callable[..., ir.Value]
+
+
+def _pure(opcode: str, *flags: str) -> Update:
+    def update(e: Emitter, old: ir.Value, operand: ir.Value) -> ir.Value:
+        bitwise = opcode in ("and", "or", "xor")
+        operation = operations.lookup(
+            opcode, [*flags, f"b{old.type.width}" if bitwise else e.type()]
+        )
+        if operation is None:
+            raise Unsupported
+        return operation.emit(e.builder, [old, operand])[0]
+
+    return update
+
+
+def _increment(e: Emitter, old: ir.Value, limit: ir.Value) -> ir.Value:
+    wraps = e.builder.icmp_unsigned(">=", old, limit)
+    return e.builder.select(wraps, old.type(0), e.builder.add(old, old.type(1)))
+
+
+def _decrement(e: Emitter, old: ir.Value, limit: ir.Value) -> ir.Value:
+    # Zero becomes the largest value, so this also wraps when `old` is zero.
+    less = e.builder.sub(old, old.type(1))
+    return e.builder.select(e.builder.icmp_unsigned(">=", less, limit), limit, less)
+
+
+def _compare_and_swap(e: Emitter, old: ir.Value, expected: ir.Value, new: ir.Value) -> ir.Value:
+    return e.builder.select(e.builder.icmp_unsigned("==", old, expected), new, old)
+
+
+_UPDATES: dict[str, Update] = {
+    **{opcode: _pure(opcode) for opcode in ("add", "min", "max", "and", "or", "xor")},
+    "inc": _increment,
+    "dec": _decrement,
+    "exch": lambda e, old, new: new,
+    "cas": _compare_and_swap,
+}
+
+
+def _float_addition(e: Emitter, address: tree.Operand, space: Space) -> Update:
+    """Shared memory adds as `add` does. Global memory has an adder of its own."""
+    shared = I1(int(space == Space.SHARED))
+    if space == Space.GENERIC and isinstance(address, tree.Address) and address.base:
+        shared = is_in(e, e.resize(e.value(address.base), 64), Space.SHARED)
+
+    def update(e: Emitter, old: ir.Value, addend: ir.Value) -> ir.Value:
+        in_shared = _pure("add")(e, addend, old)
+        return e.builder.select(shared, in_shared, _global_addition(e, old, addend))
+
+    return update
+
+
+def _global_addition(e: Emitter, old: ir.Value, addend: ir.Value) -> ir.Value:
+    """It flushes f32 subnormals, and passes on an f64 NaN without making it quiet."""
+    if e.type() == "f32":
+        return _pure("add", "ftz")(e, old, addend)
+    total = _pure("add")(e, old, addend)
+    for each in (old, addend):
+        number = e.builder.bitcast(each, ir.DoubleType())
+        total = e.builder.select(e.builder.fcmp_unordered("uno", number, number), each, total)
+    return total
+
+
+def _atomic(e: Emitter) -> None:
+    e.allow(
+        *(tree.TYPE_BITS, SPACES, _UPDATES, ["noftz", "L2::cache_hint"]),
+        *(transfers.VECTORS, transfers.SCOPES, transfers.ORDERS),
+    )
+    update, kind, space = e.choice(_UPDATES), transfers.element_type(e), stated_space(e)
+    arity = 2 if update is _compare_and_swap else 1
+    returns = e.instruction.opcode == "atom"
+    given = e.operands(returns + 1 + arity + ("L2::cache_hint" in e.instruction.modifiers))
+    address, *sources = given[returns : returns + 1 + arity]
+    if e.type() in ("f32", "f64") and update is _UPDATES["add"]:
+        update = _float_addition(e, address, space)
+
+    count = e.choice(transfers.VECTORS, 1)
+    targets = transfers.elements(e, given[0]) if returns and given[0] != SINK else [SINK] * count
+    columns = [[e.read(each, e.type()) for each in transfers.elements(e, s)] for s in sources]
+    pointer = locate(e, address, Access(space, kind.width // 8 * count, "atomic", True))
+    for index, (target, *values) in enumerate(zip(targets, *columns, strict=True)):
+        at = e.displaced(pointer, index * kind.width // 8)
+        apply = _in_place if space == Space.SHARED else _with_retries
+        old, new = apply(e, at, kind, update, values)
+        transfers.note_progress(e, old, new)
+        e.write(target, old)
+
+
+def _in_place(
+    e: Emitter, pointer: ir.Value, kind: ir.Type, update: Update, values: list[ir.Value]
+) -> tuple[ir.Value, ir.Value]:
+    """No host thread can see shared memory."""
+    old = e.builder.load(pointer, typ=kind)
+    new = update(e, old, *values)
+    e.builder.store(new, pointer)
+    return old, new
+
+
+def _with_retries(
+    e: Emitter, pointer: ir.Value, kind: ir.Type, update: Update, values: list[ir.Value]
+) -> tuple[ir.Value, ir.Value]:
+    builder = e.builder
+    attempt, done = e.function.append_basic_block(), e.function.append_basic_block()
+    typed = e.typed(pointer, kind)
+    builder.branch(attempt)
+    builder.position_at_end(attempt)
+    old = transfers.load_atomically(e, pointer, kind)
+    new = update(e, old, *values)
+    outcome = builder.cmpxchg(typed, old, new, "seq_cst")
+    builder.cbranch(builder.extract_value(outcome, 1), done, attempt)
+    builder.position_at_end(done)
+    return old, new
+
+
+HANDLERS: dict[str, Handler] = {"atom": _atomic, "red": _atomic}

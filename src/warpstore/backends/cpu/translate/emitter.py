@@ -1,0 +1,245 @@
+"""What an instruction's translation works with: operands, thread state, and the runtime."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from llvmlite import ir
+
+from warpstore.backends.cpu.runtime import records, run_queue
+from warpstore.backends.cpu.runtime.state import WINDOW_SHIFT, Space, Status, Thread
+from warpstore.backends.cpu.translate import special
+from warpstore.backends.cpu.translate.layout import Symbol
+from warpstore.backends.cpu.translate.registers import Register, Registers
+from warpstore.backends.cpu.translate.scopes import Binding, Local, Names
+from warpstore.backends.cpu.translate.unit import (
+    DYNAMIC_SHARED,
+    I1,
+    I8,
+    I64,
+    POINTER,
+    Unit,
+    Unsupported,
+)
+from warpstore.errors import CompileError
+from warpstore.ptx import tree
+from warpstore.ptx.initializers import literal_bits
+from warpstore.ptx.tokens import malformed
+
+T = TypeVar("T")
+
+SINK = tree.Name("_")
+
+
+def both(operand: tree.Operand) -> tuple[tree.Operand, tree.Operand]:
+    """The destinations of `a|b`. Of one alone, the second is the sink."""
+    return (operand.first, operand.second) if isinstance(operand, tree.Pair) else (operand, SINK)
+
+
+class Emitter:
+    def __init__(self, unit: Unit, source: tree.Function) -> None:
+        self.unit, self.source = unit, source
+        self.function = unit.function(source)
+        self.thread = self.function.args[0]
+        self.prologue = ir.IRBuilder(self.function.append_basic_block())
+        self.builder = ir.IRBuilder(self.function.append_basic_block())
+        self.exit = self.function.append_basic_block()
+        self.registers = Registers(self.builder, self.prologue)
+        self.carry = Register(1)
+        self.names = Names(None)
+        self.instruction = tree.Instruction(source.name, line=source.line)
+        # The latest line in the file that the function starts in.
+        self.own_line: tree.Location | None = None
+        # Where this call's local variables start, and how far they go.
+        self.local_base: ir.Value = I64(0)
+        self.local_bytes = 0
+        # More than the native frame can take: room to spill every value, twice over.
+        self.frame_bytes = 256
+        self._fields: dict[str, ir.Value] = {}
+        self._constants: dict[str, ir.Value] = {}
+
+    def malformed(self, problem: str) -> CompileError:
+        return malformed(self.instruction.line, f"{self.instruction.mnemonic}: {problem}")
+
+    def operands(self, *counts: int) -> tuple[tree.Operand, ...]:
+        given = self.instruction.operands
+        if len(given) not in counts:
+            raise self.malformed(f"takes {' or '.join(map(str, counts))} operands")
+        return given
+
+    def choice(self, table: dict[str, T], default: T | None = None) -> T:
+        """The entry for whichever of the table's keys is among the modifiers."""
+        found = next((table[key] for key in self.instruction.modifiers if key in table), default)
+        if found is None:
+            raise Unsupported
+        return found
+
+    def allow(self, *known: Sequence[str] | set[str] | dict[str, Any]) -> None:
+        """A modifier that is not understood must not be ignored."""
+        for modifier in self.instruction.modifiers:
+            if not any(modifier in group for group in known):
+                raise Unsupported
+
+    def type(self) -> str:
+        return self.choice(
+            {name: name for name in self.instruction.modifiers if name in tree.TYPE_BITS}
+        )
+
+    def find(self, name: str) -> Binding:
+        if binding := self.names.find(name):
+            return binding
+        if name.startswith("%") and not self.unit.declares(name) and special.is_reserved(name):
+            raise Unsupported
+        return self.unit.symbol(name, self.instruction.line)
+
+    def read(self, operand: tree.Operand, type_name: str) -> ir.Value:
+        width = tree.TYPE_BITS.get(type_name) or 32
+        match operand:
+            case tree.Integer(value) if width == 1:
+                return I1(int(value != 0))
+            case tree.Integer() | tree.Float():
+                return ir.IntType(width)(literal_bits(operand, type_name))
+            case tree.Name(name, offset, negated):
+                value = self.value(name)
+                if offset:
+                    value = self.builder.add(value, value.type(offset))
+                value = self.resize(value, width)
+                return self.builder.not_(value) if negated else value
+            case tree.Vector(items) if items and width % (8 * len(items)) == 0:
+                return self.join([self.read(item, f"b{width // len(items)}") for item in items])
+        raise self.malformed("an operand has the wrong form")
+
+    def word(self, operand: tree.Operand, type_name: str = "u32") -> ir.Value:
+        return self.resize(self.read(operand, type_name), 64, type_name)
+
+    def value(self, name: str) -> ir.Value:
+        """What a register holds, or the address of a variable within its own space."""
+        if name in special.REGISTERS and not self.names.find(name):
+            return special.REGISTERS[name](self)
+        match self.find(name):
+            case Register() as register:
+                return self.registers.read(register)
+            case Local(offset):
+                return self.builder.add(self.local_base, I64(offset))
+            case Symbol() as symbol if symbol is DYNAMIC_SHARED:
+                return self.builder.load(self.unit.dynamic_shared)
+            case Symbol(Space.GLOBAL, offset):
+                return self.builder.add(self.constant("machine.variables"), I64(offset))
+            case Symbol(Space.CODE, number):
+                return I64((Space.CODE << WINDOW_SHIFT) + number)
+            case Symbol(_, offset):
+                return I64(offset)
+        raise self.malformed(f"{name} has no value")
+
+    def write(self, operand: tree.Operand, value: ir.Value, type_name: str = "b") -> None:
+        """A register wider than the value gets it extended as `type_name` says."""
+        if operand == SINK:
+            return
+        if isinstance(operand, tree.Vector) and operand.items:
+            parts = self.split(value, len(operand.items))
+            for item, part in zip(operand.items, parts, strict=True):
+                self.write(item, part, type_name)
+            return
+        register = self.find(operand.name) if isinstance(operand, tree.Name) else None
+        if not isinstance(register, Register):
+            raise self.malformed("the destination is not a register")
+        self.frame_bytes += 2 * max(register.width // 8, 8)
+        self.registers.write(register, self.resize(value, register.width, type_name))
+
+    def resize(self, value: ir.Value, width: int, type_name: str = "b") -> ir.Value:
+        kind = ir.IntType(width)
+        if width <= value.type.width:
+            return self.builder.trunc(value, kind)
+        return (self.builder.sext if type_name[0] == "s" else self.builder.zext)(value, kind)
+
+    def join(self, parts: Sequence[ir.Value]) -> ir.Value:
+        step = parts[0].type.width
+        whole = self.resize(parts[0], step * len(parts))
+        for index, part in enumerate(parts[1:], 1):
+            shifted = self.builder.shl(
+                self.builder.zext(part, whole.type), whole.type(index * step)
+            )
+            whole = self.builder.or_(whole, shifted)
+        return whole
+
+    def split(self, whole: ir.Value, count: int) -> list[ir.Value]:
+        if whole.type.width % (8 * count):
+            raise self.malformed(f"{whole.type.width} bits do not make {count} parts")
+        step = whole.type.width // count
+        shifted = [self.builder.lshr(whole, whole.type(step * i)) for i in range(1, count)]
+        return [self.resize(part, step) for part in (whole, *shifted)]
+
+    def pointer(self, address: ir.Value) -> ir.Value:
+        return self.builder.inttoptr(address, POINTER)
+
+    def typed(self, pointer: ir.Value, kind: ir.Type) -> ir.Value:
+        """llvmlite's atomic writes want a typed pointer."""
+        return self.builder.inttoptr(self.builder.ptrtoint(pointer, I64), ir.PointerType(kind))
+
+    def displaced(self, pointer: ir.Value, offset: int) -> ir.Value:
+        return self.builder.gep(pointer, [I64(offset)], source_etype=I8) if offset else pointer
+
+    def copy(self, target: ir.Value, source: ir.Value, nbytes: ir.Value) -> None:
+        memcpy = self.unit.module.declare_intrinsic("llvm.memcpy", [POINTER, POINTER, I64])
+        self.builder.call(memcpy, [target, source, nbytes, I1(0)])
+
+    def constant(self, path: str) -> ir.Value:
+        """A field that is fixed while the thread lives, such as "block.shared". Read once."""
+        if path not in self._constants:
+            self._constants[path] = self.prologue.load(self._field(path), typ=I64)
+        return self._constants[path]
+
+    def state(self, name: str) -> ir.Value:
+        return self.builder.load(self._field(name), typ=I64)
+
+    def set_state(self, name: str, value: ir.Value) -> None:
+        self.builder.store(value, self._field(name))
+
+    def _field(self, path: str) -> ir.Value:
+        if path not in self._fields:
+            record: Any = Thread
+            *owners, last = path.split(".")
+            for owner in owners:
+                record = records.field(record, owner).type
+            base = self.constant(".".join(owners)) if owners else self.thread
+            address = self.prologue.add(base, I64(records.field(record, last).offset))
+            self._fields[path] = self.prologue.inttoptr(address, POINTER)
+        return self._fields[path]
+
+    def site(self, note: str = "", space: int = 0, size: int = 0) -> ir.Value:
+        location = self.instruction.location
+        chain = [each for each in location.chain() if each.line] if location else []
+        # Debug builds inline without saying where, and optimised code can belong to no line.
+        if self.own_line and all(each.file != self.own_line.file for each in chain):
+            chain.append(self.own_line)
+        return I64(self.unit.site(self.instruction, chain, note, space, size))
+
+    def pass_location(self, location: tree.Location) -> None:
+        in_own_file = not self.own_line or location.file == self.own_line.file
+        if location.line and not location.inlined_at and in_own_file:
+            self.own_line = location
+
+    def service(self, service: Callable[..., Any], *arguments: ir.Value | int) -> ir.Value:
+        words = [I64(int(each)) if isinstance(each, int) else each for each in arguments]
+        return self.builder.call(self.unit.service(service), [self.thread, *words])
+
+    def stop(self, note: str = "", status: Status = Status.STOPPED) -> None:
+        self.service(run_queue.stop, self.site(note), status, 0)
+
+    def allocate(self, nbytes: int) -> ir.Value:
+        """Zeroed bytes in the native frame."""
+        kind = ir.ArrayType(I64, -(-nbytes // 8))
+        self.frame_bytes += nbytes + 8
+        slot = self.prologue.alloca(kind)
+        self.prologue.store(kind(None), slot)
+        slot.type = POINTER
+        return slot
+
+    @contextlib.contextmanager
+    def rarely(self, condition: ir.Value) -> Iterator[None]:
+        """The code inside must not read or write registers."""
+        with self.builder.if_then(condition, likely=False):
+            yield
+
+
+Handler = Callable[[Emitter], None]

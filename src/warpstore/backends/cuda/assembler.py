@@ -1,0 +1,66 @@
+"""PTX to machine code with nvJitLink, so that the driver's age does not limit the PTX."""
+
+import contextlib
+import re
+from collections.abc import Callable
+
+from warpstore.backends.protocol import Function
+from warpstore.compiler import diskcache, linker, toolkit
+from warpstore.errors import CompileError
+from warpstore.ptx import versions
+
+_TARGET = re.compile(r"^\s*\.target\s+sm_(\d+)([af]?)(.*)", re.M)
+_OUR_FUNCTIONS = "_ZN2ws6detail"
+# A kernel is given the registers of its hungriest callee. Left alone, the rare miss path takes all
+# there are, which cuts the occupancy and the largest block of every kernel that can miss.
+_CALLEE_REGISTERS = 48
+
+
+def load_ptx(
+    ptx: str, architecture: int, driver: tuple[int, int], load: Callable[[bytes], Function]
+) -> Function:
+    """Call `load` with a cubin, or with PTX where only the driver knows the GPU or the PTX."""
+    in_driver = versions.of_cuda(*driver)
+
+    def by_driver() -> Function:
+        return load(versions.lower(ptx, in_driver).encode() + b"\0")
+
+    if not linker.supports(architecture):
+        return by_driver()
+    try:
+        cubin = assemble(ptx, architecture)
+    except CompileError:
+        if min(versions.declared(ptx), in_driver) > _newest():
+            with contextlib.suppress(CompileError):  # the assembler's error says more
+                return by_driver()
+        raise
+    return load(cubin)
+
+
+def assemble(ptx: str, architecture: int) -> bytes:
+    target = _TARGET.search(ptx)
+    variant = target[2] if target and int(target[1]) == architecture else ""
+    debug = target is not None and "debug" in target[3]
+    options = [f"-arch=sm_{architecture}{variant}", *(["-g", "-O0"] if debug else ["-lineinfo"])]
+    if _OUR_FUNCTIONS in ptx:
+        options.append(f"-Xptxas=-func-maxrregcount={_CALLEE_REGISTERS}")
+    inputs = [ptx, toolkit.identity(toolkit.NVJITLINK), *options]
+    return diskcache.cached("cubin", inputs, lambda: _assemble(ptx, options))
+
+
+def _assemble(ptx: str, options: list[str]) -> bytes:
+    declared, newest = versions.declared(ptx), _newest()
+    try:
+        return linker.assemble(versions.lower(ptx, newest), options)
+    except CompileError as error:
+        if declared <= newest:
+            raise
+        raise CompileError(
+            f"{error}\nIt is PTX {declared[0]}.{declared[1]}, and the installed nvJitLink reads up "
+            f"to {newest[0]}.{newest[1]}. If it has newer instructions, it needs a newer "
+            f"{toolkit.NVJITLINK.package} or a newer driver."
+        ) from None
+
+
+def _newest() -> versions.Version:
+    return versions.of_cuda(*linker.version())

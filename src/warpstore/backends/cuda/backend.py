@@ -1,0 +1,108 @@
+"""One GPU, through its primary context, which PyTorch and CuPy use too."""
+
+import ctypes
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from warpstore.backends.cuda.assembler import load_ptx
+from warpstore.backends.cuda.driver import (
+    OLDEST_ARCHITECTURE,
+    Context,
+    call,
+    count_gpus,
+    driver_version,
+    gpu_architecture,
+    gpu_attribute,
+    gpu_name,
+)
+from warpstore.backends.cuda.events import CudaEvent
+from warpstore.backends.cuda.function import CudaFunction
+from warpstore.backends.cuda.libraries import Libraries
+from warpstore.backends.cuda.memory import Allocator, CudaMemory
+from warpstore.backends.protocol import DLPACK_CUDA, Event, Function, Memory, Stream
+from warpstore.errors import DeviceError
+
+
+class CudaBackend:
+    is_emulated = False
+
+    def __init__(self, ordinal: int) -> None:
+        self.name = f"cuda:{ordinal}"
+        try:
+            count = count_gpus()
+        except DeviceError as error:
+            raise DeviceError(f"{self.name} cannot be used: {error}") from None
+        if ordinal >= count:
+            none = "no NVIDIA GPU was found, and `warpstore doctor` says why"
+            found = f"the last GPU is cuda:{count - 1}" if count else none
+            raise DeviceError(f"{self.name} is not there; {found}")
+        self.description = name = gpu_name(ordinal)
+        self.architecture = gpu_architecture(ordinal)
+        if self.architecture < OLDEST_ARCHITECTURE:
+            raise DeviceError(f"the {name} is too old; warpstore needs compute capability 7.5")
+        self.dlpack_device = (DLPACK_CUDA, ordinal)
+        self._multiprocessors = gpu_attribute(ordinal, "MULTIPROCESSOR_COUNT")
+        self._block_shared = gpu_attribute(ordinal, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self._context = Context(ordinal)
+        self._allocator = Allocator(self._context, ordinal)
+        self._libraries = Libraries(self._context)
+        self._spare_events: list[Any] = []
+        with self._context:
+            independent = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
+            self._side_streams = [int(call(cu.cuStreamCreate, independent)) for _ in range(2)]
+
+    def allocate(self, nbytes: int, stream: Stream, *, zeroed: bool) -> Memory:
+        memory = self._allocator.allocate(nbytes, stream)
+        if zeroed and nbytes:
+            self.clear(memory.address, nbytes, stream)
+        memory.prepared = self.record(stream)
+        return memory
+
+    def allocate_host(self, nbytes: int) -> Memory:
+        memory = self._allocator.allocate_host(nbytes)
+        ctypes.memset(memory.address, 0, nbytes)
+        return memory
+
+    def pin(self, address: int, nbytes: int, owner: object) -> Memory:
+        return self._allocator.pin(address, nbytes, owner)
+
+    def adopt(self, address: int, nbytes: int, owner: object, *, writable: bool) -> Memory:
+        return CudaMemory(address, nbytes, lambda memory: owner)
+
+    def upload(self, target: int, host_source: int, nbytes: int, stream: Stream) -> None:
+        with self._context:
+            call(cu.cuMemcpyHtoDAsync, target, host_source, nbytes, stream)
+            # The driver has staged pageable memory by now, but reads pinned memory later.
+            kind = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+            unknown_to_driver = cu.cuPointerGetAttribute(kind, host_source)[0]
+            if not unknown_to_driver:
+                call(cu.cuStreamSynchronize, stream)
+
+    def download(self, host_target: int, source: int, nbytes: int, stream: Stream) -> None:
+        with self._context:
+            call(cu.cuMemcpyDtoHAsync, host_target, source, nbytes, stream)
+            call(cu.cuStreamSynchronize, stream)
+
+    def clear(self, target: int, nbytes: int, stream: Stream) -> None:
+        with self._context:
+            call(cu.cuMemsetD8Async, target, 0, nbytes, stream)
+
+    def load(self, ptx: str, entry: str) -> Function:
+        def load_code(code: bytes) -> Function:
+            library = self._libraries.load(code)
+            return CudaFunction(
+                self._context, library, entry, self._multiprocessors, self._block_shared
+            )
+
+        return load_ptx(ptx, self.architecture, driver_version(), load_code)
+
+    def side_stream(self, *, slow: bool = False) -> Stream:
+        return self._side_streams[slow]
+
+    def record(self, stream: Stream) -> Event:
+        return CudaEvent(self._context, self._spare_events, stream)
+
+    def synchronize(self) -> None:
+        self._libraries.synchronize_and_unload()
+        self._allocator.trim()

@@ -1,0 +1,79 @@
+"""A kernel loaded on a GPU."""
+
+import ctypes
+import itertools
+import math
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from warpstore.backends.cuda.driver import Context, call, failure
+from warpstore.backends.cuda.libraries import Library
+from warpstore.backends.cuda.memory import CudaMemory
+from warpstore.backends.protocol import Launch, Memory
+
+_Attribute = cu.CUfunction_attribute
+
+
+class CudaFunction:
+    def __init__(
+        self, context: Context, library: Library, entry: str, multiprocessors: int, shared: int
+    ) -> None:
+        self._context = context
+        self._library = library
+        self._multiprocessors = multiprocessors
+        with context:
+            kernel = call(cu.cuLibraryGetKernel, library.handle, entry.encode())
+            self._handle = call(cu.cuKernelGetFunction, kernel)
+            self.most_threads = self._get(_Attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)
+            self.static_shared = self._get(_Attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)
+            self.most_shared = shared - self.static_shared
+            dynamic = _Attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            call(cu.cuFuncSetAttribute, self._handle, dynamic, self.most_shared)
+
+    def launch(self, launch: Launch) -> None:
+        self._check(launch)
+        values = ctypes.create_string_buffer(b"".join(launch.parameters))
+        starts = itertools.accumulate(map(len, launch.parameters), initial=ctypes.addressof(values))
+        pointers = (ctypes.c_void_p * (len(launch.parameters) + 1))(*starts)
+        shape = (*launch.grid, *launch.block, launch.shared, launch.stream)
+        with self._context:
+            if launch.cooperative:
+                call(cu.cuLaunchCooperativeKernel, self._handle, *shape, ctypes.addressof(pointers))
+            else:
+                call(cu.cuLaunchKernel, self._handle, *shape, ctypes.addressof(pointers), 0)
+
+    def resident_blocks(self, block_threads: int, shared: int) -> int:
+        occupancy = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor
+        with self._context:
+            return int(call(occupancy, self._handle, block_threads, shared)) * self._multiprocessors
+
+    def variable(self, name: str) -> Memory | None:
+        with self._context:
+            for find in (cu.cuLibraryGetManaged, cu.cuLibraryGetGlobal):
+                status, address, nbytes = find(self._library.handle, name.encode())
+                if not status:
+                    return CudaMemory(int(address), nbytes, lambda memory: self)
+        if status != cu.CUresult.CUDA_ERROR_NOT_FOUND:
+            raise failure(status, "cuLibraryGetGlobal")
+        return None
+
+    def _get(self, attribute: Any) -> int:
+        return int(call(cu.cuFuncGetAttribute, attribute, self._handle))
+
+    def _check(self, launch: Launch) -> None:
+        threads = math.prod(launch.block)
+        if threads > self.most_threads:
+            raise ValueError(
+                f"this kernel's registers or launch bounds allow {self.most_threads} threads "
+                f"a block, not {threads}"
+            )
+        if launch.shared > self.most_shared:
+            raise ValueError(
+                f"this kernel can have {self.most_shared} bytes of dynamic shared memory, "
+                f"not {launch.shared}"
+            )
+        if launch.cooperative:
+            resident = self.resident_blocks(threads, launch.shared)
+            if math.prod(launch.grid) > resident:
+                raise ValueError(f"a cooperative grid of this kernel has at most {resident} blocks")

@@ -1,0 +1,44 @@
+"""Code that is loaded on a GPU. Unloading it may wait for every kernel, so that is put off."""
+
+import contextlib
+import weakref
+from collections import deque
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from warpstore.backends.cuda.driver import Context, call
+
+MOST_UNUSED = 256
+
+
+class Library:
+    """It stays loaded for as long as this lives."""
+
+    def __init__(self, handle: Any) -> None:
+        self.handle = handle
+
+
+class Libraries:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._unused = deque[Any]()
+
+    def load(self, code: bytes) -> Library:
+        if len(self._unused) >= MOST_UNUSED:
+            self.synchronize_and_unload()
+        with self._context:
+            library = Library(call(cu.cuLibraryLoadData, code, [], [], 0, [], [], 0))
+        weakref.finalize(library, self._unused.append, library.handle).atexit = False
+        return library
+
+    def synchronize_and_unload(self) -> None:
+        """Only what was unused beforehand, whose launches have then all ended."""
+        handles = []
+        with contextlib.suppress(IndexError):
+            while True:
+                handles.append(self._unused.popleft())
+        with self._context:
+            call(cu.cuCtxSynchronize)
+            for handle in handles:
+                call(cu.cuLibraryUnload, handle)

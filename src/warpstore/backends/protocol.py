@@ -1,0 +1,113 @@
+"""The protocol that the `cuda` and `cpu` backends implement.
+
+A backend moves bytes and runs PTX. Shapes, dtypes, argument checks, leases and the error record
+live above it, once for both.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+Dim3 = tuple[int, int, int]
+
+# A CUstream handle. The `cpu` backend finishes all work before it returns, and ignores streams.
+Stream = int
+DEFAULT_STREAM: Stream = 0
+DLPACK_CUDA = 2
+
+
+class Poller(NamedTuple):
+    """A native `int64 step(void* context)` that never blocks and returns how much work it did."""
+
+    step: int
+    context: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One launch, already checked against the kernel's signature and the limits of a grid."""
+
+    grid: Dim3
+    block: Dim3
+    parameters: Sequence[bytes]
+    shared: int = 0
+    stream: Stream = DEFAULT_STREAM
+    cooperative: bool = False
+    # For a backend that schedules threads itself: the seed, and the host services to step.
+    seed: int = 0
+    pollers: Sequence[Poller] = ()
+    # By `time.monotonic`. Such a backend stops a kernel that runs past it; a GPU cannot.
+    deadline: float | None = None
+
+
+class Memory(Protocol):
+    """Bytes that kernels may address for as long as this object lives."""
+
+    address: int
+    nbytes: int
+    # Set once another library has the address, and so may have work queued on it.
+    exported: bool
+
+
+class Event(Protocol):
+    """A point in a stream."""
+
+    def done(self) -> bool: ...
+
+    def hold(self, stream: Stream) -> None:
+        """Make later work on `stream` wait for this point."""
+
+
+class Function(Protocol):
+    """A loaded kernel."""
+
+    most_threads: int  # of a block
+    static_shared: int  # in bytes
+    most_shared: int  # the dynamic bytes that a block can have besides
+
+    def launch(self, launch: Launch) -> None:
+        """Queue the launch. ValueError if it asks for more than the device has."""
+
+    def resident_blocks(self, block_threads: int, shared: int) -> int:
+        """How many blocks the whole device runs at once."""
+
+    def variable(self, name: str) -> Memory | None:
+        """A `.global` or `.const` variable. None if the kernel was loaded without it."""
+
+
+class Backend(Protocol):
+    name: str  # "cpu" or "cuda:N"
+    description: str
+    architecture: int  # compute capability to compile for, such as 90
+    dlpack_device: tuple[int, int]
+    is_emulated: bool  # true if launches step their pollers, so that no thread has to
+
+    def allocate(self, nbytes: int, stream: Stream, *, zeroed: bool) -> Memory:
+        """Device memory, 256-byte aligned. CapacityError if there is none left."""
+
+    def allocate_host(self, nbytes: int) -> Memory:
+        """Zeroed, page-aligned memory that the host and kernels see at one address."""
+
+    def pin(self, address: int, nbytes: int, owner: object) -> Memory:
+        """Let kernels see host memory, which starts a page, at the address that it has."""
+
+    def adopt(self, address: int, nbytes: int, owner: object, *, writable: bool) -> Memory:
+        """Another library's memory on this device, which `owner` keeps alive."""
+
+    def upload(self, target: int, host_source: int, nbytes: int, stream: Stream) -> None:
+        """Copy to the device. The source may be reused on return."""
+
+    def download(self, host_target: int, source: int, nbytes: int, stream: Stream) -> None:
+        """Copy from the device. The target is complete on return."""
+
+    def clear(self, target: int, nbytes: int, stream: Stream) -> None: ...
+
+    def load(self, ptx: str, entry: str) -> Function:
+        """CompileError if the PTX is malformed."""
+
+    def side_stream(self, *, slow: bool = False) -> Stream:
+        """For work that no other stream should wait for. Nor does the host, if it is `slow`."""
+
+    def record(self, stream: Stream) -> Event: ...
+
+    def synchronize(self) -> None: ...

@@ -1,0 +1,108 @@
+"""Another library's kernel, in the form that the checker takes."""
+
+import os
+import re
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+
+from warpstore.backends.protocol import Launch
+from warpstore.checker.analysis.flow import functions_of, reachable
+from warpstore.compiler.cuda_cpp import Compiled
+from warpstore.compiler.parameters import Parameter
+from warpstore.ptx import parser, tree
+from warpstore.ptx.signature import declared_parameters
+from warpstore.runtime.device import Device
+from warpstore.runtime.kernel import Kernel
+from warpstore.runtime.variables import Borrowed, declared_in
+
+# Strings and tables that the compiler numbers. In the library's module a name may mean another.
+_UNNAMED = ("$str", "__unnamed", "_cudapy_cmem")
+_DEVICE_LAUNCH = re.compile(r"(cuda|__cudaCDP\d)LaunchDevice")
+_UNSAFE_IN_PATH = re.compile(rb"[^\w /.+-]")
+
+
+class ForeignKernel(Kernel):
+    """Only its checked forms are loaded here. Its library has the kernel itself."""
+
+    def __init__(
+        self,
+        device: Device,
+        name: str,
+        ptx: str,
+        entry: str,
+        *,
+        find: Callable[[str], range | None] = lambda name: None,
+        source: tuple[str, str] | None = None,
+    ) -> None:
+        """`find` gives the addresses of a variable in the library's module."""
+        parameters = [Parameter.from_ptx(each) for each in declared_parameters(ptx, entry)]
+        module = parser.parse(ptx)
+        if any(map(_calls_through_pointer, functions_of(module, entry))):
+            raise ValueError("it calls through a pointer, which may lead to unchecked code")
+        used = {each for each in reachable(module, [entry]) if not each.startswith(_UNNAMED)}
+        if any(map(_DEVICE_LAUNCH.match, used)):
+            raise ValueError("it launches other kernels")
+        variables = [each for each in declared_in(module) if each.name in used]
+        self._device, self._name = device, name
+        self._compiled = Compiled(ptx, entry, parameters, source)
+        self._storage = Borrowed(device._runtime, variables, find)
+
+    def configure(
+        self,
+        grid: Sequence[int],
+        block: Sequence[int],
+        values: Sequence[bytes],
+        shared: int,
+        stream: int,
+        cooperative: bool,
+    ) -> Launch:
+        """As the driver does, this takes from each value as many bytes as its parameter has."""
+        sizes = [each.nbytes for each in self._compiled.parameters]
+        if len(values) != len(sizes):
+            raise TypeError(f"it has {len(sizes)} parameters, and was given {len(values)}")
+        for position, (value, size) in enumerate(zip(values, sizes, strict=True), 1):
+            if len(value) < size:
+                raise TypeError(
+                    f"parameter {position} has {size} bytes, and was given {len(value)}"
+                )
+        packed = [value[:size] for value, size in zip(values, sizes, strict=True)]
+        return Launch(_three(grid), _three(block), packed, int(shared), stream, bool(cooperative))
+
+
+# A str is the reason why there is no kernel.
+_built = weakref.WeakKeyDictionary[object, dict[Hashable, ForeignKernel | str]]()
+
+
+def kept(owner: object, key: Hashable, build: Callable[[], ForeignKernel]) -> ForeignKernel:
+    """Builds it, or fails to, only once while `owner` lives."""
+    known = _built.setdefault(owner, {})
+    if key not in known:
+        try:
+            known[key] = build()
+        except Exception as error:
+            known[key] = " ".join(str(error).split()) or repr(error)
+    if isinstance(kernel := known[key], str):
+        raise ValueError(kernel)
+    return kernel
+
+
+def word(value: int) -> bytes:
+    return (value % 2**64).to_bytes(8, "little")
+
+
+def in_ptx(path: str) -> str:
+    """A path as `.file` spells it."""
+    return _UNSAFE_IN_PATH.sub(lambda byte: b"\\%03o" % ord(byte[0]), os.fsencode(path)).decode()
+
+
+def _calls_through_pointer(function: tree.Function) -> bool:
+    return any(
+        isinstance(each, tree.Prototype)
+        or (isinstance(each, tree.Targets) and each.kind == "calltargets")
+        for each in tree.walk(function.body or tree.Scope(()))
+    )
+
+
+def _three(extent: Sequence[int]) -> tuple[int, int, int]:
+    x, y, z = map(int, (*extent, 1, 1)[:3])
+    return x, y, z

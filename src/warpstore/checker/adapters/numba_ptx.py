@@ -1,0 +1,110 @@
+"""A Numba kernel as one PTX module, with the lines of its Python."""
+
+import functools
+from pathlib import Path
+from types import CellType, FunctionType
+from typing import Any
+
+from warpstore.checker.analysis.flow import instructions
+from warpstore.compiler.numba_cuda import GRID_CALLS, GRID_SYNC
+from warpstore.ptx import linking, parser, printer, tree
+from warpstore.runtime.variables import declared_in
+
+
+def with_lines(compiled: Any, dispatcher: Any) -> tuple[str, str]:
+    """The PTX and its entry."""
+    library = compiled.library
+    if dispatcher and not compiled.debug and not all("!dbg" in ir for ir in library.llvm_strs):
+        compiled = _again_with_lines(compiled, dispatcher)
+    capability = library._ensure_cc(None)
+    texts = [
+        *compiled.library.get_asm_strs(),
+        *(_ptx_of(each, capability) for each in library._linking_files),
+        *([_grid_sync(capability)] if library.use_cooperative else []),
+    ]
+    if len(texts) > 1:
+        texts = [printer.render(linking.link([parser.parse(each) for each in texts]))]
+    return texts[0], compiled.entry_name
+
+
+def _again_with_lines(compiled: Any, dispatcher: Any) -> Any:
+    """Numba froze the globals that it read. If one has changed since, the lines are given up.
+
+    The user's own compilation is left alone: with lines, Numba cannot link C++ into it.
+    """
+    try:
+        twin = _twin(dispatcher, {})
+        options = twin.targetoptions | {"link": []}
+        again = type(compiled)(twin.py_func, compiled.argument_types, **options)
+    except Exception:
+        return compiled
+    return again if _essence(again) == _essence(compiled) else compiled
+
+
+def _twin(dispatcher: Any, twins: dict[int, Any]) -> Any:
+    """A copy that has lines, and calls such copies of the device functions that it names."""
+    if id(dispatcher) in twins:
+        return twins[id(dispatcher)]
+    function, options = dispatcher.py_func, dispatcher.targetoptions | {"lineinfo": True}
+    scope, originals = function.__globals__.copy(), function.__closure__ or ()
+    cells = tuple(CellType() for _ in originals)
+    copy = FunctionType(function.__code__, scope, None, function.__defaults__, cells)
+    twin = twins[id(dispatcher)] = type(dispatcher)(copy, options)
+
+    def for_copy(value: Any) -> Any:
+        # One that was given a signature converts its arguments, and a copy would not.
+        free = type(value) is type(dispatcher) and value._can_compile
+        return _twin(value, twins) if free and not value.targetoptions["debug"] else value
+
+    for name in scope.keys() & function.__code__.co_names:
+        scope[name] = for_copy(scope[name])
+    for cell, original in zip(cells, originals, strict=True):
+        cell.cell_contents = for_copy(original.cell_contents)
+    return twin
+
+
+def _essence(compiled: Any) -> list[object]:
+    """The code and its constants, without the names, which differ between compilations."""
+    module = parser.parse(compiled.library.get_asm_str())
+    code = (each for function in module.definitions.values() for each in instructions(function))
+    return [
+        *(each.initializer for each in declared_in(module) if each.initializer),
+        *((each.mnemonic, *map(_constant, each.operands)) for each in code),
+    ]
+
+
+def _constant(operand: tree.Operand) -> object:
+    return operand.offset if isinstance(operand, tree.Name | tree.Address) else operand
+
+
+def _ptx_of(linked: Any, capability: tuple[int, ...]) -> str:
+    """A path, or code in memory. Lines that are in no file give way to those that call them."""
+    from numba.cuda import CUSource, PTXSource
+
+    if isinstance(linked, str) and linked.endswith(".cu"):
+        return _compile(Path(linked).read_bytes(), str(Path(linked).absolute()), capability, True)
+    if isinstance(linked, str) and linked.endswith(".ptx"):
+        return _text(Path(linked).read_bytes())
+    if isinstance(linked, CUSource):
+        return _compile(linked.data, linked.name, capability, False)
+    if isinstance(linked, PTXSource):
+        return _text(linked.data)
+    raise ValueError(f"it links {getattr(linked, 'name', linked)}, which is not source or PTX")
+
+
+@functools.cache
+def _grid_sync(capability: tuple[int, ...]) -> str:
+    ptx = _compile(GRID_SYNC.read_bytes(), str(GRID_SYNC), capability, True)
+    for wanted, ours in GRID_CALLS.items():
+        ptx = ptx.replace(ours, wanted)
+    return ptx
+
+
+def _compile(source: str | bytes, name: str, capability: tuple[int, ...], lines: bool) -> str:
+    from numba.cuda.cudadrv import nvrtc
+
+    return _text(nvrtc.compile(source, name, capability, lineinfo=lines)[0].code)
+
+
+def _text(ptx: str | bytes) -> str:
+    return (ptx if isinstance(ptx, str) else ptx.decode(errors="replace")).rstrip("\0")

@@ -1,0 +1,94 @@
+"""What a checked launch found, once it has ended or been given up on."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from warpstore.checker import layout
+from warpstore.checker.analysis.plan import Plan
+from warpstore.checker.analysis.sites import Role
+from warpstore.checker.describe import Describer
+from warpstore.checker.findings import Finding
+from warpstore.checker.layout import Note, Packing
+from warpstore.checker.settings import Settings
+from warpstore.checker.verdicts.escalated import escalated_pairs
+from warpstore.checker.verdicts.judge import Judge, Verdict
+from warpstore.checker.verdicts.reachability import TooMuchWork
+from warpstore.checker.verdicts.trace import Entries, Pairs, Trace
+from warpstore.checker.workspace import Workspace
+from warpstore.runtime.observer import Request
+
+_TOO_MUCH = "too many accesses are ordered only through atomics to settle; check a smaller launch"
+_UNOBSERVED = "plain accesses follow too many atomics to tell which of those they saw"
+
+
+def analyze(
+    request: Request,
+    settings: Settings,
+    plan: Plan,
+    packing: Packing,
+    workspace: Workspace,
+    finished: bool,
+) -> tuple[list[Finding], list[str]]:
+    """A GPU's memory cannot be read after a trap or during a hang, so only the mirror is."""
+    intact = finished or request.kernel._device.name == "cpu"
+    records, counts = workspace.certain_races(intact)
+    certain = Pairs.of(records, np.full(len(records), -1), packing)._replace(times=counts)
+    log, whole = workspace.log(intact, finished)
+    trace = Trace(log, plan, packing)
+    describer = Describer(request, plan.program, packing, workspace.mirror)
+    judge = Judge(trace, describer.users_memory, whole)
+
+    at_barriers = np.isin(certain.later.site, plan.program.having(Role.BARRIER))
+    verdicts = [Verdict("divergent-barrier", "error", certain.take(at_barriers))]
+    suspects = trace.where(layout.SUSPECT)
+    parts = [certain.take(~at_barriers), Pairs.of(log[suspects], suspects, packing)]
+    gaps = []
+    try:
+        partial = np.zeros(0, np.int64)
+        if Note.CONTESTED in workspace.notes():
+            escalated, partial = escalated_pairs(trace)
+            parts.append(escalated)
+        verdicts += list(judge.verdicts(Pairs.joined(*parts)))
+        racing = [each.pairs.place for each in verdicts if each.severity == "error"]
+        gaps += [_TOO_MUCH] * (not np.isin(partial, np.concatenate(racing)).all())
+    except TooMuchWork:
+        gaps.append(_TOO_MUCH)
+        verdicts += judge.verdicts(parts[0])
+    if finished and not whole and not plan.releases:
+        told = [each._replace(pairs=_whoever_saw(each.pairs, plan)) for each in verdicts]
+        lost = any(
+            len(a.pairs.place) < len(b.pairs.place) for a, b in zip(told, verdicts, strict=True)
+        )
+        verdicts, gaps = told, gaps + [_UNOBSERVED] * lost
+    verdicts = [each for each in verdicts if settings.warps or each.kind != "missing-warp-sync"]
+    verdicts += list(_skipped_barriers(trace, verdicts))
+    return describer.findings(verdicts, whole), gaps
+
+
+def _whoever_saw(pairs: Pairs, plan: Plan) -> Pairs:
+    """Those that race whether or not the later thread saw the earlier one's write."""
+    return pairs.take(~np.isin(pairs.earlier.site, plan.observable) | (pairs.later.kind >> 1 != 0))
+
+
+def _skipped_barriers(trace: Trace, verdicts: list[Verdict]) -> Iterator[Verdict]:
+    """To exit before a barrier is legal, but not by way of the code after it, or with a race."""
+    records = trace.where(layout.STRAGGLER)
+    barriers = Entries.unpack(trace.log["detail"][records], trace.packing)
+    leavers = trace.entries.take(records)._replace(site=barriers.site, kind=barriers.kind - 8)
+    guilty, last_sites = np.zeros(len(records), np.bool_), trace.entries.site[records]
+    for site in np.unique(last_sites[last_sites > 0]).tolist():
+        guilty |= (last_sites == site) & np.isin(
+            barriers.site, trace.plan.program.barriers_before(site)
+        )
+    for verdict in verdicts:
+        if verdict.kind in ("unsynchronized", "missing-warp-sync") and verdict.severity == "error":
+            sides = np.stack([verdict.pairs.earlier.thread, verdict.pairs.later.thread])
+            left = np.isin(sides, leavers.thread)
+            mixed = (left[0] != left[1]) & (
+                verdict.pairs.earlier.block == verdict.pairs.later.block
+            )
+            guilty |= np.isin(leavers.thread, sides[:, mixed])
+    zeros = np.zeros(len(records), np.int64)
+    pairs = Pairs(barriers, leavers, zeros, zeros, zeros + 1)
+    yield Verdict("divergent-barrier", "error", pairs.take(guilty))

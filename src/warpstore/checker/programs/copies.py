@@ -1,0 +1,130 @@
+"""Copying and filling a program's memory."""
+
+import ctypes
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from warpstore.backends.protocol import DEFAULT_STREAM, Backend
+from warpstore.checker.programs.allocations import Allocations, Kind
+from warpstore.checker.programs.calls import Int32, Server, Status, require, serves
+from warpstore.checker.programs.channel import Channel
+from warpstore.checker.programs.modules import Modules
+
+_CHUNK_BYTES = 4 << 20
+# For each cudaMemcpyKind, whether the target and the source are said to be on the device.
+_SAID_ON_DEVICE: dict[int, tuple[bool | None, bool | None]] = {
+    0: (False, False),
+    1: (True, False),
+    2: (False, True),
+    3: (True, True),
+    4: (None, None),
+}
+_DEVICE_TO_DEVICE = Int32(3)
+
+
+class _Place(NamedTuple):
+    address: int
+    in_program: bool  # else the backend reaches it
+
+
+class Copies(Server):
+    def __init__(
+        self, channel: Channel, backend: Backend, allocations: Allocations, modules: Modules
+    ) -> None:
+        super().__init__(channel)
+        self._backend, self._allocations, self._modules = backend, allocations, modules
+
+    @serves("cudaMemcpy", "cudaMemcpyAsync")
+    def copy(self, target: int, source: int, nbytes: int, kind: Int32) -> None:
+        self.copy_rows(target, nbytes, source, nbytes, nbytes, 1, kind)
+
+    @serves("cudaMemcpyPeer", "cudaMemcpyPeerAsync")
+    def copy_peer(self, target: int, to: Int32, source: int, origin: Int32, nbytes: int) -> None:
+        require(to == origin == 0, Status.INVALID_DEVICE)
+        self.copy(target, source, nbytes, _DEVICE_TO_DEVICE)
+
+    @serves("cudaMemcpy2D", "cudaMemcpy2DAsync")
+    def copy_rows(
+        self,
+        target: int,
+        target_pitch: int,
+        source: int,
+        source_pitch: int,
+        width: int,
+        height: int,
+        kind: Int32,
+    ) -> None:
+        require(kind in _SAID_ON_DEVICE, Status.INVALID_DIRECTION)
+        require(width <= min(target_pitch, source_pitch), Status.INVALID_PITCH)
+        if not width * height:
+            return
+        if width == target_pitch == source_pitch:
+            width, height = width * height, 1
+        target_said, source_said = _SAID_ON_DEVICE[kind]
+        to = self._locate(target, target_pitch * (height - 1) + width, target_said)
+        origin = self._locate(source, source_pitch * (height - 1) + width, source_said)
+        for row, offset, nbytes in _pieces(width, height):
+            data = self._read(origin, row * source_pitch + offset, nbytes)
+            self._write(to, row * target_pitch + offset, data)
+
+    @serves("cudaMemcpyToSymbol", "cudaMemcpyToSymbolAsync")
+    def to_symbol(self, symbol: int, source: int, nbytes: int, offset: int, kind: Int32) -> None:
+        self.copy(self._within(symbol, offset, nbytes), source, nbytes, kind)
+
+    @serves("cudaMemcpyFromSymbol", "cudaMemcpyFromSymbolAsync")
+    def from_symbol(self, target: int, symbol: int, nbytes: int, offset: int, kind: Int32) -> None:
+        self.copy(target, self._within(symbol, offset, nbytes), nbytes, kind)
+
+    @serves("cudaMemset", "cudaMemsetAsync")
+    def fill(self, target: int, value: Int32, nbytes: int) -> None:
+        self.fill_rows(target, nbytes, value, nbytes, 1)
+
+    @serves("cudaMemset2D", "cudaMemset2DAsync")
+    def fill_rows(self, target: int, pitch: int, value: Int32, width: int, height: int) -> None:
+        require(width <= pitch)
+        if not width * height:
+            return
+        to = self._locate(target, pitch * (height - 1) + width, True)
+        for row, offset, nbytes in _pieces(width, height):
+            self._write(to, row * pitch + offset, bytearray([value % 256]) * nbytes)
+
+    def _within(self, symbol: int, offset: int, nbytes: int) -> int:
+        span = self._modules.variable(symbol)
+        require(offset + nbytes <= span.nbytes)
+        return span.address + offset
+
+    def _locate(self, address: int, nbytes: int, said_on_device: bool | None) -> _Place:
+        """As CUDA does, go by the address. The program's word settles one that both could have."""
+        found = self._allocations.find(address)
+        may_be_own = found is None or (found.kind is Kind.DEVICE and said_on_device is False)
+        if may_be_own and not said_on_device and self._channel.is_mapped(address):
+            require(address + nbytes < 2**64 and self._channel.is_mapped(address + nbytes - 1))
+            return _Place(address, in_program=True)
+        require(found and address + nbytes <= found.span.address + found.span.nbytes)
+        # Through the program for memory that it maps too, so that a write is there on return.
+        return _Place(address, in_program=found is not None and found.kind is not Kind.DEVICE)
+
+    def _read(self, place: _Place, offset: int, nbytes: int) -> bytearray:
+        if place.in_program:
+            return self._channel.read(place.address + offset, nbytes)
+        data = bytearray(nbytes)
+        self._backend.download(_address_of(data), place.address + offset, nbytes, DEFAULT_STREAM)
+        return data
+
+    def _write(self, place: _Place, offset: int, data: bytearray) -> None:
+        if place.in_program:
+            self._channel.write(place.address + offset, data)
+        else:
+            address = place.address + offset
+            self._backend.upload(address, _address_of(data), len(data), DEFAULT_STREAM)
+
+
+def _pieces(width: int, height: int) -> Iterator[tuple[int, int, int]]:
+    """The row, the offset in it, and the size of each."""
+    for row in range(height):
+        for offset in range(0, width, _CHUNK_BYTES):
+            yield row, offset, min(width - offset, _CHUNK_BYTES)
+
+
+def _address_of(data: bytearray) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(data))

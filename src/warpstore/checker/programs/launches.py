@@ -1,0 +1,164 @@
+"""A program's launches, and its questions about kernels."""
+
+import contextlib
+import ctypes
+import struct
+import sys
+from collections.abc import Sequence
+
+from warpstore.backends.protocol import DEFAULT_STREAM, Dim3
+from warpstore.checker import routing
+from warpstore.checker.programs.allocations import Allocations
+from warpstore.checker.programs.calls import Int32, RefusedError, Server, Status, require, serves
+from warpstore.checker.programs.channel import Channel
+from warpstore.checker.programs.modules import Modules, ptx_architecture
+from warpstore.checker.programs.properties import Properties
+from warpstore.checker.programs.streams import Streams
+from warpstore.errors import KernelError
+from warpstore.runtime.arguments import Arguments
+from warpstore.runtime.kernel import Kernel
+from warpstore.runtime.observer import Span
+
+# The most that a kernel takes when it is checked. Occupancy is worked out as if it were.
+_CHECKED_REGISTERS = 64
+_CHECKED_THREAD_BYTES, _CHECKED_BLOCK_BYTES = 40, 1024
+# A launch that takes longer may be waiting for the program to write to managed or pinned memory.
+_PATIENCE_SECONDS = 1.0
+_WARP_SIZE = 32
+_MAX_DYNAMIC_SHARED = 8  # in cudaFuncAttribute
+# Words in the message of either device.
+_FAILURES = {
+    "assert": Status.ASSERT,
+    "out-of-bounds": Status.ILLEGAL_ADDRESS,
+    "illegal memory": Status.ILLEGAL_ADDRESS,
+}
+
+
+class Launches(Server):
+    def __init__(
+        self,
+        channel: Channel,
+        modules: Modules,
+        allocations: Allocations,
+        streams: Streams,
+        properties: Properties,
+    ) -> None:
+        super().__init__(channel)
+        self._modules, self._allocations, self._streams = modules, allocations, streams
+        self._attribute = properties.attribute
+        self._allowed_shared: dict[int, int] = {}
+        # What every later call gives, once a kernel has failed.
+        self.failure = Status.SUCCESS
+
+    @serves("cudaLaunchKernel", "__cudaLaunchKernel")
+    def launch(self, *words: int) -> None:
+        self._launch(words, cooperative=False)
+
+    @serves("cudaLaunchCooperativeKernel")
+    def launch_cooperative(self, *words: int) -> None:
+        self._launch(words, cooperative=True)
+
+    @serves("cudaFuncSetAttribute")
+    def set_attribute(self, stub: int, attribute: Int32, value: Int32) -> None:
+        static = self._modules.kernel(stub)._function.static_shared
+        if attribute == _MAX_DYNAMIC_SHARED:
+            require(0 <= value <= self._attribute("MaxSharedMemoryPerBlockOptin") - static)
+            self._allowed_shared[stub] = value
+
+    @serves("describeKernel")
+    def describe(self, result: int, stub: int) -> None:
+        kernel = self._modules.kernel(stub)
+        function, backend = kernel._function, kernel._device._runtime.backend
+        sizes = function.most_threads, function.static_shared, self._most_shared(stub)
+        versions = ptx_architecture(kernel), backend.architecture
+        self._give(result, "6Q", *sizes, _CHECKED_REGISTERS, *versions)
+
+    @serves(
+        "cudaOccupancyMaxActiveBlocksPerMultiprocessor",
+        "cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags",
+    )
+    def occupancy(self, result: int, stub: int, threads: Int32, shared: int) -> None:
+        require(threads > 0)
+        function, blocks = self._modules.kernel(stub)._function, 0
+        if threads <= function.most_threads and shared <= self._most_shared(stub):
+            resident = function.resident_blocks(threads, shared)
+            blocks = resident // self._attribute("MultiProcessorCount")
+            room = self._attribute("MaxSharedMemoryPerMultiprocessor")
+            whole_warps = threads + -threads % _WARP_SIZE
+            when_checked = min(
+                self._attribute("MaxThreadsPerMultiProcessor") // whole_warps,
+                room // (shared + self._overhead(stub, whole_warps)),
+            )
+            blocks = min(blocks, max(when_checked, 1))
+        self._give(result, "i", blocks)
+
+    @serves("cudaOccupancyAvailableDynamicSMemPerBlock")
+    def available_shared(self, result: int, stub: int, blocks: Int32, threads: Int32) -> None:
+        require(blocks > 0 and threads > 0)
+        share = self._attribute("MaxSharedMemoryPerMultiprocessor") // blocks
+        available = min(share - self._overhead(stub, threads), self._most_shared(stub))
+        self._give(result, "Q", max(available, 0))
+
+    def _overhead(self, stub: int, threads: int) -> int:
+        """The shared memory that a checked block takes, besides what its launch asks for."""
+        static = self._modules.kernel(stub)._function.static_shared
+        reserved = self._attribute("ReservedSharedMemoryPerBlock")
+        return static + reserved + _CHECKED_BLOCK_BYTES + threads * _CHECKED_THREAD_BYTES
+
+    def _most_shared(self, stub: int) -> int:
+        static = self._modules.kernel(stub)._function.static_shared
+        default = self._attribute("MaxSharedMemoryPerBlock") - static
+        return self._allowed_shared.get(stub, max(default, 0))
+
+    def _launch(self, words: Sequence[int], cooperative: bool) -> None:
+        stub, grid, block = words[0], _dim3(*words[1:3]), _dim3(*words[3:5])
+        pointers, shared, stream = words[5:8]
+        self._streams.check(stream)
+        kernel = self._modules.kernel(stub)
+        if shared > (most := self._most_shared(stub)):
+            why = f"it asks for {shared} bytes of dynamic shared memory, and may have {most}"
+            raise _refusal(kernel, why, Status.INVALID_VALUE)
+        packed = self._arguments(kernel, pointers)
+
+        def bind(bound: Arguments) -> Sequence[Span]:
+            bound.packed = packed
+            return self._allocations.spans
+
+        try:
+            with contextlib.ExitStack() as stack:
+                if self._allocations.shares_memory:
+                    stack.enter_context(self._channel.finishing_after(_PATIENCE_SECONDS))
+                kernel._launch(grid, block, bind, shared, DEFAULT_STREAM, cooperative)
+                kernel._device.synchronize()
+        except ValueError as error:
+            too_large = "cooperative" in str(error)
+            status = Status.COOPERATIVE_TOO_LARGE if too_large else Status.INVALID_CONFIGURATION
+            raise _refusal(kernel, str(error), status) from None
+        except KernelError as error:
+            # As on a GPU, the launch succeeds and the next call finds out.
+            message = str(error).replace(kernel._compiled.entry, kernel._name, 1)
+            causes = (status for words, status in _FAILURES.items() if words in message)
+            self.failure = next(causes, Status.LAUNCH_FAILURE)
+            print(f"warpstore: {message}", file=sys.stderr, flush=True)
+        finally:
+            ctypes.CDLL(None).fflush(None)  # the driver prints for kernels through C's buffers
+
+    def _arguments(self, kernel: Kernel, pointers: int) -> list[bytes]:
+        sizes = [parameter.nbytes for parameter in kernel._compiled.parameters]
+        if not sizes:
+            return []
+        require(pointers)
+        addresses = struct.unpack(f"<{len(sizes)}Q", self._channel.read(pointers, 8 * len(sizes)))
+        return [bytes(self._channel.read(*each)) for each in zip(addresses, sizes, strict=True)]
+
+
+def _dim3(first: int, second: int) -> Dim3:
+    """Passed by value, it takes two words."""
+    return first % 2**32, first >> 32, second % 2**32
+
+
+def _refusal(kernel: Kernel, why: str, status: Status) -> RefusedError:
+    """Many programs ignore the status, and their users would think that the kernel was checked."""
+    print(f"warpstore: {kernel._name} was not launched: {why}", file=sys.stderr, flush=True)
+    routing.miss(kernel._name, ValueError(why))
+    return RefusedError(status)

@@ -1,0 +1,48 @@
+"""The limits that a program sets on its kernels' stacks, heap and output."""
+
+from cuda.bindings import driver as cu
+
+from warpstore.backends.cpu.address_space import HEAP_BYTES
+from warpstore.backends.cpu.backend import CpuBackend
+from warpstore.backends.cuda.driver import Context, call
+from warpstore.backends.protocol import Backend
+from warpstore.checker.programs.calls import Int32, Server, Status, require, serves
+from warpstore.checker.programs.channel import Channel
+
+# Values of cudaLimit. Those that follow are hints, or concern launches from kernels.
+_STACK, _PRINTF, _HEAP = range(3)
+_DEFAULTS = {_STACK: 1024, _PRINTF: 1 << 20, _HEAP: HEAP_BYTES, 3: 2, 4: 2048, 5: 64, 6: 0}
+
+
+class Limits(Server):
+    def __init__(self, channel: Channel, backend: Backend) -> None:
+        super().__init__(channel)
+        self._ordinal = backend.dlpack_device[1]
+        self._values = dict(_DEFAULTS)
+        self._space = backend._space if isinstance(backend, CpuBackend) else None
+        self._others = set(self._space.heap if self._space else ())
+
+    def reset(self) -> None:
+        """Take back what the program's kernels left in the CPU's heap, for the next run."""
+        self._values = dict(_DEFAULTS)
+        if self._space:
+            self._space.heap_limit = HEAP_BYTES
+            for address in self._space.heap.keys() - self._others:
+                self._space.free(address)
+
+    @serves("cudaDeviceSetLimit")
+    def set_limit(self, limit: Int32, value: int) -> None:
+        require(limit in self._values, Status.UNSUPPORTED_LIMIT)
+        if self._space and limit == _HEAP:
+            self._space.heap_limit = value
+        elif not self._space and limit in (_STACK, _PRINTF, _HEAP):
+            with Context(self._ordinal):
+                # Only ever raised: the driver refuses a change once a kernel has used the limit.
+                if value > call(cu.cuCtxGetLimit, cu.CUlimit(limit)):
+                    require(not cu.cuCtxSetLimit(cu.CUlimit(limit), value)[0])
+        self._values[limit] = value
+
+    @serves("cudaDeviceGetLimit")
+    def get_limit(self, result: int, limit: Int32) -> None:
+        require(limit in self._values, Status.UNSUPPORTED_LIMIT)
+        self._give(result, "Q", self._values[limit])

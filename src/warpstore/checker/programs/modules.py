@@ -1,0 +1,141 @@
+"""The device code that a program registers. Each module is loaded when it is first needed."""
+
+import functools
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from warpstore.checker.programs import fatbin
+from warpstore.checker.programs.allocations import Allocation, Allocations, Kind
+from warpstore.checker.programs.calls import Int32, RefusedError, Server, Status, require, serves
+from warpstore.checker.programs.channel import Channel
+from warpstore.compiler.cuda_cpp import Compiled
+from warpstore.compiler.parameters import Parameter
+from warpstore.ptx import linking, names, parser, printer, tree
+from warpstore.ptx.signature import declared_parameters
+from warpstore.runtime.device import Device
+from warpstore.runtime.kernel import Kernel
+from warpstore.runtime.observer import Span
+from warpstore.runtime.variables import Allocated, is_managed
+
+_TARGET = re.compile(r"\.target sm_(\d+)")
+# nvcc links this into every program with separate device code. Only launches from kernels use it.
+_DEVICE_RUNTIME = "_cuda_device_runtime_cu_"
+
+
+@dataclass
+class _Module:
+    fatbins: list[int] = field(default_factory=list)
+    # The program reaches a managed variable through a pointer: its address, and the name.
+    managed: dict[int, str] = field(default_factory=dict)
+    loaded: tuple[linking.Slicer, Allocated] | None = None
+    kernels: dict[str, Kernel] = field(default_factory=dict)
+
+
+class Modules(Server):
+    def __init__(self, channel: Channel, device: Device, allocations: Allocations) -> None:
+        super().__init__(channel)
+        self._device, self._allocations = device, allocations
+        self._modules: dict[int, _Module] = defaultdict(_Module)
+        # Kept, since their variables are still listed among the allocations.
+        self._unregistered: list[_Module] = []
+        # By the address that stands for each in the program.
+        self._kernels: dict[int, tuple[_Module, str]] = {}
+        self._variables: dict[int, tuple[_Module, str]] = {}
+
+    def kernel(self, stub: int) -> Kernel:
+        require(stub in self._kernels, Status.INVALID_FUNCTION)
+        module, entry = self._kernels[stub]
+        if entry not in module.kernels:
+            slicer, variables = self._load(module)
+            ptx = printer.render(slicer.slice(entry))
+            parameters = [Parameter.from_ptx(each) for each in declared_parameters(ptx, entry)]
+            compiled = Compiled(ptx, entry, parameters)
+            module.kernels[entry] = Kernel(self._device, names.readable(entry), compiled, variables)
+        return module.kernels[entry]
+
+    def variable(self, symbol: int) -> Span:
+        if symbol in self._variables:
+            module, name = self._variables[symbol]
+            if span := self._load(module)[1].places.get(name):
+                return span
+        # The program names a managed variable by its real address.
+        elif (found := self._allocations.find(symbol)) and found.span.address == symbol:
+            require(found.kind is Kind.MANAGED and not found.memory, Status.INVALID_SYMBOL)
+            return found.span
+        raise RefusedError(Status.INVALID_SYMBOL)
+
+    def reset(self) -> None:
+        """Give variables their first values again."""
+        for module in self._modules.values():
+            was_loaded, module.loaded = module.loaded, None
+            module.kernels.clear()
+            if was_loaded and module.managed:
+                self._load(module)
+
+    @serves("registerCode", after_failure=True)
+    def register_code(self, handle: int, address: int) -> None:
+        self._modules[handle].fatbins.append(address)
+
+    @serves("unregisterCode", after_failure=True)
+    def unregister_code(self, handle: int) -> None:
+        """Another library may be loaded at the same address."""
+        if module := self._modules.pop(handle, None):
+            self._unregistered.append(module)
+
+    @serves("registerKernel", after_failure=True)
+    def register_kernel(self, handle: int, stub: int, name: int, length: int) -> None:
+        self._kernels[stub] = self._modules[handle], self._channel.read(name, length).decode()
+
+    @serves("registerVariable", after_failure=True)
+    def register_variable(
+        self, handle: int, shadow: int, name: int, length: int, managed: Int32
+    ) -> None:
+        module, text = self._modules[handle], self._channel.read(name, length).decode()
+        self._variables[shadow] = module, text
+        if managed:
+            module.managed[shadow] = text
+
+    @serves("loadModule", after_failure=True)
+    def load_module(self, handle: int) -> None:
+        self._load(self._modules[handle])
+
+    @serves("cudaGetSymbolAddress")
+    def symbol_address(self, result: int, symbol: int) -> None:
+        self._give(result, "Q", self.variable(symbol).address)
+
+    @serves("cudaGetSymbolSize")
+    def symbol_size(self, result: int, symbol: int) -> None:
+        self._give(result, "Q", self.variable(symbol).nbytes)
+
+    def _load(self, module: _Module) -> tuple[linking.Slicer, Allocated]:
+        if module.loaded is None:
+            texts = tuple(filter(None, map(self._ptx, module.fatbins)))
+            linked, slicer = _link(texts)
+            variables = Allocated(
+                self._device._runtime, linked, lambda n: self._allocations.arena.allocate(n)
+            )
+            for name, span in variables.places.items():
+                kind = Kind.MANAGED if is_managed(variables.declared[name]) else Kind.DEVICE
+                self._allocations.add(Allocation(span, kind, None))
+            for pointer, name in module.managed.items():
+                self._give(pointer, "Q", variables.places[name].address)
+            module.loaded = slicer, variables
+        return module.loaded
+
+    def _ptx(self, address: int) -> str | None:
+        nbytes = fatbin.size(bytes(self._channel.read(address, fatbin.HEADER.size)))
+        data = bytes(self._channel.read(address, nbytes))
+        ptx = fatbin.extract_ptx(data, self._device._runtime.backend.architecture)
+        return None if _DEVICE_RUNTIME in ptx else ptx
+
+
+def ptx_architecture(kernel: Kernel) -> int:
+    return int(_TARGET.findall(kernel._compiled.ptx)[0])
+
+
+# A program is often run several times over, with other seeds.
+@functools.lru_cache(maxsize=8)
+def _link(texts: tuple[str, ...]) -> tuple[tree.Module, linking.Slicer]:
+    linked = linking.link([parser.parse(text) for text in texts])
+    return linked, linking.Slicer(linked)

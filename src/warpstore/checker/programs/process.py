@@ -1,0 +1,102 @@
+"""Serves the calls of one process of a program."""
+
+import functools
+import inspect
+import typing
+from collections.abc import Callable, Sequence
+
+from warpstore.checker.programs.allocations import Allocations
+from warpstore.checker.programs.calls import Int32, RefusedError, Server, Status, serves
+from warpstore.checker.programs.channel import Channel
+from warpstore.checker.programs.copies import Copies
+from warpstore.checker.programs.launches import Launches
+from warpstore.checker.programs.limits import Limits
+from warpstore.checker.programs.modules import Modules
+from warpstore.checker.programs.properties import Properties
+from warpstore.checker.programs.streams import Streams
+from warpstore.errors import DeviceError
+from warpstore.runtime.device import Device
+
+
+class Process(Server):
+    def __init__(self, channel: Channel, device: Device) -> None:
+        super().__init__(channel)
+        backend = device._runtime.backend
+        allocations = self._allocations = Allocations(channel, backend)
+        modules = self._modules = Modules(channel, device, allocations)
+        streams, properties = Streams(channel), Properties(channel, backend, allocations)
+        self._launches = Launches(channel, modules, allocations, streams, properties)
+        copies = Copies(channel, backend, allocations, modules)
+        self._limits = Limits(channel, backend)
+        servers = allocations, modules, streams, properties, copies, self._launches, self._limits
+        self._methods = {
+            name: getattr(server, attribute)
+            for server in (self, *servers)
+            for attribute, method in vars(type(server)).items()
+            for name in getattr(method, "calls", ())
+        }
+
+    @property
+    def failed(self) -> bool:
+        return bool(self._launches.failure)
+
+    def serve_call(self) -> None:
+        name, words = self._channel.next_call()
+        if name not in self._methods:
+            raise DeviceError(
+                f"the program calls {name}, which warpstore's stand-in for the CUDA runtime lacks"
+            )
+        method = self._methods[name]
+        status = Status.SUCCESS if method.after_failure else self._launches.failure
+        if not status:
+            try:
+                method(*_decode(method.__func__, words))
+            except RefusedError as refusal:
+                status = refusal.status
+        self._channel.finish(status)
+
+    def close(self) -> None:
+        """Free the program's memory now, and not when a traceback lets go of this object."""
+        self._allocations.clear()
+        self._limits.reset()
+        self._methods.clear()
+
+    @serves("cudaDeviceReset")
+    def reset(self) -> None:
+        self._allocations.clear()
+        self._limits.reset()
+        self._modules.reset()
+
+    @serves(
+        "cudaDeviceSynchronize",
+        "cudaDeviceSetCacheConfig",
+        "cudaDeviceSetSharedMemConfig",
+        "cudaFuncSetCacheConfig",
+        "cudaFuncSetSharedMemConfig",
+        "cudaCtxResetPersistingL2Cache",
+        "cudaMemAdvise",
+        "cudaMemPrefetchAsync",
+        "cudaMemPoolSetAttribute",
+        "cudaMemPoolTrimTo",
+        "cudaStreamAttachMemAsync",
+        "cudaProfilerStart",
+        "cudaProfilerStop",
+    )
+    def accept(self) -> None:
+        """Earlier work is done by now, and hints change no result."""
+
+
+def _decode(function: Callable[..., None], words: Sequence[int]) -> Sequence[int]:
+    narrow = _narrow_parameters(function)
+    if narrow is None:
+        return words
+    pairs = zip(words, narrow, strict=False)
+    return [(word + 2**31) % 2**32 - 2**31 if is_int32 else word for word, is_int32 in pairs]
+
+
+@functools.cache
+def _narrow_parameters(function: Callable[..., None]) -> list[bool] | None:
+    """Whether each is an Int32. None if the function takes all the words."""
+    declared = inspect.getfullargspec(function)
+    types = typing.get_type_hints(function)
+    return None if declared.varargs else [types[name] is Int32 for name in declared.args[1:]]

@@ -1,0 +1,135 @@
+"""What a program is told of its device. It sees exactly one."""
+
+import functools
+
+from cuda.bindings import driver as cu
+from cuda.bindings import runtime as cudart
+
+from warpstore.backends.cpu.grid import MAX_RESIDENT_BLOCKS
+from warpstore.backends.cpu.program import MAX_SHARED_BYTES
+from warpstore.backends.cuda.driver import OLDEST_DRIVER, call
+from warpstore.backends.protocol import Backend
+from warpstore.checker.programs.allocations import Allocations
+from warpstore.checker.programs.calls import Int32, Server, Status, require, serves
+from warpstore.checker.programs.channel import Channel
+from warpstore.sizes import host_memory_bytes
+
+_CPU_MULTIPROCESSORS = 4
+_ON_EVERY_DEVICE = {
+    # As many as the checker's registers leave room for.
+    "MaxThreadsPerMultiProcessor": 1024,
+    **dict.fromkeys(["ClusterLaunch", "PageableMemoryAccess", "HostRegisterSupported"], 0),
+}
+# What is left out is zero.
+_ON_THE_CPU = {
+    **dict.fromkeys(["MaxThreadsPerBlock", "MaxBlockDimX", "MaxBlockDimY"], 1024),
+    **dict.fromkeys(["MaxGridDimX", "MaxPitch"], 2**31 - 1),
+    **dict.fromkeys(["MaxGridDimY", "MaxGridDimZ"], 65535),
+    **dict.fromkeys(["MaxRegistersPerBlock", "MaxRegistersPerMultiprocessor"], 65536),
+    **dict.fromkeys(["ClockRate", "MemoryClockRate"], 1_000_000),
+    **dict.fromkeys(["CanMapHostMemory", "UnifiedAddressing", "CooperativeLaunch"], 1),
+    **dict.fromkeys(["ManagedMemory", "ConcurrentManagedAccess", "MemoryPoolsSupported"], 1),
+    **dict.fromkeys(["AsyncEngineCount", "GpuOverlap", "StreamPrioritiesSupported"], 1),
+    "MaxBlockDimZ": 64,
+    "WarpSize": 32,
+    "MultiProcessorCount": _CPU_MULTIPROCESSORS,
+    "MaxBlocksPerMultiprocessor": MAX_RESIDENT_BLOCKS // _CPU_MULTIPROCESSORS,
+    "MaxSharedMemoryPerBlock": 48 << 10,
+    "MaxSharedMemoryPerBlockOptin": MAX_SHARED_BYTES,
+    "MaxSharedMemoryPerMultiprocessor": MAX_SHARED_BYTES + 1024,
+    "ReservedSharedMemoryPerBlock": 1024,
+    "TotalConstantMemory": 64 << 10,
+    "TextureAlignment": 256,
+    "TexturePitchAlignment": 32,
+    "GlobalMemoryBusWidth": 64,
+    "L2CacheSize": 1 << 20,
+}
+_POOL_HANDLE = 0x100
+
+
+class Properties(Server):
+    def __init__(self, channel: Channel, backend: Backend, allocations: Allocations) -> None:
+        super().__init__(channel)
+        self._backend, self._allocations = backend, allocations
+        self._gpu = None if backend.name == "cpu" else backend.dlpack_device[1]
+        self._flags = 0
+
+    def attribute(self, name: str) -> int:
+        """By its name in cudaDeviceAttr, less the prefix."""
+        if name in _ON_EVERY_DEVICE:
+            return _ON_EVERY_DEVICE[name]
+        if self._gpu is not None:
+            number = getattr(cudart.cudaDeviceAttr, f"cudaDevAttr{name}").value
+            status, value = cu.cuDeviceGetAttribute(cu.CUdevice_attribute(number), self._gpu)
+            require(not status)
+            return int(value)
+        major, minor = divmod(self._backend.architecture, 10)
+        version = {"ComputeCapabilityMajor": major, "ComputeCapabilityMinor": minor}
+        return (_ON_THE_CPU | version).get(name, 0)
+
+    @serves("cudaDeviceGetAttribute", after_failure=True)
+    def get_attribute(self, result: int, number: Int32, device: Int32) -> None:
+        self.set_device(device)
+        require(number in _attribute_names())
+        self._give(result, "i", self.attribute(_attribute_names()[number]))
+
+    @serves("describeDevice", after_failure=True)
+    def describe(self, device: Int32, name: int, room: int, total: int) -> None:
+        self.set_device(device)
+        self._give(name, f"{room - 1}sx", self._backend.description.encode())
+        self._give(total, "Q", self._total_bytes())
+
+    @serves("cudaMemGetInfo")
+    def memory_info(self, free: int, total: int) -> None:
+        """Half is held back, since the checker's shadow memory needs room too."""
+        used = sum(span.nbytes for span in self._allocations.spans)
+        self._give(free, "Q", max(self._total_bytes() // 2 - used, 0))
+        self._give(total, "Q", self._total_bytes())
+
+    @serves("cudaGetDeviceCount", after_failure=True)
+    def count(self, result: int) -> None:
+        self._give(result, "i", 1)
+
+    @serves("cudaGetDevice", "cudaChooseDevice", "cudaDeviceCanAccessPeer", after_failure=True)
+    def give_zero(self, result: int) -> None:
+        self._give(result, "i", 0)
+
+    @serves("cudaSetDevice", "cudaInitDevice", after_failure=True)
+    def set_device(self, device: Int32) -> None:
+        require(device == 0, Status.INVALID_DEVICE)
+
+    @serves("cudaSetDeviceFlags")
+    def set_flags(self, flags: Int32) -> None:
+        self._flags = flags
+
+    @serves("cudaGetDeviceFlags")
+    def get_flags(self, result: int) -> None:
+        self._give(result, "i", self._flags)
+
+    @serves("cudaDriverGetVersion", "cudaRuntimeGetVersion", after_failure=True)
+    def version(self, result: int) -> None:
+        self._give(result, "i", OLDEST_DRIVER)
+
+    @serves("cudaDeviceGetDefaultMemPool", "cudaDeviceGetMemPool")
+    def pool(self, result: int, device: Int32) -> None:
+        self.set_device(device)
+        self._give(result, "Q", _POOL_HANDLE)
+
+    @serves("describeError", after_failure=True)
+    def describe_error(self, result: int, room: int, status: Int32, as_name: Int32) -> None:
+        describe = cudart.cudaGetErrorName if as_name else cudart.cudaGetErrorString
+        try:
+            text = describe(cudart.cudaError_t(status))[1]
+        except ValueError:
+            text = b"unrecognized error code"
+        self._give(result, f"{room - 1}sx", text)
+
+    def _total_bytes(self) -> int:
+        if self._gpu is None:
+            return host_memory_bytes()
+        return int(call(cu.cuDeviceTotalMem, self._gpu))
+
+
+@functools.cache
+def _attribute_names() -> dict[int, str]:
+    return {each.value: each.name.removeprefix("cudaDevAttr") for each in cudart.cudaDeviceAttr}

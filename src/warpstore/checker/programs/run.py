@@ -1,0 +1,138 @@
+"""Runs a program, and serves its CUDA calls in this process."""
+
+import contextlib
+import mmap
+import os
+import secrets
+import select
+import signal
+import socket
+import struct
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from warpstore.checker.processes import job
+from warpstore.checker.programs.build import library
+from warpstore.checker.programs.channel import Channel, ProgramGoneError
+from warpstore.checker.programs.process import Process
+from warpstore.checker.session import Stopped
+from warpstore.checker.supervision import Supervisor
+from warpstore.errors import DeviceError
+from warpstore.runtime.device import Device
+
+_POLL_MILLISECONDS = 10
+_CREDENTIALS = struct.Struct("iII")  # process, user, group
+
+
+def run(
+    binary: Path, arguments: Sequence[str], device: Device, supervisor: Supervisor | None = None
+) -> int:
+    """Run a program, and return its exit status, which is not 0 if one of its kernels failed."""
+    _refuse_other_runtimes(binary)
+    name = f"warpstore-{secrets.token_hex(16)}"
+    environment = _environment(library(), name)
+    if supervisor:  # for the Python programs that it starts
+        environment["WARPSTORE_DEVICE"] = device.name
+
+    def step() -> None:
+        if supervisor and supervisor.stoppers:
+            raise Stopped
+        listener.serve()
+
+    with contextlib.closing(_Listener(name, device)) as listener:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        with job.started([str(binary.absolute()), *arguments], environment) as started:
+            status = supervisor.follow(started, step) if supervisor else started.wait(step)
+    return status or int(listener.kernel_failed)
+
+
+class _Listener:
+    """Any process that the program starts may connect, so it can be a script or a test runner."""
+
+    def __init__(self, name: str, device: Device) -> None:
+        self.kernel_failed = False
+        self._device = device
+        self._processes: dict[socket.socket, tuple[int, Process]] = {}
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.bind(f"\0{name}")
+        self._socket.listen()
+
+    def serve(self) -> None:
+        """Serve what comes in a short while."""
+        sockets = {each.fileno(): each for each in (self._socket, *self._processes)}
+        waiting = select.poll()
+        for descriptor in sockets:
+            waiting.register(descriptor, select.POLLIN)
+        for descriptor, _ in waiting.poll(_POLL_MILLISECONDS):
+            if sockets[descriptor] is self._socket:
+                self._accept()
+            else:
+                self._serve_call(sockets[descriptor])
+
+    def close(self) -> None:
+        self._socket.close()
+        for connection, (pid, _) in list(self._processes.items()):
+            if _is_open(connection):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            self._drop(connection)
+
+    def _accept(self) -> None:
+        connection, _ = self._socket.accept()
+        peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        pid, user, _ = _CREDENTIALS.unpack(peer)
+        # A socket outside the file system has no permissions of its own.
+        if user == os.geteuid():
+            self._processes[connection] = pid, Process(Channel(connection), self._device)
+        else:
+            connection.close()
+
+    def _serve_call(self, connection: socket.socket) -> None:
+        try:
+            self._processes[connection][1].serve_call()
+        except ProgramGoneError:
+            self._drop(connection)
+
+    def _drop(self, connection: socket.socket) -> None:
+        _, process = self._processes.pop(connection)
+        self.kernel_failed |= process.failed
+        process.close()
+        connection.close()
+
+
+def _is_open(connection: socket.socket) -> bool:
+    """If not, the process has gone, and another may have its number."""
+    waiting = select.poll()
+    waiting.register(connection, select.POLLHUP)
+    return not waiting.poll(0)
+
+
+def _environment(standin: Path, socket_name: str) -> dict[str, str]:
+    """Loaded first, the stand-in also takes the calls of a program linked to NVIDIA's library."""
+    environment = {**os.environ, "WARPSTORE_PROGRAM_SOCKET": socket_name}
+    leading = {
+        "LD_LIBRARY_PATH": str(standin.parent),
+        # By its bare name, since a path with a space cannot be given here.
+        "LD_PRELOAD": standin.name,
+        "ASAN_OPTIONS": "verify_asan_link_order=0",
+    }
+    for variable, value in leading.items():
+        environment[variable] = ":".join(filter(None, [value, environment.get(variable)]))
+    return environment
+
+
+def _refuse_other_runtimes(binary: Path) -> None:
+    with binary.open("rb") as file:
+        if file.read(4) != b"\x7fELF":
+            return
+        with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+            if data.find(b".nv_fatbin\0") >= 0 and data.find(b"libcudart.so") < 0:
+                raise DeviceError(
+                    f"{binary} has NVIDIA's CUDA runtime linked into it, so warpstore cannot see "
+                    "its calls; link it with `-cudart shared`, or in CMake with "
+                    "CMAKE_CUDA_RUNTIME_LIBRARY=Shared"
+                )
+            if any(data.find(b"\0libcudart.so.%d" % old) >= 0 for old in (10, 11, 12)):
+                raise DeviceError(f"{binary} is built for an older CUDA; build it with CUDA 13")

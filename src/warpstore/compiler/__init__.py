@@ -1,0 +1,1 @@
+"""CUDA C++ to PTX and machine code: NVRTC, linking and the disk cache."""

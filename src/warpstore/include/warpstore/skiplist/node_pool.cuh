@@ -1,0 +1,123 @@
+// The nodes of a skip list, and who has them. The host side is skiplist/node_pool.py.
+//
+// Invariants
+// - Nodes are numbered from 1 in the order of their tickets, up to `limit`, and past it
+//   only by the overdraft. The head is node 0.
+// - A node that was linked is not used again while any kernel runs, so a number that a thread has
+//   read always means the same key.
+// - A node that was taken and not needed goes on a stack of spares, marked. Between launches each
+//   node with a ticket is therefore in the list or marked.
+// - A stack's word counts its changes in the upper half, so a pop that has slept fails.
+//
+// Pairs
+// - A pop acquires the push's release, so a spare's next owner writes it after its last one.
+// - `is_used_up` acquires `count_linked`, so that a search after it sees every node.
+#pragma once
+
+#include "../lanes.cuh"
+
+namespace ws {
+namespace detail {
+
+// A link is twice a node's number, and odd once the node that holds it is erased.
+constexpr u32 kMark = 1;
+constexpr u32 kHead = 0;
+constexpr u32 kEnd = 0;
+constexpr u32 kLevels = 16;
+constexpr u32 kLevelsInNode = 4;
+constexpr u32 kNodesPerTower = 256;
+constexpr u32 kOverdraft = 1024;
+
+struct alignas(32) Node {  // one sector, so that a step of a search is one read of memory
+  u64 key;
+  u64 value;
+  u32 links[kLevelsInNode];
+};
+
+struct Control {  // a line for each word that all threads change
+  alignas(128) u64 tickets;
+  u64 overdrawn;
+  alignas(128) u64 linked;
+  alignas(128) u64 marked;
+  alignas(128) u64 struck;  // of the run's keys
+  alignas(128) u32 top;     // a hint: the highest level in use
+  alignas(128) u32 head[kLevels];
+};
+
+struct NodePool {
+  Control* control;  // followed by the stacks of spares
+  Node* nodes;
+  u32* towers;  // the further links of the one tall node in each kNodesPerTower
+  u32 limit;
+  u32 stacks;  // a power of two
+
+  __device__ u32* link(u32 node, u32 level) const {
+    if (node == kHead) return control->head + level;
+    if (level < kLevelsInNode) return nodes[node].links + level;
+    return towers + node / kNodesPerTower * (kLevels - kLevelsInNode) + (level - kLevelsInNode);
+  }
+
+  // Of each four nodes on a level one goes on to the next. The number decides, so that all nodes
+  // have one size and the room that is left is exact. Each four draw their own lot, or keys that
+  // come in turns from several ranges would leave some ranges with no short cuts.
+  __device__ static u32 top_of(u32 node) {
+    u32 top = 0;
+    while (top < kLevels - 1 && (node + scramble(node / 4 + (top + 1) * 0x9e3779b9u)) % 4 == 0)
+      node /= 4, ++top;
+    return top;
+  }
+
+  // kEnd if there is none just now.
+  __device__ u32 take() const {
+    u64 ticket = take_ticket(&control->tickets);
+    return ticket < limit ? ticket + 1 : take_spare(scramble(ticket));
+  }
+
+  // For when those who hold the last nodes seem to have stopped. kEnd if these are gone too.
+  __device__ u32 overdraw() const {
+    u64 ticket = take_ticket(&control->overdrawn);
+    return ticket < kOverdraft ? limit + ticket + 1 : kEnd;
+  }
+
+  __device__ void give_back(u32 node) const {
+    u64* stack = stack_at(node);
+    u64 seen = load_relaxed(stack), expected;
+    do {
+      expected = seen;
+      store_relaxed(nodes[node].links, u32(expected) << 1 | kMark);
+      seen = compare_swap(stack, expected, changed(expected, node));
+    } while (seen != expected);
+  }
+
+  __device__ void count_linked() const { add_release(&control->linked, 1); }
+
+  // Otherwise each node that `take` did not find is in some thread's hands, and may come back.
+  __device__ bool is_used_up(u32& linked) const {
+    linked = load_acquire(&control->linked);
+    return linked >= limit;
+  }
+
+ private:
+  __device__ u64* stack_at(u32 index) const {
+    return reinterpret_cast<u64*>(control + 1) + (index & (stacks - 1));
+  }
+
+  __device__ static u64 changed(u64 stack, u32 top) { return ((stack >> 32) + 1) << 32 | top; }
+
+  __device__ u32 take_spare(u32 start) const {
+    if (load_relaxed(&control->linked) >= limit) return kEnd;
+    for (u32 tried = 0; tried < stacks; ++tried) {
+      u64* stack = stack_at(start + tried);
+      for (u64 seen = load_acquire(stack); u32 node = seen;) {
+        u64 expected = seen;
+        u32 below = load_relaxed(nodes[node].links) >> 1;
+        seen = compare_swap(stack, expected, changed(expected, below));
+        if (seen == expected) return node;
+      }
+    }
+    return kEnd;
+  }
+};
+
+}  // namespace detail
+}  // namespace ws

@@ -1,0 +1,142 @@
+"""Stepping the stamps in a set's labels at each flush, for threads that hold no GIL.
+
+docs/reference/set-format.md has the format, and arrays/multifile_writer.py sets up the state.
+
+Invariants
+- A step begins only once every member has synced the last, so a crash leaves them one step apart.
+- A flush that follows a write takes two steps, so a copy from before it is further behind.
+"""
+
+import errno
+
+import numpy as np
+
+from warpstore.io import mutex, syscalls
+from warpstore.io.file_table import FAILED_AT, RECORD_BYTES, SIZE, TRAFFIC, TRAFFIC_BYTES, WRITES
+from warpstore.io.statuses import WRITING, status_of
+from warpstore.native import intrinsics
+from warpstore.native.decorators import inlined, jit
+from warpstore.native.intrinsics import load8, load64, store32, store64
+
+LABEL_BYTES = 64
+ALL_STEPS = 3  # of one flush: two, and the sync of the second
+STATE = np.dtype(
+    [
+        ("lock", "i8"),
+        ("members", "i8"),  # their address
+        ("count", "i8"),
+        ("stamp", "i8"),
+        ("writes", "i8"),  # how many the members had had when the last flush began
+        ("owed", "i8"),  # steps
+        ("unwritten", "i8"),  # a member may lack the stamp
+        ("unsynced", "i8"),
+    ]
+)
+MEMBER = np.dtype(
+    [
+        ("record", "i8"),
+        ("header_crc", "i8"),
+        ("label", f"V{LABEL_BYTES}"),
+        ("found", f"V{LABEL_BYTES}"),  # room for the label that the file has
+    ]
+)
+
+_RECORD, _HEADER_CRC, _LABEL, _FOUND = 0, 8, 16, 16 + LABEL_BYTES
+_MEMBER_BYTES = MEMBER.itemsize
+_STAMP, _PREVIOUS_STAMP, _CRC = 16, 24, 48  # in a label
+_ONES, _ZLIB_POLYNOMIAL = 0xFFFFFFFF, 0xEDB88320
+_ESTALE = errno.ESTALE
+_LOCK_NAP_MICROSECONDS = 50
+_state_at = intrinsics.record_at(STATE)
+
+
+@jit
+def flush(address: int, most_steps: int) -> int:
+    """Take the steps that the set's writes call for, and return a status.
+
+    A caller who allows just one can sync the members side by side before the next.
+    """
+    state, status = _state_at(address), 0
+    mutex.acquire(address, _LOCK_NAP_MICROSECONDS)
+    writes = _count_writes(address)
+    if writes != state.writes:
+        state.writes, state.owed = writes, 2
+    for _ in range(most_steps):
+        status = _write_labels(address) or _sync_labels(address)
+        if status or not state.owed:
+            break
+        status = _step(address)
+        if status:
+            break
+    mutex.release(address)
+    return status
+
+
+@inlined
+def _members(address: int) -> range:
+    state = _state_at(address)
+    return range(state.members, state.members + state.count * _MEMBER_BYTES, _MEMBER_BYTES)
+
+
+@inlined
+def _count_writes(address: int) -> int:
+    total = 0
+    for member in _members(address):
+        for line in range(TRAFFIC, RECORD_BYTES, TRAFFIC_BYTES):
+            total += load64(load64(member + _RECORD) + line + WRITES)
+    return total
+
+
+@inlined
+def _step(address: int) -> int:
+    state = _state_at(address)
+    for member in _members(address):
+        record, found = load64(member + _RECORD), member + _FOUND
+        status, position = syscalls.refusal_to_write(record), load64(record + SIZE) - LABEL_BYTES
+        if status:
+            return status
+        # A new stamp would vouch for an old copy that has been put in the member's place.
+        was_read = not syscalls.read(record, position, LABEL_BYTES, found)
+        if was_read and load64(found + _STAMP) != state.stamp:
+            store64(record + FAILED_AT, position)
+            return status_of(record, WRITING, _ESTALE)
+    state.stamp += 1
+    state.owed -= 1
+    state.unwritten = state.unsynced = 1
+    return _write_labels(address)
+
+
+@jit
+def _write_labels(address: int) -> int:
+    state, status = _state_at(address), 0
+    if state.unwritten:
+        for member in _members(address):
+            record, label = load64(member + _RECORD), member + _LABEL
+            store64(label + _STAMP, state.stamp)
+            store64(label + _PREVIOUS_STAMP, state.stamp - 1)
+            store32(label + _CRC, _crc32(load64(member + _HEADER_CRC), label, _CRC))
+            position = load64(record + SIZE) - LABEL_BYTES
+            status = syscalls.write(record, position, LABEL_BYTES, label) or status
+        state.unwritten = status
+    return status
+
+
+@inlined
+def _sync_labels(address: int) -> int:
+    state, status = _state_at(address), 0
+    if state.unsynced:
+        for member in _members(address):
+            status = syscalls.sync(load64(member + _RECORD)) or status
+        state.unsynced = status
+    return status
+
+
+@inlined
+def _crc32(earlier: int, address: int, nbytes: int) -> int:
+    """Continue zlib's CRC, which native code cannot call, over a few more bytes."""
+    crc = earlier ^ _ONES
+    for offset in range(nbytes):
+        crc ^= load8(address + offset)
+        for _ in range(8):
+            crc = crc >> 1 ^ (crc & 1) * _ZLIB_POLYNOMIAL
+    return crc ^ _ONES

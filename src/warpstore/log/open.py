@@ -1,0 +1,78 @@
+"""The two ways to get a log: from a new file, and from one that exists."""
+
+import contextlib
+import errno
+import operator
+from collections.abc import Iterator
+from pathlib import Path
+
+from warpstore.io.atomic_create import Blueprint, created, sync_folder
+from warpstore.io.datafile import DataFile
+from warpstore.log.format import FRONT, LARGEST_CAPACITY, MOST_PARTITIONS, Description, new_head
+from warpstore.log.state import LogState
+from warpstore.log.writer import new_epoch
+from warpstore.runtime.device import Device
+from warpstore.sizes import format_size, parse_size
+
+_READ_ONLY = errno.EROFS, errno.EACCES, errno.EPERM
+
+
+def describe(partitions: int, capacity: int | str, kind: str, durability: str) -> Description:
+    if isinstance(partitions, bool) or not hasattr(partitions, "__index__"):
+        raise TypeError(f"partitions is a whole number, not {partitions!r}")
+    if not 1 <= (partitions := operator.index(partitions)) <= MOST_PARTITIONS:
+        raise ValueError(f"a log has from 1 to {MOST_PARTITIONS} partitions, not {partitions}")
+    if not 1 <= (capacity := parse_size(capacity)) <= LARGEST_CAPACITY:
+        largest = format_size(LARGEST_CAPACITY)
+        raise ValueError(f"a partition's capacity is from 1 B to {largest}, not {capacity} B")
+    if kind not in ("thread", "shared"):
+        raise ValueError(f"kind must be 'thread' or 'shared', not {kind!r}")
+    if durability not in ("always", "on_commit"):
+        raise ValueError(f"durability must be 'always' or 'on_commit', not {durability!r}")
+    return Description(kind == "shared", durability == "always", partitions, capacity)
+
+
+@contextlib.contextmanager
+def create(
+    path: str, description: Description, overwrite: bool, device: Device
+) -> Iterator[LogState]:
+    """The file gets its name if the block succeeds."""
+    blueprint = Blueprint(path, FRONT, {0: new_head(description, new_epoch())})
+    with device._runtime.lock, contextlib.ExitStack() as on_failure:
+        device._runtime.raise_errors()
+        with created([blueprint], overwrite=overwrite) as (file,):
+            on_failure.callback(file.close)
+            yield _hand_over(LogState(device, file, is_new=True), on_failure)
+        on_failure.pop_all()
+
+
+@contextlib.contextmanager
+def recover(path: str, device: Device) -> Iterator[LogState]:
+    with device._runtime.lock, contextlib.ExitStack() as on_failure:
+        device._runtime.raise_errors()  # which closes a log that has been collected
+        file = DataFile(path)
+        on_failure.callback(file.close)
+        read_only_errno = 0
+        try:
+            file.add_writer()
+        except OSError as error:
+            if error.errno not in _READ_ONLY:
+                raise
+            read_only_errno = error.errno
+            file.keep_writers_out()
+        else:
+            on_failure.callback(file.remove_writer)
+            file.require_name(path)
+            # Its maker may have been killed before it synced the name.
+            with contextlib.suppress(PermissionError):
+                sync_folder(Path(path).resolve().parent)
+        keeper = LogState(device, file, is_new=False, read_only_errno=read_only_errno)
+        yield _hand_over(keeper, on_failure)
+        on_failure.pop_all()
+
+
+def _hand_over(keeper: LogState, on_failure: contextlib.ExitStack) -> LogState:
+    """From here on, the file is the keeper's to close."""
+    on_failure.pop_all()
+    on_failure.callback(keeper.discard)
+    return keeper

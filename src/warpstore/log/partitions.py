@@ -1,0 +1,159 @@
+"""A log's partitions in a device's memory. The device side is include/warpstore/partition.cuh."""
+
+import contextlib
+import enum
+import struct
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warpstore.backends.protocol import Memory
+from warpstore.log import frames
+from warpstore.log.format import Description
+from warpstore.log.replay import Pieces
+from warpstore.runtime.device import Device
+from warpstore.runtime.memory import as_numpy
+from warpstore.service import pinned
+
+_SOURCE = Path(__file__).with_suffix(".cu")
+_WORD = np.dtype(np.uint32)
+_WARP, _BLOCK_THREADS = 32, 256
+# Bytes. New memory takes longer to fault in than to fill, but pinned memory is kept for good.
+_WORTH_PINNING = range(1 << 20, (32 << 20) + 1)
+
+
+class Column(enum.IntEnum):
+    """A word for each partition, in the order of ws::detail::Partitions."""
+
+    SIZES = 0
+    KEPT = 1
+    TOPS = 2  # this and the rest in a shared log only
+    SETTLED = 3
+    TURNS = 4
+
+
+class Partitions:
+    """Each call but `move` waits for its work. No kernel may be using the log."""
+
+    def __init__(self, device: Device, description: Description) -> None:
+        self._device, self._description = device, description
+        self._backend = device._runtime.backend
+        # So that a commit does not wait for kernels that have nothing to do with the log.
+        self._stream = self._backend.side_stream()
+        self._count = description.partitions
+        self._words_each = -(-description.capacity // 4)
+        self._group_shift = 0 if description.shared else (min(self._count, _WARP) - 1).bit_length()
+        places = -(-self._count >> self._group_shift) << self._group_shift
+        self._words = device._allocate((places * self._words_each,), _WORD, self._stream)
+        self._columns = list(Column) if description.shared else [Column.SIZES, Column.KEPT]
+        nbytes = 8 * self._count * len(self._columns)
+        self._states = self._backend.allocate(nbytes, self._stream, zeroed=True)
+        self._pieces = self._backend.allocate(frames.PIECE_BYTES, self._stream, zeroed=False)
+        self._wait()
+        # Compiled now, since the last commit may come as Python exits.
+        self._fetcher = device._own_kernel(_SOURCE, "move<false>")
+
+    def describe(self) -> bytes:
+        """A ws::detail::Partitions."""
+        columns = (self._address(each) if each in self._columns else 0 for each in Column)
+        return self._layout() + struct.pack(
+            "<7Q", self._count, self._description.capacity, *columns
+        )
+
+    def get(self, column: Column, first: int = 0, count: int | None = None) -> NDArray[np.int64]:
+        values = np.empty(self._count if count is None else count, np.int64)
+        source = self._address(column) + 8 * first
+        self._backend.download(values.ctypes.data, source, values.nbytes, self._stream)
+        return values
+
+    def set(self, column: Column, values: NDArray[np.int64]) -> None:
+        self._backend.upload(self._address(column), values.ctypes.data, values.nbytes, self._stream)
+        self._wait()
+
+    def set_committed_sizes(self, sizes: NDArray[np.int64]) -> None:
+        for column in self._columns[: Column.SETTLED]:
+            self.set(column, sizes)
+
+    def note_settled(self) -> None:
+        """Before a launch that may be stopped at any instruction."""
+        if self._description.shared:
+            self.set(Column.SETTLED, self.sizes())
+
+    def repair(self) -> tuple[bool, int]:
+        """After such a stop, open the gates and cut off any holes.
+
+        Return whether that was needed, and the bytes of finished appends that went with the holes.
+        """
+        if not self._description.shared:
+            return False, 0
+        sizes, tops = self.sizes(), self.get(Column.TOPS)
+        whole = np.where(sizes == tops, sizes, self.get(Column.SETTLED))
+        self.set(Column.SIZES, whole)
+        self.set(Column.TOPS, whole)
+        return not np.array_equal(sizes, tops), int(np.maximum(sizes - whole, 0).sum())
+
+    def clear(self) -> None:
+        self._backend.clear(self._states.address, self._states.nbytes, self._stream)
+        self._wait()
+
+    def sizes(self) -> NDArray[np.int64]:
+        return self.get(Column.SIZES)
+
+    @contextlib.contextmanager
+    def sizes_and_kept(self) -> Iterator[NDArray[np.int64]]:
+        """The first two columns, as rows that are good until the block ends."""
+        nbytes = 2 * 8 * self._count
+        with contextlib.ExitStack() as loans:
+            if nbytes in _WORTH_PINNING:
+                size = 1 << (nbytes - 1).bit_length()
+                (memory,) = loans.enter_context(pinned.borrowed(self._backend, size, 1))
+                both = as_numpy(memory, np.int64)[: 2 * self._count]
+            else:
+                both = np.empty(2 * self._count, np.int64)
+            self._backend.download(both.ctypes.data, self._states.address, nbytes, self._stream)
+            yield both.reshape(2, -1)
+
+    def read(self, partition: int) -> NDArray[np.uint8]:
+        nbytes = int(self.get(Column.SIZES, partition, 1)[0])
+        starts = np.arange(0, nbytes, frames.LONGEST_ENTRY)
+        pieces = np.empty(len(starts), frames.PIECE)
+        pieces["partition"], pieces["kept"], pieces["place"] = partition, starts, starts
+        pieces["nbytes"] = np.minimum(nbytes - starts, frames.LONGEST_ENTRY)
+        data = np.empty(nbytes, np.uint8)
+        if nbytes:
+            target = self._backend.allocate(-(-nbytes // 4) * 4, self._stream, zeroed=False)
+            self.move(pieces, target, into_stacks=False)
+            self._backend.download(data.ctypes.data, target.address, nbytes, self._stream)
+        return data
+
+    def move(self, pieces: Pieces, memory: Memory, *, into_stacks: bool) -> Callable[[], object]:
+        """Between the partitions and places in `memory`. It gives a call that waits for the end."""
+        if not len(pieces):
+            return self._wait
+        if self._pieces.nbytes < pieces.nbytes:
+            self._pieces = self._backend.allocate(pieces.nbytes, self._stream, zeroed=False)
+        self._backend.upload(self._pieces.address, pieces.ctypes.data, pieces.nbytes, self._stream)
+        numbers = self._pieces.address, len(pieces), memory.address
+        packed = [self._layout(), *(struct.pack("<Q", each) for each in numbers)]
+        kernel = self._device._own_kernel(_SOURCE, "move<true>") if into_stacks else self._fetcher
+        blocks = -(-len(pieces) * _WARP // _BLOCK_THREADS)
+        keep_alive = [self._words, self._pieces, memory]
+        end = kernel._launch_unchecked(blocks, _BLOCK_THREADS, packed, self._stream, keep_alive)
+
+        def wait() -> None:
+            self._device._runtime.wait([end])
+            keep_alive.clear()  # or closing the log would free nothing until the next call
+
+        return wait
+
+    def _layout(self) -> bytes:
+        """A ws::detail::Partitions."""
+        return struct.pack("<3Q", self._words._memory.address, self._words_each, self._group_shift)
+
+    def _address(self, column: Column) -> int:
+        return self._states.address + 8 * self._count * column
+
+    def _wait(self) -> None:
+        self._device._runtime.drain(self._stream)

@@ -1,0 +1,165 @@
+"""A log that Python writes and no kernel sees. It needs no device, and holds no contents."""
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warpstore.errors import Error
+from warpstore.io import file_table
+from warpstore.io.atomic_create import Blueprint, created
+from warpstore.io.buffers import contiguous
+from warpstore.io.datafile import DataFile
+from warpstore.log import frames, journal
+from warpstore.log.format import FRONT, LARGEST_CAPACITY, Description, new_head
+from warpstore.log.frames import BUFFER_BYTES, PIECE_BYTES
+from warpstore.log.replay import Pieces, Replay
+from warpstore.log.writer import Writer, new_epoch
+from warpstore.native.decorators import jit
+from warpstore.native.intrinsics import copy, load64, widen
+
+Bytes = NDArray[np.uint8]
+
+
+class Change(NamedTuple):
+    data: bytes
+    replaces: bool = False  # all that the partition has from `start` on; else it is appended
+    start: int = 0
+
+
+class WriteAheadLog:
+    """Once it `has_failed`, it can only be closed. The file is its owner's to lock and close."""
+
+    def __init__(self, file: DataFile) -> None:
+        self._file = file
+        self._replay = Replay(file)
+        self._writer: Writer | None = None
+        self._buffers: list[Bytes] = []
+        self.has_failed = False
+
+    @classmethod
+    def create(cls, path: str, contents: Sequence[bytes], *, overwrite: bool) -> None:
+        """The file appears with these partitions in it, or not at all."""
+        description = Description(False, False, len(contents), LARGEST_CAPACITY)
+        blueprint = Blueprint(path, FRONT, {0: new_head(description, new_epoch())})
+        with contextlib.ExitStack() as stack, created([blueprint], overwrite=overwrite) as (file,):
+            stack.callback(file.close)
+            stack.callback(file.remove_writer)
+            log = cls(file)
+            log.commit(dict(enumerate(map(Change, contents))))
+            log.mark_closed()
+
+    @property
+    def partitions(self) -> int:
+        return self._replay.description.partitions
+
+    @property
+    def file_bytes(self) -> int:
+        return self._file.get(file_table.SIZE)
+
+    @property
+    def was_closed(self) -> bool:
+        return self._replay.anchor.closed
+
+    def size(self, partition: int) -> int:
+        return int(self._replay.sizes[partition])
+
+    def replay(self) -> list[Bytes]:
+        """Each partition as of the last whole commit. It comes before any other call."""
+        contents = [np.empty(0, np.uint8) for _ in range(self.partitions)]
+        buffers = [contiguous(BUFFER_BYTES) for _ in range(self._replay.buffers_wanted)]
+
+        def receive(pieces: Pieces, index: int) -> Callable[[], None]:
+            ends = np.zeros(len(contents), np.int64)
+            np.maximum.at(ends, pieces["partition"], pieces["kept"] + pieces["nbytes"])
+            for partition, (old, end) in enumerate(zip(contents, ends.tolist(), strict=True)):
+                if end > len(old):
+                    contents[partition] = np.empty(2 * end, np.uint8)
+                    contents[partition][: len(old)] = old
+            starts = np.array([each.ctypes.data for each in contents], np.int64)
+            return _mover(pieces, starts, buffers[index], into_frames=False)
+
+        self._replay.run([each.ctypes.data for each in buffers], receive)
+        return [each[: self.size(partition)] for partition, each in enumerate(contents)]
+
+    def begin_writing(self) -> Writer:
+        """Mark the log as open, and drop any torn tail for good."""
+        if self._writer is None:
+            self.has_failed = True
+            writer = Writer(self._replay)
+            writer.begin()
+            self._writer, self.has_failed = writer, False
+        return self._writer
+
+    def commit(
+        self, changes: Mapping[int, Change], confirm: Callable[[], None] = lambda: None
+    ) -> None:
+        """Write and sync all the changes, then call `confirm`. If either raises, undo them."""
+        writer = self.begin_writing()
+        sizes, kept = self._replay.sizes.copy(), self._replay.sizes.copy()
+        starts = np.zeros(len(sizes), np.int64)  # where byte 0 of each partition would be
+        for partition, (data, replaces, start) in changes.items():
+            first = start if replaces else self.size(partition)
+            kept[partition] = journal.SHRUNK | first if first < sizes[partition] else first
+            sizes[partition] = first + len(data)
+            starts[partition] = np.frombuffer(data, np.uint8).ctypes.data - first
+        if not (nbytes := journal.planned_bytes(sizes.ctypes.data, kept.ctypes.data, len(sizes))):
+            return
+
+        def fetch(pieces: Pieces, index: int) -> Callable[[], None]:
+            return _mover(pieces, starts, self._buffers[index], into_frames=True)
+
+        end, self.has_failed = writer.end, True
+        try:
+            count = writer.prepare(nbytes)
+            self._buffers += (contiguous(BUFFER_BYTES) for _ in range(len(self._buffers), count))
+            writer.commit(sizes, kept, [each.ctypes.data for each in self._buffers[:count]], fetch)
+            confirm()
+        except BaseException as error:
+            # Its frames may be whole, and a caller who tried again would then have them twice.
+            try:
+                os.ftruncate(self._file.descriptor, end)
+                os.fsync(self._file.descriptor)
+            except OSError:
+                error.add_note("The disk would not undo the commit either, so it may yet stand.")
+            raise
+        self.has_failed = False
+
+    def after_commit(self) -> None:
+        """Mark the commit and compact. It stands even if the log then `has_failed`."""
+        writer, self.has_failed = self.begin_writing(), True
+        with contextlib.suppress(Error):
+            writer.after_commit()
+            self.has_failed = False
+
+    def shrink(self) -> None:
+        writer, self.has_failed = self.begin_writing(), True
+        writer.shrink()
+        self.has_failed = False
+
+    def mark_closed(self) -> None:
+        if self._writer and not self.has_failed:
+            self.has_failed = True
+            self._writer.close()
+
+
+def _mover(
+    pieces: Pieces, starts: NDArray[np.int64], buffer: Bytes, *, into_frames: bool
+) -> Callable[[], None]:
+    """As a replay.Mover, but it is done at once."""
+    _move(pieces.ctypes.data, len(pieces), starts.ctypes.data, buffer.ctypes.data, into_frames)
+    return lambda: None
+
+
+@jit
+def _move(pieces: int, count: int, starts: int, buffer: int, into_frames: bool) -> None:
+    for index in range(count):
+        piece = frames.piece_at(pieces + index * PIECE_BYTES)
+        place = load64(starts + 8 * piece.partition) + piece.kept
+        if into_frames:
+            copy(buffer + piece.place, place, widen(piece.nbytes))
+        else:
+            copy(place, buffer + piece.place, widen(piece.nbytes))

@@ -1,0 +1,1 @@
+"""Numba helpers for hot host loops."""

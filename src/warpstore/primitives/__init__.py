@@ -1,0 +1,1 @@
+"""Sort, scan, unique and cast on the device."""

@@ -1,0 +1,26 @@
+"""NumPy's view of a backend's memory."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from warpstore.backends.protocol import Memory
+
+
+class _Exposed:
+    def __init__(self, memory: Memory, writable: bool) -> None:
+        self._memory = memory
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": (memory.nbytes,),
+            "typestr": "|u1",
+            "data": (memory.address, not writable),
+        }
+
+
+def as_numpy(memory: Memory, dtype: DTypeLike, *, writable: bool = True) -> np.ndarray[Any, Any]:
+    """A flat array that keeps `memory` alive. Only host memory may be read through it."""
+    if memory.nbytes == 0:
+        return np.empty(0, dtype)
+    return np.asarray(_Exposed(memory, writable)).view(dtype)

@@ -1,0 +1,118 @@
+"""A feed: messages from kernels to one consumer, and the thread that runs it."""
+
+import itertools
+import struct
+import threading
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from warpstore.backends.protocol import Backend, Poller
+from warpstore.errors import KernelError
+from warpstore.io import gc_pause
+from warpstore.runtime.memory import as_numpy
+from warpstore.service import backoff, pinned, ring_consumer
+
+_COUNTERS_BYTES = 256  # ws::detail::RingBuffer::Counters, which start with the next ticket
+_shifts = itertools.count(1)
+
+
+def needs_thread(backend: Backend) -> bool:
+    return not backend.is_emulated
+
+
+class RingBuffer:
+    """Every method is called with the runtime's lock held.
+
+    Once every message has been answered, Python may use the consumer's context. The consumer must
+    guard its own call for ring_consumer.IDLE against that.
+    """
+
+    def __init__(self, backend: Backend, consumer: int, context: int, owner: object) -> None:
+        """`owner` keeps the context alive."""
+        self._backend, self._owner = backend, owner
+        self._consumer = consumer, context
+        self.has_thread = needs_thread(backend)
+        self._poll = 0 if self.has_thread else ring_consumer.poll()
+        self._thread: threading.Thread | None = None
+        self._host = pinned.take(backend, ring_consumer.FEED_BYTES)
+        self._words = as_numpy(self._host, np.int64)
+        self._stream = backend.side_stream()
+        self._counters = backend.allocate(_COUNTERS_BYTES, self._stream, zeroed=False)
+        self.reset()
+
+    @property
+    def answered(self) -> int:
+        """Slots, since the last reset."""
+        return int(self._words[ring_consumer.DONE // 8])
+
+    @property
+    def batches(self) -> int:
+        return int(self._words.view(np.uint32)[ring_consumer.PULSE // 4]) // 2
+
+    def describe(self) -> bytes:
+        """A ws::detail::RingBuffer."""
+        places = (
+            self._host.address + each
+            for each in (ring_consumer.UNITS, ring_consumer.STAMPS, ring_consumer.DONE)
+        )
+        patience_ns = int(backoff.HOST_PATIENCE_SECONDS * 1e9)
+        return struct.pack("<5Q", self._counters.address, *places, patience_ns)
+
+    def begin_launch(self) -> Sequence[Poller]:
+        if not self.has_thread:
+            return [Poller(self._poll, self._host.address)]
+        if not (self._words[ring_consumer.SHIFT // 8] and self._thread and self._thread.is_alive()):
+            self._start()
+        backoff.ring(self._host.address + ring_consumer.LAUNCHES)
+        return []
+
+    def has_unanswered(self) -> bool:
+        """No kernel may be running."""
+        return self._tickets() != self.answered
+
+    def reset(self) -> None:
+        """Drop whatever is unanswered. No kernel may be running."""
+        self.stop()
+        self._words[: ring_consumer.UNITS // 8] = 0
+        self._words[ring_consumer.OWN // 8 :][:2] = self._consumer
+        self._backend.clear(self._counters.address, _COUNTERS_BYTES, self._stream)
+        self._tickets()  # which waits for the clearing
+
+    def stop(self) -> None:
+        """If this raises, the consumer may still be at work."""
+        self._words[ring_consumer.SHIFT // 8] = 0
+        backoff.ring(self._host.address + ring_consumer.LAUNCHES)
+        deadline = time.monotonic() + backoff.HOST_PATIENCE_SECONDS
+        # Not join(): after Ctrl-C in it, Python 3.11 takes a running thread for one that has ended.
+        while self._thread and self._thread.is_alive():
+            if time.monotonic() > deadline:
+                raise KernelError("a commit that a kernel gave up on is still stuck in the system")
+            time.sleep(1e-4)
+
+    def close(self) -> None:
+        """Once, after it has stopped."""
+        pinned.give_back(self._backend, self._host)
+
+    def _tickets(self) -> int:
+        count = np.empty(1, np.int64)
+        self._backend.download(count.ctypes.data, self._counters.address, 8, self._stream)
+        return int(count[0])
+
+    def _start(self) -> None:
+        """A thread whose start was interrupted finds that its shift is over."""
+        self.stop()
+        arguments = self._host.address, next(_shifts), np.zeros(2, np.int64)
+        self._serve(*arguments)  # returns at once, but compiles it before a kernel waits for it
+        self._words[ring_consumer.SHIFT // 8] = arguments[1]
+        # A daemon, or Python would wait for it before running the hook that stops it.
+        self._thread = threading.Thread(
+            target=self._serve, args=arguments, name="warpstore", daemon=True
+        )
+        with gc_pause.paused():
+            self._thread.start()
+
+    def _serve(self, address: int, shift: int, time: backoff.Timespec) -> None:
+        """A method, so that the thread keeps the owner alive."""
+        ring_consumer.serve(address, shift, time)

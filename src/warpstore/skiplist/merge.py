@@ -1,0 +1,105 @@
+"""Launching merge.cu: the run, the nodes and a batch as one sorted sequence."""
+
+import struct
+from typing import NamedTuple
+
+import numpy as np
+
+from warpstore.errors import CapacityError
+from warpstore.primitives.cast import number_type
+from warpstore.primitives.columns import MOST_KEYS
+from warpstore.primitives.radix_sort import Ranks, sort
+from warpstore.runtime.buffer import Buffer
+from warpstore.runtime.queue import Queue, address
+from warpstore.skiplist.node_pool import Counts, NodePool
+from warpstore.skiplist.run import Run
+
+
+class Batch(NamedTuple):
+    size: int = 0
+    keys: Buffer | None = None
+    values: Buffer | None = None
+    replaces: bool = False
+    added: Buffer | None = None  # gets a flag for each key, unless it replaces
+
+
+class Bounds(NamedTuple):
+    """The bits of two keys. None leaves an end open."""
+
+    low: int | None = None
+    high: int | None = None
+    most_settled: int = MOST_KEYS  # the range ends early after so many of the run's, struck or not
+
+    def view(self) -> bytes:
+        ends = self.low, self.high
+        given = (end is not None for end in ends)
+        return struct.pack("<2Q2IQ", *(end or 0 for end in ends), *given, self.most_settled)
+
+
+NO_BATCH, EVERYTHING = Batch(), Bounds()
+
+
+class Merge:
+    """It learns its `count` when it is made, and changes nothing in the list."""
+
+    def __init__(
+        self,
+        queue: Queue,
+        run: Run,
+        pool: NodePool,
+        counts: Counts,
+        batch: Batch = NO_BATCH,
+        bounds: Bounds = EVERYTHING,
+    ) -> None:
+        self._queue, self._run = queue, run
+        most = counts.linked - counts.marked + batch.size
+        keys, origins = queue.empty(most, np.uint64), queue.empty(most, np.uint32)
+        found = queue.zeros(3, np.uint64)
+        sources = pool.view(), counts.taken, run.view(), bounds.view()
+        threads, held = counts.taken + 1, (run, pool)
+        queue.run(
+            "skiplist/merge.take_nodes", threads, *sources, keys, origins, found, holding=held
+        )
+        nodes, first, last = queue.read(found).tolist()
+        given = batch.keys, batch.size, number_type(run.kinds.key)
+        queue.run("skiplist/merge.take_batch", batch.size, *given, nodes, keys, origins)
+        self._comers, self._settled = nodes + batch.size, last - first
+        keys, origins = sort(queue, keys, origins, self._comers)
+
+        parts = keys, origins, pool.nodes, batch.values
+        views = struct.pack("<4Q2I", *map(address, parts), self._comers, batch.replaces), run.view()
+        bits = queue.empty(self._comers // 32 + 1, np.uint32)
+        if batch.added is not None:
+            queue.run("skiplist/merge.fill_true", batch.size, batch.added, batch.size)
+        threads = self._comers + 1
+        queue.run(
+            "skiplist/merge.find_fresh", threads, *views, bits, batch.added, holding=(run, parts)
+        )
+        fresh, struck = Ranks(queue, bits, 0, self._comers), Ranks(queue, run.tiers, first, last)
+        self._views = (*views, fresh.view, struck.view)
+        self._held = run, parts, fresh, struck
+        self.count: int = self._settled - struck.total + fresh.total
+
+    def into_run(self) -> Run:
+        if self.count > MOST_KEYS:
+            raise CapacityError(f"a skip list holds at most {MOST_KEYS:,} keys")
+        merged = Run(self._queue, self._run.kinds, self.count)
+        self._place(merged.keys_address, address(merged.values), merged, decodes=False)
+        merged.index(self._queue)
+        return merged
+
+    def into_buffers(self) -> tuple[Buffer, Buffer | None]:
+        key, value = self._run.kinds
+        keys = self._queue.empty(self.count, key)
+        values = None if value is None else self._queue.empty(self.count, value)
+        self._place(address(keys), address(values), (keys, values), decodes=True)
+        return keys, values
+
+    def _place(self, keys: int, values: int, owner: object, *, decodes: bool) -> None:
+        args = (*self._views, struct.pack("<3Q", keys, values, decodes))
+        self._queue.run(
+            "skiplist/merge.place_run", self._settled, *args, holding=(self._held, owner)
+        )
+        self._queue.run(
+            "skiplist/merge.place_comers", self._comers, *args, holding=(self._held, owner)
+        )

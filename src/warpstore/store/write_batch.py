@@ -1,0 +1,147 @@
+"""One atomic batch. Its rows go to the disk as they come, and count once the log names them."""
+
+import contextlib
+import threading
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from warpstore.errors import CapacityError, StorageError
+from warpstore.io import datafile
+from warpstore.primitives.columns import MOST_KEYS
+from warpstore.primitives.unique import Groups, Sorted
+from warpstore.runtime.buffer import Buffer
+from warpstore.runtime.queue import Queue
+from warpstore.store import index
+from warpstore.store.format import NOWHERE
+from warpstore.store.index import Pending, Step
+from warpstore.store.slot_allocator import SlotAllocator
+from warpstore.store.version import Version
+
+
+class WriteBatch:
+    """There is one at a time. After an exception it can only be abandoned."""
+
+    def __init__(self, table: Version) -> None:
+        self.table, self.pending = table, Pending()
+        self.size, self.tag = table.size, table.tag
+        self.launchers: set[threading.Thread] = set()  # of the kernels whose writes it has
+        self._runtime = table.file.pool.runtime
+        self._draft = SlotAllocator(table.folder)
+        self._file_sizes: tuple[int, int] | None = None  # before its first row
+        self.has_changes = False
+
+    @property
+    def segments_taken(self) -> int:
+        return self._draft.segments_taken
+
+    def put(self, queue: Queue, parts: Iterable[tuple[Buffer, Buffer]]) -> None:
+        for keys, rows in parts:
+            self._put(queue, Sorted(queue, keys).groups(), rows)
+
+    def add(self, queue: Queue, parts: Iterable[tuple[Buffer, Buffer]], addend: str) -> None:
+        for keys, rows in parts:
+            groups = Sorted(queue, keys).groups()
+            with self._runtime.lock:
+                sums, located = self.table.fetch(queue, groups.keys, self.pending)
+            self.table.verify(queue, groups.keys, sums, located)
+            self.table.rows.add(queue, groups, rows, sums, addend)
+            self._append(queue, groups.keys, sums)
+
+    def erase(self, queue: Queue, keys: Buffer) -> None:
+        self._erase(queue, Sorted(queue, keys).groups().keys)
+
+    def put_or_erase(self, queue: Queue, keys: Buffer, erases: Buffer, rows: Buffer) -> None:
+        """For each key, whichever came last."""
+        everything = Sorted(queue, keys)
+        self._erase(queue, everything.groups(erases, wanted=True).keys)
+        self._put(queue, everything.groups(erases, wanted=False), rows)
+
+    def empty_out(self, queue: Queue, segments: Sequence[int]) -> None:
+        """Move their rows, each with its old checksum, so that any damage stays in sight."""
+        table, self.has_changes = self.table, True
+        if table.ledger.tail.segment in segments:
+            self._draft.give_up_tail()
+        size = table.geometry.slots
+        slots = np.concatenate([each * size + table.ledger.live(each) for each in segments])
+        if len(slots):
+            entries = np.concatenate([table.entries(queue, each) for each in segments])
+            keys = queue.upload(entries["key"])
+            rows = table.rows.empty(queue, keys.shape)
+            table.file.take(queue.upload(slots), rows, queue.stream)
+            runs = self._allot(len(keys))
+            with table.file.writing(runs, rows, queue.stream):
+                places = self._enter(queue, runs, queue.upload(entries))
+            self.pending.steps.append(Step(keys, places))
+            self._draft.drop(slots.astype(np.uint32))
+
+    def commit(self, queue: Queue, *, snapshot: bool = False) -> None:
+        """The log comes last, so that whatever else raises leaves the files without the batch."""
+        table, folder = self.table, self.table.folder
+        folder.require_names()
+        if not (self.has_changes or snapshot or self.tag != table.tag):
+            return
+        table.begin_writing()
+        self._runtime.wait_and_raise_errors()
+        table.is_in_step = False
+        changes = table.ledger.enter(self._draft.outcome(self.tag), snapshot=snapshot)
+        try:
+            datafile.sync([folder.rows, folder.keys] if self.has_changes else [])
+        except StorageError:
+            table.can_read = False  # a file that has failed a sync refuses reads too
+            raise
+        with self._runtime.idle(table.file.pool):
+            table.can_read = False
+            index.apply(queue, table.index, self.pending)
+            folder.log.commit(changes, folder.require_names)
+            table.size, table.tag = self.size, self.tag
+            table.can_read = table.is_in_step = True
+        folder.after_commit()
+
+    def abandon(self) -> None:
+        """Give back the room that it took, as a full disk has need of."""
+        table = self.table
+        if self._file_sizes and table.can_write:
+            with contextlib.suppress(StorageError):
+                table.trim(*self._file_sizes)
+
+    def _put(self, queue: Queue, groups: Groups, rows: Buffer) -> None:
+        if len(groups.keys):
+            self._append(queue, groups.keys, self.table.rows.last_of_each(queue, groups, rows))
+
+    def _erase(self, queue: Queue, keys: Buffer) -> None:
+        if erased := self._drop(queue, keys):
+            self.pending.steps.append(Step(keys, None))
+            self.size, self.has_changes = self.size - erased, True
+
+    def _append(self, queue: Queue, keys: Buffer, rows: Buffer) -> None:
+        runs = self._allot(len(keys))
+        with self.table.file.writing(runs, rows, queue.stream):
+            places = self._enter(queue, runs, self.table.rows.entries(queue, keys, rows))
+            self.size += len(keys) - self._drop(queue, keys)
+            if self.size > MOST_KEYS:
+                raise CapacityError(f"a store holds at most {MOST_KEYS:,} keys")
+        self.pending.steps.append(Step(keys, places))
+
+    def _allot(self, count: int) -> list[range]:
+        if not self._file_sizes:
+            self.table.begin_writing()
+            self._file_sizes = self.table.folder.rows.size, self.table.folder.blocks_size
+        self.has_changes = True
+        return self._draft.allot(count)
+
+    def _enter(self, queue: Queue, runs: Sequence[range], entries: Buffer) -> Buffer:
+        """Gives their places, which are then ready for any stream."""
+        places = self.table.rows.places(queue, entries, runs)
+        self._draft.fill(runs, queue.read(entries))
+        return places
+
+    def _drop(self, queue: Queue, keys: Buffer) -> int:
+        """The rows that these keys have now. Gives their number."""
+        if not len(keys):
+            return 0
+        located = index.locate(queue, self.table.index, self.pending.overlay(queue), keys)
+        slots = queue.read(located.slots)
+        self._runtime.wait_and_raise_errors()
+        self._draft.drop(slots := slots[slots != NOWHERE])
+        return len(slots)
