@@ -1,4 +1,4 @@
-"""The numbers and structures that the host shares with the headers in checker/device/."""
+"""The constants and struct layouts that the host shares with the headers in checker/device/."""
 
 import enum
 import struct
@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-# A tag, and the low bits of an entry.
-MAY_STRAGGLE, CHECKED_IN_GLOBAL, CHECKED_IN_SHARED, CHECKED_IN_ARRAY = 1, 2, 4, 8
+# The bits of a tag, and the low bits of a shadow entry. device/state.cuh explains them.
+MAY_EXIT_EARLY, CHECKED_IN_GLOBAL, CHECKED_IN_SHARED, CHECKED_IN_ARRAY = 1, 2, 4, 8
 MAY_BE_ON_ELEMENT = 16
 CLASS_SHIFT, SITE_SHIFT = 5, 10
-LOOSE_NEAR, LOOSE_FAR = 1 << 8, 1 << 9
+SYNC_IN_BLOCK, SYNC_ACROSS_BLOCKS = 1 << 8, 1 << 9
 MOST_SITES = 1 << 19
 
 
@@ -27,8 +27,8 @@ class Space(enum.IntEnum):
     ARRAY = 2
 
 
-class Idle(enum.IntEnum):
-    """When an atomic changes nothing, by how its operand compares with the value."""
+class NoOp(enum.IntEnum):
+    """The condition under which an atomic is a no-op, in terms of its operand and the old value."""
 
     NEVER = 0
     IF_OTHER = 1
@@ -39,6 +39,8 @@ class Idle(enum.IntEnum):
 
 
 class Note(enum.IntEnum):
+    """The status flags that a checked kernel raises. device/reports.cuh explains them."""
+
     RACES = 0
     SUSPECTS = 1
     CONTESTED = 2
@@ -54,14 +56,16 @@ class Note(enum.IntEnum):
     COPIES_FULL = 12
 
 
-# The kinds of record. They are plain integers, for loops that run with and without Numba.
-SUSPECT, HELD, ACCESS, READ, WRITE, FENCE, TEAM, ARRIVE, DEPART, PASSED, STRAGGLER = range(1, 12)
-FRESH = 1 << 8
+# The kinds of log record. They are plain integers, for loops that run with and without Numba.
+SUSPECT, CELL_ENTRY, ACCESS, READ, WRITE, FENCE = range(1, 7)
+TEAM, ARRIVE, DEPART, PASSED, STRAGGLER = range(7, 12)
+RECENT_ACQUIRE = 1 << 8
 
 SPACE_SHIFT, BLOCK_PLACE_SHIFT, ARRAY_PLACE_SHIFT = 50, 18, 44
 PAGE_CELLS, MOST_PAGES = 1024, (1 << 22) - 2
 HEAD_BYTES, EXTRAS_BYTES = 8, 16
 BLOCK_BYTES, THREAD_BYTES = 272, 16
+# The sizes of a thread's ColdState, of its first part, and of an Element.
 REST_BYTES, UNTRACKED_REST_BYTES, ELEMENT_BYTES = 48, 16, 32
 MOST_COPIES, COPIES_BYTES = 64, 1040
 PAIRS, MIRRORED_RECORDS, ARRAYS, SHARED_VARIABLES = 2048, 16384, 64, 256
@@ -100,7 +104,7 @@ def thread_shift_for(sites: int) -> int:
 
 
 class Packing(NamedTuple):
-    """Where an entry's fields start. What sites and threads leave over is for the time."""
+    """The bit positions of a shadow entry's fields. The clock gets the bits that are left over."""
 
     thread_shift: int
     block_shift: int
@@ -118,6 +122,6 @@ class Packing(NamedTuple):
 
     @property
     def masks(self) -> list[int]:
-        """Of the thread, the warp and the block."""
+        """The masks of the bits that identify an entry's thread, warp and block."""
         starts = self.thread_shift, self.thread_shift + 5, self.block_shift
         return [(1 << self.time_shift) - (1 << start) for start in starts]

@@ -1,1 +1,1 @@
-"""Before a launch: which of a kernel's instructions can race, and what orders them."""
+"""Static analysis before a launch: which instructions can race, and what orders them."""

@@ -1,4 +1,4 @@
-"""A kernel's instructions, with those of the functions that it reaches, as one graph."""
+"""The interprocedural control-flow graph of a kernel and the functions that it calls."""
 
 import heapq
 import itertools
@@ -16,25 +16,28 @@ def instructions(function: tree.Function) -> Iterator[tree.Instruction]:
 
 
 def reachable(module: tree.Module, roots: Iterable[str]) -> set[str]:
-    """The names that the roots mention, at any remove."""
+    """Return the roots and every symbol that they reference, transitively."""
     mentions: dict[str, list[tree.Function | tree.Variable | tree.Directive]] = {}
     for item in module.items:
         if isinstance(item, tree.Function | tree.Variable):
             mentions.setdefault(item.name, []).append(item)
         elif isinstance(item, tree.Directive) and item.name == "alias":
             mentions.setdefault(item.arguments[0], []).append(item)
-    found, unread = set[str](), list(roots)
-    while unread:
-        if (name := unread.pop()) in found:
+    found, worklist = set[str](), list(roots)
+    while worklist:
+        if (name := worklist.pop()) in found:
             continue
         found.add(name)
         for item in mentions.get(name, ()):
-            unread += item.arguments if isinstance(item, tree.Directive) else mentioned(item)
+            worklist += item.arguments if isinstance(item, tree.Directive) else mentioned(item)
     return found
 
 
 def functions_of(module: tree.Module, entry: str) -> list[tree.Function]:
-    """The entry first. A pointer made by another kernel can lead to any function."""
+    """Return the entry, then the functions that it can call.
+
+    An indirect call can reach any function, since another kernel may have made the pointer.
+    """
     definitions = module.definitions
     names = reachable(module, [entry])
     declared = {item.name for item in module.items if isinstance(item, tree.Function)}
@@ -46,7 +49,7 @@ def functions_of(module: tree.Module, entry: str) -> list[tree.Function]:
 
 
 class Flow:
-    """A node is an index into `code`. A return leads to every caller."""
+    """A control-flow graph whose nodes index `code`. A return has an edge to every call site."""
 
     def __init__(self, module: tree.Module, entry: str) -> None:
         self.functions = functions_of(module, entry)
@@ -73,42 +76,45 @@ class Flow:
                 self.predecessors[successor].append(node)
 
     def after(self, starts: Iterable[int], stops: Collection[int] = ()) -> set[int]:
-        """The nodes that can come after one of `starts`, with none of `stops` in between."""
-        return _spread(self.successors, starts, stops)
+        """Return the nodes reachable from `starts` without passing through any of `stops`."""
+        return _traverse(self.successors, starts, stops)
 
     def before(self, ends: Iterable[int], stops: Collection[int] = ()) -> set[int]:
-        return _spread(self.predecessors, ends, stops)
+        """Return the nodes that reach `ends` without passing through any of `stops`."""
+        return _traverse(self.predecessors, ends, stops)
 
-    def carry(self, bits: int, passing: Callable[[int, int], int]) -> list[int]:
-        """Which of `bits` can come from the start to each node.
+    def propagate(self, bits: int, transfer: Callable[[int, int], int]) -> list[int]:
+        """Run a forward dataflow analysis, and return which of `bits` reach each node.
 
-        `passing(node, way)` gives those that can go on to `successors[node][way]`.
+        `transfer(node, edge)` returns the bits that can flow on to `successors[node][edge]`.
         """
-        arrived, waiting = [bits] + [0] * (len(self.code) - 1), [0]
-        while waiting:
-            node = heapq.heappop(waiting)
-            for way, successor in enumerate(self.successors[node]):
-                union = arrived[successor] | arrived[node] & passing(node, way)
+        arrived, worklist = [bits] + [0] * (len(self.code) - 1), [0]
+        while worklist:
+            node = heapq.heappop(worklist)
+            for edge, successor in enumerate(self.successors[node]):
+                union = arrived[successor] | arrived[node] & transfer(node, edge)
                 if union != arrived[successor]:
-                    # These can be long, so straight code shares one.
+                    # The bit sets can be large, so straight-line code shares one object.
                     arrived[successor] = arrived[node] if union == arrived[node] else union
-                    heapq.heappush(waiting, successor)
+                    heapq.heappush(worklist, successor)
         return arrived
 
     def dominance(self) -> Callable[[int, int], bool]:
-        """A test of whether every way from the start to the second node passes the first."""
-        # A bit for each run of straight code: one for each node would take gigabytes.
+        """Return a function that tests whether its first node dominates its second."""
+        # One bit for each basic block: one for each node would take gigabytes.
         ends = [
             following != [node + 1] or self.predecessors[node + 1] != [node]
             for node, following in enumerate(self.successors)
         ]
-        runs = [0, *itertools.accumulate(map(int, ends))]
-        unpassed = self.carry((1 << runs[-1]) - 1, lambda node, way: ~(ends[node] << runs[node]))
+        blocks = [0, *itertools.accumulate(map(int, ends))]
+        avoidable = self.propagate(
+            (1 << blocks[-1]) - 1, lambda node, edge: ~(ends[node] << blocks[node])
+        )
 
         def dominates(first: int, second: int) -> bool:
-            if runs[first] == runs[second]:
+            if blocks[first] == blocks[second]:
                 return first < second
-            return not unpassed[second] >> runs[first] & 1
+            return not avoidable[second] >> blocks[first] & 1
 
         return dominates
 
@@ -131,7 +137,7 @@ class Flow:
                 self.owners.append(function)
 
     def _link(self, starts: dict[str, int]) -> None:
-        """Every function ends in an instruction that does not fall through."""
+        """Add the edges. No function's last instruction falls through to the next function."""
         for node, instruction in enumerate(self.code):
             ends = instruction.opcode in ("bra", "brx", "ret", "exit", "trap")
             self.successors.append([node + 1] if instruction.guard or not ends else [])
@@ -155,7 +161,7 @@ class Flow:
                 self.exits.append(node)
 
 
-def _spread(edges: list[list[int]], starts: Iterable[int], stops: Collection[int]) -> set[int]:
+def _traverse(edges: list[list[int]], starts: Iterable[int], stops: Collection[int]) -> set[int]:
     found: set[int] = set()
     frontier = [node for start in starts for node in edges[start]]
     while frontier:

@@ -1,4 +1,4 @@
-"""The registers that follow from a thread's indices alone, worked out for a whole block at once."""
+"""Evaluates the registers that depend only on thread indices, for a whole block at once."""
 
 import math
 import operator
@@ -16,18 +16,18 @@ from warpstore.ptx import tree
 
 Ints = NDArray[np.int64]
 
-_DEEPEST = 64
+_MAX_DEPTH = 64
 _SHARED_EXTENT = 1 << 24
 _INTEGER = re.compile(r"[bsu](16|32|64)")
 _INDEX = re.compile(r"%(n?tid|n?ctaid)\.([xyz])")
 _COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
-_OF_ANY: dict[str, Any] = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
-_OF_ANY |= {"min": np.minimum, "max": np.maximum}
-_OF_POSITIVE: dict[str, Any] = {"div": operator.floordiv, "rem": operator.mod}
+_BINARY: dict[str, Any] = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
+_BINARY |= {"min": np.minimum, "max": np.maximum}
+_DIVISIONS: dict[str, Any] = {"div": operator.floordiv, "rem": operator.mod}
 
 
 class Formula(NamedTuple):
-    """`base + offsets[thread] + strides · blockIdx`, but for multiples of 2^(its width)."""
+    """`base + offsets[thread] + strides · blockIdx`, modulo 2^(the register's width)."""
 
     offsets: Ints
     strides: Dim3 = (0, 0, 0)
@@ -39,20 +39,20 @@ class Formula(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """What a launch tells beyond the shape of a block."""
+    """What is known of a launch besides its block shape."""
 
     blocks: Dim3
     pointers: Mapping[Root, int]
     read: Callable[[int, int, int], bytes]  # a parameter's bytes, by position, offset and count
-    last_along: int | None = None  # an axis, if only the blocks at its end are meant
+    last_along: int | None = None  # if set, evaluate only the last blocks along this axis
 
 
 class Unknown(Exception):
-    pass
+    """A value cannot be computed before the kernel runs."""
 
 
 class Formulas:
-    """Of the entry's registers. With no `grid`, only those that are alike in every block."""
+    """Formulas for the entry's registers. Without a `grid`, only for those equal in every block."""
 
     def __init__(self, program: Program, block: Dim3, grid: Grid | None = None) -> None:
         self._program, self._block, self._grid = program, block, grid
@@ -67,7 +67,7 @@ class Formulas:
         return self._of(tree.Name(address.base, address.offset))
 
     def outcomes(self, predicate: tree.Operand, depth: int = 0) -> tuple[int, int]:
-        """The threads for which it may be false, and those for which it may be true, as bits."""
+        """Return bit masks of the threads for which a predicate may be false, and may be true."""
         if not isinstance(predicate, tree.Name) or depth > 4:
             return -1, -1
         fails = holds = -1
@@ -90,7 +90,7 @@ class Formulas:
     def _of(self, operand: tree.Operand) -> Formula:
         if isinstance(operand, tree.Integer):
             return self._constant(operand.value)
-        if not isinstance(operand, tree.Name) or self._depth > _DEEPEST:
+        if not isinstance(operand, tree.Name) or self._depth > _MAX_DEPTH:
             raise Unknown
         if operand.name not in self._known:
             self._known[operand.name] = None
@@ -163,17 +163,17 @@ class Formulas:
                 product = _product(self._of(a), self._of(b))
                 return _sum(product, self._of(addend[0])) if addend else product
             case "shl" | "shr", [], [a, b]:
-                if (places := self._plain(b, "u32")).max() >= tree.TYPE_BITS[kind]:
+                if (shifts := self._plain(b, "u32")).max() >= tree.TYPE_BITS[kind]:
                     raise Unknown
                 if opcode == "shr":
-                    return Formula(self._plain(a, kind) >> places)
-                return _product(self._of(a), Formula(1 << places))
-            case _, [], [a, b] if opcode in _OF_ANY:
-                return Formula(_OF_ANY[opcode](self._plain(a, kind), self._plain(b, kind)))
-            case _, [], [a, b] if opcode in _OF_POSITIVE:
+                    return Formula(self._plain(a, kind) >> shifts)
+                return _product(self._of(a), Formula(1 << shifts))
+            case _, [], [a, b] if opcode in _BINARY:
+                return Formula(_BINARY[opcode](self._plain(a, kind), self._plain(b, kind)))
+            case _, [], [a, b] if opcode in _DIVISIONS:
                 left, right = self._plain(a, kind), self._plain(b, kind)
                 if left.min() >= 0 and right.min() > 0:
-                    return Formula(_OF_POSITIVE[opcode](left, right))
+                    return Formula(_DIVISIONS[opcode](left, right))
         raise Unknown
 
     def _parameter(self, name: str, offset: int, kind: str) -> Formula:
@@ -183,9 +183,9 @@ class Formulas:
         root, nbytes = (names.index(name), offset), tree.TYPE_BITS[kind] // 8
         if nbytes == 8 and root in self._grid.pointers:
             return self._constant(0)._replace(base=root)
-        if len(given := self._grid.read(*root, nbytes)) != nbytes:
+        if len(data := self._grid.read(*root, nbytes)) != nbytes:
             raise Unknown
-        return self._constant(int.from_bytes(given, "little", signed=kind[0] == "s"))
+        return self._constant(int.from_bytes(data, "little", signed=kind[0] == "s"))
 
     def _plain(self, operand: tree.Operand, kind: str) -> Ints:
         if not _INTEGER.fullmatch(kind) or not (formula := self._of(operand)).is_plain:
@@ -193,7 +193,7 @@ class Formulas:
         return self._exact(formula, kind).offsets
 
     def _exact(self, formula: Formula, kind: str) -> Formula:
-        """The number that the register holds as a `kind`, which must wrap round in no block."""
+        """Return the register's value as type `kind`. Raise Unknown if it wraps in any block."""
         bits, signed = tree.TYPE_BITS[kind], kind[0] == "s"
         offsets = formula.offsets << 64 - bits >> 64 - bits
         if not signed and bits < 64:
@@ -204,9 +204,9 @@ class Formulas:
                 raise Unknown
             least, end = 0, _SHARED_EXTENT
         blocks = self._grid.blocks if self._grid else (1, 1, 1)
-        reaches = [each * (count - 1) for each, count in zip(formula.strides, blocks, strict=True)]
-        lowest = int(offsets.min()) + sum(each for each in reaches if each < 0)
-        highest = int(offsets.max()) + sum(each for each in reaches if each > 0)
+        spreads = [each * (count - 1) for each, count in zip(formula.strides, blocks, strict=True)]
+        lowest = int(offsets.min()) + sum(each for each in spreads if each < 0)
+        highest = int(offsets.max()) + sum(each for each in spreads if each > 0)
         if lowest < least or highest >= end:
             raise Unknown
         return formula._replace(offsets=offsets)
@@ -225,7 +225,7 @@ def _sum(a: Formula, b: Formula) -> Formula:
 
 
 def _product(a: Formula, b: Formula) -> Formula:
-    """What differs between blocks can be scaled only by what is the same in all their threads."""
+    """Multiply two formulas. A block-dependent one can be scaled only by a uniform value."""
     a, b = (a, b) if b.is_plain else (b, a)
     if not b.is_plain or a.base is not None or (any(a.strides) and np.ptp(b.offsets)):
         raise Unknown

@@ -1,4 +1,4 @@
-"""A module, cut down to one kernel and put in the form that the later passes expect."""
+"""Reduces a module to one kernel, in the form that the later passes expect."""
 
 import itertools
 from collections import Counter
@@ -11,21 +11,25 @@ from warpstore.checker.analysis.sites import callee_of, sites_of
 from warpstore.ptx import tree
 from warpstore.ptx.paths import unescape
 
-# In instructions. An unoptimised build calls even atomicAdd.
-_LARGEST_COPY = 600
-_ALL_COPIES = 40_000
+# Limits on cloning, in instructions. An unoptimised build calls even atomicAdd as a function.
+_MAX_CLONE_SIZE = 600
+_CLONE_BUDGET = 40_000
 
-# Cooperative groups pass one lane's acquire on by a shuffle, and no user can mend that.
+# Cooperative groups propagate one lane's acquire by a shuffle, which users cannot fix. So such a
+# shuffle is treated as a __syncwarp.
 _GROUP_SYNC = "cooperative_groups/details/sync.h"
 
 Rewriter = Callable[[tree.Statement], Iterable[tree.Statement]]
 
 
 def prepare(module: tree.Module, entry: str) -> tree.Module:
-    """The body of every function ends in `ret`, and shared variables are the module's."""
+    """Return the module with only what `entry` needs.
+
+    Every function then ends in `ret`, and shared variables are hoisted to module scope.
+    """
     functions = {each.name: each for each in functions_of(module, entry)}
-    copies = _Copier(module, functions).give_each_call_its_own()
-    wanted = reachable(module, functions) | _held_by_variables(module)
+    clones = _Cloner(module, functions).clone_per_call()
+    wanted = reachable(module, functions) | _named_by_initializers(module)
     declared = Counter(each.name for f in functions.values() for each in _shared_variables(f))
     hoisted = {
         each.name: each
@@ -36,7 +40,7 @@ def prepare(module: tree.Module, entry: str) -> tree.Module:
 
     group_sync = {index for index, path in module.files.items() if path.endswith(_GROUP_SYNC)}
 
-    def with_meeting(statement: tree.Statement) -> list[tree.Statement]:
+    def with_warp_sync(statement: tree.Statement) -> list[tree.Statement]:
         match statement:
             case tree.Instruction("shfl", _, (*_, mask), location=tree.Location() as location):
                 if any(each.file in group_sync for each in location.chain()):
@@ -52,7 +56,7 @@ def prepare(module: tree.Module, entry: str) -> tree.Module:
         statements = function.body.statements if function.body else ()
         kept = [s for s in statements if not (isinstance(s, tree.Variable) and s.name in hoisted)]
         body = tree.Scope((*kept, tree.Instruction("ret")))
-        return replace(function, body=rewritten(body, with_meeting))
+        return replace(function, body=rewritten(body, with_warp_sync))
 
     items: list[tree.Item] = []
     for item in module.items:
@@ -61,19 +65,19 @@ def prepare(module: tree.Module, entry: str) -> tree.Module:
         elif item.name in wanted and (item.kind == "func" or item.name == entry):
             items.append(finish(functions.get(item.name, item)) if item.body else item)
     start = next(i for i, each in enumerate(items) if not isinstance(each, tree.Directive))
-    items[start:start] = [*hoisted.values(), *(replace(each, body=None) for each in copies)]
-    return tree.Module((*items, *map(finish, copies)))
+    items[start:start] = [*hoisted.values(), *(replace(each, body=None) for each in clones)]
+    return tree.Module((*items, *map(finish, clones)))
 
 
 def rewritten(scope: tree.Scope, rewrite: Rewriter) -> tree.Scope:
-    """In the order of `tree.walk`."""
+    """Return the scope with `rewrite` applied to each statement, in the order of `tree.walk`."""
     statements: list[tree.Statement] = []
     for each in scope.statements:
         statements += [rewritten(each, rewrite)] if isinstance(each, tree.Scope) else rewrite(each)
     return tree.Scope(tuple(statements))
 
 
-def _held_by_variables(module: tree.Module) -> set[str]:
+def _named_by_initializers(module: tree.Module) -> set[str]:
     variables = (each for each in module.items if isinstance(each, tree.Variable))
     return reachable(module, (each.name for each in variables if each.initializer))
 
@@ -86,7 +90,7 @@ def _shared_variables(function: tree.Function) -> list[tree.Variable]:
 
 
 def _without_debugging(item: tree.Item, wanted: set[str]) -> list[tree.Item]:
-    """The tables of a -G build describe functions that are gone."""
+    """Drop a -G build's debug tables and unused aliases, which describe removed functions."""
     if isinstance(item, tree.Section) and item.name != ".debug_str":
         return []
     if isinstance(item, tree.Directive) and item.name == "alias":
@@ -96,42 +100,42 @@ def _without_debugging(item: tree.Item, wanted: set[str]) -> list[tree.Item]:
     return [item]
 
 
-class _Copier:
-    """Copies a library's small functions for each call, so that a site leads to one user's line."""
+class _Cloner:
+    """Clones small library functions for each call, so that each site maps to one user line."""
 
     def __init__(self, module: tree.Module, functions: dict[str, tree.Function]) -> None:
         self._functions = functions
         self._users = {index for index, path in module.files.items() if is_users(unescape(path))}
-        self._copies: list[tree.Function] = []
+        self._clones: list[tree.Function] = []
         self._numbers = itertools.count()
-        self._weights: dict[str, tuple[int, bool]] = {}
-        self._budget = _ALL_COPIES
+        self._measures: dict[str, tuple[int, bool]] = {}
+        self._budget = _CLONE_BUDGET
 
-    def give_each_call_its_own(self) -> list[tree.Function]:
+    def clone_per_call(self) -> list[tree.Function]:
         for name, function in list(self._functions.items()):
             if self._is_users(function):
                 self._functions[name] = self._with_own_callees(function)
-        return self._copies
+        return self._clones
 
     def _is_users(self, function: tree.Function) -> bool:
         locations = (each.location for each in instructions(function))
         files = {frame.file for each in locations if each for frame in each.chain()}
         return not files or not files.isdisjoint(self._users)
 
-    def _weigh(self, name: str) -> tuple[int, bool]:
-        """Its size with all that it calls, and whether any of that is a site."""
+    def _measure(self, name: str) -> tuple[int, bool]:
+        """Return a function's size including its callees, and whether any of them has a site."""
         if name not in self._functions:
             return 0, False
-        if name not in self._weights:
+        if name not in self._measures:
             function = self._functions[name]
-            self._weights[name] = _LARGEST_COPY + 1, True  # for good, if it recurses
+            self._measures[name] = _MAX_CLONE_SIZE + 1, True  # final if the function is recursive
             if not self._is_users(function) and not _shared_variables(function):
                 code = list(instructions(function))
-                inner = [self._weigh(callee_of(each)) for each in code if each.opcode == "call"]
-                matters = any(site for each in code for site in sites_of(each))
+                inner = [self._measure(callee_of(each)) for each in code if each.opcode == "call"]
+                has_sites = any(site for each in code for site in sites_of(each))
                 size = len(code) + sum(size for size, _ in inner)
-                self._weights[name] = size, matters or any(matters for _, matters in inner)
-        return self._weights[name]
+                self._measures[name] = size, has_sites or any(has_sites for _, has_sites in inner)
+        return self._measures[name]
 
     def _with_own_callees(self, function: tree.Function) -> tree.Function:
         return replace(function, body=rewritten(function.body or tree.Scope(()), self._redirect))
@@ -140,12 +144,12 @@ class _Copier:
         if not isinstance(statement, tree.Instruction) or statement.opcode != "call":
             return [statement]
         callee = tree.Name(callee_of(statement))
-        size, matters = self._weigh(callee.name)
-        if not matters or size > min(_LARGEST_COPY, self._budget):
+        size, has_sites = self._measure(callee.name)
+        if not has_sites or size > min(_MAX_CLONE_SIZE, self._budget):
             return [statement]
         original = self._functions[callee.name]
         self._budget -= sum(1 for _ in instructions(original))
         name = f"__ws_copy_{next(self._numbers)}"
-        self._copies.append(replace(self._with_own_callees(original), name=name, linkage=None))
+        self._clones.append(replace(self._with_own_callees(original), name=name, linkage=None))
         operands = tuple(tree.Name(name) if e == callee else e for e in statement.operands)
         return [replace(statement, operands=operands)]

@@ -1,4 +1,4 @@
-"""Where in the source an instruction comes from, and whose source that is."""
+"""Maps instructions to source lines, and tells user code from warpstore's and from libraries'."""
 
 import contextlib
 import functools
@@ -13,10 +13,12 @@ from warpstore.ptx import tree
 from warpstore.ptx.paths import unescape
 from warpstore.ptx.printer import render_instruction
 
-_HANDOVERS = tuple(str(INCLUDE_DIR / "warpstore" / each) for each in ("gate.cuh", "skiplist"))
-# A folder that holds one of these is a library's. Its name would not tell: many users keep their
-# own kernels in one called `triton`.
-_LANDMARKS = (
+_SYNCHRONIZING_HEADERS = tuple(
+    str(INCLUDE_DIR / "warpstore" / each) for each in ("gate.cuh", "skiplist")
+)
+# A folder that holds one of these files belongs to a library. The folder's name is not enough: many
+# users keep their own kernels in one called `triton`.
+_LIBRARY_MARKERS = (
     *("cuda_runtime.h", "cuda/std/version"),
     "np/arrayobj.py",  # numba and numba-cuda
     "cupy/carray.cuh",
@@ -25,15 +27,17 @@ _LANDMARKS = (
 
 
 def is_ours(path: str) -> bool:
+    """Return whether the file is one of warpstore's headers."""
     return Path(path).is_relative_to(INCLUDE_DIR)
 
 
 @functools.cache
 def is_users(path: str) -> bool:
+    """Return whether the file is user code, and not warpstore's or a library's."""
     if is_ours(path) or Path(path).name.startswith("__nv_") or path.startswith("/usr/include/"):
         return False
     folders = Path(path).parents if Path(path).is_absolute() else ()
-    marks = (folder / mark for folder in folders for mark in _LANDMARKS)
+    marks = (folder / mark for folder in folders for mark in _LIBRARY_MARKERS)
     return not any(os.access(mark, os.F_OK) for mark in marks)
 
 
@@ -44,24 +48,28 @@ class Origins:
         self._unsaved = unsaved
 
     def in_our_headers(self, node: int) -> bool:
-        """Through any of the toolkit's functions that they call."""
+        """Return whether the node is in warpstore's headers, or in toolkit code that they call."""
         paths = (path for path, _ in self.lines(node) if is_ours(path) or is_users(path))
         return is_ours(next(paths, ""))
 
-    def hands_over(self, node: int) -> bool:
-        """A shared log's gate and a skip list pass the user's data from a writer to its reader."""
-        return any(path.startswith(_HANDOVERS) for path, _ in self.lines(node))
+    def orders_user_data(self, node: int) -> bool:
+        """Return whether the node is in a header whose atomics order the user's data too.
+
+        A shared log's gate and a skip list pass that data from a writer to its reader.
+        """
+        return any(path.startswith(_SYNCHRONIZING_HEADERS) for path, _ in self.lines(node))
 
     def in_toolkit(self, node: int) -> bool:
         lines = self.lines(node)
         return bool(lines) and not is_users(lines[0][0]) and not self.in_our_headers(node)
 
     def frames(self, node: int) -> tuple[Frame, ...]:
-        """Innermost first. PTX that names no source is its own."""
+        """Return the inlining stack, innermost first, or the PTX line if it has no line info."""
         frames = tuple(Frame(*each, self._text(*each)) for each in self.lines(node))
         return frames or (self._in_ptx(node),)
 
     def users_frame(self, node: int) -> Frame:
+        """Return the innermost frame in user code, or else the outermost frame."""
         frames = self.frames(node)
         return next((each for each in frames if is_users(each.file)), frames[-1])
 
@@ -70,9 +78,12 @@ class Origins:
         return Frame("<ptx>", instruction.line, render_instruction(instruction))
 
     def lines(self, node: int, depth: int = 0) -> list[tuple[str, int]]:
-        """A function that was not inlined is followed to its callers, if they are on one line."""
+        """Return the file and line at each level of inlining, innermost first.
+
+        A function that was not inlined is followed to its callers, if they are all on one line.
+        """
         code, owners, source = self._flow.code, self._flow.owners, node
-        # Code that the compiler has merged or made up has line 0.
+        # Code that the compiler merged or generated has line 0, so use the preceding instruction's.
         while (location := code[source].location) and not location.line:
             if not source or owners[source - 1] is not owners[node]:
                 break
@@ -83,7 +94,7 @@ class Origins:
         callers = self._flow.callers.get(self._flow.owners[node].name, [])
         if depth < 16 and 0 < len(callers) <= 4 and not any(is_users(path) for path, _ in lines):
             outer = [self.lines(call, depth + 1) for call in callers]
-            if len(callers) > 1:  # the way here is not known, but the user's line may be
+            if len(callers) > 1:  # the call path is unknown, but may have one user line
                 outer = [list(dropwhile(lambda e: not is_users(e[0]), each)) for each in outer]
             if len({tuple(each[:1]) for each in outer}) == 1:
                 lines += outer[0]

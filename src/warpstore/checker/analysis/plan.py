@@ -1,4 +1,4 @@
-"""Which sites need which checks, given the arguments that share an allocation."""
+"""The instrumentation plan: which sites need which checks, given how the arguments alias."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -10,14 +10,14 @@ from warpstore.checker.analysis.sites import Role, Site, sites_of
 from warpstore.checker.layout import Space, Strength
 from warpstore.ptx import tree
 
-ARRAYS = -10  # beside the targets of provenance.py
+ARRAYS = -10  # a target for all arrays, in addition to those of provenance.py
 
 _LARGEST_GRANULE = 128
 _SYNCHRONIZING = (Role.NAMED_SYNC, Role.NAMED_ARRIVE, Role.ARRIVE)
 _STRAIGHT_LINE = 64
 
-Class = tuple[bool, Strength]
-# Sites, each with a target in which it is proven to meet no other thread.
+Class = tuple[bool, Strength]  # an access class: whether it writes, and its strength
+# The (site, target) pairs for which threads are proven to access disjoint bytes.
 Apart = frozenset[tuple[int, int]]
 
 
@@ -31,13 +31,27 @@ def _space(target: int) -> Space:
 
 
 class Plan:
+    """The checks for one kernel, under one aliasing of its arguments.
+
+    Attributes:
+        checked: The sites that are checked against shadow memory.
+        tracked: The atomic and volatile sites that may communicate, and so are logged.
+        observing: The atomic and volatile sites whose read can see a write.
+        observable: The tracked writes that can order later accesses.
+        releases: Whether the kernel has a tracked write, and a release or an acquire.
+        exchanges: The tracked sites that can take a lock.
+        keeps_sites: Whether a cell must keep accesses of other sites, which may hold other locks.
+        windows: The allocations whose shadow memory is direct-mapped.
+        tags: For each site, the constant that its hooks receive. See device/state.cuh.
+    """
+
     def __init__(
         self,
         program: Program,
         allocations: Mapping[Root, int],
         granularity: int,
         locks: bool,
-        apart: Apart = frozenset(),
+        disjoint: Apart = frozenset(),
     ) -> None:
         self.program = program
         sites, pointers = program.sites, program.provenance.solve(allocations)
@@ -48,8 +62,8 @@ class Plan:
             for number in program.having(Role.ACCESS)
         }
         # For each site that is checked, the targets in which it can conflict with some site.
-        self.checked = self._meeting(self.targets, self.targets, _conflict)
-        for number, target in apart:
+        self.checked = self._sharing(self.targets, self.targets, _conflict)
+        for number, target in disjoint:
             self.checked[number] -= {target}
         self.checked = {
             number: targets
@@ -63,15 +77,15 @@ class Plan:
         strong = [number for number in self.targets if sites[number].strength and self.checked]
         self.observing = {number for number in strong if self._observes(number)}
         signals = [number for number in strong if sites[number].writes]
-        sent = self._meeting(signals, self.observing, lambda a, b, target: True, phased=False)
-        heard = self._meeting(self.observing, signals, lambda a, b, target: True, phased=False)
-        self.tracked = sent.keys() | heard.keys()
-        self.releases = bool(sent) and any(
+        senders = self._sharing(signals, self.observing, lambda a, b, target: True, phased=False)
+        receivers = self._sharing(self.observing, signals, lambda a, b, target: True, phased=False)
+        self.tracked = senders.keys() | receivers.keys()
+        self.releases = bool(senders) and any(
             each.acquires or each.releases for each in sites.values()
         )
-        # With no release, a write still comes before the plain accesses of whoever saw it.
-        observed = self._meeting(sent, self.targets, lambda a, b, target: not b[1])
-        self.observable = list(sent if self.releases else observed)
+        # Even with no release, a write happens before the plain accesses of a thread that read it.
+        observed = self._sharing(senders, self.targets, lambda a, b, target: not b[1])
+        self.observable = list(senders if self.releases else observed)
         others = Role.WARP_SYNC, Role.DEPART, *_SYNCHRONIZING
         self.only_barriers = not (self.tracked or program.copies or program.having(*others))
         self.exchanges = {
@@ -82,7 +96,7 @@ class Plan:
 
     @property
     def is_empty(self) -> bool:
-        """Nothing can race, and there are no two barriers to tell apart."""
+        """Whether no check is needed: nothing can race, and barriers cannot diverge."""
         return not self.checked and not self.program.may_diverge
 
     def sites_in(self, space: Space) -> list[Site]:
@@ -92,7 +106,7 @@ class Plan:
     def _class(self, number: int) -> Class:
         return self.program.sites[number].writes, self.program.sites[number].strength
 
-    def _meeting(
+    def _sharing(
         self,
         these: Iterable[int],
         those: Iterable[int],
@@ -100,7 +114,7 @@ class Plan:
         *,
         phased: bool = True,
     ) -> dict[int, Value]:
-        """For each of `these`, the targets where it can meet a related site among `those`."""
+        """Return, for each of `these`, the targets that it shares with a related one of `those`."""
         phases = self.program.phases
         present: dict[int, dict[Class, int]] = defaultdict(lambda: defaultdict(int))
         for number in those:
@@ -108,7 +122,7 @@ class Plan:
                 when = phases[number] if phased and target == SHARED else EVERY_PHASE
                 present[target][self._class(number)] |= when
 
-        def meets(number: int, target: int) -> bool:
+        def shares(number: int, target: int) -> bool:
             overlapping = [target]
             if _space(target) is Space.GLOBAL:
                 everything = [each for each in present if _space(each) is Space.GLOBAL]
@@ -119,11 +133,11 @@ class Plan:
                 for other, when in present.get(each, {}).items()
             )
 
-        found = {s: frozenset(t for t in self.targets[s] if meets(s, t)) for s in these}
+        found = {s: frozenset(t for t in self.targets[s] if shares(s, t)) for s in these}
         return {number: targets for number, targets in found.items() if targets}
 
     def _is_overwritten(self, number: int) -> bool:
-        """Whether it is the read of `x += 1`, for which the write on its line will answer."""
+        """Return whether this is the read of `x += 1`, which the check of its write covers."""
         site, flow, node = self.program.sites[number], self.program.flow, self.program.nodes[number]
         read = site.instruction
         if read.opcode != "ld" or site.strength or not site.address or not read.location:
@@ -143,44 +157,49 @@ class Plan:
         return False
 
     def _granule(self, space: Space, granularity: int) -> int:
-        """A read of a part of it races with just what a read of all of it does."""
+        """Return the bytes that one shadow cell covers: the smallest write, within limits.
+
+        A read of part of a granule races with exactly what a read of all of it does.
+        """
         sizes = [site.nbytes for site in self.sites_in(space) if site.writes]
         if space is Space.GLOBAL:
-            # In its slot, an array's atomic writes only its element, whatever word it takes.
+            # In its cache slot, an array's atomic writes only its element, whatever word it
+            # operates on.
             sizes += [self.program.sites[number].nbytes for number in self.program.array_atomics]
         return min(max(min(sizes, default=_LARGEST_GRANULE), granularity), _LARGEST_GRANULE)
 
     def _observes(self, number: int) -> bool:
-        """The assembler turns an atomic whose result is not used into one that has none."""
+        """Return whether the site reads. The assembler makes an unused atomic a reduction."""
         site = self.program.sites[number]
         used = self.program.provenance.is_read(self.program.nodes[number])
-        used |= number in self.program.array_atomics  # a mark does not tell
+        used |= number in self.program.array_atomics  # a marker does not show if it is used
         return site.reads and (not site.writes or used or site.acquires)
 
     def _make_tags(self) -> dict[int, int]:
         program, flow = self.program, self.program.flow
         signals, seen = self.observable * self.releases, program.nodes_of(self.observable)
         warps = program.having(Role.WARP_SYNC)
-        parts = [number for number in warps if not program.sites[number].total]
-        local = program.having(*_SYNCHRONIZING) + parts
+        partial_warps = [number for number in warps if not program.sites[number].total]
+        local = program.having(*_SYNCHRONIZING) + partial_warps
         outward = program.nodes_of(signals + program.having(Role.ARRIVE))
         fences = program.having(Role.FENCE) if signals else []
-        # A thread that it meets anywhere but at one aligned barrier may be in any other code.
-        passing_on = local + fences + (warps if outward or local else [])
-        near = flow.before(outward | program.nodes_of(passing_on), program.cuts) | seen
+        # Except at an aligned barrier, the thread that it synchronises with may be in any other
+        # code.
+        propagating = local + fences + (warps if outward or local else [])
+        near = flow.before(outward | program.nodes_of(propagating), program.cuts) | seen
         unaligned = [s for s in program.having(Role.BARRIER) if not program.sites[s].total]
         relays = program.nodes_of(local + warps + unaligned) if outward else set()
         far = flow.before(outward | relays) | seen
         tags = {}
         for number, site in program.sites.items():
             spaces = {_space(target) for target in self.checked.get(number, ())}
-            straggles, node = number in program.straggling, program.nodes[number]
+            exits_early, node = number in program.early_exit_sites, program.nodes[number]
             tags[number] = (
                 number << layout.SITE_SHIFT
                 | layout.class_of(site.writes, site.strength) << layout.CLASS_SHIFT
-                | layout.LOOSE_NEAR * (straggles or node in near)
-                | layout.LOOSE_FAR * (node in far)
-                | layout.MAY_STRAGGLE * straggles
+                | layout.SYNC_IN_BLOCK * (exits_early or node in near)
+                | layout.SYNC_ACROSS_BLOCKS * (node in far)
+                | layout.MAY_EXIT_EARLY * exits_early
                 | layout.CHECKED_IN_GLOBAL * (Space.GLOBAL in spaces)
                 | layout.CHECKED_IN_SHARED * (Space.SHARED in spaces)
                 | layout.CHECKED_IN_ARRAY * (Space.ARRAY in spaces)

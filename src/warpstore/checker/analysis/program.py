@@ -1,4 +1,4 @@
-"""What can be known of a kernel before any launch: its sites, and how barriers lie between them."""
+"""The launch-independent analysis of a kernel: its sites, and its phases between barriers."""
 
 from collections.abc import Iterable
 from functools import cached_property
@@ -16,7 +16,7 @@ EVERY_PHASE = -1
 
 
 class Program:
-    """Sites are numbered from 1, so that no entry is zero."""
+    """An analysed kernel. Sites are numbered from 1, so that no shadow entry is zero."""
 
     def __init__(self, compiled: Compiled, private_shared: bool = False) -> None:
         self.entry = compiled.entry
@@ -35,46 +35,46 @@ class Program:
             for each in self.module.items
             if isinstance(each, tree.Variable) and each.space == "shared" and each.name in used
         ]
-        self.copies = [number for number, site in self.sites.items() if site.lasts]
+        self.copies = [number for number, site in self.sites.items() if site.is_async]
         self.array_atomics = {
             number for number, site in self.sites.items() if site.space == "array" and site.strength
         }
         barriers = self.having(Role.BARRIER)
-        # A barrier under a guard may be skipped.
+        # The nodes that end a phase. A predicated barrier may be skipped, so it ends none.
         self.cuts = self.nodes_of(s for s in barriers if not self.sites[s].instruction.guard)
         self._following = {
             each: self.flow.after([self.nodes[each]], self.cuts)
             for each in barriers
             if self.sites[each].total
         }
-        self.phases, self.straggling = self._find_phases()
+        self.phases, self.early_exit_sites = self._find_phases()
 
     @cached_property
     def definitions(self) -> dict[str, tree.Instruction]:
         return self.provenance.definitions()
 
     @cached_property
-    def companies(self) -> list[int]:
-        """The phases that a block may be in at once, as bits, if its barriers diverge."""
+    def phase_groups(self) -> list[int]:
+        """The sets of phases, as bit masks, that a block can be in at once if barriers diverge."""
         others = self.having(Role.NAMED_SYNC, Role.NAMED_ARRIVE)
         if others or not len(self.having(Role.BARRIER)) == len(self._following) == len(self.cuts):
             return [EVERY_PHASE]
         # A barrier is in the phases that it ends, and begins the phase with its own bit.
         ends = {1 << bit: self.phases[each] for bit, each in enumerate(self._following, 1)}
-        companies, unsettled = {1, *ends}, [1, *ends]
-        while unsettled:
-            company = unsettled.pop()
-            following = sum(begun for begun, ended in ends.items() if ended & company)
-            if len(met := {each for each in companies if each & following}) > 1:
-                companies = companies - met | {sum(met)}
-                unsettled.append(sum(met))
-        return sorted(companies)
+        phase_groups, worklist = {1, *ends}, [1, *ends]
+        while worklist:
+            group = worklist.pop()
+            following = sum(begun for begun, ended in ends.items() if ended & group)
+            if len(overlapping := {each for each in phase_groups if each & following}) > 1:
+                phase_groups = phase_groups - overlapping | {sum(overlapping)}
+                worklist.append(sum(overlapping))
+        return sorted(phase_groups)
 
     @cached_property
     def may_diverge(self) -> bool:
         """Whether a block could wait at two aligned barriers together."""
-        in_step = len(self.companies) == 1 + len(self._following)
-        return len(self._following) > 1 and not in_step
+        in_lockstep = len(self.phase_groups) == 1 + len(self._following)
+        return len(self._following) > 1 and not in_lockstep
 
     def having(self, *roles: Role) -> list[int]:
         return [number for number, site in self.sites.items() if site.role in roles]
@@ -83,7 +83,10 @@ class Program:
         return {self.nodes[number] for number in sites}
 
     def barriers_before(self, number: int) -> list[int]:
-        """The aligned barriers that begin a site's phases. None for code of several lines."""
+        """Return the aligned barriers that begin a site's phases.
+
+        The list is empty for code that the compiler merged from several lines.
+        """
         node = self.nodes[number]
         merged = (location := self.flow.code[node].location) and not location.line
         return (
@@ -91,25 +94,26 @@ class Program:
         )
 
     def _find_phases(self) -> tuple[dict[int, int], set[int]]:
-        """A phase is the code from one barrier to the next. A block is in one at a time.
+        """Return each site's phases as a bit mask, and the early-exit sites.
 
-        Gives each site's phases as bits, and the sites after which a thread may exit while others
-        go on to a barrier. No barrier then ends that access, so it is in every phase.
+        A phase is the code from one barrier to the next, and a block is in one at a time. After an
+        early-exit site a thread may exit while others go on to a barrier. No barrier then orders
+        that access, so it is in every phase.
         """
         whole, counted = self.having(Role.BARRIER), self.having(Role.NAMED_SYNC)
         barriers = self.nodes_of(whole + counted)
         start = {0} | (set() if 0 in self.cuts else self.flow.after([0], self.cuts))
-        # Barriers that are not aligned can meet each other, so they all begin the same phase.
+        # Unaligned barriers can match each other, so they all begin the same phase.
         unaligned = self.nodes_of(each for each in whole if each not in self._following)
         regions = [start, *self._following.values(), self.flow.after(unaligned, self.cuts)]
-        ending = self.flow.before(self.flow.exits, self.cuts)
-        going_on = set[int]().union(*(each for each in regions if each & barriers))
-        going_on &= ending
-        straggling = {s for s in self.having(Role.ACCESS) if self.nodes[s] in going_on}
+        before_exit = self.flow.before(self.flow.exits, self.cuts)
+        diverging = set[int]().union(*(each for each in regions if each & barriers))
+        diverging &= before_exit
+        early_exit_sites = {s for s in self.having(Role.ACCESS) if self.nodes[s] in diverging}
         phases = dict.fromkeys(self.sites, 0)
         for bit, region in enumerate(regions):
             for number, node in self.nodes.items():
                 phases[number] |= (node in region) << bit
-        # A barrier with a count may or may not be of the whole block.
-        unbounded = phases if counted else [*straggling, *self.copies]
-        return phases | dict.fromkeys(unbounded, EVERY_PHASE), straggling
+        # A barrier with a thread count may or may not cover the whole block.
+        unbounded = phases if counted else [*early_exit_sites, *self.copies]
+        return phases | dict.fromkeys(unbounded, EVERY_PHASE), early_exit_sites

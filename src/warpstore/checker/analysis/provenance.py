@@ -1,6 +1,7 @@
-"""Which allocations a register can point into, so that accesses that cannot meet go unchecked.
+"""Points-to analysis: which allocations a register can point into.
 
-As in C, a pointer plus an integer stays within the pointer's allocation.
+Accesses that cannot alias then need no check. As in C, a pointer plus an integer stays within the
+pointer's allocation.
 """
 
 from collections import defaultdict
@@ -13,17 +14,17 @@ from warpstore.ptx import tree
 # A parameter's position and an offset in it, or the name of a variable.
 Root = tuple[int, int] | str
 
-# A value is a set of these and of the numbers of allocations.
+# An abstract value is a set of these constants and of allocation numbers.
 INTEGER, ANYWHERE, SHARED, PRIVATE = -1, -2, -3, -4
-# These come with INTEGER: it may be a pointer that came from memory, or the negative of one.
+# These qualify INTEGER: it may be a pointer loaded from memory, or the negation of one.
 _LOADED, _NEGATED = -5, -6
 Value = frozenset[int]
 
 _NUMBER, _UNKNOWN = frozenset([INTEGER]), frozenset([ANYWHERE])
 _OPAQUE, _INTEGERS = _NUMBER | {_LOADED}, _NUMBER | {_LOADED, _NEGATED}
-_WINDOWS = {"shared": SHARED, "local": PRIVATE, "const": PRIVATE, "param": PRIVATE}
+_STATE_SPACES = {"shared": SHARED, "local": PRIVATE, "const": PRIVATE, "param": PRIVATE}
 _WITHOUT_RESULT = {"st", "red", "bra", "brx", "nanosleep", "stmatrix"}
-# The sources that a result is one of, or is the sum of.
+# By opcode, the operands that the result is one of, or is the sum of.
 _CHOICES = {"mov": (1,), "cvta": (1,), "selp": (1, 2), "min": (1, 2), "max": (1, 2)}
 _SUMS = {"add": (1, 2), "and": (1, 2), "or": (1, 2), "sub": (1,), "mad": (3,)}
 
@@ -31,9 +32,11 @@ Register = tuple[str, str]  # its function's name and its own
 
 
 class Provenance:
+    """The def-use index of a kernel's registers."""
+
     def __init__(self, module: tree.Module, flow: Flow) -> None:
-        self._flow = flow
-        self._spaces = {
+        self.flow = flow
+        self.spaces = {
             each.name: each.space
             for body in (module.items, *(tree.walk(f.body) for f in flow.functions if f.body))
             for each in body
@@ -41,34 +44,36 @@ class Provenance:
         }
         self._results: dict[int, list[str]] = {}
         self._uses: dict[Register, list[int]] = defaultdict(list)
-        self._loaded: dict[tuple[int, str], Root] = {}
+        self.parameter_loads: dict[tuple[int, str], Root] = {}
         for node, instruction in enumerate(flow.code):
             self._index(node, instruction)
-        self._defined = {self._register(n, r) for n, rs in self._results.items() for r in rs}
-        variables = {name for _, name in self._uses if self._spaces.get(name) == "global"}
-        self.roots: list[Root] = [*dict.fromkeys(self._loaded.values()), *sorted(variables)]
+        self.defined = {self.register_of(n, r) for n, rs in self._results.items() for r in rs}
+        variables = {name for _, name in self._uses if self.spaces.get(name) == "global"}
+        self.roots: list[Root] = [*dict.fromkeys(self.parameter_loads.values()), *sorted(variables)]
 
     def is_read(self, node: int) -> bool:
-        """Whether any instruction uses this one's result."""
-        return any(self._register(node, name) in self._uses for name in self._results.get(node, ()))
+        """Return whether any instruction uses the node's result."""
+        return any(
+            self.register_of(node, name) in self._uses for name in self._results.get(node, ())
+        )
 
     def decides(self, node: int) -> bool:
-        """Whether this one's result can reach a test, or leaves sight on the way."""
-        seen, waiting = {node}, [node]
-        while waiting:
-            instruction = self._flow.code[node := waiting.pop()]
+        """Return whether the node's result can reach a comparison, or escapes the analysis."""
+        seen, worklist = {node}, [node]
+        while worklist:
+            instruction = self.flow.code[node := worklist.pop()]
             private = instruction.opcode == "st" and {"param", "local"} & set(instruction.modifiers)
             if instruction.opcode in ("setp", "set", "brx", "call") or private:
                 return True
             for name in self._results.get(node, ()):
-                users = set(self._uses.get(self._register(node, name), ())) - seen
+                users = set(self._uses.get(self.register_of(node, name), ())) - seen
                 seen |= users
-                waiting += users
+                worklist += users
         return False
 
     def definitions(self) -> dict[str, tree.Instruction]:
-        """The entry's registers that one instruction writes, before any other can read them."""
-        flow, entry = self._flow, self._flow.functions[0]
+        """Return the entry's registers that have one definition, which dominates every use."""
+        flow, entry = self.flow, self.flow.functions[0]
         writers, guarded = defaultdict(list), defaultdict(list)
         for node, instruction in enumerate(flow.code):
             if flow.owners[node] is entry:
@@ -89,20 +94,20 @@ class Provenance:
         }
 
     def solve(self, allocations: Mapping[Root, int]) -> "Pointers":
-        """`allocations` numbers the roots that point into one."""
+        """Compute the points-to sets. `allocations` maps each pointer root to its allocation."""
         pointers = Pointers(self, allocations)
-        waiting = list(self._results)[::-1]
-        while waiting:
-            node = waiting.pop()
+        worklist = list(self._results)[::-1]
+        while worklist:
+            node = worklist.pop()
             for name in self._results.get(node, ()):
-                register = self._register(node, name)
+                register = self.register_of(node, name)
                 if not (value := pointers.result(node, name)) <= pointers.values[register]:
                     pointers.values[register] |= value
-                    waiting += self._uses.get(register, ())
+                    worklist += self._uses.get(register, ())
         return pointers
 
-    def _register(self, node: int, name: str) -> Register:
-        return self._flow.owners[node].name, name
+    def register_of(self, node: int, name: str) -> Register:
+        return self.flow.owners[node].name, name
 
     def _index(self, node: int, instruction: tree.Instruction) -> None:
         operands = instruction.operands
@@ -114,25 +119,30 @@ class Provenance:
                 operands if instruction.opcode in ("bar", "barrier", "call") else operands[1:]
             )
         for name in tree.names(operands):
-            self._uses[self._register(node, name)].append(node)
-        parameters = [each.name for each in self._flow.functions[0].parameters]
+            self._uses[self.register_of(node, name)].append(node)
+        parameters = [each.name for each in self.flow.functions[0].parameters]
         is_word = instruction.opcode == "ld" and type_of(instruction) in ("u64", "b64", "s64")
-        if is_word and self._flow.owners[node].kind == "entry":
+        if is_word and self.flow.owners[node].kind == "entry":
             source = operands[0]
             if isinstance(source, tree.Address) and source.base in parameters:
                 position = parameters.index(source.base)
                 for index, name in enumerate(self._results[node]):
-                    self._loaded[node, name] = position, source.offset + 8 * index
+                    self.parameter_loads[node, name] = position, source.offset + 8 * index
 
 
 class Pointers:
+    """The points-to set of each register."""
+
     def __init__(self, provenance: Provenance, allocations: Mapping[Root, int]) -> None:
-        self._of = provenance
+        self._provenance = provenance
         self._allocations = allocations
         self.values: dict[Register, Value] = defaultdict(frozenset)
 
     def targets(self, node: int, site: Site) -> Value:
-        """Allocations, SHARED, or ANYWHERE for all global memory. Empty if it is private."""
+        """Return what a site may access: allocations, SHARED, or ANYWHERE in global memory.
+
+        The set is empty for thread-private memory.
+        """
         if site.space == "shared":
             return frozenset([SHARED])
         base = site.address.base if site.address else None
@@ -144,14 +154,14 @@ class Pointers:
         )
 
     def result(self, node: int, name: str) -> Value:
-        instruction = self._of._flow.code[node]
+        instruction = self._provenance.flow.code[node]
         opcode, operands = instruction.opcode, instruction.operands
-        if root := self._of._loaded.get((node, name)):
+        if root := self._provenance.parameter_loads.get((node, name)):
             return frozenset([self._allocations[root]]) if root in self._allocations else _OPAQUE
         if opcode == "cvta":
             for space in instruction.modifiers:
-                if window := _WINDOWS.get(space.partition("::")[0]):
-                    return frozenset([window])
+                if fixed := _STATE_SPACES.get(space.partition("::")[0]):
+                    return frozenset([fixed])
         narrow = tree.TYPE_BITS.get(type_of(instruction), 64) < 64
         if narrow and "wide" not in instruction.modifiers:
             return _NUMBER
@@ -159,7 +169,7 @@ class Pointers:
             return _OPAQUE
         values = [self._value(node, each) for each in operands]
         carried = _CHOICES.get(opcode) or _SUMS.get(opcode) or ()
-        # A pointer that is scaled or subtracted can come back as part of any address.
+        # A pointer that is scaled or subtracted can later become part of any address.
         if any(each - _INTEGERS for i, each in enumerate(values) if i and i not in carried):
             return _UNKNOWN
         negated = {_NEGATED} if opcode in ("sub", "neg", "not") and _LOADED in values[-1] else set()
@@ -173,9 +183,12 @@ class Pointers:
     def _value(self, node: int, operand: tree.Operand) -> Value:
         if not isinstance(operand, tree.Name):
             return _NUMBER
-        register, space = self._of._register(node, operand.name), self._of._spaces.get(operand.name)
-        if register in self._of._defined:
+        register, space = (
+            self._provenance.register_of(node, operand.name),
+            self._provenance.spaces.get(operand.name),
+        )
+        if register in self._provenance.defined:
             return self.values[register]
         if space == "global":
             return frozenset([self._allocations.get(operand.name, ANYWHERE)])
-        return frozenset([_WINDOWS.get(space or "", INTEGER)])
+        return frozenset([_STATE_SPACES.get(space or "", INTEGER)])

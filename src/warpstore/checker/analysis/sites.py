@@ -1,11 +1,11 @@
-"""What each instruction means to the memory model."""
+"""Classifies PTX instructions as sites: the accesses, fences and barriers of the memory model."""
 
 import enum
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from warpstore.checker.layout import Idle, Strength
+from warpstore.checker.layout import NoOp, Strength
 from warpstore.ptx import tree
 from warpstore.ptx.symbols import callee
 
@@ -17,16 +17,19 @@ class Role(enum.Enum):
     NAMED_SYNC = enum.auto()
     NAMED_ARRIVE = enum.auto()
     WARP_SYNC = enum.auto()
-    # At an mbarrier, or at the heap: `free` arrives and `malloc` departs.
+    # The two sides of an mbarrier. The heap is modelled as one: `free` arrives and `malloc`
+    # departs.
     ARRIVE = enum.auto()
     DEPART = enum.auto()
     COPY_GROUP = enum.auto()  # commits asynchronous copies, or waits for them
-    HOLD = enum.auto()  # says where the element of an array's atomic is
+    HOLD = enum.auto()  # gives the cache address of an array atomic's element
     UNMODELLED = enum.auto()
 
 
 @dataclass(frozen=True)
 class Site:
+    """One memory or synchronisation operation. An instruction such as `cp.async` has several."""
+
     role: Role
     instruction: tree.Instruction
     address: tree.Address | None = None
@@ -37,13 +40,13 @@ class Site:
     strength: Strength = Strength.PLAIN
     acquires: bool = False
     releases: bool = False
-    wide: bool = False  # its scope is more than the block
-    # A sequentially consistent fence, a barrier that must be reached as one, or a whole warp.
+    wide: bool = False  # its scope is wider than the block
+    # By role: a sequentially consistent fence, an aligned barrier, or a sync of the whole warp.
     total: bool = False
-    # Only lanes below this make the access.
+    # Only lanes with an id below this make the access.
     lanes: int = 32
-    lasts: bool = False  # until its thread waits for it
-    exchanges: bool = False  # so it can take a lock
+    is_async: bool = False  # the access is in flight until its thread waits for it
+    exchanges: bool = False  # a compare-and-swap or exchange, which can take a lock
 
     @property
     def only_touches_shared(self) -> bool:
@@ -56,18 +59,18 @@ _ORDERS = {"relaxed", "acquire", "release", "acq_rel"}
 _VECTORS = {"v2": 2, "v4": 4, "v8": 8}
 _ARRAY_MARK = re.compile(r"__ws_(reads|writes|updates|exchanges)_(\d+)")
 _HELD_MARK = "__ws_held"
-_IDLE_RULES = {
-    **{"cas": Idle.IF_OTHER, "exch": Idle.IF_SAME, "add": Idle.IF_ZERO, "xor": Idle.IF_ZERO},
-    **{"or": Idle.IF_SUBSET, "and": Idle.IF_SUPERSET},
+_NO_OP_RULES = {
+    **{"cas": NoOp.IF_OTHER, "exch": NoOp.IF_SAME, "add": NoOp.IF_ZERO, "xor": NoOp.IF_ZERO},
+    **{"or": NoOp.IF_SUBSET, "and": NoOp.IF_SUPERSET},
 }
 _HINTS = {"prefetch", "prefetchu", "applypriority", "createpolicy"}
-# They reach memory with no address in brackets.
+# These access memory without an address operand.
 _UNMODELLED = {"wgmma", "tcgen05", "mapa"}
 _HEAP_CALLS = {"malloc": Role.DEPART, "free": Role.ARRIVE}
 
 
 def sites_of(instruction: tree.Instruction) -> Iterator[Site]:
-    yield from _READERS.get(instruction.opcode, _other)(instruction)
+    yield from _CLASSIFIERS.get(instruction.opcode, _other)(instruction)
 
 
 def callee_of(call: tree.Instruction) -> str:
@@ -75,16 +78,17 @@ def callee_of(call: tree.Instruction) -> str:
 
 
 def type_of(instruction: tree.Instruction) -> str:
-    """The first type that it names, which is that of its result."""
+    """Return the instruction's first type modifier, which is the type of its result."""
     return next((each for each in instruction.modifiers if each in tree.TYPE_BITS), "")
 
 
-def idle_rule(site: Site) -> Idle:
+def no_op_rule(site: Site) -> NoOp:
+    """Return the condition under which an atomic leaves its word unchanged."""
     whole_word = re.fullmatch(r"[bsu](32|64)", type_of(site.instruction)) and site.nbytes <= 8
     if site.instruction.opcode != "atom" or not whole_word:
-        return Idle.NEVER
-    rules = (_IDLE_RULES[each] for each in site.instruction.modifiers if each in _IDLE_RULES)
-    return next(rules, Idle.NEVER)
+        return NoOp.NEVER
+    rules = (_NO_OP_RULES[each] for each in site.instruction.modifiers if each in _NO_OP_RULES)
+    return next(rules, NoOp.NEVER)
 
 
 def _addresses(instruction: tree.Instruction) -> list[tree.Address]:
@@ -97,7 +101,7 @@ def _space(instruction: tree.Instruction) -> str:
 
 
 def _is_wide(instruction: tree.Instruction) -> bool:
-    """Without clusters, which are not modelled, a cluster is one block."""
+    """Return whether the scope exceeds a block. Clusters are not modelled, so count as a block."""
     return {"cta", "cluster"}.isdisjoint(instruction.modifiers)
 
 
@@ -132,7 +136,7 @@ def _access(instruction: tree.Instruction) -> Iterator[Site]:
 
 
 def _matrix_rows(instruction: tree.Instruction) -> Iterator[Site]:
-    """Each of the first lanes names a row, and counts as the thread that moves it."""
+    """Yield the site of `ldmatrix` or `stmatrix`. Each row belongs to the lane that names it."""
     count = next((int(each[1]) for each in instruction.modifiers if each in ("x1", "x2", "x4")), 0)
     if "m8n8" not in instruction.modifiers or not count:
         yield Site(Role.UNMODELLED, instruction)
@@ -151,7 +155,9 @@ def _copy(instruction: tree.Instruction) -> Iterator[Site]:
         yield Site(Role.COPY_GROUP, instruction)
     elif modifiers[1] in ("ca", "cg") and isinstance(size := instruction.operands[2], tree.Integer):
         target, source = addresses
-        yield Site(Role.ACCESS, instruction, target, "shared", size.value, writes=True, lasts=True)
+        yield Site(
+            Role.ACCESS, instruction, target, "shared", size.value, writes=True, is_async=True
+        )
         yield Site(Role.ACCESS, instruction, source, "global", size.value, reads=True)
     elif addresses:
         yield Site(Role.UNMODELLED, instruction)
@@ -199,7 +205,7 @@ def _call(instruction: tree.Instruction) -> Iterator[Site]:
 
 
 def _array_mark(instruction: tree.Instruction) -> Iterator[Site]:
-    """See include/warpstore/marks.cuh."""
+    """Yield the site of an array access marker, if this is one. See include/warpstore/marks.cuh."""
     target = instruction.operands[0] if instruction.operands else None
     name = target.name if isinstance(target, tree.Name) else ""
     if name == _HELD_MARK:
@@ -226,7 +232,7 @@ def _other(instruction: tree.Instruction) -> Iterator[Site]:
         yield Site(Role.UNMODELLED, instruction)
 
 
-_READERS: dict[str, Callable[[tree.Instruction], Iterator[Site]]] = {
+_CLASSIFIERS: dict[str, Callable[[tree.Instruction], Iterator[Site]]] = {
     **dict.fromkeys(["ld", "ldu", "st", "atom", "red"], _access),
     **dict.fromkeys(["ldmatrix", "stmatrix"], _matrix_rows),
     **dict.fromkeys(["fence", "membar"], _fence),

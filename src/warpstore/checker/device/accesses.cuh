@@ -1,4 +1,4 @@
-// From an instruction's address to the cells that it touches.
+// Maps an instruction's address to the shadow cells that it touches, and checks them.
 #pragma once
 
 #include "cells.cuh"
@@ -7,10 +7,10 @@ namespace ws {
 namespace detail {
 namespace checking {
 
-// Its head is null if there is none to be had.
+// Returns the shadow cell of a place. Its head is null if no cell is available.
 __device__ __forceinline__ Cell cell_at(Self self, u64 place) {
   if (place >> kSpaceShift == kShared) {
-    // Both are cut to the width of a place, since the high bits of an address name a block.
+    // Both are truncated to a place's width, since a shared address's high bits name a block.
     SharedCells cells = load_whole(block().cells);
     u32 offset = (u32(place) - cells.first) % (1u << kBlockPlaceShift);
     if (u32 index = offset >> config().granule_shift[kShared]; index < cells.count) {
@@ -26,14 +26,14 @@ __device__ __forceinline__ Cell cell_at(Self self, u64 place) {
   return {index == kNoCell ? nullptr : config().heads + index, config().extras + 2 * index, place};
 }
 
-// Any scope covers the block.
+// Returns the tag for shared memory, where an atomic of any scope covers every thread.
 __device__ __forceinline__ u32 as_shared(u32 tag) {
   return tag & kBlockAtomic ? tag | kWideAtomic : tag;
 }
 
 __device__ __noinline__ inline void check_places(Self self, u64 first, u64 bytes, u32 tag) {
   Thread& me = thread(self);
-  me.change(tag & kMayStraggle ? kStraggling : 0, kLastSite);
+  me.change(tag & kMayExitEarly ? kExitPending : 0, kLastSite);
   u64 space = first >> kSpaceShift, granule = 1u << config().granule_shift[space];
   Entry access = me.entry(space == kShared ? as_shared(tag) : tag);
 #pragma unroll 1

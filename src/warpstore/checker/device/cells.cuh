@@ -1,22 +1,23 @@
-// Checking an access against those that its granule of memory has had.
+// Checks an access against the earlier accesses in its granule's shadow cell.
 //
 // A cell is a head, which holds the newest entry, and two extras. No write is smaller than a
-// granule, so entries need no masks of bytes.
+// granule, so entries need no byte masks.
 //
 // Invariants
-// - An access that is not in its cell has been reported, or another stands for it: whatever races
-//   with it races with an entry too. Either that entry came after it, or two entries lie on both
-//   sides of it in the tree of threads, warps and blocks. The head's cover says how far apart.
-// - If more than three entries are needed the cell is escalated. Its entries go to the log, and so
-//   does every later access. The head then has a bit for each class of access since.
-// - A head with no extras changes by compare-and-swap. All else changes under the head's lock,
-//   whose holder waits for nothing.
-// - A cell of shared memory whose head is from before the last barrier is empty, unless a thread
-//   has left the block early.
+// - An access that is not in its cell has been reported, or is subsumed: whatever races with it
+//   also races with an entry. Either that entry happened after it, or two entries lie on both sides
+//   of it in the tree of threads, warps and blocks. The head's `cover` is the distance between
+//   those two.
+// - A cell that needs more than three entries is escalated. Its entries go to the log, and so does
+//   every later access. The head then has a bit for each access class seen since.
+// - A head with no extras changes by compare-and-swap. Everything else changes under the head's
+//   lock, whose holder never waits.
+// - A shared-memory cell whose head predates the last barrier is empty, unless a thread of the
+//   block has exited early.
 //
 // Pairs
-// - The fences after taking the lock and around the unlocked read of an extra pair with the fence
-//   before unlocking: the extras, and the records of an escalation.
+// - The fences after taking the lock, and around the unlocked read of an extra, pair with the fence
+//   before unlocking. They order the extras, and the log records of an escalation.
 #pragma once
 
 #include "shadow.cuh"
@@ -43,7 +44,7 @@ __device__ __forceinline__ bool conflict(Entry a, Entry b) {
   return (a | b) & kWrites && !(atomic && covers);
 }
 
-// Whether all that conflicts with `weaker` conflicts as badly with `entry`.
+// Returns whether everything that conflicts with `weaker` conflicts as severely with `entry`.
 __device__ __forceinline__ bool subsumes(Entry entry, Entry weaker) {
   u32 strength = entry & kStrength;
   if (weaker & ~entry & kWrites) return false;
@@ -51,12 +52,12 @@ __device__ __forceinline__ bool subsumes(Entry entry, Entry weaker) {
   return !strength || strength == (weaker & kStrength);
 }
 
-// Whether only whole barriers can order the entry before a thread at that distance.
-__device__ __forceinline__ bool tight(Entry entry, u32 apart) {
-  return !(entry & (apart == kOtherBlock ? kLooseFar : kLooseNear));
+// Returns whether only full barriers can order the entry before a thread at that distance.
+__device__ __forceinline__ bool barrier_only(Entry entry, u32 dist) {
+  return !(entry & (dist == kOtherBlock ? kSyncAcrossBlocks : kSyncInBlock));
 }
 
-// Whether any two of the classes of an escalated head can conflict.
+// Returns whether any two access classes of an escalated head can conflict.
 __device__ __forceinline__ bool contested(Entry head) {
   u32 classes = u32(head) >> kClassShift & 0xff;
   constexpr u32 kWriting = 0xaa, kWide = 0xc0;
@@ -72,21 +73,23 @@ struct Cell {
   __device__ __forceinline__ void order() const { is_shared() ? block_fence() : fence(); }
 
   __device__ __forceinline__ bool is_empty(const Thread& me, Entry seen) const {
-    return !seen || (is_shared() && !(me.flags & kIrregular) && me.is_below_floor(seen));
+    return !seen || (is_shared() && !(me.flags & kBlockHasEarlyExit) && me.is_below_floor(seen));
   }
 };
 
 __device__ __noinline__ inline void log_access(Self self, Kind kind, Entry entry, u64 place) {
-  if (thread(self).flags & kCrowded || !append(self, kind, entry, place, 0)) note(kAccessLost);
+  if (thread(self).flags & kAccessLogFull || !append(self, kind, entry, place, 0))
+    note(kAccessLost);
 }
 
-// It stores nothing if nothing changes, so that the CPU device still sees a spin as one.
-__device__ __forceinline__ void forget(Entry entry) {
-  u32& forgotten = rest_of(rank_of(entry)).forgotten;
-  if (u32 time = time_of(entry) + 1; forgotten != time) forgotten = time;
+// Records that other entries subsume this one. Skips a redundant store, so the CPU device can still
+// detect a spin loop.
+__device__ __forceinline__ void mark_dropped(Entry entry) {
+  u32& dropped_until = cold_state_of(rank_of(entry)).dropped_until;
+  if (u32 time = time_of(entry) + 1; dropped_until != time) dropped_until = time;
 }
 
-// True if the access has been dealt with and the cell can stay as it is.
+// Tries to check the access without changing the cell, and returns whether it did.
 __device__ __forceinline__ bool check_unchanged(Self self, Cell cell, Entry head, Entry access) {
   const Thread& me = thread(self);
   if (extras_of(head) == kEscalated) {
@@ -97,24 +100,25 @@ __device__ __forceinline__ bool check_unchanged(Self self, Cell cell, Entry head
   Entry newest = head & ~Entry(kSpare);
   if ((newest ^ access) & kClass) return false;
   u32 cover = u32(head) >> kCoverShift & 3;
-  u32 apart = distance(newest, access);
-  bool concurrent = !me.follows(newest, apart);
+  u32 dist = distance(newest, access);
+  bool concurrent = !me.follows(newest, dist);
   bool races = concurrent && conflict(newest, access);
-  // A line that is certain to race with itself would otherwise queue for the lock.
-  bool certain = races && (access & kStrength) != kVolatile && !(me.flags & kInformed) &&
+  // Without this, a line that certainly races with itself would queue for the lock.
+  bool certain = races && (access & kStrength) != kVolatile && !(me.flags & kMayHaveAcquired) &&
                  site_of(newest) == site_of(access);
-  bool covered = cover == kOtherBlock || (concurrent && apart <= cover && tight(access, cover));
+  bool covered =
+      cover == kOtherBlock || (concurrent && dist <= cover && barrier_only(access, cover));
   if (!certain && !covered) return false;
   if (!certain && extras_of(head) == 2) {
     cell.order();
-    Entry third = peek(&cell.extras[1]);
+    Entry third = load_volatile(&cell.extras[1]);
     cell.order();
-    if (peek(cell.head) != head) return false;
+    if (load_volatile(cell.head) != head) return false;
     if (conflict(third, access) && !me.follows(third, distance(third, access)))
       suspect(self, third, access, cell.place);
   }
   if (races) suspect(self, newest, access, cell.place);
-  if (!certain && cover != kOtherBlock) forget(access);
+  if (!certain && cover != kOtherBlock) mark_dropped(access);
   return true;
 }
 
@@ -123,14 +127,14 @@ __device__ __forceinline__ Entry escalated(Entry head) {
   return head;
 }
 
-// A cell's entries, some of them zero. Loops turn them, so that they stay in registers.
-struct Held {
+// A cell's entries, some of them zero. Loops rotate them rather than index, to stay in registers.
+struct CellEntries {
   Entry front, middle, back;
 
-  __device__ __forceinline__ void turn() { *this = {middle, back, front}; }
+  __device__ __forceinline__ void rotate() { *this = {middle, back, front}; }
 };
 
-// Under the lock. Gives the new head.
+// Checks the access with the cell's lock held, and returns the new head.
 __device__ __forceinline__ Entry check_locked(Self self, Cell cell, Entry head, Entry access,
                                               bool escalate) {
   const Thread& me = thread(self);
@@ -139,51 +143,52 @@ __device__ __forceinline__ Entry check_locked(Self self, Cell cell, Entry head, 
     log_access(self, kAccess, access, cell.place);
     return escalated(head | class_bit(access));
   }
-  Held held{head & ~Entry(kSpare), extras_of(head) > 0 ? peek(&cell.extras[0]) : 0,
-            extras_of(head) > 1 ? peek(&cell.extras[1]) : 0};
+  CellEntries entries{head & ~Entry(kSpare),
+                      extras_of(head) > 0 ? load_volatile(&cell.extras[0]) : 0,
+                      extras_of(head) > 1 ? load_volatile(&cell.extras[1]) : 0};
   if (u32 cover = u32(head) >> kCoverShift & 3; cover && cover != kOtherBlock) {
-    bool unsure = block().has_leavers || distance(head, access) == kOtherBlock;
-    if (unsure && conflict(held.front, access)) note(kCoverDoubted);
+    bool unsure = block().has_exited_lanes || distance(head, access) == kOtherBlock;
+    if (unsure && conflict(entries.front, access)) note(kCoverDoubted);
   }
-  // The farthest entry that is like the access and concurrent with it.
+  // The farthest entry that has the access's class and is concurrent with it.
   Entry partner = 0;
   u32 cover = 0;
 #pragma unroll 1
-  for (u32 turns = 0; turns < 3; ++turns, held.turn()) {
-    Entry entry = held.front;
+  for (u32 step = 0; step < 3; ++step, entries.rotate()) {
+    Entry entry = entries.front;
     if (!entry) continue;
-    u32 apart = distance(entry, access);
-    bool ordered = me.follows(entry, apart);
+    u32 dist = distance(entry, access);
+    bool ordered = me.follows(entry, dist);
     bool races = !ordered && conflict(entry, access);
     if (races) suspect(self, entry, access, cell.place);
-    bool before_barrier = apart != kOtherBlock && me.is_before_barrier(entry);
+    bool before_barrier = dist != kOtherBlock && me.is_before_barrier(entry);
     bool both_strong = entry & kStrength && access & kStrength;
-    bool too_narrow = races && entry & access & kBlockAtomic && !(me.flags & kInformed);
+    bool too_narrow = races && entry & access & kBlockAtomic && !(me.flags & kMayHaveAcquired);
     bool weaker = subsumes(access, entry);
     if (too_narrow || (before_barrier && cell.is_shared())) {
-      held.front = 0;
+      entries.front = 0;
     } else if (weaker && (ordered || (races && !both_strong))) {
-      // It may have held other locks, and then the host wants to see it beside later accesses.
-      bool differs = !ordered || (site_of(entry ^ access) && (apart || time_of(entry ^ access)));
+      // The entry may have held other locks, so the host must compare it with later accesses.
+      bool differs = !ordered || (site_of(entry ^ access) && (dist || time_of(entry ^ access)));
       bool wanted = config().keeps_sites && !before_barrier && differs;
       escalate |= wanted;
-      held.front = wanted ? entry : 0;
-    } else if (weaker && !ordered && !((entry ^ access) & kClass) && apart > cover &&
-               tight(entry | access, apart)) {
-      partner = entry, cover = apart;
+      entries.front = wanted ? entry : 0;
+    } else if (weaker && !ordered && !((entry ^ access) & kClass) && dist > cover &&
+               barrier_only(entry | access, dist)) {
+      partner = entry, cover = dist;
     }
   }
   // The partner comes first, so that only the last extra can conflict with what the pair covers.
   Entry first = partner, second = 0, classes = class_bit(access);
   u32 kept = partner != 0;
 #pragma unroll 1
-  for (u32 turns = 0; turns < 3; ++turns, held.turn()) {
-    Entry entry = held.front;
+  for (u32 step = 0; step < 3; ++step, entries.rotate()) {
+    Entry entry = entries.front;
     if (!entry || entry == partner) continue;
     if (partner && subsumes(access, entry) && distance(entry, access) <= cover &&
-        (cover == kOtherBlock || tight(entry, cover))) {
-      if (cover != kOtherBlock) forget(entry);
-      held.front = 0;
+        (cover == kOtherBlock || barrier_only(entry, cover))) {
+      if (cover != kOtherBlock) mark_dropped(entry);
+      entries.front = 0;
     } else {
       classes |= class_bit(entry);
       second = kept ? entry : 0;
@@ -192,19 +197,20 @@ __device__ __forceinline__ Entry check_locked(Self self, Cell cell, Entry head, 
   }
   if (escalate || kept > 2) {
 #pragma unroll 1
-    for (u32 turns = 0; turns < 3; ++turns, held.turn()) {
-      if (held.front) log_access(self, kHeld, held.front, cell.place);
+    for (u32 step = 0; step < 3; ++step, entries.rotate()) {
+      if (entries.front) log_access(self, kCellEntry, entries.front, cell.place);
     }
-    log_access(self, kHeld, access, cell.place);
+    log_access(self, kCellEntry, access, cell.place);
     return escalated((me.self & ~config().thread_bits) | classes | kEscalated << kExtrasShift);
   }
-  if (kept > 0) poke(&cell.extras[0], first);
-  if (kept > 1) poke(&cell.extras[1], second);
+  if (kept > 0) store_volatile(&cell.extras[0], first);
+  if (kept > 1) store_volatile(&cell.extras[1], second);
   return access | kept << kExtrasShift | cover << kCoverShift;
 }
 
-// With no lock, where the cell is empty or has only this thread's last access.
-__device__ __forceinline__ bool check_alone(const Thread& me, Cell cell, Entry head, Entry access) {
+// Tries the lock-free path, for a cell that is empty or holds only this thread's last access.
+__device__ __forceinline__ bool check_lock_free(const Thread& me, Cell cell, Entry head,
+                                                Entry access) {
   if (!cell.is_empty(me, head)) {
     if ((head ^ access) & config().thread_bits || head & kSpare) return false;
     bool same_time = !time_of(head ^ access);
@@ -214,32 +220,34 @@ __device__ __forceinline__ bool check_alone(const Thread& me, Cell cell, Entry h
   return atomicCAS(cell.head, head, access) == head;
 }
 
-// One attempt, after `failures` others. It never waits.
+// Makes one attempt, after `failures` failed ones, and returns whether it succeeded. Never waits.
 __device__ __forceinline__ bool try_check(Self self, Cell cell, Entry access, u32 failures) {
   const Thread& me = thread(self);
-  Entry head = peek(cell.head);
+  Entry head = load_volatile(cell.head);
   if (head & kCellLocked) return false;
-  if (check_alone(me, cell, head, access)) return true;
+  if (check_lock_free(me, cell, head, access)) return true;
   if (!cell.is_empty(me, head) && check_unchanged(self, cell, head, access)) return true;
   if (atomicOr(reinterpret_cast<u32*>(cell.head), kCellLocked) & kCellLocked) return false;
   cell.order();
-  // The log serves a word that many threads want to write sooner than its lock would.
+  // For a word with many contending writers, the log is faster than the lock.
   bool escalate =
-      failures >= kFailuresToEscalate && me.flags & kInformed && conflict(access, access);
-  head = check_locked(self, cell, peek(cell.head) & ~Entry(kCellLocked), access, escalate);
+      failures >= kFailuresToEscalate && me.flags & kMayHaveAcquired && conflict(access, access);
+  head = check_locked(self, cell, load_volatile(cell.head) & ~Entry(kCellLocked), access, escalate);
   cell.order();
-  poke(cell.head, head);
+  store_volatile(cell.head, head);
   return true;
 }
 
-// Of lanes that are here together and make one access with the same past, two stand for all.
+// Checks an access, with retries. Of converged lanes that make the same access with the same
+// history, two subsume the rest.
 __device__ __forceinline__ void check_cell(Self self, Cell cell, Entry access) {
   const Thread& me = thread(self);
-  if (tight(access, kSameWarp) && !conflict(access, access) && me.clock() == me.warp_floor()) {
+  if (barrier_only(access, kSameWarp) && !conflict(access, access) &&
+      me.clock() == me.warp_floor()) {
     Team here{__activemask()};
     Team alike{here.agreeing(reinterpret_cast<u64>(cell.head)).mask &
                here.agreeing(access & ~config().thread_bits).mask};
-    if (alike.rank() >= 2) return forget(access);
+    if (alike.rank() >= 2) return mark_dropped(access);
   }
 #pragma unroll 1
   for (u32 failures = 0; !try_check(self, cell, access, failures); ++failures) {

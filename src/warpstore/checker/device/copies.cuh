@@ -1,5 +1,5 @@
-// cp.async. A copy may write at any time until its thread waits for it, so it is checked as a write
-// when it starts, after each barrier that it is under way at, and when it is waited for.
+// Checks of cp.async. A copy may write at any time until its thread waits for it, so it is checked
+// as a write when it starts, after each barrier while it is in flight, and at the wait.
 #pragma once
 
 #include "accesses.cuh"
@@ -10,7 +10,7 @@ namespace checking {
 
 constexpr u32 kMostCopies = 64;
 
-// In the thread's local memory.
+// A ring buffer of the copies in flight, in the thread's local memory.
 struct Copies {
   u32 first, end, groups, unused;
   struct {
@@ -19,7 +19,7 @@ struct Copies {
 };
 
 __device__ __forceinline__ Copies& copies_of(Self self) {
-  return *static_cast<Copies*>(__cvta_local_to_generic(thread(self).rest().copies));
+  return *static_cast<Copies*>(__cvta_local_to_generic(thread(self).cold().copies));
 }
 
 __device__ __forceinline__ void start_copy(Self self, u32 address, u32 bytes, u32 tag) {
@@ -29,7 +29,7 @@ __device__ __forceinline__ void start_copy(Self self, u32 address, u32 bytes, u3
   copies.ring[copies.end++ % kMostCopies] = {address, bytes, tag, copies.groups};
 }
 
-// Checks all copies again. Those in all but the newest `unfinished` groups are then over.
+// Checks all copies again, and retires all but those in the newest `unfinished` groups.
 __device__ __noinline__ inline void check_copies(Self self, u32 unfinished) {
   Copies& copies = copies_of(self);
 #pragma unroll 1

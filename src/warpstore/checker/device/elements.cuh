@@ -1,7 +1,7 @@
-// Atomics on the elements of arrays. See include/warpstore/marks.cuh.
+// Atomics on array elements. See include/warpstore/marks.cuh.
 //
-// The real access is to a slot of the cache. It is tracked like any other, but at the element's
-// place in its array, which an eviction does not change, and under the tag of the user's line.
+// The real access is to a cache slot. It is tracked like any other, but at the element's place in
+// its array, which eviction does not change, and with the tag of the user's line.
 #pragma once
 
 #include "accesses.cuh"
@@ -13,22 +13,22 @@ namespace checking {
 // The atomic that a thread has announced.
 struct alignas(16) Element {
   u64 place;    // zero if the array has none
-  u64 address;  // zero unless it is held
+  u64 address;  // in the cache; zero unless the page is pinned
   u32 bytes, tag;
   bool is_checked;
 };
 
-// Only a kernel with such atomics has room for it, below each thread's Rest.
+// Returns the thread's Element, below its ColdState. Only a kernel with such atomics has one.
 __device__ __forceinline__ Element& element_of(Self self) {
-  return in_shared<Element>(shared_address(&thread(self).rest()) - sizeof(Element));
+  return in_shared<Element>(shared_address(&thread(self).cold()) - sizeof(Element));
 }
 
-// A byte is changed through its 16-bit word.
+// An atomic on a byte operates on the enclosing 16-bit word.
 __device__ __forceinline__ bool is_on_element(Self self, const void* address, u32 tag) {
   return tag & kMayBeOnElement && (element_of(self).address ^ reinterpret_cast<u64>(address)) < 2;
 }
 
-// The slot is checked too, for a Pin's pointers and the cache's own copies.
+// Checks the element, and also its cache slot, which Pin pointers and the cache's copies access.
 __device__ __noinline__ inline void check_element(Self self) {
   Element& element = element_of(self);
   element.is_checked = true;
@@ -42,7 +42,8 @@ __device__ __forceinline__ void announce_atomic(Self self, u64 identity, u64 off
   element_of(self) = {first ? first + offset : 0, 0, bytes, tag, false};
 }
 
-// An atomic that had nothing to change made only a load, but races as any other does.
+// Records the element's cache address. An earlier atomic that changed nothing made only a load, but
+// can race like any other, so it is checked here.
 __device__ __forceinline__ void hold_element(Self self, u64 address) {
   Element& element = element_of(self);
   if (element.address && !element.is_checked) check_element(self);

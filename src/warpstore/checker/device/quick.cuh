@@ -1,16 +1,16 @@
-// The checks that are copied into the kernel. Each settles the usual case, and gives false for all
-// else. Their tags and shifts are constants.
+// The fast paths, which are inlined into the kernel. Each handles the common case, and otherwise
+// returns false. Their tags and shifts are constants.
 //
 // Invariants
-// - Each function of the kernel has a copy of its Thread in registers, and loads it again after
-//   every call. See rewriting/registers.py.
-// - Only pass_quickly() changes the copy alone, and it always raises the floor. A kernel that has
-//   it stores such a copy before every call and before leave_block().
-// - An access that changes nothing stores nothing, so that the CPU device still sees a spin as one.
+// - Each function of the kernel keeps a copy of its Thread in registers, and reloads it after every
+//   call. See instrument/registers.py.
+// - Only pass_quickly() changes the copy without the original, and it always raises the floor. A
+//   kernel that uses it writes such a copy back before every call and before leave_block().
+// - An access that changes nothing stores nothing, so the CPU device can still detect a spin loop.
 //
 // Pairs
 // - The acquire and the release of a cell's lock in replace_readers() pair with each other, and
-//   with the fences around that lock in cells.cuh: the extras.
+//   with the fences around that lock in cells.cuh. They order the extras.
 #pragma once
 
 #include "accesses.cuh"
@@ -20,16 +20,16 @@ namespace ws {
 namespace detail {
 namespace checking {
 
-// The kernel's last parameter, for hooks that are copied into the entry itself.
+// Reads the kernel's last parameter. Only for hooks that are inlined into the entry function.
 template <u32 kAt = 0>
-__device__ __forceinline__ Config given_config(Config config = {}) {
+__device__ __forceinline__ Config param_config(Config config = {}) {
   if constexpr (kAt == sizeof(Config)) {
     return config;
   } else {
     u64 word;
     asm("ld.param.u64 %0, [__ws_config+%1];" : "=l"(word) : "n"(kAt));
     memcpy(reinterpret_cast<char*>(&config) + kAt, &word, sizeof word);
-    return given_config<kAt + sizeof word>(config);
+    return param_config<kAt + sizeof word>(config);
   }
 }
 
@@ -49,29 +49,30 @@ __device__ __forceinline__ void set_copy_of_thread(Thread me) {
       "r"(me.floor), "r"(me.flags));
 }
 
-// These settle the first access of a granule, and a thread's further ones.
+// The fast path for a granule's first access, and for further accesses by the same thread.
 struct Quick {
   Self self;
   u32 tag, thread_shift;
 
   __device__ __forceinline__ bool begin(Thread& me) const {
-    if (tag & kMayStraggle && !(me.flags & kStraggling)) {
-      thread(self).flags = me.flags |= kStraggling;
+    if (tag & kMayExitEarly && !(me.flags & kExitPending)) {
+      thread(self).flags = me.flags |= kExitPending;
       set_copy_of_thread(me);
     }
-    return !(me.flags & (kLastSite | kIrregular));
+    return !(me.flags & (kLastSite | kBlockHasEarlyExit));
   }
 
   __device__ __forceinline__ bool is_own(Entry head, Entry access) const {
     return !((head ^ access) >> thread_shift) && !(head & kSpare);
   }
 
-  // Its own entry at the same time either stands for the access, or gives way to a plain one.
-  __device__ __forceinline__ bool stands_for(Entry head, Entry access) const {
+  // The thread's own entry with the same time either subsumes the access, or is replaced by a plain
+  // write.
+  __device__ __forceinline__ bool is_subsumed(Entry head, Entry access) const {
     return is_own(head, access) && !(head & kStrength) && (head & kWrites || !(tag & kWrites));
   }
 
-  __device__ __forceinline__ bool gives_way(Entry head, Entry access) const {
+  __device__ __forceinline__ bool can_replace(Entry head, Entry access) const {
     return is_own(head, access) && (tag & kClass) == kWrites;
   }
 };
@@ -82,10 +83,10 @@ __device__ __forceinline__ bool check_shared_quickly(Quick quick, u32 address, u
   u32 index = (address - cells.first) >> shift;
   if (!quick.begin(me) || index >= cells.count) return false;
   Entry* cell = &in_shared<Entry>(cells.heads + index * sizeof(Entry));
-  Entry access = me.entry(as_shared(quick.tag)), head = peek(cell);
+  Entry access = me.entry(as_shared(quick.tag)), head = load_volatile(cell);
   if (!me.is_below_floor(head) || head & kCellLocked) {
-    if (quick.stands_for(head, access)) return true;
-    if (!quick.gives_way(head, access)) return false;
+    if (quick.is_subsumed(head, access)) return true;
+    if (!quick.can_replace(head, access)) return false;
   }
   return atomicCAS(cell, head, access) == head;
 }
@@ -97,29 +98,30 @@ __device__ __forceinline__ bool check_global_quickly(Quick quick, u64 address, u
   if (!quick.begin(me) || offset >= window.bytes) return false;
   Entry* cell = window.heads + (offset >> shift);
   __builtin_assume(__isGlobal(cell));
-  // Many may read one word, and a failed compare-and-swap would have them queue.
+  // Load first: many threads may read one word, and failing compare-and-swaps would serialise them.
   Entry access = me.entry(quick.tag), head = quick.tag & kWrites ? 0 : load_relaxed(cell);
   if (!head) head = atomicCAS(cell, 0, access);
-  if (!head || quick.stands_for(head, access)) return true;
-  return quick.gives_way(head, access) && atomicCAS(cell, head, access) == head;
+  if (!head || quick.is_subsumed(head, access)) return true;
+  return quick.can_replace(head, access) && atomicCAS(cell, head, access) == head;
 }
 
-__device__ __forceinline__ Rest& own_rest(Self self) {
-  return rest_of(Thread::rank_at(self), given_config().rest_bytes);
+__device__ __forceinline__ ColdState& own_cold_state(Self self) {
+  return cold_state_of(Thread::rank_at(self), param_config().cold_bytes);
 }
 
-// A plain, tight read of shared memory by a thread whose clock is at its warp's floor.
+// A plain read of shared memory that only full barriers can order, by a thread whose clock is at
+// its warp's floor.
 struct WarpRead {
   Entry access;
   u32 time;  // as the high word of an entry
   u32 head, extras;
 
   __device__ __forceinline__ bool follows(Entry entry) const {
-    return !((entry ^ access) & given_config().warp_bits) & u32(entry >> 32) < time;
+    return !((entry ^ access) & param_config().warp_bits) & u32(entry >> 32) < time;
   }
 
-  // Leaves what check_locked() would after this read and its partner's, if it has one. False unless
-  // they follow all the entries, and all but the last are plain reads. It never waits.
+  // Updates the cell as check_locked() would for this read and its partner's, if any. Returns false
+  // unless they happen after all the entries, and all but the last are plain reads. Never waits.
   __device__ __forceinline__ bool replace_readers(Entry seen, bool is_empty, Entry partner) const {
     Entry found;
     asm volatile("atom.acquire.cta.shared.cas.b64 %0, [%1], %2, %3;"
@@ -142,67 +144,71 @@ struct WarpRead {
     return done;
   }
 
-  // Whether `partner` has entered this read beside its own.
-  __device__ __forceinline__ bool was_entered_by(Entry partner) const {
-    Entry newest = peek(&in_shared<Entry>(head)) & ~Entry(3 << kExtrasShift);
-    Entry first = peek(&in_shared<Entry>(extras));
+  // Returns whether `partner` has recorded this read along with its own.
+  __device__ __forceinline__ bool was_recorded_by(Entry partner) const {
+    Entry newest = load_volatile(&in_shared<Entry>(head)) & ~Entry(3 << kExtrasShift);
+    Entry first = load_volatile(&in_shared<Entry>(extras));
     return newest == (partner | kSameWarp << kCoverShift) & first == access;
   }
 };
 
-// The first read of a word since the warp met. Of the lanes that make it together, two stand for
-// all, and the first enters both. The second does not wait: it looks, and else is checked alone.
+// Checks the first read of a word since the last warp sync. Of the lanes that read it together, two
+// subsume the rest, and the first records both. The second does not wait: it looks once, and
+// otherwise takes the slow path.
 __device__ __forceinline__ bool read_with_warp(Quick quick, u32 address, u32 shift) {
   Thread me = copy_of_thread();
   SharedCells cells = load_whole(block().cells);
   u32 index = (address - cells.first) >> shift;
   if (!quick.begin(me) || index >= cells.count) return false;
-  WarpRead read{me.entry(quick.tag), u32((me.self & ~given_config().thread_bits) >> 32),
+  WarpRead read{me.entry(quick.tag), u32((me.self & ~param_config().thread_bits) >> 32),
                 cells.heads + index * 8, cells.heads + cells.count * 8 + index * 16};
-  Entry seen = peek(&in_shared<Entry>(read.head));
-  Rest& rest = own_rest(quick.self);
-  u32 clock = me.self >> given_config().time_shift;
-  bool at_floor = clock == peek(&rest.warp_floor) | read.time == me.floor;
+  Entry seen = load_volatile(&in_shared<Entry>(read.head));
+  ColdState& cold = own_cold_state(quick.self);
+  u32 clock = me.self >> param_config().time_shift;
+  bool at_floor = clock == load_volatile(&cold.warp_floor) | read.time == me.floor;
   bool is_empty = me.is_below_floor(seen);
   if (!(at_floor & (is_empty | read.follows(seen)) & !(seen & kCellLocked))) {
-    return quick.stands_for(seen, read.access);
+    return quick.is_subsumed(seen, read.access);
   }
   Team alike{__match_any_sync(__activemask(), index)};
   u32 rank = alike.rank(), others = alike.mask & ~Team::alone().mask;
   Entry partner = read.access ^ Entry(lane_id() ^ Team{others}.leader()) << quick.thread_shift;
   bool done = rank >= 2;
-  if (done) rest.forgotten = clock + 1;
+  if (done) cold.dropped_until = clock + 1;
   if (!rank) done = read.replace_readers(seen, is_empty, others ? partner : 0);
-  return done | (read.was_entered_by(partner) & rank == 1);
+  return done | (read.was_recorded_by(partner) & rank == 1);
 }
 
-// False, on every lane, unless all are there with one clock and have nothing to tell each other.
-__device__ __forceinline__ bool meet_quickly(Self self) {
+// Synchronises the whole warp. Returns false on every lane unless all are present, with the same
+// clock and no state to exchange.
+__device__ __forceinline__ bool sync_warp_quickly(Self self) {
   Thread me = copy_of_thread();
-  Config given = given_config();
-  u32 time = me.self >> given.time_shift, last = ~0ull >> given.time_shift;
-  bool calm = !(me.flags & (given.has_locks ? kPending | kLogged : kPending)) && time < last - 1;
-  u64 past = u64(me.flags & (kInformed | kFresh)) << 32 | time;
-  if (Team{kWholeWarp}.agreeing(calm ? past : ~u64(lane_id())).mask != kWholeWarp) return false;
+  Config params = param_config();
+  u32 time = me.self >> params.time_shift, last = ~0ull >> params.time_shift;
+  bool is_simple =
+      !(me.flags & (params.has_locks ? kPending | kLogged : kPending)) && time < last - 1;
+  u64 history = u64(me.flags & (kMayHaveAcquired | kRecentAcquire)) << 32 | time;
+  if (Team{kWholeWarp}.agreeing(is_simple ? history : ~u64(lane_id())).mask != kWholeWarp)
+    return false;
   __syncwarp();
   u32 flags = (me.flags & ~kLastSite) | kStalePolls;
   if (flags != me.flags) thread(self).flags = me.flags = flags;
-  thread(self).self = me.self += 1ull << given.time_shift;
+  thread(self).self = me.self += 1ull << params.time_shift;
   set_copy_of_thread(me);
-  own_rest(self).warp_floor = time + 1;
+  own_cold_state(self).warp_floor = time + 1;
   return true;
 }
 
-// Where whole barriers are a kernel's only synchronisation, every clock is at the floor.
+// Passes a barrier in a kernel with no other synchronisation, where every clock is at the floor.
 __device__ __forceinline__ bool pass_quickly(u32 tag, bool aligned, u32 thread_shift) {
   Thread me = copy_of_thread();
-  Meeting meeting = load_whole(meeting_of(me));
-  u32 tick = 1u << (given_config().time_shift - 32);
-  bool diverged = aligned && (u32(meeting.arrival) ^ tag) << (32 - thread_shift) >>
+  BarrierSlot slot = load_whole(barrier_slot_of(me));
+  u32 tick = 1u << (param_config().time_shift - 32);
+  bool diverged = aligned && (u32(slot.arrival) ^ tag) << (32 - thread_shift) >>
                                  (32 - thread_shift + kSiteShift);
-  if (diverged || meeting.flags & ~me.flags || me.floor >= -2 * tick) return false;
+  if (diverged || slot.flags & ~me.flags || me.floor >= -2 * tick) return false;
   set_copy_of_thread(
-      {me.self + (u64(tick) << 32), me.floor + tick, (me.flags ^ kOddMeeting) & ~kStraggling});
+      {me.self + (u64(tick) << 32), me.floor + tick, (me.flags ^ kOddBarrier) & ~kExitPending});
   return true;
 }
 

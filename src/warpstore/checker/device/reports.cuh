@@ -1,13 +1,14 @@
-// What the device tells the host: notes, certain races, and the log.
+// What the device reports to the host: status flags (notes), certain races, and the log.
 //
 // Invariants
-// - A thread takes its place in the log before it lets another see what it did, so the log's order
-//   agrees with happens-before, and any prefix of it can be read alone.
-// - Notes, certain races and the start of the log also go to the host's memory, which outlives a
-//   kernel that traps or hangs. A record there is whole if its checksum is right.
+// - A thread reserves its log record before its action is visible to another, so the log's order
+//   agrees with happens-before, and any prefix of it can be analysed alone.
+// - Notes, certain races and the start of the log are mirrored in host memory, which survives a
+//   kernel that traps or hangs. A record there is complete if its checksum matches.
 //
 // Pairs
-// - The acquire of `recent` in suspect() pairs with its release there: the record that it names.
+// - The acquire of `recent` in suspect() pairs with its release there. They order the record that
+//   it names.
 #pragma once
 
 #include "state.cuh"
@@ -29,27 +30,26 @@ enum Note : u32 {
   kClockFull,
   kPairsFull,
   kStrayShared,
-  kLeftWarp,
-  kCoverDoubted,  // an access was checked against entries that may stand for such a lane's
+  kLeftWarp,      // a lane with a dropped access exited before its warp's sync
+  kCoverDoubted,  // an access was checked against entries that may subsume such a lane's
   kArrayUnplaced,
   kCopiesFull,
 };
 
 enum Kind : u32 {
   kSuspect = 1,  // detail: the earlier entry
-  kHeld,         // an entry that a cell had when it was escalated
+  kCellEntry,    // an entry that a cell had when it was escalated
   kAccess,       // a later access to that cell
   kRead,         // detail: one more than the index of the last write that it can have seen
-  kWrite,        // detail: digests of the value before and after
+  kWrite,        // detail: hashes of the value before and after
   kFence,
-  kTeam,  // detail: the lanes; the entry has the time at which they leave
+  kTeam,  // a warp sync; detail: the lanes; the entry has their time after it
   kArrive,
   kDepart,
-  kPassed,     // a whole barrier, by a thread that may hold a lock
-  kStraggler,  // a thread that exited, at its vouched time; detail: an entry of the barrier it
-               // missed
+  kPassed,     // a full barrier, passed by a thread that may hold a lock
+  kStraggler,  // an early exit, at its ordered_until(); detail: the skipped barrier's entry
 };
-constexpr u32 kFreshRecord = 1 << 8;
+constexpr u32 kRecentAcquireRecord = 1 << 8;
 
 struct alignas(16) Record {
   Entry entry;
@@ -80,12 +80,12 @@ struct Mirror {
 __device__ __noinline__ inline void note(Note what) {
   u32* notes = &config().header->notes;
   if (load_relaxed(notes) >> what & 1 || atomicOr(notes, 1u << what) >> what & 1) return;
-  poke(&config().mirror->notes[what], 1u);
+  store_volatile(&config().mirror->notes[what], 1u);
 }
 
 __device__ __forceinline__ Record make_record(const Thread& me, u32 kind, Entry entry, u64 place,
                                               u64 detail) {
-  kind |= me.flags & kFresh ? kFreshRecord : 0;
+  kind |= me.flags & kRecentAcquire ? kRecentAcquireRecord : 0;
   u64 floors = u64(me.warp_floor()) << 32 | me.block_floor();
   u64 checksum = entry + 3 * place + 5 * detail + 7 * floors + (u64(config().nonce) << 32 | kind);
   return {entry, place, detail, u32(floors), u32(floors >> 32), kind, 1, checksum};
@@ -94,7 +94,7 @@ __device__ __forceinline__ Record make_record(const Thread& me, u32 kind, Entry 
 __device__ __forceinline__ u32 log_flags(u64 records) {
   const Config& c = config();
   return (records >= c.tracked_events ? kUntracked : 0) |
-         (records >= c.log_capacity / 4 * 3 ? kCrowded : 0);
+         (records >= c.log_capacity / 4 * 3 ? kAccessLogFull : 0);
 }
 
 __device__ __noinline__ inline u32 write_record(Self self, Kind kind, Entry entry, u64 place,
@@ -110,41 +110,41 @@ __device__ __noinline__ inline u32 write_record(Self self, Kind kind, Entry entr
   return index + 1;
 }
 
-// A poll waits here until something could come of it, so that a spin logs only what ended it.
+// Logs the deferred poll, if any. Deferring it means that a spin loop logs only its last read.
 __device__ __forceinline__ void log_pending(Self self) {
   const Thread& me = thread(self);
   if (!(me.flags & kPending)) return;
-  const Rest& rest = me.rest();
-  write_record(self, kRead, me.entry(rest.poll_tag), rest.poll_place, rest.poll_stripe >> 1);
+  const ColdState& cold = me.cold();
+  write_record(self, kRead, me.entry(cold.poll_tag), cold.poll_place, cold.poll_stripe >> 1);
 }
 
-// One more than the record's index, or zero if the log is full.
+// Appends a record. Returns its index plus one, or zero if the log is full.
 __device__ __forceinline__ u32 append(Self self, Kind kind, Entry entry, u64 place, u64 detail) {
   log_pending(self);
   return write_record(self, kind, entry, place, detail);
 }
 
-// A clock that has run out stays there, and closes the log, whose times would now mislead.
-__device__ __noinline__ inline void run_out_of_time() {
+// Handles an overflow. The clock saturates, and the log closes, since its times would mislead.
+__device__ __noinline__ inline void overflow_clock() {
   note(kClockFull);
   atomicOr(&config().header->records, 1ull << 62);
 }
 
-// Sets the clock to just after `time`, and gives it.
+// Sets the clock to just after `time`, and returns the new time.
 __device__ __forceinline__ u32 advance(Thread& me, u32 time) {
-  if (time >= last_time() - 1) run_out_of_time();
+  if (time >= last_time() - 1) overflow_clock();
   time = min(time, last_time() - 1) + 1;
   me.self = (me.self & config().thread_bits) | u64(time) << config().time_shift;
   return time;
 }
 
-// Counts a certain race. The first of each pair of sites and distance is kept as the example.
+// Counts a certain race. The first for each pair of sites and distance is kept as the example.
 __device__ __noinline__ inline void report(Self self, Entry earlier, Entry later, u64 place) {
   const Config& c = config();
   u64 key = u64(site_of(earlier)) << 36 | u64(site_of(later)) << 4 | place >> kSpaceShift << 2 |
             distance(earlier, later);
 #pragma unroll 1
-  for (u32 probe = 0, slot = digest(key); probe < kPairs; ++probe, ++slot) {
+  for (u32 probe = 0, slot = hash32(key); probe < kPairs; ++probe, ++slot) {
     u64* held = &c.header->pair_keys[slot % kPairs];
     u64 seen = load_relaxed(held);
     if (!seen && !(seen = atomicCAS(held, 0, key))) {
@@ -160,28 +160,30 @@ __device__ __noinline__ inline void report(Self self, Entry earlier, Entry later
   note(kPairsFull);
 }
 
-// Two accesses conflict, and barriers do not order them.
+// Reports two conflicting accesses that barriers do not order: as a certain race, or to the log if
+// other synchronisation may order them.
 __device__ __noinline__ inline void suspect(Self self, Entry earlier, Entry later, u64 place) {
   const Config& c = config();
   const Thread& me = thread(self);
   if (me.clock() == last_time()) return;
-  if (!(me.flags & kInformed)) return report(self, earlier, later, place);
+  if (!(me.flags & kMayHaveAcquired)) return report(self, earlier, later, place);
 
-  // If order can only pass between the two blocks as wholes, one pair of threads stands for all.
-  bool typical =
-      !(earlier & kLooseNear) && !(me.flags & kFresh) && distance(earlier, later) == kOtherBlock;
-  u64 alike = ~c.thread_bits | c.block_bits;
-  u32* recent = &c.header->recent[digest((earlier & alike) * 31 + (later & alike)) % kRecent];
-  if (u32 number = typical ? load_acquire(recent) : 0) {
-    Record& twin = c.log[number - 1];
-    if (!((twin.detail ^ earlier) & alike) && !((twin.entry ^ later) & alike) &&
-        twin.place >> kSpaceShift == place >> kSpaceShift) {
-      return add_relaxed(&twin.count, 1u);
+  // If the two blocks can synchronise only as wholes, one pair of threads represents all.
+  bool representative = !(earlier & kSyncInBlock) && !(me.flags & kRecentAcquire) &&
+                        distance(earlier, later) == kOtherBlock;
+  u64 block_mask = ~c.thread_bits | c.block_bits;
+  u32* recent =
+      &c.header->recent[hash32((earlier & block_mask) * 31 + (later & block_mask)) % kRecent];
+  if (u32 number = representative ? load_acquire(recent) : 0) {
+    Record& duplicate = c.log[number - 1];
+    if (!((duplicate.detail ^ earlier) & block_mask) && !((duplicate.entry ^ later) & block_mask) &&
+        duplicate.place >> kSpaceShift == place >> kSpaceShift) {
+      return add_relaxed(&duplicate.count, 1u);
     }
   }
   u32 number = append(self, kSuspect, later, place, earlier);
   note(number ? kSuspects : kSuspectLost);
-  if (number && typical) store_release(recent, number);
+  if (number && representative) store_release(recent, number);
 }
 
 }  // namespace checking

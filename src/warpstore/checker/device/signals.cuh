@@ -1,21 +1,22 @@
-// Atomic and volatile accesses, and fences. The log tells exactly which write each read saw.
+// Atomic and volatile accesses, and fences. The log records exactly which write each read saw.
 //
-// Addresses are hashed to stripes. A stripe is a lock bit, under the number of the last record of a
-// write to any of its addresses.
+// Addresses are hashed to stripes, and each stripe is a seqlock. Its low bit is the lock, and the
+// rest is the log record number of the last write to any of its addresses.
 //
 // Invariants
 // - A write, its record and its check all happen under the stripe's lock, whose holder waits for no
-//   other stripe. So the log has each address's writes in their true order.
-// - An attempt never waits. The kernel makes the next only after this one is finished for all the
-//   lanes that made it, so no lane holds a stripe while it waits for its warp to come together.
-// - A read takes no lock. It is repeated until the stripe is the same, and unlocked, on both sides.
-// - An atomic that would leave the value as it is runs as a read, so a spin takes no lock. A read
-//   that can have learnt nothing since it was last made stores nothing.
+//   other stripe. So the log has each address's writes in coherence order.
+// - An attempt never waits. The kernel retries only after the attempt has finished in all the lanes
+//   that made it, so no lane holds a stripe while it waits for its warp to reconverge.
+// - A read is a seqlock read: it repeats until the stripe is unlocked and unchanged on both sides.
+// - An atomic that would leave the value unchanged runs as a read, so a spin loop takes no lock. A
+//   repeated read that can have seen nothing new stores nothing.
 //
 // Pairs
-// - The acquires of a stripe pair with the release that unlocks it: the value, and the log's order.
-// - The fence after a read pairs with the fence after locking: a reader that saw the new value sees
-//   that the stripe has changed.
+// - The acquires of a stripe pair with the release that unlocks it. They order the value and the
+//   log.
+// - The fence after a read pairs with the fence after locking, so a reader that saw the new value
+//   also sees that the stripe has changed.
 #pragma once
 
 #include "elements.cuh"
@@ -25,12 +26,13 @@ namespace detail {
 namespace checking {
 
 constexpr u32 kStripeLocked = 1;
-constexpr u32 kNotTracked = ~0u;  // in place of a stripe, as is kStripeLocked to try again
-constexpr u32 kExactTurns = 4, kLongestSpinNap = 6;
+constexpr u32 kNotTracked = ~0u;  // returned for a stripe; kStripeLocked means retry
+constexpr u32 kExactIterations = 4, kMaxSpinBackoff = 6;
 
-// When an atomic with a given operand changes nothing.
-enum Idle : u32 { kNever, kIfOther, kIfSame, kIfZero, kIfSubset, kIfSuperset };
+// The condition under which an atomic with a given operand changes nothing.
+enum NoOp : u32 { kNever, kIfOther, kIfSame, kIfZero, kIfSubset, kIfSuperset };
 
+// An atomic or volatile access.
 struct Signal {
   Self self;
   const void* address;
@@ -43,7 +45,7 @@ struct Signal {
   }
 
   __device__ __forceinline__ u32* stripe() const {
-    return &config().header->stripes[digest(place()) % kStripes];
+    return &config().header->stripes[hash32(place()) % kStripes];
   }
 
   __device__ __forceinline__ void check() const {
@@ -51,37 +53,38 @@ struct Signal {
     if (tag & (kCheckedInGlobal | kCheckedInShared)) check_generic(self, address, bytes, tag);
   }
 
-  // Zero for the sizes that locks do not have.
+  // Returns the current value, or zero for sizes that a lock cannot have.
   __device__ __forceinline__ u64 value() const {
-    if (bytes == 8) return peek(static_cast<const u64*>(address));
-    return bytes == 4 ? peek(static_cast<const u32*>(address)) : 0;
+    if (bytes == 8) return load_volatile(static_cast<const u64*>(address));
+    return bytes == 4 ? load_volatile(static_cast<const u32*>(address)) : 0;
   }
 };
 
-// Begins an attempt, after `failures` others.
-__device__ __forceinline__ u32 look_at_stripe(Signal signal, u32 failures) {
+// Begins an attempt, after `failures` failed ones. Returns the stripe, kStripeLocked or
+// kNotTracked.
+__device__ __forceinline__ u32 read_stripe(Signal signal, u32 failures) {
   Thread& me = thread(signal.self);
   if (!__isGlobal(signal.address) && !__isShared(signal.address)) return kNotTracked;
   if (failures) {
-    back_off(signal.self, failures / kFailuresAStep);
+    back_off(signal.self, failures / kFailuresPerStep);
     me.change(log_flags(load_relaxed(&config().header->records)));
   }
   if (me.flags & kUntracked) {
-    // Order that the log cannot show must not make a race look certain.
-    if (config().releases) me.change(kInformed | kFresh);
+    // Synchronisation that the log misses must not make a race look certain.
+    if (config().releases) me.change(kMayHaveAcquired | kRecentAcquire);
     return kNotTracked;
   }
   u32 seen = load_acquire(signal.stripe());
   return seen & kStripeLocked ? kStripeLocked : seen;
 }
 
-__device__ __forceinline__ void nap_in_spin(Self self) {
-  Rest& rest = thread(self).rest();
-  back_off(self, rest.spins);
-  if (rest.spins < kLongestSpinNap) ++rest.spins;
+__device__ __forceinline__ void sleep_in_spin(Self self) {
+  ColdState& cold = thread(self).cold();
+  back_off(self, cold.spins);
+  if (cold.spins < kMaxSpinBackoff) ++cold.spins;
 }
 
-// False if the read must be made again.
+// Validates and checks a read. Returns false if it must be retried.
 __device__ __noinline__ inline bool finish_read(Signal signal, u32 stripe) {
   Thread& me = thread(signal.self);
   if (stripe == kNotTracked) {
@@ -91,28 +94,28 @@ __device__ __noinline__ inline bool finish_read(Signal signal, u32 stripe) {
   if (stripe == kStripeLocked) return false;
   fence();
   if (load_relaxed(signal.stripe()) != stripe) return false;
-  Rest& rest = me.rest();
+  ColdState& cold = me.cold();
   u64 place = signal.place();
-  u32 poll = digest(place + (u64(scramble(signal.tag)) << 32)) + stripe;
-  if (u32 which = poll == rest.polls[1]; which || poll == rest.polls[0]) {
+  u32 poll = hash32(place + (u64(scramble(signal.tag)) << 32)) + stripe;
+  if (u32 which = poll == cold.polls[1]; which || poll == cold.polls[0]) {
     if (me.flags & kStalePoll << which) {
       me.change(0, kStalePoll << which);
       signal.check();
     }
-    nap_in_spin(signal.self);
+    sleep_in_spin(signal.self);
     return true;
   }
-  // A write since the last turn of a spin has been checked against that turn.
-  bool spinning = (me.flags & kLastSite) == as_last_site(signal.tag) && place == rest.poll_place;
+  // Any write since a spin loop's last iteration has been checked against that iteration.
+  bool spinning = (me.flags & kLastSite) == as_last_site(signal.tag) && place == cold.poll_place;
   if (!spinning) {
     log_pending(signal.self);
-    rest.polls[1] = rest.polls[0], rest.spins = 0;
+    cold.polls[1] = cold.polls[0], cold.spins = 0;
     me.change((me.flags & kStalePoll) << 1, kStalePolls);
   }
-  rest.polls[0] = poll;
-  rest.poll_place = place, rest.poll_tag = signal.tag, rest.poll_stripe = stripe;
+  cold.polls[0] = poll;
+  cold.poll_place = place, cold.poll_tag = signal.tag, cold.poll_stripe = stripe;
   if (stripe && !(me.flags & kPending)) advance(me, me.clock());
-  me.change(stripe ? kPending | kInformed | kFresh : 0);
+  me.change(stripe ? kPending | kMayHaveAcquired | kRecentAcquire : 0);
   if (!spinning) signal.check();
   me.change(as_last_site(signal.tag), kLastSite);
   return true;
@@ -120,7 +123,7 @@ __device__ __noinline__ inline bool finish_read(Signal signal, u32 stripe) {
 
 enum Outcome : u32 {
   kProceed,
-  kIdle,  // it changes nothing, and `before` is its result
+  kNoOp,  // it changes nothing, and `before` is its result
   kFailed,
 };
 
@@ -130,23 +133,23 @@ struct Update {
   Outcome outcome;
 };
 
-__device__ __forceinline__ bool is_idle(Idle rule, u64 value, u64 operand) {
+__device__ __forceinline__ bool is_no_op(NoOp rule, u64 value, u64 operand) {
   u64 after = rule == kIfSame ? operand : rule == kIfSuperset ? value & operand : value | operand;
   if (rule == kIfOther || rule == kIfZero) return rule == kIfZero ? !operand : value != operand;
   return after == value;
 }
 
-__device__ __forceinline__ Update begin_update(Signal signal, Idle rule, u64 operand,
+__device__ __forceinline__ Update begin_update(Signal signal, NoOp rule, u64 operand,
                                                u32 failures) {
-  u32 stripe = look_at_stripe(signal, failures);
+  u32 stripe = read_stripe(signal, failures);
   if (stripe == kNotTracked) {
     signal.check();
     return {0, kNotTracked, kProceed};
   }
   if (stripe == kStripeLocked) return {0, kNotTracked, kFailed};
   u64 value = rule ? signal.value() : 0;
-  if (rule && is_idle(rule, value, operand)) {
-    return {value, kNotTracked, finish_read(signal, stripe) ? kIdle : kFailed};
+  if (rule && is_no_op(rule, value, operand)) {
+    return {value, kNotTracked, finish_read(signal, stripe) ? kNoOp : kFailed};
   }
   if (!replace_acquire(signal.stripe(), stripe, stripe | kStripeLocked)) {
     return {0, kNotTracked, kFailed};
@@ -158,10 +161,11 @@ __device__ __forceinline__ Update begin_update(Signal signal, Idle rule, u64 ope
 __device__ __forceinline__ void finish_update(Signal signal, bool reads, u64 before, u32 stripe) {
   if (stripe == kNotTracked) return;
   Thread& me = thread(signal.self);
-  u64 values = u64(digest(before)) << 32 | digest(signal.value());
+  u64 values = u64(hash32(before)) << 32 | hash32(signal.value());
   u32 tag = signal.on_element() ? element_of(signal.self).tag : signal.tag;
   u32 number = append(signal.self, kWrite, me.entry(tag), signal.place(), values);
-  me.change(kLogged | kStalePolls | (reads && (stripe || !number) ? kInformed | kFresh : 0));
+  me.change(kLogged | kStalePolls |
+            (reads && (stripe || !number) ? kMayHaveAcquired | kRecentAcquire : 0));
   signal.check();
   advance(me, me.clock());
   store_release(signal.stripe(), (number ? number : config().log_capacity) << 1);
@@ -172,9 +176,9 @@ __device__ __forceinline__ void log_fence(Self self, u32 tag) {
   if (me.flags & kUntracked || (me.flags & kLastSite) == as_last_site(tag)) return;
   append(self, kFence, me.entry(tag), 0, 0);
   advance(me, me.clock());
-  // The first turns of a loop are exact. After them, its fence counts as one.
-  me.change((me.rest().spins < kExactTurns ? kStalePolls : 0) | as_last_site(tag) |
-            (me.flags & kInformed ? kFresh : 0));
+  // A loop's first iterations are exact. After them, its repeated fence counts as one.
+  me.change((me.cold().spins < kExactIterations ? kStalePolls : 0) | as_last_site(tag) |
+            (me.flags & kMayHaveAcquired ? kRecentAcquire : 0));
 }
 
 }  // namespace checking

@@ -1,13 +1,14 @@
-// What the checker knows of an access, a thread and a block. The host side is checker/layout.py.
+// The checker's state for an access, a thread and a block. The host side is checker/layout.py.
 //
-// Time is a Lamport clock that starts at 1. It advances at each synchronisation, and those who meet
-// at a barrier leave it with one time, their floor: what they did below it, they did before it.
+// Time is a Lamport clock that starts at 1 and advances at each synchronisation. Threads leave a
+// barrier with one common time, their floor: an access with a time below the floor happened before
+// the barrier.
 //
-// A block's state lies in dynamic shared memory, past the kernel's own:
-//   the kernel's bytes | cells of shared memory | Rest for each thread | Thread for each | Block
+// A block's state is in dynamic shared memory, after the kernel's own:
+//   the kernel's bytes | shadow cells | ColdState per thread | Thread per thread | Block
 //
-// Lanes wait for each other only where the kernel has them do so. Gathering them again by the mask
-// that `activemask` gave, after code that can give way, hangs an H100 now and then.
+// Lanes wait for each other only where the kernel itself does. Reconverging them on a mask from
+// `activemask`, after code that can yield, occasionally hangs an H100.
 #pragma once
 
 #include <warpstore/lanes.cuh>
@@ -18,7 +19,8 @@ namespace ws {
 namespace detail {
 namespace checking {
 
-// An access in one word. From the top: time, block, thread, site, traits, and five spare bits.
+// A shadow entry: one access in one word. From the top: time, block, thread, site, traits, and five
+// spare bits.
 using Entry = u64;
 constexpr u32 kSpare = 31;
 constexpr u32 kClassShift = 5;
@@ -26,16 +28,18 @@ constexpr u32 kWrites = 1 << 5;
 constexpr u32 kStrength = 3 << 6;  // zero for a plain access
 constexpr u32 kVolatile = 1 << 6, kBlockAtomic = 2 << 6, kWideAtomic = 3 << 6;
 constexpr u32 kClass = kWrites | kStrength;
-// Something other than a whole barrier may order the access before another thread's: within its
-// block, or outside it.
-constexpr u32 kLooseNear = 1 << 8, kLooseFar = 1 << 9;
+// Something other than a full barrier may order the access before another thread's: in the same
+// block, or in another.
+constexpr u32 kSyncInBlock = 1 << 8, kSyncAcrossBlocks = 1 << 9;
 constexpr u32 kSiteShift = 10;
 
-// A tag is the part of an entry that the rewriter knows, with these in the spare bits.
-constexpr u32 kMayStraggle = 1, kCheckedInGlobal = 2, kCheckedInShared = 4, kCheckedInArray = 8;
+// A tag is the part of an entry that is known at instrumentation time, with these in the spare
+// bits.
+constexpr u32 kMayExitEarly = 1, kCheckedInGlobal = 2, kCheckedInShared = 4, kCheckedInArray = 8;
 constexpr u32 kMayBeOnElement = 16;  // see elements.cuh
 
-// A place is a byte of global memory, of one block's shared memory, or of one array.
+// A place is an address tagged with its space: a byte of global memory, of one block's shared
+// memory, or of one array.
 constexpr u32 kSpaceShift = 50, kBlockPlaceShift = 18, kArrayPlaceShift = 44;
 enum Space : u32 { kGlobal, kShared, kArray };
 constexpr u64 kWithinSpace = (1ull << kSpaceShift) - 1;
@@ -46,7 +50,7 @@ struct Header;
 struct Mirror;
 struct Record;
 
-// An allocation whose cells lie in a row, and so are found with no page table.
+// An allocation whose shadow cells are contiguous, so that finding one needs no page table.
 struct Window {
   u64 first, bytes;
   Entry* heads;
@@ -55,7 +59,7 @@ constexpr u32 kWindows = 4;
 
 struct Config {
   Window windows[kWindows];
-  u64 thread_bits, warp_bits, block_bits;  // of an entry, each within the one before
+  u64 thread_bits, warp_bits, block_bits;  // masks of an entry, each within the previous one
   Header* header;
   Mirror* mirror;
   Record* log;
@@ -68,27 +72,28 @@ struct Config {
   u32 shared_cells, own_dynamic_bytes;
   u8 thread_shift, block_shift, time_shift;
   u8 granule_shift[3];
-  u8 rest_bytes;
+  u8 cold_bytes;
   bool has_locks, keeps_sites;
   bool releases;  // the kernel has a release and an acquire, so every event matters
 };
 
-struct alignas(16) Meeting {
+// What the threads that arrive at a barrier publish to those that leave it.
+struct alignas(16) BarrierSlot {
   Entry arrival;
   u32 clock, flags;
 };
 
-// The cells of shared memory, and the kernel's own addresses that they are for.
+// The shadow cells of shared memory, and the range of the kernel's addresses that they cover.
 struct alignas(16) SharedCells {
   u32 heads, count, first, end;
 };
 
 struct alignas(16) Block {
   Config config;
-  u32 first_flags;  // of its threads
-  u32 has_leavers;  // a lane whose access was forgotten exited before its warp met
+  u32 first_flags;       // the initial flags of its threads
+  u32 has_exited_lanes;  // a lane with a dropped access exited before its warp's sync
   SharedCells cells;
-  Meeting meetings[2];  // barriers take turns, so that one is read while the next fills
+  BarrierSlot barrier_slots[2];  // double-buffered: one is read while the next fills
 };
 
 __device__ __forceinline__ u32 shared_address(const void* pointer) {
@@ -122,51 +127,52 @@ __device__ __forceinline__ u32 rank_of(Entry entry) {
 
 __device__ __forceinline__ Distance distance(Entry a, Entry b) {
   const Config& c = config();
-  Entry apart = a ^ b;
-  return Distance(!!(apart & c.thread_bits) + !!(apart & c.warp_bits) + !!(apart & c.block_bits));
+  Entry diff = a ^ b;
+  return Distance(!!(diff & c.thread_bits) + !!(diff & c.warp_bits) + !!(diff & c.block_bits));
 }
 
 enum Flag : u32 {
-  kOddMeeting = 1,
-  kInformed = 2,     // order may have reached this thread other than by whole barriers
-  kFresh = 4,        // and since the last of them
-  kLogged = 8,       // it has logged a write since the last barrier
-  kStraggling = 16,  // it has made an access after which it may exit
-  kIrregular = 32,   // a thread of the block made an access and left before a barrier
-  kUntracked = 64,   // the log takes no more events
-  kCrowded = 128,    // the log takes no more accesses
-  kPending = 256,    // its last poll is not in the log yet
-  kStalePoll = 512,  // one bit for each poll: it has synchronised since it checked that access
+  kOddBarrier = 1,
+  kMayHaveAcquired = 2,     // something other than full barriers may have ordered it
+  kRecentAcquire = 4,       // and that was since the last full barrier
+  kLogged = 8,              // it has logged a write since the last barrier
+  kExitPending = 16,        // it has made an access after which it may exit
+  kBlockHasEarlyExit = 32,  // a thread made an access and exited before a barrier
+  kUntracked = 64,          // the log takes no more events
+  kAccessLogFull = 128,     // the log takes no more accesses
+  kPending = 256,           // its last poll is not in the log yet
+  kStalePoll = 512,         // a bit per poll: it has synchronised since checking it
   kStalePolls = 3 * kStalePoll,
-  kUnlisted = 2048,       // it has exited while straggling, and the log does not say so yet
-  kGone = 4096,           // it has exited
+  kExitNotLogged = 2048,  // it has exited early, and the log does not say so yet
+  kExited = 4096,         // it has exited
   kLastSite = ~0u << 13,  // its last fence or poll, if it has done nothing since
 };
 
 __device__ __forceinline__ u32 as_last_site(u32 tag) { return tag >> kSiteShift << 13; }
 
-// What a thread seldom needs. Only it writes here, but for `forgotten`. In a kernel that meets only
-// at whole barriers, one of these serves all threads.
-struct Rest {
-  u32 warp_floor;        // which is at least the block's
-  u32 team, team_floor;  // its last meeting with a part of its warp
-  u32 forgotten;         // one more than the time of its last access that other entries stand for
-  // The rest is there only in a kernel whose atomics or copies are tracked.
+// The rarely used state of a thread. Only that thread writes it, except for `dropped_until`. In a
+// kernel that synchronises only at full barriers, all threads share one.
+struct ColdState {
+  u32 warp_floor;        // the effective floor is at least the block's
+  u32 team, team_floor;  // the mask and time of its last partial warp sync
+  u32 dropped_until;     // 1 + the time of its last access that other entries subsume
+  // The remaining fields exist only in a kernel whose atomics or copies are tracked.
   u64 poll_place;
   u32 poll_tag, poll_stripe;
-  u32 polls[2];  // digests of its last two polls, with what they saw
+  u32 polls[2];  // hashes of its last two polls and of what they saw
   u32 spins;
   u32 copies;  // the local address of its asynchronous copies
 };
 
-__device__ __forceinline__ Rest& rest_of(u32 rank, u32 rest_bytes = config().rest_bytes) {
+__device__ __forceinline__ ColdState& cold_state_of(u32 rank,
+                                                    u32 cold_bytes = config().cold_bytes) {
   u32 threads = block_address() - 16 * block_threads();
-  return in_shared<Rest>(threads - sizeof(Rest) - rank * rest_bytes);
+  return in_shared<ColdState>(threads - sizeof(ColdState) - rank * cold_bytes);
 }
 
-__device__ __noinline__ inline u32 vouched_time(u32 rank);
+__device__ __noinline__ inline u32 ordered_until(u32 rank);
 
-// Only its own thread writes it while it lives.
+// The hot state of a thread. Only that thread writes it until it exits.
 struct alignas(16) Thread {
   Entry self;  // its identity and its clock
   u32 floor;   // the block's, as the high word of an entry
@@ -180,27 +186,27 @@ struct alignas(16) Thread {
     return (address_of(0) - address) / sizeof(Thread);
   }
 
-  __device__ __forceinline__ Rest& rest() const { return rest_of(rank_of(self)); }
+  __device__ __forceinline__ ColdState& cold() const { return cold_state_of(rank_of(self)); }
   __device__ __forceinline__ u32 clock() const { return time_of(self); }
   __device__ __forceinline__ u32 block_floor() const { return time_of(u64(floor) << 32); }
   __device__ __forceinline__ u32 warp_floor() const {
-    return max(rest().warp_floor, block_floor());
+    return max(cold().warp_floor, block_floor());
   }
   __device__ __forceinline__ Entry entry(u32 tag) const { return self | (tag & ~kSpare); }
 
-  // Of an entry of this block, or of none.
+  // The entry must be from this block, or zero.
   __device__ __forceinline__ bool is_below_floor(Entry entry) const {
     return u32(entry >> 32) < floor;
   }
 
-  // A barrier does not order what a thread did just before it exited.
+  // Returns whether a barrier orders the entry. None orders what a thread did just before exiting.
   __device__ __forceinline__ bool is_before_barrier(Entry entry) const {
-    if (!(flags & kIrregular) || !is_below_floor(entry)) return is_below_floor(entry);
+    if (!(flags & kBlockHasEarlyExit) || !is_below_floor(entry)) return is_below_floor(entry);
     const Thread& other = in_shared<Thread>(address_of(rank_of(entry)));
-    return !(other.flags & kGone) || time_of(entry) < vouched_time(rank_of(entry));
+    return !(other.flags & kExited) || time_of(entry) < ordered_until(rank_of(entry));
   }
 
-  // It stores nothing if nothing changes, so that the CPU device still sees a spin as one.
+  // Sets and clears flags. Skips a redundant store, so the CPU device can still detect a spin loop.
   __device__ __forceinline__ void change(u32 set, u32 clear = 0) {
     if (u32 changed = (flags & ~clear) | set; changed != flags) flags = changed;
   }
@@ -211,46 +217,47 @@ struct alignas(16) Thread {
            address % (1u << kBlockPlaceShift);
   }
 
-  // Whether program order and barriers alone put `earlier` before now.
-  __device__ __forceinline__ bool follows(Entry earlier, u32 apart) const {
-    if (apart == kOtherBlock) return false;
-    if (apart == kSameThread || is_before_barrier(earlier)) return true;
-    if (apart == kSameBlock) return false;
-    const Rest& mine = rest();
+  // Returns whether program order and barriers alone make `earlier` happen before now.
+  __device__ __forceinline__ bool follows(Entry earlier, u32 dist) const {
+    if (dist == kOtherBlock) return false;
+    if (dist == kSameThread || is_before_barrier(earlier)) return true;
+    if (dist == kSameBlock) return false;
+    const ColdState& mine = cold();
     u32 time = time_of(earlier);
     return time < mine.warp_floor ||
            (time < mine.team_floor && mine.team >> rank_of(earlier) % 32 & 1);
   }
 };
 
-// Functions that are not inlined pass a thread by this, or it would become a generic pointer.
+// The shared address of a Thread. Passing a reference to a function that is not inlined would make
+// it a generic pointer.
 using Self = u32;
 
 __device__ __forceinline__ Thread& thread(Self self) { return in_shared<Thread>(self); }
 
-// Of a thread that is gone: the time below which a later barrier orders its accesses. A lane that
-// went on to one vouches for those before their last meeting.
-__device__ __noinline__ inline u32 vouched_time(u32 rank) {
-  const Thread& gone = thread(Thread::address_of(rank));
+// Returns the time below which a later barrier orders an exited thread's accesses. If another lane
+// of its warp went on to the barrier, that includes the accesses before their last warp sync.
+__device__ __noinline__ inline u32 ordered_until(u32 rank) {
+  const Thread& exited = thread(Thread::address_of(rank));
 #pragma unroll 1
   for (u32 lane = rank & ~31u; lane < min((rank | 31) + 1, block_threads()); ++lane) {
     const Thread& other = thread(Thread::address_of(lane));
-    if (!(other.flags & kGone) || other.floor > gone.floor) return gone.warp_floor();
+    if (!(other.flags & kExited) || other.floor > exited.floor) return exited.warp_floor();
   }
-  return gone.block_floor();
+  return exited.block_floor();
 }
 
 template <class Word>
-__device__ __forceinline__ Word peek(const Word* word) {
+__device__ __forceinline__ Word load_volatile(const Word* word) {
   return *const_cast<const volatile Word*>(word);
 }
 
 template <class Word>
-__device__ __forceinline__ void poke(Word* word, Word value) {
+__device__ __forceinline__ void store_volatile(Word* word, Word value) {
   *const_cast<volatile Word*>(word) = value;
 }
 
-// The usual form would be split into narrower loads.
+// Loads 16 bytes with one instruction. A plain copy would be split into narrower loads.
 template <class Value>
 __device__ __forceinline__ Value load_whole(const Value& value) {
   static_assert(sizeof(Value) == sizeof(uint4));
@@ -262,12 +269,13 @@ __device__ __forceinline__ Value load_whole(const Value& value) {
 
 __device__ __forceinline__ void block_fence() { asm volatile("fence.acq_rel.cta;" ::: "memory"); }
 
-__device__ __forceinline__ u32 digest(u64 bits) { return bits * 0x9e3779b97f4a7c15ull >> 32; }
+__device__ __forceinline__ u32 hash32(u64 bits) { return bits * 0x9e3779b97f4a7c15ull >> 32; }
 
-// A warp's own lanes fail each other up to 31 times, which should not make for long naps.
-constexpr u32 kFailuresAStep = 6;
+// The lanes of one warp can make each other fail 31 times, which should not cause a long backoff.
+constexpr u32 kFailuresPerStep = 6;
 
-// Alike for most lanes of a warp, and in the end long enough for a whole GPU to want one word.
+// Sleeps with exponential backoff. The delay is the same for most lanes of a warp, and grows long
+// enough for a whole GPU that contends for one word.
 __device__ __forceinline__ void back_off(Self self, u32 waits) {
   u32 span = 64u << min(waits, 13u);
   __nanosleep(span / 2 + scramble(self / 512 + 32 * blockIdx.x + (waits << 24)) % span / 2);

@@ -1,1 +1,1 @@
-"""Puts calls to the hooks of checker/device/ into a kernel's PTX."""
+"""Instruments a kernel's PTX with calls to the hooks in checker/device/."""

@@ -1,36 +1,36 @@
-"""What goes around loads, stores, atomics and copies."""
+"""The instrumentation of loads, stores, atomics and asynchronous copies."""
 
 from dataclasses import replace
 
 from warpstore.checker import layout
-from warpstore.checker.analysis.sites import Role, Site, idle_rule
-from warpstore.checker.instrument.snippets import CONFIG, Surroundings, hook, spell
+from warpstore.checker.analysis.sites import Role, Site, no_op_rule
+from warpstore.checker.instrument.snippets import CONFIG, Context, hook, spell
 from warpstore.checker.layout import Space
 from warpstore.ptx import tree
 from warpstore.ptx.printer import render_instruction
 
-# An attempt lies between these, and %ws_other counts those that have failed.
+# The start and end of a retry loop. %ws_other counts the failed attempts.
 _ATTEMPT = "mov.u32 %ws_other, 0; $ws_again:"
 _AGAIN = "setp.ne.u32 %ws_test, %ws_other, 0; @%ws_test bra $ws_again;"
 
 
 class Accesses:
-    """Each method takes a site, its number and its instruction as text, and gives text."""
+    """Each public method takes a site's number, the site and its PTX, and returns new PTX."""
 
-    def __init__(self, surroundings: Surroundings) -> None:
-        self._at = surroundings
+    def __init__(self, context: Context) -> None:
+        self._context = context
 
     def access(self, number: int, site: Site, inner: str) -> str:
-        if number in self._at.plan.program.array_atomics:
+        if number in self._context.plan.program.array_atomics:
             operands = map(spell, site.instruction.operands[1:])
-            return hook("array_atomic", *operands, self._at.plan.tags[number])
-        if number not in self._at.plan.tracked:
+            return hook("array_atomic", *operands, self._context.plan.tags[number])
+        if number not in self._context.plan.tracked:
             return self._checked(number, site, inner)
         track = self._tracked_update if site.writes else self._tracked_read
-        tracked = self._at.address(site, generic=True) + track(number, site)
-        if self._at.plan.releases or not self._at.quick:
+        tracked = self._context.address(site, generic=True) + track(number, site)
+        if self._context.plan.releases or not self._context.quick:
             return tracked
-        # Only the first events of such a kernel are tracked.
+        # In a kernel with no release, only the first events are logged.
         return f"""
             {hook("quick_is_untracked", result="%ws_word")}
             setp.ne.u32 %ws_test, %ws_word, 0; @%ws_test bra $ws_untracked;
@@ -40,25 +40,25 @@ class Accesses:
         """
 
     def hold(self, number: int, site: Site, inner: str) -> str:
-        if not self._at.plan.program.array_atomics:
+        if not self._context.plan.program.array_atomics:
             return inner
         return hook("hold_element", spell(site.instruction.operands[1]))
 
     def copy_group(self, number: int, site: Site, inner: str) -> str:
-        """An mbarrier that is told of copies ends for no one before they do."""
+        """Instrument a commit or a wait. An mbarrier that tracks copies completes after them."""
         action = site.instruction.modifiers[1]
         unfinished = spell(site.instruction.operands[0]) if action == "wait_group" else 0
         commit = hook("commit_copies") * (action != "wait_group")
         wait = hook("check_copies", unfinished) * (action != "commit_group")
-        return (commit + wait) * bool(self._at.plan.program.copies) + inner
+        return (commit + wait) * bool(self._context.plan.program.copies) + inner
 
     def _checked(self, number: int, site: Site, inner: str) -> str:
-        tag = self._at.plan.tags[number]
-        if number not in self._at.plan.checked:
+        tag = self._context.plan.tags[number]
+        if number not in self._context.plan.checked:
             return inner
         if site.space == "array":
             return hook("array", *map(spell, site.instruction.operands[1:]), tag)
-        check = self._at.address(site, generic=site.space == "generic")
+        check = self._context.address(site, generic=site.space == "generic")
         if site.space == "shared":
             check += "cvt.u32.u64 %ws_word, %ws_address;"
         where = "%ws_word" if site.space == "shared" else "%ws_address"
@@ -72,52 +72,72 @@ class Accesses:
         return check + hook(site.space, where, site.nbytes, tag) + inner
 
     def _quick_check(self, number: int, site: Site, where: str) -> str:
-        """Nothing if the site cannot have one."""
-        shift = self._at.plan.granule_shifts[
+        """Return the inlined fast-path check, or "" if the site cannot have one."""
+        shift = self._context.plan.granule_shifts[
             Space.SHARED if site.space == "shared" else Space.GLOBAL
         ]
-        details = where, site.nbytes, self._at.plan.tags[number], shift, self._at.thread_shift
-        if not self._at.quick or site.nbytes > 1 << shift or site.lanes < 32:
+        details = (
+            where,
+            site.nbytes,
+            self._context.plan.tags[number],
+            shift,
+            self._context.thread_shift,
+        )
+        if not self._context.quick or site.nbytes > 1 << shift or site.lanes < 32:
             return ""
         if site.space == "shared":
-            return hook("quick_warp_read" if self._with_warp(number) else "quick_shared", *details)
-        for index, window in enumerate(self._at.plan.windows):
+            return hook(
+                "quick_warp_read" if self._is_warp_read(number) else "quick_shared", *details
+            )
+        for index, window in enumerate(self._context.plan.windows):
             if (
                 site.space == "global"
-                and self._at.in_entry
-                and window in self._at.plan.checked[number]
+                and self._context.in_entry
+                and window in self._context.plan.checked[number]
             ):
                 fields = {f"%ws_window{n}": index * layout.WINDOW_BYTES + 8 * n for n in range(3)}
                 loads = (f"ld.param.u64 {name}, [{CONFIG}+{at}];" for name, at in fields.items())
                 return "".join(loads) + hook("quick_global", *details, *fields)
         return ""
 
-    def _with_warp(self, number: int) -> bool:
-        """Whether it is a read that only whole barriers and whole warps' meetings can order."""
-        plan = self._at.plan
-        site, tight = plan.program.sites[number], not plan.tags[number] & layout.LOOSE_NEAR
+    def _is_warp_read(self, number: int) -> bool:
+        """Return whether it is a plain read that only full block or warp barriers can order."""
+        plan = self._context.plan
+        site, barrier_only = (
+            plan.program.sites[number],
+            not plan.tags[number] & layout.SYNC_IN_BLOCK,
+        )
         plain_read = not site.writes and not site.strength
-        meets = bool(plan.program.having(Role.WARP_SYNC))
-        return plain_read and tight and meets and self._at.in_entry and not plan.keeps_sites
+        has_warp_sync = bool(plan.program.having(Role.WARP_SYNC))
+        return (
+            plain_read
+            and barrier_only
+            and has_warp_sync
+            and self._context.in_entry
+            and not plan.keeps_sites
+        )
 
     def _copy(self, site: Site, where: str, tag: int) -> str:
-        """A further operand counts the bytes to read, or is a predicate that says to read none."""
+        """Instrument one side of a `cp.async`.
+
+        Its optional fourth operand is the number of bytes to read, or a predicate to read none.
+        """
         if site.writes:
             return hook("copy", where, site.nbytes, tag)
         operands = site.instruction.operands[
             3 : -1 if "L2::cache_hint" in site.instruction.modifiers else None
         ]
         count = spell(operands[0]) if operands else str(site.nbytes)
-        if (declared := self._at.declaration(count)) and declared.type == "pred":
+        if (declared := self._context.declaration(count)) and declared.type == "pred":
             return f"@!{count} " + hook("global", where, site.nbytes, tag)
         return f"min.u32 %ws_word, {count}, {site.nbytes};" + hook("global", where, "%ws_word", tag)
 
     def _tracked_read(self, number: int, site: Site) -> str:
-        """It may run twice, so it must not overwrite the register that holds its address."""
+        """Instrument a logged read. It may be retried, so it must not clobber its address."""
         kept = [m for m in site.instruction.modifiers if not m.startswith(("global", "shared"))]
         target, _, *rest = site.instruction.operands
         read = tree.Instruction("ld", tuple(kept), (target, tree.Address("%ws_address"), *rest))
-        details = "%ws_address", site.nbytes, self._at.plan.tags[number]
+        details = "%ws_address", site.nbytes, self._context.plan.tags[number]
         return f"""
             {_ATTEMPT} {hook("before_read", *details, "%ws_other", result="%ws_stripe")}
             {render_instruction(read)}
@@ -125,18 +145,20 @@ class Accesses:
         """
 
     def _tracked_update(self, number: int, site: Site) -> str:
-        instruction, observes = site.instruction, number in self._at.plan.observing
-        details = "%ws_address", site.nbytes, self._at.plan.tags[number]
-        rule = idle_rule(site) if observes else layout.Idle.NEVER
-        operand, idle = "mov.b64 %ws_value, 0;", ""
+        instruction, observes = site.instruction, number in self._context.plan.observing
+        details = "%ws_address", site.nbytes, self._context.plan.tags[number]
+        rule = no_op_rule(site) if observes else layout.NoOp.NEVER
+        operand, on_no_op = "mov.b64 %ws_value, 0;", ""
         if rule:
             result, _, source = map(spell, instruction.operands[:3])
-            operand, answer = f"mov.b64 %ws_value, {source};", "%ws_value"
+            operand, old_value = f"mov.b64 %ws_value, {source};", "%ws_value"
             if site.nbytes == 4:
                 operand = f"mov.b32 %ws_word, {source}; cvt.u64.u32 %ws_value, %ws_word;"
-                answer = "%ws_word"
-            kept = f"@%ws_test mov.b{8 * site.nbytes} {result}, {answer};" * (result != "_")
-            idle = f"setp.eq.u32 %ws_test, %ws_outcome, 1; cvt.u32.u64 %ws_word, %ws_value; {kept}"
+                old_value = "%ws_word"
+            kept = f"@%ws_test mov.b{8 * site.nbytes} {result}, {old_value};" * (result != "_")
+            on_no_op = (
+                f"setp.eq.u32 %ws_test, %ws_outcome, 1; cvt.u32.u64 %ws_word, %ws_value; {kept}"
+            )
         attempt = *details, int(rule), "%ws_value", "%ws_other"
         ending = int(observes), "%ws_value", "%ws_stripe", "%ws_outcome", "%ws_other"
         return f"""
@@ -144,7 +166,7 @@ class Accesses:
             {_ATTEMPT} {operand} {hook("before_update", *attempt, result="__ws_update")}
             ld.param.b64 %ws_value, [__ws_update]; ld.param.b32 %ws_stripe, [__ws_update+8];
             ld.param.b32 %ws_outcome, [__ws_update+12];
-            {idle} setp.eq.u32 %ws_test, %ws_outcome, 0;
+            {on_no_op} setp.eq.u32 %ws_test, %ws_outcome, 0;
             @%ws_test {render_instruction(replace(instruction, guard=None))}
             {hook("after_update", *details, *ending, result="%ws_other")} {_AGAIN}
         """

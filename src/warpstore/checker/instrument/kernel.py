@@ -1,4 +1,4 @@
-"""A kernel with hooks at its sites. Every other instruction passes through."""
+"""Inserts hooks at a kernel's sites, and leaves every other instruction unchanged."""
 
 import itertools
 from collections import defaultdict
@@ -11,13 +11,13 @@ from warpstore.checker.analysis.plan import Plan
 from warpstore.checker.analysis.program import Program
 from warpstore.checker.analysis.sites import Role, Site, callee_of
 from warpstore.checker.instrument.accesses import Accesses
-from warpstore.checker.instrument.barriers import Meetings
+from warpstore.checker.instrument.barriers import Barriers
 from warpstore.checker.instrument.library import link
-from warpstore.checker.instrument.registers import LOAD_COPY, STORE_COPY, keeping_the_copy
+from warpstore.checker.instrument.registers import LOAD_COPY, STORE_COPY, with_copy_reloads
 from warpstore.checker.instrument.snippets import (
     CONFIG,
     REGISTERS,
-    Surroundings,
+    Context,
     hook,
     spell,
     statements,
@@ -25,16 +25,17 @@ from warpstore.checker.instrument.snippets import (
 from warpstore.ptx import tree
 from warpstore.ptx.printer import render_instruction
 
-_MEETINGS = Role.BARRIER, Role.NAMED_SYNC, Role.WARP_SYNC, Role.DEPART
+_BARRIER_ROLES = Role.BARRIER, Role.NAMED_SYNC, Role.WARP_SYNC, Role.DEPART
 # These would limit the hooks' registers too.
 _REGISTER_LIMITS = ("maxnreg", "minnctapersm", "maxnctapersm")
 
 
 def rewrite(plan: Plan, registers: int, most_quick: int, *, lone_lanes: bool) -> tree.Module:
-    """The kernel takes one more parameter, a `Config`, and has up to `registers` a thread.
+    """Return the instrumented module.
 
-    Quick checks are copied into it if that takes no more than `most_quick` copies. With
-    `lone_lanes`, `activemask` gives each lane only itself, as it is always free to.
+    The kernel gains a last parameter, a `Config`, and uses at most `registers` per thread.
+    Fast-path checks are inlined if there are at most `most_quick` of them. With `lone_lanes`,
+    `activemask` returns only the calling lane, which PTX always allows.
     """
     program, nodes = plan.program, itertools.count()
     quick = len(plan.checked) + len(program.having(Role.BARRIER, Role.WARP_SYNC)) <= most_quick
@@ -44,10 +45,11 @@ def rewrite(plan: Plan, registers: int, most_quick: int, *, lone_lanes: bool) ->
     functions = program.flow.functions
     if lone_lanes:
         functions = [
-            replace(e, body=rewritten(e.body or tree.Scope(()), _alone)) for e in functions
+            replace(e, body=rewritten(e.body or tree.Scope(()), _single_lane_mask))
+            for e in functions
         ]
     changed = {
-        each.name: _Rewriter(Surroundings(plan, each, quick), sites, nodes).function(each)
+        each.name: _Rewriter(Context(plan, each, quick), sites, nodes).function(each)
         for each in functions
     }
     entry = changed[program.entry]
@@ -65,7 +67,7 @@ def rewrite(plan: Plan, registers: int, most_quick: int, *, lone_lanes: bool) ->
     return link(tree.Module(tuple(items)))
 
 
-def _alone(statement: tree.Statement) -> list[tree.Statement]:
+def _single_lane_mask(statement: tree.Statement) -> list[tree.Statement]:
     match statement:
         case tree.Instruction("activemask", _, (target,)):
             operands = target, tree.Name("%lanemask_eq")
@@ -93,52 +95,54 @@ def _prologue(program: Program) -> str:
 
 
 class _Rewriter:
-    def __init__(self, at: Surroundings, sites: dict[int, list[int]], nodes: Iterator[int]) -> None:
-        """`nodes` numbers the instructions, and runs on from one function to the next."""
-        self._at, self._sites, self._nodes = at, sites, nodes
-        accesses, meetings = Accesses(at), Meetings(at)
+    def __init__(self, context: Context, sites: dict[int, list[int]], nodes: Iterator[int]) -> None:
+        """Share `nodes`, the instruction counter, between the rewriters of all functions."""
+        self._context, self._sites, self._nodes = context, sites, nodes
+        accesses, barriers = Accesses(context), Barriers(context)
         self._roles: dict[Role, Callable[[int, Site, str], str]] = {
             Role.ACCESS: accesses.access,
             Role.COPY_GROUP: accesses.copy_group,
             Role.HOLD: accesses.hold,
-            Role.FENCE: meetings.fence,
-            Role.BARRIER: meetings.barrier,
-            Role.NAMED_SYNC: meetings.named_sync,
-            Role.NAMED_ARRIVE: meetings.named_arrive,
-            Role.WARP_SYNC: meetings.warp_sync,
-            Role.ARRIVE: meetings.meet,
-            Role.DEPART: meetings.meet,
+            Role.FENCE: barriers.fence,
+            Role.BARRIER: barriers.barrier,
+            Role.NAMED_SYNC: barriers.named_sync,
+            Role.NAMED_ARRIVE: barriers.named_arrive,
+            Role.WARP_SYNC: barriers.warp_sync,
+            Role.ARRIVE: barriers.mbarrier,
+            Role.DEPART: barriers.mbarrier,
             Role.UNMODELLED: lambda number, site, inner: inner,
         }
 
     def function(self, function: tree.Function) -> tree.Function:
-        at = self._at
-        opening = REGISTERS + (_prologue(at.plan.program) if at.in_entry else LOAD_COPY * at.quick)
+        context = self._context
+        prologue = REGISTERS + (
+            _prologue(context.plan.program) if context.in_entry else LOAD_COPY * context.quick
+        )
         body = rewritten(function.body or tree.Scope(()), self._statement)
-        if at.quick:
-            body = keeping_the_copy(body, runs_ahead=at.quick_barriers)
-        return replace(function, body=tree.Scope((*statements(opening), *body.statements)))
+        if context.quick:
+            body = with_copy_reloads(body, write_back=context.quick_barriers)
+        return replace(function, body=tree.Scope((*statements(prologue), *body.statements)))
 
     def _statement(self, statement: tree.Statement) -> list[tree.Statement]:
         if isinstance(statement, tree.Variable):
-            self._at.declare(statement)
+            self._context.declare(statement)
         if not isinstance(statement, tree.Instruction):
             return [statement]
-        node, plan, program = next(self._nodes), self._at.plan, self._at.plan.program
-        if statement.opcode == "setmaxnreg":  # it would wait for registers that no one gives up
+        node, plan, program = next(self._nodes), self._context.plan, self._context.plan.program
+        if statement.opcode == "setmaxnreg":  # it would wait for registers that no warp releases
             return []
         original = text = render_instruction(replace(statement, guard=None))
         for number in self._sites.get(node, ()):
             site = program.sites[number]
             if plan.checked or site.role in (Role.BARRIER, Role.NAMED_SYNC):
                 text = self._roles[site.role](number, site, text)
-            if number in program.straggling:
+            if number in program.early_exit_sites:
                 last = plan.tags[number] if program.barriers_before(number) else 0
                 text += f"mov.u32 %ws_last, {last};"
-            if site.role in _MEETINGS and program.copies and statement.opcode != "call":
+            if site.role in _BARRIER_ROLES and program.copies and statement.opcode != "call":
                 text += hook("check_copies", 2**32 - 1)
-        if program.straggling and node in program.flow.exits:
-            text = STORE_COPY * self._at.quick_barriers + hook("exit", "%ws_last") + text
+        if program.early_exit_sites and node in program.flow.exits:
+            text = STORE_COPY * self._context.quick_barriers + hook("exit", "%ws_last") + text
         if statement.opcode == "trap" or callee_of(statement) == "__assertfail":
             text = "fence.acq_rel.sys;" + text
         if tree.Name("%dynamic_smem_size") in statement.operands:

@@ -1,4 +1,4 @@
-"""The device code, as PTX that can be added to any module."""
+"""The hooks' device code, compiled to PTX that can be linked into any module."""
 
 import functools
 from dataclasses import replace
@@ -22,7 +22,7 @@ def _library() -> tree.Module:
 
 
 def link(module: tree.Module) -> tree.Module:
-    """The module with the hooks that it calls."""
+    """Return the module with the hooks that it calls added."""
     library = _library()
     code = (each for function in module.definitions.values() for each in instructions(function))
     wanted = reachable(library, {name for each in code for name in tree.names(each.operands)})
@@ -39,13 +39,13 @@ def link(module: tree.Module) -> tree.Module:
 
 
 def inlined(call: tree.Instruction) -> tree.Scope:
-    """A hook's body in place of a call, since the assembler inlines nothing across our linking.
+    """Return a hook's body to replace a call, since the assembler does not inline linked code.
 
-    Its arguments are scalars: constants, or registers whose names it does not use.
+    The arguments must be scalars: constants, or registers whose names the hook does not use.
     """
     hook = _library().definitions[callee_of(call)]
-    *results, given = (each.items for each in call.operands if isinstance(each, tree.Arguments))
-    arguments = {each.name: value for each, value in zip(hook.parameters, given, strict=True)}
+    *results, passed = (each.items for each in call.operands if isinstance(each, tree.Arguments))
+    arguments = {each.name: value for each, value in zip(hook.parameters, passed, strict=True)}
     end = tree.Name("$ws_return")
 
     def translate(statement: tree.Statement) -> list[tree.Statement]:
@@ -65,7 +65,7 @@ def inlined(call: tree.Instruction) -> tree.Scope:
 
 
 def _as_loaded(load: tree.Instruction, target: tree.Operand, value: tree.Operand) -> tree.Statement:
-    """A load of a scalar parameter may widen it."""
+    """Replace a parameter load with a `cvt` of the argument, since the load may widen it."""
     widens = isinstance(target, tree.Name) and target.name.startswith("%rd")
     return tree.Instruction("cvt", ("u64" if widens else "u32", type_of(load)), (target, value))
 
@@ -75,7 +75,7 @@ def _without_lines(statement: tree.Statement) -> list[tree.Statement]:
 
 
 def _at_least(item: tree.Item, library: tree.Module) -> tree.Item:
-    """Raises the version and the target to the library's."""
+    """Raise a version or target directive to at least the library's."""
     if not isinstance(item, tree.Directive) or item.name not in ("version", "target"):
         return item
     needed = next(e for e in library.items if isinstance(e, tree.Directive) and e.name == item.name)

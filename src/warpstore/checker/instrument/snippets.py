@@ -1,4 +1,4 @@
-"""Pieces of PTX, and what they need to know of the function that they go into."""
+"""Helpers that build PTX snippets, and the context of the function being instrumented."""
 
 from dataclasses import replace
 
@@ -12,7 +12,8 @@ from warpstore.ptx.parser import parse
 from warpstore.ptx.printer import render_instruction
 
 CONFIG = "__ws_config"
-# Every function begins with this. Only those on the first line, and %ws_always, outlive a snippet.
+# Every function begins with this. Only the first line's registers and %ws_always stay live between
+# snippets.
 REGISTERS = """
     .reg .b32 %ws_self, %ws_last, %ws_thread<4>;
     .reg .b32 %ws_word, %ws_stripe, %ws_other;
@@ -26,7 +27,7 @@ REGISTERS = """
 _INLINED = ("__ws_self", "__ws_begin", "__ws_exit", "__ws_quick_")
 
 
-class Surroundings:
+class Context:
     def __init__(self, plan: Plan, function: tree.Function, quick: bool) -> None:
         self.plan = plan
         self.quick = quick
@@ -49,7 +50,7 @@ class Surroundings:
         return self._variables.get(name) or next(matching, None)
 
     def address(self, site: Site, *, generic: bool) -> str:
-        """Leaves it in %ws_address."""
+        """Return PTX that puts the site's address in %ws_address."""
         base, offset = (site.address.base, site.address.offset) if site.address else (None, 0)
         variable = self.declaration(base or "")
         narrow = variable and variable.space == "reg" and variable.element_bytes < 8
@@ -63,6 +64,7 @@ class Surroundings:
 
 
 def statements(text: str) -> list[tree.Statement]:
+    """Parse a snippet, and inline the fast-path hooks that it calls."""
     body = parse(f".version 9.0\n.func f() {{ {text} }}").definitions["f"].body
     return list(rewritten(body, _inline).statements if body else ())
 
@@ -71,8 +73,9 @@ def _inline(statement: tree.Statement) -> list[tree.Statement]:
     match statement:
         case tree.Instruction("call") if callee_of(statement).startswith(_INLINED):
             return [inlined(statement)]
-        # A hook can leave a warp's lanes apart. The assembler overlooks that if the call lies in
-        # one basic block with barriers or shuffles on both sides, and lets lanes through alone.
+        # A hook can leave a warp diverged. The assembler misses that if the call is in one basic
+        # block with barriers or shuffles on both sides, and lets lanes pass those alone. An
+        # always-true predicate splits the block.
         case tree.Instruction("call", guard=None) if callee_of(statement).startswith("__ws_"):
             return [replace(statement, guard=tree.Name("%ws_always"))]
     return [statement]
@@ -83,5 +86,6 @@ def spell(operand: tree.Operand) -> str:
 
 
 def hook(name: str, *arguments: object, result: str = "") -> str:
+    """Return PTX that calls the hook `__ws_<name>`."""
     listed = ", ".join(["%ws_self", *map(str, arguments)])
     return f"call {f'({result}), ' * bool(result)}__ws_{name}, ({listed});"

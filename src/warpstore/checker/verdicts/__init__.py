@@ -1,1 +1,1 @@
-"""After a launch: from the log and the suspect pairs to races, and what each one lacks."""
+"""Analysis after a launch: decides from the log which suspect pairs race, and why."""

@@ -1,7 +1,7 @@
-"""The pairs among the accesses to cells that the device handed over to the log.
+"""Finds the conflicting pairs among the logged accesses to escalated shadow cells.
 
-A cell has a list of accesses for each class. An access is paired with the lists that it conflicts
-with. An entry is dropped once a later one is sure to race with all that it could.
+A cell has one list of accesses for each access class. An access is paired with the lists that it
+conflicts with. An entry is dropped once a later one is sure to race with everything that it could.
 """
 
 from typing import NamedTuple
@@ -9,28 +9,28 @@ from typing import NamedTuple
 import numpy as np
 
 from warpstore.checker import layout
-from warpstore.checker.verdicts.loops import Bools, Ints, helper, numbered, sized
+from warpstore.checker.verdicts.loops import Bools, Ints, compiled_if_hot, dense_ranks, helper
 from warpstore.checker.verdicts.reachability import TooMuchWork
-from warpstore.checker.verdicts.trace import TIGHT, Pairs, Trace
+from warpstore.checker.verdicts.trace import BARRIER_ONLY, Pairs, Trace
 
-MOST_PAIRS = 1 << 25
-_MOST_STEPS = 4_000_000_000
-_STEPS_A_RECORD = 50
+MAX_PAIRS = 1 << 25
+_MAX_STEPS = 4_000_000_000
+_STEPS_PER_RECORD = 50
 
 _CLASSES, _PLAIN_WRITE, _VOLATILE_WRITE = 8, 1, 3
 _VOLATILE, _BLOCK_ATOMIC, _WIDE_ATOMIC = 1, 2, 3
-# Volatile accesses only earn a warning, for which the latest few are enough.
+# Volatile accesses cause only a warning, for which the latest few are enough.
 _VOLATILE_PARTNERS = 4
-# Atomics of too narrow a scope nearly always race, so past many pairs the latest few will do.
+# Atomics with too narrow a scope nearly always race, so beyond many pairs the latest few suffice.
 _MANY_PAIRS, _ATOMIC_PARTNERS = 100_000, 32
-# With locks about, two threads' accesses at each of a few sites are kept, though others stand for
-# them: they may have held other locks.
-_GHOSTS, _MOST_GHOSTS = _CLASSES, 12
+# In a kernel with locks, one more list retains subsumed accesses, since they may have held other
+# locks. It has two threads' accesses for each of a few sites.
+_RETAINED, _MAX_RETAINED = _CLASSES, 12
 _NEVER = 1 << 62
 
 
 class _Accesses(NamedTuple):
-    """In the order of the log within each place."""
+    """The accesses, sorted by address and then in log order."""
 
     place: Ints
     kind: Ints
@@ -38,29 +38,29 @@ class _Accesses(NamedTuple):
     thread: Ints
     block: Ints
     time: Ints
-    time_at_barrier: Ints  # never, if its thread exited first
+    time_at_barrier: Ints  # _NEVER if its thread exited first
     block_floor: Ints
     warp_floor: Ints
-    held: Bools  # the device has checked it against all before it
-    fresh: Bools
-    tight: Bools
+    from_cell: Bools  # the device has already checked it against all earlier ones
+    recent_acquire: Bools
+    barrier_only: Bools
 
 
 def escalated_pairs(trace: Trace) -> tuple[Pairs, Ints]:
-    """With the places at which some pairs were left out."""
-    records = trace.where(layout.HELD, layout.ACCESS)
+    """Return the conflicting pairs, and the addresses at which some were left out."""
+    records = trace.where(layout.CELL_ENTRY, layout.ACCESS)
     records = records[np.argsort(trace.place[records], kind="stable")]
     entries, places = trace.entries.take(records), trace.place[records]
-    blocks, block_count = numbered(entries.block)
+    blocks, block_count = dense_ranks(entries.block)
     accesses = _Accesses(
         *(places, entries.kind, entries.site, entries.thread, blocks, entries.time),
-        np.where(trace.left_early(entries), _NEVER, entries.time),
+        np.where(trace.exited_early(entries), _NEVER, entries.time),
         *(trace.block_floor[records], trace.warp_floor[records]),
-        held=trace.kind[records] == layout.HELD,
-        fresh=trace.fresh[records],
-        tight=trace.traits[records] & TIGHT != 0,
+        from_cell=trace.kind[records] == layout.CELL_ENTRY,
+        recent_acquire=trace.recent_acquire[records],
+        barrier_only=trace.traits[records] & BARRIER_ONLY != 0,
     )
-    pair_up = sized(_pair_up, len(records) * _STEPS_A_RECORD)
+    pair_up = compiled_if_hot(_pair_up, len(records) * _STEPS_PER_RECORD)
     partial = np.zeros(len(records), np.bool_)
     earlier, later, finished = pair_up(accesses, block_count, bool(trace.plan.exchanges), partial)
     if not finished:
@@ -72,7 +72,7 @@ def escalated_pairs(trace: Trace) -> tuple[Pairs, Ints]:
 
 
 def _pair_up(
-    accesses: _Accesses, block_count: int, with_ghosts: bool, partial: Bools
+    accesses: _Accesses, block_count: int, retains: bool, partial: Bools
 ) -> tuple[Ints, Ints, bool]:
     places, classes, threads, blocks = (
         accesses.place,
@@ -81,44 +81,45 @@ def _pair_up(
         accesses.block,
     )
     earlier, later = [0], [0]  # seeded, so that Numba knows their type
-    lists = np.zeros((_CLASSES + 1, len(places) + _MOST_GHOSTS), np.int64)
-    # Of each list: its length, and how much of it some later access has been paired with.
+    lists = np.zeros((_CLASSES + 1, len(places) + _MAX_RETAINED), np.int64)
+    # For each list: its length, and how much of it has been paired with some later access.
     lengths, paired = np.zeros((2, _CLASSES + 1), np.int64)
-    # A run is of accesses that do not conflict. A crowd is a block's part of one, at one site and
-    # between two barriers. For each block: its crowd's run and first member, whether one has been
-    # paired for all of them, and the distance up to which those that are kept stand for the rest.
-    crowd_run, crowd_first, spoken_for, cover = np.zeros((4, block_count), np.int64)
+    # A run is a sequence of accesses that do not conflict. A group is one block's part of a run, at
+    # one site and between two barriers. For each block: its group's run and first member, whether a
+    # member has been paired on behalf of all, and the distance up to which the kept members subsume
+    # the rest.
+    group_run, group_first, represented, cover = np.zeros((4, block_count), np.int64)
     run = steps = first_block = 0
     several_blocks = False
 
     for me in range(len(places)):
-        mine, block, held = classes[me], blocks[me], accesses.held[me]
+        mine, block, from_cell = classes[me], blocks[me], accesses.from_cell[me]
         if not me or places[me] != places[me - 1]:
             lengths.fill(0)
             paired.fill(0)
             first_block, several_blocks, run = block, False, run + 1
         elif (
-            held
-            or accesses.held[me - 1]
+            from_cell
+            or accesses.from_cell[me - 1]
             or mine != classes[me - 1]
             or mine in (_PLAIN_WRITE, _VOLATILE_WRITE)
         ):
             run += 1
         several_blocks |= block != first_block
-        first = crowd_first[block]
+        first = group_first[block]
         if (
-            crowd_run[block] != run
+            group_run[block] != run
             or accesses.site[first] != accesses.site[me]
             or accesses.block_floor[first] != accesses.block_floor[me]
         ):
-            crowd_run[block], crowd_first[block], spoken_for[block], cover[block] = run, me, 0, 0
+            group_run[block], group_first[block], represented[block], cover[block] = run, me, 0, 0
             first = me
 
-        typical = not accesses.fresh[me] and mine >> 1 != _BLOCK_ATOMIC
-        for which in range(0 if held or spoken_for[block] else _CLASSES + 1):
+        representative = not accesses.recent_acquire[me] and mine >> 1 != _BLOCK_ATOMIC
+        for which in range(0 if from_cell or represented[block] else _CLASSES + 1):
             weaker = min(which, mine) >> 1 if which < _CLASSES else 0
             harmless = weaker == _WIDE_ATOMIC or (weaker == _BLOCK_ATOMIC and not several_blocks)
-            if harmless or (mine >> 1 if which == _GHOSTS else not (which | mine) & 1):
+            if harmless or (mine >> 1 if which == _RETAINED else not (which | mine) & 1):
                 continue
             start = max(lengths[which] - _VOLATILE_PARTNERS, 0) if weaker == _VOLATILE else 0
             many = len(earlier) > _MANY_PAIRS and lengths[which] > _ATOMIC_PARTNERS
@@ -132,39 +133,42 @@ def _pair_up(
                     near and (weaker == _BLOCK_ATOMIC or behind)
                 ):
                     continue
-                typical &= not near
-                apart = _distance(threads[other], threads[me])
-                if apart > 1 or (
-                    apart and accesses.time_at_barrier[other] >= accesses.warp_floor[me]
+                representative &= not near
+                distance = _distance(threads[other], threads[me])
+                if distance > 1 or (
+                    distance and accesses.time_at_barrier[other] >= accesses.warp_floor[me]
                 ):
                     earlier.append(int(other))
                     later.append(me)
             if not weaker:
                 paired[which] = lengths[which]
-        if len(earlier) > MOST_PAIRS or steps > _MOST_STEPS:
+        if len(earlier) > MAX_PAIRS or steps > _MAX_STEPS:
             return np.array(earlier), np.array(later), False
-        spoken_for[block] |= typical
+        represented[block] |= representative
 
-        # What has been paired with an access that this one is paired with is before this one.
-        for which in range(0 if held or mine >> 1 == _BLOCK_ATOMIC else _CLASSES):
-            gone = lengths[which] if mine == _PLAIN_WRITE else paired[which] * (which == mine)
-            if with_ghosts and which <= _PLAIN_WRITE:
-                for other in lists[which, max(gone - _MOST_GHOSTS, 0) : gone]:
-                    lengths[_GHOSTS] = _haunt(accesses, lists[_GHOSTS], lengths[_GHOSTS], other)
-            if gone:
-                for at in range(gone, lengths[which]):
-                    lists[which, at - gone] = lists[which, at]
-                lengths[which], paired[which] = lengths[which] - gone, 0
+        # Drop the entries that precede this access: those paired with an access that it is paired
+        # with.
+        for which in range(0 if from_cell or mine >> 1 == _BLOCK_ATOMIC else _CLASSES):
+            dropped = lengths[which] if mine == _PLAIN_WRITE else paired[which] * (which == mine)
+            if retains and which <= _PLAIN_WRITE:
+                for other in lists[which, max(dropped - _MAX_RETAINED, 0) : dropped]:
+                    lengths[_RETAINED] = _retain(
+                        accesses, lists[_RETAINED], lengths[_RETAINED], other
+                    )
+            if dropped:
+                for at in range(dropped, lengths[which]):
+                    lists[which, at - dropped] = lists[which, at]
+                lengths[which], paired[which] = lengths[which] - dropped, 0
 
-        apart = _distance(threads[first], threads[me])
+        distance = _distance(threads[first], threads[me])
         if (
-            accesses.tight[me]
+            accesses.barrier_only[me]
             and first != me
-            and (apart > 1 or accesses.time[first] == accesses.time[me])
+            and (distance > 1 or accesses.time[first] == accesses.time[me])
         ):
-            if apart <= cover[block]:
+            if distance <= cover[block]:
                 continue
-            cover[block] = apart
+            cover[block] = distance
         lists[mine, lengths[mine]] = me
         lengths[mine] += 1
     return np.array(earlier), np.array(later), True
@@ -172,23 +176,26 @@ def _pair_up(
 
 @helper
 def _distance(thread: int, other: int) -> int:
-    """0 within a thread, 1 within a warp, and else 2."""
+    """Return 0 for the same thread, 1 for the same warp, and otherwise 2."""
     return int(thread != other) + int(thread >> 5 != other >> 5)
 
 
 @helper
-def _haunt(accesses: _Accesses, ghosts: Ints, count: int, new: int) -> int:
-    """Adds a ghost, in place of its thread's or the older at its site, and gives their count."""
-    at, alike = count, 0
+def _retain(accesses: _Accesses, retained: Ints, count: int, new: int) -> int:
+    """Retain an access, and return the list's new length.
+
+    It replaces its own thread's access at the same site, or else the older of two there.
+    """
+    at, same_site = count, 0
     for index in range(count):
-        if accesses.site[ghosts[index]] == accesses.site[new]:
-            if accesses.thread[ghosts[index]] == accesses.thread[new]:
-                at, alike = index, 2
+        if accesses.site[retained[index]] == accesses.site[new]:
+            if accesses.thread[retained[index]] == accesses.thread[new]:
+                at, same_site = index, 2
                 break
-            alike += 1
-            if alike == 1 or ghosts[index] < ghosts[at]:
+            same_site += 1
+            if same_site == 1 or retained[index] < retained[at]:
                 at = index
-    at = at if alike == 2 else count
-    if at < _MOST_GHOSTS:
-        ghosts[at] = new
-    return max(count, min(at + 1, _MOST_GHOSTS))
+    at = at if same_site == 2 else count
+    if at < _MAX_RETAINED:
+        retained[at] = new
+    return max(count, min(at + 1, _MAX_RETAINED))

@@ -1,13 +1,13 @@
-"""Happens-before as a graph, built in one pass over the log.
+"""The happens-before graph, built in one pass over the log.
 
-A node stands for a set of accesses: its own, and those of the one or two nodes that it comes from.
-Node 0 is the empty set. Nodes are numbered in the order of the log, so edges only lead upwards.
+A node represents a set of accesses: its own, and those of its one or two predecessors. Node 0 is
+the empty set. Nodes are numbered in log order, so every edge leads to a higher number.
 
-Each thread has a row of nodes. KNOWN is what happens before its next access. The others are what
-its fences have readied for its next write to send, and what its reads have received for its next
-fence to acquire; each at the block's scope and at a wider one. They are kept apart for sequentially
-consistent fences: one of those that comes before a write comes before any that follows a read of
-that write, even where a barrier stands between the fence and the access.
+Each thread has a row of nodes, much like a set of vector clocks. KNOWN is what happens before its
+next access. SENT is what its fences have prepared for its next write to release. RECEIVED is what
+its reads have picked up for its next fence to acquire. Both exist at block scope and at a wider
+one, and separately for sequentially consistent fences: such a fence before a write precedes any
+such fence after a read of that write, even with a barrier between the fence and the access.
 """
 
 from typing import NamedTuple
@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warpstore.checker.layout import ARRIVE, DEPART, FENCE, READ, TEAM, WRITE
-from warpstore.checker.verdicts.loops import Bools, Ints, helper, sized
+from warpstore.checker.verdicts.loops import Bools, Ints, compiled_if_hot, helper
 from warpstore.checker.verdicts.trace import (
     ACQUIRES,
     NAMED,
@@ -29,19 +29,20 @@ from warpstore.checker.verdicts.trace import (
 
 Nodes = NDArray[np.int32]
 
-# A channel adds FAR for the wider scope, and OWN for fences whose columns no barrier passes on.
+# A channel is an offset from SENT or RECEIVED. It adds FAR for the wider scope, and OWN for the
+# per-thread columns, which barriers do not propagate.
 KNOWN, SENT, RECEIVED, FAR, OWN = 0, 1, 3, 1, 4
 SHARED_COLUMNS, COLUMNS = 5, 9
 CHANNELS = (0, FAR, OWN, OWN + FAR)
 
-_STEPS_A_RECORD = 30
-_NODES_A_RECORD = 8
+_STEPS_PER_RECORD = 30
+_NODES_PER_RECORD = 8
 
-# A row for each record, after a first one that is empty. All that names something is numbered
-# densely. In a log with teams, a thread's number is 32 times its warp's and its lane.
+# One row for each log record, after an empty first row. All ids are renumbered densely. If the log
+# has TEAM records, a thread's id is 32 * its warp's id + its lane.
 EVENT = np.dtype(
     [
-        *((name, "i4") for name in ("kind", "traits", "left_early", "thread", "block", "warp")),
+        *((name, "i4") for name in ("kind", "traits", "exited_early", "thread", "block", "warp")),
         *((name, "i4") for name in ("place", "place_in_block", "place_in_thread")),
         *((name, "i8") for name in ("detail", "block_floor", "warp_floor")),
     ]
@@ -50,11 +51,11 @@ Events = NDArray[np.void]
 
 
 class Graph(NamedTuple):
-    edges: Nodes  # the first row counts the nodes while it is built
-    # The rest have a row for each event while it is built, and then for each record.
-    known: Nodes  # by its thread
-    # The nodes that it makes: for the accesses so far of its thread or team, of its warp and of its
-    # block, and for its own write.
+    edges: Nodes  # during the build, the first row counts the nodes
+    # The other fields are indexed by event during the build, and by log record afterwards.
+    known: Nodes  # what happens before the event's thread
+    # The nodes that the event creates: for the accesses so far of its thread or team, of its warp
+    # and of its block, and for its own write.
     of_thread: Nodes
     of_warp: Nodes
     of_block: Nodes
@@ -64,14 +65,15 @@ class Graph(NamedTuple):
 
 class _Threads(NamedTuple):
     rows: Nodes
-    gone: Nodes  # it comes to no more barriers
-    # For each block and each warp: what all knew at their last barrier, its floor, and the first
-    # of the threads that have had events since.
+    exited: Nodes  # it has exited, and reaches no more barriers
+    # For each block and each warp: the state shared at its last barrier, that barrier's time (the
+    # floor), and the head of a linked list of the threads that have had events since.
     bases: Nodes
     floors: Ints
     first_active: Nodes
-    # For each thread at both levels: the floor that it has caught up with, and the next active one.
-    caught_up: Ints
+    # For each thread, at block and at warp level: the last floor that it has merged, and its link
+    # in that list.
+    merged_floor: Ints
     next_active: Nodes
 
 
@@ -81,21 +83,21 @@ class _Places(NamedTuple):
     last_in_block: Nodes
     released: Nodes
     unacquired: Nodes
-    # For each write: what it carries, the one before it and its block's one before it, and the
-    # store that heads its run of read-modify-writes.
+    # For each write: what it releases, the previous write, its block's previous write, and the
+    # store that heads its release sequence of read-modify-writes.
     carried: Nodes
     previous: Nodes
     previous_in_block: Nodes
     head: Nodes
-    # A meeting is numbered by an event.
-    open_meeting: Nodes
+    # The phases of named barriers and mbarriers. A phase's id is an event number.
+    open_phase: Nodes
     arrived_at: Nodes
-    meetings: Nodes
+    phases: Nodes
 
 
 def build(events: Events) -> Graph:
     count, threads, groups = len(events), int(events["thread"].max()) + 32, events["warp"].max() + 1
-    room = count * _NODES_A_RECORD
+    capacity = count * _NODES_PER_RECORD
 
     def nodes(*shape: int) -> Nodes:
         return np.zeros(shape, np.int32)
@@ -103,14 +105,14 @@ def build(events: Events) -> Graph:
     while True:
         known, of_thread, of_warp, of_block, of_write = nodes(5, count)
         received = np.zeros(count, np.bool_)
-        graph = Graph(nodes(room, 2), known, of_thread, of_warp, of_block, of_write, received)
-        people = _Threads(
+        graph = Graph(nodes(capacity, 2), known, of_thread, of_warp, of_block, of_write, received)
+        thread_state = _Threads(
             rows=nodes(threads, COLUMNS),
-            gone=nodes(threads),
+            exited=nodes(threads),
             bases=nodes(groups, SHARED_COLUMNS),
             floors=np.zeros(groups, np.int64),
             first_active=nodes(groups),
-            caught_up=np.zeros((threads, 2), np.int64),
+            merged_floor=np.zeros((threads, 2), np.int64),
             next_active=nodes(threads, 2),
         )
         places = _Places(
@@ -118,12 +120,12 @@ def build(events: Events) -> Graph:
             *(nodes(count, OWN + FAR + 1), nodes(count), nodes(count), nodes(count)),
             *(nodes(count), nodes(count), nodes(count, SHARED_COLUMNS)),
         )
-        sized(_replay, count * _STEPS_A_RECORD)(events, graph, people, places)
+        compiled_if_hot(_replay, count * _STEPS_PER_RECORD)(events, graph, thread_state, places)
         size, graph.edges[0, 0] = int(graph.edges[0, 0]) + 1, 0
-        if size <= room:
+        if size <= capacity:
             by_record = known[1:], of_thread[1:], of_warp[1:], of_block[1:], of_write[1:]
             return Graph(graph.edges[:size], *by_record, received[1:])
-        room = size
+        capacity = size
 
 
 def _replay(events: Events, graph: Graph, threads: _Threads, places: _Places) -> None:
@@ -133,14 +135,14 @@ def _replay(events: Events, graph: Graph, threads: _Threads, places: _Places) ->
         kind, traits, me = event["kind"], event["traits"], event["thread"]
         if not kind:
             continue
-        graph.of_block[number] = _catch_up(edges, threads, event, 0)
-        graph.of_warp[number] = _catch_up(edges, threads, event, 1)
+        graph.of_block[number] = _apply_barriers(edges, threads, event, 0)
+        graph.of_warp[number] = _apply_barriers(edges, threads, event, 1)
 
         if kind == READ or (kind == WRITE and traits & OBSERVES):
             _read(events, number, graph, rows, places)
         elif kind == FENCE and traits & ACQUIRES:
             for channel in CHANNELS:
-                if _fences(traits, channel):
+                if _fence_covers(traits, channel):
                     rows[me, KNOWN] = _join(edges, rows[me, KNOWN], rows[me, RECEIVED + channel])
         elif kind == TEAM:
             for lane in range(32):
@@ -154,7 +156,7 @@ def _replay(events: Events, graph: Graph, threads: _Threads, places: _Places) ->
             _write(events, number, graph, rows, places)
         elif kind == FENCE and traits & RELEASES:
             for channel in CHANNELS:
-                if _fences(traits, channel):
+                if _fence_covers(traits, channel):
                     before = 0 if channel & OWN else rows[me, SENT + channel]
                     rows[me, SENT + channel] = _join(edges, before, rows[me, KNOWN])
         elif kind == TEAM:
@@ -162,13 +164,13 @@ def _replay(events: Events, graph: Graph, threads: _Threads, places: _Places) ->
                 for column in range(SHARED_COLUMNS * (event["detail"] >> lane & 1)):
                     rows[me - me % 32 + lane, column] = rows[me, column]
         elif kind in (ARRIVE, DEPART):
-            _meet(edges, event, number, rows, places)
-        graph.known[number], threads.gone[me] = rows[me, KNOWN], event["left_early"]
+            _arrive_or_depart(edges, event, number, rows, places)
+        graph.known[number], threads.exited[me] = rows[me, KNOWN], event["exited_early"]
 
 
 @helper
 def _node(edges: Nodes, first: int, second: int) -> int:
-    """Nodes past the end are only counted, and the graph is built again with more room."""
+    """Add a node. Past the capacity it is only counted, and the graph is then rebuilt larger."""
     node = edges[0, 0] = int(edges[0, 0]) + 1
     if node < len(edges):
         edges[node, 0], edges[node, 1] = first, second
@@ -190,7 +192,7 @@ def _merge(edges: Nodes, into: Nodes, row: int, other: Nodes, source: int) -> No
 
 
 @helper
-def _fences(traits: int, channel: int) -> bool:
+def _fence_covers(traits: int, channel: int) -> bool:
     return bool(traits & WIDE or not channel & FAR) and bool(channel & OWN or traits & TOTAL)
 
 
@@ -201,21 +203,25 @@ def _morally_strong(events: Events, first: int, second: int) -> bool:
 
 
 @helper
-def _catch_up(edges: Nodes, threads: _Threads, event: np.void, level: int) -> int:
-    """Whole barriers are not logged, but show in the floors. Gives the node of a new one."""
+def _apply_barriers(edges: Nodes, threads: _Threads, event: np.void, level: int) -> int:
+    """Apply any full barrier since the thread's last event, and return its node if it is new.
+
+    Full barriers are not logged, but show as a rise in the floor. Level 0 is the block, and 1 the
+    warp.
+    """
     me, node = event["thread"], 0
     group = event["warp"] if level else event["block"]
     floor = event["warp_floor"] if level else event["block_floor"]
     if floor > threads.floors[group]:
         while threads.first_active[group]:
             other = threads.first_active[group] - 1
-            if not threads.gone[other] or floor > event["block_floor"]:
+            if not threads.exited[other] or floor > event["block_floor"]:
                 _merge(edges, threads.bases, group, threads.rows, other)
             threads.first_active[group] = threads.next_active[other, level]
         node = threads.bases[group, KNOWN] = _node(edges, threads.bases[group, KNOWN], 0)
         threads.floors[group] = floor
-    if threads.caught_up[me, level] != threads.floors[group]:
-        threads.caught_up[me, level] = threads.floors[group]
+    if threads.merged_floor[me, level] != threads.floors[group]:
+        threads.merged_floor[me, level] = threads.floors[group]
         threads.next_active[me, level] = threads.first_active[group]
         threads.first_active[group] = me + 1
         _merge(edges, threads.rows, me, threads.bases, group)
@@ -223,8 +229,8 @@ def _catch_up(edges: Nodes, threads: _Threads, event: np.void, level: int) -> in
 
 
 @helper
-def _near_write(places: _Places, event: np.void, write: int) -> int:
-    """The last write by the event's block in the run that ends with `write`."""
+def _block_write(places: _Places, event: np.void, write: int) -> int:
+    """Return the last write by the event's block in the release sequence that ends at `write`."""
     near = places.last_in_block[event["place_in_block"]]
     while near > write:
         near = places.previous_in_block[near]
@@ -237,7 +243,7 @@ def _read(events: Events, number: int, graph: Graph, rows: Nodes, places: _Place
     me, traits, write = event["thread"], event["traits"], places.last_write[event["place"]]
     while event["kind"] == READ and write > event["detail"]:
         write = places.previous[write]
-    near = _near_write(places, event, write)
+    near = _block_write(places, event, write)
     if _morally_strong(events, write, number):
         rows[me, KNOWN] = _join(edges, rows[me, KNOWN], graph.of_write[write])
     for channel in CHANNELS:
@@ -246,7 +252,7 @@ def _read(events: Events, number: int, graph: Graph, rows: Nodes, places: _Place
         graph.received[number] |= node != 0
         column = KNOWN if channel & OWN and traits & ACQUIRES and reaches else RECEIVED + channel
         if channel & OWN:
-            # An acquire also takes what its thread's earlier reads of its place received.
+            # An acquire also covers its thread's earlier reads of the same address.
             own, far = event["place_in_thread"], channel & FAR
             node = _join(edges, node, places.unacquired[own, far])
             places.unacquired[own, far] = 0 if column == KNOWN else node
@@ -258,39 +264,41 @@ def _write(events: Events, number: int, graph: Graph, rows: Nodes, places: _Plac
     event, edges = events[number], graph.edges
     me, traits = event["thread"], event["traits"]
     places.previous[number] = places.last_write[event["place"]]
-    run = places.previous[number] if traits & UPDATES else 0
-    near = _near_write(places, event, run)
-    places.head[number] = places.head[run] if run else number
+    sequence = places.previous[number] if traits & UPDATES else 0
+    near = _block_write(places, event, sequence)
+    places.head[number] = places.head[sequence] if sequence else number
     places.previous_in_block[number] = places.last_in_block[event["place_in_block"]]
     places.last_write[event["place"]] = places.last_in_block[event["place_in_block"]] = number
-    seen = graph.of_write[run] if _morally_strong(events, run, number) else 0
+    seen = graph.of_write[sequence] if _morally_strong(events, sequence, number) else 0
     graph.of_write[number] = _node(edges, seen, 0)
     for channel in CHANNELS:
         node, reaches = rows[me, SENT + channel], bool(traits & WIDE or not channel & FAR)
         if channel & OWN:
-            # A release also covers its thread's later writes to its place.
+            # A release also covers its thread's later writes to the same address.
             own, far = event["place_in_thread"], channel & FAR
             if traits & RELEASES and reaches:
                 node = places.released[own, far] = rows[me, KNOWN]
             node = _join(edges, node, places.released[own, far])
-        before = places.carried[run if channel & FAR else near, channel]
+        before = places.carried[sequence if channel & FAR else near, channel]
         places.carried[number, channel] = _join(edges, before, node if reaches else 0)
 
 
 @helper
-def _meet(edges: Nodes, event: np.void, number: int, rows: Nodes, places: _Places) -> None:
+def _arrive_or_depart(
+    edges: Nodes, event: np.void, number: int, rows: Nodes, places: _Places
+) -> None:
     place, me, own = event["place"], event["thread"], event["place_in_thread"]
     if event["kind"] == ARRIVE:
-        if not places.open_meeting[place]:
-            places.open_meeting[place] = number
-        places.arrived_at[own] = places.open_meeting[place]
-        _merge(edges, places.meetings, places.open_meeting[place], rows, me)
+        if not places.open_phase[place]:
+            places.open_phase[place] = number
+        places.arrived_at[own] = places.open_phase[place]
+        _merge(edges, places.phases, places.open_phase[place], rows, me)
         return
-    meeting, places.arrived_at[own] = places.arrived_at[own], 0
-    # All have come by the time that the first of them leaves. But one that waits at an mbarrier
-    # need not have come, and so takes in every arrival so far.
-    if meeting == places.open_meeting[place]:
-        places.open_meeting[place] = number
+    phase, places.arrived_at[own] = places.arrived_at[own], 0
+    # When the first thread leaves a named barrier, all have arrived. A thread that waits at an
+    # mbarrier need not have arrived itself, so it acquires every arrival so far.
+    if phase == places.open_phase[place]:
+        places.open_phase[place] = number
         if not event["traits"] & NAMED:
-            _merge(edges, places.meetings, number, places.meetings, meeting)
-    _merge(edges, rows, me, places.meetings, meeting if meeting else places.open_meeting[place])
+            _merge(edges, places.phases, number, places.phases, phase)
+    _merge(edges, rows, me, places.phases, phase if phase else places.open_phase[place])

@@ -1,4 +1,4 @@
-"""Which pairs race, and what each one lacks."""
+"""Decides which pairs race, and classifies each race by the synchronisation that it lacks."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -8,7 +8,7 @@ import numpy as np
 from warpstore.checker import layout
 from warpstore.checker.layout import Space, Strength
 from warpstore.checker.verdicts.locks import Locks
-from warpstore.checker.verdicts.loops import Bools, Ints, numbered
+from warpstore.checker.verdicts.loops import Bools, Ints, dense_ranks
 from warpstore.checker.verdicts.order import Order, are_volatile
 from warpstore.checker.verdicts.trace import (
     ACQUIRES,
@@ -21,8 +21,8 @@ from warpstore.checker.verdicts.trace import (
     Trace,
 )
 
-# The least change that would have put a pair in order names it.
-_MENDS = (
+# A race's kind is the smallest change that would have ordered the pair.
+_FIXES = (
     (WIDE, "narrow-scope"),
     (RELEASES, "missing-release"),
     (ACQUIRES, "missing-acquire"),
@@ -39,13 +39,17 @@ class Verdict(NamedTuple):
 
 class Judge:
     def __init__(self, trace: Trace, users_memory: Callable[[Ints], Bools], whole: bool) -> None:
-        """`whole` says that the log has every event."""
+        """Prepare to judge a trace. `whole` says that the log lost no event."""
         self._trace, self._whole = trace, whole
         self._order = Order(trace, users_memory)
         self._locks = Locks(trace)
 
     def verdicts(self, pairs: Pairs) -> Iterator[Verdict]:
-        """A race in an array can show again in the cache's copy, at lines of our headers."""
+        """Yield the races among `pairs`, grouped by kind and severity.
+
+        A race in an array can recur in the cache's copy, inside warpstore's headers. Those
+        duplicates are dropped.
+        """
         found = list(self._all_verdicts(pairs))
         in_arrays = {
             each.severity
@@ -53,8 +57,8 @@ class Judge:
             if (each.pairs.place >> layout.SPACE_SHIFT == Space.ARRAY).any()
         }
         for each in found:
-            echoes = in_arrays & {"error", each.severity}
-            yield each._replace(pairs=self._outside_headers(each.pairs)) if echoes else each
+            duplicates = in_arrays & {"error", each.severity}
+            yield each._replace(pairs=self._outside_headers(each.pairs)) if duplicates else each
 
     def _outside_headers(self, pairs: Pairs) -> Pairs:
         traits = self._trace.site_traits
@@ -63,27 +67,32 @@ class Judge:
 
     def _all_verdicts(self, pairs: Pairs) -> Iterator[Verdict]:
         ordered, volatile = self._order.holds(pairs), are_volatile(pairs)
-        # No user can mend the toolkit's volatile protocols, or its lanes that store one value.
+        # Users cannot fix the toolkit's volatile protocols, or its lanes that store the same value.
         traits, first, second = self._trace.site_traits, pairs.earlier, pairs.later
         toolkit = traits[first.site] & traits[second.site] & TOOLKIT != 0
-        as_one = (first.site == second.site) & (first.thread >> 5 == second.thread >> 5)
-        as_one &= (first.time == second.time) & (pairs.place >> layout.SPACE_SHIFT == Space.SHARED)
-        errors = pairs.take(~ordered & ~volatile & ~(toolkit & as_one))
-        yield from self._name(errors, "error", handoffs=True)
+        same_store = (first.site == second.site) & (first.thread >> 5 == second.thread >> 5)
+        same_store &= (first.time == second.time) & (
+            pairs.place >> layout.SPACE_SHIFT == Space.SHARED
+        )
+        errors = pairs.take(~ordered & ~volatile & ~(toolkit & same_store))
+        yield from self._classify(errors, "error", handoffs=True)
         warnings = pairs.take(~ordered & volatile & ~toolkit)
         if len(warnings.place):
             lenient = len(errors.place) > 0 or not self._whole
-            yield from self._name(warnings.take(~self._on_flags(warnings, lenient)), "warning")
-        if len(self._locks.takes):
-            yield from self._ordered_by_luck(
+            yield from self._classify(warnings.take(~self._on_flags(warnings, lenient)), "warning")
+        if len(self._locks.acquires):
+            yield from self._lockset_warnings(
                 pairs.take(
                     ordered & ~np.isin(pairs.place, self._trace.granule(self._locks.words[:-1]))
                 )
             )
 
-    def _locking(self, pairs: Pairs) -> tuple[Ints, Bools, Bools]:
-        """The later side's section of a lock that both hold, or -1; whether each side holds any
-        lock; and whether that is all that they hold."""
+    def _compare_locksets(self, pairs: Pairs) -> tuple[Ints, Bools, Bools]:
+        """Compare the locksets of each pair.
+
+        Return the later access's section of a common lock, or -1; whether each side holds any lock;
+        and whether both locksets are complete.
+        """
         locks = self._locks
         first, second = locks.held(pairs.earlier), locks.held(pairs.later)
         matches = (locks.words[first][:, :, None] == locks.words[second][:, None, :]).any(axis=1)
@@ -93,56 +102,60 @@ class Judge:
         )
         return common, np.stack([first[:, 0], second[:, 0]]) >= 0, ~unsure
 
-    def _name(self, pairs: Pairs, severity: str, *, handoffs: bool = False) -> Iterator[Verdict]:
+    def _classify(
+        self, pairs: Pairs, severity: str, *, handoffs: bool = False
+    ) -> Iterator[Verdict]:
         if not len(pairs.place):
             return
-        common, holding, _ = self._locking(pairs)
-        left = np.ones(len(common), np.bool_)
+        common, holding, _ = self._compare_locksets(pairs)
+        remaining = np.ones(len(common), np.bool_)
 
-        def give(kind: str, chosen: Bools) -> Iterator[Verdict]:
-            if (chosen := chosen & left).any():
-                left[chosen] = False
+        def emit(kind: str, chosen: Bools) -> Iterator[Verdict]:
+            if (chosen := chosen & remaining).any():
+                remaining[chosen] = False
                 yield Verdict(kind, severity, pairs.take(chosen))
 
         weaker = np.minimum(pairs.earlier.kind, pairs.later.kind) >> 1
-        yield from give("narrow-scope", weaker == Strength.BLOCK_ATOMIC)
-        for adding, kind in _MENDS:
-            mended = left & (handoffs | (common >= 0))
-            mended[mended] = self._order.holds(pairs.take(mended), adding)
-            yield from give(kind, mended)
-        yield from give("missing-release", common >= 0)
-        yield from give("missing-lock", holding[0] | holding[1])
-        yield from give("missing-warp-sync", pairs.earlier.thread >> 5 == pairs.later.thread >> 5)
-        yield from give("unsynchronized", left)
+        yield from emit("narrow-scope", weaker == Strength.BLOCK_ATOMIC)
+        for adding, kind in _FIXES:
+            fixed = remaining & (handoffs | (common >= 0))
+            fixed[fixed] = self._order.holds(pairs.take(fixed), adding)
+            yield from emit(kind, fixed)
+        yield from emit("missing-release", common >= 0)
+        yield from emit("missing-lock", holding[0] | holding[1])
+        yield from emit("missing-warp-sync", pairs.earlier.thread >> 5 == pairs.later.thread >> 5)
+        yield from emit("unsynchronized", remaining)
 
     def _on_flags(self, pairs: Pairs, lenient: bool) -> Bools:
-        """A flag is written after a release, and a read of it is tested and then acquired.
+        """Return whether each pair is on a flag, which is exempt from the volatile warning.
 
-        Where an error already tells of a broken handoff, half of one will do.
+        A flag is written after a release, and a read of it is tested and then acquired. With
+        `lenient`, as when an error already reports a broken handoff, either half is enough.
         """
         trace, entries = self._trace, self._trace.entries
         signals = trace.where(layout.READ, layout.WRITE)
         signals = signals[trace.traits[signals] & DECIDES != 0]
-        blocks, count = numbered(entries.block)
+        blocks, count = dense_ranks(entries.block)
         fences, last_fence = trace.where(layout.FENCE), np.full(count, -1)
         fences = fences[trace.traits[fences] & ACQUIRES != 0]
         np.maximum.at(last_fence, blocks[fences], fences)
         acquired = (trace.traits[signals] & ACQUIRES != 0) | (last_fence[blocks[signals]] > signals)
         received = self._order.graph_of(with_ours=True).received[signals]
-        handed = acquired | received if lenient else acquired & received
-        flags = trace.granule(trace.place[signals[handed]])
-        # A line that raises flags also raises some that nobody waits for.
+        is_handoff = acquired | received if lenient else acquired & received
+        flags = trace.granule(trace.place[signals[is_handoff]])
+        # A line that sets flags may also set some that no thread waits for.
         writes = trace.where(layout.WRITE)
-        raising = entries.site[writes[np.isin(trace.granule(trace.place[writes]), flags)]]
-        by_site = np.isin(pairs.earlier.site, raising) | np.isin(pairs.later.site, raising)
+        setters = entries.site[writes[np.isin(trace.granule(trace.place[writes]), flags)]]
+        by_site = np.isin(pairs.earlier.site, setters) | np.isin(pairs.later.site, setters)
         return np.asarray(np.isin(pairs.place, flags) | by_site)
 
-    def _ordered_by_luck(self, pairs: Pairs) -> Iterator[Verdict]:
-        """Another run could take the locks in another order."""
+    def _lockset_warnings(self, pairs: Pairs) -> Iterator[Verdict]:
+        """Yield warnings for pairs that are ordered only by the order in which locks were taken."""
         trace, locks, order = self._trace, self._locks, self._order
-        common, holding, sure = self._locking(pairs)
+        common, holding, sure = self._compare_locksets(pairs)
         signals = trace.are(layout.READ, layout.WRITE)
-        # What is filled in and then handed over, to be read under a lock, is not guarded by it.
+        # Data that is initialised, handed over and then only read under a lock is not guarded by
+        # it.
         guarded = np.isin(pairs.place, pairs.place[common >= 0])
         for side, locked in zip((pairs.earlier, pairs.later), holding, strict=True):
             guarded |= (side.kind & 1 != 0) & locked
@@ -151,14 +164,14 @@ class Judge:
         yield Verdict(
             "missing-lock", "warning", unguarded.take(~order.holds(unguarded, without=on_locks))
         )
-        # A lock must do its work alone.
-        sites = np.append(trace.entries.site[locks.takes], 0)
+        # A common lock must order the pair without help from other atomics.
+        sites = np.append(trace.entries.site[locks.acquires], 0)
         for site in np.unique(sites[common[common >= 0]]):
             others = signals & ~np.isin(trace.place, locks.words[sites == site])
             weak = pairs.take(sites[common] == site)
             if others.any():
                 weak = weak.take(~order.holds(weak, without=others))
-                for adding, kind in _MENDS:
-                    mended = order.holds(weak, adding, others)
-                    yield Verdict(kind, "warning", weak.take(mended))
-                    weak = weak.take(~mended)
+                for adding, kind in _FIXES:
+                    fixed = order.holds(weak, adding, others)
+                    yield Verdict(kind, "warning", weak.take(fixed))
+                    weak = weak.take(~fixed)

@@ -1,4 +1,4 @@
-"""Loops that are compiled only when there is enough work to repay it."""
+"""Runs hot loops in Python until there is enough work to repay compiling them with Numba."""
 
 import functools
 from collections.abc import Callable
@@ -11,7 +11,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
 
-# In steps of a few array operations each. Python does these in a second or two, and the first
+# A step is a few array operations. Python runs this many in a second or two, and the first
 # compilation on a machine takes several times as long.
 INTERPRETED_STEPS = 2_000_000
 
@@ -20,13 +20,13 @@ _helpers: list[Callable[..., Any]] = []
 
 
 def helper(function: F) -> F:
-    """A function that such loops call."""
+    """Register a function that the compiled loops call."""
     _helpers.append(function)
     return function
 
 
-def sized(function: F, steps: int) -> F:
-    """The function as it is, until the process has given such loops enough work."""
+def compiled_if_hot(function: F, steps: int) -> F:
+    """Count `steps` of work, and return the function, compiled once the total is large enough."""
     global _steps_so_far
     _steps_so_far += steps
     return function if _steps_so_far < INTERPRETED_STEPS else cast(F, _compiled(function))
@@ -39,19 +39,22 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     from warpstore.native.decorators import jit
 
     while _helpers:
-        # They allocate nothing, and counting references to their arrays would be most of the work.
+        # Helpers allocate nothing, and reference counting of their arrays would dominate the time.
         register_jitable(_nrt=False)(_helpers.pop())
     return jit(function)
 
 
-def numbered(values: Ints) -> tuple[Ints, int]:
-    """Each value's rank among the distinct ones, and how many those are."""
+def dense_ranks(values: Ints) -> tuple[Ints, int]:
+    """Return each value's rank among the distinct values, and the number of those."""
     distinct, ranks = np.unique(values, return_inverse=True)
     return ranks, len(distinct)
 
 
-def first_from(keys: Ints, wanted: Ints, shift: int) -> Ints:
-    """The index of the first sorted key from each one wanted that agrees above `shift`, or -1."""
+def lower_bound(keys: Ints, wanted: Ints, shift: int) -> Ints:
+    """Return the lower bound of each wanted key in the sorted `keys`.
+
+    The result is -1 where there is none, or where it differs in the bits from `shift` up.
+    """
     if not len(keys):
         return np.full(len(wanted), -1)
     found = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)

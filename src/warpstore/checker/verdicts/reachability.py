@@ -1,43 +1,43 @@
-"""Whether one node of a graph leads to another, for many pairs at once.
+"""Batched reachability queries on the happens-before graph.
 
-A sweep carries a bit for each of a batch of nodes over the stretch of the graph that their pairs
-span. It goes up from the sources or down from the targets, whichever is less work.
+A sweep propagates one bit for each node of a batch, over the range of nodes that the batch's
+queries span. It runs forward from the sources or backward from the targets, whichever is cheaper.
 """
 
 import numpy as np
 
 from warpstore.checker.verdicts.happens_before import Nodes
-from warpstore.checker.verdicts.loops import Bools, Ints, numbered, sized
+from warpstore.checker.verdicts.loops import Bools, Ints, compiled_if_hot, dense_ranks
 
-MOST_STEPS = 20_000_000_000
+MAX_STEPS = 20_000_000_000
 
 _BATCH = 62
 
 
 class TooMuchWork(Exception):
-    pass
+    """The analysis would exceed its limit on steps or pairs."""
 
 
 def reaches(edges: Nodes, sources: Ints, targets: Ints) -> Bools:
-    """No source is past its target."""
+    """Return whether each source reaches its target. No source may exceed its target."""
     if not len(sources):
         return np.zeros(0, np.bool_)
-    ways = [_batches(starts, sources, targets) for starts in (sources, targets)]
-    steps = [int((highs - lows).sum()) for *_, lows, highs in ways]
-    if min(steps) > MOST_STEPS:
+    directions = [_batches(starts, sources, targets) for starts in (sources, targets)]
+    steps = [int((highs - lows).sum()) for *_, lows, highs in directions]
+    if min(steps) > MAX_STEPS:
         raise TooMuchWork
-    downwards = steps[1] < steps[0]
-    order, ranks, bounds, lows, highs = ways[downwards]
-    starts, ends = (targets, sources) if downwards else (sources, targets)
+    backward = steps[1] < steps[0]
+    order, ranks, bounds, lows, highs = directions[backward]
+    starts, ends = (targets, sources) if backward else (sources, targets)
     found = np.zeros(len(sources), np.bool_)
-    sweep = sized(_sweep, min(steps) + len(sources))
-    found[order] = sweep(edges, starts[order], ends[order], ranks, bounds, lows, highs, downwards)
+    sweep = compiled_if_hot(_sweep, min(steps) + len(sources))
+    found[order] = sweep(edges, starts[order], ends[order], ranks, bounds, lows, highs, backward)
     return found
 
 
 def _batches(starts: Ints, sources: Ints, targets: Ints) -> tuple[Ints, Ints, Ints, Ints, Ints]:
     order = np.argsort(starts, kind="stable")
-    ranks, distinct = numbered(starts[order])
+    ranks, distinct = dense_ranks(starts[order])
     firsts = np.searchsorted(ranks, np.arange(0, distinct, _BATCH))
     lows = np.minimum.reduceat(sources[order], firsts)
     highs = np.maximum.reduceat(targets[order], firsts) + 1
@@ -52,7 +52,7 @@ def _sweep(
     bounds: Ints,
     lows: Ints,
     highs: Ints,
-    downwards: bool,
+    backward: bool,
 ) -> Bools:
     found = np.zeros(len(starts), np.bool_)
     masks = np.zeros(len(edges), np.int64)
@@ -62,11 +62,11 @@ def _sweep(
         for pair in range(bounds[batch], bounds[batch + 1]):
             masks[starts[pair]] |= 1 << bits[pair]
         for step in range(high - low):
-            node = high - 1 - step if downwards else low + step
+            node = high - 1 - step if backward else low + step
             for side in range(2):
                 before = edges[node, side]
                 if before >= low:
-                    if downwards:
+                    if backward:
                         masks[before] |= masks[node]
                     else:
                         masks[node] |= masks[before]

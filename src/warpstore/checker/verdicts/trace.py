@@ -1,4 +1,4 @@
-"""The records of a launch, as columns."""
+"""A launch's log records, as NumPy columns."""
 
 import weakref
 from typing import Any, NamedTuple
@@ -10,9 +10,11 @@ from warpstore.checker import layout
 from warpstore.checker.analysis.plan import Plan
 from warpstore.checker.analysis.sites import Role
 from warpstore.checker.layout import Packing
-from warpstore.checker.verdicts.loops import Bools, Ints, first_from
+from warpstore.checker.verdicts.loops import Bools, Ints, lower_bound
 
-# What a site does.
+# A site's traits, as bit flags. OURS is in warpstore's headers, TOOLKIT is in a library's,
+# BARRIER_ONLY can be ordered within its block only by full barriers, and DECIDES is a read whose
+# result is tested. The rest mirror Site and Plan.
 (
     ACQUIRES,
     RELEASES,
@@ -24,7 +26,7 @@ from warpstore.checker.verdicts.loops import Bools, Ints, first_from
     OURS,
     NAMED,
     TOOLKIT,
-    TIGHT,
+    BARRIER_ONLY,
     DECIDES,
 ) = (1 << bit for bit in range(12))
 
@@ -33,13 +35,13 @@ _site_traits = weakref.WeakKeyDictionary[Plan, Ints]()
 
 
 class Entries(NamedTuple):
-    """A thread's number has its block's in the high bits, and its lane in the low five."""
+    """Unpacked shadow entries. A thread id has its block at the top, and its lane in bits 0-4."""
 
     site: Ints
     thread: Ints
     block: Ints
     time: Ints
-    kind: Ints  # its class of access
+    kind: Ints  # the access class
 
     @classmethod
     def unpack(cls, words: NDArray[np.uint64], packing: Packing) -> "Entries":
@@ -59,13 +61,13 @@ class Entries(NamedTuple):
 
 
 class Pairs(NamedTuple):
-    """Accesses that conflict, and that the device could not put in order."""
+    """Pairs of conflicting accesses that the device could not order."""
 
     earlier: Entries
     later: Entries
     record: Ints  # of the later access, or -1 if the race is certain
     place: Ints
-    times: Ints  # how often the device met it
+    times: Ints  # how often the device saw the pair
 
     def take(self, which: NDArray[Any]) -> "Pairs":
         rest = (column[which] for column in (self.record, self.place, self.times))
@@ -88,8 +90,8 @@ class Trace:
     def __init__(self, log: NDArray[np.void], plan: Plan, packing: Packing) -> None:
         self.log, self.plan, self.packing = log, plan, packing
         self.entries = Entries.unpack(log["entry"], packing)
-        self.kind = log["kind"].astype(np.int64) % layout.FRESH
-        self.fresh = log["kind"] >= layout.FRESH
+        self.kind = log["kind"].astype(np.int64) % layout.RECENT_ACQUIRE
+        self.recent_acquire = log["kind"] >= layout.RECENT_ACQUIRE
         self.place, self.detail, self.block_floor, self.warp_floor = (
             log[name].astype(np.int64) for name in ("place", "detail", "block_floor", "warp_floor")
         )
@@ -107,17 +109,15 @@ class Trace:
     def where(self, *kinds: int) -> Ints:
         return np.flatnonzero(self.are(*kinds))
 
-    def left_early(self, entries: Entries) -> Bools:
-        """Whether each is of a thread that then exited, and came to no barrier first."""
-        stragglers = self.entries.take(self.where(layout.STRAGGLER))
-        order = np.argsort(stragglers.thread)
-        found = first_from(stragglers.thread[order], entries.thread, 0)
-        return np.asarray(
-            (found >= 0) & (entries.time >= np.append(stragglers.time[order], 0)[found])
-        )
+    def exited_early(self, entries: Entries) -> Bools:
+        """Return whether each entry's thread then exited without reaching a barrier."""
+        exits = self.entries.take(self.where(layout.STRAGGLER))
+        order = np.argsort(exits.thread)
+        found = lower_bound(exits.thread[order], entries.thread, 0)
+        return np.asarray((found >= 0) & (entries.time >= np.append(exits.time[order], 0)[found]))
 
-    def moment(self, group: Ints, time: Ints) -> Ints:
-        """Keys that sort by thread, warp or block, and then by time."""
+    def time_key(self, group: Ints, time: Ints) -> Ints:
+        """Return keys that sort by thread, warp or block, and then by time."""
         return group << self.packing.time_bits | time
 
     def granule(self, place: Ints) -> Ints:
@@ -128,7 +128,7 @@ class Trace:
 def _traits(plan: Plan, number: int) -> int:
     program = plan.program
     site, node, origins = program.sites[number], program.nodes[number], program.origins
-    takes_part = number in plan.checked or number in plan.tracked or site.role is Role.FENCE
+    is_instrumented = number in plan.checked or number in plan.tracked or site.role is Role.FENCE
     decides = number in plan.observing and (
         number in program.array_atomics or program.provenance.decides(node)
     )
@@ -140,9 +140,10 @@ def _traits(plan: Plan, number: int) -> int:
         | OBSERVES * (number in plan.observing)
         | UPDATES * (site.reads and site.writes)
         | EXCHANGES * (number in plan.exchanges)
-        | OURS * (takes_part and origins.in_our_headers(node) and not origins.hands_over(node))
+        | OURS
+        * (is_instrumented and origins.in_our_headers(node) and not origins.orders_user_data(node))
         | TOOLKIT * (number in plan.checked and origins.in_toolkit(node))
-        | TIGHT * (not plan.tags[number] & layout.LOOSE_NEAR)
+        | BARRIER_ONLY * (not plan.tags[number] & layout.SYNC_IN_BLOCK)
         | DECIDES * decides
         | NAMED * (site.role not in (Role.ARRIVE, Role.DEPART))
     )
