@@ -1,1 +1,1 @@
-"""PTX text to a typed tree (`parser`, `tree`) and back (`printer`)."""
+"""Parsing PTX text into a typed syntax tree, transforming the tree, and printing it again."""

@@ -1,4 +1,4 @@
-"""The bytes that a variable starts with."""
+"""Evaluation of variable initialisers to bytes."""
 
 import math
 import struct
@@ -9,7 +9,10 @@ from warpstore.ptx.tokens import malformed
 
 
 def image(variable: tree.Variable, address_of: Callable[[tree.Reference, int], int]) -> bytes:
-    """What it leaves out is zero. `address_of` is also told where in the image a reference is."""
+    """Return a variable's initial bytes. Any bytes past the end of the result are zero.
+
+    `address_of` resolves a reference, and also receives the reference's offset in the image.
+    """
     if variable.initializer is None:
         return b""
     data = bytearray()
@@ -26,13 +29,14 @@ def image(variable: tree.Variable, address_of: Callable[[tree.Reference, int], i
 
 
 def part(reference: tree.Reference, variable: tree.Variable) -> tuple[int, int]:
-    """The first byte of the address that the reference stands for, and how many bytes."""
+    """Return which bytes of an address a reference selects: the first, and their count."""
     if reference.mask:
         return (reference.mask.bit_length() - 1) // 8, 1
     return 0, variable.element_bytes
 
 
 def references(value: tree.Initializer | None) -> Iterator[str]:
+    """Yield the names of the symbols that an initialiser refers to."""
     if isinstance(value, tree.Reference):
         yield value.name
     elif isinstance(value, tuple):
@@ -41,6 +45,7 @@ def references(value: tree.Initializer | None) -> Iterator[str]:
 
 
 def literal_bits(literal: tree.Integer | tree.Float, type_name: str) -> int:
+    """Return the bit pattern of a literal, converted to the given PTX type."""
     width = tree.TYPE_BITS.get(type_name, 32)
     code = {"f32": "<f", "f64": "<d"}.get(type_name)
     if isinstance(literal, tree.Integer):
@@ -58,7 +63,7 @@ def literal_bits(literal: tree.Integer | tree.Float, type_name: str) -> int:
 def _elements(
     value: tree.Initializer, extents: list[int | None], line: int
 ) -> Iterator[tuple[int, tree.Integer | tree.Float | tree.Reference]]:
-    """Each value with its flat index."""
+    """Yield each scalar of a nested initialiser with its flat index."""
     if not isinstance(value, tuple) and not extents:
         yield 0, value
         return

@@ -1,4 +1,4 @@
-"""Joins modules that were compiled apart, and takes from a module what one kernel needs."""
+"""Linking of separately compiled modules, and extraction of one kernel with its dependencies."""
 
 import re
 from collections.abc import Iterator, Sequence, Set
@@ -8,20 +8,20 @@ from warpstore.ptx import symbols, tree
 
 _HEADERS = ("version", "target", "address_size")
 _LABEL = re.compile(r"^\s*([\w$]+):", re.M)
-_POINTED_TO = "__ws_pointed_to"
+_CALL_TARGETS = "__ws_pointed_to"
 
 Symbol = tree.Variable | tree.Function
 
 
 def link(modules: Sequence[tree.Module]) -> tree.Module:
-    """Line information is kept, and other debug data is not."""
-    taken = {each.name for module in modules for each in _symbols(module) if each.linkage}
+    """Link modules into one. Line information is kept, and other debug data is dropped."""
+    used_names = {each.name for module in modules for each in _symbols(module) if each.linkage}
     files: dict[str, tree.File] = {}
     items: list[tree.Item] = []
     for number, module in enumerate(modules):
         own = {each.name for each in _symbols(module) if not each.linkage} | _labels(module)
-        names = {name: f"{name}$file{number}" for name in own & taken}
-        taken |= own
+        names = {name: f"{name}$file{number}" for name in own & used_names}
+        used_names |= own
         indices = {
             index: files.setdefault(path, tree.File(len(files) + 1, path)).index
             for index, path in module.files.items()
@@ -48,24 +48,30 @@ def link(modules: Sequence[tree.Module]) -> tree.Module:
 
 
 class Slicer:
-    """A library's module holds many kernels, and each is translated and checked alone."""
+    """Extracts single kernels from a module, so that each is translated and checked separately."""
 
     def __init__(self, module: tree.Module) -> None:
         self._module = module
         self._symbols = {each.name: each for each in _symbols(module)} | module.definitions
-        self._pointed_to = symbols.address_taken(module)
+        self._address_taken = symbols.address_taken(module)
 
     def slice(self, entry: str) -> tree.Module:
+        """Return a module with only the entry and the symbols that it can reach."""
         directives = (each for each in self._module.items if isinstance(each, tree.Directive))
         aliases = [each for each in directives if each.name == "alias"]
         kept = self._reachable([entry, *(name for each in aliases for name in each.arguments)])
         added = []
-        if self._pointed_to and any(self._calls_indirectly(self._symbols[name]) for name in kept):
-            # Another kernel may have taken the pointer, so say here what it can lead to.
-            kept = self._reachable([*kept, *self._pointed_to])
-            targets = tuple(map(tree.Reference, self._pointed_to))
+        if self._address_taken and any(
+            self._calls_indirectly(self._symbols[name]) for name in kept
+        ):
+            # Another kernel may have taken a function's address, so list every possible target of
+            # an indirect call in the slice.
+            kept = self._reachable([*kept, *self._address_taken])
+            targets = tuple(map(tree.Reference, self._address_taken))
             shape = (len(targets),)
-            added = [tree.Variable("global", "u64", _POINTED_TO, shape=shape, initializer=targets)]
+            added = [
+                tree.Variable("global", "u64", _CALL_TARGETS, shape=shape, initializer=targets)
+            ]
         items = (e for e in self._module.items if not isinstance(e, Symbol) or e.name in kept)
         return tree.Module((*items, *added))
 
@@ -85,6 +91,8 @@ class Slicer:
 
 
 class _Renamer:
+    """Renames a module's colliding symbols and renumbers its source files."""
+
     def __init__(self, names: dict[str, str], files: dict[int, int]) -> None:
         self._names, self._files = names, files
         self._changes_code = bool(names) or any(old != new for old, new in files.items())
@@ -109,9 +117,9 @@ class _Renamer:
     def _name(self, name: str) -> str:
         return self._names.get(name, name)
 
-    def _statement(self, statement: tree.Statement, hidden: Set[str]) -> tree.Statement:
+    def _statement(self, statement: tree.Statement, shadowed: Set[str]) -> tree.Statement:
         def rename(name: tree.Name) -> tree.Name:
-            changes = name.name in self._names and name.name not in hidden
+            changes = name.name in self._names and name.name not in shadowed
             return replace(name, name=self._name(name.name)) if changes else name
 
         match statement:
@@ -152,7 +160,7 @@ def _labels(module: tree.Module) -> set[str]:
 
 
 def _precedence(symbol: Symbol) -> tuple[bool, bool]:
-    """A definition comes before a declaration, and a strong one before a weak one."""
+    """Return a sort key that puts definitions before declarations, and strong ones before weak."""
     has_no_body = isinstance(symbol, tree.Function) and symbol.body is None
     return has_no_body or symbol.linkage == "extern", symbol.linkage in ("weak", "common")
 

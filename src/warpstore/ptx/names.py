@@ -1,17 +1,17 @@
-"""The names in PTX, as their authors wrote them."""
+"""Demangling of PTX symbols to their names in the source."""
 
 import ctypes
 import functools
 import re
 from typing import Any
 
-# What nvcc adds to make the name of something `static` unique among a program's files.
+# The prefix that nvcc adds to make a `static` symbol unique across translation units.
 _STATIC_PREFIX = re.compile(r"__nv_static_(\d+)_")
 _FILE_NAMESPACE = re.compile(r"_INTERNAL_\w+::")
 
 
 def readable(symbol: str) -> str:
-    """Demangled, and with no result or parameters. Where that fails, the symbol itself."""
+    """Return the demangled name without its signature, or the symbol if it cannot be demangled."""
     if prefix := _STATIC_PREFIX.match(symbol):
         symbol = symbol[prefix.end() + int(prefix[1]) + 1 :]
     name = _FILE_NAMESPACE.sub("", _demangle(symbol)).removeprefix("void ")

@@ -35,15 +35,15 @@ _NAMED_CONSTANTS = {"WARP_SZ": 32}
 
 
 def operand(tokens: Tokens) -> tree.Operand:
-    first = _single(tokens)
-    return tree.Pair(first, _single(tokens)) if tokens.accept("|") else first
+    first = _simple_operand(tokens)
+    return tree.Pair(first, _simple_operand(tokens)) if tokens.accept("|") else first
 
 
 def call_operand(tokens: Tokens) -> tree.Operand:
-    """In a call, parentheses hold a list and not an expression."""
+    """Parse an operand of a call, where parentheses enclose a list and not an expression."""
     if tokens.text == "(":
-        return tree.Arguments(tokens.enclosed("(", lambda: _single(tokens), ")"))
-    return _single(tokens)
+        return tree.Arguments(tokens.enclosed("(", lambda: _simple_operand(tokens), ")"))
+    return _simple_operand(tokens)
 
 
 def name(tokens: Tokens) -> tree.Name:
@@ -77,16 +77,16 @@ def _at_name(tokens: Tokens) -> bool:
     return tokens.kind == "word" and tokens.text not in _NAMED_CONSTANTS
 
 
-def _single(tokens: Tokens) -> tree.Operand:
+def _simple_operand(tokens: Tokens) -> tree.Operand:
     if _at_name(tokens) or tokens.text == "!":
         return name(tokens)
     if tokens.text == "{":
-        return tree.Vector(tokens.enclosed("{", lambda: _single(tokens), "}"))
+        return tree.Vector(tokens.enclosed("{", lambda: _simple_operand(tokens), "}"))
     if tokens.accept("["):
         base = tokens.name() if _at_name(tokens) else None
         offset = _offset(tokens) if base else _expression(tokens)
         with tokens.nested():
-            rest = tokens.separated(lambda: _single(tokens)) if tokens.accept(",") else ()
+            rest = tokens.separated(lambda: _simple_operand(tokens)) if tokens.accept(",") else ()
         tokens.expect("]")
         return tree.Address(base, offset, rest)
     return _literal(tokens)
@@ -100,7 +100,7 @@ def _literal(tokens: Tokens) -> tree.Integer | tree.Float:
     negative = tokens.accept("-")
     if tokens.kind != "float":
         first = _term(tokens)
-        return tree.Integer(_continued(tokens, -first if negative else first, 0))
+        return tree.Integer(_binary_operators(tokens, -first if negative else first, 0))
     text = tokens.advance()
     if width := {"0f": 32, "0d": 64}.get(text[:2].lower()):
         bits = int(text[2:], 16)
@@ -109,13 +109,14 @@ def _literal(tokens: Tokens) -> tree.Integer | tree.Float:
     return tree.Float(bits ^ negative << (width - 1), width)
 
 
-def _expression(tokens: Tokens, above: int = 0) -> int:
+def _expression(tokens: Tokens, min_precedence: int = 0) -> int:
     with tokens.nested():
-        return _continued(tokens, _term(tokens), above)
+        return _binary_operators(tokens, _term(tokens), min_precedence)
 
 
-def _continued(tokens: Tokens, value: int, above: int) -> int:
-    while tokens.text in _BINARY and _BINARY[tokens.text][0] > above:
+def _binary_operators(tokens: Tokens, value: int, min_precedence: int) -> int:
+    """Apply the operators after `value` whose precedence is greater than `min_precedence`."""
+    while tokens.text in _BINARY and _BINARY[tokens.text][0] > min_precedence:
         precedence, apply = _BINARY[tokens.advance()]
         try:
             value = apply(value, _expression(tokens, precedence))

@@ -1,4 +1,4 @@
-"""PTX text to a tree. Only the syntax is checked: names and opcodes are for whoever runs it."""
+"""The PTX parser. It checks only syntax: names and opcodes are validated by later stages."""
 
 import functools
 from collections.abc import Iterator
@@ -15,9 +15,9 @@ _TERMINATED = {".pragma", ".alias"}
 _NOT_FUNCTION_DIRECTIVES = {".entry", ".func", ".file", *_LINKAGES, *_SPACES}
 
 
-@functools.lru_cache(maxsize=4)  # loading a kernel and checking it read the same text
+@functools.lru_cache(maxsize=4)  # loading and checking a kernel parse the same text
 def parse(text: str) -> tree.Module:
-    """CompileError, with the line, if the text is not PTX."""
+    """Parse a module. Raise CompileError, with the line number, if the text is not valid PTX."""
     return _Parser(text).module()
 
 
@@ -25,7 +25,7 @@ class _Parser:
     def __init__(self, text: str) -> None:
         self.tokens = Tokens(text)
         self.location: tree.Location | None = None
-        # `inlined_at` gives only a position. It means the latest `.loc` that had that position.
+        # `inlined_at` gives only a position, which refers to the latest `.loc` at that position.
         self.latest: dict[tuple[int, int, int], tree.Location] = {}
         self.last_line: tuple[int, int, int] | None = None
 
@@ -58,8 +58,10 @@ class _Parser:
     def directive(self) -> tree.Directive:
         tokens = self.tokens
         name = tokens.advance()
-        listed = name in _HEADERS or name in _TERMINATED or tokens.kind in ("integer", "string")
-        arguments = tokens.separated(self.argument) if listed else ()
+        has_arguments = (
+            name in _HEADERS or name in _TERMINATED or tokens.kind in ("integer", "string")
+        )
+        arguments = tokens.separated(self.argument) if has_arguments else ()
         if name in _TERMINATED:
             tokens.expect(";")
         return tree.Directive(name[1:], arguments)
@@ -98,7 +100,7 @@ class _Parser:
         return variables
 
     def specifiers(self, linkage: str | None) -> tree.Variable:
-        """What the variables of one declaration have in common."""
+        """Parse a declaration up to its first name, and return a template for its variables."""
         tokens = self.tokens
         if tokens.text not in _SPACES:
             tokens.expected("a declaration")
@@ -179,9 +181,9 @@ class _Parser:
             word += tokens.advance()
         opcode, *modifiers = word.split(".")
         operand = operands.call_operand if opcode == "call" else operands.operand
-        given = () if tokens.text == ";" else tokens.separated(lambda: operand(tokens))
+        parsed = () if tokens.text == ";" else tokens.separated(lambda: operand(tokens))
         tokens.expect(";")
-        return tree.Instruction(opcode, tuple(modifiers), given, guard, line, self.location)
+        return tree.Instruction(opcode, tuple(modifiers), parsed, guard, line, self.location)
 
     def labelled(self, name: str, line: int) -> tree.Statement:
         tokens = self.tokens
@@ -209,7 +211,8 @@ class _Parser:
             caller = self.position()
             inlined_at = self.latest.get(caller) or tree.Location(*caller)
         elif self.location and not self.location.line and position == self.last_line:
-            return self.latest[position]  # after code with no line, the compiler leaves callers out
+            # When a line resumes after code that has no line, the compiler omits `inlined_at`.
+            return self.latest[position]
         if position[1]:
             self.last_line = position
         self.latest[position] = tree.Location(*position, function_name, inlined_at)

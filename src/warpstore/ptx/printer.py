@@ -1,4 +1,4 @@
-"""A tree to PTX text, which parses to an equal tree."""
+"""Printing of a syntax tree as PTX text, which parses back to an equal tree."""
 
 from collections.abc import Iterable, Iterator
 from typing import assert_never
@@ -96,20 +96,20 @@ def _values(values: Iterable[tree.Operand | tree.Initializer]) -> str:
     return ", ".join(map(_value, values))
 
 
-def _displaced(base: str, offset: int) -> str:
+def _with_offset(base: str, offset: int) -> str:
     return f"{base}+{offset}" if offset else base
 
 
 def _value(value: tree.Operand | tree.Initializer) -> str:
     match value:
         case tree.Name(name, offset, negated):
-            return "!" * negated + _displaced(name, offset)
+            return "!" * negated + _with_offset(name, offset)
         case tree.Integer(number):
             return str(number)
         case tree.Float(bits, width):
             return f"0f{bits:08X}" if width == 32 else f"0d{bits:016X}"
         case tree.Address(base, offset, coordinates):
-            start = _displaced(base, offset) if base else str(offset)
+            start = _with_offset(base, offset) if base else str(offset)
             return f"[{', '.join([start, *map(_value, coordinates)])}]"
         case tree.Vector(items):
             return f"{{{_values(items)}}}"
@@ -118,7 +118,7 @@ def _value(value: tree.Operand | tree.Initializer) -> str:
         case tree.Pair(first, second):
             return f"{_value(first)}|{_value(second)}"
         case tree.Reference(name, offset, generic, mask):
-            address = _displaced(f"generic({name})" if generic else name, offset)
+            address = _with_offset(f"generic({name})" if generic else name, offset)
             return address if mask is None else f"0x{mask:X}({address})"
         case tuple():
             return f"{{{_values(value)}}}"

@@ -1,4 +1,4 @@
-"""Rewrites a module to use variables that lie outside it.
+"""Rewrites a module to use variables that are allocated outside it.
 
 Their addresses come from a table that is filled after loading, so the PTX is the same in every run.
 """
@@ -15,18 +15,18 @@ _TARGET, _MATCHES = tree.Name("%__ws_callee"), tree.Name("%__ws_is_callee")
 
 
 def function_token(name: str) -> int:
-    """What a pointer to the function holds. Unlike an address, it suits every loaded copy."""
-    # C++ marks a pointer to a virtual member in the lowest bit.
+    """Return a stand-in for a function's address that is valid in every loaded copy."""
+    # The lowest bit must be clear: C++ uses it to mark a pointer to a virtual member.
     return int.from_bytes(hashlib.sha256(name.encode()).digest()[:7], "little") << 4
 
 
 def relocate(
     module: tree.Module, variables: Collection[str], functions: Collection[str]
 ) -> tuple[tree.Module, list[str]]:
-    """The module, and the variables whose addresses go into `TABLE`, in order.
+    """Return the rewritten module, and the variables whose addresses go into `TABLE`, in order.
 
-    Pointers to `functions` become tokens. If `variables` has a constant, all the constants move
-    to global memory.
+    Pointers to `functions` become tokens. If any of `variables` is in constant memory, all the
+    constants move to global memory.
     """
     rewriter = _Rewriter(module, variables, functions)
     items: list[tree.Item] = []
@@ -62,15 +62,15 @@ class _Rewriter:
             for each in module.items
         )
 
-    def rewrite(self, statement: tree.Statement, hidden: Set[str]) -> tree.Statement:
+    def rewrite(self, statement: tree.Statement, shadowed: Set[str]) -> tree.Statement:
         if not isinstance(statement, tree.Instruction):
             return statement
         if self.moves_constants and "const" in statement.modifiers:
             statement = _in_global_memory(statement)
         if callee := symbols.callee(statement):
-            is_direct = callee.name in self._direct and callee.name not in hidden
+            is_direct = callee.name in self._direct and callee.name not in shadowed
             return statement if is_direct or not self.targets else self._call(statement, callee)
-        named = {name for name in tree.names(statement.operands) if name not in hidden}
+        named = {name for name in tree.names(statement.operands) if name not in shadowed}
         if named & self._functions:
             operands = (
                 tree.Integer(function_token(each.name))
@@ -103,7 +103,7 @@ class _Rewriter:
         return tree.Scope((*before, replace(instruction, operands=operands)))
 
     def _call(self, call: tree.Instruction, pointer: tree.Name) -> tree.Scope:
-        """Turn the token into the address that the function has in this copy."""
+        """Rewrite an indirect call to first map its token to the address in this loaded copy."""
         statements: list[tree.Statement] = [
             tree.Variable("reg", "b64", _TARGET.name),
             tree.Variable("reg", "pred", _MATCHES.name),

@@ -1,6 +1,6 @@
 """A kernel's parameters, read from its declaration alone.
 
-The driver takes PTX whose body the parser may not know, so this reads no further than it must.
+The driver accepts PTX that the parser may not support, so kernel bodies are not parsed here.
 """
 
 import re
@@ -21,6 +21,7 @@ class Declared(NamedTuple):
 
 
 def declared_parameters(ptx: str, entry: str) -> list[Declared]:
+    """Return a kernel's parameters. Raise CompileError if the PTX has no such kernel."""
     entries = dict(_ENTRY.findall(_COMMENT_OR_STRING.sub(" ", ptx)))
     if entry not in entries:
         known = ", ".join(entries) or "none"

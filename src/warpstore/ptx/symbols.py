@@ -1,21 +1,23 @@
-"""Where a module's variables and functions are used."""
+"""Finding and rewriting the uses of a module's variables and functions."""
 
 from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import replace
 
 from warpstore.ptx import initializers, tree
 
-# Gets a statement, and the names that a function's own declarations hide there.
+# Takes a statement and the names that local declarations shadow there, and returns its replacement.
 Rewrite = Callable[[tree.Statement, Set[str]], tree.Statement]
 
 
 def rewrite_body(function: tree.Function, rewrite: Rewrite) -> tree.Function:
+    """Return the function with `rewrite` applied to each statement, in nested scopes too."""
+
     def visit(scope: tree.Scope, outer: Set[str]) -> tree.Scope:
         own = {each.name for each in scope.statements if isinstance(each, _DECLARATIONS)}
-        hidden = outer | own if own else outer
+        shadowed = outer | own if own else outer
         return tree.Scope(
             tuple(
-                visit(each, hidden) if isinstance(each, tree.Scope) else rewrite(each, hidden)
+                visit(each, shadowed) if isinstance(each, tree.Scope) else rewrite(each, shadowed)
                 for each in scope.statements
             )
         )
@@ -32,7 +34,7 @@ _DECLARATIONS = (tree.Variable, tree.Label, tree.Targets, tree.Prototype)
 def map_operands(
     operands: Iterable[tree.Operand], change: Callable[[tree.Name], tree.Name]
 ) -> tuple[tree.Operand, ...]:
-    """`change` gets every name, and the base of an address as a name with no offset."""
+    """Apply `change` to every name. The base of an address is passed as a name with no offset."""
 
     def one(operand: tree.Operand) -> tree.Operand:
         match operand:
@@ -49,14 +51,14 @@ def map_operands(
 
 
 def callee(instruction: tree.Instruction) -> tree.Name | None:
-    """The function, or the register that points to one, if the instruction is a call."""
+    """Return a call's target, a function or a register. Return None for any other instruction."""
     if instruction.opcode != "call":
         return None
     return next((each for each in instruction.operands if isinstance(each, tree.Name)), None)
 
 
 def mentioned(item: tree.Variable | tree.Function, *, calls: bool = True) -> Iterator[str]:
-    """The names that an item uses. Its own registers and labels are among them."""
+    """Yield the names that an item uses, including its own registers and labels."""
     if isinstance(item, tree.Variable):
         yield from initializers.references(item.initializer)
     elif item.body:
@@ -70,7 +72,7 @@ def mentioned(item: tree.Variable | tree.Function, *, calls: bool = True) -> Ite
 
 
 def address_taken(module: tree.Module) -> list[str]:
-    """The functions that a call through a pointer can reach."""
+    """Return the functions whose address is taken, which an indirect call can reach."""
     items = [each for each in module.items if isinstance(each, tree.Variable | tree.Function)]
     named = {name for item in items for name in mentioned(item, calls=False)}
     functions = [each for each in items if isinstance(each, tree.Function) and each.kind == "func"]

@@ -1,4 +1,4 @@
-"""PTX text as a stream of tokens."""
+"""The PTX tokenizer."""
 
 import contextlib
 import re
@@ -44,7 +44,7 @@ def _scan(text: str) -> Iterator[tuple[str, str, int]]:
 
 
 class Tokens:
-    """A cursor. `kind`, `text` and `line` describe the token that comes next."""
+    """A cursor over the tokens of a text. `kind`, `text` and `line` describe the next token."""
 
     def __init__(self, text: str) -> None:
         # A compiler's buffer ends in a NUL.
@@ -58,6 +58,7 @@ class Tokens:
         return text
 
     def accept(self, text: str) -> bool:
+        """Consume the next token if it is `text`, and return whether it was."""
         found = self.text == text
         if found:
             self.advance()
@@ -84,12 +85,14 @@ class Tokens:
         raise malformed(line, f"{digits[:40]} is not a 64-bit integer")
 
     def separated(self, item: Callable[[], T]) -> tuple[T, ...]:
+        """Parse one or more items that are separated by commas."""
         items = [item()]
         while self.accept(","):
             items.append(item())
         return tuple(items)
 
     def enclosed(self, opening: str, item: Callable[[], T], closing: str) -> tuple[T, ...]:
+        """Parse a comma-separated list, possibly empty, between a pair of brackets."""
         self.expect(opening)
         with self.nested():
             items = () if self.text == closing else self.separated(item)
@@ -98,6 +101,7 @@ class Tokens:
 
     @contextlib.contextmanager
     def nested(self) -> Iterator[None]:
+        """Count a level of nesting, so that deep input raises CompileError, not RecursionError."""
         if self._depth == MAX_NESTING:
             raise malformed(self.line, f"nested more than {MAX_NESTING} deep")
         self._depth += 1

@@ -1,4 +1,4 @@
-"""The tree of a PTX module.
+"""The syntax tree of a PTX module.
 
 Nodes are immutable, and equal when they print the same. Names of directives, types and modifiers
 are kept without their dot. Instructions are not interpreted here, so any opcode passes through.
@@ -57,7 +57,7 @@ class Vector:
 
 @dataclass(frozen=True, slots=True)
 class Arguments:
-    """`(a, b)`: what a call passes or gets back."""
+    """`(a, b)`: the arguments or the results of a call."""
 
     items: tuple["Operand", ...]
 
@@ -75,7 +75,7 @@ Operand = Name | Integer | Float | Address | Vector | Arguments | Pair
 
 @dataclass(frozen=True, slots=True)
 class Reference:
-    """An address in an initialiser. A mask picks one byte of it."""
+    """A symbol's address in an initialiser. A mask selects one byte of the address."""
 
     name: str
     offset: int = 0
@@ -113,15 +113,15 @@ class Variable:
 
     @property
     def nbytes(self) -> int:
-        """An open dimension is as long as the initialiser, and empty without one."""
-        given = len(self.initializer) if isinstance(self.initializer, tuple) else 0
-        elements = math.prod(given if extent is None else extent for extent in self.shape)
+        """The size in bytes. An unsized dimension takes the initialiser's length, or zero."""
+        initialized = len(self.initializer) if isinstance(self.initializer, tuple) else 0
+        elements = math.prod(initialized if extent is None else extent for extent in self.shape)
         return elements * self.vector * self.element_bytes
 
 
 @dataclass(frozen=True, slots=True)
 class Location:
-    """`.loc`. Following `inlined_at` leads out to the function that holds the code."""
+    """A `.loc` directive. `inlined_at` is the location of the inlined call that contains it."""
 
     file: int
     line: int
@@ -130,6 +130,7 @@ class Location:
     inlined_at: "Location | None" = None
 
     def chain(self) -> Iterator["Location"]:
+        """Yield this location, then its inlined callers from the innermost to the outermost."""
         location: Location | None = self
         while location:
             yield location
@@ -159,7 +160,7 @@ class Label:
 
 @dataclass(frozen=True, slots=True)
 class Directive:
-    """One that is only a name and a list, such as `.target`, `.maxntid` or `.pragma`."""
+    """A directive that has only a name and arguments, such as `.target` or `.maxntid`."""
 
     name: str
     arguments: tuple[str, ...] = ()
@@ -208,7 +209,7 @@ class Function:
 
 @dataclass(frozen=True, slots=True)
 class File:
-    """`.file`. The path keeps its escapes, and `details` are its time stamp and size."""
+    """A `.file` directive. The path is still escaped, and `details` are its timestamp and size."""
 
     index: int
     path: str
@@ -240,7 +241,7 @@ class Module:
 
 
 def walk(scope: Scope) -> Iterator[Statement]:
-    """Every statement in order, those of nested scopes included."""
+    """Yield every statement in order, including those of nested scopes."""
     for statement in scope.statements:
         yield statement
         if isinstance(statement, Scope):
@@ -248,7 +249,7 @@ def walk(scope: Scope) -> Iterator[Statement]:
 
 
 def names(operands: Iterable[Operand]) -> Iterator[str]:
-    """Every name that the operands mention."""
+    """Yield every name that appears in the operands."""
     for operand in operands:
         match operand:
             case Name(name):

@@ -6,7 +6,7 @@ Version = tuple[int, int]
 
 _SPACE = r"(?:\s|//[^\n]*|/\*.*?\*/)*+"
 _DIRECTIVE = re.compile(rf"{_SPACE}\.version{_SPACE}(\d{{1,4}})\.(\d{{1,4}})\b", re.S)
-# From PTX 9.3, a function may name its source languages. That changes no code.
+# From PTX 9.3, a function may name its source languages. That does not affect the generated code.
 _LANGUAGE = re.compile(r'(?<=[\s)])\.language(?:[ \t,]+(?:"[^"\n]*"|\d+))+')
 
 
@@ -22,10 +22,10 @@ def declared(ptx: str) -> Version:
 
 
 def lower(ptx: str, newest: Version) -> str:
-    """Declare no version above `newest`.
+    """Lower the `.version` directive to `newest` if it is higher.
 
-    A compiler declares its own version whatever the code needs. The assembler still refuses each
-    instruction that it does not know.
+    A compiler declares its own version regardless of what the code needs. The assembler still
+    rejects any instruction that it does not know.
     """
     found = _DIRECTIVE.match(ptx)
     if not found or declared(ptx) <= newest:

@@ -1,1 +1,1 @@
-"""The `cpu` device: PTX translated to native code, its threads run by a seeded scheduler."""
+"""The `cpu` device, which translates PTX to native code and runs it under a seeded scheduler."""

@@ -1,4 +1,4 @@
-"""All the memory that is allocated, indexed so that a launch need not go through it."""
+"""The device's allocations, with an incremental index so that a launch need not scan them all."""
 
 import itertools
 import weakref
@@ -7,38 +7,38 @@ from collections import deque
 from warpstore.backends.cpu.intervals import Coverage
 from warpstore.backends.cpu.memory import Bytes, Region
 
-# CUDA's default. Beyond it `malloc` gives null.
+# CUDA's default heap size. Beyond it, `malloc` returns null.
 HEAP_BYTES = 8 << 20
 # Charged to each allocation from the heap, which bounds their number.
 _HEADER_BYTES = 64
 
 
 class Index:
-    """It keeps no region's bytes alive."""
+    """The readable, writable and host-visible address ranges. It keeps no region's memory alive."""
 
-    LONGEST_LAG = 256  # not a global, which finalisers at exit may find gone
+    MAX_QUEUED_CHANGES = 256  # not a global, which may be gone when finalisers run at exit
 
     def __init__(self) -> None:
         self.readable, self.writable, self.host_visible = Coverage(), Coverage(), Coverage()
-        self.changed = deque[int]()  # the keys of regions
-        self.is_whole = True  # false in the middle of an update, and after Ctrl-C in one
-        self._known: dict[int, Region] = {}
+        self.changed = deque[int]()  # the keys of the regions added or removed since the update
+        self.is_consistent = True  # false during an update, and after Ctrl-C interrupts one
+        self._indexed: dict[int, Region] = {}
 
     def update(self, regions: dict[int, Region]) -> None:
-        self.is_whole = False
-        come = {}
+        self.is_consistent = False
+        added = {}
         for key in {self.changed.popleft() for _ in range(len(self.changed))}:
-            if gone := self._known.pop(key, None):
-                for coverage in self._coverages_of(gone):
-                    coverage.remove(gone.span)
+            if removed := self._indexed.pop(key, None):
+                for coverage in self._coverages_of(removed):
+                    coverage.remove(removed.span)
             if (region := regions.get(key)) and region.nbytes:
-                come[key] = region._replace(owner=None)
-        # In order, so that a new index only appends.
-        for region in sorted(come.values()):
+                added[key] = region._replace(owner=None)
+        # Sorted, so that building a new index only appends.
+        for region in sorted(added.values()):
             for coverage in self._coverages_of(region):
                 coverage.add(region.span)
-        self._known |= come
-        self.is_whole = True
+        self._indexed |= added
+        self.is_consistent = True
 
     def _coverages_of(self, region: Region) -> list[Coverage]:
         others = [self.writable] * region.writable + [self.host_visible] * region.host_visible
@@ -46,14 +46,19 @@ class Index:
 
 
 class AddressSpace:
-    """Finalisers change it at any moment, so they only note the change for the next launch."""
+    """The set of live regions.
+
+    Finalisers can free a region at any moment, so changes are only queued, and the next launch
+    applies them to the index.
+    """
 
     def __init__(self) -> None:
         self._regions: dict[int, Region] = {}
         self._keys = itertools.count()
         self._index: Index | None = None
-        self._dropped_during: tuple[weakref.ref[deque[Region]], ...] = ()
-        # What kernels have from `malloc` outlives a launch. Its keys are negated in `_regions`.
+        self._keepalive_queues: tuple[weakref.ref[deque[Region]], ...] = ()
+        # Blocks from a kernel's `malloc` outlive the launch. Their keys in `_regions` are their
+        # negated addresses.
         self.heap: dict[int, Region] = {}
         self.heap_limit = HEAP_BYTES
         self._heap_used = 0
@@ -68,7 +73,7 @@ class AddressSpace:
         return region
 
     def free(self, address: int) -> Region | None:
-        """None if `malloc` has not given out the address."""
+        """Free a heap block and return it, or return None if `malloc` did not return `address`."""
         if region := self.heap.pop(address, None):
             self._take(-address)
             self._heap_used -= region.nbytes + _HEADER_BYTES
@@ -80,7 +85,7 @@ class AddressSpace:
 
     def remove(self, key: int) -> None:
         if region := self._take(key):
-            for reference in self._dropped_during:
+            for reference in self._keepalive_queues:
                 if (dropped := reference()) is not None:
                     dropped.append(region)
 
@@ -88,12 +93,16 @@ class AddressSpace:
         return list(self._regions.copy().values())
 
     def index(self, dropped: deque[Region]) -> Index:
-        """For one launch at a time. What other Python threads drop lives as long as `dropped`."""
-        under_way = [each for each in self._dropped_during if each() is not None]
-        self._dropped_during = (*under_way, weakref.ref(dropped))
-        if (index := self._index) is None or not index.is_whole:
+        """Update the index and return it. Only one launch at a time may call this.
+
+        For as long as `dropped` lives, regions that other Python threads free are appended to it,
+        which keeps their memory alive during the launch.
+        """
+        live = [each for each in self._keepalive_queues if each() is not None]
+        self._keepalive_queues = (*live, weakref.ref(dropped))
+        if (index := self._index) is None or not index.is_consistent:
             index = Index()
-            index.is_whole = False
+            index.is_consistent = False
             self._index = index
             index.changed.extend(self._regions.copy())
         index.update(self._regions)
@@ -101,18 +110,18 @@ class AddressSpace:
 
     def _put(self, key: int, region: Region) -> None:
         self._regions[key] = region
-        self._note(key)
+        self._mark_changed(key)
 
     def _take(self, key: int) -> Region | None:
         region = self._regions.pop(key, None)
-        self._note(key)
+        self._mark_changed(key)
         return region
 
-    def _note(self, key: int) -> None:
+    def _mark_changed(self, key: int) -> None:
         if index := self._index:
             index.changed.append(key)
-            # Else the notes would pile up where nothing is launched.
-            if len(index.changed) > index.LONGEST_LAG + len(self._regions) // 8:
+            # Without launches the queue would grow forever, so drop the index and rebuild it later.
+            if len(index.changed) > index.MAX_QUEUED_CHANGES + len(self._regions) // 8:
                 self._index = None
 
 

@@ -20,30 +20,32 @@ _DEADLOCKS = {
 
 
 def explain(grid: Grid, status: Status) -> KernelError:
+    """Return the error for a launch that stopped with `status`."""
     if status in _DEADLOCKS:
-        return _survey(grid, f"deadlock: {_DEADLOCKS[status]}", "spinning")
-    thread = grid.machine.culprit
+        return _grid_error(grid, f"deadlock: {_DEADLOCKS[status]}", "spinning")
+    thread = grid.machine.stopped_thread
     assert thread
-    return blame(grid, _CAUSES[status](grid, thread, grid.program.sites[thread.site]))
+    return thread_error(grid, _CAUSES[status](grid, thread, grid.program.sites[thread.site]))
 
 
 def timed_out(grid: Grid) -> KernelError:
-    return _survey(grid, "timed out", "running")
+    return _grid_error(grid, "timed out", "running")
 
 
-def blame(grid: Grid, cause: str) -> KernelError:
-    """An error of the thread that stopped the launch."""
-    thread = grid.machine.culprit
+def thread_error(grid: Grid, cause: str) -> KernelError:
+    """Return an error that names the thread that stopped the launch."""
+    thread = grid.machine.stopped_thread
     assert thread
-    return KernelError(f"kernel {grid.program.name}: {cause}\n  {_whereabouts(grid, thread)}")
+    return KernelError(f"kernel {grid.program.name}: {cause}\n  {_describe_thread(grid, thread)}")
 
 
 def split_generic(address: int) -> tuple[Space, int]:
+    """Return the state space of a generic address, and the offset in that space."""
     space = _WINDOWS.get(address >> WINDOW_SHIFT, Space.GLOBAL)
     return space, address - (space << WINDOW_SHIFT)
 
 
-def _whereabouts(grid: Grid, thread: Thread) -> str:
+def _describe_thread(grid: Grid, thread: Thread) -> str:
     block, sites = thread.block, grid.program.sites
     site = sites[thread.site]
     outermost_first = [*site.source, *sites[thread.call_site].source][::-1]
@@ -53,7 +55,7 @@ def _whereabouts(grid: Grid, thread: Thread) -> str:
 
 
 def _target(grid: Grid, site: Site) -> tuple[Space, int, str]:
-    """The space and the address of the access that failed, and a description of it."""
+    """Return the state space, the address and a description of the access that failed."""
     space, address = Space(site.space), grid.machine.detail % 2**64
     if space == Space.GENERIC:
         space, address = split_generic(address)
@@ -105,8 +107,8 @@ _CAUSES: dict[Status, Callable[[Grid, Thread, Site], str]] = {
 }
 
 
-def _survey(grid: Grid, cause: str, activity: str) -> KernelError:
-    """An error of the whole grid. `activity` is what the threads that do not wait are doing."""
+def _grid_error(grid: Grid, cause: str, activity: str) -> KernelError:
+    """Return an error that lists where the threads are. `activity` labels the runnable ones."""
     machine = grid.machine
     places: dict[tuple[bool, int], list[Thread]] = defaultdict(list)
     for thread, waits in _live_threads(grid):
@@ -115,7 +117,7 @@ def _survey(grid: Grid, cause: str, activity: str) -> KernelError:
     for waits, site in sorted(places)[:_MAX_PLACES]:
         threads = places[waits, site]
         state = "waiting" if waits else activity
-        lines.append(f"  {len(threads)} {state}, such as {_whereabouts(grid, threads[0])}")
+        lines.append(f"  {len(threads)} {state}, such as {_describe_thread(grid, threads[0])}")
     if len(places) > _MAX_PLACES:
         lines.append(f"  and others at {len(places) - _MAX_PLACES} more places")
     if pending := machine.grid_x * machine.grid_y * machine.grid_z - machine.blocks_started:
@@ -124,10 +126,10 @@ def _survey(grid: Grid, cause: str, activity: str) -> KernelError:
 
 
 def _live_threads(grid: Grid) -> Iterator[tuple[Thread, bool]]:
-    """Each with whether it waits for other threads."""
+    """Yield each live thread, and whether it is blocked waiting for other threads."""
     machine = grid.machine
     for index in range(machine.blocks_set_up * machine.block_warps):
         warp = machine.warps[index]
-        can_run = warp.ready | warp.asleep | warp.gathering
+        can_run = warp.ready | warp.asleep | warp.converging
         for lane in bits(warp.live):
             yield warp.threads[lane], not can_run >> lane & 1

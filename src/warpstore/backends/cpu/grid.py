@@ -23,18 +23,18 @@ R = TypeVar("R", bound=Record)
 
 MAX_RESIDENT_BLOCKS = 32
 MAX_RESIDENT_THREADS = 8192
-# What recursion may add to a thread's frames, and as much to its local memory.
+# The extra stack that a thread gets for recursion. It gets as much extra local memory.
 RECURSION_BYTES = 128 << 10
 
-# Below the kernel's frames: the runtime's, and those of a signal handler.
+# Stack space below the kernel's frames, for the runtime's frames and a signal handler's.
 _STACK_RESERVE = 32 << 10
-# Partitions a whole number of pages apart would all fall in the same cache sets.
+# Stacks that are a whole number of pages apart would all map to the same cache sets.
 _STACK_STAGGER = 5 * 64
 _WORKSPACE_BYTES = 64
 _CHUNK_BYTES = 32 << 10
 _DYNAMIC = "the dynamic shared memory"
 
-# Touching a page for the first time costs more than a short thread does, so stacks are reused.
+# A page fault costs more than running a short thread does, so stacks are reused across launches.
 _spare_stacks: dict[int, Bytes] = {}
 _MAX_SPARE_STACKS = 3
 _MAX_SPARE_BYTES = 1 << 30
@@ -46,7 +46,7 @@ def resident_blocks(block_threads: int) -> int:
 
 
 class Grid:
-    """Owns everything that `machine` points to."""
+    """The state of one launch. It owns all the memory that `machine` points to."""
 
     def __init__(
         self,
@@ -70,8 +70,8 @@ class Grid:
         machine.random = int.from_bytes(hashlib.sha256(b"%d" % launch.seed).digest()[:8], "little")
         machine.pollers = self._new(state.Poller, len(launch.pollers))
         machine.poller_count = len(launch.pollers)
-        for index, given in enumerate(launch.pollers):
-            machine.pollers[index].step, machine.pollers[index].context = given
+        for index, poller in enumerate(launch.pollers):
+            machine.pollers[index].step, machine.pollers[index].context = poller
         machine.epoch = 1
         self._lay_out_blocks()
         self._lay_out_memory()
@@ -85,19 +85,20 @@ class Grid:
             _spare_stacks[self._stacks.nbytes] = self._stacks
         for nbytes in list(_spare_stacks)[:-_MAX_SPARE_STACKS]:
             _spare_stacks.pop(nbytes, None)
-        # A traceback may keep this object, and must not keep the user's memory with it.
+        # A traceback may keep this object alive, and must not keep the user's memory alive too.
         self._owned.clear()
 
     def grant(self, region: Region) -> None:
+        """Let the kernel read and write a region of global memory."""
         self.readable[Space.GLOBAL].add(region)
         self._writable.add(region)
 
     def revoke(self, region: Region) -> None:
         self.readable[Space.GLOBAL].remove(region)
         self._writable.remove(region)
-        self._forget_hints()
+        self._clear_hints()
 
-    def _forget_hints(self) -> None:
+    def _clear_hints(self) -> None:
         ctypes.memset(self._hints, 0, self.program.hint_count * state.Hint.nbytes())
 
     def _lay_out_blocks(self) -> None:
@@ -108,12 +109,13 @@ class Grid:
         machine.barriers = self._new(state.Barrier, blocks * state.BARRIERS)
         machine.warps = self._new(state.Warp, warps)
         machine.threads = self._new(state.Thread, warps * WARP_SIZE)
-        machine.trails = self._new(state.Trail, warps * WARP_SIZE)
-        machine.free_blocks, machine.free_stacks = self._pool(blocks), self._pool(warps * WARP_SIZE)
-        machine.ready, machine.sleeping = self._pool(warps), self._pool(warps)
+        machine.histories = self._new(state.SpinHistory, warps * WARP_SIZE)
+        machine.free_blocks = self._work_list(blocks)
+        machine.free_stacks = self._work_list(warps * WARP_SIZE)
+        machine.ready, machine.sleeping = self._work_list(warps), self._work_list(warps)
         machine.host = self._new(state.Thread)[0]
         machine.host.machine = machine
-        # Anything but zero says that it has started.
+        # A nonzero stack marks a thread as started.
         machine.host.stack = 1
 
     def _lay_out_memory(self) -> None:
@@ -148,10 +150,10 @@ class Grid:
         self._owned.append(RangeTable(machine.host_visible, index.host_visible.bounds))
         for region in regions:
             self.grant(region)
-        self._forget_hints()
+        self._clear_hints()
 
     def _lay_out_stacks(self) -> None:
-        """The last call that the limits allow may still use a whole frame beyond them."""
+        """Reserve the stacks, with room for the last permitted call to pass a limit by a frame."""
         machine, program = self.machine, self.program
         allowance = RECURSION_BYTES if program.recursive else 0
         machine.frame_limit = program.frame_bytes + allowance
@@ -162,13 +164,13 @@ class Grid:
         machine.stack_stride = below + above + _STACK_STAGGER
         threads = machine.block_capacity * machine.block_threads
         nbytes = threads * machine.stack_stride
-        roomy = [size for size in list(_spare_stacks) if size >= nbytes]
-        spare = _spare_stacks.pop(min(roomy), None) if roomy else None
+        large_enough = [size for size in list(_spare_stacks) if size >= nbytes]
+        spare = _spare_stacks.pop(min(large_enough), None) if large_enough else None
         self._stacks = spare or Bytes(nbytes, mmap.PAGESIZE, sparse=True)
         machine.next_stack = self._stacks.address + below
 
     def _allocate(self, nbytes: int) -> int:
-        """Zeroed. Small things share a chunk, since allocating is much of what a launch costs."""
+        """Allocate zeroed bytes from an arena, since allocation is much of a launch's cost."""
         nbytes += ALIGNMENT - nbytes % ALIGNMENT
         if self._chunk_next + nbytes > self._chunk_end:
             chunk = Bytes(max(nbytes, _CHUNK_BYTES))
@@ -180,10 +182,10 @@ class Grid:
     def _new(self, kind: type[R], count: int = 1) -> Array[R]:
         return kind.array(self._allocate(count * kind.nbytes()))
 
-    def _pool(self, capacity: int) -> state.WorkList:
-        pool = state.WorkList(self._allocate(state.WorkList.nbytes() + capacity * WORD))
-        pool.items = Array(pool.address + pool.nbytes(), int)
-        return pool
+    def _work_list(self, capacity: int) -> state.WorkList:
+        work_list = state.WorkList(self._allocate(state.WorkList.nbytes() + capacity * WORD))
+        work_list.items = Array(work_list.address + work_list.nbytes(), int)
+        return work_list
 
 
 def _whole_pages(nbytes: int) -> int:

@@ -1,4 +1,4 @@
-"""The functions that a kernel can call without defining them."""
+"""The library functions that the host provides to kernels: printf, assert, malloc and free."""
 
 import ctypes
 import sys
@@ -9,7 +9,7 @@ from warpstore.backends.cpu.grid import Grid
 from warpstore.backends.cpu.runtime.records import Array
 from warpstore.backends.cpu.runtime.state import Space, Thread
 
-# With how many arguments each takes.
+# Each function's number of arguments.
 HOST_FUNCTIONS = {"vprintf": 2, "__assertfail": 5, "malloc": 1, "free": 1}
 
 _MAX_STRING_BYTES = 1 << 20
@@ -21,11 +21,12 @@ class HostCalls:
 
     @property
     def _thread(self) -> Thread:
-        thread = self._grid.machine.culprit
+        thread = self._grid.machine.stopped_thread
         assert thread
         return thread
 
     def answer(self) -> None:
+        """Run the call that the stopped thread made, and store its result in the thread."""
         thread, words = self._thread, Array(self._grid.machine.detail, int)
         name = self._grid.program.sites[thread.site].note
         arguments = [words[index] % 2**64 for index in range(HOST_FUNCTIONS[name])]
@@ -47,7 +48,7 @@ class HostCalls:
 
     def _fail_assertion(self, message: int, file: int, line: int, function: int, _: int) -> int:
         condition, path = (self._string(each).decode(errors="replace") for each in (message, file))
-        raise faults.blame(self._grid, f"assertion `{condition}` failed at {path}:{line}")
+        raise faults.thread_error(self._grid, f"assertion `{condition}` failed at {path}:{line}")
 
     def _allocate(self, nbytes: int) -> int:
         region = self._grid.space.malloc(max(nbytes, 1))
@@ -59,13 +60,17 @@ class HostCalls:
         if region := self._grid.space.free(address):
             self._grid.revoke(region)
         elif address:
-            raise faults.blame(self._grid, f"free of {address:#x}, which malloc has not given out")
+            raise faults.thread_error(
+                self._grid, f"free of {address:#x}, which malloc has not given out"
+            )
         return 0
 
     def _read(self, address: int, nbytes: int) -> bytes:
         start, available = self._extent(address)
         if available < nbytes:
-            raise faults.blame(self._grid, f"out-of-bounds read of an argument at {address:#x}")
+            raise faults.thread_error(
+                self._grid, f"out-of-bounds read of an argument at {address:#x}"
+            )
         return ctypes.string_at(start, nbytes)
 
     def _string(self, address: int, limit: int = _MAX_STRING_BYTES) -> bytes:
@@ -73,11 +78,11 @@ class HostCalls:
         view = (ctypes.c_char * min(available, limit)).from_address(start)
         text = view.value
         if len(text) == available < limit:
-            raise faults.blame(self._grid, f"out-of-bounds read of a string at {address:#x}")
+            raise faults.thread_error(self._grid, f"out-of-bounds read of a string at {address:#x}")
         return text
 
     def _extent(self, address: int) -> tuple[int, int]:
-        """The host address for a generic one, and how many bytes the thread may read there."""
+        """Return the host address for a generic one, and how many bytes are readable there."""
         grid, thread = self._grid, self._thread
         space, offset = faults.split_generic(address)
         if space == Space.LOCAL:

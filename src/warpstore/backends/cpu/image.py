@@ -1,4 +1,4 @@
-"""The variables of a loaded kernel."""
+"""The memory of a loaded kernel's variables and parameters."""
 
 import ctypes
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ _SEGMENT_ALIGNMENT = 4096
 
 
 class Image:
-    """Global variables keep their values from one launch to the next."""
+    """The global and constant segments. Global variables keep their values between launches."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -30,7 +30,7 @@ class Image:
                 _write(bases[space] + offset, address.to_bytes(8, "little")[first_byte:][:nbytes])
 
     def regions(self, space: Space) -> list[Region]:
-        """The variables of a space, by their addresses in that space."""
+        """Return the variables of a state space, with their addresses in that space."""
         base = self.variables.address if space == Space.GLOBAL else 0
         return [
             Region(base + each.offset, each.nbytes, self, name=each.name)
@@ -39,7 +39,7 @@ class Image:
         ]
 
     def find(self, name: str) -> Region | None:
-        """A global or constant variable, by its address on the host."""
+        """Return a global or constant variable, with its host address, or None."""
         for each in self._program.variables:
             if each.name == name and each.space in (Space.GLOBAL, Space.CONST):
                 is_global = each.space == Space.GLOBAL

@@ -1,4 +1,4 @@
-"""Unions of ranges of addresses. Their bounds are starts and ends, which alternate in one array."""
+"""Unions of address ranges, stored as one sorted array of alternating starts and ends."""
 
 import bisect
 from array import array
@@ -8,7 +8,7 @@ Span = tuple[int, int]  # a start and an end
 
 
 def merged(spans: Iterable[Span]) -> "array[int]":
-    """The bounds of spans that come in order. Those that only touch stay apart."""
+    """Return the bounds of the union of sorted spans. Adjacent spans stay separate."""
     bounds = array("q")
     for start, end in spans:
         if bounds and start < bounds[-1]:
@@ -19,7 +19,7 @@ def merged(spans: Iterable[Span]) -> "array[int]":
 
 
 def overlapped(bounds: "array[int]", span: Span) -> tuple[slice, Span]:
-    """Which bounds belong to ranges that overlap the span, and all that it and they cover."""
+    """Return the slice of `bounds` whose ranges overlap the span, and their union with the span."""
     first = bisect.bisect_right(bounds, span[0]) // 2 * 2
     last = (bisect.bisect_left(bounds, span[1]) + 1) // 2 * 2
     if first < last:
@@ -28,7 +28,7 @@ def overlapped(bounds: "array[int]", span: Span) -> tuple[slice, Span]:
 
 
 class Coverage:
-    """The union of spans that come and go. They may overlap or repeat, but not be empty."""
+    """The union of a changing set of spans. They may overlap or repeat, but must not be empty."""
 
     def __init__(self) -> None:
         self.bounds = array("q")
@@ -36,11 +36,11 @@ class Coverage:
 
     def add(self, span: Span) -> None:
         bisect.insort(self._spans, span)
-        where, whole = overlapped(self.bounds, span)
-        self.bounds[where] = array("q", whole)
+        where, union = overlapped(self.bounds, span)
+        self.bounds[where] = array("q", union)
 
     def remove(self, span: Span) -> None:
         del self._spans[bisect.bisect_left(self._spans, span)]
-        where, whole = overlapped(self.bounds, span)
-        first, last = (bisect.bisect_left(self._spans, (each,)) for each in whole)
+        where, union = overlapped(self.bounds, span)
+        first, last = (bisect.bisect_left(self._spans, (each,)) for each in union)
         self.bounds[where] = merged(self._spans[first:last])

@@ -1,4 +1,4 @@
-"""LLVM IR to object code, and object code into this process."""
+"""Compiling LLVM IR to object code, and linking object code into this process."""
 
 import functools
 import hashlib
@@ -25,19 +25,20 @@ _EXPORTS: list[Callable[..., Any]] = [
     run_queue.stop,
     fibers.exit_thread,
     addressing.resolve,
-    services.interleave,
+    services.preemption_point,
     services.sleep,
     services.refuel,
-    services.meet,
+    services.join_collective,
     services.barrier,
     services.active_mask,
     services.call_host,
     services.read_clock,
     services.read_timer,
 ]
-# A large kernel is mostly the cache's or the checker's slow paths. Optimising them takes five times
-# as long, and gains little, since they spend their time in the scheduler.
-_MOST_OPTIMISED_LINES = 10_000
+# Kernels with more lines of IR than this are not optimised. They consist mostly of the cache's or
+# the checker's slow paths, which spend their time in the scheduler, so optimising gains little and
+# takes five times as long.
+_MAX_OPTIMISED_LINES = 10_000
 
 
 class Library:
@@ -45,8 +46,9 @@ class Library:
 
     def __init__(self, code: bytes, exports: Iterable[str], imports: Mapping[str, int]) -> None:
         names = list(exports)
-        # The engine is this library's own, so that dropping it frees everything.
-        # JITLink keeps an object's sections together; the default may put them out of reach.
+        # Each library has its own engine, so that dropping the library frees everything. JITLink
+        # keeps an object's sections together; the default linker may place them too far apart for
+        # their relocations.
         self._engine = llvm.create_lljit_compiler(_target(2), use_jit_link=True)
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name, address in imports.items():
@@ -59,13 +61,14 @@ class Library:
 
 @functools.cache
 def runtime() -> Library:
+    """Return the native runtime, compiling it on first use."""
     code = diskcache.cached("cpu", [identity(), "runtime"], _compile_runtime)
     return Library(code, map(lowering.symbol, _EXPORTS), {})
 
 
 @functools.cache
 def identity() -> str:
-    """Everything besides the PTX that decides what code comes out."""
+    """Return a cache key for everything besides the PTX that affects the generated code."""
     digest = hashlib.sha256()
     for package in (Path(__file__).parent, Path(ptx.__file__).parent):
         for source in sorted(package.rglob("*.py")):
@@ -74,11 +77,12 @@ def identity() -> str:
 
 
 def compile_kernel(text: str) -> tuple[bytes, int]:
-    """The code, and how many more bytes its frames may need than the PTX's registers do.
+    """Return a kernel's object code, and a bound on the extra stack bytes that spills may need.
 
-    PTX has been optimised already. What is left is to put registers in SSA form and tidy up.
+    The PTX is already optimised, so the passes only put registers in SSA form and simplify the
+    control-flow graph.
     """
-    is_large = text.count("\n") > _MOST_OPTIMISED_LINES
+    is_large = text.count("\n") > _MAX_OPTIMISED_LINES
     target = _target(0 if is_large else 1)
     with llvm.create_context() as context, _parse(text, target, context) as module:
         builder = llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options(0))
@@ -87,7 +91,7 @@ def compile_kernel(text: str) -> tuple[bytes, int]:
         passes.add_sroa_pass()
         passes.add_simplify_cfg_pass()
         passes.run(module, builder)
-        # Unoptimised, each value may have a word of its own, and a phi two.
+        # Without optimisation, each value may take a stack word of its own, and a phi two.
         spilled = 16 * str(module).count(" = ") if is_large else 0
         return bytes(target.emit_object(module)), spilled
 

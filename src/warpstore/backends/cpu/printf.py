@@ -21,7 +21,10 @@ def render(
     read: Callable[[int, int], bytes],
     read_string: Callable[..., bytes],
 ) -> tuple[bytes, int]:
-    """The text, and how many arguments it took from the naturally aligned list at `arguments`."""
+    """Return the formatted text, and how many arguments it consumed.
+
+    `arguments` is the address of the argument list, in which each value is naturally aligned.
+    """
     count = 0
 
     def take(code: str) -> int:

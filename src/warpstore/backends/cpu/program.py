@@ -1,4 +1,4 @@
-"""A translated kernel, in the form in which it is cached: no PTX tree and no LLVM needed."""
+"""A translated kernel in its cached form, which needs neither the PTX tree nor LLVM to read."""
 
 import json
 import zlib
@@ -10,27 +10,27 @@ MAX_SHARED_BYTES = 227 << 10
 
 
 class Site(NamedTuple):
-    """An instruction that can wait or fail."""
+    """An instruction that can block or fault."""
 
     instruction: str
     ptx_line: int
     # "file:line", from the innermost inlined function out.
     source: list[str]
-    # The problem that it stops with, the host function that it calls, or the access that it makes.
+    # The error message, the name of the host function that it calls, or the kind of its access.
     note: str = ""
-    # Of an access.
+    # The state space and size of a memory access.
     space: int = 0
     size: int = 0
 
 
 class Placement(NamedTuple):
-    """Where a variable lies in its space."""
+    """The position of a variable in its state space."""
 
     name: str
     space: int
     offset: int
     nbytes: int
-    # In hexadecimal. What it leaves out is zero.
+    # The initial bytes, in hexadecimal. Any bytes past their end are zero.
     initial: str = ""
 
 
@@ -52,7 +52,7 @@ class Program(NamedTuple):
     name: str
     hint_count: int
     dynamic_shared_offset: int
-    # Upper bounds for one call of each function, and whether a thread can need more.
+    # Upper bounds on stack and local memory with one call of each function. Recursion needs more.
     frame_bytes: int
     local_bytes: int
     recursive: bool

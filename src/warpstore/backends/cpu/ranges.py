@@ -9,25 +9,25 @@ from warpstore.backends.cpu.runtime.state import Range, Ranges
 
 
 class RangeTable:
-    """Keeps a `Ranges` record pointing at its starts and ends, which alternate in one array."""
+    """An array of alternating starts and ends, and the `Ranges` record that points to it."""
 
     def __init__(self, record: Ranges, bounds: "array[int]") -> None:
         self._record, self._bounds = record, bounds[:]
         self._publish()
 
     def bytes_from(self, address: int) -> int:
-        """How far the range that holds the address goes on. Zero if there is none."""
+        """Return the bytes from `address` to the end of its range, or 0 if it is in no range."""
         index = bisect.bisect_right(self._bounds, address)
         return self._bounds[index] - address if index % 2 else 0
 
     def add(self, region: Region) -> None:
         if region.nbytes:
-            where, whole = overlapped(self._bounds, region.span)
-            self._bounds[where] = array("q", whole)
+            where, union = overlapped(self._bounds, region.span)
+            self._bounds[where] = array("q", union)
             self._publish()
 
     def remove(self, region: Region) -> None:
-        """It must not touch another."""
+        """Remove a region, which must not overlap or be adjacent to another."""
         index = bisect.bisect_left(self._bounds, region.address)
         del self._bounds[index : index + 2]
         self._publish()

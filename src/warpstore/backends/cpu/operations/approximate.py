@@ -12,12 +12,12 @@ from .table import Form, instruction, lanewise
 
 _UPPER_WORD = Format("f64_upper", F64.exponent_bits, F64.fraction_bits - 32)
 
-# The unit has no subnormals, so without `.ftz` they are scaled up first and the result is mended.
-_LIFT = 2.0**24
-_MEND: dict[str, Callable[[Real], Real]] = {
-    "sqrt": lambda y: y * _LIFT**-0.5,
-    "rsqrt": lambda y: y * _LIFT**0.5,
-    "lg2": lambda y: y - math.log2(_LIFT),
+# The unit flushes subnormals, so without `.ftz` they are scaled up and the result is scaled back.
+_SUBNORMAL_SCALE = 2.0**24
+_UNSCALE: dict[str, Callable[[Real], Real]] = {
+    "sqrt": lambda y: y * _SUBNORMAL_SCALE**-0.5,
+    "rsqrt": lambda y: y * _SUBNORMAL_SCALE**0.5,
+    "lg2": lambda y: y - math.log2(_SUBNORMAL_SCALE),
 }
 
 
@@ -35,11 +35,11 @@ def direct(form: Form, source: Bits) -> Bits:
 
 
 @instruction("T = T", "sqrt|rsqrt|lg2.approx.f32")
-def lifted(form: Form, source: Bits) -> Bits:
+def with_subnormals(form: Form, source: Bits) -> Bits:
     x = Float(source, F32).real()
-    lifts = _is_subnormal(x)
-    y = _unit(form.opcode, x.unless(lifts, x * _LIFT))
-    return y.unless(lifts, _MEND[form.opcode](y)).encoded().canonical().bits
+    is_scaled = _is_subnormal(x)
+    y = _unit(form.opcode, x.unless(is_scaled, x * _SUBNORMAL_SCALE))
+    return y.unless(is_scaled, _UNSCALE[form.opcode](y)).encoded().canonical().bits
 
 
 @instruction("T = T", "ex2.approx.f32")
@@ -51,7 +51,7 @@ def exp2(form: Form, source: Bits) -> Bits:
 
 
 @instruction("T = T", "sin|cos.approx.ftz?.f32")
-def wave(form: Form, source: Bits) -> Bits:
+def sin_or_cos(form: Form, source: Bits) -> Bits:
     radians = Float(source, F32).real()
     per_radian = radians.like(1 / math.tau)
     turns = convert_float((radians.to(F64) * per_radian.to(F64)).encoded(), F32, "rz")
@@ -70,11 +70,11 @@ def divide(form: Form, a: Bits, b: Bits) -> Bits:
 
 @outlined
 def _divide(full_range: bool, flushes: bool, dividend: Bits, divisor: Bits) -> Bits:
-    """Multiply by the reciprocal, having scaled both sides so that it is a normal number."""
+    """Multiply by the reciprocal, after scaling both operands so that it is a normal number."""
     a, b = Float(dividend, F32), Float(divisor, F32)
     scale = b.real().like(1)
     if not flushes:
-        scale = scale.unless(_is_subnormal(b.real()), _LIFT)
+        scale = scale.unless(_is_subnormal(b.real()), _SUBNORMAL_SCALE)
     if full_range:
         scale = scale.unless(abs(b).real().compare(">", 2.0 ** (F32.bias - 1)), 0.25)
     a, b = (multiply(each, scale.encoded(), flushes=flushes) for each in (a, b))
@@ -83,7 +83,7 @@ def _divide(full_range: bool, flushes: bool, dividend: Bits, divisor: Bits) -> B
 
 @instruction("T = T", "rcp|rsqrt.approx.ftz.f64")
 def upper_word(form: Form, source: Bits) -> Bits:
-    """The seeds for Newton's method, which read and write only the upper 32 bits."""
+    """Compute a seed for Newton's method, which reads and writes only the upper 32 bits."""
     return _seed(form.opcode, Float(source, F64)).bits
 
 
@@ -100,13 +100,13 @@ def refined_reciprocal_root(form: Form, source: Bits) -> Bits:
 @outlined
 def _refined_reciprocal_root(source: Bits) -> Bits:
     number = Float(source, F64)
-    lifts = _is_subnormal(number.real())
-    x = number.real().unless(lifts, number.real() * 2.0**54)
+    is_scaled = _is_subnormal(number.real())
+    x = number.real().unless(is_scaled, number.real() * 2.0**54)
     seed = _seed("rsqrt", x.encoded()).real()
     error = x.call("fma", seed * seed * -1, x.like(1))
     y = error.call("fma", x.like(0.375), x.like(0.5)).call("fma", seed * error, seed)
     y = y.unless(y.is_nan & ~x.is_nan, seed)
-    return with_nan_of(y.unless(lifts, y * 2.0**27).encoded(), [number]).bits
+    return with_nan_of(y.unless(is_scaled, y * 2.0**27).encoded(), [number]).bits
 
 
 @instruction("T = T", "ex2.approx.f16|f16x2", "ex2.approx.ftz.bf16|bf16x2")

@@ -50,8 +50,8 @@ class Bits:
         return self.signed < 0
 
     def like(self, other: Bits | int) -> Bits:
-        """`other` with this width and signedness, if it is a Python integer."""
-        return other if isinstance(other, Bits) else self._wrap(ir.Constant(self.value.type, other))
+        """Convert a Python integer to this width and signedness. Return `Bits` unchanged."""
+        return other if isinstance(other, Bits) else self.wrap(ir.Constant(self.value.type, other))
 
     def constant(self, number: int, width: int) -> Bits:
         return Bits(self.builder, ir.Constant(ir.IntType(width), number))
@@ -62,20 +62,20 @@ class Bits:
             return self
         extend = self.builder.sext if self.is_signed else self.builder.zext
         resize = self.builder.trunc if width < self.width else extend
-        return self._wrap(resize(self.value, ir.IntType(width)))
+        return self.wrap(resize(self.value, ir.IntType(width)))
 
     def field(self, start: int, width: int) -> Bits:
         return (self >> start).to(width)
 
     def split(self, width: int) -> list[Bits]:
-        """The pieces of `width` bits, lowest first."""
+        """Split into pieces of `width` bits, lowest first."""
         return [self.field(start, width) for start in range(0, self.width, width)]
 
     def select(self, if_set: Bits | int, if_clear: Bits | int) -> Bits:
         model = if_set if isinstance(if_set, Bits) else if_clear
         assert isinstance(model, Bits), "one arm must give the width"
         arms = model.like(if_set).value, model.like(if_clear).value
-        return model._wrap(self.builder.select(self.value, *arms))
+        return model.wrap(self.builder.select(self.value, *arms))
 
     def min(self, other: Bits | int) -> Bits:
         return self.call("smin" if self.is_signed else "umin", self.like(other))
@@ -84,7 +84,7 @@ class Bits:
         return self.call("smax" if self.is_signed else "umax", self.like(other))
 
     def saturate(self, width: int, *, signed: bool) -> Bits:
-        """The nearest value that an integer of the given kind holds."""
+        """Clamp to the range of an integer of the given width and signedness."""
         value = self
         if self.width - self.is_signed > width - signed:
             value = value.min((1 << width - signed) - 1)
@@ -96,10 +96,10 @@ class Bits:
         return self.call("ctlz", self.constant(0, 1))
 
     def call(self, name: str, *others: Bits) -> Bits:
-        """An LLVM intrinsic that is overloaded on this type and returns it."""
+        """Call an LLVM intrinsic that is overloaded on this type and returns it."""
         operands = [operand.value for operand in (self, *others)]
         name = f"llvm.{name}.i{self.width}"
-        return self._wrap(intrinsic(self.builder, name, self.value.type, *operands))
+        return self.wrap(intrinsic(self.builder, name, self.value.type, *operands))
 
     def __add__(self, other: Bits | int) -> Bits:
         return self._apply(self.builder.add, other)
@@ -129,7 +129,7 @@ class Bits:
         return 0 - self
 
     def __abs__(self) -> Bits:
-        """The magnitude, unsigned so that the most negative value has one."""
+        """Return the magnitude, unsigned so that the most negative value does not overflow."""
         return self.call("abs", self.constant(0, 1)).unsigned if self.is_signed else self
 
     def __lshift__(self, count: Bits | int) -> Bits:
@@ -163,11 +163,11 @@ class Bits:
     def __bool__(self) -> bool:
         raise TypeError("Bits have no value until the kernel runs; use select()")
 
-    def _wrap(self, value: ir.Value) -> Bits:
+    def wrap(self, value: ir.Value) -> Bits:
         return Bits(self.builder, value, self.is_signed)
 
     def _apply(self, instruction: Callable[..., ir.Value], other: Bits | int) -> Bits:
-        return self._wrap(instruction(self.value, self.like(other).value))
+        return self.wrap(instruction(self.value, self.like(other).value))
 
     def _shift(self, instruction: Callable[..., ir.Value], count: Bits | int) -> Bits:
         if isinstance(count, int):
@@ -181,7 +181,7 @@ class Bits:
 
 
 def join(pieces: Sequence[Bits]) -> Bits:
-    """The inverse of `Bits.split`."""
+    """Concatenate pieces, lowest first. This is the inverse of `Bits.split`."""
     width = sum(piece.width for piece in pieces)
     whole, start = pieces[0].unsigned.to(width), pieces[0].width
     for piece in pieces[1:]:
@@ -191,7 +191,7 @@ def join(pieces: Sequence[Bits]) -> Bits:
 
 
 def outlined(body: Callable[P, Bits]) -> Callable[P, Bits]:
-    """Emit `body` once a module as an internal function, and call that.
+    """Emit `body` once per module as an internal function, and call that.
 
     Arguments that are not `Bits` specialise the function, and their `str` goes into its name.
     """
@@ -232,7 +232,7 @@ def outlined(body: Callable[P, Bits]) -> Callable[P, Bits]:
 
 
 def look_up(name: str, entries: Sequence[int], index: Bits) -> Bits:
-    """An entry of a constant table of 64-bit integers. The index must be within it."""
+    """Load an entry of a constant table of 64-bit integers. The index must be in range."""
     builder, name = index.builder, f"ptx.{name}"
     table = builder.module.globals.get(name)
     if table is None:

@@ -71,7 +71,7 @@ def _with_connective(patterns: list[str]) -> list[str]:
 @instruction("pred pred = T T", *_SETP)
 @instruction("pred pred = T T pred", *_with_connective(_SETP))
 def set_predicates(form: Form, a: Bits, b: Bits, other: Bits | None = None) -> tuple[Bits, ...]:
-    """The second result is for the upper half of a pair, and otherwise for the opposite test."""
+    """Compute `setp`. The second result is for a pair's upper half, or else the negated test."""
     outcomes = _compare(form, a, b)
     if len(outcomes) == 1:
         outcomes.append(~outcomes[0])
@@ -105,7 +105,7 @@ def select_by_sign(form: Form, a: Bits, b: Bits, c: Bits) -> Bits:
 
 
 def _compare(form: Form, a: Bits, b: Bits) -> list[Bits]:
-    """One outcome for each number that the operands hold."""
+    """Return one comparison result for each number that is packed in the operands."""
     if form.type.endswith("x2"):
         scalar = replace(form, types=(form.type.removesuffix("x2"),))
         return [_compare(scalar, x, y)[0] for x, y in zip(a.split(16), b.split(16), strict=True)]

@@ -1,4 +1,4 @@
-"""`cvt`, and the modifiers that all floating-point instructions apply on the way in and out."""
+"""`cvt`, and the modifiers that floating-point instructions apply to operands and results."""
 
 from .bits import Bits, join, outlined
 from .exact import ROUNDED, ROUNDINGS, Exact
@@ -13,13 +13,13 @@ _TF32_PADDING = F32.width - TF32.width
 
 
 def operands(form: Form, *sources: Bits) -> list[Float]:
-    """The sources as numbers of the form's last type, flushed if it says so."""
+    """Return the sources as numbers of the form's last type, flushed if the form has `.ftz`."""
     numbers = [Float(source, FORMATS[form.type]) for source in sources]
     return [number.flushed() for number in numbers] if "ftz" in form else numbers
 
 
 def flush_result(result: Float, doubled: Float) -> Float:
-    """`.ftz` on the way out, given also twice the exact result, rounded.
+    """Apply `.ftz` to a result. `doubled` is twice the exact result, rounded.
 
     The GPU flushes what would be subnormal if rounded to full precision, even where the coarser
     rounding of a subnormal reaches a normal number. Twice the result has that precision.
@@ -47,7 +47,7 @@ def convert_float(number: Float, target: Format, rounding: str = "rn") -> Float:
 
 @outlined
 def _narrow_to_nearest(target: Format, bits: Bits) -> Bits:
-    """A short way for f32, which every sum and product of halves goes through."""
+    """Narrow an f32 with round-to-nearest: a fast path, used by every sum and product of halves."""
     number = Float(bits, F32)
     dropped = F32.fraction_bits - target.fraction_bits
     rebiased = number.magnitude.signed - (F32.bias - target.bias << F32.fraction_bits)
@@ -71,7 +71,7 @@ def _narrow(source: Format, target: Format, rounding: str, bits: Bits) -> Bits:
 
 
 def _convert_nan(nan: Float, target: Format) -> Bits | int:
-    """Conversions to and from f64 keep the sign and the leading bits of the payload."""
+    """Convert a NaN. Only conversions to and from f64 keep the sign and the payload's top bits."""
     if F64 not in (nan.format, target):
         return target.nan
     payload = nan.bits.to(64) << 64 - nan.format.fraction_bits >> 64 - target.fraction_bits
@@ -212,7 +212,7 @@ def to_tensor_float(form: Form, source: Bits) -> Bits:
 
 @instruction("D = T", "cvt.rna.satfinite?.tf32.f32")
 def to_tensor_float_ties_away(form: Form, source: Bits) -> Bits:
-    """The GPU does this one with integer instructions, which cut a NaN short like any number."""
+    """Round with integer instructions, as the GPU does, which truncates a NaN like any number."""
     last_place = 1 << _TF32_PADDING
     bits = Float(source, F32).is_finite.select(source + last_place // 2, source) & -last_place
     if "satfinite" in form:

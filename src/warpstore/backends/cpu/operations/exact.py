@@ -1,7 +1,7 @@
 """Arithmetic on integer significands, for every rounding that the host does not do by default.
 
 Switching the host's rounding mode is slow, invisible to LLVM's optimiser, and would leak into
-Python whenever a kernel stops early. So a result is worked out exactly and rounded once, here.
+Python whenever a kernel stops early. So a result is computed exactly and rounded once, here.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ class Exact:
 
     @classmethod
     def from_float(cls, number: Float) -> Exact:
-        """A finite number, with room in its significand for a product."""
+        """Convert a finite number, leaving room in the significand for a product."""
         format = number.format
         biased = (number.magnitude >> format.fraction_bits).to(32).max(1)
         significand = number.magnitude - ((biased - 1).to(format.width) << format.fraction_bits)
@@ -44,12 +44,12 @@ class Exact:
         )
 
     def plus(self, other: Exact, rounding: str) -> Exact:
-        """The sum. The rounding only decides the sign of a zero."""
+        """Return the sum. The rounding mode only decides the sign of a zero."""
         # Two bits of headroom hold the carry and the sign. Bits are lost only when the exponents
         # are far apart, and then too few cancel for the sticky bit to rise to the rounding point.
         terms = self._normalised(2), other._normalised(2)
         exponent = terms[0].exponent.max(terms[1].exponent)
-        left, right = (term._aligned(exponent) for term in terms)
+        left, right = (term.aligned_to(exponent) for term in terms)
         total = left + right
         if rounding == "rm":
             zero_is_negative = self.negative | other.negative
@@ -71,13 +71,13 @@ class Exact:
         exponent = (self.significand == 0).select(-(1 << 16), self.exponent - shift)
         return Exact(self.negative, exponent, self.significand << shift)
 
-    def _aligned(self, exponent: Bits) -> Bits:
+    def aligned_to(self, exponent: Bits) -> Bits:
         magnitude = _shift_sticky(self.significand, exponent - self.exponent)
         return self.negative.select(-magnitude, magnitude).signed
 
 
 def rounds_outward(rounding: str, negative: Bits) -> Bits:
-    """Whether a directed rounding moves a number of this sign away from zero."""
+    """Return whether a directed rounding moves a number of this sign away from zero."""
     return {"rz": negative.like(0), "rm": negative, "rp": ~negative}[rounding]
 
 

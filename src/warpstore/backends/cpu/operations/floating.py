@@ -1,7 +1,7 @@
 """Correctly rounded floating-point arithmetic.
 
-Rounding f32 and f64 to nearest is the host's own instruction. What the GPU adds is its choice of
-NaN: every narrower format has just one, and f64 passes on the payload of an operand.
+Round-to-nearest on f32 and f64 uses the host's instructions. Only the GPU's NaNs differ: f64
+propagates the payload of an operand, and every narrower format has one canonical NaN.
 """
 
 import operator
@@ -41,7 +41,8 @@ _INVERSES: dict[str, Callable[..., tuple[Float, Float, Float]]] = {
 # Doubling these operands doubles the result. The other instructions never round a subnormal up.
 _SCALING_OPERANDS = {"mul": (0,), "div": (0,), "fma": (0, 2)}
 
-# Whose payload an f64 result takes, weakest first, where that is not the order of the operands.
+# Which operand's NaN payload an f64 result takes, lowest priority first, where that differs from
+# the order of the operands.
 _NAN_PRECEDENCE = {"div": (1, 0), "fma": (0, 2, 1)}
 
 
@@ -92,12 +93,12 @@ def _rounded(opcode: str, rounding: str, numbers: Sequence[Float]) -> Float:
     # f32 has over twice the digits of a half, so rounding through it is harmless, except in fma.
     if rounding == "rn" and (format.width >= 32 or opcode != "fma"):
         return _nearest(opcode, numbers)
-    emit = _fused if opcode in _AS_FMA else _nudged
+    emit = _fused if opcode in _AS_FMA else _corrected
     return Float(emit(opcode, format, rounding, *(each.bits for each in numbers)), format)
 
 
 def with_nan_of(result: Float, numbers: Sequence[Float]) -> Float:
-    """Replace a NaN of the host's making with the GPU's. In f64, the last NaN given wins."""
+    """Replace a NaN result with the GPU's choice of NaN. In f64, the last NaN operand wins."""
     if result.format is not F64:
         return result.canonical()
     nan = result.like(F64.nan)
@@ -125,8 +126,8 @@ def _fused(opcode: str, format: Format, rounding: str, *sources: Bits) -> Bits:
 
 
 @outlined
-def _nudged(opcode: str, format: Format, rounding: str, *sources: Bits) -> Bits:
-    """Round to nearest, multiply back to learn which way that went, and step if it was wrong."""
+def _corrected(opcode: str, format: Format, rounding: str, *sources: Bits) -> Bits:
+    """Round to nearest, multiply back to find the error's sign, and adjust by an ulp if needed."""
     numbers = [Float(source, format) for source in sources]
     nearest = _nearest(opcode, numbers)
     a, b, target = _INVERSES[opcode](nearest, *numbers)

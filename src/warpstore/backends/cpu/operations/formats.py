@@ -1,4 +1,4 @@
-"""Floating-point formats, their encodings, and the host's arithmetic on the two that it has."""
+"""Floating-point formats, their encodings, and host arithmetic on f32 and f64."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Format:
     def bias(self) -> int:
         return (1 << self.exponent_bits - 1) - 1
 
-    # The rest are encodings.
+    # The remaining properties are bit patterns.
 
     @property
     def sign(self) -> int:
@@ -53,7 +53,7 @@ class Format:
 
     @property
     def nan(self) -> int:
-        """The NaN that the GPU makes when it has none to pass on."""
+        """The NaN that the GPU produces when it has no operand's NaN to propagate."""
         return self.sign | self.infinity | self.quiet if self.width == 64 else self.sign - 1
 
 
@@ -98,6 +98,7 @@ class Float:
         return Float(self.bits.like(bits), self.format)
 
     def unless(self, condition: Bits, other: Float | Bits | int) -> Float:
+        """Return `other` if the condition holds, and otherwise this number."""
         other = other.bits if isinstance(other, Float) else other
         return self.like(condition.select(other, self.bits))
 
@@ -111,23 +112,23 @@ class Float:
         return self.like(self.magnitude)
 
     def flushed(self) -> Float:
-        """`.ftz`: a subnormal becomes a zero of its sign."""
+        """Apply `.ftz`: replace a subnormal with a zero of the same sign."""
         return self.unless((self.bits & self.format.infinity) == 0, self.bits & self.format.sign)
 
     def saturated(self) -> Float:
-        """`.sat`: clamped to [+0, 1], where NaN counts as 0."""
+        """Apply `.sat`: clamp to [+0, 1], with NaN becoming 0."""
         negative_or_nan = self.bits > self.format.infinity
         return self.like(negative_or_nan.select(0, self.bits.min(self.format.one)))
 
     def rectified(self) -> Float:
-        """`.relu`, of a number whose NaN is canonical and so positive."""
+        """Apply `.relu`. A NaN must be canonical, and therefore positive."""
         return self.like(self.bits.signed.max(0).unsigned)
 
     def canonical(self) -> Float:
         return self.unless(self.is_nan, self.format.nan)
 
     def real(self) -> Real:
-        """The same number on the host: as f64 if it is one, and otherwise as f32."""
+        """Convert to a host float: f64 stays f64, and every other format becomes f32."""
         builder = self.bits.builder
         if self.format in _HOST_TYPES:
             return Real(builder, builder.bitcast(self.bits.value, _HOST_TYPES[self.format]))
@@ -142,7 +143,7 @@ class Float:
 
 @dataclass(frozen=True, eq=False)
 class Real:
-    """An f32 or f64 in the host's hands: rounded to nearest, and with NaNs of any payload."""
+    """A host f32 or f64. Arithmetic rounds to nearest, and NaN payloads are unspecified."""
 
     builder: ir.IRBuilder
     value: ir.Value
@@ -177,7 +178,7 @@ class Real:
         return Real(self.builder, convert(self.value, _HOST_TYPES[format]))
 
     def to_integer(self, width: int, *, signed: bool) -> Bits:
-        """Truncated and saturated. NaN gives 0."""
+        """Convert to an integer, truncating and saturating. NaN becomes 0."""
         name = f"llvm.fpto{'s' if signed else 'u'}i.sat.i{width}.{self.format}"
         value = intrinsic(self.builder, name, ir.IntType(width), self.value)
         return Bits(self.builder, value, signed)

@@ -46,7 +46,8 @@ def add_absolute_difference(form: Form, a: Bits, b: Bits, c: Bits) -> Bits:
 @instruction("T = T T", f"div|rem.{INTEGER}")
 def divide(form: Form, a: Bits, b: Bits) -> Bits:
     builder = a.builder
-    # The host traps on a zero divisor and on MIN / -1, where dividing by one gives the GPU's wrap.
+    # The host traps on a zero divisor and on MIN / -1. Dividing by one instead gives the GPU's
+    # wrapped result for the latter.
     traps = b == 0
     if a.is_signed:
         traps |= (a == -(1 << a.width - 1)) & (b == -1)

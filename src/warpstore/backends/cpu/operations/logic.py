@@ -123,7 +123,7 @@ def _find_nth_set(mask: Bits, base: Bits, offset: Bits) -> Bits:
         distance = too_few.select(distance + step, distance)
     found = (base < 32) & (ahead.call("ctpop") >= wanted)
     position = found.select(downward.select(base - distance, base + distance), -1)
-    # The GPU's own search gives 0 for the one offset that cannot be negated.
+    # The GPU returns 0 for the one offset that cannot be negated.
     return (offset == -(1 << 31)).select(0, position)
 
 

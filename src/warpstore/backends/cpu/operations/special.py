@@ -1,8 +1,8 @@
-"""The GPU's special function unit, bit for bit.
+"""A bit-exact model of the GPU's special function unit.
 
 The unit splits a 23-bit argument into a segment and an offset t, and sums c0 + c1·t + c2·t² with
 that segment's coefficients, using a squarer that leaves out its low partial products. Rounding is
-folded into c0, so the sum is only truncated. Subnormals count as zero, going in and coming out.
+folded into c0, so the sum is only truncated. Subnormal inputs and outputs are flushed to zero.
 """
 
 import itertools
@@ -44,7 +44,7 @@ def _square(t: Bits) -> Bits:
 
 
 def _quadratic(table: str, position: Bits) -> Bits:
-    """`position` holds the number of a segment above an offset into it."""
+    """Evaluate a segment's polynomial. `position` packs the segment's index above the offset."""
     segment, t = position >> OFFSET_BITS, position & (1 << OFFSET_BITS) - 1
     c0, c1, c2 = (
         look_up(f"{table}.c{power}", column, segment)
@@ -59,14 +59,14 @@ def _interpolate(table: str, argument: Bits) -> Bits:
 
 
 def _decompose(x: Float) -> tuple[Bits, Bits]:
-    """The exponent of a normal number, and its fraction as an argument for the tables."""
+    """Return the exponent of a normal number, and its fraction as an argument for the tables."""
     format = x.format
     exponent = (x.magnitude >> format.fraction_bits).signed - format.bias
     return exponent, x.bits << ARGUMENT_BITS - format.fraction_bits & _FRACTION
 
 
 def _fixed_point(x: Float, fraction_bits: int) -> Bits:
-    """The magnitude, truncated below and wrapped above."""
+    """Return the magnitude in fixed point. Low bits are truncated, and high bits wrap."""
     exact = Exact.from_float(x)
     shift = exact.exponent + fraction_bits
     return (shift < 0).select(exact.significand >> -shift, exact.significand << shift)
@@ -80,7 +80,7 @@ def _at_limits(result: Float, x: Float, *, zero: Bits | int, infinity: Bits | in
     return result.unless(x.magnitude == 0, zero).unless(~x.is_finite, infinity)
 
 
-def _not_for_negative(result: Float, x: Float) -> Float:
+def _nan_if_negative(result: Float, x: Float) -> Float:
     return result.unless(x.bits > x.format.sign, x.format.nan)
 
 
@@ -91,7 +91,7 @@ def _reciprocal(x: Float) -> Float:
 
 
 def _root(name: str, exponent: Bits, fraction: Bits) -> Bits:
-    """A root of a number in [1, 4). The root of 1 is exact, whatever the table says."""
+    """Evaluate a root of a number in [1, 4). The root of 1 is exact, regardless of the table."""
     even = (fraction == 0).select(1 << RESULT_BITS, _interpolate(f"{name}_even", fraction))
     return exponent.to(1).select(_interpolate(f"{name}_odd", fraction), even)
 
@@ -99,13 +99,13 @@ def _root(name: str, exponent: Bits, fraction: Bits) -> Bits:
 def _square_root(x: Float) -> Float:
     exponent, fraction = _decompose(x)
     result = _compose(x.format, x.negative, exponent >> 1, _root("sqrt", exponent, fraction))
-    return _not_for_negative(_at_limits(result, x, zero=x.bits, infinity=x.bits), x)
+    return _nan_if_negative(_at_limits(result, x, zero=x.bits, infinity=x.bits), x)
 
 
 def _reciprocal_root(x: Float) -> Float:
     exponent, fraction = _decompose(x)
     result = _compose(x.format, x.negative, -(exponent >> 1), _root("rsqrt", exponent, fraction))
-    return _not_for_negative(_at_limits(result, x, zero=x.bits | x.format.infinity, infinity=0), x)
+    return _nan_if_negative(_at_limits(result, x, zero=x.bits | x.format.infinity, infinity=0), x)
 
 
 def _exp2(x: Float) -> Float:
@@ -121,15 +121,13 @@ def _exp2(x: Float) -> Float:
 def _log2(x: Float) -> Float:
     exponent, fraction = _decompose(x)
     total = (exponent.to(64) << RESULT_BITS) + _interpolate("lg2", fraction)
-    # The sum is negated by inverting its bits, and its lowest four go no further.
+    # The sum is negated by inverting its bits, and its lowest four bits are dropped.
     magnitude = (total < 0).select(~total, total).unsigned & -16
     result = _compose(F32, total < 0, exponent.like(0), magnitude).unless(x.bits == F32.one, 0)
-    return _not_for_negative(
-        _at_limits(result, x, zero=F32.sign | F32.infinity, infinity=x.bits), x
-    )
+    return _nan_if_negative(_at_limits(result, x, zero=F32.sign | F32.infinity, infinity=x.bits), x)
 
 
-def _wave(turns: Float, quarters_ahead: int, negative: Bits) -> Float:
+def _sine(turns: Float, quarters_ahead: int, negative: Bits) -> Float:
     phase = _fixed_point(turns, ARGUMENT_BITS + 2) + (quarters_ahead << ARGUMENT_BITS)
     falling, second_half = phase.field(ARGUMENT_BITS, 2).split(1)
     total = _interpolate("sin", falling.select(~phase, phase))
@@ -156,6 +154,6 @@ _FUNCTIONS: dict[str, Callable[[Float], Float]] = {
     "ex2": _exp2,
     "lg2": _log2,
     "tanh": _tanh,
-    "sin": lambda turns: _wave(turns, 0, turns.negative),
-    "cos": lambda turns: _wave(turns, 1, turns.negative.like(0)),
+    "sin": lambda turns: _sine(turns, 0, turns.negative),
+    "cos": lambda turns: _sine(turns, 1, turns.negative.like(0)),
 }

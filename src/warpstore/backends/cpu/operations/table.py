@@ -29,7 +29,7 @@ _WIDTHS = {
 
 
 def width(type_name: str) -> int:
-    """The bits in a PTX type. `cc`, the carry flag, has one."""
+    """Return the number of bits in a PTX type. `cc`, the carry flag, has one."""
     return _WIDTHS[type_name]
 
 
@@ -54,11 +54,11 @@ class Form:
         return flag in self.flags
 
     def choice(self, choices: Container[str], default: str = "") -> str:
-        """Whichever of `choices` is among the flags."""
+        """Return the flag that is one of `choices`, or the default."""
         return next((flag for flag in self.flags if flag in choices), default)
 
 
-# Called with the form and one `Bits` a source.
+# Called with the form and one `Bits` for each source operand.
 Semantics = Callable[..., Bits | tuple[Bits, ...]]
 S = TypeVar("S", bound=Semantics)
 
@@ -92,16 +92,16 @@ _ROWS: dict[str, list[_Row]] = {}
 
 
 def instruction(signature: str, *patterns: str) -> Callable[[S], S]:
-    """Enter the decorated function in the table as the meaning of every form of `patterns`."""
+    """Register the decorated function as the semantics of every form that `patterns` match."""
 
-    def enter(semantics: S) -> S:
+    def register(semantics: S) -> S:
         for pattern in patterns:
             opcodes, *modifiers = pattern.split(".")
             for opcode in opcodes.split("|"):
                 _ROWS.setdefault(opcode, []).append(_Row(modifiers, signature, semantics))
         return semantics
 
-    return enter
+    return register
 
 
 def lanewise(semantics: Callable[..., Bits]) -> Callable[..., Bits]:
@@ -119,18 +119,18 @@ def lanewise(semantics: Callable[..., Bits]) -> Callable[..., Bits]:
 
 
 def lookup(opcode: str, modifiers: Sequence[str]) -> Operation | None:
-    """The operation for exactly these modifiers (without dots, types included), if there is one."""
+    """Return the operation with exactly these modifiers (no dots, types included), or None."""
     return _operations(opcode).get(Form.parse(opcode, modifiers)) if opcode in _ROWS else None
 
 
 def forms() -> Iterator[Operation]:
-    """Everything that `lookup` can return."""
+    """Yield every operation that `lookup` can return."""
     for opcode in sorted(_ROWS):
         yield from _operations(opcode).values()
 
 
 def expand(parts: Sequence[str]) -> Iterator[list[str]]:
-    """Each way to choose from the parts of a pattern."""
+    """Yield each list of modifiers that the parts of a pattern match."""
     choices = [[""] * part.endswith("?") + part.removesuffix("?").split("|") for part in parts]
     for chosen in itertools.product(*choices):
         yield [each for each in chosen if each]

@@ -1,4 +1,4 @@
-"""The slow path of a load or store: check the address, and leave a hint for the fast path."""
+"""The slow path of a load or store: check the address, and cache its range for the fast path."""
 
 from warpstore.backends.cpu.runtime.run_queue import stop
 from warpstore.backends.cpu.runtime.state import (
@@ -32,7 +32,7 @@ def find(ranges: Ranges, address: int) -> Range | None:
 
 
 def resolve(thread: Thread, site: int, address: int, access: int, hint: Hint) -> int:
-    """The host address. Does not return if the access is not allowed."""
+    """Return the host address of an access. If it is invalid, stop the launch and never return."""
     machine = thread.machine
     size = access & 0xFF
     stated = access >> SPACE_SHIFT & 0xFF
@@ -61,7 +61,7 @@ def resolve(thread: Thread, site: int, address: int, access: int, hint: Hint) ->
     if not valid or not found or offset + size > found.end:
         stop(thread, site, Status.BAD_ADDRESS, address)
     elif stated != Space.GENERIC or space == Space.GLOBAL:
-        # The fast path of a generic access takes its address for a host address.
+        # The fast path of a generic access treats its address as a host address.
         hint.start = found.start + size - 1 & -size
         hint.count = (found.end - hint.start) // size
     return base + offset

@@ -1,6 +1,6 @@
-"""Settles what lanes do together, once the last of them has arrived or exited.
+"""Completes warp collectives and block barriers when the last lane arrives or exits.
 
-A block barrier is a collective of the whole warp first, and then counts warps, as hardware does.
+As in hardware, a block barrier first gathers the whole warp, and then counts warps.
 """
 
 from warpstore.backends.cpu.runtime.primitives import bits, count_bits, lowest_bit
@@ -19,7 +19,7 @@ _SPLIT_ODDS = 4
 
 
 def try_complete(thread: Thread) -> None:
-    """Finish the collective that the thread waits in, if every lane that it names is there."""
+    """Complete the thread's collective if every live lane in its mask has arrived."""
     warp = thread.warp
     group = thread.mask & warp.live
     if group & ~warp.waiting:
@@ -43,7 +43,7 @@ def try_complete(thread: Thread) -> None:
 
 
 def _shuffle(warp: Warp, group: int) -> None:
-    """Reading a lane outside the group is undefined. Here a lane then reads itself."""
+    """Exchange values. A read from outside the group is undefined: it gets the lane's own value."""
     for lane in bits(group):
         reader = warp.threads[lane]
         source = reader.operand if group >> reader.operand & 1 else lane
@@ -87,17 +87,17 @@ def _broadcast(warp: Warp, lanes: int, value: int) -> None:
         warp.threads[lane].value = value
 
 
-def group_lanes(machine: Machine, warp: Warp) -> None:
-    """Answer `activemask`. Lanes at one instruction go on together, or are split at random."""
-    while warp.gathering:
-        first = lowest_bit(warp.gathering)
+def resolve_active_masks(machine: Machine, warp: Warp) -> None:
+    """Complete `activemask`. Lanes at the same instruction form a group, or are split at random."""
+    while warp.converging:
+        first = lowest_bit(warp.converging)
         group = 0
-        for lane in bits(warp.gathering):
+        for lane in bits(warp.converging):
             group |= (warp.threads[lane].site == warp.threads[first].site) << lane
         if one_in(machine, _SPLIT_ODDS):
             group &= random_word(machine) | 1 << first
         _broadcast(warp, group, group)
-        warp.gathering ^= group
+        warp.converging ^= group
         warp.ready |= group
 
 
@@ -126,8 +126,8 @@ def _release_if_complete(machine: Machine, block: Block, barrier: Barrier) -> No
     barrier.arrivals = barrier.arrived = barrier.waiting = barrier.tally = 0
 
 
-def leave(thread: Thread) -> None:
-    """Nothing waits for a thread that has exited."""
+def remove_exited(thread: Thread) -> None:
+    """Remove an exited thread, and complete any collective or barrier that was waiting for it."""
     warp = thread.warp
     warp.live ^= 1 << thread.lane
     for lane in bits(warp.waiting):

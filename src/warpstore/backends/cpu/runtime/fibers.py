@@ -1,19 +1,20 @@
-"""Each thread runs on a fiber: a stack that it takes when it starts and gives back when it exits.
+"""Each thread runs on a fiber: a stack that it acquires when it starts and releases on exit.
 
-A thread that exits hands its fiber to the next one that has not started, so a kernel that never
-waits runs a whole warp with no context switch.
+A thread that exits passes its fiber to the next thread if that has not started, so a kernel that
+never blocks runs a whole warp with no context switch.
 """
 
-from warpstore.backends.cpu.runtime.collectives import leave
+from warpstore.backends.cpu.runtime.collectives import remove_exited
 from warpstore.backends.cpu.runtime.primitives import call, resume_fiber, start_fiber
-from warpstore.backends.cpu.runtime.run_queue import next_in_turn, put, take_last
+from warpstore.backends.cpu.runtime.run_queue import next_scheduled, put, take_last
 from warpstore.backends.cpu.runtime.state import Thread
 
-# How many backward branches and calls a thread makes before it must give way.
+# How many backward branches and calls a thread makes before it must yield.
 FUEL = 256
 
 
 def switch(old: Thread, new: Thread) -> None:
+    """Switch to the thread `new`, starting it on a free stack if it has not run yet."""
     machine = old.machine
     if new.stack:
         resume_fiber(old, new)
@@ -28,11 +29,11 @@ def switch(old: Thread, new: Thread) -> None:
 
 
 def suspend(thread: Thread) -> None:
-    """Run others. The caller has put the thread where something will wake it."""
+    """Yield to other threads. The caller must have put the thread in a set that gets woken."""
     machine = thread.machine
     machine.epoch += thread.progressed
     thread.progressed = 0
-    switch(thread, next_in_turn(machine, thread.warp))
+    switch(thread, next_scheduled(machine, thread.warp))
 
 
 def exit_thread(thread: Thread) -> None:
@@ -46,7 +47,7 @@ def exit_thread(thread: Thread) -> None:
 
 def _retire(thread: Thread) -> None:
     thread.machine.epoch += 1
-    leave(thread)
+    remove_exited(thread)
 
 
 def _run_threads(thread: Thread) -> None:
@@ -58,9 +59,9 @@ def _run_threads(thread: Thread) -> None:
         _retire(thread)
         stack = thread.stack
         thread.stack = 0
-        following = next_in_turn(machine, thread.warp)
-        if following.stack:
+        next_thread = next_scheduled(machine, thread.warp)
+        if next_thread.stack:
             put(machine.free_stacks, stack)
-            resume_fiber(thread, following)
-        following.stack = stack
-        thread = following
+            resume_fiber(thread, next_thread)
+        next_thread.stack = stack
+        thread = next_thread

@@ -40,7 +40,7 @@ def symbol(function: Callable[..., Any]) -> str:
 
 
 def lower(exports: Iterable[Callable[..., Any]]) -> tuple[str, str]:
-    """Two modules to link: the functions with all that they call, and the primitives they use."""
+    """Compile the functions and their callees. Return their IR, and the IR of their primitives."""
     unit = _Unit()
     for function in exports:
         unit.function(function).linkage = ""
@@ -63,7 +63,7 @@ class _Unit:
         if source not in self.functions:
             self.functions[source] = self._declare(symbol(source), source.__code__.co_argcount)
             self.functions[source].linkage = "internal"
-            # Every frame that a thread is suspended in costs cache misses when it resumes.
+            # Inline everything: each frame of a suspended thread costs cache misses on resume.
             self.functions[source].attributes.add("alwaysinline")
             _Body(self, source, self.functions[source])
         return self.functions[source]
@@ -140,7 +140,7 @@ class _Body:
         self, target: ast.expr, kind: str, argument: ir.Value, body: list[ast.stmt]
     ) -> None:
         builder = self.builder
-        # The count, or the bits, still to go.
+        # The remaining count, or the remaining bits.
         remaining = self.slots.alloca(I64)
         builder.store(argument, remaining)
 
@@ -160,10 +160,10 @@ class _Body:
     def assign(self, target: ast.expr, value: _Typed) -> None:
         if isinstance(target, ast.Name) and target.id not in self.locals:
             self.locals[target.id] = _Typed(self.slots.alloca(I64), value.type)
-        self.builder.store(value.value, self.place(target).value)
+        self.builder.store(value.value, self.lvalue(target).value)
 
-    def place(self, node: ast.expr) -> _Typed:
-        """A pointer to a variable, a field or an element, with the type of what is there."""
+    def lvalue(self, node: ast.expr) -> _Typed:
+        """Return a pointer to a variable, a field or an element, with the pointee's type."""
         match node:
             case ast.Name(name):
                 return self.locals[name]
@@ -198,7 +198,7 @@ class _Body:
             case ast.Attribute(ast.Name(name), member) if name not in self.locals:
                 return _Typed(I64(int(getattr(self.globals[name], member))))
             case ast.Subscript(owner, ast.Slice(ast.expr() as first, None, None)):
-                element = self.place(ast.Subscript(owner, first))
+                element = self.lvalue(ast.Subscript(owner, first))
                 return _Typed(builder.ptrtoint(element.value, I64))
             case ast.BinOp(left, operator, right):
                 apply = getattr(builder, _ARITHMETIC[type(operator)])
@@ -222,7 +222,7 @@ class _Body:
                 return self.choose(test, body, orelse)
             case ast.Call(ast.Name(name), arguments, []):
                 return self.call(self.globals[name], [self.expression(a).value for a in arguments])
-        pointer, kind = self.place(node)
+        pointer, kind = self.lvalue(node)
         if isinstance(node, ast.Subscript) and kind is not int:
             return _Typed(builder.ptrtoint(pointer, I64), kind)
         return _Typed(builder.load(pointer), kind)

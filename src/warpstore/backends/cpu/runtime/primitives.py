@@ -1,4 +1,4 @@
-"""What the runtime cannot say in Python, as LLVM IR. Every parameter and result is an i64."""
+"""Runtime operations that need LLVM IR or assembly. Every parameter and result is an i64."""
 
 import platform
 import time
@@ -26,7 +26,7 @@ class Primitive:
 
 @dataclass(frozen=True)
 class _Switch:
-    """Assembly, with the C convention's first three arguments: old thread, new thread, function."""
+    """The assembly for a context switch. Its C arguments are: old thread, new thread, function."""
 
     suspend: str
     resume: str
@@ -128,5 +128,5 @@ nanoseconds: Callable[[], int] = Primitive(
 
 
 def bits(mask: int) -> Iterator[int]:
-    """The indices of the set bits, lowest first. Compiled code may loop over it, as over range."""
+    """Yield the indices of the set bits, lowest first. Compiled code can loop over this call."""
     return (index for index in range(mask.bit_length()) if mask >> index & 1)

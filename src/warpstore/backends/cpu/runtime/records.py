@@ -24,11 +24,11 @@ class Record:
     """
 
     address: int
-    _names: ClassVar[list[str]]
+    field_names: ClassVar[list[str]]
 
     def __init_subclass__(cls) -> None:
-        cls._names = list(cls.__annotations__)
-        for index, name in enumerate(cls._names):
+        cls.field_names = list(cls.__annotations__)
+        for index, name in enumerate(cls.field_names):
             setattr(cls, name, _Word(name, index * WORD))
 
     def __init__(self, address: int) -> None:
@@ -36,7 +36,7 @@ class Record:
 
     @classmethod
     def nbytes(cls) -> int:
-        return len(cls._names) * WORD
+        return len(cls.field_names) * WORD
 
     @classmethod
     def array(cls, address: int) -> "Array[Self]":
@@ -70,11 +70,11 @@ class Array(Generic[T]):
 
 @functools.cache
 def field(record: type[Record], name: str) -> Field:
-    return Field(record._names.index(name) * WORD, plain(typing.get_type_hints(record)[name]))
+    return Field(record.field_names.index(name) * WORD, plain(typing.get_type_hints(record)[name]))
 
 
 def plain(annotation: Any) -> Any:
-    """The type without its `| None`, since None is just the null pointer."""
+    """Strip `| None` from a type, since None is represented as the null pointer."""
     optional = typing.get_origin(annotation) in (types.UnionType, typing.Union)
     return typing.get_args(annotation)[0] if optional else annotation
 

@@ -1,7 +1,7 @@
-"""Seeded choices, and the bookkeeping of whose turn it is.
+"""The seeded random numbers and the run queue.
 
-The scheduler gives one warp a turn. The lanes in `machine.turn` then pass the processor straight
-to each other, in a seeded order, and the last hands it back.
+The scheduler runs one warp for one quantum. The lanes in `machine.scheduled_lanes` switch directly
+to each other, in a seeded order, and the last one switches back to the scheduler.
 """
 
 from warpstore.backends.cpu.runtime.primitives import lowest_bit, resume_fiber
@@ -13,7 +13,7 @@ _INCREMENT = 1442695040888963407
 
 
 def random_word(machine: Machine) -> int:
-    """32 random bits."""
+    """Return 32 random bits."""
     machine.random = machine.random * _MULTIPLIER + _INCREMENT
     return machine.random >> 32
 
@@ -26,37 +26,41 @@ def one_in(machine: Machine, odds: int) -> bool:
     return random_below(machine, odds) == 0
 
 
-def put(pool: WorkList, item: int) -> None:
-    pool.items[pool.count] = item
-    pool.count += 1
+def put(work_list: WorkList, item: int) -> None:
+    work_list.items[work_list.count] = item
+    work_list.count += 1
 
 
-def take_last(pool: WorkList) -> int:
-    pool.count -= 1
-    return pool.items[pool.count]
+def take_last(work_list: WorkList) -> int:
+    work_list.count -= 1
+    return work_list.items[work_list.count]
 
 
-def take_any(machine: Machine, pool: WorkList) -> int:
-    chosen = random_below(machine, pool.count)
-    item = pool.items[chosen]
-    pool.items[chosen] = take_last(pool)
+def take_any(machine: Machine, work_list: WorkList) -> int:
+    chosen = random_below(machine, work_list.count)
+    item = work_list.items[chosen]
+    work_list.items[chosen] = take_last(work_list)
     return item
 
 
 def wake(machine: Machine, warp: Warp, lanes: int) -> None:
-    """A warp is in the ready pool exactly when it has lanes to run and it is not its turn."""
-    if not warp.ready | warp.gathering and warp is not machine.warp:
+    """Make lanes runnable.
+
+    A warp is in `machine.ready` exactly when it has runnable lanes and is not the current warp.
+    """
+    if not warp.ready | warp.converging and warp is not machine.warp:
         put(machine.ready, warp.index)
     warp.ready |= lanes
 
 
-def next_in_turn(machine: Machine, warp: Warp) -> Thread:
-    turn = machine.turn
-    if not turn:
+def next_scheduled(machine: Machine, warp: Warp) -> Thread:
+    """Remove a random lane from this quantum and return its thread, or the host if none is left."""
+    lanes = machine.scheduled_lanes
+    if not lanes:
         return machine.host
     skipped = random_below(machine, WARP_SIZE)
-    lane = (lowest_bit((turn | turn << WARP_SIZE) >> skipped) + skipped) % WARP_SIZE
-    machine.turn = turn ^ 1 << lane
+    lane = (lowest_bit((lanes | lanes << WARP_SIZE) >> skipped) + skipped) % WARP_SIZE
+    machine.scheduled_lanes = lanes ^ 1 << lane
     warp.ready ^= 1 << lane
     return warp.threads[lane]
 
@@ -67,5 +71,5 @@ def stop(thread: Thread, site: int, status: int, detail: int) -> None:
     thread.site = site
     machine.status = status
     machine.detail = detail
-    machine.culprit = thread
+    machine.stopped_thread = thread
     resume_fiber(thread, machine.host)

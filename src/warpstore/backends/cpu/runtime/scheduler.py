@@ -3,12 +3,12 @@
 Every choice comes from the seed. Real time decides only when to return to Python.
 """
 
-from warpstore.backends.cpu.runtime.collectives import group_lanes
+from warpstore.backends.cpu.runtime.collectives import resolve_active_masks
 from warpstore.backends.cpu.runtime.fibers import switch
 from warpstore.backends.cpu.runtime.livelock import all_spinning
 from warpstore.backends.cpu.runtime.primitives import bits, call, fill, nanoseconds, prefetch
 from warpstore.backends.cpu.runtime.run_queue import (
-    next_in_turn,
+    next_scheduled,
     one_in,
     put,
     random_word,
@@ -18,18 +18,18 @@ from warpstore.backends.cpu.runtime.run_queue import (
 )
 from warpstore.backends.cpu.runtime.state import BARRIERS, WARP_SIZE, Block, Machine, Status, Warp
 
-# How long `run` keeps Python waiting, and so how long Ctrl-C takes.
+# How long `run` goes before it returns to Python, which bounds the latency of Ctrl-C.
 _SLICE_NS = 20_000_000
-_TURNS_PER_TIME_CHECK = 64
-_CYCLES_PER_TURN = 32
+_QUANTA_PER_TIME_CHECK = 64
+_CYCLES_PER_QUANTUM = 32
 _CACHE_LINE = 64
 
-# Each of these happens once in so many turns, besides when nothing else can.
+# Each of these happens once in this many quanta on average, and whenever nothing else can run.
 _CHANGE_WARP = 4
 _WAKE_SLEEPERS = 8
-_WAKE_OUT_OF_TURN = 8
+_WAKE_OUT_OF_ORDER = 8
 _RUN_SOME_LANES = 8
-_GROUP_EARLY = 8
+_CONVERGE_EARLY = 8
 _POLL = 16
 
 # Shared memory starts out as garbage, but as the same garbage in every run.
@@ -37,25 +37,25 @@ _UNINITIALIZED = 0xCD
 
 
 def run(machine: Machine) -> int:
-    """Run the launch for a while. Gives a `Status`."""
-    caller = machine.culprit
+    """Run the launch for one time slice, or until it stops, and return a `Status`."""
+    caller = machine.stopped_thread
     machine.status = Status.RUNNING
-    machine.culprit = None
+    machine.stopped_thread = None
     if caller:
         switch(machine.host, caller)
     deadline = nanoseconds() + _SLICE_NS
     while machine.status == Status.RUNNING:
-        for _ in range(_TURNS_PER_TIME_CHECK):
+        for _ in range(_QUANTA_PER_TIME_CHECK):
             if machine.status == Status.RUNNING:
-                _take_turn(machine)
+                _run_quantum(machine)
         if machine.status == Status.RUNNING and nanoseconds() > deadline:
             stuck = not _can_admit(machine) and machine.resident and all_spinning(machine)
             return Status.ALL_SPINNING if stuck else Status.RUNNING
     return machine.status
 
 
-def _take_turn(machine: Machine) -> None:
-    machine.clock += _CYCLES_PER_TURN
+def _run_quantum(machine: Machine) -> None:
+    machine.clock += _CYCLES_PER_QUANTUM
     if machine.poller_count and (machine.poll_soon or one_in(machine, _POLL)):
         machine.poll_soon = 0
         for index in range(machine.poller_count):
@@ -64,17 +64,17 @@ def _take_turn(machine: Machine) -> None:
     if not warp:
         machine.status = Status.ALL_WAITING if machine.resident else Status.FINISHED
         return
-    if warp.gathering and (not warp.ready or one_in(machine, _GROUP_EARLY)):
-        group_lanes(machine, warp)
-    machine.turn = warp.ready
+    if warp.converging and (not warp.ready or one_in(machine, _CONVERGE_EARLY)):
+        resolve_active_masks(machine, warp)
+    machine.scheduled_lanes = warp.ready
     if one_in(machine, _RUN_SOME_LANES):
-        machine.turn &= random_word(machine)
-    if not machine.turn:
+        machine.scheduled_lanes &= random_word(machine)
+    if not machine.scheduled_lanes:
         return
-    first = next_in_turn(machine, warp)
+    first = next_scheduled(machine, warp)
     if first.stack:
-        # Every stack is on a page of its own, so it pays to take the misses all at once.
-        for lane in bits(machine.turn):
+        # Each stack is on its own page, so prefetch them all to overlap the cache misses.
+        for lane in bits(machine.scheduled_lanes):
             prefetch(warp.threads[lane].stack_pointer)
             prefetch(warp.threads[lane].stack_pointer + _CACHE_LINE)
             prefetch(warp.threads[lane].stack_pointer + 2 * _CACHE_LINE)
@@ -83,12 +83,13 @@ def _take_turn(machine: Machine) -> None:
 
 def _choose_warp(machine: Machine) -> Warp | None:
     last = machine.warp
-    if last and last.ready | last.gathering:
+    if last and last.ready | last.converging:
         if not one_in(machine, _CHANGE_WARP):
             return last
         put(machine.ready, last.index)
     machine.warp = None
-    # Few resident blocks run fastest, so each one makes the next less likely while there is work.
+    # Fewer resident blocks run faster, so while there is work, each one makes admitting another
+    # less likely.
     if _can_admit(machine) and (
         not machine.ready.count or one_in(machine, 1 << min(3 * machine.resident - 2, 12))
     ):
@@ -103,17 +104,18 @@ def _choose_warp(machine: Machine) -> Warp | None:
 
 
 def _take_sleeper(machine: Machine) -> Warp:
-    """Mostly the one that is due first, so that backing off lets others get on, as on a GPU."""
-    pool = machine.sleeping
-    if one_in(machine, _WAKE_OUT_OF_TURN):
-        return machine.warps[take_any(machine, pool)]
+    """Remove a sleeping warp: usually the earliest to wake, so that backoff works as on a GPU."""
+    sleepers = machine.sleeping
+    if one_in(machine, _WAKE_OUT_OF_ORDER):
+        return machine.warps[take_any(machine, sleepers)]
     first = 0
-    for index in range(pool.count):
-        if machine.warps[pool.items[index]].due < machine.warps[pool.items[first]].due:
+    for index in range(sleepers.count):
+        candidate = machine.warps[sleepers.items[index]]
+        if candidate.wake_time < machine.warps[sleepers.items[first]].wake_time:
             first = index
-    sleeper = machine.warps[pool.items[first]]
-    pool.items[first] = take_last(pool)
-    machine.sleep_time = max(machine.sleep_time, sleeper.due)
+    sleeper = machine.warps[sleepers.items[first]]
+    sleepers.items[first] = take_last(sleepers)
+    machine.sleep_time = max(machine.sleep_time, sleeper.wake_time)
     return sleeper
 
 
@@ -165,7 +167,7 @@ def _set_up_warp(machine: Machine, block: Block, rank: int) -> None:
         thread.block = block
         thread.warp = warp
         thread.lane = lane
-        thread.trail = machine.trails[warp.index * WARP_SIZE + lane]
+        thread.history = machine.histories[warp.index * WARP_SIZE + lane]
         number = rank * WARP_SIZE + lane
         thread.x = number % machine.block_x
         thread.y = number // machine.block_x % machine.block_y

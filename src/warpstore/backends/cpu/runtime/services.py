@@ -1,4 +1,4 @@
-"""What a translated kernel calls to wait, to give way, or to meet other threads."""
+"""The runtime functions that a translated kernel calls to sleep, yield or synchronise."""
 
 from warpstore.backends.cpu.runtime.addressing import find
 from warpstore.backends.cpu.runtime.collectives import try_complete
@@ -12,56 +12,59 @@ _CYCLES_PER_CLOCK_READ = 64
 _RETRY_NS = 1000
 
 
-def interleave(thread: Thread, site: int, address: int) -> None:
-    """Comes before every access that other threads may be watching, and before every fence."""
+def preemption_point(thread: Thread, site: int, address: int) -> None:
+    """Yield at random. Called before every fence and every access that synchronises threads."""
     machine = thread.machine
     retrying = site == thread.site and address == thread.last_address
     thread.site = site
     thread.last_address = address
     if retrying:
-        _doze(thread, _RETRY_NS)
+        _back_off(thread, _RETRY_NS)
     elif one_in(machine, 2):
         thread.warp.ready |= 1 << thread.lane
         suspend(thread)
     if in_cycle(thread) and find(machine.host_visible, address):
-        # A host thread may yet end this spin.
+        # A host thread can still end this spin, so it is not a livelock.
         thread.progressed = 1
 
 
 def sleep(thread: Thread, site: int, duration: int) -> None:
     thread.site = site
     thread.machine.clock += duration // WARP_SIZE
-    _doze(thread, max(duration, 1))
+    _back_off(thread, max(duration, 1))
 
 
 def refuel(thread: Thread, site: int, stack_pointer: int) -> None:
+    """Preempt a thread that has used up its fuel, and sample it for the livelock detector."""
     machine = thread.machine
     thread.site = site
     thread.fuel = FUEL
     if not thread.progressed and not machine.poller_count:
         sample(thread, stack_pointer)
-    _doze(thread, _RETRY_NS)
+    _back_off(thread, _RETRY_NS)
 
 
-def _doze(thread: Thread, duration: int) -> None:
-    """Give way, and run again only now and then while other threads have work."""
+def _back_off(thread: Thread, duration: int) -> None:
+    """Yield, and run at a low priority for as long as other threads have work."""
     warp = thread.warp
-    due = thread.machine.sleep_time + duration
+    wake_time = thread.machine.sleep_time + duration
     if warp.asleep:
-        warp.due = min(warp.due, due)
+        warp.wake_time = min(warp.wake_time, wake_time)
     else:
         put(thread.machine.sleeping, warp.index)
-        warp.due = due
+        warp.wake_time = wake_time
     warp.asleep |= 1 << thread.lane
     thread.machine.poll_soon = 1
     suspend(thread)
 
 
-def meet(thread: Thread, site: int, kind: int, mask: int, value: int, operand: int) -> int:
-    """A collective of the lanes in `mask`.
+def join_collective(
+    thread: Thread, site: int, kind: int, mask: int, value: int, operand: int
+) -> int:
+    """Block until the lanes in `mask` have joined a collective, and return its result.
 
-    The low half of the result is the answer. Except for a shuffle, the high half is the lanes
-    that took part.
+    The low half of the return value is the result. Except for a shuffle, the high half is the mask
+    of the lanes that took part.
     """
     if not mask >> thread.lane & 1:
         stop(thread, site, Status.NOT_IN_MASK, mask)
@@ -77,24 +80,24 @@ def meet(thread: Thread, site: int, kind: int, mask: int, value: int, operand: i
 
 
 def barrier(thread: Thread, site: int, kind: int, number: int, threads: int, vote: int) -> int:
-    """`threads` is zero for the whole block. Gives the barrier's tally."""
+    """Arrive at a block barrier and return its tally. `threads` is zero for the whole block."""
     if number >= BARRIERS or threads % WARP_SIZE:
         stop(thread, site, Status.BAD_BARRIER, number | threads << 32)
     warps = threads // WARP_SIZE
     expected = 0 if warps == thread.machine.block_warps else warps
-    meet(thread, site, kind + number, ALL_LANES, vote, expected)
+    join_collective(thread, site, kind + number, ALL_LANES, vote, expected)
     return thread.warp.barrier_result
 
 
 def active_mask(thread: Thread, site: int) -> int:
     thread.site = site
-    thread.warp.gathering |= 1 << thread.lane
+    thread.warp.converging |= 1 << thread.lane
     suspend(thread)
     return thread.value
 
 
 def call_host(thread: Thread, site: int, arguments: int) -> int:
-    """Python reads the words at `arguments`, and the site tells it what to do with them."""
+    """Return to Python to call the function that the site names, with the words at `arguments`."""
     thread.progressed = 1
     stop(thread, site, Status.HOST_CALL, arguments)
     return thread.value

@@ -1,7 +1,7 @@
 """The state of a launch, and the constants that Python, the runtime and kernels agree on.
 
-A `site` is an index into the kernel's table of instructions that can wait or fail. A set of lanes,
-or of a block's warps, is a bit mask.
+A `site` is an index into the kernel's table of instructions that can block or fault. A set of
+lanes, or of a block's warps, is a bit mask.
 """
 
 from __future__ import annotations
@@ -38,14 +38,14 @@ class Status(IntEnum):
     STACK_OVERFLOW = 7
     NOT_IN_MASK = 8
     BAD_BARRIER = 9
-    # The site's own text says what is wrong.
+    # The site's `note` is the error message.
     STOPPED = 10
 
 
 class Collective(IntEnum):
     SHUFFLE = 0
     MATCH = 1
-    # These three all take the union of the lanes' values.
+    # These three all compute the bitwise OR of the lanes' values.
     SYNC = 2
     VOTE = 3
     OR = 4
@@ -54,7 +54,7 @@ class Collective(IntEnum):
     ADD = 7
     MIN = 8
     MAX = 9
-    # One of each for every barrier, so that lanes at different barriers never meet.
+    # The barrier's number is added to these, so that lanes at different barriers never match.
     BARRIER_WAIT = BARRIERS
     BARRIER_ARRIVE = 2 * BARRIERS
 
@@ -65,21 +65,21 @@ class Range(Record):
 
 
 class Ranges(Record):
-    """Sorted and disjoint."""
+    """Address ranges, sorted and disjoint."""
 
     items: Array[Range]
     count: int
 
 
 class Hint(Record):
-    """Where one load or store last found valid memory: `count` aligned elements from `start`."""
+    """An inline cache of the range an access last hit: `count` aligned elements at `start`."""
 
     start: int
     count: int
 
 
 class Thread(Record):
-    # First, for the context switch.
+    # The context switch requires this to be the first field.
     stack_pointer: int
     # Frames grow down from here, and local memory grows up. Zero until the thread first runs.
     stack: int
@@ -91,24 +91,24 @@ class Thread(Record):
     x: int
     y: int
     z: int
-    # Backward branches and calls left before the thread must give way.
+    # Backward branches and calls left before the thread must yield.
     fuel: int
-    # Whether it has changed memory or read a clock since it last gave way.
+    # Whether it has changed memory or read a clock since it last yielded.
     progressed: int
     site: int
-    # The call in the kernel's own body that it is inside, if any.
+    # The site of the outermost call that the thread is in, or zero.
     call_site: int
     last_address: int
-    # Its part in a collective. The result replaces `value`.
+    # Its arguments to the collective that it is in. The result replaces `value`.
     collective: int
     mask: int
     value: int
     operand: int
-    trail: Trail
+    history: SpinHistory
 
 
-class Trail(Record):
-    """What `spins` knows of a thread, valid for one epoch."""
+class SpinHistory(Record):
+    """The livelock detector's record of a thread, valid for one epoch."""
 
     epoch: int
     samples: int
@@ -117,7 +117,7 @@ class Trail(Record):
 
 
 class Warp(Record):
-    """A live lane is running, or is in exactly one of the four sets, or waits at a barrier."""
+    """A live lane is running, is in exactly one of the four sets, or is blocked at a barrier."""
 
     threads: Array[Thread]
     block: Block
@@ -126,21 +126,21 @@ class Warp(Record):
     live: int
     ready: int
     asleep: int
-    due: int  # when the first of the sleepers wants to wake, in `Machine.sleep_time`
-    # In `activemask`, and in any other collective.
-    gathering: int
+    wake_time: int  # the earliest among the sleeping lanes, in `Machine.sleep_time`
+    # The lanes that are blocked in `activemask`, and those blocked in any other collective.
+    converging: int
     waiting: int
     barrier_result: int
 
 
 class Barrier(Record):
-    # Counts of warps. Expecting none means all that have not exited.
+    # Counts of warps. If `expected` is zero, the barrier waits for all warps that have not exited.
     arrivals: int
     expected: int
     # Sets of warps.
     arrived: int
     waiting: int
-    # True predicates in the low half, and threads in the high half.
+    # The count of true predicates in the low half, and the count of threads in the high half.
     tally: int
 
 
@@ -156,7 +156,7 @@ class Block(Record):
 
 
 class WorkList(Record):
-    """Indices in no order."""
+    """An unordered list of indices."""
 
     items: Array[int]
     count: int
@@ -191,12 +191,12 @@ class Machine(Record):
     host_visible: Ranges
     shared_ranges: Ranges
     constant_ranges: Ranges
-    # Room for the resident blocks. Each is set up when it is first needed.
+    # Storage for the resident blocks. Each is initialised on first use.
     block_capacity: int
     blocks: Array[Block]
     warps: Array[Warp]
     threads: Array[Thread]
-    trails: Array[Trail]
+    histories: Array[SpinHistory]
     barriers: Array[Barrier]
     shared_memory: int
     shared_stride: int
@@ -207,22 +207,22 @@ class Machine(Record):
     free_stacks: WorkList
     frame_limit: int
     local_limit: int
-    # Scheduling. `host` stands for the thread that called `run`.
+    # Scheduling. `host` is the context of the host thread that called `run`.
     random: int
     blocks_started: int
     resident: int
     ready: WorkList
     sleeping: WorkList
     warp: Warp | None
-    turn: int
+    scheduled_lanes: int
     host: Thread
     clock: int
     sleep_time: int
     poll_soon: int
     # An epoch ends whenever a thread makes progress.
     epoch: int
-    quiet_since: int
+    spinning_since: int
     # Why `run` returned.
     status: int
-    culprit: Thread | None
+    stopped_thread: Thread | None
     detail: int

@@ -1,5 +1,5 @@
-"""A PTX tree to LLVM IR, for one entry and the functions that it can reach.
+"""Translation of a PTX entry, and the functions that it can reach, to LLVM IR.
 
-Every function becomes `void f(i64 thread, ptr result..., ptr parameter...)`. An instruction that
-the device lacks becomes a fault, which is raised only if a thread gets there.
+Every function becomes `void f(i64 thread, ptr result..., ptr parameter...)`. An unsupported
+instruction becomes a fault, which is raised only if a thread executes it.
 """

@@ -1,4 +1,4 @@
-"""From a PTX address to a checked host pointer, and between spaces."""
+"""Translation of PTX addresses to checked host pointers, and conversion between state spaces."""
 
 from typing import NamedTuple
 
@@ -28,7 +28,7 @@ class Access(NamedTuple):
     size: int
     # "load", "store" or "atomic".
     kind: str
-    # Whether other threads may be watching, which makes it a point to switch threads at.
+    # Whether the access synchronises with other threads, which makes it a preemption point.
     synchronizes: bool = False
 
 
@@ -41,7 +41,7 @@ def stated_space(e: Emitter) -> Space:
 
 
 def locate(e: Emitter, operand: tree.Operand, access: Access) -> ir.Value:
-    """A pointer to `access.size` bytes. The thread stops here if it may not touch them."""
+    """Return a host pointer to `access.size` bytes. The thread faults if the access is invalid."""
     if not isinstance(operand, tree.Address) or operand.coordinates:
         raise e.malformed("expected an address")
     builder = e.builder
@@ -51,7 +51,7 @@ def locate(e: Emitter, operand: tree.Operand, access: Access) -> ir.Value:
             raise e.malformed(f"the access lies outside {operand.base}")
         if access.synchronizes:
             raise e.malformed(f"{operand.base} is a parameter, which no other thread can see")
-        return e.displaced(binding.pointer, operand.offset)
+        return e.offset_pointer(binding.pointer, operand.offset)
 
     address = I64(operand.offset)
     if operand.base:
@@ -68,7 +68,7 @@ def locate(e: Emitter, operand: tree.Operand, access: Access) -> ir.Value:
 
     site = e.site(access.kind, space, access.size) if access.synchronizes or not inside else None
     if access.synchronizes:
-        e.service(services.interleave, site, address)
+        e.service(services.preemption_point, site, address)
     if read_only:
         e.stop(f"{access.kind} in {space.name.lower()} memory, which is read-only")
     host = builder.add(address, e.constant(_BASES[space])) if space in _BASES else address
@@ -78,7 +78,7 @@ def locate(e: Emitter, operand: tree.Operand, access: Access) -> ir.Value:
 
 
 def check(e: Emitter, address: ir.Value, access: Access) -> None:
-    """Stop the thread unless it may make this access to global memory."""
+    """Emit a check that faults unless the thread may make this access to global memory."""
     _checked(e, e.site(access.kind, access.space, access.size), address, address, access)
 
 
@@ -103,9 +103,9 @@ def _checked(
     description = access.size | access.space << addressing.SPACE_SHIFT
     description |= addressing.WRITES * (access.kind != "load")
     fast = builder.block
-    with e.rarely(missed):
-        # Keeping the registers spares the allocator a split at every access.
-        resolve = e.unit.through(addressing.resolve, "preserve_mostcc")
+    with e.if_unlikely(missed):
+        # Preserving registers saves the register allocator a live-range split at every access.
+        resolve = e.unit.service_wrapper(addressing.resolve, "preserve_mostcc")
         resolved = builder.call(resolve, [e.thread, site, address, I64(description), hint])
         slow = builder.block
     if access.space != Space.GENERIC:

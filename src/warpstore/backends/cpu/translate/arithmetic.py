@@ -3,7 +3,7 @@
 from llvmlite import ir
 
 from warpstore.backends.cpu import operations
-from warpstore.backends.cpu.translate.emitter import Emitter, both
+from warpstore.backends.cpu.translate.emitter import Emitter, destinations
 from warpstore.backends.cpu.translate.unit import Unsupported
 from warpstore.ptx import tree
 
@@ -20,7 +20,7 @@ def compute(e: Emitter) -> None:
     if _CARRY in operation.sources:
         values.append(e.registers.read(e.carry))
 
-    targets = both(destination)
+    targets = destinations(destination)
     for index, value in enumerate(operation.emit(e.builder, values)):
         kind = operation.results[index]
         if kind == _CARRY:

@@ -12,7 +12,7 @@ from warpstore.backends.cpu.translate.emitter import SINK, Emitter, Handler
 from warpstore.backends.cpu.translate.unit import I1, Unsupported
 from warpstore.ptx import tree
 
-# From the old value and the operands to the new value.
+# Computes the new value from the old value and the operands.
 Update = Callable[..., ir.Value]
 
 
@@ -54,7 +54,7 @@ _UPDATES: dict[str, Update] = {
 
 
 def _float_addition(e: Emitter, address: tree.Operand, space: Space) -> Update:
-    """Shared memory adds as `add` does. Global memory has an adder of its own."""
+    """Return the update for a float add, which differs from `add` except in shared memory."""
     shared = I1(int(space == Space.SHARED))
     if space == Space.GENERIC and isinstance(address, tree.Address) and address.base:
         shared = is_in(e, e.resize(e.value(address.base), 64), Space.SHARED)
@@ -67,7 +67,7 @@ def _float_addition(e: Emitter, address: tree.Operand, space: Space) -> Update:
 
 
 def _global_addition(e: Emitter, old: ir.Value, addend: ir.Value) -> ir.Value:
-    """It flushes f32 subnormals, and passes on an f64 NaN without making it quiet."""
+    """Add as global memory does: flush f32 subnormals, and propagate f64 NaNs without quieting."""
     if e.type() == "f32":
         return _pure("add", "ftz")(e, old, addend)
     total = _pure("add")(e, old, addend)
@@ -85,18 +85,20 @@ def _atomic(e: Emitter) -> None:
     update, kind, space = e.choice(_UPDATES), transfers.element_type(e), stated_space(e)
     arity = 2 if update is _compare_and_swap else 1
     returns = e.instruction.opcode == "atom"
-    given = e.operands(returns + 1 + arity + ("L2::cache_hint" in e.instruction.modifiers))
-    address, *sources = given[returns : returns + 1 + arity]
+    operands = e.operands(returns + 1 + arity + ("L2::cache_hint" in e.instruction.modifiers))
+    address, *sources = operands[returns : returns + 1 + arity]
     if e.type() in ("f32", "f64") and update is _UPDATES["add"]:
         update = _float_addition(e, address, space)
 
     count = e.choice(transfers.VECTORS, 1)
-    targets = transfers.elements(e, given[0]) if returns and given[0] != SINK else [SINK] * count
+    targets = (
+        transfers.elements(e, operands[0]) if returns and operands[0] != SINK else [SINK] * count
+    )
     columns = [[e.read(each, e.type()) for each in transfers.elements(e, s)] for s in sources]
     pointer = locate(e, address, Access(space, kind.width // 8 * count, "atomic", True))
     for index, (target, *values) in enumerate(zip(targets, *columns, strict=True)):
-        at = e.displaced(pointer, index * kind.width // 8)
-        apply = _in_place if space == Space.SHARED else _with_retries
+        at = e.offset_pointer(pointer, index * kind.width // 8)
+        apply = _in_place if space == Space.SHARED else _with_cas_loop
         old, new = apply(e, at, kind, update, values)
         transfers.note_progress(e, old, new)
         e.write(target, old)
@@ -105,16 +107,17 @@ def _atomic(e: Emitter) -> None:
 def _in_place(
     e: Emitter, pointer: ir.Value, kind: ir.Type, update: Update, values: list[ir.Value]
 ) -> tuple[ir.Value, ir.Value]:
-    """No host thread can see shared memory."""
+    """Update shared memory with a plain load and store, since no host thread can see it."""
     old = e.builder.load(pointer, typ=kind)
     new = update(e, old, *values)
     e.builder.store(new, pointer)
     return old, new
 
 
-def _with_retries(
+def _with_cas_loop(
     e: Emitter, pointer: ir.Value, kind: ir.Type, update: Update, values: list[ir.Value]
 ) -> tuple[ir.Value, ir.Value]:
+    """Update memory in a compare-and-swap loop, and return the old and the new value."""
     builder = e.builder
     attempt, done = e.function.append_basic_block(), e.function.append_basic_block()
     typed = e.typed(pointer, kind)

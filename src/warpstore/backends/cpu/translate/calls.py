@@ -1,4 +1,4 @@
-"""Calls: direct, through a pointer, and to the functions that the host provides."""
+"""Direct calls, indirect calls, and calls to the functions that the host provides."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,17 +17,22 @@ from warpstore.backends.cpu.translate.unit import I64
 from warpstore.ptx import tree
 
 
-class _Passed(NamedTuple):
+class _Actuals(NamedTuple):
+    """The actual parameters of a call."""
+
     results: list[Parameter]
     arguments: list[Parameter]
 
-    def suit(self, callee: tree.Function) -> bool:
-        def fit(given: Sequence[Parameter], wanted: Sequence[tree.Variable]) -> bool:
-            pairs = zip(given, wanted, strict=False)
-            return len(given) == len(wanted) and all(a.nbytes >= b.nbytes for a, b in pairs)
+    def fit(self, callee: tree.Function) -> bool:
+        def large_enough(actual: Sequence[Parameter], formal: Sequence[tree.Variable]) -> bool:
+            pairs = zip(actual, formal, strict=False)
+            return len(actual) == len(formal) and all(a.nbytes >= b.nbytes for a, b in pairs)
 
-        matches = fit(self.results, callee.results) and fit(self.arguments, callee.parameters)
-        return matches and callee.kind == "func"
+        return (
+            callee.kind == "func"
+            and large_enough(self.results, callee.results)
+            and large_enough(self.arguments, callee.parameters)
+        )
 
 
 def _call(e: Emitter) -> None:
@@ -37,12 +42,12 @@ def _call(e: Emitter) -> None:
     if not isinstance(callee, tree.Name):
         raise e.malformed("expected a function")
     arguments = _take_list(operands)
-    passed = _Passed([_pass(e, each) for each in results], [_pass(e, each) for each in arguments])
+    passed = _Actuals([_pass(e, each) for each in results], [_pass(e, each) for each in arguments])
 
     if isinstance(e.find(callee.name), Register):
         _call_indirectly(e, e.word(callee, "u64"), passed)
     elif definition := e.unit.definitions.get(callee.name):
-        if not passed.suit(definition):
+        if not passed.fit(definition):
             raise e.malformed(f"the arguments do not match the parameters of {callee.name}")
         _call_directly(e, definition, passed)
     elif callee.name in HOST_FUNCTIONS:
@@ -67,7 +72,7 @@ def _take_list(operands: list[tree.Operand]) -> tuple[tree.Operand, ...]:
 
 
 def _pass(e: Emitter, operand: tree.Operand) -> Parameter:
-    """Everything is passed by pointer, so a register or a constant is put in memory first."""
+    """Return an operand as a parameter in memory, since everything is passed by pointer."""
     binding = e.find(operand.name) if isinstance(operand, tree.Name) else None
     if isinstance(binding, Parameter):
         return binding
@@ -77,7 +82,7 @@ def _pass(e: Emitter, operand: tree.Operand) -> Parameter:
     return Parameter(pointer, width // 8)
 
 
-def _call_directly(e: Emitter, callee: tree.Function, passed: _Passed) -> None:
+def _call_directly(e: Emitter, callee: tree.Function, passed: _Actuals) -> None:
     builder = e.builder
     e.unit.callees[e.source.name].add(callee.name)
     pointers = [each.pointer for each in (*passed.results, *passed.arguments)]
@@ -90,20 +95,20 @@ def _call_directly(e: Emitter, callee: tree.Function, passed: _Passed) -> None:
             builder.icmp_signed(">", depth, e.constant("machine.frame_limit")),
             builder.icmp_signed(">", e.state("local_bytes"), e.constant("machine.local_limit")),
         )
-        with e.rarely(too_deep):
+        with e.if_unlikely(too_deep):
             e.stop(status=Status.STACK_OVERFLOW)
     builder.call(e.unit.function(callee), [e.thread, *pointers])
     if e.source.kind == "entry":
         e.set_state("call_site", I64(0))
 
 
-def _call_indirectly(e: Emitter, address: ir.Value, passed: _Passed) -> None:
-    """A switch over the functions that could be meant, so that a wild pointer goes nowhere."""
+def _call_indirectly(e: Emitter, address: ir.Value, passed: _Actuals) -> None:
+    """Emit a switch over the possible targets, so that an invalid pointer faults cleanly."""
     builder = e.builder
     invalid, done = e.function.append_basic_block(), e.function.append_basic_block()
     switch = builder.switch(address, invalid)
     for name, candidate in e.unit.definitions.items():
-        if name == candidate.name and name in e.unit.address_taken and passed.suit(candidate):
+        if name == candidate.name and name in e.unit.address_taken and passed.fit(candidate):
             builder.position_at_end(e.function.append_basic_block())
             switch.add_case(I64(e.unit.code_address(name)), builder.block)
             _call_directly(e, candidate, passed)
@@ -114,17 +119,17 @@ def _call_indirectly(e: Emitter, address: ir.Value, passed: _Passed) -> None:
     builder.position_at_end(done)
 
 
-def _call_host(e: Emitter, name: str, passed: _Passed) -> None:
+def _call_host(e: Emitter, name: str, passed: _Actuals) -> None:
     builder = e.builder
     if len(passed.arguments) != HOST_FUNCTIONS[name]:
         raise e.malformed(f"{name} takes {HOST_FUNCTIONS[name]} arguments")
     words = e.allocate(WORD * len(passed.arguments))
     for index, argument in enumerate(passed.arguments):
         value = builder.load(argument.pointer, typ=_word_of(argument), align=1)
-        builder.store(e.resize(value, 64), e.displaced(words, WORD * index))
-    answer = e.service(services.call_host, e.site(name), builder.ptrtoint(words, I64))
+        builder.store(e.resize(value, 64), e.offset_pointer(words, WORD * index))
+    returned = e.service(services.call_host, e.site(name), builder.ptrtoint(words, I64))
     for result in passed.results:
-        builder.store(e.resize(answer, _word_of(result).width), result.pointer, align=1)
+        builder.store(e.resize(returned, _word_of(result).width), result.pointer, align=1)
 
 
 def _word_of(parameter: Parameter) -> ir.IntType:

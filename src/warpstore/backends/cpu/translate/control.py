@@ -1,4 +1,4 @@
-"""Branches, and the ways in which a function or a thread ends."""
+"""Branches, returns, `exit` and `trap`."""
 
 from llvmlite import ir
 
@@ -10,13 +10,13 @@ from warpstore.ptx import tree
 
 
 def burn_fuel(e: Emitter) -> None:
-    """Every cycle in the code passes here, so no thread can keep the processor for ever."""
+    """Emit a preemption check. Every loop and recursion has one, so no thread starves the rest."""
     builder = e.builder
     fuel = builder.sub(e.state("fuel"), I64(1))
     e.set_state("fuel", fuel)
-    with e.rarely(builder.icmp_signed("<=", fuel, I64(0))):
-        # With no register preserved, the whole state is on the stack for `spins` to see.
-        refuel = e.unit.through(services.refuel, "preserve_nonecc")
+    with e.if_unlikely(builder.icmp_signed("<=", fuel, I64(0))):
+        # The call preserves no register, so the livelock detector sees all the state on the stack.
+        refuel = e.unit.service_wrapper(services.refuel, "preserve_nonecc")
         builder.call(refuel, [e.thread, e.site(), stack_pointer(e)])
 
 
@@ -26,7 +26,7 @@ def stack_pointer(e: Emitter) -> ir.Value:
 
 
 def jump(e: Emitter, block: ir.Block) -> None:
-    """Whatever follows, up to the next label, cannot be reached."""
+    """Emit an unconditional branch. The code up to the next label is unreachable."""
     e.registers.leave_block()
     e.builder.branch(block)
     e.builder.position_at_end(e.function.append_basic_block())
@@ -46,7 +46,7 @@ def _name(e: Emitter, operand: tree.Operand) -> str:
 
 
 def forward_target(e: Emitter) -> ir.Block | None:
-    """Where the instruction leads, if all it does is to branch forward."""
+    """Return the target block if the instruction is a plain forward branch, and otherwise None."""
     if e.instruction.opcode != "bra":
         return None
     label = _label(e, _name(e, e.operands(1)[0]))

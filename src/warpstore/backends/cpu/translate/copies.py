@@ -1,4 +1,4 @@
-"""`cp.async`. A copy is complete at once, so there is never anything to wait for."""
+"""`cp.async`. A copy completes immediately, so the wait instructions do nothing."""
 
 from llvmlite import ir
 
@@ -36,7 +36,7 @@ def _copy_async(e: Emitter) -> None:
 
 
 def _source_bytes(e: Emitter, operand: tree.Operand, size: int) -> ir.Value:
-    """The operand is a count of bytes, or a predicate that says to read none."""
+    """Return how many bytes to read. The operand is a count, or a predicate that means none."""
     builder = e.builder
     if isinstance(operand, tree.Name) and e.value(operand.name).type == I1:
         return builder.select(e.read(operand, "pred"), I64(0), I64(size))

@@ -1,4 +1,4 @@
-"""What an instruction's translation works with: operands, thread state, and the runtime."""
+"""The context for translating an instruction: operands, thread state and runtime calls."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +11,7 @@ from warpstore.backends.cpu.runtime.state import WINDOW_SHIFT, Space, Status, Th
 from warpstore.backends.cpu.translate import special
 from warpstore.backends.cpu.translate.layout import Symbol
 from warpstore.backends.cpu.translate.registers import Register, Registers
-from warpstore.backends.cpu.translate.scopes import Binding, Local, Names
+from warpstore.backends.cpu.translate.scopes import Binding, Local, SymbolTable
 from warpstore.backends.cpu.translate.unit import (
     DYNAMIC_SHARED,
     I1,
@@ -31,8 +31,8 @@ T = TypeVar("T")
 SINK = tree.Name("_")
 
 
-def both(operand: tree.Operand) -> tuple[tree.Operand, tree.Operand]:
-    """The destinations of `a|b`. Of one alone, the second is the sink."""
+def destinations(operand: tree.Operand) -> tuple[tree.Operand, tree.Operand]:
+    """Return the two destinations of `a|b`. For a single destination, the second is the sink."""
     return (operand.first, operand.second) if isinstance(operand, tree.Pair) else (operand, SINK)
 
 
@@ -46,14 +46,14 @@ class Emitter:
         self.exit = self.function.append_basic_block()
         self.registers = Registers(self.builder, self.prologue)
         self.carry = Register(1)
-        self.names = Names(None)
+        self.names = SymbolTable(None)
         self.instruction = tree.Instruction(source.name, line=source.line)
-        # The latest line in the file that the function starts in.
+        # The most recent location in the source file that the function starts in.
         self.own_line: tree.Location | None = None
-        # Where this call's local variables start, and how far they go.
+        # The start and the size of this call's local variables.
         self.local_base: ir.Value = I64(0)
         self.local_bytes = 0
-        # More than the native frame can take: room to spill every value, twice over.
+        # An upper bound on the native frame: room to spill every value twice.
         self.frame_bytes = 256
         self._fields: dict[str, ir.Value] = {}
         self._constants: dict[str, ir.Value] = {}
@@ -62,20 +62,21 @@ class Emitter:
         return malformed(self.instruction.line, f"{self.instruction.mnemonic}: {problem}")
 
     def operands(self, *counts: int) -> tuple[tree.Operand, ...]:
-        given = self.instruction.operands
-        if len(given) not in counts:
+        """Return the instruction's operands, whose number must be one of `counts`."""
+        operands = self.instruction.operands
+        if len(operands) not in counts:
             raise self.malformed(f"takes {' or '.join(map(str, counts))} operands")
-        return given
+        return operands
 
     def choice(self, table: dict[str, T], default: T | None = None) -> T:
-        """The entry for whichever of the table's keys is among the modifiers."""
+        """Return the table's value for the first modifier that is one of its keys."""
         found = next((table[key] for key in self.instruction.modifiers if key in table), default)
         if found is None:
             raise Unsupported
         return found
 
     def allow(self, *known: Sequence[str] | set[str] | dict[str, Any]) -> None:
-        """A modifier that is not understood must not be ignored."""
+        """Raise Unsupported for a modifier in none of the groups, so that none is ignored."""
         for modifier in self.instruction.modifiers:
             if not any(modifier in group for group in known):
                 raise Unsupported
@@ -110,10 +111,11 @@ class Emitter:
         raise self.malformed("an operand has the wrong form")
 
     def word(self, operand: tree.Operand, type_name: str = "u32") -> ir.Value:
+        """Read an operand and extend it to 64 bits."""
         return self.resize(self.read(operand, type_name), 64, type_name)
 
     def value(self, name: str) -> ir.Value:
-        """What a register holds, or the address of a variable within its own space."""
+        """Return a register's value, or a variable's address in its own state space."""
         if name in special.REGISTERS and not self.names.find(name):
             return special.REGISTERS[name](self)
         match self.find(name):
@@ -132,7 +134,7 @@ class Emitter:
         raise self.malformed(f"{name} has no value")
 
     def write(self, operand: tree.Operand, value: ir.Value, type_name: str = "b") -> None:
-        """A register wider than the value gets it extended as `type_name` says."""
+        """Write to a register. A narrower value is sign-extended if `type_name` is signed."""
         if operand == SINK:
             return
         if isinstance(operand, tree.Vector) and operand.items:
@@ -173,10 +175,10 @@ class Emitter:
         return self.builder.inttoptr(address, POINTER)
 
     def typed(self, pointer: ir.Value, kind: ir.Type) -> ir.Value:
-        """llvmlite's atomic writes want a typed pointer."""
+        """Cast to a typed pointer, which llvmlite's atomic writes require."""
         return self.builder.inttoptr(self.builder.ptrtoint(pointer, I64), ir.PointerType(kind))
 
-    def displaced(self, pointer: ir.Value, offset: int) -> ir.Value:
+    def offset_pointer(self, pointer: ir.Value, offset: int) -> ir.Value:
         return self.builder.gep(pointer, [I64(offset)], source_etype=I8) if offset else pointer
 
     def copy(self, target: ir.Value, source: ir.Value, nbytes: ir.Value) -> None:
@@ -184,7 +186,10 @@ class Emitter:
         self.builder.call(memcpy, [target, source, nbytes, I1(0)])
 
     def constant(self, path: str) -> ir.Value:
-        """A field that is fixed while the thread lives, such as "block.shared". Read once."""
+        """Return a field that is fixed for the thread's life, such as "block.shared".
+
+        It is loaded once, in the prologue.
+        """
         if path not in self._constants:
             self._constants[path] = self.prologue.load(self._field(path), typ=I64)
         return self._constants[path]
@@ -209,12 +214,12 @@ class Emitter:
     def site(self, note: str = "", space: int = 0, size: int = 0) -> ir.Value:
         location = self.instruction.location
         chain = [each for each in location.chain() if each.line] if location else []
-        # Debug builds inline without saying where, and optimised code can belong to no line.
+        # Debug builds omit `inlined_at`, and optimised code can have no line.
         if self.own_line and all(each.file != self.own_line.file for each in chain):
             chain.append(self.own_line)
         return I64(self.unit.site(self.instruction, chain, note, space, size))
 
-    def pass_location(self, location: tree.Location) -> None:
+    def track_location(self, location: tree.Location) -> None:
         in_own_file = not self.own_line or location.file == self.own_line.file
         if location.line and not location.inlined_at and in_own_file:
             self.own_line = location
@@ -227,7 +232,7 @@ class Emitter:
         self.service(run_queue.stop, self.site(note), status, 0)
 
     def allocate(self, nbytes: int) -> ir.Value:
-        """Zeroed bytes in the native frame."""
+        """Allocate zeroed bytes in the native frame."""
         kind = ir.ArrayType(I64, -(-nbytes // 8))
         self.frame_bytes += nbytes + 8
         slot = self.prologue.alloca(kind)
@@ -236,8 +241,8 @@ class Emitter:
         return slot
 
     @contextlib.contextmanager
-    def rarely(self, condition: ir.Value) -> Iterator[None]:
-        """The code inside must not read or write registers."""
+    def if_unlikely(self, condition: ir.Value) -> Iterator[None]:
+        """Emit a cold branch. The code in it must not read or write PTX registers."""
         with self.builder.if_then(condition, likely=False):
             yield
 

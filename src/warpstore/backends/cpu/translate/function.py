@@ -1,4 +1,4 @@
-"""One function: its frame, its scopes and its statements."""
+"""Translation of one function: its frame, its scopes and its statements."""
 
 from llvmlite import ir
 
@@ -17,7 +17,7 @@ from warpstore.backends.cpu.translate import (
 from warpstore.backends.cpu.translate.emitter import Emitter, Handler
 from warpstore.backends.cpu.translate.layout import align_up
 from warpstore.backends.cpu.translate.registers import Register
-from warpstore.backends.cpu.translate.scopes import Binding, Label, Local, Names, Parameter
+from warpstore.backends.cpu.translate.scopes import Binding, Label, Local, Parameter, SymbolTable
 from warpstore.backends.cpu.translate.unit import I64, Unit, Unsupported
 from warpstore.ptx import tree
 from warpstore.ptx.tokens import malformed
@@ -48,9 +48,9 @@ def translate_function(unit: Unit, source: tree.Function) -> Emitter:
     builder.position_at_end(body)
     _bind_parameters(e)
     _scope(e, source.body)
-    _fall_into(e, e.exit)
+    _fall_through(e, e.exit)
     if source.kind == "func":
-        _hand_back_results(e)
+        _store_results(e)
         e.set_state("local_bytes", callers_local_bytes)
     builder.ret_void()
 
@@ -91,7 +91,7 @@ def _bind_parameters(e: Emitter) -> None:
             bindings[formal.name] = Parameter(pointer, formal.nbytes)
 
 
-def _hand_back_results(e: Emitter) -> None:
+def _store_results(e: Emitter) -> None:
     for formal, pointer in zip(e.source.results, e.function.args[1:], strict=False):
         match e.names.bindings[formal.name]:
             case Register() as register:
@@ -101,7 +101,9 @@ def _hand_back_results(e: Emitter) -> None:
 
 
 def _local_pointer(e: Emitter, local: Local) -> ir.Value:
-    return e.displaced(e.pointer(e.builder.add(e.constant("stack"), e.local_base)), local.offset)
+    return e.offset_pointer(
+        e.pointer(e.builder.add(e.constant("stack"), e.local_base)), local.offset
+    )
 
 
 def _local(e: Emitter, variable: tree.Variable) -> Local:
@@ -126,8 +128,8 @@ def _declare(e: Emitter, variable: tree.Variable) -> Binding:
 
 def _scope(e: Emitter, scope: tree.Scope) -> None:
     outer = e.names
-    names = e.names = Names(outer)
-    # These may be used before the place where they stand.
+    names = e.names = SymbolTable(outer)
+    # These may be used before they are defined.
     for statement in scope.statements:
         if isinstance(statement, tree.Label):
             if statement.name in names.bindings:
@@ -143,7 +145,7 @@ def _scope(e: Emitter, scope: tree.Scope) -> None:
                 _instruction(e, statement)
             case tree.Label(name):
                 labels[name].placed = True
-                _fall_into(e, labels[name].block)
+                _fall_through(e, labels[name].block)
             case tree.Variable(space="reg", vector=2 | 4 | 8):
                 raise malformed(statement.line, "the cpu device has no vector registers")
             case tree.Variable(space="reg", count=int()):
@@ -151,17 +153,17 @@ def _scope(e: Emitter, scope: tree.Scope) -> None:
             case tree.Variable():
                 names.bindings[statement.name] = _declare(e, statement)
             case tree.Location():
-                e.pass_location(statement)
+                e.track_location(statement)
             case tree.Scope():
                 _scope(e, statement)
     e.names = outer
 
 
-def _fall_into(e: Emitter, block: ir.Block) -> None:
+def _fall_through(e: Emitter, block: ir.Block) -> None:
     e.registers.leave_block()
     e.builder.branch(block)
     e.builder.position_at_end(block)
-    e.registers.forget()
+    e.registers.clear_cache()
 
 
 def _instruction(e: Emitter, instruction: tree.Instruction) -> None:

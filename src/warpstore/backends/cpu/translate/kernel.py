@@ -1,4 +1,4 @@
-"""An entry, with everything that it reaches, as one LLVM module."""
+"""Translation of an entry, with everything that it reaches, to one LLVM module."""
 
 import graphlib
 import math
@@ -15,7 +15,7 @@ from warpstore.ptx import tree
 
 
 def translate(module: tree.Module, name: str) -> tuple[Program, str]:
-    """What a launch needs to know of the kernel, and its LLVM IR."""
+    """Return the metadata that a launch of the kernel needs, and the kernel's LLVM IR."""
     entry = module.definitions.get(name)
     if entry is None or entry.kind != "entry":
         raise CompileError(f"the PTX has no kernel named {name}")
@@ -34,7 +34,7 @@ def translate(module: tree.Module, name: str) -> tuple[Program, str]:
     dynamic_shared_offset = unit.layout.dynamic_shared_offset()
     unit.dynamic_shared.initializer = I64(dynamic_shared_offset)
     unit.dynamic_shared.global_constant, unit.dynamic_shared.linkage = True, "internal"
-    # Until now the table had no length. Uses of it see only a pointer, so they stay valid.
+    # The table's length is known only now. Its uses see only a pointer, so they stay valid.
     unit.hints.value_type = ir.ArrayType(I64, unit.hint_count * Hint.nbytes() // WORD + 1)
     unit.hints.initializer = unit.hints.value_type(None)
     placements, count = unit.layout.placements, len(entry.parameters)

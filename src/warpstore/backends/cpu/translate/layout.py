@@ -1,4 +1,4 @@
-"""Places variables in their spaces, and works out their initial bytes."""
+"""Assigns offsets to variables in their state spaces, and computes their initial bytes."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,8 +11,8 @@ from warpstore.ptx.tokens import malformed
 SPACES = {"global": Space.GLOBAL, "shared": Space.SHARED, "const": Space.CONST}
 
 MAX_ALIGNMENT = 4096
-# Unowned bytes around every variable, so that running off one does not land in the next.
-_GAP = 256
+# A red zone around every variable, so that an overrun does not land in the next one.
+_RED_ZONE = 256
 _LIMITS = {Space.GLOBAL: 1 << 40, Space.SHARED: MAX_SHARED_BYTES, Space.CONST: 96 << 10}
 
 
@@ -44,7 +44,7 @@ class Layout:
             raise malformed(variable.line, problem)
         if variable.alignment > MAX_ALIGNMENT:
             raise malformed(variable.line, f"the largest alignment is {MAX_ALIGNMENT}")
-        offset = align_up(self._ends[space] + _GAP, max(variable.alignment, 16))
+        offset = align_up(self._ends[space] + _RED_ZONE, max(variable.alignment, 16))
         self._ends[space] = offset + variable.nbytes
         if variable.initializer is not None:
             self._uninitialized.append((len(self.placements), variable))
@@ -52,7 +52,7 @@ class Layout:
         return Symbol(space, offset, variable.nbytes)
 
     def dynamic_shared_offset(self) -> int:
-        return align_up(self._ends[Space.SHARED] + _GAP, 1024)
+        return align_up(self._ends[Space.SHARED] + _RED_ZONE, 1024)
 
     def initialize(self) -> None:
         """Evaluate the initialisers, which may bring in more variables and functions."""

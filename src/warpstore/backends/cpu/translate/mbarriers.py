@@ -1,4 +1,4 @@
-"""Barriers that live in a word of shared memory. A wait is a test, and the kernel loops on it."""
+"""`mbarrier`: a barrier in a word of shared memory. A wait only tests it, and the kernel loops."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ _FIELD_MASK = I64((1 << _FIELD_BITS) - 1)
 
 
 class _State(NamedTuple):
-    """The fields of the word, lowest first. The phase is the one bit that is left."""
+    """The bit fields of the barrier's word, lowest first. The phase is the top bit."""
 
     expected: ir.Value
     pending: ir.Value
@@ -45,7 +45,7 @@ def _update(
     transactions: ir.Value,
     dropped: ir.Value,
 ) -> ir.Value:
-    """Gives the word as it was, which is the token that a wait takes."""
+    """Update the barrier and return its previous word, which is the token that a wait takes."""
     b, pointer = e.builder, _word(e, address)
     word = b.load(pointer, typ=I64)
     old = _unpack(b, word)
@@ -103,7 +103,10 @@ def _pending_count(e: Emitter) -> None:
 
 
 def arrive_after_copies(e: Emitter) -> None:
-    """The copies are complete already. Without `.noinc` the arrival cancels its own increment."""
+    """Emit `cp.async.mbarrier.arrive`. The copies are already complete.
+
+    Without `.noinc`, the arrival cancels its own increment of the pending count.
+    """
     arrivals = I64(int("noinc" in e.instruction.modifiers))
     _update(e, e.operands(1)[0], arrivals, I64(0), I64(0))
 

@@ -1,9 +1,9 @@
 """PTX registers as LLVM values.
 
-Most registers are written and read within a straight run of code, and never touch memory. One gets
-a stack slot only when it is read after a label or a guarded write. Its stores are added at the end,
-and LLVM turns slots into phi nodes. A register that was never written reads as zero, since LLVM
-could drop a bounds check on an undefined value.
+Most registers are written and read in straight-line code, and never touch memory. A register gets a
+stack slot only when it is read after a label or a predicated write. Its stores are added at the
+end, and LLVM turns slots into phi nodes. A register that was never written reads as zero, since
+LLVM could drop a bounds check on an undefined value.
 """
 
 import contextlib
@@ -23,44 +23,45 @@ class Register:
 class Registers:
     def __init__(self, builder: ir.IRBuilder, prologue: ir.IRBuilder) -> None:
         self._builder, self._prologue = builder, prologue
-        self._known: MutableMapping[Register, ir.Value] = {}
+        self._cached: MutableMapping[Register, ir.Value] = {}
         self._written: dict[Register, ir.Value] = {}
         self._pending: list[tuple[ir.Block, dict[Register, ir.Value]]] = []
 
     def read(self, register: Register) -> ir.Value:
-        if register not in self._known:
+        if register not in self._cached:
             if register.slot is None:
                 kind = ir.IntType(register.width)
                 register.slot = self._prologue.alloca(kind)
                 self._prologue.store(kind(0), register.slot)
-            self._known[register] = self._builder.load(register.slot)
-        return self._known[register]
+            self._cached[register] = self._builder.load(register.slot)
+        return self._cached[register]
 
     def write(self, register: Register, value: ir.Value) -> None:
-        self._known[register] = self._written[register] = value
+        self._cached[register] = self._written[register] = value
 
     def leave_block(self) -> None:
-        """Control may go elsewhere from the end of the current block."""
+        """Record the registers that this basic block wrote, for `finish` to store at its end."""
         if self._written:
             self._pending.append((self._builder.block, self._written))
             self._written = {}
 
-    def forget(self) -> None:
-        """Other paths join here."""
-        self._known.clear()
+    def clear_cache(self) -> None:
+        """Drop the cached register values. Call it where other control-flow paths join."""
+        self._cached.clear()
 
     @contextlib.contextmanager
     def conditionally(self) -> Iterator[None]:
-        """For code that may be skipped. What it learns does not hold after it."""
-        before, learned = self._known, dict[Register, ir.Value]()
-        self._known = ChainMap(learned, before)
+        """Wrap predicated code, whose cached register values are not valid after it."""
+        before, inside = self._cached, dict[Register, ir.Value]()
+        self._cached = ChainMap(inside, before)
         yield
         self.leave_block()
-        self._known = before
-        for register in learned:
+        self._cached = before
+        for register in inside:
             before.pop(register, None)
 
     def finish(self) -> None:
+        """Emit the stores to the registers that turned out to need a stack slot."""
         for block, written in self._pending:
             self._builder.position_before(block.terminator)
             for register, value in written.items():

@@ -1,4 +1,4 @@
-"""What the names inside a function stand for."""
+"""The symbol table of a function, and the things that a name can be bound to."""
 
 import re
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class Local:
 
 @dataclass
 class Parameter:
-    """A parameter or result of a call. It is in native memory, so only names can reach it."""
+    """A call's parameter or result. It is in native memory, so it is accessible only by name."""
 
     pointer: ir.Value
     nbytes: int
@@ -31,17 +31,17 @@ class Parameter:
 @dataclass
 class Label:
     block: ir.Block
-    # True once its place has been passed, which makes a branch to it a backward one.
+    # True once the label has been emitted, after which a branch to it is a backward branch.
     placed: bool = False
 
 
 Binding = Register | Symbol | Local | Parameter | Label | tree.Targets | tree.Prototype
 
 
-class Names:
-    """One level of braces."""
+class SymbolTable:
+    """The names that one scope declares. `families` are register ranges such as `%r<8>`."""
 
-    def __init__(self, outer: "Names | None") -> None:
+    def __init__(self, outer: "SymbolTable | None") -> None:
         self.outer = outer
         self.bindings: dict[str, Binding] = {}
         self.families: dict[str, tree.Variable] = {}

@@ -23,7 +23,7 @@ _RESERVED = re.compile(
 
 
 def is_reserved(name: str) -> bool:
-    """Whether PTX has a special register of this name, which `REGISTERS` may lack."""
+    """Return whether PTX defines a special register of this name, even if `REGISTERS` lacks it."""
     return bool(_RESERVED.fullmatch(name))
 
 
@@ -96,7 +96,7 @@ REGISTERS: dict[str, Reader] = {
     # Cooperative groups keep the scratch space of tiles wider than a warp here.
     **{f"%reserved_smem_offset_{name}": _reserved_shared for name in ("begin", "0", "1")},
     **{f"%envreg{number}": _number(0) for number in range(32)},
-    # Cooperative groups find the word that a grid synchronises on through these two.
+    # Cooperative groups read the address of the grid barrier's word from these two.
     "%envreg1": _high_half(_field("machine.grid_workspace")),
     "%envreg2": _field("machine.grid_workspace"),
 }

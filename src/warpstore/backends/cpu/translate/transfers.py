@@ -65,7 +65,7 @@ def _load(e: Emitter) -> None:
     target, address, *_ = e.operands(2, 3)
     pointer = locate(e, address, access)
     for index, each in enumerate(elements(e, target)):
-        at = e.displaced(pointer, index * kind.width // 8)
+        at = e.offset_pointer(pointer, index * kind.width // 8)
         if access.synchronizes:
             value = load_atomically(e, at, kind)
         else:
@@ -78,7 +78,7 @@ def _store(e: Emitter) -> None:
     address, source, *_ = e.operands(2, 3)
     pointer = locate(e, address, access)
     for index, each in enumerate(elements(e, source)):
-        at, value = e.displaced(pointer, index * kind.width // 8), e.read(each, e.type())
+        at, value = e.offset_pointer(pointer, index * kind.width // 8), e.read(each, e.type())
         if access.synchronizes:
             note_progress(e, load_atomically(e, at, kind), value)
             e.builder.store_atomic(value, e.typed(at, kind), "release", kind.width // 8)
@@ -89,8 +89,8 @@ def _store(e: Emitter) -> None:
 
 
 def _fence(e: Emitter) -> None:
-    """All threads of a launch share one host thread, so only the host needs a real fence."""
-    e.service(services.interleave, e.site(), 0)
+    """Emit a fence. A launch runs on one host thread, so only `.sys` needs a hardware fence."""
+    e.service(services.preemption_point, e.site(), 0)
     if "sys" in e.instruction.modifiers:
         e.builder.fence("seq_cst")
 
@@ -100,7 +100,7 @@ def _create_policy(e: Emitter) -> None:
 
 
 def _hint(e: Emitter) -> None:
-    """There is no cache, register file or next launch to steer, and a hint never faults."""
+    """Ignore a hint: there is no cache, register file or next launch to tune, and none faults."""
 
 
 HANDLERS: dict[str, Handler] = {

@@ -1,4 +1,4 @@
-"""What the functions of one kernel share: symbols, sites, and the queue of work."""
+"""The state that the functions of one kernel share: symbols, sites and the work list."""
 
 import functools
 from collections.abc import Callable
@@ -19,12 +19,12 @@ from warpstore.ptx.tokens import malformed
 I1, I8, I32, I64 = (ir.IntType(width) for width in (1, 8, 32, 64))
 POINTER = ir.PointerType()
 
-# Its place is known only once every static variable has one.
+# Its offset is known only after every static variable has been placed.
 DYNAMIC_SHARED = Symbol(Space.SHARED, -1)
 
 
 class Unsupported(Exception):
-    """Valid PTX, as far as is known, that this device cannot run."""
+    """An instruction that may be valid PTX, but that this device cannot run."""
 
 
 class Unit:
@@ -56,7 +56,7 @@ class Unit:
 
     @functools.cached_property
     def address_taken(self) -> set[str]:
-        """Includes every function that a call through a pointer can reach."""
+        """The functions whose address is taken, which an indirect call can reach."""
         mentioned: set[str] = set()
         variables = [item for item in self._declared.values() if isinstance(item, tree.Variable)]
         for function in self.definitions.values():
@@ -82,7 +82,7 @@ class Unit:
         return name in self._declared
 
     def symbol(self, name: str, line: int) -> Symbol:
-        """A module's variables are placed on first use, so a kernel pays only for its own."""
+        """Return a module's symbol. Variables are placed on first use, so unused ones are free."""
         if name not in self._symbols:
             if name not in self._declared:
                 raise malformed(line, f"{name} is not declared")
@@ -109,8 +109,8 @@ class Unit:
             name = ENTRY_SYMBOL if is_entry else f"function{len(self._functions)}"
             function = self._functions[source.name] = ir.Function(self.module, signature, name)
             function.linkage = "" if is_entry else "internal"
-            # A frame pointer leaves `preserve_none` no register in which to hide state from
-            # `spins`. llvmlite's own `add` takes no string attributes.
+            # With a frame pointer, `preserve_none` preserves no register that could hide state from
+            # the livelock detector. llvmlite's own `add` takes no string attributes.
             set.update(function.attributes, ["nounwind", '"frame-pointer"="all"'])
             self.untranslated.append(source)
         return self._functions[source.name]
@@ -122,8 +122,8 @@ class Unit:
             ir.Function(self.module, signature, name).attributes.add("nounwind")
         return self.module.globals[name]
 
-    def through(self, service: Callable[..., Any], convention: str) -> ir.Function:
-        """The service behind a function with another calling convention."""
+    def service_wrapper(self, service: Callable[..., Any], convention: str) -> ir.Function:
+        """Return a wrapper that calls the service and has the given calling convention."""
         if service.__name__ not in self.module.globals:
             inner = self.service(service)
             outer = ir.Function(self.module, inner.ftype, service.__name__)
@@ -142,6 +142,7 @@ class Unit:
         space: int,
         size: int,
     ) -> int:
+        """Add an instruction to the table of sites, and return its index."""
         places = [(self._files.get(at.file, "?"), at.line) for at in chain]
         source = [f"{file}:{line}" for file, line in places if file != GENERATED]
         text = render_instruction(instruction)

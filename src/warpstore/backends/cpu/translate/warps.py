@@ -6,14 +6,15 @@ from llvmlite import ir
 
 from warpstore.backends.cpu.runtime import services
 from warpstore.backends.cpu.runtime.state import Collective
-from warpstore.backends.cpu.translate.emitter import Emitter, Handler, both
+from warpstore.backends.cpu.translate.emitter import Emitter, Handler, destinations
 from warpstore.backends.cpu.translate.unit import I1, I32, I64, Unsupported
 from warpstore.ptx import tree
 
-# From how many, or which, threads said yes and took part, to the result.
-Verdict = Callable[[ir.IRBuilder, ir.Value, ir.Value], ir.Value]
+# Computes a vote's result from the threads that voted true and those that took part. Both are
+# masks, or both are counts.
+VoteRule = Callable[[ir.IRBuilder, ir.Value, ir.Value], ir.Value]
 
-_VOTES: dict[str, Verdict] = {
+_VOTES: dict[str, VoteRule] = {
     "ballot": lambda b, yes, everyone: yes,
     "any": lambda b, yes, everyone: b.icmp_unsigned("!=", yes, I32(0)),
     "all": lambda b, yes, everyone: b.icmp_unsigned("==", yes, everyone),
@@ -24,7 +25,7 @@ _VOTES: dict[str, Verdict] = {
 _TALLIES = {"popc": _VOTES["ballot"], "or": _VOTES["any"], "and": _VOTES["all"]}
 _REDUCTIONS = {name: Collective[name.upper()] for name in ("add", "min", "max", "and", "or", "xor")}
 
-# From the lane, the operand and the mask of the bits that name a segment, to the lane to read.
+# Computes the source lane from the own lane, the operand and the segment mask.
 _SHUFFLES: dict[str, Callable[[ir.IRBuilder, ir.Value, ir.Value, ir.Value], ir.Value]] = {
     "up": lambda b, lane, operand, segment: b.sub(lane, operand),
     "down": lambda b, lane, operand, segment: b.add(lane, operand),
@@ -35,15 +36,16 @@ _SHUFFLES: dict[str, Callable[[ir.IRBuilder, ir.Value, ir.Value, ir.Value], ir.V
 }
 
 
-def _meet(
+def _collective(
     e: Emitter, kind: Collective, mask: tree.Operand, value: ir.Value = 0, operand: ir.Value = 0
 ) -> list[ir.Value]:
-    """The answer, and the lanes that took part."""
-    return e.split(e.service(services.meet, e.site(), kind, e.word(mask), value, operand), 2)
+    """Emit a warp collective. Return its result and the mask of the lanes that took part."""
+    packed = e.service(services.join_collective, e.site(), kind, e.word(mask), value, operand)
+    return e.split(packed, 2)
 
 
 def _require_sync(e: Emitter) -> None:
-    """The forms without a mask ended with sm_70."""
+    """Reject the forms without a mask, which PTX dropped at sm_70."""
     if "sync" not in e.instruction.modifiers:
         raise Unsupported
 
@@ -57,8 +59,10 @@ def _shuffle(e: Emitter) -> None:
     bound = b.or_(b.and_(lane, segment), b.and_(clamp, b.not_(segment)))
     source = e.choice(_SHUFFLES)(b, lane, b.and_(e.word(selector), I64(31)), segment)
     in_range = b.icmp_signed(">=" if "up" in e.instruction.modifiers else "<=", source, bound)
-    result, _ = _meet(e, Collective.SHUFFLE, mask, e.word(value), b.select(in_range, source, lane))
-    for target, each in zip(both(targets), (result, in_range), strict=True):
+    result, _ = _collective(
+        e, Collective.SHUFFLE, mask, e.word(value), b.select(in_range, source, lane)
+    )
+    for target, each in zip(destinations(targets), (result, in_range), strict=True):
         e.write(target, each)
 
 
@@ -66,31 +70,31 @@ def _vote(e: Emitter) -> None:
     _require_sync(e)
     target, predicate, mask = e.operands(3)
     own = e.builder.shl(e.word(predicate, "pred"), e.constant("lane"))
-    e.write(target, e.choice(_VOTES)(e.builder, *_meet(e, Collective.VOTE, mask, own)))
+    e.write(target, e.choice(_VOTES)(e.builder, *_collective(e, Collective.VOTE, mask, own)))
 
 
 def _match(e: Emitter) -> None:
     targets, value, mask = e.operands(3)
-    peers, group = _meet(e, Collective.MATCH, mask, e.word(value, e.type()))
+    peers, group = _collective(e, Collective.MATCH, mask, e.word(value, e.type()))
     same = e.builder.icmp_unsigned("==", peers, group)
     if "all" in e.instruction.modifiers:
         peers = e.builder.select(same, group, I32(0))
-    for target, each in zip(both(targets), (peers, same), strict=True):
+    for target, each in zip(destinations(targets), (peers, same), strict=True):
         e.write(target, each)
 
 
 def _reduce(e: Emitter) -> None:
     e.allow(_REDUCTIONS, ["sync", "u32", "s32", "b32"])
     target, value, mask = e.operands(3)
-    e.write(target, _meet(e, e.choice(_REDUCTIONS), mask, e.word(value, e.type()))[0])
+    e.write(target, _collective(e, e.choice(_REDUCTIONS), mask, e.word(value, e.type()))[0])
 
 
 def _elect(e: Emitter) -> None:
     targets, mask = e.operands(2)
     lane = e.constant("lane")
-    leader, _ = _meet(e, Collective.MIN, mask, lane)
+    leader, _ = _collective(e, Collective.MIN, mask, lane)
     elected = e.builder.icmp_unsigned("==", leader, e.resize(lane, 32))
-    for target, each in zip(both(targets), (leader, elected), strict=True):
+    for target, each in zip(destinations(targets), (leader, elected), strict=True):
         e.write(target, each)
 
 
@@ -101,7 +105,7 @@ def _active_mask(e: Emitter) -> None:
 def _barrier(e: Emitter) -> None:
     modifiers = e.instruction.modifiers
     if modifiers == ("warp", "sync"):
-        _meet(e, Collective.SYNC, e.operands(1)[0])
+        _collective(e, Collective.SYNC, e.operands(1)[0])
         return
     e.allow(["cta", "sync", "arrive", "red", "aligned", "u32", "pred"], _TALLIES)
     vote = I1(0)
