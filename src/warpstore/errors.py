@@ -1,12 +1,12 @@
-"""The exceptions. Bad arguments raise ValueError, TypeError or IndexError instead."""
+"""The exception classes. Bad arguments raise ValueError, TypeError or IndexError instead."""
 
 
 class Error(Exception):
-    """The base of every warpstore exception."""
+    """The base class of every warpstore exception."""
 
 
 class DeviceError(Error):
-    """A device is missing, or its driver refused a call."""
+    """A device is unavailable, or a call to its driver failed."""
 
 
 class CompileError(Error):
@@ -14,46 +14,56 @@ class CompileError(Error):
 
 
 class KernelError(Error):
-    """A kernel failed while it ran."""
+    """A kernel failed while it ran.
+
+    Launches are asynchronous, so it may be raised by a later call that waits for the kernel.
+    """
 
 
 class CapacityError(Error):
-    """Something is full: device memory, or a cache whose pages are all pinned."""
+    """A resource is exhausted, such as device memory or a cache whose pages are all pinned."""
 
 
 class FormatError(Error):
-    """A file is not in a form that warpstore reads."""
+    """A file is malformed, ambiguous, or in a format that warpstore does not read."""
 
 
 class CorruptionError(Error):
-    """A file's contents are damaged. `offset` is the byte at which the damaged part starts."""
+    """A file's contents are damaged.
+
+    Attributes:
+        offset: The byte offset at which the damaged part starts.
+    """
 
     offset = 0
 
 
 class StorageError(Error, OSError):
-    """A file could not be read, written or synced, or has another writer."""
+    """A file could not be read, written or synced, or another writer has it locked.
+
+    It is also an OSError, with `errno` and `filename` set where they are known.
+    """
 
 
 class RaceError(Error):
-    """The checker found a race. The message is its report."""
+    """The race checker found a race. The message is its report."""
 
 
 class KernelInterruptedError(KernelError):
-    """Ctrl-C made a kernel's waits give up."""
+    """Ctrl-C aborted a kernel's waits."""
 
 
 class UnsupportedError(FormatError):
-    """A file may well be intact, but is of a kind or a version that warpstore does not read."""
+    """A file may be intact, but has a format or version that warpstore does not read."""
 
 
 class PendingWritesError(Error, ValueError):
-    """A store has kernels' writes that were never committed. Catch it by either base."""
+    """A store has writes from kernels that were never committed. It is also a ValueError."""
 
 
 class LostWritesError(StorageError):
-    """An error stopped writes whose calls had returned, so no flush can put them in the file."""
+    """An error dropped writes whose calls had already returned, so no flush can save them."""
 
 
 class KernelIndexError(KernelError, IndexError):
-    """An index that only the device could check was out of range. Catch it by either base."""
+    """An index that only the device could check was out of range. It is also an IndexError."""

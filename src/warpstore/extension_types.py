@@ -8,7 +8,7 @@ import numpy as np
 
 
 def lookup(description: Any) -> np.dtype[Any]:
-    """As np.dtype, which knows names such as "bfloat16" only once ml_dtypes is imported."""
+    """Return `np.dtype(description)`, importing ml_dtypes if a name such as "bfloat16" needs it."""
     try:
         dtype: np.dtype[Any] = np.dtype(description)
     except TypeError:
@@ -18,12 +18,12 @@ def lookup(description: Any) -> np.dtype[Any]:
 
 
 def is_extension(dtype: np.dtype[Any]) -> bool:
-    """The kind does not tell: most of them are "V", and some are "f" or "c"."""
+    """Return whether a dtype is from ml_dtypes. Its `kind` varies: "V", "f" or "c"."""
     return bool(dtype.type.__module__ == "ml_dtypes")
 
 
 def as_void(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """With plain bytes in place of each extension type, as a .npy header has it."""
+    """Replace each extension type in `dtype` with a void of its size, as a .npy header does."""
     return replace_leaves(
         dtype, lambda leaf: np.dtype(f"V{leaf.itemsize}") if is_extension(leaf) else leaf
     )
@@ -32,7 +32,7 @@ def as_void(dtype: np.dtype[Any]) -> np.dtype[Any]:
 def replace_leaves(
     dtype: np.dtype[Any], replace: Callable[[np.dtype[Any]], np.dtype[Any]]
 ) -> np.dtype[Any]:
-    """Calls `replace`, in field order, on each type that has no fields or axes of its own."""
+    """Rebuild `dtype` with `replace` applied, in field order, to each scalar type within it."""
     if dtype.subdtype is not None:
         return np.dtype((replace_leaves(dtype.base, replace), dtype.shape))
     if dtype.names is None or dtype.fields is None:

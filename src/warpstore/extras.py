@@ -1,11 +1,11 @@
-"""Libraries that only an extra installs."""
+"""Imports of optional dependencies."""
 
 import importlib
 from types import ModuleType
 
 
 def require(module: str, extra: str, feature: str) -> ModuleType:
-    """The module. Without it, an ImportError that says which extra `feature` needs."""
+    """Import and return `module`, or raise an ImportError that names the extra to install."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

@@ -6,20 +6,20 @@ from collections.abc import Callable, Mapping
 
 
 def names(
-    package: str, homes: Mapping[str, str], subpackages: tuple[str, ...] = ()
+    package: str, modules: Mapping[str, str], subpackages: tuple[str, ...] = ()
 ) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
-    """The package's `__getattr__`, and a `__dir__` that leaves out its insides.
+    """Return a package's lazy `__getattr__`, and a `__dir__` that hides its private modules.
 
-    `homes` gives the module of each name, within the package.
+    `modules` maps each public name to its module, relative to the package.
     """
     namespace = vars(sys.modules[package])
 
     def find(name: str) -> object:
         if name in subpackages:
             return importlib.import_module(f"{package}.{name}")
-        if name not in homes:
+        if name not in modules:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        namespace[name] = getattr(importlib.import_module(f"{package}.{homes[name]}"), name)
+        namespace[name] = getattr(importlib.import_module(f"{package}.{modules[name]}"), name)
         return namespace[name]
 
     def listed() -> list[str]:

@@ -1,4 +1,4 @@
-"""The cores and memory that this process may use: its affinity, its cgroups and the other ranks."""
+"""The cores and memory that this process may use, given its affinity, cgroups and sibling ranks."""
 
 import contextlib
 import functools
@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 _PROC = Path("/proc")
 _SLURM_TASKS = "SLURM_STEP_TASKS_PER_NODE"  # only srun sets it, so a batch script counts as alone
 _TORCHRUN_RANKS = "LOCAL_WORLD_SIZE"
-# The variables in which launchers give the number of ranks on this node.
+# The environment variables in which launchers give the number of ranks on this node.
 _RANK_COUNTS = (
     _SLURM_TASKS,
     "OMPI_COMM_WORLD_LOCAL_SIZE",  # Open MPI
@@ -44,7 +44,7 @@ def usable_cores() -> int:
 
 
 def memory_bytes() -> int:
-    """Estimate how many bytes the OS cache can hold, within the limits of every cgroup above."""
+    """Estimate how many bytes the OS cache can hold, within the limits of all enclosing cgroups."""
     available = _meminfo("MemAvailable") or _physical_memory()
     return min([available, *_memory_limits(int(time.monotonic()))])
 
@@ -54,7 +54,7 @@ def _memory_limits(second: int) -> list[int]:
     """Read the cgroups' limits, at most once a second: a data set has thousands of files."""
     limits: list[int] = []
     for folder in _cgroups("self", "memory"):
-        # In version 1 this covers the ancestors that a container cannot see.
+        # In cgroup v1, this includes the ancestors that a container cannot see.
         statistics = _read(folder / "memory.stat")
         limits += map(int, re.findall(r"hierarchical_memory_limit (\d+)", statistics))
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
@@ -63,7 +63,7 @@ def _memory_limits(second: int) -> list[int]:
 
 
 def memory_and_swap() -> int:
-    """Return the most bytes that the host could ever back."""
+    """Return the size of physical memory plus swap, in bytes."""
     return _physical_memory() + _meminfo("SwapTotal")
 
 
@@ -76,9 +76,9 @@ def _meminfo(field: str) -> int:
 
 
 def _launchers() -> Iterator[tuple[int, int, bool]]:
-    """Yield each process that started this one among several ranks, and their number here.
+    """Yield the pid of each launcher of this process, its ranks on this node, and if it is nested.
 
-    The flag is true for a launcher that each task of those before it runs, as in `srun torchrun`.
+    A nested launcher is run by each task of an earlier one, as torchrun is in `srun torchrun`.
     """
     seen = {0, 1}  # a script may copy one launcher's count into another's variable
     for variable in _RANK_COUNTS:
@@ -143,7 +143,7 @@ def _cpu_quotas(pid: str) -> dict[Path, float]:
 
 
 def _cgroups(pid: str, controller: str) -> Iterator[Path]:
-    """Yield the folders of a process's cgroup and its visible ancestors, in versions 1 and 2."""
+    """Yield the directories of a process's cgroup and its visible ancestors, in v1 and v2."""
     for controllers, path in re.findall(r"(?m)^\d+:(.*?):(.*)", _read(_PROC / pid / "cgroup")):
         if controllers and controller not in controllers.split(","):
             continue
@@ -157,7 +157,7 @@ def _cgroups(pid: str, controller: str) -> Iterator[Path]:
 
 @functools.cache
 def _cgroup_mounts(mountinfo: Path) -> list[list[str]]:
-    """List the root, mount point, type and options of each, with octal escapes undone."""
+    """Return each mount's root, mount point, type and options, with octal escapes decoded."""
     return [
         [re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), field) for field in fields]
         for fields in _CGROUP_MOUNT.findall(_read(mountinfo))
@@ -165,7 +165,7 @@ def _cgroup_mounts(mountinfo: Path) -> list[list[str]]:
 
 
 def _numbers(text: str) -> list[int]:
-    """Pick out the positive numbers, which leaves out the "max" and -1 that mean no limit."""
+    """Return the positive integers in `text`, which skips the "max" and -1 that mean no limit."""
     return [int(word) for word in text.split() if word.isdecimal() and int(word)]
 
 

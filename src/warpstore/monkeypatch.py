@@ -1,4 +1,4 @@
-"""An attribute of another library's class or module, replaced for a while."""
+"""Temporary replacement of an attribute of another library's class or module."""
 
 import contextlib
 import ctypes
@@ -10,6 +10,7 @@ _FLAGS_OFFSET = 21 * ctypes.sizeof(ctypes.c_void_p)  # of tp_flags in a type obj
 
 @contextlib.contextmanager
 def swapped(owner: object, name: str, value: object) -> Iterator[None]:
+    """Set `owner.name` to `value` for the duration of the block."""
     original = vars(owner)[name]
     _assign(owner, name, value)
     try:
@@ -19,7 +20,7 @@ def swapped(owner: object, name: str, value: object) -> Iterator[None]:
 
 
 def _assign(owner: object, name: str, value: object) -> None:
-    """Also on a compiled class, which is the only way to reach the instances that exist."""
+    """Set an attribute, even on an immutable C type: only that affects its existing instances."""
     if not isinstance(owner, type) or not owner.__flags__ & _IMMUTABLE_TYPE:
         return setattr(owner, name, value)
     flags = ctypes.c_ulong.from_address(id(owner) + _FLAGS_OFFSET)

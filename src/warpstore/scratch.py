@@ -1,4 +1,4 @@
-"""Where large temporary files go. On many systems /tmp is memory, which they would not fit in."""
+"""The location of large temporary files. On many systems /tmp is in memory, and too small."""
 
 import os
 import re
@@ -10,7 +10,7 @@ _MOUNTS = Path("/proc/self/mounts")
 
 
 def directory() -> Path:
-    """TMPDIR if it is set, else the first usual place that is on a disk."""
+    """Return TMPDIR if it is set, or else the first usual temporary directory that is on a disk."""
     if chosen := os.environ.get("TMPDIR"):
         return Path(chosen)
     default = Path(tempfile.gettempdir())
@@ -21,6 +21,7 @@ def directory() -> Path:
 
 
 def folder() -> tempfile.TemporaryDirectory[str]:
+    """Create a temporary directory under `directory()`."""
     parent = directory()
     try:
         return tempfile.TemporaryDirectory(prefix="warpstore-", dir=parent)
@@ -30,7 +31,7 @@ def folder() -> tempfile.TemporaryDirectory[str]:
 
 
 def file_system(path: Path) -> str:
-    """The type of the file system that holds `path`, such as "ext4", or "unknown"."""
+    """Return the type of the file system that holds `path`, such as "ext4", or "unknown"."""
     try:
         table = _MOUNTS.read_bytes()
     except OSError:

@@ -1,4 +1,4 @@
-"""Counts, most of all of bytes, as people write and read them, and the host's own sizes."""
+"""Parsing and formatting of byte sizes and counts, and the size of the host's memory."""
 
 import operator
 import os
@@ -12,7 +12,7 @@ _PREFIXES = "kmgt"
 
 
 def parse_size(size: int | str) -> int:
-    """Bytes in 4096, "2GiB" or "1.5 GB". GB is 10^9; GiB and a bare G are 2^30."""
+    """Return the bytes in 4096, "2GiB" or "1.5 GB". GB is 10^9; GiB and a bare G are 2^30."""
     if not isinstance(size, str):
         if isinstance(size, bool) or not hasattr(size, "__index__"):
             raise TypeError(f"a size is a whole number of bytes or text like '2GiB', not {size!r}")

@@ -132,7 +132,7 @@ def test_a_new_header_keeps_a_type_that_numpy_sees_as_void(cache, path, dtype):
 def test_a_header_that_names_a_wrong_type(cache, path, name):
     create(path, np.zeros(2, bfloat16))
     path.write_bytes(path.read_bytes().replace(b"bfloat16", name))
-    with pytest.raises(ws.FormatError, match="no ml_dtypes type"):
+    with pytest.raises(ws.FormatError, match="not an ml_dtypes type"):
         cache.open(path)
 
 

@@ -155,7 +155,7 @@ def test_raw_files(cache, path):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"dtype": "i4", "offset": 2}, ws.FormatError, "no multiple of 4"),
+        ({"dtype": "i4", "offset": 2}, ws.FormatError, "not a multiple of 4"),
         ({"dtype": "i4", "shape": 13}, ws.FormatError, "cut short"),
         ({"dtype": "i4", "offset": 52}, ws.FormatError, "cut short"),
         ({"dtype": "i4", "offset": -4}, ValueError, "negative"),

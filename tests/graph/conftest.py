@@ -6,7 +6,7 @@ from warpstore.graph.sources import load
 
 @pytest.fixture
 def edges_of():
-    """A CSR's edges in its own ids, in the order stored."""
+    """Return a CSR's edges in its own ids, in stored order."""
 
     def edges_of(csr):
         ids = np.arange(csr.vertices) if csr.ids is None else csr.ids
@@ -18,7 +18,7 @@ def edges_of():
 
 @pytest.fixture
 def read(tmp_path):
-    """Loads text or bytes as a file."""
+    """Return a function that loads text or bytes as a graph file."""
 
     def read(content, name="graph.txt", **options):
         path = tmp_path / name
@@ -30,7 +30,7 @@ def read(tmp_path):
 
 @pytest.fixture
 def write_bel(tmp_path):
-    """Writes a .bel set, and gives its name."""
+    """Return a function that writes a .bel set and returns its name."""
 
     def write_bel(offsets, neighbours, weights=None):
         arrays = {"col": np.asarray(offsets, "<u8"), "dst": np.asarray(neighbours, "<u8")}

@@ -84,7 +84,7 @@ def test_ranks_equal_networkxs(dev, cache, tmp_path, name, damping):
     assert np.abs(found.values - networkx_ranks(case.matrix, damping)).sum() < 1e-8
 
 
-def test_a_tolerance_below_rounding_still_ends(dev, cache, tmp_path):
+def test_a_tolerance_below_rounding_still_terminates(dev, cache, tmp_path):
     case = Case(9, RANDOM.integers(0, 9, (2, 30)), cache, tmp_path)
     found = pagerank(case.offsets, case.neighbours, dev, damping=0.1, tolerance=1e-40)
     assert found.values == pytest.approx(networkx_ranks(case.matrix, 0.1), abs=1e-13)
@@ -97,7 +97,7 @@ def test_components_read_each_page_once(dev, tmp_path):
         assert cache.stats().misses == -(-case.matrix.nnz // 1024)
 
 
-def test_buffers_serve_as_edges_and_weights(dev, cache, tmp_path):
+def test_buffers_work_as_edges_and_weights(dev, cache, tmp_path):
     matrix = Case(*GRAPHS["skewed"], cache, tmp_path).matrix.astype("float32")
     arrays = dev.asarray(matrix.indices.astype("uint32")), dev.asarray(matrix.data)
     found = sssp(matrix.indptr.astype("int64"), *arrays, 0, dev)

@@ -30,7 +30,7 @@ def test_distances_equal_scipys(dev, write_bel):
 
 
 @pytest.mark.parametrize("name", ["g", "g.bel", "g.bel.col", "g.bel.dst", "g.bel.val"])
-def test_any_of_its_names_reads_a_set_in_place(write_bel, edges_of, tmp_path, name):
+def test_a_set_is_read_in_place_by_any_of_its_names(write_bel, edges_of, tmp_path, name):
     write_bel(OFFSETS, NEIGHBOURS)
     csr = load(str(tmp_path / name), tmp_path, weights="auto")
     assert (edges_of(csr), csr.vertices, csr.weights) == (EDGES, 4, None)
@@ -68,7 +68,7 @@ def test_the_type_of_the_weights(write_bel, tmp_path, weights, option):
     assert weights.dtype.name in csr.remarks.weights
 
 
-def test_a_search_of_a_file_stops_at_its_first_find(write_bel, tmp_path, monkeypatch):
+def test_a_search_of_a_file_stops_at_its_first_match(write_bel, tmp_path, monkeypatch):
     csr, seen = load(write_bel(OFFSETS, NEIGHBOURS), tmp_path), []
     monkeypatch.setattr(stored, "BLOCK_VALUES", 1)
     monkeypatch.setattr(progress, "threads", lambda: 1)

@@ -88,8 +88,8 @@ def test_a_graph_too_large_for_the_disk_is_refused_before_any_work(tmp_path):
 
 
 @pytest.mark.usefixtures("small_blocks")
-def test_python_reads_by_the_volume_and_not_by_the_piece(tmp_path, monkeypatch, edges_of):
-    """There is a piece for each block and bucket, which is the square of the edges."""
+def test_pieces_are_read_in_batches(tmp_path, monkeypatch, edges_of):
+    """There is a piece for each block and bucket, so their number is quadratic in the edges."""
     pairs = np.random.default_rng(0).integers(0, 64, (8192, 2))
     sizes, place = [], build._place
     monkeypatch.setattr(records, "_RECORDS_AT_ONCE", 50)

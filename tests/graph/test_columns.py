@@ -1,4 +1,4 @@
-"""Files as other tools write them give the right graph, or a refusal whose advice works."""
+"""Files from other tools give the right graph, or an error whose advice works."""
 
 import io
 
@@ -120,7 +120,7 @@ UNCLEAR = {
 
 
 @pytest.mark.parametrize("form", UNCLEAR)
-def test_a_refusal_names_the_line_and_an_option_that_settles_it(read, edges_of, form):
+def test_a_refusal_names_the_line_and_an_option_that_resolves_it(read, edges_of, form):
     content, line, options = UNCLEAR[form]
     with pytest.raises(FormatError, match=f"line {line}: .*--columns") as raised:
         read(content)
@@ -164,7 +164,7 @@ NO_EDGE_LISTS = {
 
 
 @pytest.mark.parametrize("form", NO_EDGE_LISTS)
-def test_what_is_no_edge_list_is_refused(read, form):
+def test_a_file_that_is_not_an_edge_list_is_refused(read, form):
     with pytest.raises(FormatError, match=r"line \d+: .*--columns"):
         read(NO_EDGE_LISTS[form])
 

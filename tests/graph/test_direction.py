@@ -107,7 +107,7 @@ def test_only_the_undirected_edges_of_a_mixed_file_go_both_ways(read, edges_of, 
     assert not csr.undirected
 
 
-def test_what_cannot_be_directed(read):
+def test_invalid_uses_of_directed(read):
     with pytest.raises(ValueError, match="both directed and undirected"):
         read("1 2\n", directed=True, undirected=True)
     with pytest.raises(ValueError, match="stored as undirected"):

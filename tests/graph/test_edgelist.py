@@ -136,7 +136,7 @@ def test_the_limit_on_vertices(read, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_whatever_the_csv_module_writes_reads_back(read, edges_of, monkeypatch, seed):
-    monkeypatch.setattr(text, "MAX_LINE", 200)  # many runs, and a table that has to grow
+    monkeypatch.setattr(text, "MAX_LINE", 200)  # many chunks, and a table that has to grow
     rng = random.Random(seed)
     ids = [rng.getrandbits(rng.choice([4, 20, 64])) for _ in range(100)]
     edges = [(rng.choice(ids), rng.choice(ids)) for _ in range(rng.randint(1, 300))]

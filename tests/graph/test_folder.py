@@ -14,7 +14,7 @@ from warpstore.errors import FormatError
 from warpstore.graph import build, text
 from warpstore.graph.sources import convert, load
 
-# Written by version 1 from TEXT. Never write it again: folders like it must stay readable.
+# Written by version 1 from TEXT. Never regenerate it: folders like it must stay readable.
 VERSION_1 = Path(__file__).with_name("version1")
 TEXT = "% sym posweighted\n30 10 0.5\n10 20 2\n"
 EDGES = [(10, 30), (10, 20), (20, 10), (30, 10)]
@@ -68,9 +68,9 @@ def test_nothing_is_overwritten(source, tmp_path, make):
 def test_an_unfinished_folder_is_never_a_graph(source, tmp_path, interrupted):
     def interrupt(stage, done, total):
         if stage == interrupted:
-            (draft,) = set(tmp_path.iterdir()) - {source}  # as a kill would leave it
+            (staging,) = set(tmp_path.iterdir()) - {source}  # as a kill would leave it
             with pytest.raises(FormatError, match="not a converted graph"):
-                graph.load(draft)
+                graph.load(staging)
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):

@@ -47,7 +47,7 @@ def test_one_graph_with_loops_and_repeats_matches_networkx(dev, tmp_path, undire
     assert by_id(ranks) == pytest.approx(expected, abs=1e-8)
 
 
-def test_a_name_serves_as_a_graph_and_leaves_no_files(dev, scratch):
+def test_a_path_works_as_a_graph_and_leaves_no_files(dev, scratch):
     vertices, labels = graph.cc("rmat:5", device=dev)
     assert vertices.tolist() == list(range(32))
     assert (vertices.dtype, labels.dtype, labels[0]) == (np.uint64, np.uint64, 0)

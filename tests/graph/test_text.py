@@ -30,7 +30,7 @@ def test_byte_order_marks_and_line_endings(read, edges_of, encoding, ending):
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-16-be"])
-def test_encodings_with_no_mark(read, edges_of, encoding):
+def test_encodings_with_no_byte_order_mark(read, edges_of, encoding):
     assert edges_of(read(TEXT.encode(encoding))) == EDGES
 
 
@@ -107,7 +107,7 @@ def test_the_limit_on_a_line(read, before, line):
         read(f"{before}{'#' * (MAX_LINE + 1)}\n1 2\n")
 
 
-def test_lines_are_counted_across_runs(read):
+def test_lines_are_counted_across_chunks(read):
     with pytest.raises(FormatError, match="line 600001: "):
         read("1 2\r\n" * 600_000 + "3\r\n")
 

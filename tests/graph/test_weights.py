@@ -84,7 +84,7 @@ def rows_with(separator, weights):
         (",", '1.200/2/"1,234.5"', [1.2, 2, 1234.5]),
     ],
 )
-def test_a_mark_that_the_file_explains(read, separator, weights, values):
+def test_an_unambiguous_decimal_mark(read, separator, weights, values):
     assert read(rows_with(separator, weights), weights="auto").weights.read().tolist() == values
 
 
@@ -130,7 +130,7 @@ def test_a_mark_is_judged_by_the_whole_file(read):
         ("1,2,1999\n1,3,2024\n", [1999, 2024]),
     ],
 )
-def test_a_column_that_may_be_no_weight_must_be_named(read, content, values):
+def test_an_ambiguous_weight_column_must_be_named(read, content, values):
     csr = read(content, weights="auto")
     assert csr.weights is None
     assert "line 1: " in csr.remarks.weights_problem
@@ -140,7 +140,7 @@ def test_a_column_that_may_be_no_weight_must_be_named(read, content, values):
     assert (csr.weights, csr.remarks.weights_problem) == (None, "")
 
 
-def test_a_named_column_that_is_empty_is_no_weight_of_one(read):
+def test_an_empty_named_column_does_not_default_to_one(read):
     csr = read("u,v,km\n1,2,\n", weights="auto", columns=("u", "v", "km"))
     assert "line 2: this edge has no weight" in csr.remarks.weights_problem
 

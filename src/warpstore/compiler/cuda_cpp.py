@@ -15,13 +15,13 @@ from warpstore.errors import CompileError
 from warpstore.ptx.signature import declared_parameters
 
 INCLUDE_DIR = Path(__file__).parents[1] / "include"
-# The name of the C++ that is made for a Python kernel. Reports leave out its lines.
+# The file name of the C++ that is generated for a Python kernel. Reports omit its lines.
 GENERATED = str(INCLUDE_DIR / "warpstore" / "generated.cu")
 
 _KERNEL_NAME = re.compile(r"(?:::)?([A-Za-z_]\w*)(?:::\w+)*(?: *<[\w :,<>*&+\-.()\[\]]*>)?", re.A)
 _MACRO_NAME = re.compile(r"[A-Za-z_]\w*(?:\([\w, .]*\))?", re.A)
-# -D also reaches NVRTC's built-in header, which a macro named T breaks. So only the macros that
-# header may read go by -D, and the rest go above the source.
+# -D also applies to NVRTC's built-in header, which a macro named T breaks. So only the macros that
+# this header may read are passed with -D, and the rest are defined above the source.
 _FOR_NVRTC = re.compile(r"NDEBUG$|_|CUDA_")
 _MANGLED_INTEGER = re.compile(r"Li(\d+)E")
 # Options that make the compiler read files which the scan of #include lines would not find.
@@ -32,7 +32,7 @@ class Compiled(NamedTuple):
     ptx: str
     entry: str
     parameters: list[Parameter]
-    # The name and text of a source that is in no file.
+    # The file name and text of a source that is not on disk.
     source: tuple[str, str] | None = None
 
 
@@ -44,6 +44,7 @@ def compile_source(
     defines: Mapping[str, object],
     options: Iterable[str],
 ) -> Compiled:
+    """Compile the kernel `name` to PTX, through the disk cache, and describe its parameters."""
     if not isinstance(source, str) or not isinstance(name, str):
         raise TypeError("the source and the kernel's name are both str")
     named = _KERNEL_NAME.fullmatch(name)
@@ -51,8 +52,8 @@ def compile_source(
         raise ValueError(f"{name!r} is not a kernel's name, such as 'saxpy' or 'f<float>'")
     if "\0" in source:
         raise ValueError("the source holds a NUL character; was it read with the wrong encoding?")
-    directories = [*map(_directory, _several(include_dirs, "include_dirs")), INCLUDE_DIR]
-    extra = [_one_line(option) for option in _several(options, "options")]
+    directories = [*map(_directory, _as_list(include_dirs, "include_dirs")), INCLUDE_DIR]
+    extra = [_one_line(option) for option in _as_list(options, "options")]
     macros = {macro: _macro_body(macro, value) for macro, value in defines.items()}
     flags = [
         *_default_options(architecture, extra),
@@ -75,24 +76,24 @@ def compile_source(
 
 
 def compile_unit(source: str, file_name: str, architecture: int) -> bytes:
-    """LTO-IR, to be linked with another compiler's."""
+    """Compile to LTO-IR, for linking with another compiler's output."""
     return nvrtc.to_lto_ir(source.encode(), file_name, _unit_flags(architecture))
 
 
 def compile_relocatable(source: str, file_name: str, architecture: int) -> str:
-    """PTX, to be linked with another compiler's."""
+    """Compile to relocatable PTX, for linking with another compiler's output."""
     flags = [*_unit_flags(architecture), "-rdc=true"]
     return nvrtc.to_ptx(source.encode(), file_name, [], flags)[0]
 
 
 def target_for(architecture: int) -> int:
-    """The newest that the compiler has and the device runs."""
+    """Return the newest architecture that NVRTC supports and the device can run."""
     supported = nvrtc.architectures()
     return max((known for known in supported if known <= architecture), default=supported[0])
 
 
 def toolchain_identity() -> str:
-    """Changes when NVRTC or its headers are installed anew, even under the same version."""
+    """Return a cache key that changes when NVRTC or its headers are reinstalled, in any version."""
     return " ".join(map(toolkit.identity, (toolkit.NVRTC, *toolkit.HEADERS)))
 
 
@@ -101,7 +102,7 @@ def _unit_flags(architecture: int) -> list[str]:
     return [*_default_options(architecture, []), *(f"-I{each}" for each in directories)]
 
 
-def _several(values: Iterable[Any], what: str) -> list[Any]:
+def _as_list(values: Iterable[Any], what: str) -> list[Any]:
     if isinstance(values, str | bytes | os.PathLike):
         raise TypeError(f"{what} is a list, as in {what}=[{values!r}]")
     return list(values)
@@ -126,7 +127,7 @@ def _macro_body(macro: str, value: object) -> str:
         raise ValueError(f"{macro!r} is not a macro's name")
     body = str(1 if value is None else int(value) if isinstance(value, bool) else value)
     if body.rstrip().endswith("\\") or body.rfind("/*") > body.rfind("*/"):
-        raise ValueError(f"the macro {macro} must be one line, and {body!r} runs on")
+        raise ValueError(f"the macro {macro} must be one line, and {body!r} continues past it")
     return _one_line(body)
 
 
@@ -138,8 +139,8 @@ def _default_options(architecture: int, chosen: list[str]) -> list[str]:
     }
     return [
         option
-        for option, rivals in defaults.items()
-        if not any(given.startswith(rivals) for given in chosen)
+        for option, overrides in defaults.items()
+        if not any(given.startswith(overrides) for given in chosen)
     ]
 
 
@@ -153,7 +154,7 @@ def _build(text: bytes, file_name: str, name: str, flags: list[str]) -> bytes:
     try:
         ptx, lowered = nvrtc.to_ptx(text + _probe(), file_name, [name, signature], flags)
     except CompileError as error:
-        # Again without the probe, so that the log is about the user's code alone.
+        # Compile again without the probe, so that the log covers only the user's code.
         try:
             nvrtc.to_ptx(text, file_name, [], flags)
         except CompileError as own:
@@ -162,7 +163,7 @@ def _build(text: bytes, file_name: str, name: str, flags: list[str]) -> bytes:
         if "__ws_probe" in reason:
             reason = "a template needs its arguments, and an overloaded name is ambiguous"
         raise CompileError(f"the source has no __global__ function {name}: {reason}") from None
-    # NVRTC puts the working directory before the name, but no such file is there.
+    # NVRTC prefixes the name with the working directory, where no such file exists.
     return json.dumps(
         [ptx.replace(f'"{Path.cwd() / file_name}"', f'"{file_name}"'), *lowered]
     ).encode()

@@ -1,6 +1,6 @@
-"""Compiled code kept on disk, under a digest of everything that went into it.
+"""The on-disk cache of compiled code, keyed by a digest of all its inputs.
 
-The cache is only ever a shortcut: an entry that is damaged or cannot be written is rebuilt.
+It is only an optimisation: an entry that is damaged or cannot be written is rebuilt.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ def directory() -> Path:
 
 
 def cached(kind: str, inputs: Iterable[str | bytes], build: Callable[[], bytes]) -> bytes:
-    """What `build` returns, from an earlier call with the same inputs if there was one."""
+    """Return the cached result for these inputs, or call `build` and cache its result."""
     path = directory() / kind / _digest(inputs)
     with contextlib.suppress(OSError):
         stored = path.read_bytes()

@@ -8,4 +8,4 @@ class Finding:
     subject: str
     found: str
     advice: str = ""  # empty if all is well
-    fatal: bool = False  # kernels cannot run on the chosen device
+    fatal: bool = False  # true if kernels cannot run on the chosen device

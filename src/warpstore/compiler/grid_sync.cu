@@ -1,4 +1,5 @@
-// What `cuda.cg.this_grid().sync()` calls in Numba. The headers have taken the real names.
+// The functions behind Numba's `cuda.cg.this_grid().sync()`, renamed because the CUDA headers
+// already declare the real names.
 #include <cooperative_groups.h>
 
 extern "C" __device__ unsigned long long __ws_this_grid(int) { return 0; }

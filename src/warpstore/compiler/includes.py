@@ -1,4 +1,4 @@
-"""The headers that a source may include, so that an edit to any of them recompiles it."""
+"""Dependency scan of a source's headers, so that an edit to any of them recompiles it."""
 
 import functools
 import re
@@ -14,7 +14,10 @@ _INCLUDE = re.compile(
 
 
 def reachable_headers(source: bytes, directories: Sequence[Path]) -> dict[Path, bytes] | None:
-    """Every file that an #include could mean, taken or not. None if a macro names one."""
+    """Return the contents of every file that an #include could name, ignoring conditionals.
+
+    Return None if that cannot be known, as when a macro names a header.
+    """
     found: dict[Path, bytes] = {}
     tried: set[tuple[Path, str]] = set()
     unread = [(source, Path())]
@@ -42,5 +45,5 @@ def reachable_headers(source: bytes, directories: Sequence[Path]) -> dict[Path, 
 @functools.lru_cache(maxsize=256)  # most kernels include the same headers
 def _includes(text: bytes) -> list[tuple[bytes, bytes, bytes]]:
     text = text.replace(b"\\\r\n", b"").replace(b"\\\n", b"")
-    # Both with and without comments: a "/*" in a string must not hide what follows it.
+    # Scan with and without comments, since a "/*" in a string must not hide what follows it.
     return _INCLUDE.findall(text + b"\n" + _COMMENT.sub(b" ", text))

@@ -1,4 +1,4 @@
-"""Which compiler libraries, headers and packages are in use, and whether they fit together."""
+"""Checks of the compiler libraries, headers and packages in use, and of their compatibility."""
 
 import importlib.metadata
 import importlib.util
@@ -61,7 +61,7 @@ def _bindings() -> Finding:
 
 
 def _torch() -> Finding:
-    """Read from its files, since importing it takes seconds."""
+    """Report PyTorch's version. Read it from its files, since importing it takes seconds."""
     spec = importlib.util.find_spec("torch")
     try:
         text = Path((spec and spec.origin) or "").with_name("version.py").read_text()
@@ -82,7 +82,7 @@ def _newer_than_linker() -> list[Finding]:
         try:
             releases[component] = version()
         except (CompileError, nvvm.NvvmError):
-            continue  # it has a finding of its own
+            continue  # already reported by _library
     if not (assembler := releases.get(toolkit.NVJITLINK)):
         return []
     return [
@@ -98,7 +98,7 @@ def _newer_than_linker() -> list[Finding]:
 
 
 def _headers_older_than_compiler() -> list[Finding]:
-    """NVRTC has the bodies of the 16-bit floats' functions, and later releases drop some."""
+    """Report headers older than NVRTC, whose later releases drop some 16-bit float functions."""
     try:
         compiler, headers = nvrtc.version(), _headers_release()
     except CompileError:
@@ -121,7 +121,7 @@ def _headers_release() -> tuple[int, int]:
 
 
 def _wheel_version(component: toolkit.Component) -> str | None:
-    """None if the component is from an installed toolkit."""
+    """Return the version of the component's wheel, or None if it is from an installed toolkit."""
     folders = toolkit.path_of(component).parents
     homes = [str(each.parent) for each in folders if each.name == "nvidia"]
     wheels = importlib.metadata.distributions(name=component.package, path=homes[:1])

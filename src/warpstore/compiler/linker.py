@@ -17,7 +17,7 @@ def assemble(ptx: str, options: Sequence[str]) -> bytes:
 
 
 def link_to_ptx(units: Iterable[bytes], target: int) -> str:
-    """One module from several of LTO-IR, with calls between them inlined."""
+    """Link LTO-IR units into one PTX module, inlining the calls between them."""
     inputs = [(_LTO_IR, unit, f"unit{n}") for n, unit in enumerate(units)]
     options = [f"-arch=sm_{target}", "-lto", "-ptx", "-lineinfo"]
     linked = _link(inputs, options, "nvJitLinkGetLinkedPtx", "the kernel did not link")
@@ -52,7 +52,7 @@ def _link(
 
 @contextlib.contextmanager
 def _linker(options: Sequence[str]) -> Iterator[tuple[ctypes.c_void_p, int]]:
-    """Yield a handle and the status of creating it. One that failed still holds the error log."""
+    """Yield a linker handle and its creation status. A failed handle still holds the error log."""
     library, handle = _library(), ctypes.c_void_p()
     try:
         given = toolkit.string_array(options)

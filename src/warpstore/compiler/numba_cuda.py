@@ -1,4 +1,4 @@
-"""numba-cuda, made to work with today's NumPy and with no GPU."""
+"""Workarounds that let numba-cuda run with NumPy 2.5 and without a GPU."""
 
 import contextlib
 import functools
@@ -19,27 +19,27 @@ GRID_CALLS = {"cudaCGGetIntrinsicHandle": "__ws_this_grid", "cudaCGSynchronize":
 
 @functools.cache
 def load() -> ModuleType:
-    """`numba.cuda`, ready to compile."""
+    """Import and return `numba.cuda`, ready to compile."""
     require("numba_cuda", "jit", "a Python kernel")
     cuda = importlib.import_module("numba.cuda")
-    # As it is imported, this module overloads a function that NumPy 2.5 no longer has.
-    lacking = "row_stack" not in vars(np)
-    if lacking:
+    # On import, numba.cuda.np.arrayobj overloads row_stack, which NumPy 2.5 removed.
+    missing = "row_stack" not in vars(np)
+    if missing:
         vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
     try:
         importlib.import_module("numba.cuda.np.arrayobj")
     finally:
-        if lacking:
+        if missing:
             del vars(np)["row_stack"]
     return cuda
 
 
 @contextlib.contextmanager
 def compiling_for(architecture: int) -> Iterator[None]:
-    """Numba would ask the driver what to compile a device function for."""
+    """Make Numba compile device functions for `architecture`, without querying the driver."""
     from numba.cuda import dispatcher
     from numba.cuda.core.compiler_lock import global_compiler_lock
 
-    stand_in = SimpleNamespace(compute_capability=divmod(architecture, 10))
-    with global_compiler_lock, swapped(dispatcher, "get_current_device", lambda: stand_in):
+    fake_device = SimpleNamespace(compute_capability=divmod(architecture, 10))
+    with global_compiler_lock, swapped(dispatcher, "get_current_device", lambda: fake_device):
         yield

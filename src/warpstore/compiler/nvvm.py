@@ -17,11 +17,11 @@ _RELEASE = re.compile(rb"release (\d+)\.(\d+)")
 
 
 class NvvmError(RuntimeError):
-    """NVVM refused the IR or an option."""
+    """NVVM rejected the IR or an option."""
 
 
 def compile_ir(modules: Sequence[str], options: Sequence[str], *, libdevice: bool = True) -> bytes:
-    """Compile the modules to one of PTX, or of LTO-IR if the options have `-gen-lto`."""
+    """Compile the modules into one PTX module, or into LTO-IR if the options include `-gen-lto`."""
     library, program = toolkit.load(toolkit.NVVM), ctypes.c_void_p()
 
     def call(function: str, *arguments: object) -> None:
@@ -47,7 +47,7 @@ def compile_ir(modules: Sequence[str], options: Sequence[str], *, libdevice: boo
 
 @functools.cache
 def version() -> tuple[int, int]:
-    """Return the CUDA release that NVVM is from. Only the PTX that it writes says."""
+    """Return NVVM's CUDA release, which it reports only in the PTX that it emits."""
     ((major, minor),) = _RELEASE.findall(compile_ir([_EMPTY], [], libdevice=False))
     return int(major), int(minor)
 

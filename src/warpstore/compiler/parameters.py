@@ -1,4 +1,4 @@
-"""What a kernel's source or PTX tells of each of its parameters."""
+"""The types of a kernel's parameters, as far as its source or PTX reveals them."""
 
 import enum
 import functools
@@ -12,7 +12,7 @@ from warpstore.ptx.signature import Declared
 
 
 class ParamKind(enum.IntEnum):
-    """The numbers are shared with signature_probe.cuh and with each view's `__ws_shape`."""
+    """How a parameter is passed. The values match signature_probe.cuh and each `__ws_shape`."""
 
     VALUE = 0
     POINTER = 1
@@ -20,11 +20,11 @@ class ParamKind(enum.IntEnum):
     LOG = 3
     SKIP_LIST = 4
     STORE = 5
-    UNKNOWN = -1  # PTX does not tell a pointer from an integer, or a view from a struct
+    UNKNOWN = -1  # PTX cannot distinguish a pointer from an integer, or a view from a struct
 
 
 class Kind(enum.IntEnum):
-    """The numbers are shared with signature_probe.cuh."""
+    """The kind of an element. The values match signature_probe.cuh."""
 
     OPAQUE = 0  # void, or a struct
     INT = 1
@@ -43,7 +43,7 @@ _NUMPY_KINDS = {"i": Kind.INT, "u": Kind.UINT, "f": Kind.FLOAT, "b": Kind.BOOL}
 class Element:
     kind: Kind
     nbytes: int
-    name: str = field(default="", compare=False)  # of a number that kernels see as a struct
+    name: str = field(default="", compare=False)  # for a numeric type that kernels see as a struct
 
     @classmethod
     @functools.lru_cache
@@ -54,7 +54,7 @@ class Element:
         return cls(_NUMPY_KINDS.get(dtype.kind, Kind.OPAQUE), dtype.itemsize)
 
     def accepts(self, stored: "Element") -> bool:
-        """Whether a kernel that expects this element may be given data made of `stored`."""
+        """Return whether a kernel that expects this element type may be given `stored` elements."""
         if self.kind is Kind.EITHER_SIGN:
             return stored.nbytes == self.nbytes
         return self.kind is Kind.OPAQUE or self == stored
@@ -75,7 +75,7 @@ class Parameter:
     shape: ParamKind
     element: Element  # of the value itself, or of what a pointer or view refers to
     writes: bool = False  # a pointer or view whose elements are not const
-    value: Element | None = None  # of a map, whose `element` is its key
+    value: Element | None = None  # a map's value type; `element` is then its key type
 
     @classmethod
     def from_ptx(cls, declared: Declared) -> "Parameter":
@@ -92,7 +92,10 @@ class Parameter:
         return cls(declared.nbytes, ParamKind(shape), element, bool(writes), value)
 
     def check_elements(self, dtype: np.dtype[Any], holder: str, nbytes: int, unit: str) -> None:
-        """Refuse a container of another type, or whose `unit` of `nbytes` would split one."""
+        """Raise TypeError if the dtype does not match, or an element would span two units.
+
+        `holder` and `unit` describe the container and its unit of `nbytes`, for the message.
+        """
         if not self.element.accepts(Element.of(dtype)):
             raise TypeError(f"it takes {self}, but {holder} holds {dtype}")
         if self.element.nbytes and nbytes % self.element.nbytes:

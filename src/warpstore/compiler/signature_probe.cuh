@@ -1,12 +1,12 @@
-// Appended to every source. It spells a kernel's parameter types as integers in the mangled name
-// of a variable, where compiler.py reads them. The names are reserved ones, so that no macro of
-// the user's can change them. The numbers are those of parameters.py.
+// Appended to every source. It encodes a kernel's parameter types as integers in the mangled name
+// of a variable, where cuda_cpp.py reads them. It uses reserved identifiers, so that no user macro
+// can change them. The numbers match parameters.py.
 struct __half;
 struct __nv_bfloat16;
 
 namespace __ws_probe {
 
-// One flat list, because a mangled name abbreviates a type that it has spelt before.
+// One flat list, because name mangling abbreviates a type that has appeared before.
 template <int...>
 struct __numbers {};
 template <int... __left, int... __right>

@@ -1,8 +1,8 @@
-"""Finds and loads the parts of the CUDA 13 toolkit that compile kernels.
+"""Locating and loading the parts of the CUDA 13 toolkit that compile kernels.
 
-cuda.bindings takes whichever library of a name is in the process already, and beside a PyTorch
-built for CUDA 12 that is the wrong one. So each library is opened by its path, and its symbols
-are kept out of the global scope, where other packages would find them in place of their own.
+cuda.bindings uses any library of the right name that is already loaded, and beside a PyTorch built
+for CUDA 12 that is the wrong one. So each library is opened by its path, with RTLD_LOCAL so that
+other packages do not bind to its symbols in place of their own.
 """
 
 import ctypes
@@ -24,7 +24,7 @@ _HEADERS = ("include", "targets/x86_64-linux/include")
 
 class Component(NamedTuple):
     name: str
-    package: str  # the wheel that has it
+    package: str  # the wheel that provides it
     file: str
     folders: tuple[str, ...]  # where wheels, NVIDIA's installer and conda put it
 
@@ -41,7 +41,7 @@ HEADERS = (RUNTIME_HEADERS, CRT_HEADERS, CCCL)
 
 @functools.cache
 def find(component: Component) -> Path | None:
-    """Return the folder that holds the component. Wheels come before an installed toolkit."""
+    """Return the directory that holds the component, preferring a wheel to an installed toolkit."""
     folders = (root / folder for root in _roots() for folder in component.folders)
     return next((each for each in folders if os.access(each / component.file, os.R_OK)), None)
 
@@ -57,7 +57,7 @@ def path_of(component: Component) -> Path:
 @functools.cache
 def load(component: Component) -> ctypes.CDLL:
     path = path_of(component)
-    # NVRTC asks for this by its name alone, which finds it only if it is loaded already.
+    # NVRTC loads its builtins by bare name, which works only if they are already loaded.
     needed = path.parent.glob(f"libnvrtc-builtins.so.{MAJOR}.*") if component is NVRTC else ()
     try:
         for each in needed:
@@ -87,7 +87,7 @@ def string_array(values: Sequence[str]) -> ctypes.Array[ctypes.c_char_p]:
 
 
 def read_output(library: ctypes.CDLL, getter: str, handle: ctypes.c_void_p) -> bytes:
-    """Fetch a result or a log. Each library has a getter, and a twin that gives the size."""
+    """Return a result or a log, using the function `getter` and its companion `<getter>Size`."""
     size = ctypes.c_size_t()
     failed = getattr(library, f"{getter}Size")(handle, ctypes.byref(size))
     output = ctypes.create_string_buffer(size.value + 1)
@@ -106,7 +106,7 @@ def _roots() -> Iterator[Path]:
     nvcc = shutil.which("nvcc")
     named = map(os.environ.get, ("CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH"))
     for root in filter(None, [*named, nvcc and Path(nvcc).resolve().parents[1], "/usr/local/cuda"]):
-        # The names of NVVM and of the headers are the same in every major version.
+        # NVVM and the headers have the same file names in every major version, so check libcudart.
         marks = (Path(root, folder, f"libcudart.so.{MAJOR}") for folder in _LIBRARIES)
         if any(os.access(mark, os.F_OK) for mark in marks):
             yield Path(root).absolute()

@@ -1,7 +1,7 @@
-"""The .bel sets of EMOGI and BaM, which are used where they lie.
+"""The .bel format of EMOGI and BaM, which is read in place.
 
-NAME.bel.col holds offsets and NAME.bel.dst neighbours, as uint64. NAME.bel.val, if it is there,
-holds weights of 4 bytes. Each starts with two uint64: a count, and a word that means nothing.
+NAME.bel.col holds offsets and NAME.bel.dst neighbours, as uint64. The optional NAME.bel.val holds
+4-byte weights. Each file starts with two uint64: a count, and an unused word.
 """
 
 import os
@@ -24,7 +24,7 @@ _LIKELY_FLOATS = (2.0**-60, 2.0**60)
 
 
 def find(path: Path) -> list[Path] | None:
-    """The .col, .dst and .val of the set that `path` names, or None if it names none."""
+    """Return the .col, .dst and .val paths of the set that `path` names, or else None."""
     if path.suffix in _SUFFIXES:
         stem = path.with_suffix("")
         files = _files(stem)
@@ -38,7 +38,7 @@ def find(path: Path) -> list[Path] | None:
 
 def read(files: list[Path], weights: str, progress: Progress) -> Csr:
     col, dst, val = files
-    # Converters disagree on whether the count in .col takes in the last offset.
+    # Converters disagree on whether the count in .col includes the last offset.
     offsets = stored.read_offsets(_whole(col, "<u8"))
     neighbours = _per_edge(dst, "<u8", int(offsets[-1]), col)
     stored.check_neighbours(neighbours, len(offsets) - 1, progress)
@@ -59,13 +59,13 @@ def _files(stem: Path | str) -> list[Path]:
 
 
 def _whole(path: Path, dtype: str) -> FlatFile:
-    """As many values as the file's size gives."""
+    """Return all the values after the header, counting them from the file's size."""
     size, width = path.stat().st_size, np.dtype(dtype).itemsize
     if not path.is_file():
         raise FormatError(f"{path} is not a regular file")
     if size < _HEADER_BYTES or size % width:
         raise FormatError(
-            f"{path} is cut short or no .bel file: its {size:,} bytes are not "
+            f"{path} is cut short or not a .bel file: its {size:,} bytes are not "
             f"a header of {_HEADER_BYTES} and values of {width}"
         )
     return FlatFile(path, dtype, _HEADER_BYTES, (size - _HEADER_BYTES) // width)
@@ -74,7 +74,7 @@ def _whole(path: Path, dtype: str) -> FlatFile:
 def _per_edge(path: Path, dtype: str, edges: int, col: Path) -> FlatFile:
     held = _whole(path, dtype).count
     counted = int(np.fromfile(path, "<u8", 1)[0])
-    # What follows the counted values is padding, unless it doubles them, as a wider type would.
+    # Data after the counted values is padding, unless it doubles the size, as a wider type would.
     padded = counted == edges < held != 2 * edges
     if held != edges and not padded:
         raise FormatError(
@@ -85,9 +85,9 @@ def _per_edge(path: Path, dtype: str, edges: int, col: Path) -> FlatFile:
 
 
 def _weight_dtype(words: FlatFile, progress: Progress) -> str:
-    """EMOGI has programs for both types, and no header tells which a file holds.
+    """Guess whether the weights are uint32 or float32. EMOGI uses both, and no header says which.
 
-    Read as floats, small integers are below 1e-38. Read as integers, usual floats are over 5e8,
+    Read as floats, small integers are below 1e-38. Read as integers, typical floats are over 5e8,
     and are not all round numbers.
     """
 

@@ -1,9 +1,9 @@
-"""Sorts edges into a CSR on disk, in memory that grows with the vertices and not the edges.
+"""External sort of edges into a CSR, in memory that grows with the vertices and not the edges.
 
-It is a distribution sort in two passes, each spread over threads. The first groups every block of
-edges by bucket, which is a range of source vertices, and appends it to a spill file. The second
-collects each bucket's pieces and counting-sorts them into that bucket's part of the output. Both
-are stable, so the result does not depend on the number of threads.
+It is a distribution sort in two multithreaded passes. The first groups every block of edges by
+bucket, which is a range of source vertices, and appends it to a spill file. The second collects
+each bucket's pieces and counting-sorts them into that bucket's part of the output. Both are stable,
+so the result does not depend on the number of threads.
 """
 
 import errno
@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from warpstore.errors import StorageError
 from warpstore.graph.csr import Csr
 from warpstore.graph.flatfile import FlatFile
-from warpstore.graph.progress import Progress, on_threads, threads
+from warpstore.graph.progress import Progress, parallel_for, threads
 from warpstore.graph.records import WORD_BYTES, Edges, RecordFile, Records, read_pieces, record_file
 from warpstore.native.decorators import jit
 from warpstore.sizes import format_size
@@ -34,23 +34,23 @@ Counts = NDArray[np.int64]
 
 
 def build(edges: Edges, folder: Path, progress: Progress) -> Csr:
-    """Writes new .npy files in `folder`. Each vertex keeps its edges in order, repeats included."""
-    most_edges = edges.count * (2 if edges.undirected else 1)
-    # The output has all of a record but its source.
-    _require_disk(folder, most_edges * (2 * edges.words - 1) * WORD_BYTES)
-    wanted_buckets = min(most_edges // (2 * BLOCK_EDGES) + 1, _MAX_BUCKETS)
+    """Build a CSR in new .npy files in `folder`. Each vertex keeps its edges' order and repeats."""
+    max_edges = edges.count * (2 if edges.undirected else 1)
+    # The output has every word of a record except its source.
+    _require_disk(folder, max_edges * (2 * edges.words - 1) * WORD_BYTES)
+    wanted_buckets = min(max_edges // (2 * BLOCK_EDGES) + 1, _MAX_BUCKETS)
     shift = ((edges.vertices - 1) // wanted_buckets).bit_length()
-    with ExitStack() as unless_done, ExitStack() as stack:
-        # The kernel lets one thread at a time write to a file, so blocks take turns at several.
+    with ExitStack() as on_failure, ExitStack() as stack:
+        # The OS serialises writes to one file, so blocks go round-robin to several.
         files = [stack.enter_context(record_file(folder)) for _ in range(threads())]
         spills = list(islice(cycle(files), -(-edges.count // BLOCK_EDGES)))
         bounds = _distribute(edges, shift, spills, progress)
         total = int(np.diff(bounds).sum())
-        outputs = [_Output(folder, np.dtype("<u4"), total, unless_done)]
+        outputs = [_Output(folder, np.dtype("<u4"), total, on_failure)]
         if edges.weight_dtype is not None:
-            outputs.append(_Output(folder, edges.weight_dtype, total, unless_done))
+            outputs.append(_Output(folder, edges.weight_dtype, total, on_failure))
         offsets = _collect(spills, bounds, edges, shift, outputs, progress)
-        unless_done.pop_all()
+        on_failure.pop_all()
     weights = None if edges.weight_dtype is None else outputs[1].finished()
     return Csr(offsets, outputs[0].finished(), edges.ids, edges.undirected, weights, edges.remarks)
 
@@ -66,11 +66,11 @@ class _Output:
             header = {"descr": dtype.str, "fortran_order": False, "shape": (count,)}
             np.lib.format.write_array_header_1_0(file, header)
             self._start = file.tell()
-            # With the blocks reserved, a full disk is an error here and no SIGBUS in a mapping.
+            # Preallocate, so that a full disk is an error here and not a SIGBUS in a mapping.
             os.posix_fallocate(file.fileno(), 0, self._start + count * dtype.itemsize)
 
     def words(self, first: int, count: int) -> Records:
-        """Mapped, because one vertex may have more edges than fit in memory."""
+        """Memory-map `count` values as words, since one vertex's edges may not fit in memory."""
         size = self._dtype.itemsize
         shape = count, size // WORD_BYTES
         return np.asarray(np.memmap(self._path, np.uint32, "r+", self._start + first * size, shape))
@@ -90,7 +90,10 @@ def _require_disk(folder: Path, needed: int) -> None:
 
 
 def _distribute(edges: Edges, shift: int, spills: list[RecordFile], progress: Progress) -> Counts:
-    """Block `k` leaves bucket `b` in `spills[k]`, from `bounds[k, b]` up to `bounds[k, b + 1]`."""
+    """Group each block's edges by bucket, spill them, and return the bounds.
+
+    Block `k`'s bucket `b` is in `spills[k]`, from `bounds[k, b]` up to `bounds[k, b + 1]`.
+    """
     buckets = ((edges.vertices - 1) >> shift) + 1
     bounds = np.zeros((len(spills), buckets + 1), np.int64)
 
@@ -104,7 +107,7 @@ def _distribute(edges: Edges, shift: int, spills: list[RecordFile], progress: Pr
         _group(records, edges.undirected, shift, starts.copy(), grouped)
         starts += spills[block].append(grouped)
 
-    on_threads(spill_block, len(spills), "Grouping edges", progress)
+    parallel_for(spill_block, len(spills), "Grouping edges", progress)
     return bounds
 
 
@@ -116,7 +119,7 @@ def _collect(
     outputs: list[_Output],
     progress: Progress,
 ) -> Counts:
-    """Writes the neighbours and any weights, and returns the offsets."""
+    """Sort each bucket into the output files, and return the offsets."""
     sizes = np.diff(bounds).sum(axis=0)
     starts = np.cumsum(sizes) - sizes
     offsets = np.zeros(edges.vertices + 1, np.int64)
@@ -127,7 +130,8 @@ def _collect(
 
     def sort_bucket(bucket: int) -> None:
         lowest = bucket << shift
-        # A vertex's entry is its degree, then where its next edge goes, and so at last its end.
+        # A vertex's entry holds its degree, then the position of its next edge, and finally its
+        # end.
         cursors = offsets[1 + lowest : 1 + lowest + (1 << shift)]
         if sizes[bucket]:
             for records in pieces(bucket):
@@ -138,7 +142,7 @@ def _collect(
                 _place(records, lowest, cursors, parts[0], parts[-1])
         cursors += starts[bucket]
 
-    on_threads(sort_bucket, len(sizes), "Sorting edges", progress)
+    parallel_for(sort_bucket, len(sizes), "Sorting edges", progress)
     return offsets
 
 
@@ -175,7 +179,7 @@ def _count_degrees(records: Records, lowest: int, degrees: Counts) -> None:
 def _place(
     records: Records, lowest: int, cursors: Counts, neighbours: Records, weights: Records
 ) -> None:
-    """`weights` is not touched if the records have none."""
+    """Scatter the records to their positions. `weights` is unused if the records have none."""
     for i in range(len(records)):
         vertex = records[i, 0] - lowest
         position = cursors[vertex]

@@ -1,4 +1,4 @@
-"""Chooses an edge list's columns: those that the user gave, or those that leave no doubt."""
+"""Selection of an edge list's columns: those that the user gave, or those that are unambiguous."""
 
 import re
 from dataclasses import replace
@@ -14,8 +14,8 @@ _LISTED_COLUMNS = 40
 _NUMBER = re.compile(r"[-+.,]?\d[\d.,eE+'\s-]*|inf(inity)?", re.I)
 _DATE = re.compile(r"\d+-\d+-\d+")
 _ONE_EDGE_A_ROW = (
-    ". Each row must be one edge, so no --columns reads adjacency lists. If line {} is no edge but "
-    "a header, such as a count of vertices and edges, give --header"
+    ". Each row must be one edge, so --columns cannot read adjacency lists. If line {} is a "
+    "header, such as a count of vertices and edges, give --header"
 )
 
 
@@ -23,7 +23,7 @@ class Columns(NamedTuple):
     layout: Layout
     names: list[str]  # empty if there is no header
     weights_problem: str = ""
-    weights_unnamed: bool = False  # nothing but their place says that they are weights
+    weights_unnamed: bool = False  # only their position suggests that they are weights
 
     def describe(self, column: int) -> str:
         name = self.names[column] if column < len(self.names) else ""
@@ -31,19 +31,19 @@ class Columns(NamedTuple):
 
 
 def choose_columns(file: TextFile, top: Preamble, options: Options, *, weighted: bool) -> Columns:
-    """Lay out the rows. `weighted` is false if the user or the file says that there are none."""
+    """Choose the row layout. `weighted` is false if the user or the file rules out weights."""
     header = top.header if top.header and not top.header.loose else None
     if header and not _lines_up(file, top, header, options):
         header = None
     given = _given(file, top, header, options)
-    ends = (given[0], given[1]) if given else _ends(file, top)
+    ends = (given[0], given[1]) if given else _endpoints(file, top)
     weight, problem = None, ""
     if given[2:] and options.weights != "none":
         weight = given[2]
     elif weighted and not given:
         weight, problem = _weight(file, top, header, ends)
     keys = header.keys if header else []
-    heeds_file = options.direction in ("auto", "any")
+    use_file_direction = options.direction in ("auto", "any")
     others = (
         column
         for column in range(max(len(keys), len(top.cells[0])))
@@ -55,12 +55,13 @@ def choose_columns(file: TextFile, top: Preamble, options: Options, *, weighted:
         ends,
         (max(ends) + 1, len(keys)),
         weight_column=weight,
-        direction_column=next(marked, None) if heeds_file else None,
+        direction_column=next(marked, None) if use_file_direction else None,
         named_columns=max([len(keys), *(column + 1 for column in given)]),
     )
-    if header and top.has_header_row:  # which makes short rows safe
+    if header and top.has_header_row:  # with a header row, short rows are safe
         return Columns(layout, header.names, problem)
-    # Every row must be as wide as the first, or an adjacency list would pass for an edge list.
+    # Require every row to be as wide as the first, or an adjacency list would parse as an edge
+    # list.
     found = fields(top.rows[0], top.separator, label_from=layout.label_from)
     filled = max((number for number, field in enumerate(found, 1) if field), default=0)
     widths = max(filled, layout.widths[0]), max(len(found), layout.widths[0])
@@ -70,7 +71,7 @@ def choose_columns(file: TextFile, top: Preamble, options: Options, *, weighted:
 
 
 def _lines_up(file: TextFile, top: Preamble, header: Header, options: Options) -> bool:
-    """Check that the names stand over their own columns. Positions do without those that do not."""
+    """Return whether the header matches the rows' width. Raise if not, unless given positions."""
     found = fields(top.rows[0], top.separator, label_from=max(len(header.names) - 1, 2))
     wider = any(found[len(header.names) :])
     narrower = len(found) < len(header.names) and not header.keys[0]
@@ -85,7 +86,7 @@ def _lines_up(file: TextFile, top: Preamble, header: Header, options: Options) -
 
 
 def _given(file: TextFile, top: Preamble, header: Header | None, options: Options) -> list[int]:
-    """The columns that the user gave, counted from 0."""
+    """Return the columns that the user gave, counted from 0."""
     line = header.line if header else top.rows[0]
     present = header.names if header else top.cells[0]
     listed = f"its {'columns are' if header else 'first row is'} {_listed(present)}"
@@ -109,32 +110,33 @@ def _given(file: TextFile, top: Preamble, header: Header | None, options: Option
     return [columns[0] for columns in matches]
 
 
-def _ends(file: TextFile, top: Preamble) -> names.Ends:
+def _endpoints(file: TextFile, top: Preamble) -> names.Endpoints:
+    """Return the source and target columns, from the header if there is one."""
     header = top.header
     if header is None:
         return 0, 1
-    ends = names.named_ends(header.keys) or names.only_possible_ends(header.keys)
+    ends = names.named_endpoints(header.keys) or names.only_possible_endpoints(header.keys)
     if ends is None:
         raise file.ambiguity(
             header.line.number,
             f"cannot tell which of the columns {_listed(header.names)} hold the edge: give their "
             "names or positions, as --columns SOURCE,TARGET or SOURCE,TARGET,WEIGHT",
         )
-    # Neo4j's :START_ID(Person) and :END_ID(Movie) each count on their own.
+    # Neo4j's :START_ID(Person) and :END_ID(Movie) are separate id spaces.
     spaces = {space for end in ends for space in re.findall(r"_ID\((.*)\)", header.names[end])}
     if len(spaces) > 1:
         raise file.ambiguity(
             header.line.number,
-            f"the ends are in different id spaces, {_listed(sorted(spaces))}: if equal ids are the "
-            f"same vertex, give --columns {ends[0] + 1},{ends[1] + 1}",
+            f"the endpoints are in different id spaces, {_listed(sorted(spaces))}: if equal ids "
+            f"are the same vertex, give --columns {ends[0] + 1},{ends[1] + 1}",
         )
     return ends
 
 
 def _weight(
-    file: TextFile, top: Preamble, header: Header | None, ends: names.Ends
+    file: TextFile, top: Preamble, header: Header | None, ends: names.Endpoints
 ) -> tuple[int | None, str]:
-    """The column of the weights, or why it is not clear."""
+    """Return the weight column or None, and a message if the choice is ambiguous."""
     if header:
         candidates = names.named_weights(header.keys, ends)
         if len(candidates) == 1:
@@ -159,7 +161,7 @@ def _weight(
 
 
 def _has_numbers(top: Preamble, column: int) -> bool:
-    """Whether a column may hold numbers. One that is empty so far may have some further down."""
+    """Return whether a column may hold numbers. One that is empty in the sample may have some."""
     cells = top.column(column)
     if not cells:
         return top.header is not None and not top.is_whole_file

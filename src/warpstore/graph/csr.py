@@ -1,4 +1,4 @@
-"""A graph in compressed sparse rows, with its edges in a file."""
+"""A graph in compressed sparse row (CSR) form, with its edges in a file."""
 
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
@@ -15,20 +15,20 @@ UNWEIGHTED_ADVICE = "set the weights option to 'none' (--weights none) to count 
 
 
 class Remarks(NamedTuple):
-    """What the user should know about how a graph was read."""
+    """Notes for the user on how a graph was read."""
 
     note: str = ""
-    weights: str = ""  # where they came from
-    weights_problem: str = ""  # why those in the file were left out
-    columns: str = ""  # which held the ends of the edges
+    weights: str = ""  # where the weights came from
+    weights_problem: str = ""  # why the file's weights were dropped
+    columns: str = ""  # which columns held the endpoints
 
 
 @dataclass(frozen=True, eq=False)
 class Csr:
-    """Vertex `v` has edges to the elements `offsets[v]` up to `offsets[v + 1]` of `neighbours`.
+    """A graph in which vertex `v` has the neighbours `neighbours[offsets[v] : offsets[v + 1]]`.
 
-    Vertices are numbered from 0 with no gaps. `ids` holds what the user calls each of them, in
-    rising order, and is None where that is the number itself.
+    Vertices are numbered from 0 with no gaps. `ids` holds the user's id for each, in ascending
+    order, and is None if each id equals the vertex's number.
     """
 
     offsets: NDArray[np.int64]
@@ -44,7 +44,7 @@ class Csr:
 
     @property
     def edges(self) -> int:
-        """The stored edges. An undirected edge is stored once from each end."""
+        """The number of stored edges. An undirected edge is stored once in each direction."""
         return int(self.offsets[-1])
 
     @property
@@ -59,7 +59,7 @@ class Csr:
         return vertex if self.ids is None else int(self.ids[vertex])
 
     def vertex_of(self, id_: int) -> int:
-        """The vertex that the user calls `id_`. ValueError if there is none."""
+        """Return the number of the vertex with the id `id_`. Raise ValueError if there is none."""
         lowest, highest = self.id_of(0), self.id_of(self.vertices - 1)
         if lowest <= id_ <= highest:
             # Without the cast, NumPy would compare large ids as floats.
@@ -72,12 +72,12 @@ class Csr:
         )
 
     def first_with_edges(self) -> int:
-        """The lowest vertex that has an out-edge, or 0 if none has."""
+        """Return the lowest vertex that has an out-edge, or 0 if none has."""
         return int(self.offsets.searchsorted(0, side="right")) - 1 if self.edges else 0
 
 
 def require_memory(vertices: int) -> None:
-    """Refuses a graph whose offsets and ids alone would have the process killed."""
+    """Raise CapacityError if the offsets and ids alone would not fit in the host's memory."""
     needed = 16 * vertices
     installed = host_memory_bytes()
     if needed > installed:

@@ -1,4 +1,4 @@
-"""Numbers with a decimal point or a decimal comma, and perhaps a separator of thousands."""
+"""Parsing of numbers with a decimal point or comma, and an optional thousands separator."""
 
 import math
 import re
@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 from warpstore.graph.scan import Bytes, Spans
 from warpstore.native.decorators import jit
 
-# What a number's spelling shows, as bits. Those of a comma are those of a point, shifted.
-WHOLE = 1  # it has no mark
-DECIMAL = 2  # its mark can only be the decimal one: 0.5
-EITHER = 4  # its mark may separate thousands: 1.234
-PADDED = 8  # the same, and as a decimal it would have a needless zero: 1.200
-LONG = 128  # it is left unread, but has only what `float` takes: 1.5e-07
+# Flags for how a number is written. The flags for a comma are those for a point, shifted by SHIFTS.
+WHOLE = 1  # no point or comma
+DECIMAL = 2  # the mark can only be a decimal mark: 0.5
+EITHER = 4  # the mark may be a thousands separator: 1.234
+PADDED = 8  # EITHER, and as a decimal it would have a trailing zero: 1.200
+LONG = 128  # not parsed yet, but has only characters that `float` accepts: 1.5e-07
 SHIFTS = {".": 0, ",": 3}
 OTHER_MARK = {".": ",", ",": "."}
 
@@ -30,7 +30,7 @@ _GROUPED = {
 
 
 def parse(text: str, mark: str) -> float:
-    """Read a number whose decimal mark is `mark`. NaN if it is none."""
+    """Parse a number whose decimal mark is `mark`. Return NaN if it is not a number."""
     if OTHER_MARK[mark] in text or not _PLAIN.fullmatch(plain := text.replace(mark, ".")):
         grouped = _GROUPED[mark].fullmatch(text)
         return float(text.replace(grouped[1], "").replace(mark, ".")) if grouped else math.nan
@@ -38,7 +38,7 @@ def parse(text: str, mark: str) -> float:
 
 
 def parse_either(text: str) -> tuple[float, int]:
-    """Read a number that `parse_short` left, and return it with what its spelling shows."""
+    """Parse a number that `parse_short` skipped, and return its value and its flags."""
     for mark, shift in SHIFTS.items():
         if not math.isnan(value := parse(text, mark)):
             return value, DECIMAL << shift if "." in text or "," in text else 0
@@ -49,9 +49,9 @@ def parse_either(text: str) -> tuple[float, int]:
 def parse_short(
     data: Bytes, spans: Spans, values: NDArray[np.float64], spellings: NDArray[np.uint8]
 ) -> None:
-    """Read short decimals with either mark, where one division rounds correctly.
+    """Parse short decimals with either mark, for which one division is correctly rounded.
 
-    An empty field gives 0, and any other text NaN.
+    An empty field gives 0, and any other text NaN. `spellings` receives the flags.
     """
     for row in range(len(spans)):
         start, stop = spans[row, 0], spans[row, 1]

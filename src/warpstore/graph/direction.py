@@ -1,4 +1,4 @@
-"""Whether an edge list is directed, by its comments and by a column such as Gephi's Type."""
+"""Detection of whether an edge list is directed, from comments or a column such as Gephi's Type."""
 
 import re
 
@@ -12,8 +12,8 @@ from warpstore.native.decorators import jit
 
 _KEYWORDS = (b"direct", b"sym")
 _COMMENT = re.compile(rb"(?:^|[ \t])(?:#|%|//).*", re.MULTILINE)
-# The formats' own banners. SNAP's "Directed graph" may go on to call its edges undirected, as it
-# then lists both directions.
+# Standard banners. SNAP's "Directed graph" may go on to call its edges undirected, in which case
+# the file lists both directions.
 _BANNER = re.compile(
     r"%\s*(?P<konect>a?sym|bip)(\s|[,;]*$)|#\s*(?P<snap>(un)?directed) graph(:| \(each unordered)"
 )
@@ -25,7 +25,7 @@ _FILLER = re.compile(
 )
 _QUALIFIER = re.compile(r"\b(not?|non|from|was|were|if|or|input|version|origin\w*|conver\w*)\b")
 _MAY_BE_UNDIRECTED = re.compile(r"(un|non|not|bi)[- ]?direct|\bsymmetric|both directions")
-_SETTLE = "give --directed or --undirected"
+_ADVICE = "give --directed or --undirected"
 
 # For each kind of column: the words for a directed edge, and those for an undirected one.
 _TYPE_WORDS = ("directed",), ("undirected", "mutual")
@@ -33,7 +33,7 @@ _FLAG_WORDS = {
     "directed": (_TRUE, _FALSE),
     "isdirected": (_TRUE, _FALSE),
     "undirected": (_FALSE, _TRUE),
-    # A two-way street may or may not have a row for each way.
+    # A two-way street may or may not have a row for each direction.
     "oneway": (_TRUE, ()),
 }
 _PACKED_BYTES = 8
@@ -45,9 +45,9 @@ def mentions_direction(line: Lines) -> bool:
 
 
 def is_column(keys: list[str], column: int, sample: list[str]) -> bool:
-    """Whether a column says of each edge if it is directed. `keys` is empty with no header."""
+    """Return whether a column gives each edge's direction. `keys` is empty without a header."""
     key = keys[column] if column < len(keys) else ""
-    if key == "oneway" and {"osmid", "key"} & set(keys):  # OSMnx has a row for each way
+    if key == "oneway" and {"osmid", "key"} & set(keys):  # OSMnx has a row for each direction
         return False
     if key in _FLAG_WORDS or any(cell.lower() in ("directed", "undirected") for cell in sample):
         return True
@@ -55,14 +55,14 @@ def is_column(keys: list[str], column: int, sample: list[str]) -> bool:
 
 
 class Evidence:
-    """Collects what a file says about its direction, wherever it says it."""
+    """What a file's comments and rows say about its direction."""
 
     def __init__(self, file: TextFile, column_key: str | None) -> None:
         self._file = file
-        self._banner: bool | None = None  # whether it says undirected
-        self._statements: dict[bool, Lines] = {}  # the first for undirected, and for directed
-        self._hint: Lines | None = None  # a comment that may or may not mean undirected
-        self._rows: dict[bool | None, int] = {}  # the first line of each kind; None is neither
+        self._banner: bool | None = None  # whether the banner says undirected
+        self._statements: dict[bool, Lines] = {}  # the first comment for each answer
+        self._hint: Lines | None = None  # an ambiguous comment that may mean undirected
+        self._rows: dict[bool | None, int] = {}  # the first line of each kind; None is unknown
         self._is_flag = column_key in _FLAG_WORDS
         self._words = None
         if column_key is not None:
@@ -83,18 +83,18 @@ class Evidence:
             self._hint = self._hint or line
 
     def read_batch(self, batch: Batch) -> NDArray[np.bool_] | None:
-        """Take in a batch's comments, and return which edges its column calls undirected."""
-        run = batch.run
-        if any(mark in run.data for mark in (b"#", b"%", b"/")) and mentions_direction(run):
-            self._read_comments_among_rows(run)
+        """Read a batch's comments. Return its mask of undirected edges, if a column gives one."""
+        chunk = batch.chunk
+        if any(mark in chunk.data for mark in (b"#", b"%", b"/")) and mentions_direction(chunk):
+            self._read_comments_among_rows(chunk)
         if self._words is None:
             return None
         words = np.empty(len(batch.ids), np.uint64)
-        _pack(np.frombuffer(run.data, np.uint8), batch.directions, words)
+        _pack(np.frombuffer(chunk.data, np.uint8), batch.directions, words)
         directed, undirected = (np.isin(words, known) for known in self._words)
         for kind, rows in ((False, directed), (True, undirected), (None, ~(directed | undirected))):
             if kind not in self._rows and rows.any():
-                self._rows[kind] = run.number_at(batch.directions[rows.argmax(), 0])
+                self._rows[kind] = chunk.number_at(batch.directions[rows.argmax(), 0])
         return undirected
 
     @property
@@ -102,36 +102,36 @@ class Evidence:
         return True in self._rows and False in self._rows
 
     def is_undirected(self) -> bool:
-        """Whether every edge is undirected. Raises FormatError if that is not clear."""
+        """Return whether every edge is undirected. Raise FormatError if that is ambiguous."""
         file, rows, statements = self._file, self._rows, self._statements
         if None in rows and (self._is_flag or True in rows):
             problem = "cannot tell from this row's column whether its edge goes one way or both"
-            raise file.ambiguity(rows[None], f"{problem}: {_SETTLE}")
+            raise file.ambiguity(rows[None], f"{problem}: {_ADVICE}")
         for undirected, line in statements.items():
             other = statements.get(not undirected)
             if (against := other.number if other else rows.get(not undirected)) is not None:
                 kind = "directed" if undirected else "undirected"
                 problem = f"{quoted(line.text)} disagrees with line {against}, which says {kind}"
-                raise file.ambiguity(line.number, f"{problem}: {_SETTLE}")
+                raise file.ambiguity(line.number, f"{problem}: {_ADVICE}")
         if self._hint and not statements and not {True, False} & set(rows):
             problem = f"{quoted(self._hint.text)} may mean that the graph is undirected"
-            raise file.ambiguity(self._hint.number, f"{problem}: {_SETTLE}")
+            raise file.ambiguity(self._hint.number, f"{problem}: {_ADVICE}")
         return (True in statements or True in rows) and not self.is_mixed
 
-    def _read_comments_among_rows(self, run: Lines) -> None:
-        number, counted = run.number, 0
-        for comment in _COMMENT.finditer(run.data):
-            start = run.data.rfind(b"\n", 0, comment.start()) + 1
-            number, counted = number + run.data.count(b"\n", counted, start), start
-            line = Lines(number, run.data[start : comment.end()] + b"\n")
+    def _read_comments_among_rows(self, chunk: Lines) -> None:
+        number, counted = chunk.number, 0
+        for comment in _COMMENT.finditer(chunk.data):
+            start = chunk.data.rfind(b"\n", 0, comment.start()) + 1
+            number, counted = number + chunk.data.count(b"\n", counted, start), start
+            line = Lines(number, chunk.data[start : comment.end()] + b"\n")
             if is_comment(line):
                 self.read_comment(line)
-            elif b"undirected" in comment[0].lower():  # of this edge alone, perhaps
+            elif b"undirected" in comment[0].lower():  # it may apply to this edge alone
                 self._hint = self._hint or line
 
 
 def _stated(text: str) -> set[bool]:
-    """What a comment says plainly: True for undirected, and False for directed."""
+    """Return what a comment clearly states: True for undirected, and False for directed."""
     if setting := _SETTING.search(text):
         if setting[2] in _TRUE + _FALSE:
             return {(setting[2] in _TRUE) == bool(setting[1])}
@@ -150,7 +150,7 @@ def _packed(words: tuple[str, ...]) -> NDArray[np.uint64]:
 
 @jit
 def _pack(data: Bytes, spans: Spans, words: NDArray[np.uint64]) -> None:
-    """Turn the start of each field, in lower case, into one number."""
+    """Pack the first bytes of each field, in lower case, into one integer."""
     for row in range(len(spans)):
         word = np.uint64(0)
         for at in range(spans[row, 0], min(spans[row, 1], spans[row, 0] + _PACKED_BYTES)):

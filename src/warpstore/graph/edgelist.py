@@ -1,4 +1,4 @@
-"""Edge lists: SNAP, KONECT, CSV and their like. The vertices are the ids that appear."""
+"""The reader of edge lists, such as SNAP, KONECT and CSV. The vertices are the ids that appear."""
 
 import re
 from dataclasses import replace
@@ -12,7 +12,7 @@ from warpstore.graph.columns import Columns, choose_columns
 from warpstore.graph.csr import Remarks
 from warpstore.graph.direction import Evidence
 from warpstore.graph.options import Options
-from warpstore.graph.preamble import Preamble, read_top, split_top
+from warpstore.graph.preamble import Preamble, parse_preamble, read_preamble
 from warpstore.graph.records import Edges, RecordFile, Records, with_weights
 from warpstore.graph.rows import read_rows
 from warpstore.graph.scan import BLANKS
@@ -20,7 +20,7 @@ from warpstore.graph.text import Lines, TextFile
 from warpstore.graph.vertex_ids import Numbering
 from warpstore.graph.weights import Weights
 
-# As SNAP and TNTP count their edges, and as KONECT does.
+# The edge counts in the headers of SNAP and TNTP, and of KONECT.
 _EDGE_COUNT = re.compile(
     r"(?i)(?:#\s*Nodes:\s*\d+,?\s+Edges:|<NUMBER OF LINKS>)\s*(\d{1,20})(\s|$)"
 )
@@ -44,11 +44,11 @@ def read(
 
     `mirrored` is scratch space, for a file in which only some edges are undirected.
     """
-    lines = read_top(file, comments, first)
-    lookalikes.refuse_other_formats(file, lines)
-    top = split_top(file, comments, lines, options)
-    undescribed = not (options.columns or top.konect or top.names_its_ends)
-    # Between blanks, a title of two words passes for a header.
+    lines = read_preamble(file, comments, first)
+    lookalikes.reject_other_formats(file, lines)
+    top = parse_preamble(file, comments, lines, options)
+    undescribed = not (options.columns or top.konect or top.names_endpoints)
+    # With whitespace as the separator, a two-word title looks like a header.
     may_be_title = not top.has_header_row or top.separator == BLANKS
     may_start_with_header = undescribed and may_be_title and not options.header
     if may_start_with_header:
@@ -65,7 +65,7 @@ def read(
     numbering = Numbering()
     weights = _weights(file, columns, options, may_be_times=not top.konect)
     evidence = _evidence(file, top, columns)
-    highest = total = 0  # of the ids below the first row, and of all
+    highest = total = 0  # the highest id after the first row, and the sum of all ids
     last = None
     for batch in read_rows(file, top.rows, layout):
         if len(batch.ids):
@@ -121,8 +121,9 @@ def _evidence(file: TextFile, top: Preamble, columns: Columns) -> Evidence:
     evidence = Evidence(file, key)
     prose = [*top.comments, *top.titles]
     if top.header:
-        # A title such as "undirected graph" passes for a header, and a real one may have the word.
-        is_title = not top.names_its_ends and column is None
+        # A title such as "undirected graph" looks like a header, and a real header may have that
+        # word.
+        is_title = not top.names_endpoints and column is None
         prose = [line for line in prose if line != top.header.line] + [top.header.line] * is_title
     for line in sorted(prose):
         evidence.read_comment(line)
@@ -141,7 +142,7 @@ def _is_undirected(evidence: Evidence, options: Options) -> bool:
 
 
 def _check_count(file: TextFile, top: Preamble, rows: int, undirected: bool) -> None:
-    """Refuse a file with fewer edges than it counts. Some count each from both ends."""
+    """Reject a file with fewer edges than it declares. Some count both directions of each."""
     # KONECT's "positive" may put repeated edges in one row.
     konect = top.konect is not None and top.konect[1] != "positive"
     for line in (*top.comments_above(), *top.titles):
@@ -155,14 +156,14 @@ def _check_count(file: TextFile, top: Preamble, rows: int, undirected: bool) -> 
 
 
 def _reversed(block: Records) -> Records:
-    """The same edges the other way, except for loops, which are stored once."""
+    """Return the edges reversed, without self-loops, which are stored once."""
     others: Records = block[block[:, 0] != block[:, 1]]
     others[:, :2] = others[:, 1::-1]
     return others
 
 
 def _ranked(ids: NDArray[np.uint64]) -> tuple[NDArray[np.uint64], NDArray[np.uint32]]:
-    """The ids in rising order, and the place of each among them."""
+    """Return the sorted ids, and each id's rank among them."""
     order = np.argsort(ids)
     rank = np.empty(len(ids), np.uint32)
     rank[order] = np.arange(len(ids), dtype=np.uint32)
@@ -170,7 +171,7 @@ def _ranked(ids: NDArray[np.uint64]) -> tuple[NDArray[np.uint64], NDArray[np.uin
 
 
 def _join_sides(ids: NDArray[np.uint64]) -> str:
-    """Renames the second side's vertices to follow the first's, and says how."""
+    """Renumber the second side's ids to follow the first's, and return a note for the user."""
     split = int(ids.searchsorted(_SECOND_SIDE))
     last_of_first = ids[split - 1]
     ids[split:] -= _SECOND_SIDE - last_of_first

@@ -1,4 +1,4 @@
-"""The CSR folder, as docs/reference/graph-format.md lays it out. Needs no device."""
+"""The converted graph folder, as in docs/reference/graph-format.md. Needs no device."""
 
 import errno
 import json
@@ -38,34 +38,34 @@ _FIELDS = {
 
 @contextmanager
 def creating(path: Path) -> Iterator[Path]:
-    """Gives a hidden folder to fill, which becomes `path` only if the block ends well."""
+    """Yield a hidden staging folder, which is renamed to `path` if the block succeeds."""
     if os.path.lexists(path):
         raise FileExistsError(errno.EEXIST, "it exists already, and is left as it is", str(path))
-    draft = path.with_name(f".warpstore-{secrets.token_hex(8)}")
+    staging = path.with_name(f".warpstore-{secrets.token_hex(8)}")
     try:
         try:
-            draft.mkdir()
+            staging.mkdir()
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(path.parent)) from error
-        yield draft
-        sync_folder(draft)
-        draft.rename(path)
+        yield staging
+        sync_folder(staging)
+        staging.rename(path)
         sync_folder(path.parent)
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
 
 
-def write(graph: Csr, draft: Path) -> None:
-    """Completes `draft`, in which `graph` was built."""
-    graph.neighbours.path.rename(draft / _NEIGHBOURS)
+def write(graph: Csr, staging: Path) -> None:
+    """Write the remaining files and the manifest into `staging`, where `graph` was built."""
+    graph.neighbours.path.rename(staging / _NEIGHBOURS)
     if graph.weights:
-        graph.weights.path.rename(draft / _WEIGHTS)
-    np.save(draft / _OFFSETS, graph.offsets)
+        graph.weights.path.rename(staging / _WEIGHTS)
+    np.save(staging / _OFFSETS, graph.offsets)
     if graph.ids is not None:
-        np.save(draft / _IDS, graph.ids)
-    for file in draft.iterdir():
+        np.save(staging / _IDS, graph.ids)
+    for file in staging.iterdir():
         _sync(file)
-    # Last, so that a draft which a crash leaves behind is no graph unless it is whole.
+    # The manifest goes last, so that a folder left by a crash is a graph only if it is complete.
     manifest = {
         "format": _FORMAT,
         "version": VERSION,
@@ -77,8 +77,8 @@ def write(graph: Csr, draft: Path) -> None:
         "note": graph.remarks.note,
         "weights_problem": graph.remarks.weights_problem,
     }
-    (draft / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
-    _sync(draft / _MANIFEST)
+    (staging / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+    _sync(staging / _MANIFEST)
 
 
 def read(folder: Path, weighted: bool, progress: Progress) -> Csr:

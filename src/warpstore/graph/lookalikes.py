@@ -1,4 +1,4 @@
-"""Refuses files that would pass for an edge list with no header, but may be something else."""
+"""Rejection of files that parse as an edge list with no header, but may be another format."""
 
 import re
 from itertools import pairwise
@@ -24,12 +24,12 @@ _LIST_COMMENTS = {
 }
 # With no more rows than this, a pattern among them may well be chance.
 _FEW_ROWS = 8
-_WIDEST_TABLE = 64  # more columns than a sample has rows
+_WIDEST_TABLE = 64  # exceeds the rows in a sample
 
 Table = list[list[float]]
 
 
-def refuse_other_formats(file: TextFile, lines: list[Lines]) -> None:
+def reject_other_formats(file: TextFile, lines: list[Lines]) -> None:
     for line in lines:
         if line.text[:1].isdigit():
             return
@@ -39,15 +39,15 @@ def refuse_other_formats(file: TextFile, lines: list[Lines]) -> None:
 
 
 def check_rows(file: TextFile, top: Preamble) -> None:
-    """Refuse a sample whose rows may not be edges, or whose ends may not come first."""
+    """Reject a sample whose rows may not be edges, or whose endpoints may not come first."""
     above = top.comments_above()
     for line in above:
         for pattern, meaning in _LIST_COMMENTS.items():
             if re.match(pattern, line.text):
-                raise _doubt(file, top, line, f"{quoted(line.text)} {meaning}")
+                raise _ambiguous(file, top, line, f"{quoted(line.text)} {meaning}")
     if above and re.fullmatch(r"# \d+", above[-1].text):
         reason = f"{quoted(above[-1].text)} is how an LGL file starts a vertex's neighbours"
-        raise _doubt(file, top, above[-1], reason)
+        raise _ambiguous(file, top, above[-1], reason)
     width, table = _width(top), _table(top)
     if width < 3 or any(len(row) < 3 for row in table):
         return
@@ -57,29 +57,29 @@ def check_rows(file: TextFile, top: Preamble) -> None:
     elif whole and len(table) == 2 and (width > 3 or _is_edge_index(table)):
         reason = "these two rows may be all the sources and all the targets"
     elif whole and width > 3:
-        reason = f"the rows have {width:,} columns and no header, and any may hold the ends"
+        reason = f"the rows have {width:,} columns and no header, and any may hold the endpoints"
     elif whole and _first_counts_rows(table):
         reason = "the first column counts up, so it may number the edges or adjacency lists"
     elif whole and top.is_whole_file and _is_adjacency_list(table):
         reason = "each row may be a vertex and its two neighbours"
     else:
         return
-    raise _doubt(file, top, top.rows[0], reason)
+    raise _ambiguous(file, top, top.rows[0], reason)
 
 
 def check_first_row(file: TextFile, top: Preamble) -> None:
-    """Refuse a first row that may be the header 0,1,2, which pandas writes over unnamed columns."""
+    """Reject a first row that may be the header 0,1,2, which pandas writes for unnamed columns."""
     first, table = top.cells[0], _table(top)
     if len(first) < 2 or first != list(map(str, range(len(first)))):
         return
     if top.comments_above() or top.header or len(table) < 2:
         return
     ends = [row[:2] for row in table[1:]]
-    # A list that starts with the edge from 0 to 1 is in some order, and so goes on nearby.
+    # A list that starts with the edge 0 -> 1 is probably sorted, so the next edges have small ids.
     nearby = [any(end <= 2 for end in pair) for pair in ends]
     if b" " not in top.rows[0].data:
         is_edge = len(first) == 2 and nearby[0] and [0, 1] not in ends
-    else:  # which pandas seldom writes, so it takes more to doubt the row
+    else:  # pandas seldom separates with spaces, so require more evidence
         only_whole_weight = len(ends) > 1 and {"." in cell for cell in top.column(2)[1:]} == {True}
         is_edge = any(nearby) and ends[0] != [0, 1] and not only_whole_weight
         is_edge |= len(first) == len(table) == 2
@@ -90,12 +90,12 @@ def check_first_row(file: TextFile, top: Preamble) -> None:
 
 
 def check_count_line(file: TextFile, top: Preamble, rows: int, highest: int) -> None:
-    """Refuse a first row that counts the `rows` below it, whose largest id is `highest`."""
+    """Reject a first row that may count the `rows` below it, whose largest id is `highest`."""
     first = top.cells[0]
     if not rows or len(first) > 3 or not all(re.fullmatch("[0-9]{1,20}", n) for n in first):
         return
     n, m, *third = map(int, first)
-    # Some files list an undirected edge from both ends, and some are cut short.
+    # Some files list an undirected edge in both directions, and some are truncated.
     counts_edges = m == rows or (rows > _FEW_ROWS and n - highest <= 1 and m >= 2 * n)
     is_size_line = n == m and third == [rows]
     is_metis = n == rows and bool(third) and third[0] in (0, 1, 10, 11) and 2 * m in (2 * n, 3 * n)
@@ -107,14 +107,14 @@ def check_count_line(file: TextFile, top: Preamble, rows: int, highest: int) -> 
 
 
 def check_total_row(file: TextFile, layout: Layout, last: Batch, total: int) -> None:
-    """Refuse a spreadsheet's row of sums. `total` is that of every id, modulo 2**64."""
+    """Reject a spreadsheet's row of totals. `total` is the sum of every id, modulo 2**64."""
     if 0 in layout.columns or not total or 2 * int(last.ids[-1].sum()) != total:
         return
-    text = last.run.data.rstrip(b'\n \t,;|"')
+    text = last.chunk.data.rstrip(b'\n \t,;|"')
     start = text.rfind(b"\n") + 1
     if re.match(rb'(?i)"?(grand )?(total|sum|gesamt|somm)', text[start:]):
-        problem = "this row is the sum of those above, and no edge: delete it"
-        raise file.error(last.run.number_at(start), problem)
+        problem = "this row is the sum of those above, not an edge: delete it"
+        raise file.error(last.chunk.number_at(start), problem)
 
 
 def _header_or_edge(top: Preamble) -> str:
@@ -126,7 +126,7 @@ def _in_order(top: Preamble) -> str:
     return "1,2" if _width(top) == 2 else "1,2,3"
 
 
-def _doubt(file: TextFile, top: Preamble, line: Lines, reason: str) -> FormatError:
+def _ambiguous(file: TextFile, top: Preamble, line: Lines, reason: str) -> FormatError:
     return file.ambiguity(
         line.number,
         f"{reason}. If each row is one edge, give the positions of its source, target and any "
@@ -135,13 +135,13 @@ def _doubt(file: TextFile, top: Preamble, line: Lines, reason: str) -> FormatErr
 
 
 def _width(top: Preamble) -> int:
-    """The columns of the first row, up to the last that is not empty."""
+    """Return the number of columns in the first row, without trailing empty ones."""
     found = fields(top.rows[0], top.separator, label_from=2)
     return max((number for number, field in enumerate(found, 1) if field), default=0)
 
 
 def _table(top: Preamble) -> Table:
-    """The numbers that each row of the sample starts with."""
+    """Return the leading numeric fields of each row of the sample."""
     table: Table = []
     for cells in top.cells:
         table.append([])
@@ -162,14 +162,14 @@ def _is_matrix(table: Table, width: int) -> bool:
 
 
 def _is_edge_index(table: Table) -> bool:
-    """Whether two rows of three make better sense as columns: as a path, or with no loop."""
+    """Return whether two rows of three read better as columns: as a path, or with no self-loop."""
     sources, targets = table
     is_path = sources[1:3] == targets[:2]
     return is_path or any(row[0] == row[1] for row in table)
 
 
 def _first_counts_rows(table: Table) -> bool:
-    """Whether the first column counts up, and the other two make as good a graph."""
+    """Return whether the first column counts up, and the other two make as plausible a graph."""
     firsts, seconds, thirds = ([row[column] for row in table] for column in range(3))
     if len(table) < 2 or any(b != a + 1 for a, b in pairwise(firsts)):
         return False
@@ -185,7 +185,7 @@ def _first_counts_rows(table: Table) -> bool:
 
 
 def _is_adjacency_list(table: Table) -> bool:
-    """Whether each vertex has one row, which goes on with two others."""
+    """Return whether each vertex has one row, which lists two other vertices."""
     vertices = {row[0] for row in table}
     rows = [set(row[:3]) for row in table]
     return len(vertices) == len(table) and all(len(row) == 3 and row <= vertices for row in rows)

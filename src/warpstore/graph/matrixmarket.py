@@ -26,13 +26,13 @@ def is_banner(comment: Lines) -> bool:
 def read(
     file: TextFile, banner: Lines, size: Lines, records: RecordFile, options: Options
 ) -> Edges:
-    """Reads the entries that follow the `size` line into `records`."""
+    """Read the entries that follow the `size` line into `records`."""
     columns, symmetry = _parse_banner(file, banner)
     vertices, entries = _parse_size(file, size)
     require_memory(vertices)
     content = (line for line in file.lines() if line.text and not is_comment(line))
     first = next(content, Lines(size.number, b"\n"))
-    # Files that say "pattern" and hold values all the same are common, and harmless.
+    # Many files declare "pattern" but hold values anyway, which is harmless.
     width = max(columns, len(fields(first, BLANKS, label_from=2))) if columns == 2 else columns
     column, problem = (None, "") if options.weights == "none" else _weights(file, columns, symmetry)
     layout = Layout(BLANKS, (0, 1), (width, width), (1, vertices), entries, column)
@@ -46,18 +46,18 @@ def read(
 
 
 def _weights(file: TextFile, columns: int, symmetry: str) -> tuple[int | None, str]:
-    """The column of the weights, or why it cannot be used."""
+    """Return the weight column or None, and a message if the values cannot be weights."""
     if columns == _COLUMNS["pattern"]:
         return None, ""
     if columns == _COLUMNS["complex"]:
-        return None, f"{file.path} holds complex numbers, which are no weights"
+        return None, f"{file.path} holds complex numbers, which cannot be weights"
     if symmetry == "skew-symmetric":
         return None, f"{file.path} is skew-symmetric, so half of its weights are negative"
     return 2, ""
 
 
 def _parse_banner(file: TextFile, banner: Lines) -> tuple[int, str]:
-    """The columns of an entry, and the symmetry."""
+    """Return the number of columns in an entry, and the symmetry."""
     words = banner.text.lstrip("%").lower().split()[1:]
     if words[:2] == ["matrix", "array"]:
         problem = "a dense 'array' matrix is not read as a graph: save it in 'coordinate' format"
@@ -72,7 +72,7 @@ def _parse_banner(file: TextFile, banner: Lines) -> tuple[int, str]:
 
 
 def _parse_size(file: TextFile, size: Lines) -> tuple[int, int]:
-    """The vertices and the entries."""
+    """Return the numbers of vertices and entries."""
     numbers = fields(size, BLANKS)
     if len(numbers) != 3 or not all(re.fullmatch(r"[0-9]{1,20}", n) for n in numbers):
         problem = f"expected the numbers of rows, columns and entries, found {quoted(size.text)}"

@@ -1,9 +1,9 @@
-"""What the names in an edge list's header say about its columns."""
+"""Inference of the columns' roles from the names in an edge list's header."""
 
 import re
 from itertools import pairwise
 
-Ends = tuple[int, int]  # the columns of the source and the target, counted from 0
+Endpoints = tuple[int, int]  # the columns of the source and the target, counted from 0
 
 # These match keys: names in lower case, with only their letters and digits.
 _NOUN = "(node|vertex)?(id|idx|index)?"
@@ -12,8 +12,8 @@ _SOURCE = re.compile(f"{_NOUN}(source|src|from|origin){_NOUN}|(start|init)(node|
 _TARGET = re.compile(
     f"{_NOUN}(target|tgt|dst|dest|destination|to){_NOUN}|(end|term)(node|id|nodeid)"
 )
-# Two names that differ only in these, in front or behind, are a pair. The third would make them
-# part of a series, such as the columns of a matrix.
+# Two names are a pair if they differ only by the first two of these, as a prefix or suffix. A name
+# with the third would make them part of a series, such as the columns of a matrix.
 _PAIRS = (
     ("1", "2", "3"),
     ("0", "1", "2"),
@@ -38,7 +38,7 @@ _ROW_NUMBER = r"|unnamed\d+|index|idx|(edge|link|row|object|osm|f)id"
 _NO_WEIGHT = re.compile(
     f"{_ROW_NUMBER}|{_TIME}|id|row|edge|key|name|label|type|(is|un)?directed|oneway"
 )
-# The first of these to match any column decides.
+# The first pattern that matches any column wins.
 _WEIGHTS = (re.compile("(edge)?weights?"), re.compile("w|wt|value|cost|length|dist(ance)?"))
 _NO_VERTEX = re.compile(
     f"{_ROW_NUMBER}|{_TIME}|(start|end|from|to)?time|(edge)?weights?|wt|value|cost|length"
@@ -47,13 +47,13 @@ _NO_VERTEX = re.compile(
 
 
 def key(name: str) -> str:
-    """A name without its case, its punctuation, a unit in brackets or Neo4j's `:type`."""
+    """Normalise a name: drop its case, its punctuation, a unit in brackets and Neo4j's `:type`."""
     bare = re.sub(r"(?<=\w)(\s?[(\[][^(\[]*[)\]]|:(int|long|float|double))$", "", name.lower())
     return re.sub(r"[\W_]", "", bare)
 
 
-def named_ends(keys: list[str]) -> Ends | None:
-    """The ends, if the names say which they are and no other two could be."""
+def named_endpoints(keys: list[str]) -> Endpoints | None:
+    """Return the source and target columns, if the names identify them unambiguously."""
     sources, targets = _matching(_SOURCE, keys), _matching(_TARGET, keys)
     found = _pairs(keys)
     if len(sources) == len(targets) == 1:
@@ -68,8 +68,8 @@ def named_ends(keys: list[str]) -> Ends | None:
     return (source, target) if agrees else None
 
 
-def only_possible_ends(keys: list[str]) -> Ends | None:
-    """The only two columns that can hold vertices, unless their names put them the other way."""
+def only_possible_endpoints(keys: list[str]) -> Endpoints | None:
+    """Return the only two columns that can hold vertices, unless their names look reversed."""
     candidates = _candidates(keys)
     if len(candidates) != 2:
         return None
@@ -89,7 +89,7 @@ def may_be_source(name_key: str) -> bool:
     return not (name_key == "id" or _NO_VERTEX.fullmatch(name_key) or _TARGET.fullmatch(name_key))
 
 
-def named_weights(keys: list[str], ends: Ends) -> list[int]:
+def named_weights(keys: list[str], ends: Endpoints) -> list[int]:
     for pattern in _WEIGHTS:
         if columns := [column for column in _matching(pattern, keys) if column not in ends]:
             return columns
@@ -106,12 +106,12 @@ def _matching(pattern: re.Pattern[str], keys: list[str]) -> list[int]:
 
 def _candidates(keys: list[str]) -> list[int]:
     found = [column for column, each in enumerate(keys) if not _NO_VERTEX.fullmatch(each)]
-    # In "v, w" it is a vertex, and further right a weight.
+    # "w" is a vertex in "v, w", and a weight in any later column.
     return found[:2] + [column for column in found[2:] if keys[column] != "w"]
 
 
-def _pairs(keys: list[str]) -> list[Ends]:
-    """Neighbours among the candidates with names such as `u, v` or `node1, node2`."""
+def _pairs(keys: list[str]) -> list[Endpoints]:
+    """Return the adjacent candidate columns with paired names, such as `u, v` or `node1, node2`."""
     candidates, known = _candidates(keys), set(keys)
     first_vertex = min(_matching(_VERTEX, keys), default=len(keys))
     found = []
@@ -127,7 +127,7 @@ def _pairs(keys: list[str]) -> list[Ends]:
 
 
 def _stem(first: str, second: str, known: set[str]) -> str | None:
-    """What two names have in common, if they are a pair."""
+    """Return the common part of two names if they are a pair, and otherwise None."""
     for one, two, three in _PAIRS:
         for stem, form in (
             (first.removesuffix(one), "{0}{1}"),

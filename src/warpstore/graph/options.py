@@ -1,4 +1,4 @@
-"""What the user may say about an edge list that does not describe itself."""
+"""The user's options for reading a graph."""
 
 import numbers
 from collections.abc import Iterable
@@ -15,8 +15,8 @@ _WEIGHTS = ("auto", "none", *DECIMAL_MARKS, *BEL_TYPES)
 
 @dataclass(frozen=True)
 class Options:
-    columns: tuple[Column, ...] = ()  # the source, the target and perhaps the weight
-    header: bool = False  # the first row is no edge, even if it is numbers
+    columns: tuple[Column, ...] = ()  # the source, the target and optionally the weight
+    header: bool = False  # skip the first row, even if it is numeric
     direction: Direction = "auto"
     weights: str = "none"
 
@@ -26,7 +26,7 @@ class Options:
 
     @property
     def positions(self) -> list[int]:
-        """Counted from 0."""
+        """The columns that were given by position, counted from 0."""
         return [column - 1 for column in self.columns if isinstance(column, int)]
 
 
@@ -39,13 +39,13 @@ def parse_options(
     weights: str = "none",
     any_direction: bool = False,
 ) -> Options:
-    """Check the arguments of a public call. `any_direction` accepts a file that is unclear."""
+    """Validate a public call's arguments. `any_direction` accepts a file of ambiguous direction."""
     if weights not in _WEIGHTS:
         raise ValueError(f"weights must be {', '.join(map(repr, _WEIGHTS))}, not {weights!r}")
     if directed and undirected:
         raise ValueError("a graph cannot be both directed and undirected")
-    unsaid: Direction = "any" if any_direction else "auto"
-    direction: Direction = "directed" if directed else "undirected" if undirected else unsaid
+    default: Direction = "any" if any_direction else "auto"
+    direction: Direction = "directed" if directed else "undirected" if undirected else default
     return Options(() if columns is None else _parse_columns(columns), header, direction, weights)
 
 
@@ -55,7 +55,7 @@ def _parse_columns(columns: Iterable[Column]) -> tuple[Column, ...]:
     given = tuple(columns)
     if len(given) not in (2, 3):
         raise ValueError(
-            f"columns takes two or three: the source, the target and perhaps the weight, "
+            f"columns takes two or three: the source, the target and optionally the weight, "
             f"not {given!r}"
         )
     if all(isinstance(each, numbers.Integral) for each in given):

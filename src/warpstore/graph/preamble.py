@@ -1,4 +1,4 @@
-"""Splits the top of an edge list into comments, titles, a header and a sample of rows."""
+"""The preamble of an edge list: its comments, titles, header and a sample of its rows."""
 
 import re
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ _PROSE = re.compile("and|are|by|for|in|is|of|on|the|with|graph|network")
 class Header:
     line: Lines
     names: list[str]
-    # A loose one is a comment or a title that does not line up with the rows, but names the ends.
+    # True for a comment or title that names the endpoints but does not line up with the rows.
     loose: bool = False
 
     @cached_property
@@ -47,7 +47,7 @@ class Preamble:
         return [fields(row, self.separator) for row in self.rows]
 
     def column(self, number: int) -> list[str]:
-        """The sample's cells in a column, without the empty ones."""
+        """Return the sample's cells in a column, without the empty ones."""
         return [row[number] for row in self.cells if number < len(row) and row[number]]
 
     def comments_above(self) -> list[Lines]:
@@ -65,8 +65,10 @@ class Preamble:
         return bool(self.header and not self.header.loose and not is_comment(self.header.line))
 
     @property
-    def names_its_ends(self) -> bool:
-        return bool(self.header and not self.header.loose and names.named_ends(self.header.keys))
+    def names_endpoints(self) -> bool:
+        return bool(
+            self.header and not self.header.loose and names.named_endpoints(self.header.keys)
+        )
 
     @property
     def is_whole_file(self) -> bool:
@@ -74,11 +76,11 @@ class Preamble:
 
 
 def next_content(file: TextFile, comments: list[Lines]) -> Lines | None:
-    """Read on to the next line that is neither empty nor a comment, and add to `comments`."""
+    """Return the next line that is not empty or a comment, adding comments to `comments`."""
     for line in file.lines():
         if is_comment(line):
             comments.append(line)
-            # Only the ends of a long stretch describe the file.
+            # Only the start and end of a long run of comments describe the file.
             middle = -_KEPT_COMMENTS // 2
             if len(comments) > _KEPT_COMMENTS and not mentions_direction(comments[middle]):
                 del comments[middle]
@@ -87,7 +89,7 @@ def next_content(file: TextFile, comments: list[Lines]) -> Lines | None:
     return None
 
 
-def read_top(file: TextFile, comments: list[Lines], first: Lines) -> list[Lines]:
+def read_preamble(file: TextFile, comments: list[Lines], first: Lines) -> list[Lines]:
     """Read enough lines from `first` on for any titles, a header and a sample."""
     lines = [first]
     while len(lines) < _MAX_TITLE_LINES + 2 + _SAMPLE_ROWS:
@@ -97,9 +99,10 @@ def read_top(file: TextFile, comments: list[Lines], first: Lines) -> list[Lines]
     return lines
 
 
-def split_top(
+def parse_preamble(
     file: TextFile, comments: list[Lines], lines: list[Lines], options: Options
 ) -> Preamble:
+    """Classify the first lines of a file as titles, a header and rows."""
     start = _below_clear_header(lines, options) or _first_row(file, lines, options)
     above, rows = lines[:start], lines[start:]
     if not rows:
@@ -108,7 +111,7 @@ def split_top(
     if above:
         separator = _shared_separator(above[-1], rows[0])
         last = Header(above[-1], fields(above[-1], separator))
-        if _stands_over(last, rows[0], separator, options):
+        if _is_header(last, rows[0], separator, options):
             return Preamble(comments, above[:-1], last, separator, rows)
     if options.header:
         rows = rows[1:]
@@ -121,7 +124,7 @@ def split_top(
 
 
 def find_names(wanted: list[str], header: list[str]) -> list[list[int]]:
-    """The columns that each name may mean: those spelled the same, or else those spelled alike."""
+    """Return the columns that match each name exactly, or else after normalisation."""
     keys = list(map(names.key, header))
     return [
         [column for column, each in enumerate(header) if each == name]
@@ -130,20 +133,20 @@ def find_names(wanted: list[str], header: list[str]) -> list[list[int]]:
     ]
 
 
-def _stands_over(header: Header, row: Lines, separator: int, options: Options) -> bool:
-    """Tell a header from a title, which between blanks has several fields too."""
+def _is_header(header: Header, row: Lines, separator: int, options: Options) -> bool:
+    """Return whether a line is a header and not a title, which spaces also split into fields."""
     if len(header.names) < 2:
         return False
     if separator != BLANKS:  # A spreadsheet pads a title with empty cells.
         return any(header.names[1:]) or not names.may_be_source(header.keys[0])
-    is_clear = options.names or names.named_ends(header.keys)
+    is_clear = options.names or names.named_endpoints(header.keys)
     if not is_clear and any(map(_PROSE.fullmatch, header.keys)):
         return False
     return len(fields(row, BLANKS, label_from=len(header.names) - 1)) >= len(header.names)
 
 
 def _below_clear_header(lines: list[Lines], options: Options) -> int:
-    """Where the rows start under a line that has the names of the ends, or 0 if none has."""
+    """Return the index of the first row below a header that names the endpoints, or else 0."""
     for start, (line, row) in enumerate(pairwise(lines[: _MAX_TITLE_LINES + 2]), 1):
         separator = _shared_separator(line, row)
         found = fields(line, separator)
@@ -154,25 +157,25 @@ def _below_clear_header(lines: list[Lines], options: Options) -> int:
         if _numbers_in(fields(line, _row_separator(line)), options) == 2:
             break
         lines_up = separator != BLANKS or len(fields(row, BLANKS)) == len(found)
-        if lines_up and not options.names and names.named_ends(list(map(names.key, found))):
+        if lines_up and not options.names and names.named_endpoints(list(map(names.key, found))):
             return start
     return 0
 
 
 def _is_numbered_header(found: list[str]) -> bool:
-    """Whether this is what pandas writes over an index and columns with no names."""
+    """Return whether this is the header that pandas writes for an index and unnamed columns."""
     return len(found) > 2 and found == ["", *map(str, range(len(found) - 1))]
 
 
 def _first_row(file: TextFile, lines: list[Lines], options: Options) -> int:
-    """Find the first line that is even partly numbers, so that a bad row is not skipped."""
+    """Find the first line that is even partly numeric, so that a bad row is not skipped."""
     top = lines[: _MAX_TITLE_LINES + 2]
     start = next((at for at in range(len(top)) if _is_row(top, at, options)), None)
     if start is None:
-        return 1  # These are no titles. As a row, the second will be refused for what it holds.
+        return 1  # These are not titles. The second line will be rejected as a bad row.
     if start > 1:
         separator = _shared_separator(top[start - 1], top[start])
-        # Titles are skipped only if they cannot be edges between vertices with names.
+        # Skip titles only if they cannot be edges between named vertices.
         if any(sum(map(bool, fields(title, separator))) > 1 for title in top[: start - 1]):
             if options.names:
                 return start  # The error will list the header's names.
@@ -195,7 +198,7 @@ def _is_row(lines: list[Lines], at: int, options: Options) -> bool:
 
 
 def _numbers_in(found: list[str], options: Options) -> int:
-    """How many of the two fields that would be the ends start as a number does."""
+    """Count how many of the two would-be endpoint fields start like a number."""
     ends = [found[column] for column in options.positions[:2] or (0, 1) if column < len(found)]
     return sum(_STARTS_A_NUMBER.match(field) is not None for field in ends)
 
@@ -223,8 +226,8 @@ def _header_in_prose(
 
 
 def _lists_columns(file: TextFile, header: Header) -> bool:
-    """Tell a list of names from a sentence, which may hold "from" and "to" anywhere."""
-    keys, ends = header.keys, names.named_ends(header.keys)
+    """Return whether a line lists names. A sentence may also contain "from" and "to"."""
+    keys, ends = header.keys, names.named_endpoints(header.keys)
     if ends in ((0, 1), (1, 0)):
         return True
     if any(map(_PROSE.fullmatch, keys)):
@@ -236,14 +239,16 @@ def _lists_columns(file: TextFile, header: Header) -> bool:
     else:
         unclear = len(keys) > 2 and (ends is not None or not names.may_be_source(keys[0]))
     if unclear:
-        problem = f"{quoted(header.line.text)} may name the columns, and put the ends elsewhere"
+        problem = (
+            f"{quoted(header.line.text)} may name the columns, and put the endpoints elsewhere"
+        )
         advice = "give their positions, as --columns 1,2 or --columns 2,3"
         raise file.ambiguity(header.line.number, f"{problem}: {advice}")
-    return not header.loose and names.only_possible_ends(keys) == (0, 1)
+    return not header.loose and names.only_possible_endpoints(keys) == (0, 1)
 
 
 def _word_lists(line: Lines) -> list[list[str]]:
-    """The ways in which a comment or a title may be a list of names."""
+    """Return the possible splits of a comment or a title into column names."""
     text = re.sub(rb"^\s*(#+|%+|//+) *(\w+: )?", b"", line.data)
     bare = Lines(line.number, text)
     found = fields(bare, _header_separator(bare))
@@ -269,7 +274,7 @@ def _row_separator(line: Lines) -> int:
     text = _unquoted(line)
     if match := re.match(rf"\s*+[^\s{_PUNCTUATION}]*+\s*+([{_PUNCTUATION}])", text):
         return ord(match[1])
-    # Tabs are taken strictly only where they may hold labels and empty cells apart.
+    # Split strictly on tabs only if they may delimit labels or empty cells.
     return _TAB if re.match(r" *\S+ *\t *\S+ *\t", text) else BLANKS
 
 

@@ -1,4 +1,4 @@
-"""Long work in stages, and how it reports on them."""
+"""Progress reporting, and a parallel loop that reports its progress."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -18,8 +18,8 @@ def threads() -> int:
     return min(usable_cores(), _MAX_THREADS)
 
 
-def on_threads(task: Callable[[int], None], count: int, stage: str, progress: Progress) -> None:
-    """Runs `task(0)` up to `task(count - 1)`, and raises the error of the first that fails."""
+def parallel_for(task: Callable[[int], None], count: int, stage: str, progress: Progress) -> None:
+    """Run `task(0)` to `task(count - 1)` on a thread pool. Raise the first failing task's error."""
     progress(stage, 0, count)
     pool = ThreadPoolExecutor(threads())
     try:

@@ -1,4 +1,4 @@
-"""Edges in any order, as the readers hand them to the sort."""
+"""Unsorted edge records, which the readers pass to the sort."""
 
 import errno
 import os
@@ -21,7 +21,7 @@ from warpstore.native.decorators import jit
 
 WORD_BYTES = 4
 
-_RECORDS_AT_ONCE = 1 << 16  # which stay in a core's cache
+_RECORDS_AT_ONCE = 1 << 16  # sized to stay in a core's cache
 _EINTR = errno.EINTR
 _pread = intrinsics.libc("pread")
 
@@ -31,14 +31,14 @@ Records = NDArray[np.uint32]
 
 @dataclass(frozen=True)
 class Edges:
-    """Threads may call `read(start, stop)` at the same time."""
+    """A source of `count` unsorted edges. `read(start, stop)` is thread-safe."""
 
     vertices: int
     count: int
     read: Callable[[int, int], Records]
     ids: NDArray[np.uint64] | None = None
     undirected: bool = False
-    weight_dtype: np.dtype[Any] | None = None  # with None, words after the ends are left out
+    weight_dtype: np.dtype[Any] | None = None  # if None, words after the endpoints are ignored
     remarks: Remarks = field(default_factory=Remarks)
 
     @property
@@ -53,7 +53,7 @@ def with_weights(ends: Records, weights: NDArray[Any] | None) -> Records:
 
 
 class RecordFile:
-    """Records of one width in a scratch file. Threads may append and read at the same time."""
+    """Fixed-width records in a scratch file. Appends and reads are thread-safe."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self.count = 0
@@ -62,7 +62,7 @@ class RecordFile:
         self._appending = threading.Lock()
 
     def append(self, records: Records) -> int:
-        """Returns the position of the first record."""
+        """Append the records, and return the position of the first."""
         with self._appending:
             self._words = records.shape[1]
             self._file.write(records.reshape(-1).data)
@@ -80,7 +80,7 @@ class RecordFile:
 
 @contextmanager
 def record_file(folder: Path) -> Iterator[RecordFile]:
-    """The file has no name, so not even a killed process leaves it behind."""
+    """Yield an anonymous RecordFile, which not even a killed process leaves behind."""
     with tempfile.TemporaryFile(dir=folder) as file:
         yield RecordFile(file)
 
@@ -88,9 +88,10 @@ def record_file(folder: Path) -> Iterator[RecordFile]:
 def read_pieces(
     descriptors: NDArray[np.int64], bounds: NDArray[np.int64], words: int
 ) -> Iterator[Records]:
-    """Piece `k` is the records of a RecordFile from `bounds[k, 0]` up to `bounds[k, 1]`.
+    """Read pieces of RecordFiles, and yield them in order, concatenated into batches.
 
-    They come in order, joined. A large graph has millions, too many for a Python call each.
+    Piece `k` is the records from `bounds[k, 0]` up to `bounds[k, 1]` in `descriptors[k]`. A large
+    graph has millions of pieces, too many for a Python call each.
     """
     counts, record_bytes = bounds[:, 1] - bounds[:, 0], words * WORD_BYTES
     pieces = np.column_stack([descriptors, bounds[:, 0] * record_bytes, counts * record_bytes])
@@ -106,7 +107,7 @@ def read_pieces(
 
 @jit
 def _read_into(target: int, pieces: NDArray[np.int64]) -> int:
-    """Gives an errno, or -1 for the end of a file."""
+    """Read the pieces to `target`. Return zero, an errno, or -1 for an early end of file."""
     for k in range(len(pieces)):
         position, end = pieces[k, 1], pieces[k, 1] + pieces[k, 2]
         while position < end:

@@ -1,4 +1,4 @@
-"""A value for each vertex, written as CSV in the graph's own ids."""
+"""CSV output of a value for each vertex, with the graph's own ids."""
 
 import errno
 import os
@@ -19,7 +19,7 @@ _BATCH = 1 << 16
 
 
 def check_destination(path: Path, graph_files: list[Path]) -> None:
-    """Finds, before any long work, the reasons why `path` cannot take the results."""
+    """Raise if the results cannot be written to `path`. Call it before any long work."""
     if path.exists():
         if not path.is_file():
             raise ValueError(f"cannot write the results to {path}: it is not a regular file")
@@ -33,7 +33,7 @@ def check_destination(path: Path, graph_files: list[Path]) -> None:
 
 
 def write_csv(path: Path, graph: Csr, values: NDArray[Any], progress: Progress) -> None:
-    """Replaces `path` whole, or leaves it as it was."""
+    """Write the values as CSV, replacing `path` atomically."""
     with _replacing(path.resolve()) as file:
         file.write("vertex,value\n")
         for start in range(0, graph.vertices, _BATCH):
@@ -46,16 +46,16 @@ def write_csv(path: Path, graph: Csr, values: NDArray[Any], progress: Progress) 
 
 @contextmanager
 def _replacing(path: Path) -> Iterator[TextIO]:
-    draft = path.with_name(f".warpstore-{secrets.token_hex(8)}")
+    staging = path.with_name(f".warpstore-{secrets.token_hex(8)}")
     try:
-        with draft.open("x", encoding="ascii") as file:
+        with staging.open("x", encoding="ascii") as file:
             if path.exists():
-                shutil.copymode(path, draft)
+                shutil.copymode(path, staging)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        staging.replace(path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
-        draft.unlink(missing_ok=True)
+        staging.unlink(missing_ok=True)

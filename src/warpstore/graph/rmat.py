@@ -1,6 +1,6 @@
 """The R-MAT graphs of the Graph500 benchmark.
 
-Each edge is a function of its number alone, so any range can be made on any thread.
+The generator is counter-based: an edge depends only on its index, so any thread can make any range.
 """
 
 import numpy as np
@@ -17,7 +17,7 @@ _TOP_RIGHT, _BOTTOM_LEFT, _BOTTOM_RIGHT = (round(p * 2**16) for p in (0.57, 0.76
 _DRAWS_PER_WORD = 4
 _WORDS_PER_EDGE = 8
 _TILE = 1024
-_WEIGHT_COUNTERS = 2**62  # far from those that the edges use
+_WEIGHT_COUNTERS = 2**62  # far from the counters that the edges use
 _WEIGHT_BITS = 24  # as many as a float32 holds
 
 # SplitMix64's constants.
@@ -27,7 +27,7 @@ _MIX_2 = np.uint64(0x94D049BB133111EB)
 
 
 def rmat(scale: int, *, weighted: bool = False) -> Edges:
-    """A directed graph of `2**scale` vertices, with its repeated edges and loops left in."""
+    """Generate a directed graph of `2**scale` vertices, keeping repeated edges and self-loops."""
     if not 1 <= scale <= MAX_SCALE:
         raise ValueError(f"the scale of an R-MAT graph is from 1 to {MAX_SCALE}, not {scale}")
     require_memory(1 << scale)
@@ -38,7 +38,7 @@ def rmat(scale: int, *, weighted: bool = False) -> Edges:
         if not weighted:
             return pairs
         weights = np.empty(stop - start, np.float32)
-        _weigh(start, weights)
+        _generate_weights(start, weights)
         return with_weights(pairs, weights)
 
     dtype, remarks = None, Remarks()
@@ -48,7 +48,7 @@ def rmat(scale: int, *, weighted: bool = False) -> Edges:
 
 
 @jit
-def _weigh(first: int, weights: np.ndarray) -> None:
+def _generate_weights(first: int, weights: np.ndarray) -> None:
     for i in range(len(weights)):
         word = _random(_WEIGHT_COUNTERS + first + i)
         weights[i] = (word >> np.uint64(64 - _WEIGHT_BITS)) / (1 << _WEIGHT_BITS)
@@ -56,7 +56,7 @@ def _weigh(first: int, weights: np.ndarray) -> None:
 
 @jit
 def _generate(scale: int, first: int, ends: Records, words: np.ndarray) -> None:
-    """Fills `ends`, a tile at a time and a level at a time, so that the inner loops vectorise."""
+    """Fill `ends`, one tile and one level at a time, so that the inner loops vectorise."""
     for start in range(0, len(ends) // 2, _TILE):
         tile = ends[2 * start : 2 * (start + _TILE)]
         count = len(tile) // 2
@@ -86,7 +86,7 @@ def _random(counter: int) -> np.uint64:
 
 @jit
 def _scramble(vertex: int, scale: int) -> int:
-    """A permutation that spreads the hubs over all ids. The largest hub stays vertex 0."""
+    """Permute a vertex id, to spread the hubs over all ids. The largest hub stays vertex 0."""
     mask = (1 << scale) - 1
     for _ in range(3):
         vertex = (vertex * 0x2C1B3C6D) & mask

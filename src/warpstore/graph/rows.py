@@ -1,4 +1,4 @@
-"""Reads the rows of edges under a header, and says what is wrong with a bad one."""
+"""Parsing of the rows of edges below a header, with error messages for bad rows."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -14,7 +14,7 @@ from warpstore.graph.text import Lines, TextFile, quoted
 
 MAX_ID = 2**64 - 1
 
-# These start as a comment does, but stand where an id was lost.
+# These start like a comment, but are a spreadsheet's error in place of an id.
 _SPREADSHEET_ERROR = re.compile(rb"^#(N/A|(REF|VALUE|DIV/0|NUM|NULL)!|NAME\?)", re.MULTILINE)
 _GROUPED = re.compile(r"\d{1,3}([.,'\s]\d{3})+")
 _SHORTEST_ROW = len("0 0\n")
@@ -22,29 +22,29 @@ _SHORTEST_ROW = len("0 0\n")
 
 @dataclass(frozen=True)
 class Layout:
-    """What every row of a file looks like."""
+    """The format of every row of a file."""
 
     separator: int
     columns: tuple[int, int]  # of the source and the target
-    widths: tuple[int, int]  # the fewest and the most columns; enough for both of those above
+    widths: tuple[int, int]  # the minimum and maximum number of columns; enough for `columns`
     limits: tuple[int, int] = (0, MAX_ID)  # the lowest and the highest id
-    rows: int | None = None  # if the header promises a number
+    rows: int | None = None  # the number of rows, if the header declares it
     weight_column: int | None = None
-    direction_column: int | None = None  # says of each edge whether it is directed
-    named_columns: int = 0  # by a header
-    advice: str = ""  # for a row of the wrong width
+    direction_column: int | None = None  # gives each edge's direction
+    named_columns: int = 0  # how many columns a header names
+    advice: str = ""  # appended to the error for a row of the wrong width
 
     @property
     def label_from(self) -> int:
-        """Between blanks, the first column whose text may take the rest of the line."""
+        """With whitespace separators, the first column whose text may take the rest of the line."""
         read = self.weight_column or 0, self.direction_column or 0
         return max(max(self.columns) + 1, self.named_columns - 1, *read)
 
 
 class Batch(NamedTuple):
-    """The edges of a run of lines. The spans mean nothing for a column that the layout lacks."""
+    """The edges from a chunk of lines. Spans are undefined for a column that the layout lacks."""
 
-    run: Lines
+    chunk: Lines
     ids: NDArray[np.uint64]
     weights: scan.Spans
     directions: scan.Spans
@@ -55,7 +55,7 @@ def is_comment(line: Lines) -> bool:
 
 
 def fields(line: Lines, separator: int, *, label_from: int | None = None) -> list[str]:
-    """Splits a line as `read_rows` does. A bad quote ends the list."""
+    """Split a line into fields as `read_rows` does, stopping at a bad quote."""
     spans = np.empty((len(line.data), 2), np.int64)
     data = np.frombuffer(line.data, np.uint8)
     count, _, _ = scan.split(data, 0, separator, label_from or len(spans), spans)
@@ -70,9 +70,9 @@ def read_rows(file: TextFile, first: Iterable[Lines], layout: Layout) -> Iterato
     spans = np.empty((max(*layout.columns, *extras) + 1, 2), np.int64)
     form = layout.separator, layout.columns, layout.widths, limits, layout.label_from, extras
     total = 0
-    for run in chain(first, file.runs()):
-        lost = _SPREADSHEET_ERROR.search(run.data) if b"#" in run.data else None
-        data = np.frombuffer(run.data, np.uint8)[: lost.start() if lost else None]
+    for chunk in chain(first, file.chunks()):
+        lost = _SPREADSHEET_ERROR.search(chunk.data) if b"#" in chunk.data else None
+        data = np.frombuffer(chunk.data, np.uint8)[: lost.start() if lost else None]
         room = len(data) // _SHORTEST_ROW + 1
         if layout.rows is not None:
             room = min(room, layout.rows - total)
@@ -80,14 +80,14 @@ def read_rows(file: TextFile, first: Iterable[Lines], layout: Layout) -> Iterato
         extra_spans = np.empty((2, room if max(extras) >= 0 else 0, 2), np.int64)
         count, status, start, column = scan.scan(data, *form, spans, ids, extra_spans)
         if status != scan.OK:
-            line = _line_at(run, start)
+            line = _line_at(chunk, start)
             raise file.error(line.number, _explain(status, line, column, layout))
         if lost:
             problem = f"{quoted(lost[0].decode())} is a spreadsheet's error, not a vertex id"
-            raise file.error(run.number_at(lost.start()), problem)
+            raise file.error(chunk.number_at(lost.start()), problem)
         total += count
-        last = run
-        yield Batch(run, ids[:count], extra_spans[0, :count], extra_spans[1, :count])
+        last = chunk
+        yield Batch(chunk, ids[:count], extra_spans[0, :count], extra_spans[1, :count])
     if layout.rows is not None and total < layout.rows:
         raise file.error(
             last.number_at(len(last.data) - 1),
@@ -95,8 +95,8 @@ def read_rows(file: TextFile, first: Iterable[Lines], layout: Layout) -> Iterato
         )
 
 
-def _line_at(run: Lines, start: int) -> Lines:
-    return Lines(run.number_at(start), run.data[start : run.data.index(b"\n", start) + 1])
+def _line_at(chunk: Lines, start: int) -> Lines:
+    return Lines(chunk.number_at(start), chunk.data[start : chunk.data.index(b"\n", start) + 1])
 
 
 def _explain(status: int, line: Lines, column: int, layout: Layout) -> str:

@@ -1,4 +1,4 @@
-"""Runs an algorithm on a loaded graph, through a cache of its own and in the graph's own ids."""
+"""Running an algorithm on a loaded graph, with its own cache and in the graph's own ids."""
 
 import math
 import operator
@@ -33,7 +33,7 @@ class Outcome(NamedTuple):
 
 
 class Runner:
-    """Made before the graph is loaded, so that a mistake in its settings shows at once."""
+    """Runs the algorithms. Create it before loading the graph, so that bad settings fail early."""
 
     def __init__(
         self, cache: int | str | None, device: Device | str | None, progress: Progress = quiet
@@ -66,7 +66,7 @@ class Runner:
     def cc(self, graph: Csr) -> Outcome:
         def label(neighbours: Array) -> Run:
             run = cc(graph.offsets, neighbours, self.device)
-            # Ids rise with the vertices, so the smallest vertex has the smallest id.
+            # Ids ascend with the vertex numbers, so the smallest vertex has the smallest id.
             labels = run.values.astype(np.uint64) if graph.ids is None else graph.ids[run.values]
             return run._replace(values=labels)
 

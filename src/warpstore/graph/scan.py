@@ -34,10 +34,10 @@ def scan(
     out: NDArray[np.uint64],
     extra_spans: Spans,
 ) -> tuple[int, int, int, int]:
-    """Reads two ids from each row into `out`, until the data ends or a line is bad.
+    """Read two ids from each row into `out`, until the data ends or a line is bad.
 
-    `extra_spans[k]` gets the field `extra_columns[k]` unless that is -1; empty in a short row.
-    Returns the rows read, the status, where the last line starts, and the column at fault.
+    `extra_spans[k]` gets the field `extra_columns[k]` unless that is -1; it is empty in a short
+    row. Return the rows read, the status, where the last line starts, and the column at fault.
     """
     rows = line = stop = 0
     while stop < len(data):
@@ -72,11 +72,11 @@ def scan(
 def split(
     data: Bytes, at: int, separator: int, label_from: int, spans: Spans
 ) -> tuple[int, int, int]:
-    """Finds the fields of one line, without their quotes and padding, as far as `spans` has room.
+    """Find the fields of one line, without quotes and padding, and store those that fit `spans`.
 
-    Returns how many there are, how many up to the last that is not empty, and where the next line
-    starts, or -1 for a bad quote. Between blanks, a field from number `label_from` on that is no
-    number is a label, and takes the rest of the line.
+    Return their count, their count without trailing empty ones, and where the next line starts, or
+    -1 for a bad quote. With whitespace separators, a non-numeric field from index `label_from` on
+    is a label, and takes the rest of the line.
     """
     blanks = separator == BLANKS
     other_separator = _TAB if blanks else separator
@@ -146,7 +146,10 @@ def _parse_id(data: Bytes, at: int, stop: int) -> tuple[np.uint64, int]:
 
 @jit
 def _finish_float(data: Bytes, at: int, stop: int, value: np.uint64) -> tuple[np.uint64, int]:
-    """Takes 12.0, 1.200e+01 and 1e+05, as pandas, NumPy and R write ids, but not 1.23e+11."""
+    """Parse the rest of an id that is written as a float.
+
+    Accept 12.0, 1.200e+01 and 1e+05, as pandas, NumPy and R write ids, but not 1.23e+11.
+    """
     if data[at] == _POINT:
         at += 1
     start = at

@@ -1,4 +1,4 @@
-"""From what the user calls a graph to a CSR on disk."""
+"""Loading a graph, by its path or name, as a CSR on disk."""
 
 import re
 from dataclasses import replace
@@ -22,7 +22,7 @@ def load(
 ) -> Csr:
     """Read a graph, with the options that `parse_options` takes.
 
-    Edges that need sorting, or any if `copy` is set, go into new files in `scratch`.
+    Edges that need sorting, or all edges if `copy` is set, go into new files in `scratch`.
     """
     options = parse_options(**given)
     bel_files = bel.find(Path(graph))
@@ -39,7 +39,7 @@ def load(
             with open_text(Path(graph), progress) as file:
                 edges = _read(file, records, options, scratch)
             return sort(edges)
-    _refuse_columns(graph, options)
+    _reject_columns(graph, options)
     if options.weights in DECIMAL_MARKS:
         raise ValueError(f"{options.weights} weights are for a text file, and {graph} is not one")
     if graph.startswith("rmat:"):
@@ -58,21 +58,21 @@ def load(
 
 
 def convert(graph: str, path: Path, *, progress: Progress = quiet, **given: Any) -> Csr:
-    """Write a graph as a folder. The result only describes it: its files have moved."""
-    with folder.creating(path) as draft:
-        csr = load(graph, draft, progress=progress, copy=True, **given)
+    """Write a graph as a folder. Return a Csr that is only for reporting: its files have moved."""
+    with folder.creating(path) as staging:
+        csr = load(graph, staging, progress=progress, copy=True, **given)
         progress("Saving", 0, 0)
-        folder.write(csr, draft)
+        folder.write(csr, staging)
     return csr
 
 
 def files_of(graph: str) -> list[Path]:
-    """Every file that the graph may be read from."""
+    """Return every file that the graph may be read from."""
     path = Path(graph)
     return bel.find(path) or [path, *(path / name for name in folder.FILES)]
 
 
-def _refuse_columns(graph: Path | str, options: Options) -> None:
+def _reject_columns(graph: Path | str, options: Options) -> None:
     if options.columns or options.header:
         raise ValueError(f"--columns and --header are for an edge list, and {graph} is not one")
 
@@ -89,16 +89,16 @@ def _scale(graph: str) -> int:
 
 
 def _read(file: TextFile, records: RecordFile, options: Options, scratch: Path) -> Edges:
-    """Read a text file. The comments at the top tell the format."""
+    """Read a text file, detecting its format from the comments at the top."""
     comments: list[Lines] = []
     first = next_content(file, comments)
     if first is None:
         raise FormatError(f"{file.path} holds no edges")
     if banner := next(filter(matrixmarket.is_banner, comments), None):
-        _refuse_columns(file.path, options)
+        _reject_columns(file.path, options)
         return matrixmarket.read(file, banner, first, records, options)
     if ".mtx" in file.path.suffixes[-2:] and not options.columns:
-        # As an edge list, its size line would pass for an edge.
+        # Read as an edge list, its size line would be mistaken for an edge.
         problem = "a %%MatrixMarket banner must come first; for an edge list, give --columns"
         raise file.ambiguity(first.number, problem)
     with record_file(scratch) as mirrored:

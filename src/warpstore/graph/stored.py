@@ -1,6 +1,6 @@
-"""What the formats that are already compressed sparse rows share: checks, and reading them back.
+"""Validation and reading of graphs that are already stored as CSR.
 
-The kernels index by offsets and neighbours unchecked, so all of them are checked here first.
+The kernels index by offsets and neighbours without bounds checks, so all are validated here first.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from warpstore.errors import FormatError
 from warpstore.graph.csr import MAX_VERTICES, Csr, require_memory
 from warpstore.graph.flatfile import FlatFile
-from warpstore.graph.progress import Progress, on_threads
+from warpstore.graph.progress import Progress, parallel_for
 from warpstore.graph.records import Edges, Records, with_weights
 
 BLOCK_VALUES = 1 << 20
@@ -50,7 +50,7 @@ def check_neighbours(file: FlatFile, vertices: int, progress: Progress) -> None:
 
 
 def attach_weights(graph: Csr, file: FlatFile, origin: str, progress: Progress) -> Csr:
-    """`graph` with these weights, or with why they cannot be used."""
+    """Return `graph` with these weights, or with only the reason if they are invalid."""
     if found := first_where(file, lambda block: ~(block >= 0), "Checking weights", progress):
         fault = "negative" if found[1] < 0 else "not a number"
         problem = f"{file.path}: the weight {found[1]:g} of edge {found[0]} is {fault}"
@@ -64,7 +64,7 @@ def first_where(
     stage: str,
     progress: Progress,
 ) -> tuple[int, Any] | None:
-    """The position and the value of the first element that passes `test`."""
+    """Return the index and value of the first element that passes `test`, or None."""
     found: list[tuple[int, Any]] = []
 
     def search(block: int) -> None:
@@ -76,12 +76,12 @@ def first_where(
         if passed[at := int(passed.argmax())]:
             found.append((start + at, values[at]))
 
-    on_threads(search, -(-file.count // BLOCK_VALUES), stage, progress)
+    parallel_for(search, -(-file.count // BLOCK_VALUES), stage, progress)
     return min(found, default=None)
 
 
 def edges_of(graph: Csr) -> Edges:
-    """The stored edges, each in its own direction, for sorting anew."""
+    """Return the stored edges as directed records, to be sorted again."""
 
     def read(start: int, stop: int) -> Records:
         first, last = graph.offsets.searchsorted([start, stop - 1], side="right") - 1

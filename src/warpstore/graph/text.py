@@ -1,4 +1,4 @@
-"""A text file as numbered UTF-8 lines, however it was compressed, encoded or ended."""
+"""A text file as numbered UTF-8 lines, whatever its compression, encoding and line endings."""
 
 import io
 import json
@@ -16,7 +16,7 @@ MAX_LINE = 1 << 20  # characters
 _START_BYTES = 512
 _QUOTED_CHARACTERS = 60
 
-# Only to word a refusal: the first that matches says what the file is.
+# For error messages only: the first pattern that matches names the file's format.
 _NOT_TEXT = {
     rb"PK\x03\x04": "a zip archive or a workbook: unpack it, or save it as CSV",
     rb".{257}ustar[\x00 ]": "a tar archive: unpack it, and name the file of edges inside",
@@ -38,12 +38,12 @@ class Lines(NamedTuple):
         return self.data.decode().strip()
 
     def number_at(self, position: int) -> int:
-        """The number of the line that holds this byte."""
+        """Return the number of the line that holds this byte."""
         return self.number + self.data.count(b"\n", 0, position)
 
 
 class TextFile:
-    """Gives single lines for a file's header, and then the rest in large runs."""
+    """A reader of single lines for a file's header, and of large chunks for the rest."""
 
     def __init__(self, path: Path, stream: TextIO, report: Callable[[], None]) -> None:
         self.path = path
@@ -55,21 +55,21 @@ class TextFile:
         while line := self._read(0):
             yield line
 
-    def runs(self) -> Iterator[Lines]:
-        while run := self._read(MAX_LINE):
-            yield run
+    def chunks(self) -> Iterator[Lines]:
+        while chunk := self._read(MAX_LINE):
+            yield chunk
             self._report()
 
     def error(self, line: int, problem: str) -> FormatError:
         return FormatError(f"{self.path}, line {line}: {problem}")
 
     def ambiguity(self, line: int, problem: str) -> FormatError:
-        """An error whose `problem` names the options of a command that settle it."""
+        """Return an error whose `problem` names the command-line options that resolve it."""
         return self.error(line, f"{problem} (in Python, these are arguments of graph.load)")
 
     def _read(self, characters: int) -> Lines | None:
-        """Reads that many characters, and on to the end of the line."""
-        with _naming_damage(self.path):
+        """Read that many characters, and then the rest of the line."""
+        with _decompression_errors(self.path):
             text = self._stream.read(characters) + self._stream.readline(MAX_LINE + 1)
         if not text:
             return None
@@ -83,18 +83,22 @@ class TextFile:
 
 @contextmanager
 def open_text(path: Path, progress: Progress) -> Iterator[TextFile]:
-    """Open a file by its content and not its name. It is read only forwards, so a pipe works."""
-    from xopen import xopen  # which generated and converted graphs need not load
+    """Open a text file, detecting its compression and encoding from its content.
+
+    It never seeks, so a pipe works.
+    """
+    from xopen import xopen  # lazily: generated and converted graphs do not need it
 
     with ExitStack() as stack:
         raw = stack.enter_context(path.open("rb", buffering=0))
-        # Opened by its descriptor, it has no suffix for xopen to trust.
+        # Open it by descriptor, so that xopen cannot go by its suffix.
         stored = _peekable(stack.enter_context(open(raw.fileno(), "rb", closefd=False)))
-        with _naming_damage(path):
+        with _decompression_errors(path):
             stream = _peekable(stack.enter_context(xopen(stored, "rb", threads=0)))
             start = stream.peek()[:_START_BYTES]
-        # It tells the Unicode encodings apart by fixed rules, so no statistics can garble a digit.
-        # Any other passes for UTF-8, which spoils only comments and labels.
+        # This distinguishes the Unicode encodings by fixed rules, so no statistical guess can
+        # garble a digit. Any other encoding is read as UTF-8, which affects only comments and
+        # labels.
         encoding = json.detect_encoding(start)
         if re.search(r"[\x00-\x08]", start.decode(encoding, "replace")):
             kind = next(kind for magic, kind in _NOT_TEXT.items() if re.match(magic, start, re.S))
@@ -106,13 +110,13 @@ def open_text(path: Path, progress: Progress) -> Iterator[TextFile]:
             progress("Reading edges", raw.tell() if raw.seekable() else 0, size)
 
         yield TextFile(path, text, report)
-        # bz2 and lzma stop in silence at a later stream whose start is damaged.
+        # bz2 and lzma stop silently at a later stream whose start is damaged.
         if stored.read(_START_BYTES).strip(b"\0"):
             raise FormatError(f"{path} has damaged compressed data: more follows its last stream")
 
 
 def quoted(text: str) -> str:
-    """A piece of the user's file, made short and printable for a message."""
+    """Return a piece of the user's file, shortened and quoted for a message."""
     return repr(text[:_QUOTED_CHARACTERS]) + ("..." if len(text) > _QUOTED_CHARACTERS else "")
 
 
@@ -122,7 +126,8 @@ def _peekable(stream: Any) -> io.BufferedReader:
 
 
 @contextmanager
-def _naming_damage(path: Path) -> Iterator[None]:
+def _decompression_errors(path: Path) -> Iterator[None]:
+    """Convert a decompressor's exceptions to FormatError."""
     try:
         yield
     except EOFError as error:

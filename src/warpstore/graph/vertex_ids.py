@@ -1,4 +1,4 @@
-"""Numbers 64-bit vertex ids from 0, in the order in which they first appear."""
+"""Dense numbering of 64-bit vertex ids from 0, in order of first appearance."""
 
 import secrets
 
@@ -13,7 +13,7 @@ _FREE = np.uint32(2**32 - 1)
 
 
 class Numbering:
-    """An open-addressed table of vertex numbers, at most half full, keyed by `ids[number]`."""
+    """An open-addressing table of vertex numbers, at most half full, keyed by `ids[number]`."""
 
     def __init__(self) -> None:
         self._count = 0
@@ -28,6 +28,7 @@ class Numbering:
         return self._ids[: self._count]
 
     def number(self, ids: NDArray[np.uint64]) -> NDArray[np.uint32]:
+        """Return the number of each id, assigning new numbers to new ids."""
         if self._count + ids.size > len(self._ids):
             self._grow(self._count + ids.size)
         numbers = self._insert(ids.reshape(-1))

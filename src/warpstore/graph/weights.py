@@ -1,7 +1,7 @@
 """The weights of a text file.
 
 Only shortest paths need them, and a third column may hold anything. So a bad weight does not stop
-the reading: it is remembered, and raised if the weights are ever asked for.
+the reading: the error is recorded, and raised only if the weights are used.
 """
 
 import math
@@ -21,14 +21,14 @@ from warpstore.graph.text import TextFile, quoted
 
 # NetworkX writes an edge's attributes as a dict.
 _WEIGHT_IN_DICT = re.compile(r"""['"]weight['"]+: *(?:np\.\w+\()?([^,)}]*)""")
-# Years, dates as YYYYMMDD, and Unix times from 1980 on in seconds or less.
+# Years, dates as YYYYMMDD, and Unix times from 1980 on, in seconds or finer units.
 _TIMES = ((1900, 2100), (19_000_101, 21_001_231), (3e8, 5e18))
-# Spreadsheets write these in any language.
+# Spreadsheets write these separators in every locale.
 _SPREADSHEET_SEPARATORS = b";\t|"
 
 
 class Weights:
-    """Reads the layout's column of weights, if it has one and no `problem` with it is known."""
+    """The parser of the layout's weight column. It does nothing more once it has a `problem`."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class Weights:
         self._may_be_times = may_be_times
         self._first_gap = ""
         self._first: tuple[int, str] | None = None  # a weight's line and text
-        self._first_doubtful: dict[str, tuple[int, str]] = {}  # for each mark
+        self._first_ambiguous: dict[str, tuple[int, str]] = {}  # for each mark
         self._spellings = 0
         self._lowest, self._highest = math.inf, -math.inf
 
@@ -61,7 +61,7 @@ class Weights:
         if self._problem or not len(spans):
             return values
         spellings = np.empty(len(spans), np.uint8)
-        decimals.parse_short(np.frombuffer(batch.run.data, np.uint8), spans, values, spellings)
+        decimals.parse_short(np.frombuffer(batch.chunk.data, np.uint8), spans, values, spellings)
         gaps = spans[:, 0] == spans[:, 1]
         if gaps.any() and not self._first_gap:
             line, _ = _cell(batch, int(gaps.argmax()))
@@ -79,9 +79,9 @@ class Weights:
         return values
 
     def describe(self, edges: Edges) -> Edges:
-        """Once every row is read, return `edges` with its weights, or with why it has none."""
+        """Return `edges` with its weights, or the reason for having none. Call it last."""
         gap = self._first_gap if self._first or self._required else ""
-        problem = self._problem or gap or self._doubt_about_marks() or self._doubt_about_times()
+        problem = self._problem or gap or self._mark_ambiguity() or self._time_ambiguity()
         if problem or self._column is None or self._first is None:
             return replace(edges, remarks=edges.remarks._replace(weights_problem=problem))
         remarks = edges.remarks._replace(weights=self._origin or f"column {self._column + 1}")
@@ -90,15 +90,15 @@ class Weights:
     def _note_spellings(self, batch: Batch, spellings: NDArray[np.uint8]) -> None:
         self._spellings |= int(np.bitwise_or.reduce(spellings))
         for mark, shift in SHIFTS.items():
-            if self._spellings >> shift & EITHER and mark not in self._first_doubtful:
+            if self._spellings >> shift & EITHER and mark not in self._first_ambiguous:
                 row = int((spellings >> shift & EITHER).argmax())
-                self._first_doubtful[mark] = _cell(batch, row)
+                self._first_ambiguous[mark] = _cell(batch, row)
 
     def _parse_rest(self, batch: Batch, values: NDArray[np.float64]) -> None:
-        """Read the values that are NaN or negative one by one, until one is no weight."""
+        """Parse the values that are NaN or negative one by one, stopping at an invalid weight."""
         rows = np.flatnonzero(~(values >= 0))
         for row, (start, stop) in zip(rows.tolist(), batch.weights[rows].tolist(), strict=True):
-            text = batch.run.data[start:stop].decode()
+            text = batch.chunk.data[start:stop].decode()
             if text.startswith("{"):
                 value = _weight_in_dict(text)
             elif self._mark:
@@ -110,15 +110,15 @@ class Weights:
             if not value >= 0:
                 fault = "negative" if value < 0 else "not a number"
                 problem = f"the weight {quoted(text)} is {fault}"
-                self._problem = str(self._file.error(batch.run.number_at(start), problem))
+                self._problem = str(self._file.error(batch.chunk.number_at(start), problem))
                 return
 
-    def _doubt_about_marks(self) -> str:
-        """Refuse 1.200 or 1,200 unless the other weights or the separator tell what it means."""
+    def _mark_ambiguity(self) -> str:
+        """Return an error for 1.200 or 1,200, unless other weights or the separator resolve it."""
         usual = "," if self._separator == ord(";") else "."
-        for mark, (line, text) in self._first_doubtful.items():
+        for mark, (line, text) in self._first_ambiguous.items():
             own, other = (self._spellings >> SHIFTS[each] for each in (mark, OTHER_MARK[mark]))
-            # No format of decimals writes both 1.200 and 900.
+            # No decimal format writes both 1.200 and 900.
             uneven = own & PADDED and self._spellings & WHOLE
             suspect = mark != usual or (uneven and self._separator in _SPREADSHEET_SEPARATORS)
             if other & DECIMAL or (suspect and not own & DECIMAL):
@@ -130,7 +130,8 @@ class Weights:
                 return str(self._file.ambiguity(line, problem))
         return ""
 
-    def _doubt_about_times(self) -> str:
+    def _time_ambiguity(self) -> str:
+        """Return an error if an unnamed column may hold timestamps."""
         if self._may_be_times and self._first:
             for earliest, latest in _TIMES:
                 if earliest <= self._lowest and self._highest <= latest:
@@ -143,16 +144,16 @@ class Weights:
 
 
 def _parse_long(batch: Batch, rows: NDArray[np.intp], values: NDArray[np.float64]) -> None:
-    """Fill in these rows, unless one is no number."""
-    data, (starts, stops) = batch.run.data, batch.weights[rows].T.tolist()
+    """Parse these rows with `float`. Leave them all unchanged if one is not a number."""
+    data, (starts, stops) = batch.chunk.data, batch.weights[rows].T.tolist()
     with suppress(ValueError):
         values[rows] = [float(data[start:stop]) for start, stop in zip(starts, stops, strict=True)]
 
 
 def _cell(batch: Batch, row: int) -> tuple[int, str]:
-    """A weight's line and text."""
+    """Return a weight's line number and text."""
     start, stop = batch.weights[row].tolist()
-    return batch.run.number_at(start), batch.run.data[start:stop].decode()
+    return batch.chunk.number_at(start), batch.chunk.data[start:stop].decode()
 
 
 def _weight_in_dict(text: str) -> float:

@@ -1,1 +1,1 @@
-"""Every call on a data file."""
+"""File I/O: data files, their locks and checksums, and the native reads, writes and syncs."""

@@ -1,4 +1,4 @@
-"""Making files that appear whole, durably, or not at all."""
+"""Atomic, durable file creation: write under a temporary name, sync, then link or rename."""
 
 import contextlib
 import errno
@@ -13,67 +13,75 @@ from warpstore.io.datafile import DataFile
 from warpstore.io.descriptors import naming, open_regular
 from warpstore.io.locks import FileLock
 
-_DRAFT_PREFIX = ".warpstore-"
+_TEMPORARY_PREFIX = ".warpstore-"
 _NO_LINKS = errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS
 
 
 class Blueprint(NamedTuple):
+    """The path, size and initial contents of a file to create."""
+
     path: str
     size: int
-    contents: Mapping[int, bytes]  # by position. The rest is a hole, and reads as zeros
+    contents: Mapping[int, bytes]  # by file offset; the rest is a hole, and reads as zeros
 
 
 @contextlib.contextmanager
 def created(blueprints: Sequence[Blueprint], *, overwrite: bool) -> Iterator[list[DataFile]]:
-    """Gives the files, locked, which take their names once the block has succeeded.
+    """Create the files under temporary names, and yield them locked and synced.
 
-    The block takes over the job of closing them.
+    They get their final names when the block succeeds. The block owns them, and must close them.
     """
-    drafts = [_Draft(each) for each in blueprints]
-    if len({each.target for each in drafts}) < len(drafts):
+    new_files = [_NewFile(each) for each in blueprints]
+    if len({each.target for each in new_files}) < len(new_files):
         raise ValueError("the paths must name different files")
-    with contextlib.ExitStack() as always:
-        for draft in drafts:
-            draft.reserve(overwrite, always)
+    with contextlib.ExitStack() as cleanup:
+        for new_file in new_files:
+            new_file.reserve(overwrite, cleanup)
         with contextlib.ExitStack() as on_failure:
-            files = [draft.fill(on_failure) for draft in drafts]
+            files = [new_file.fill(on_failure) for new_file in new_files]
             datafile.sync(files)
             on_failure.pop_all()
         yield files
         with contextlib.ExitStack() as on_failure:
-            for draft, file in zip(drafts, files, strict=True):
-                on_failure.callback(draft.withdraw, file.identity)
-                draft.publish()
-            for folder in {each.target.parent for each in drafts}:
+            for new_file, file in zip(new_files, files, strict=True):
+                on_failure.callback(new_file.roll_back, file.identity)
+                new_file.publish()
+            for folder in {each.target.parent for each in new_files}:
                 sync_folder(folder)
             on_failure.pop_all()
-        for draft in drafts:
-            _remove(draft.backup)
+        for new_file in new_files:
+            _remove(new_file.backup)
 
 
-class _Draft:
+class _NewFile:
+    """One new file, from its temporary name to its final name."""
+
     def __init__(self, blueprint: Blueprint) -> None:
         self._blueprint = blueprint
-        self.target = Path(os.path.realpath(blueprint.path))  # through any link, as open() goes
-        self._name = self.target.parent / f"{_DRAFT_PREFIX}{secrets.token_hex(8)}.new"
-        self.backup = self._name.with_suffix(".old")  # the old file, until all are in place
-        self._old: os.stat_result | None = None  # of the file that it replaces
+        self.target = Path(os.path.realpath(blueprint.path))  # follows symlinks, as open() does
+        self._name = self.target.parent / f"{_TEMPORARY_PREFIX}{secrets.token_hex(8)}.new"
+        self.backup = self._name.with_suffix(".old")  # the old file, until all are published
+        self._old: os.stat_result | None = None  # the status of the file being replaced
 
-    def reserve(self, overwrite: bool, always: contextlib.ExitStack) -> None:
-        """A writer of the old file would go on writing to one with no name, so its lock is held."""
+    def reserve(self, overwrite: bool, cleanup: contextlib.ExitStack) -> None:
+        """Check that the target may be created, and lock any file that it will replace.
+
+        Without the lock, a writer of the old file would go on writing to an unlinked file.
+        """
         path = self._blueprint.path
-        always.callback(_remove, self._name)
+        cleanup.callback(_remove, self._name)
         if not os.path.lexists(self.target):
             return
         if not overwrite:
             raise FileExistsError(errno.EEXIST, "the file exists; overwrite=True replaces it", path)
         with naming(path):
             old = open_regular(path, os.O_RDWR)
-            always.callback(os.close, old)
-            always.callback(FileLock(old, path).release)
+            cleanup.callback(os.close, old)
+            cleanup.callback(FileLock(old, path).release)
             self._old = os.fstat(old)
 
     def fill(self, on_failure: contextlib.ExitStack) -> DataFile:
+        """Create the temporary file with its contents, and return it open for writing."""
         path, size, contents = self._blueprint
         with naming(path):
             descriptor = open_regular(self._name, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
@@ -92,7 +100,7 @@ class _Draft:
         return file
 
     def publish(self) -> None:
-        """Unlike a rename, a link fails if the name has been taken meanwhile."""
+        """Give the file its final name. A new name is linked, which fails if it now exists."""
         with naming(self._blueprint.path):
             if self._old:
                 if not _link(self.target, self.backup):
@@ -105,23 +113,23 @@ class _Draft:
             else:
                 self._name.replace(self.target)
 
-    def withdraw(self, identity: datafile.Identity) -> None:
-        """Undo as much of publish() as was done."""
+    def roll_back(self, identity: datafile.Identity) -> None:
+        """Undo as much of `publish` as was done."""
         if os.path.lexists(self.backup):
             with contextlib.suppress(OSError):
                 self.backup.replace(self.target)
-                _remove(self.backup)  # a rename leaves both names if they are of one file
+                _remove(self.backup)  # rename keeps both names if they link to one file
         elif datafile.is_named(identity, self.target):
             _remove(self.target)
 
 
 def is_draft(name: str) -> bool:
-    """Whether it is a temporary name, which only a crash leaves behind."""
-    return name.startswith(_DRAFT_PREFIX)
+    """Return whether `name` is a temporary name, which only a crash leaves behind."""
+    return name.startswith(_TEMPORARY_PREFIX)
 
 
 def _link(source: Path, name: Path) -> bool:
-    """False if the file system has no links."""
+    """Make a hard link. Return False if the file system does not support them."""
     try:
         os.link(source, name)
     except OSError as error:
@@ -132,12 +140,13 @@ def _link(source: Path, name: Path) -> bool:
 
 
 def sync_folder(folder: Path) -> None:
+    """Make a directory's entries durable."""
     with naming(str(folder)):
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         try:
             os.fsync(descriptor)
         except OSError as error:
-            if error.errno != errno.EINVAL:  # which means that this file system has no such sync
+            if error.errno != errno.EINVAL:  # EINVAL: the file system cannot sync directories
                 raise
         finally:
             os.close(descriptor)

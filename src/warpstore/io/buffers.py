@@ -1,7 +1,7 @@
-"""Memory for direct reads and writes.
+"""Buffers for O_DIRECT reads and writes.
 
-A fork makes private pages copy-on-write, and a direct read that is under way may then land in the
-child's copy. So a child gets none of these pages: it finds zeros of its own at their addresses.
+A fork makes private pages copy-on-write, so a direct read in flight could land in the child's copy.
+These pages are therefore wiped on fork: the child sees zeros at their addresses.
 """
 
 import contextlib
@@ -15,12 +15,12 @@ _MADV_WIPEONFORK = 18  # Linux 4.14. MADV_DONTFORK would leave the child danglin
 
 
 def page_aligned(nbytes: int) -> NDArray[np.uint8]:
-    """Allocate zeros, which take no memory until they are written."""
+    """Allocate zeroed pages, which take no memory until they are written."""
     return _mapped(nbytes, _MADV_WIPEONFORK)
 
 
 def contiguous(nbytes: int) -> NDArray[np.uint8]:
-    """Allocate zeros in huge pages, if there are any: a disk takes a long run faster."""
+    """Allocate zeroed memory, in huge pages if possible: contiguous memory speeds up disk I/O."""
     whole = _mapped(nbytes + 2 * _HUGE_PAGE, _MADV_WIPEONFORK, mmap.MADV_HUGEPAGE)
     return whole[-whole.ctypes.data % _HUGE_PAGE :][:nbytes]
 

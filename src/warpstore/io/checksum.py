@@ -1,6 +1,7 @@
-"""CRC-32C, and blocks that end with that of all their other bytes.
+"""CRC-32C, and sealed blocks: blocks that end with the checksum of their other bytes.
 
-The processor computes it. zlib's CRC is several times slower, and native code cannot call it.
+It uses the CPU's CRC instruction. zlib's CRC is several times slower, and native code cannot call
+it.
 """
 
 from warpstore.native.decorators import jit
@@ -18,7 +19,7 @@ def crc32c(address: int, nbytes: int) -> int:
 
 @jit
 def extend(earlier: int, address: int, nbytes: int) -> int:
-    """Of the bytes whose checksum is `earlier`, and then these."""
+    """Extend the checksum `earlier` over `nbytes` more bytes at `address`."""
     crc, whole = earlier ^ _ONES, nbytes & -8
     for offset in range(0, whole, 8):
         crc = crc32c_step(crc, load64(address + offset))
@@ -29,10 +30,11 @@ def extend(earlier: int, address: int, nbytes: int) -> int:
 
 @jit
 def seal(address: int, nbytes: int) -> None:
-    """`nbytes` is a multiple of 8, and includes the seal."""
+    """Store a block's checksum in its last 8 bytes. `nbytes` includes them; a multiple of 8."""
     store64(address + nbytes - SEAL_BYTES, crc32c(address, nbytes - SEAL_BYTES))
 
 
 @jit
 def is_sealed(address: int, nbytes: int) -> bool:
+    """Return whether a block ends with its correct checksum."""
     return load64(address + nbytes - SEAL_BYTES) == crc32c(address, nbytes - SEAL_BYTES)

@@ -1,4 +1,4 @@
-"""An open data file, as Python sees it."""
+"""An open data file: the Python owner of one record in the file table."""
 
 import contextlib
 import ctypes
@@ -21,7 +21,7 @@ from warpstore.io.parallel import thread_pool
 from warpstore.io.statuses import CUT_SHORT, READING, SYNCING, Failure
 
 Path = str | os.PathLike[str]
-Identity = tuple[int, int]  # a device and an inode
+Identity = tuple[int, int]  # st_dev and st_ino
 
 _mmap, _munmap = file_table.libc.mmap, file_table.libc.munmap
 _mmap.restype = ctypes.c_ssize_t
@@ -31,35 +31,35 @@ _munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 _fallocate = file_table.libc.fallocate
 _fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
 
-_KEEP_SIZE, _LEAST_RESERVED = 1, 1 << 20
-_HOLLOW_SHARE = 16  # a file is hollow if less than one part in so many is on the disk
-_SYNCS_AT_ONCE = 16
+_KEEP_SIZE, _MIN_PREALLOCATION = 1, 1 << 20
+_SPARSE_RATIO = 16  # a file is sparse if less than 1/16 of it is allocated
+_MAX_PARALLEL_SYNCS = 16
 _NO_LOCKS = "the file system has no flock, so a writer in another process will not be refused"
 
-_numbers = file_table.Numbers(file_table.MOST_FILES, "files")
+_numbers = file_table.IndexAllocator(file_table.MAX_FILES, "files")
 _by_number = weakref.WeakValueDictionary[int, "DataFile"]()
 
 
 class DataFile:
-    """It is open for reading, and for writing while it has `writers`."""
+    """A file that is open for reading, and also for writing while it has `writers`."""
 
     def __init__(self, path: Path) -> None:
         self.path = os.fsdecode(path)
         self.writers = 0
-        self.has_been_written = False  # by its present writers
+        self.has_been_written = False  # by its current writers
         with naming(self.path), contextlib.ExitStack() as on_failure:
             self.descriptor = open_regular(path, os.O_RDONLY)
             on_failure.callback(os.close, self.descriptor)
             status = os.fstat(self.descriptor)
-            self._number = _numbers.take()
+            self._number = _numbers.allocate()
             on_failure.pop_all()
         self.identity = _identity(status)
         self.size, self.modified = status.st_size, status.st_mtime_ns
         self._lock: FileLock | None = None
-        self._place = file_table.RECORDS + self._number * file_table.RECORD_BYTES
-        self.record = file_table.address(self._place)
+        self._record_offset = file_table.RECORDS + self._number * file_table.RECORD_BYTES
+        self.record = file_table.address(self._record_offset)
         sigbus.install()
-        file_table.words(self._place, file_table.RECORD_BYTES)[:] = 0
+        file_table.words(self._record_offset, file_table.RECORD_BYTES)[:] = 0
         self.put(file_table.DESCRIPTOR, self.descriptor)
         self.put(file_table.DIRECT_DESCRIPTOR, -1)
         self.put(file_table.SIZE, self.size)
@@ -67,24 +67,25 @@ class DataFile:
         self.map(self.size)
         _by_number[self._number] = self
         file_table.put(
-            file_table.FILES_EVER, max(file_table.get(file_table.FILES_EVER), self._number + 1)
+            file_table.RECORDS_USED, max(file_table.get(file_table.RECORDS_USED), self._number + 1)
         )
 
     def get(self, field: int) -> int:
-        return file_table.get(self._place + field)
+        """Return a word of the file's record. `field` is an offset from `file_table`."""
+        return file_table.get(self._record_offset + field)
 
     def put(self, field: int, value: int) -> None:
-        file_table.put(self._place + field, value)
+        file_table.put(self._record_offset + field, value)
 
     def add_writer(self) -> None:
-        """The first takes the file's lock."""
+        """Register a writer. The first one takes the file's exclusive lock."""
         if not self.writers:
             if (direct := self.get(file_table.DIRECT_DESCRIPTOR)) >= 0:
                 self._reopen_as(direct, os.O_RDWR | os.O_DIRECT)
             if not self._take_lock(shared=False):
                 warnings.warn(_NO_LOCKS, RuntimeWarning, stacklevel=1)
-            self.put(file_table.UNSYNCED, 1)  # whoever wrote it last may not have synced it
-            self.note_holes()
+            self.put(file_table.UNSYNCED, 1)  # the previous writer may not have synced
+            self.update_sparse()
         self.writers += 1
 
     def keep_writers_out(self) -> None:
@@ -97,38 +98,40 @@ class DataFile:
         return self._lock is not None and self._lock.is_held
 
     def require_name(self, path: str) -> None:
-        """For a new writer, whose writes would otherwise go to a file with no name."""
+        """Raise unless `path` still names this file, so that a new writer's data is not lost."""
         if not is_named(self.identity, path):
             raise StorageError(errno.EBUSY, "it was replaced while being opened", path)
 
     def note_size(self) -> None:
-        """For a file whose size may have changed, or will. It is then not mapped."""
+        """Unmap the file and read its size again. Call it if the size may change."""
         self.unmap()
         with naming(self.path):
             self.size = os.fstat(self.descriptor).st_size
         self.put(file_table.SIZE, self.size)
 
-    def note_holes(self) -> None:
+    def update_sparse(self) -> None:
+        """Record whether the file is mostly holes."""
         with contextlib.suppress(OSError):
             allocated = os.fstat(self.descriptor).st_blocks * 512
-            self.put(file_table.HOLLOW, allocated * _HOLLOW_SHARE < self.size)
+            self.put(file_table.SPARSE, allocated * _SPARSE_RATIO < self.size)
 
     def remove_writer(self) -> None:
+        """Unregister a writer. The last one releases the file's lock."""
         self.writers -= 1
         if not self.writers and self.is_locked:
-            if self.has_been_written:  # else any change was someone else's
-                with contextlib.suppress(OSError):  # then the file only looks changed
+            if self.has_been_written:  # otherwise any change came from elsewhere
+                with contextlib.suppress(OSError):  # at worst, the file appears modified
                     self.modified = os.fstat(self.descriptor).st_mtime_ns
             self.has_been_written = False
             self._unlock()
 
     def reopen(self, flags: int) -> int:
-        """Another descriptor of this file, even if it has been renamed."""
+        """Open and return another descriptor for this file, even if it has been renamed."""
         with naming(self.path):
             return open_regular(f"/proc/self/fd/{self.descriptor}", flags)
 
     def read(self, position: int, nbytes: int) -> bytes:
-        """Fewer bytes only at the end of the file."""
+        """Read `nbytes` at `position`. The result is shorter only at the end of the file."""
         data = b""
         try:
             while len(data) < nbytes and (
@@ -136,7 +139,7 @@ class DataFile:
             ):
                 data += more
         except OSError as error:
-            raise self._failure(READING, error.errno or errno.EIO, position) from None
+            raise self.error_for(READING, error.errno or errno.EIO, position) from None
         return data
 
     def write(self, position: int, data: bytes) -> None:
@@ -145,7 +148,7 @@ class DataFile:
             raise failure(status)
 
     def avoid(self) -> None:
-        """Send a replica's reads to the others, and count that as an error."""
+        """Mark this replica as faulty, so that reads go to the others, and count an error."""
         self.put(file_table.AVOIDED, 1)
         self.put(
             file_table.TRAFFIC + file_table.ERRORS,
@@ -153,9 +156,9 @@ class DataFile:
         )
 
     def traffic(self) -> NDArray[np.int64]:
-        """The counts from file_table.READS to file_table.ERRORS."""
+        """Return the I/O counters, `file_table.READS` to `ERRORS`, summed over the threads."""
         lines = file_table.words(
-            self._place + file_table.TRAFFIC, file_table.RECORD_BYTES - file_table.TRAFFIC
+            self._record_offset + file_table.TRAFFIC, file_table.RECORD_BYTES - file_table.TRAFFIC
         )
         totals = lines.reshape(file_table.MOST_THREADS, -1).sum(axis=0)
         return np.asarray(totals[: file_table.ERRORS // 8 + 1], np.int64)
@@ -164,12 +167,12 @@ class DataFile:
         if status := syscalls.resize(self.record, size):
             raise failure(status)
         old, self.size = self.size, size
-        if size - old >= _LEAST_RESERVED:
-            # Only a hint: writes go faster to blocks that are there already.
+        if size - old >= _MIN_PREALLOCATION:
+            # Best effort: writes to preallocated blocks are faster.
             _fallocate(self.descriptor, _KEEP_SIZE, old, size - old)
 
     def map(self, nbytes: int) -> None:
-        """The file may grow to `nbytes`. One that cannot be mapped is read with system calls."""
+        """Map the file, with room to grow to `nbytes`. If that fails, reads use system calls."""
         self.unmap()
         mapping = 0
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
@@ -183,11 +186,11 @@ class DataFile:
         self.put(file_table.UNMAPPED, not mapping)
 
     def leak_mapping(self) -> None:
-        """In place of unmapping, if a native call may never end."""
+        """Never unmap the current mapping. Use it when a native call may never return."""
         self._mapped_bytes = 0
 
     def unmap(self) -> None:
-        """For a file whose size will change. No native call may be under way."""
+        """Unmap the file, as before a change of size. No native call may be in flight."""
         mapping = self.get(file_table.MAPPING)
         self.put(file_table.UNMAPPED, 1)
         self.put(file_table.MAPPING, 0)
@@ -195,29 +198,32 @@ class DataFile:
             _munmap(mapping, self._mapped_bytes)
 
     def close(self) -> None:
-        """No native call may be under way."""
+        """Close the file and free its record. No native call may be in flight."""
         self.unmap()
         self._unlock()
         if self.get(file_table.SYNC_ERROR):
-            # Linux keeps the pages that it failed to write, as clean, so they would pass for the
-            # disk's when the file is next opened.
+            # Linux keeps pages whose write-back failed, marked clean. Drop them, or the next open
+            # would read them as if they were on disk.
             with contextlib.suppress(OSError):
                 os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
         for descriptor in {self.descriptor, self.get(file_table.DIRECT_DESCRIPTOR)} - {-1}:
-            # It is closed regardless, and a sync has reported whatever was not written.
+            # close() frees the descriptor even on error, and a sync has reported any lost write.
             with contextlib.suppress(OSError):
                 os.close(descriptor)
         del _by_number[self._number]
-        _numbers.give_back(self._number)
+        _numbers.release(self._number)
 
     def cut_short(self) -> StorageError:
-        """Return the error for a file that has lost its end."""
+        """Return the error for a file that was truncated while open."""
         before, now = self.get(file_table.SIZE), os.fstat(self.descriptor).st_size
         reason = f"the file was cut short while open, from {before} bytes to {now}"
         return StorageError(errno.ENODATA, reason, self.path)
 
     def _take_lock(self, *, shared: bool) -> bool:
-        """Lock a description that no mapping shares, and say whether other processes see that."""
+        """Lock the file, and return whether the lock also excludes other processes.
+
+        The lock is on a new open file description, which no mapping shares.
+        """
         self._unlock()
         self._reopen_as(self.descriptor, os.O_RDONLY if shared else os.O_RDWR)
         with naming(self.path):
@@ -229,7 +235,7 @@ class DataFile:
             self._lock.release()
 
     def _reopen_as(self, descriptor: int, flags: int) -> None:
-        """Open the file again under the same number, since service threads may be reading."""
+        """Reopen the file under the same descriptor, since service threads may be reading."""
         fresh = self.reopen(flags)
         try:
             with naming(self.path):
@@ -237,7 +243,8 @@ class DataFile:
         finally:
             os.close(fresh)
 
-    def _failure(self, action: int, code: int, position: int) -> StorageError:
+    def error_for(self, action: int, code: int, position: int) -> StorageError:
+        """Return the exception for an action on this file that failed with `code`."""
         if code == CUT_SHORT:
             return self.cut_short()
         if action == SYNCING:
@@ -249,28 +256,29 @@ class DataFile:
 
 
 def failure(status: int) -> StorageError:
-    """The error for a status of native code."""
+    """Return the exception for a nonzero status from native code."""
     number, action, code = Failure.of(status)
     if (file := _by_number.get(number)) is None:
         return StorageError(code, f"the host refused a kernel's request: {os.strerror(code)}")
-    return file._failure(action, code, file.get(file_table.FAILED_AT))
+    return file.error_for(action, code, file.get(file_table.FAILED_AT))
 
 
 def sync(files: Iterable[DataFile]) -> None:
-    """All of them, whatever fails, and at once, since they may be on several drives."""
+    """Sync every file, even if some fail. The syncs run in parallel, to use several drives."""
     files = list(files)
     if len(due := [file.record for file in files if file.get(file_table.UNSYNCED)]) > 1:
-        with thread_pool(_SYNCS_AT_ONCE) as offer:  # the loop below does whatever is left
+        with thread_pool(_MAX_PARALLEL_SYNCS) as submit:  # the loop below syncs any that are left
             for record in due:
-                offer(functools.partial(syscalls.sync, record))
+                submit(functools.partial(syscalls.sync, record))
     if status := max((syscalls.sync(file.record) for file in files), default=0):
         raise failure(status)
     for file in files:
-        if file.get(file_table.HOLLOW):
-            file.note_holes()
+        if file.get(file_table.SPARSE):
+            file.update_sparse()
 
 
 def is_named(identity: Identity, path: Path) -> bool:
+    """Return whether `path` names the file with this identity."""
     try:
         return _identity(os.stat(path)) == identity  # noqa: PTH116
     except OSError:

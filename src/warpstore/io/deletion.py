@@ -1,4 +1,4 @@
-"""Noticing that an open file was deleted, from native code. Writes to such a file still succeed."""
+"""Detection, in native code, that an open file was deleted. Writes to such a file still succeed."""
 
 import ctypes
 import errno
@@ -19,8 +19,8 @@ _DESCRIPTOR, _EMPTY, _LINK, _BUFFER = 0, 8, 16, 64
 _BUFFER_BYTES = 4096
 _AT_EMPTY_PATH, _STATX_NLINK, _NLINK_OFFSET = 0x1000, 4, 16
 _ESTALE = errno.ESTALE
-# NFS and FUSE keep a deleted file that is open under a hidden name: a prefix and hex digits.
-HIDING_FILE_SYSTEMS = 0x6969, 0x65735546  # their magic numbers
+# NFS and FUSE rename an open file that is deleted ("silly rename") to a prefix and hex digits.
+HIDING_FILE_SYSTEMS = 0x6969, 0x65735546  # their statfs magic numbers
 _NFS, _FUSE = (int.from_bytes(each, "little") for each in (b"/.nfs", b"/.fuse_h"))
 _NFS_MASK = (1 << 40) - 1
 _SHORTEST_HIDDEN_NAME = 16
@@ -30,12 +30,12 @@ _statx, _readlink = intrinsics.libc("statx"), intrinsics.libc("readlink")
 
 
 def new_probe(descriptor: int) -> NDArray[np.uint8]:
-    """Make the memory whose address `is_deleted` takes. One thread at a time may use it."""
+    """Allocate the state whose address `is_deleted` takes. One thread at a time may use it."""
     probe = np.zeros(_BUFFER + _BUFFER_BYTES, np.uint8)
     status = os.fstat(descriptor)
     # Some file systems give every file a link count of zero.
     probe[_DESCRIPTOR:_EMPTY].view(np.int64)[0] = descriptor if status.st_nlink else -1
-    # Reading the link takes microseconds, which a commit has few of.
+    # readlink adds microseconds to a commit, so use it only where it is needed.
     if _file_system_type(descriptor) in HIDING_FILE_SYSTEMS:
         link = f"/proc/self/fd/{descriptor}".encode()
         probe[_LINK:][: len(link)] = np.frombuffer(link, np.uint8)
@@ -55,7 +55,7 @@ def deleted_error(path: str) -> StorageError:
 
 @jit
 def is_deleted(probe: int) -> bool:
-    """Tell whether the file has no name left. A file that was renamed still has one."""
+    """Return whether the file has been unlinked. A renamed file does not count."""
     descriptor, buffer = load64(probe + _DESCRIPTOR), probe + _BUFFER
     if descriptor < 0:
         return False

@@ -1,4 +1,4 @@
-"""Opening regular files, with errors that name them."""
+"""Opening regular files, with errors that include the path."""
 
 import contextlib
 import errno
@@ -13,6 +13,7 @@ _SPARE_DESCRIPTORS = 256  # for the rest of the program
 
 
 def open_regular(path: str | os.PathLike[str], flags: int) -> int:
+    """Open a regular file, and return its descriptor. Raise the open-file limit if needed."""
     # Without O_NONBLOCK, opening a pipe would wait for a writer.
     try:
         descriptor = os.open(path, flags | os.O_NONBLOCK, 0o666)
@@ -40,7 +41,7 @@ def open_regular(path: str | os.PathLike[str], flags: int) -> int:
 
 @contextlib.contextmanager
 def naming(path: str) -> Iterator[None]:
-    """An error names the user's path. One with no class of its own becomes a StorageError."""
+    """Re-raise an OSError with `path` as its file name. A plain OSError becomes a StorageError."""
     try:
         yield
     except OSError as error:
@@ -49,7 +50,10 @@ def naming(path: str) -> Iterator[None]:
 
 
 def _raise_limit() -> bool:
-    """The usual soft limit of 1,024 is less than the shards of a data set."""
+    """Double the soft limit on open files, up to the hard limit, and return whether it rose.
+
+    A data set may have more shards than the usual limit of 1,024.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 2 * soft if hard == resource.RLIM_INFINITY else min(2 * soft, hard)
     try:

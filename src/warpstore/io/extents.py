@@ -1,7 +1,7 @@
-"""From a volume's flat bytes to places in files. Native code; volume.py builds the maps.
+"""Extent maps, from a volume's byte offsets to file positions. Native code; volume.py builds them.
 
-A map is a list of segments, end to end. A segment's members are stripes, which take its bytes in
-turns, or else replicas, which each have them all. A plain file is one replica.
+A map is a list of consecutive segments. A segment's members are either stripes, which hold its
+bytes round-robin, or replicas, which each hold all of them. A plain file is a single replica.
 """
 
 from warpstore.io import stamps, syscalls
@@ -22,26 +22,27 @@ from warpstore.io.file_table import (
 from warpstore.native.decorators import inlined, jit
 from warpstore.native.intrinsics import load64, prefetch_to_read, prefetch_to_write, store64
 
-# Byte offsets of int64 words: in a map, which its segments follow,
+# Byte offsets of the int64 words in a map's header, which its segments follow.
 LENGTH, SEGMENT_COUNT, WRITABLE, MAP_BYTES = 0, 8, 16, 24
-# in a segment,
+# In a segment.
 BEGIN, END, STRIPE_BYTES, MEMBER_COUNT, MEMBERS, SEGMENT_BYTES = 0, 8, 16, 24, 32, 40
-# and in a member.
+# In a member.
 RECORD, START, MEMBER_BYTES = 0, 8, 16
 
 _CACHE_LINE = 64
-_SCATTER = 0x2545F4914F6CDD1D
+_HASH_MULTIPLIER = 0x2545F4914F6CDD1D
 
 
 @inlined
 def map_of(volume: int, offset: int, nbytes: int) -> int:
-    """Zero unless the volume is open and has these bytes."""
+    """Return the address of a volume's map, or zero if it is closed or the range is outside it."""
     extents = load64(table_address(VOLUMES + 8 * volume))
     return extents if extents and 0 <= offset <= load64(extents + LENGTH) - nbytes else 0
 
 
 @inlined
 def segment_at(extents: int, offset: int) -> int:
+    """Return the address of the segment that contains `offset`."""
     low, high = 0, load64(extents + SEGMENT_COUNT) - 1
     while low < high:
         middle = (low + high) >> 1
@@ -54,20 +55,20 @@ def segment_at(extents: int, offset: int) -> int:
 
 @inlined
 def piece_at(segment: int, offset: int, nbytes: int) -> tuple[int, int, int]:
-    """The member to read, the position past its start, and how many of the bytes lie there."""
+    """Return the member to read, the offset from its start, and how many bytes are contiguous."""
     members, count = load64(segment + MEMBERS), load64(segment + MEMBER_COUNT)
     inner, stripe = offset - load64(segment + BEGIN), load64(segment + STRIPE_BYTES)
     nbytes = min(nbytes, load64(segment + END) - offset)
     if stripe:
-        turn, skip = inner // stripe, inner % stripe
-        member = members + turn % count * MEMBER_BYTES
-        return member, turn // count * stripe + skip, min(nbytes, stripe - skip)
+        index, skip = inner // stripe, inner % stripe
+        member = members + index % count * MEMBER_BYTES
+        return member, index // count * stripe + skip, min(nbytes, stripe - skip)
     if count == 1:
         return members, inner, nbytes
-    # By the offset, so that the OS cache holds each page of the set once.
-    choice = ((inner >> 12) * _SCATTER >> 33) & 0x7FFFFFFF
-    for turn in range(count):
-        member = members + (choice + turn) % count * MEMBER_BYTES
+    # Hash the offset to pick a replica, so that the OS cache holds only one copy of each page.
+    choice = ((inner >> 12) * _HASH_MULTIPLIER >> 33) & 0x7FFFFFFF
+    for index in range(count):
+        member = members + (choice + index) % count * MEMBER_BYTES
         if not load64(load64(member + RECORD) + AVOIDED):
             break
     return member, inner, nbytes
@@ -75,7 +76,7 @@ def piece_at(segment: int, offset: int, nbytes: int) -> tuple[int, int, int]:
 
 @inlined
 def copies(segment: int, member: int) -> tuple[int, int]:
-    """The first and the end of the members that hold what `member` does."""
+    """Return the address range of the members that hold the same bytes as `member`."""
     if load64(segment + STRIPE_BYTES):
         return member, member + MEMBER_BYTES
     members = load64(segment + MEMBERS)
@@ -84,7 +85,10 @@ def copies(segment: int, member: int) -> tuple[int, int]:
 
 @inlined
 def count(record: int, thread: int, calls_word: int, nbytes: int, status: int) -> None:
-    """`calls_word` is READS or WRITES. The bytes follow each."""
+    """Count one read or write, or an error if `status` is nonzero.
+
+    `calls_word` is READS or WRITES. The matching byte counter follows it.
+    """
     line = record + TRAFFIC + thread * TRAFFIC_BYTES
     if status:
         store64(line + ERRORS, load64(line + ERRORS) + 1)
@@ -95,10 +99,12 @@ def count(record: int, thread: int, calls_word: int, nbytes: int, status: int) -
 
 
 @inlined
-def read_any(segment: int, member: int, inner: int, nbytes: int, target: int, thread: int) -> int:
-    """From `member`, or if that fails from each other replica in turn."""
+def read_with_failover(
+    segment: int, member: int, inner: int, nbytes: int, target: int, thread: int
+) -> int:
+    """Read from `member`, falling back on each other replica if it fails. Return a status."""
     first, end = copies(segment, member)
-    given = member
+    first_tried = member
     while True:
         record = load64(member + RECORD)
         status = syscalls.read(record, load64(member + START) + inner, nbytes, target)
@@ -107,13 +113,13 @@ def read_any(segment: int, member: int, inner: int, nbytes: int, target: int, th
             return 0
         store64(record + AVOIDED, 1)
         member = member + MEMBER_BYTES if member + MEMBER_BYTES < end else first
-        if member == given:
+        if member == first_tried:
             return status
 
 
 @inlined
 def expect(volume: int, offset: int, nbytes: int, target: int) -> None:
-    """Start bringing both ends of a coming read into the processor's cache. Cannot fault."""
+    """Prefetch the source and target of a coming read into the CPU cache. It cannot fault."""
     extents = map_of(volume, offset, max(nbytes, 1))
     if extents:
         member, inner, nbytes = piece_at(segment_at(extents, offset), offset, nbytes)
@@ -128,7 +134,7 @@ def expect(volume: int, offset: int, nbytes: int, target: int) -> None:
 
 @jit
 def sync(extents: int) -> int:
-    """Every file, whatever fails. One that has not been written costs no sync."""
+    """Sync every dirty file of a map, even if some fail, and return a status."""
     status = 0
     for index in range(load64(extents + SEGMENT_COUNT)):
         segment = extents + MAP_BYTES + index * SEGMENT_BYTES

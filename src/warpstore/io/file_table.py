@@ -1,4 +1,4 @@
-"""The process's open data files and its system calls on them, where native code can find them."""
+"""The process-wide table of open data files, volumes and system calls, shared with native code."""
 
 import ctypes
 import itertools
@@ -10,48 +10,49 @@ from llvmlite import binding
 from warpstore.errors import CapacityError
 from warpstore.native.intrinsics import symbol
 
-MOST_FILES = MOST_VOLUMES = 65536  # a request names its volume in 16 bits
-MOST_THREADS = 14  # that serve one file. They are enough to fill PCIe 5
+MAX_FILES = MOST_VOLUMES = 65536  # a request names its volume in 16 bits
+MOST_THREADS = 14  # service threads per file; enough to saturate PCIe 5
 
-# Byte offsets of the int64 words at the head of the table. The system calls, which tests replace:
+# Byte offsets of the int64 words in the table's header. First the system calls, which tests
+# replace.
 PREAD = 0
 PWRITE = 8
 FDATASYNC = 16
 RING_ENTER = 24  # `syscall`, since libc has no io_uring_enter
 FTRUNCATE = 32
-FILES_EVER = 40  # no record at or past this index has been used
-NEXT_ACTION = 48  # which of these two gets a SIGBUS that is not ours; zero before any is saved
+RECORDS_USED = 40  # high-water mark: no record at or past this index has been used
+NEXT_ACTION = 48  # which saved action gets a SIGBUS that is not ours; zero if none is saved
 FIRST_ACTION = 64  # the struct sigaction that our handler replaced first
-LATEST_ACTION = 256  # and the one that it replaced last
+LATEST_ACTION = 256  # the one that it replaced most recently
 
-# A volume is the address of its map, which extents.py describes, or zero.
+# A word for each volume: the address of its extent map (see extents.py), or zero.
 VOLUMES = 512
 RECORDS = VOLUMES + 8 * MOST_VOLUMES
 
 # Byte offsets of the int64 words in a file's record.
 DESCRIPTOR = 0
-SIZE = 8  # when it was opened, or as this process has changed it since
+SIZE = 8  # at open, or as this process has since resized it
 MAPPING = 16  # the address of the file's first byte, or zero
 UNMAPPED = 24  # the mapping cannot be trusted, so reads are system calls
-WAY = 32  # one of the three below
-SYNC_ERROR = 40  # the errno of a sync that failed, after which nothing in the file is trusted
-AVOIDED = 48  # a replica that has failed a read
-HOLLOW = 56  # it was nearly all holes when last looked at
+WAY = 32  # the read mode: MAPPED, BUFFERED or DIRECT
+SYNC_ERROR = 40  # the errno of a failed sync, after which nothing in the file is trusted
+AVOIDED = 48  # set in a replica that has failed a read
+SPARSE = 56  # the file was mostly holes when last checked
 DIRECT_DESCRIPTOR = 64
 ALIGNMENT = 72  # of direct reads
-UNSYNCED = 80  # it has been written since a sync last began
+UNSYNCED = 80  # written since the last sync began
 SYNC_LOCK = 88
-FAILED_AT = 96  # the position of the latest read or write that failed
-STAMPS = 120  # in the first member of a set that has a writer: the address of a stamps.STATE
-TRAFFIC = 128  # a cache line for each thread, of these words:
+FAILED_AT = 96  # the position of the latest failed read or write
+STAMPS = 120  # in the first member of a set with a writer: the address of its stamps.STATE
+TRAFFIC = 128  # I/O counters: a cache line for each thread, with these words
 READS, BYTES_READ, WRITES, BYTES_WRITTEN, ERRORS = range(0, 40, 8)
 TRAFFIC_BYTES = 64
 RECORD_BYTES = TRAFFIC + MOST_THREADS * TRAFFIC_BYTES
 
-# The ways to read a file: by memcpy, queued through the OS cache, and queued past it.
+# Read modes: memcpy from the mapping, queued reads through the OS cache, and queued O_DIRECT reads.
 MAPPED, BUFFERED, DIRECT = range(3)
 
-_memory = mmap.mmap(-1, RECORDS + MOST_FILES * RECORD_BYTES, flags=mmap.MAP_PRIVATE)
+_memory = mmap.mmap(-1, RECORDS + MAX_FILES * RECORD_BYTES, flags=mmap.MAP_PRIVATE)
 _words = np.frombuffer(_memory, np.int64)
 # A signal may arrive while Python is shutting down, so the table is never freed.
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_words))
@@ -61,23 +62,23 @@ table_address = symbol("warpstore_file_table")
 libc = ctypes.CDLL(None, use_errno=True)
 
 
-class Numbers:
-    """Indices into a part of the table. Any thread may take one or give it back."""
+class IndexAllocator:
+    """A thread-safe allocator, with a free list, of the indices in one part of the table."""
 
-    def __init__(self, most: int, things: str) -> None:
-        self._most, self._things = most, things
+    def __init__(self, limit: int, noun: str) -> None:
+        self._limit, self._noun = limit, noun
         self._never_used = itertools.count()
         self._free: list[int] = []
 
-    def take(self) -> int:
+    def allocate(self) -> int:
         try:
             return self._free.pop()
         except IndexError:
-            if (number := next(self._never_used)) < self._most:
+            if (number := next(self._never_used)) < self._limit:
                 return number
-        raise CapacityError(f"a process can have {self._most} {self._things} open at once")
+        raise CapacityError(f"a process can have {self._limit} {self._noun} open at once")
 
-    def give_back(self, number: int) -> None:
+    def release(self, number: int) -> None:
         self._free.append(number)
 
 

@@ -1,4 +1,4 @@
-"""Sleeping on a 32-bit word until another thread of the process wakes it."""
+"""Process-private futex calls: sleep on a 32-bit word until another thread wakes it."""
 
 import platform
 
@@ -12,10 +12,11 @@ _syscall = intrinsics.libc("syscall")
 
 @jit
 def sleep(word: int, seen: int, timespec: int) -> None:
-    """Returns at once if the word has changed, and may return early. No timespec is no limit."""
+    """Sleep while the word equals `seen`, until any `timespec` expires. It may wake early."""
     _syscall(_FUTEX, word, _WAIT, seen, timespec)
 
 
 @jit
 def wake(word: int) -> None:
+    """Wake one thread that is sleeping on the word."""
     _syscall(_FUTEX, word, _WAKE, 1, 0)

@@ -1,7 +1,7 @@
-"""Keeping Python's collector off the threads that a caller waits for.
+"""Pausing the garbage collector while a caller waits for worker threads.
 
-It runs users' finalisers on whichever thread sets it off. One that closes a container would wait
-there for the lock that the caller holds.
+The collector runs users' finalisers on whichever thread triggers it. On a worker, a finaliser that
+closes a container would deadlock on the lock that the caller holds.
 """
 
 import contextlib
@@ -9,7 +9,7 @@ import gc
 import os
 from collections.abc import Iterator
 
-_pauses: list[None] = []  # at most one, which found the collector on
+_pauses: list[None] = []  # at most one entry: the pause that disabled the collector
 
 
 @contextlib.contextmanager
@@ -31,4 +31,4 @@ def _resume() -> None:
         _pauses.clear()
 
 
-os.register_at_fork(after_in_child=_resume)  # the thread that paused it may not have come along
+os.register_at_fork(after_in_child=_resume)  # the pausing thread may not exist in the child

@@ -1,7 +1,7 @@
-"""One thread's reads and writes that are under way. Native code; queue.py sets it up.
+"""One thread's asynchronous reads and writes. Native code; job_queue.py sets up the queue.
 
-The queue only makes things faster. A job that fails or falls short is done again by a plain call,
-which says what is wrong or finds another replica.
+The queue is only an optimisation. A job that fails or is short is retried with a synchronous call,
+which reports the error or falls back on another replica.
 """
 
 import mmap
@@ -21,41 +21,43 @@ from warpstore.native import intrinsics
 from warpstore.native.decorators import inlined, jit
 from warpstore.native.intrinsics import copy, load64, store32, store64
 
-# Byte offsets of int64 words. In a queue, which has a ring, helpers or so far neither:
-THREAD, RING, HELPERS, FREE, UNDER_WAY, LIMIT, QUEUE_BYTES = 0, 8, 16, 24, 32, 40, 128
-# In an errand, which is up to 32 parts that someone waits for together:
+# Byte offsets of the int64 words in a queue. It has an io_uring, a thread pool or, at first,
+# neither.
+THREAD, RING, POOL, FREE, IN_FLIGHT, LIMIT, QUEUE_BYTES = 0, 8, 16, 24, 32, 40, 128
+# In a wait group: up to 32 parts of a request, which complete together.
 PENDING, FAILURES, STATUSES, ERRAND_BYTES = 0, 8, 16, 24
-# In a job:
-NEXT, BOUNCE, _ERRAND, _PARTS, _WRITES, _SEGMENT, _MEMBER, _INNER, _NBYTES, _MEMORY, _SKIP = range(
+# In a job.
+NEXT, BOUNCE, _GROUP, _PARTS, _WRITES, _SEGMENT, _MEMBER, _INNER, _NBYTES, _MEMORY, _SKIP = range(
     0, 88, 8
 )
 JOB_BYTES = 88
 
-LONGEST_JOB = 32 * 1024
+MAX_JOB_BYTES = 32 * 1024
 BLOCK = max(mmap.PAGESIZE, 4096)
-BOUNCE_BYTES = LONGEST_JOB + 2 * BLOCK
+BOUNCE_BYTES = MAX_JOB_BYTES + 2 * BLOCK
 
 _NOT_BOUNCED = -1
 _sched_yield = intrinsics.libc("sched_yield")
 
 
 @inlined
-def fail(errand: int, parts: int, status: int) -> None:
-    """`parts` is a mask. A status of zero is no failure."""
+def fail(group: int, parts: int, status: int) -> None:
+    """Record `status` for the group's parts in the mask `parts`. Do nothing if it is zero."""
     if status:
-        store64(errand + FAILURES, load64(errand + FAILURES) | parts)
+        store64(group + FAILURES, load64(group + FAILURES) | parts)
         for part in range(32):
             if parts >> part & 1:
-                store32(load64(errand + STATUSES) + 4 * part, status)
+                store32(load64(group + STATUSES) + 4 * part, status)
 
 
 @inlined
-def at_once(
+def transfer_now(
     queue: int, writes: bool, segment: int, member: int, inner: int, nbytes: int, memory: int
 ) -> int:
+    """Read or write synchronously, count the call, and return a status."""
     thread = load64(queue + THREAD)
     if not writes:
-        return extents.read_any(segment, member, inner, nbytes, memory, thread)
+        return extents.read_with_failover(segment, member, inner, nbytes, memory, thread)
     record = load64(member + RECORD)
     status = syscalls.write(record, load64(member + START) + inner, nbytes, memory)
     extents.count(record, thread, WRITES, nbytes, status)
@@ -64,39 +66,40 @@ def at_once(
 
 @jit
 def _finish(queue: int, job: int, moved: int) -> None:
-    writes, member, errand = (
+    """Complete a job that transferred `moved` bytes, retrying it if short, and free it."""
+    writes, member, group = (
         load64(job + _WRITES) != 0,
         load64(job + _MEMBER),
-        load64(job + _ERRAND),
+        load64(job + _GROUP),
     )
     nbytes, memory, skip = load64(job + _NBYTES), load64(job + _MEMORY), load64(job + _SKIP)
     if moved < max(skip, 0) + nbytes:
         segment, inner = load64(job + _SEGMENT), load64(job + _INNER)
-        status = at_once(queue, writes, segment, member, inner, nbytes, memory)
-        fail(errand, load64(job + _PARTS), status)
+        status = transfer_now(queue, writes, segment, member, inner, nbytes, memory)
+        fail(group, load64(job + _PARTS), status)
     else:
         record = load64(member + RECORD)
         if writes:
-            syscalls.note_written(record)
+            syscalls.mark_unsynced(record)
         elif skip != _NOT_BOUNCED:
             copy(memory, load64(job + BOUNCE) + skip, nbytes)
         extents.count(record, load64(queue + THREAD), WRITES if writes else READS, nbytes, 0)
-    store64(errand + PENDING, load64(errand + PENDING) - 1)
+    store64(group + PENDING, load64(group + PENDING) - 1)
     store64(job + NEXT, load64(queue + FREE))
     store64(queue + FREE, job)
-    store64(queue + UNDER_WAY, load64(queue + UNDER_WAY) - 1)
+    store64(queue + IN_FLIGHT, load64(queue + IN_FLIGHT) - 1)
 
 
 @jit
 def advance(queue: int) -> int:
-    """Hand the new jobs to the system and finish those that it has done. Gives their number."""
+    """Submit new jobs and complete the finished ones. Return how many completed."""
     ring, finished = load64(queue + RING), 0
     if ring:
         uring.submit(ring)
-    while load64(queue + UNDER_WAY):
-        job, moved = uring.pop(ring) if ring else thread_pool.pop(load64(queue + HELPERS))
+    while load64(queue + IN_FLIGHT):
+        job, moved = uring.pop(ring) if ring else thread_pool.pop(load64(queue + POOL))
         if ring and not job:
-            job = uring.take_back(ring)
+            job = uring.pop_unsubmitted(ring)
         if not job:
             break
         _finish(queue, job, moved)
@@ -106,18 +109,19 @@ def advance(queue: int) -> int:
 
 @inlined
 def is_ready(queue: int) -> bool:
-    return (load64(queue + RING) | load64(queue + HELPERS)) != 0
+    """Return whether the queue has a backend."""
+    return (load64(queue + RING) | load64(queue + POOL)) != 0
 
 
 @inlined
 def is_full(queue: int) -> bool:
-    return load64(queue + UNDER_WAY) >= max(load64(queue + LIMIT), 1)
+    return load64(queue + IN_FLIGHT) >= max(load64(queue + LIMIT), 1)
 
 
 @jit
 def start(
     queue: int,
-    errand: int,
+    group: int,
     parts: int,
     writes: bool,
     segment: int,
@@ -126,7 +130,10 @@ def start(
     nbytes: int,
     memory: int,
 ) -> None:
-    """At most LONGEST_JOB bytes, and for a write whole blocks. It waits if the queue is full."""
+    """Queue a read or write, first waiting for a free job if the queue is full.
+
+    `nbytes` is at most MAX_JOB_BYTES. A write must cover whole blocks.
+    """
     while is_full(queue):
         if advance(queue):
             continue
@@ -136,9 +143,9 @@ def start(
             _sched_yield(0)
     job = load64(queue + FREE)
     store64(queue + FREE, load64(job + NEXT))
-    store64(queue + UNDER_WAY, load64(queue + UNDER_WAY) + 1)
-    store64(errand + PENDING, load64(errand + PENDING) + 1)
-    store64(job + _ERRAND, errand)
+    store64(queue + IN_FLIGHT, load64(queue + IN_FLIGHT) + 1)
+    store64(group + PENDING, load64(group + PENDING) + 1)
+    store64(job + _GROUP, group)
     store64(job + _PARTS, parts)
     store64(job + _WRITES, writes)
     store64(job + _SEGMENT, segment)
@@ -150,7 +157,8 @@ def start(
     record, position = load64(member + RECORD), load64(member + START) + inner
     descriptor, skip = load64(record + DESCRIPTOR), _NOT_BOUNCED
     if load64(record + WAY) == DIRECT:
-        # Whole sectors, in ordinary memory: not every driver's pinned memory takes O_DIRECT.
+        # Transfer whole sectors through a bounce buffer, since some drivers' pinned memory does not
+        # work with O_DIRECT.
         alignment, bounce = load64(record + ALIGNMENT), load64(job + BOUNCE)
         descriptor, skip = load64(record + DIRECT_DESCRIPTOR), position % alignment
         if writes:
@@ -164,4 +172,4 @@ def start(
     if load64(queue + RING):
         uring.push(load64(queue + RING), writes, descriptor, position, nbytes, memory, job)
     else:
-        thread_pool.push(load64(queue + HELPERS), writes, descriptor, position, nbytes, memory, job)
+        thread_pool.push(load64(queue + POOL), writes, descriptor, position, nbytes, memory, job)

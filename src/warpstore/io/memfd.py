@@ -1,4 +1,4 @@
-"""Files in memory, which leave nothing behind. Other processes open them through /proc."""
+"""Anonymous in-memory files (memfd). Other processes open them through /proc."""
 
 import contextlib
 import ctypes
@@ -10,7 +10,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 def create(name: str) -> int:
     """Create an empty file, and return its descriptor."""
-    # Not os.memfd_create, which a Python that was built for an old C library lacks.
+    # os.memfd_create is missing from a Python that was built against an old C library.
     descriptor: int = _libc.memfd_create(name.encode(), _CLOSE_ON_EXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -18,13 +18,13 @@ def create(name: str) -> int:
 
 
 def find(pid: int, name: str) -> str | None:
-    """Return a path to the file of that name that a process has open, if it has one."""
+    """Return a /proc path to the memfd called `name` in process `pid`, or None if it has none."""
     with os.scandir(f"/proc/{pid}/fd") as entries:
         return next((each.path for each in entries if _has_name(each.path, name)), None)
 
 
 def reopen(path: str, name: str) -> int | None:
-    """Open what `find` gave, unless its process has closed it or ended since."""
+    """Open a path from `find`. Return None if its process has since closed the file or exited."""
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         if _has_name(path, name):
             descriptor = os.open(path, os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK)

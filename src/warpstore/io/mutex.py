@@ -1,4 +1,4 @@
-"""A lock in one int64 word, for threads that hold no GIL and hold the lock across system calls.
+"""A mutex in one int64 word, for native threads that hold it across system calls.
 
 The exchange in `acquire` pairs with the store in `release`.
 """
@@ -11,10 +11,10 @@ _usleep = intrinsics.libc("usleep")
 
 
 @inlined
-def acquire(address: int, nap_microseconds: int) -> None:
+def acquire(address: int, sleep_microseconds: int) -> None:
     """Take the lock, sleeping between tries."""
     while exchange64(address, 1):
-        _usleep(nap_microseconds)
+        _usleep(sleep_microseconds)
 
 
 @inlined

@@ -1,4 +1,4 @@
-"""Running native calls side by side, with their results in order."""
+"""Running native calls in parallel, with their results in order."""
 
 import concurrent.futures
 import contextlib
@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class _Job(Generic[T]):
-    """It runs once, on the first thread that comes for it."""
+    """A call that runs once, on whichever thread claims it first."""
 
     def __init__(self, call: Callable[[], T]) -> None:
         self._calls, self._lock = [call], threading.Lock()
@@ -30,13 +30,17 @@ class _Job(Generic[T]):
                 self._calls.clear()
 
     def finish(self) -> T:
+        """Run the call or wait for it, then return its result or raise its error."""
         self.run()
         if self._failure is not None:
             raise self._failure
         return self._results[0]
 
     def cancel(self) -> None:
-        """Even Ctrl-C waits for one under way, since a write left behind could land on a newer."""
+        """Cancel the call, or wait for it if it is running.
+
+        The wait ignores Ctrl-C, since an abandoned write could land on top of a newer one.
+        """
         while self._calls:
             with contextlib.suppress(KeyboardInterrupt), self._lock:
                 self._calls.clear()
@@ -44,27 +48,29 @@ class _Job(Generic[T]):
 
 @contextlib.contextmanager
 def thread_pool(size: int) -> Iterator[Callable[[Callable[[], object]], None]]:
-    """Give a function that offers a call to a thread, and wait for the threads at the end.
+    """Yield a function that submits a call to a thread pool, and join the pool on exit.
 
-    While Python exits no thread starts, so the caller must be able to make each call itself.
+    No thread can start while Python is exiting, so a submitted call may never run. The caller must
+    be able to run each one itself.
     """
 
-    def offer(call: Callable[[], object]) -> None:
+    def submit(call: Callable[[], object]) -> None:
         if pool:
             with contextlib.suppress(RuntimeError):
                 pool.submit(call)
 
     pool = None
-    with contextlib.suppress(RuntimeError):  # which even the import raises then
+    with contextlib.suppress(RuntimeError):  # at exit, even the import raises it
         pool = concurrent.futures.ThreadPoolExecutor(size, "warpstore")
     with gc_pause.paused(), pool or contextlib.nullcontext():
-        yield offer
+        yield submit
 
 
 def overlapped(calls: Iterable[Callable[[], T]], depth: int) -> Generator[T, None, None]:
-    """Call n + depth is not even asked for until the caller is done with the result of call n.
+    """Run up to `depth` calls at a time, and yield their results in order.
 
-    So they can share `depth` buffers. Once this has been closed, none is running or will run.
+    Call n + depth is not taken from `calls` until the caller has finished with result n, so the
+    calls can share `depth` buffers. Once the generator is closed, no call is running or will run.
     """
     jobs: deque[_Job[T]] = deque()
 
@@ -73,12 +79,12 @@ def overlapped(calls: Iterable[Callable[[], T]], depth: int) -> Generator[T, Non
         jobs.popleft()
         return result
 
-    with thread_pool(depth) as offer:
+    with thread_pool(depth) as submit:
         try:
             for call in calls:
                 jobs.append(_Job(call))
                 if depth > 1:
-                    offer(jobs[-1].run)
+                    submit(jobs[-1].run)
                 if len(jobs) == depth:
                     yield finish_oldest()
             while jobs:
@@ -90,12 +96,12 @@ def overlapped(calls: Iterable[Callable[[], T]], depth: int) -> Generator[T, Non
 
 @contextlib.contextmanager
 def meanwhile(call: Callable[[], object], *, is_worth_a_thread: bool) -> Iterator[None]:
-    """The call runs during the block, or at its end. After the block it is not running."""
+    """Run `call` in the background during the block, or else at its end. It never outlives it."""
     job = _Job(call)
-    with thread_pool(1) as offer:
+    with thread_pool(1) as submit:
         try:
             if is_worth_a_thread:
-                offer(job.run)
+                submit(job.run)
             yield
             job.finish()
         finally:

@@ -1,4 +1,4 @@
-"""Choosing how each file is read."""
+"""Selection of each file's read mode: mapped, buffered or direct."""
 
 import ctypes
 import mmap
@@ -17,22 +17,22 @@ from warpstore.limits import memory_bytes
 _SAMPLES = 32
 _REVIEW_SECONDS = 0.25
 _FILES_PER_REVIEW = 32
-# A thread that faults waits for the disk alone, so even a few cold pages make a mapping slow.
+# A page fault blocks its thread on one disk read, so even a few cold pages make a mapping slow.
 _CACHED_BYTES_PER_COLD_BYTE = 256
 _SECTOR_BYTES = 512  # the unit of ru_inblock
 
 _AT_EMPTY_PATH, _STATX_DIOALIGN, _STATX_BYTES, _DIO_OFFSET_ALIGN = 0x1000, 0x2000, 256, 156
 _LARGEST_ALIGNMENT = 4096
 
-_random = random.Random()  # the user's seeded generator is left alone
+_random = random.Random()  # private, so as not to disturb the user's seeded generator
 
 
 class Chooser:
-    """For the files of one array, which the OS cache would have to hold together."""
+    """Selects the read modes of one array's files, which must fit in the OS cache together."""
 
     def __init__(self, files: Sequence[DataFile], nbytes: int, *, direct: bool) -> None:
         self._files, self._direct = files, direct
-        self.nbytes = nbytes  # whoever resizes the files keeps it current
+        self.nbytes = nbytes  # a caller that resizes the files must update this
         self._memory_bytes = memory_bytes()
         self._reviews = 0
         self._reviewed_at = time.monotonic()
@@ -40,31 +40,35 @@ class Chooser:
         self._bytes_read = dict.fromkeys(files, 0)
         self.drives: set[int] = set()  # the `st_dev` of each file that has needed a queue
         for file in files:
-            self._set(file, MAPPED if not direct and is_cached(file) else self._cold_way)
+            self._set_mode(file, MAPPED if not direct and is_cached(file) else self._cold_mode)
 
     @property
-    def _cold_way(self) -> int:
+    def _cold_mode(self) -> int:
         return DIRECT if self._direct or self.nbytes > self._memory_bytes else BUFFERED
 
     def review(self) -> None:
-        """Files warm up and cool down. What counts is the part of one that is being read."""
+        """Select the modes again, as files enter and leave the OS cache. Calls are rate-limited.
+
+        A file counts as cached if its recent reads did not reach the disk, even if other parts are
+        cold.
+        """
         if self._direct or time.monotonic() - self._reviewed_at < _REVIEW_SECONDS:
             return
         self._reviewed_at, before = time.monotonic(), self._disk_bytes
         self._disk_bytes = _disk_bytes()
-        turn = self._reviews % -(-len(self._files) // _FILES_PER_REVIEW)
+        batch = self._reviews % -(-len(self._files) // _FILES_PER_REVIEW)
         self._reviews += 1
-        for file in self._files[turn * _FILES_PER_REVIEW :][:_FILES_PER_REVIEW]:
+        for file in self._files[batch * _FILES_PER_REVIEW :][:_FILES_PER_REVIEW]:
             total = int(file.traffic()[file_table.BYTES_READ // 8])
-            lately, self._bytes_read[file] = total - self._bytes_read[file], total
-            if lately:
-                quiet = (self._disk_bytes - before) * _CACHED_BYTES_PER_COLD_BYTE < lately
+            recent, self._bytes_read[file] = total - self._bytes_read[file], total
+            if recent:
+                quiet = (self._disk_bytes - before) * _CACHED_BYTES_PER_COLD_BYTE < recent
                 warm = (quiet and file.get(file_table.WAY) != DIRECT) or is_cached(file)
-                self._set(file, MAPPED if warm else self._cold_way)
+                self._set_mode(file, MAPPED if warm else self._cold_mode)
 
-    def _set(self, file: DataFile, way: int) -> None:
-        file.put(file_table.WAY, BUFFERED if way == DIRECT and not open_direct(file) else way)
-        if way != MAPPED:
+    def _set_mode(self, file: DataFile, mode: int) -> None:
+        file.put(file_table.WAY, BUFFERED if mode == DIRECT and not open_direct(file) else mode)
+        if mode != MAPPED:
             self.drives.add(file.identity[0])
 
 
@@ -73,8 +77,8 @@ def _disk_bytes() -> int:
 
 
 def is_cached(file: DataFile) -> bool:
-    """Sample the file's pages, by reads that may not wait where the file system has those."""
-    if not hasattr(os, "RWF_NOWAIT"):  # as in a Python that was built for an old C library
+    """Return whether a sample of the file's pages is in the OS cache, by non-blocking reads."""
+    if not hasattr(os, "RWF_NOWAIT"):  # missing from a Python built against an old C library
         return _is_resident(file)
     byte = bytearray(1)
     try:
@@ -83,22 +87,26 @@ def is_cached(file: DataFile) -> bool:
     except BlockingIOError:
         return False
     except OSError:
-        return _is_resident(file)  # tmpfs, overlayfs and others have no such reads
+        return _is_resident(file)  # tmpfs, overlayfs and others lack RWF_NOWAIT
     return True
 
 
 def _is_resident(file: DataFile) -> bool:
+    """Return whether a sample of the mapping's pages is resident."""
     if not (mapping := file.get(file_table.MAPPING)):
         return True
     pages = [mapping + _random.randrange(0, file.size, mmap.PAGESIZE) for _ in range(_SAMPLES)]
     if _may_ask_mincore(file):
         return all(map(_is_in_core, pages))
-    # A cold page makes this wait for the disk, so a file that is known to be cold is left alone.
+    # Touching a cold page blocks on the disk, so skip a file that is already known to be cold.
     return file.get(file_table.WAY) == MAPPED and not any(map(_takes_major_fault, pages))
 
 
 def _may_ask_mincore(file: DataFile) -> bool:
-    """Linux calls every page resident unless the caller owns the file or may write it."""
+    """Return whether mincore is reliable: only if the caller owns the file or may write it.
+
+    For any other file, Linux reports every page as resident.
+    """
     link = f"/proc/self/fd/{file.descriptor}"
     owner = os.fstat(file.descriptor).st_uid
     return owner == os.geteuid() or os.access(link, os.W_OK, effective_ids=True)
@@ -111,14 +119,14 @@ def _is_in_core(address: int) -> bool:
 
 
 def _takes_major_fault(address: int) -> bool:
-    sigbus.install()  # the file may have been cut short
+    sigbus.install()  # the file may have been truncated
     before = resource.getrusage(resource.RUSAGE_THREAD).ru_majflt
     ctypes.memmove(ctypes.create_string_buffer(1), address, 1)
     return resource.getrusage(resource.RUSAGE_THREAD).ru_majflt > before
 
 
 def open_direct(file: DataFile) -> bool:
-    """False if its file system has no O_DIRECT that we can use."""
+    """Open the file's O_DIRECT descriptor. Return False if the file system has no usable one."""
     if file.get(file_table.DIRECT_DESCRIPTOR) >= 0:
         return True
     status = ctypes.create_string_buffer(_STATX_BYTES)

@@ -1,8 +1,8 @@
-"""Surviving a mapped file that is cut short or cannot be read.
+"""A SIGBUS handler for mapped files that are truncated or cannot be read.
 
-The handler marks the file and puts zeros in place of its mapping, so that the copy can finish. The
-reader then sees the mark and asks the system, which says what is wrong. Any other SIGBUS goes to
-the action that was there before.
+The handler flags the file and maps zeros over its mapping, so that the copy can finish. The reader
+then sees the flag and retries with a system call, which reports the error. Any other SIGBUS goes to
+the previous handler.
 """
 
 import ctypes
@@ -11,12 +11,12 @@ import signal
 
 from warpstore.io import file_table
 from warpstore.io.file_table import (
-    FILES_EVER,
     FIRST_ACTION,
     MAPPING,
     NEXT_ACTION,
     RECORD_BYTES,
     RECORDS,
+    RECORDS_USED,
     SIZE,
     UNMAPPED,
     table_address,
@@ -48,10 +48,10 @@ class _Action(ctypes.Structure):
 
 @c_function
 def _handler(number: int, information: int, context: int) -> int:
-    is_fault = 0 < load32(information + _SI_CODE) < 128  # else some process sent it
+    is_fault = 0 < load32(information + _SI_CODE) < 128  # otherwise a process sent it
     if is_fault:
         address = load64(information + _SI_ADDR)
-        for index in range(load64(table_address(FILES_EVER))):
+        for index in range(load64(table_address(RECORDS_USED))):
             record = table_address(RECORDS + index * RECORD_BYTES)
             mapping = load64(record + MAPPING)
             length = load64(record + SIZE)
@@ -59,9 +59,9 @@ def _handler(number: int, information: int, context: int) -> int:
                 store64(record + UNMAPPED, 1)
                 if _mmap(mapping, length, _READABLE, _ZEROS, -1, 0) == mapping:
                     return 0
-    # A fault comes again when its instruction does; a sent signal has to be sent again.
+    # A fault recurs when its instruction is retried; a signal from a process must be raised again.
     _sigaction(_SIGBUS, table_address(load64(table_address(NEXT_ACTION))), 0)
-    store64(table_address(NEXT_ACTION), FIRST_ACTION)  # a later handler may lead back to ours
+    store64(table_address(NEXT_ACTION), FIRST_ACTION)  # a later handler may chain to ours
     if not is_fault:
         _raise(_SIGBUS)
     return 0
@@ -71,15 +71,15 @@ _ours = _Action(handler=_handler(), flags=_SA_SIGINFO | _SA_ONSTACK)
 
 
 def install() -> None:
-    """Called before each launch, since faulthandler and others replace the handler at any time."""
+    """Install the handler. Call it before each launch: faulthandler and others may replace it."""
     old = _Action()
     file_table.libc.sigaction(_SIGBUS, None, ctypes.byref(old))
     if old.handler == _ours.handler:
         return
-    leads_nowhere = (old.handler or 0) in (signal.SIG_DFL, signal.SIG_IGN)
+    is_default_or_ignored = (old.handler or 0) in (signal.SIG_DFL, signal.SIG_IGN)
     place = (
         FIRST_ACTION
-        if leads_nowhere or not file_table.get(NEXT_ACTION)
+        if is_default_or_ignored or not file_table.get(NEXT_ACTION)
         else file_table.LATEST_ACTION
     )
     ctypes.memmove(file_table.address(place), ctypes.byref(old), ctypes.sizeof(old))

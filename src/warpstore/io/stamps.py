@@ -1,9 +1,11 @@
-"""Stepping the stamps in a set's labels at each flush, for threads that hold no GIL.
+"""Advancing the generation stamps in a multi-file set's labels at each flush. Native code.
 
-docs/reference/set-format.md has the format, and arrays/multifile_writer.py sets up the state.
+docs/reference/set-format.md has the format, and arrays/multifile_writer.py sets up the state. A
+step increments the stamp in every member.
 
 Invariants
-- A step begins only once every member has synced the last, so a crash leaves them one step apart.
+- A step begins only once every member has synced the previous one, so a crash leaves them at most
+  one step apart.
 - A flush that follows a write takes two steps, so a copy from before it is further behind.
 """
 
@@ -19,16 +21,16 @@ from warpstore.native.decorators import inlined, jit
 from warpstore.native.intrinsics import load8, load64, store32, store64
 
 LABEL_BYTES = 64
-ALL_STEPS = 3  # of one flush: two, and the sync of the second
+ALL_STEPS = 3  # in one flush: two steps, and the sync of the second
 STATE = np.dtype(
     [
         ("lock", "i8"),
-        ("members", "i8"),  # their address
+        ("members", "i8"),  # the address of an array of MEMBER
         ("count", "i8"),
         ("stamp", "i8"),
-        ("writes", "i8"),  # how many the members had had when the last flush began
-        ("owed", "i8"),  # steps
-        ("unwritten", "i8"),  # a member may lack the stamp
+        ("writes", "i8"),  # the members' total write count when the last flush began
+        ("owed", "i8"),  # steps still to take
+        ("unwritten", "i8"),  # some member may lack the current stamp
         ("unsynced", "i8"),
     ]
 )
@@ -37,7 +39,7 @@ MEMBER = np.dtype(
         ("record", "i8"),
         ("header_crc", "i8"),
         ("label", f"V{LABEL_BYTES}"),
-        ("found", f"V{LABEL_BYTES}"),  # room for the label that the file has
+        ("found", f"V{LABEL_BYTES}"),  # a buffer for the label read from the file
     ]
 )
 
@@ -46,22 +48,22 @@ _MEMBER_BYTES = MEMBER.itemsize
 _STAMP, _PREVIOUS_STAMP, _CRC = 16, 24, 48  # in a label
 _ONES, _ZLIB_POLYNOMIAL = 0xFFFFFFFF, 0xEDB88320
 _ESTALE = errno.ESTALE
-_LOCK_NAP_MICROSECONDS = 50
+_LOCK_SLEEP_MICROSECONDS = 50
 _state_at = intrinsics.record_at(STATE)
 
 
 @jit
-def flush(address: int, most_steps: int) -> int:
-    """Take the steps that the set's writes call for, and return a status.
+def flush(address: int, max_steps: int) -> int:
+    """Take up to `max_steps` of the steps that the set's writes require, and return a status.
 
-    A caller who allows just one can sync the members side by side before the next.
+    A caller that takes one step at a time can sync the members in parallel between steps.
     """
     state, status = _state_at(address), 0
-    mutex.acquire(address, _LOCK_NAP_MICROSECONDS)
+    mutex.acquire(address, _LOCK_SLEEP_MICROSECONDS)
     writes = _count_writes(address)
     if writes != state.writes:
         state.writes, state.owed = writes, 2
-    for _ in range(most_steps):
+    for _ in range(max_steps):
         status = _write_labels(address) or _sync_labels(address)
         if status or not state.owed:
             break
@@ -92,10 +94,10 @@ def _step(address: int) -> int:
     state = _state_at(address)
     for member in _members(address):
         record, found = load64(member + _RECORD), member + _FOUND
-        status, position = syscalls.refusal_to_write(record), load64(record + SIZE) - LABEL_BYTES
+        status, position = syscalls.check_writable(record), load64(record + SIZE) - LABEL_BYTES
         if status:
             return status
-        # A new stamp would vouch for an old copy that has been put in the member's place.
+        # Do not stamp a stale copy that has replaced the member: it would then appear current.
         was_read = not syscalls.read(record, position, LABEL_BYTES, found)
         if was_read and load64(found + _STAMP) != state.stamp:
             store64(record + FAILED_AT, position)

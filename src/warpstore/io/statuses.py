@@ -1,4 +1,4 @@
-"""What a native call on a file gives: zero, or the file, what was being done and why it failed."""
+"""Status codes of native file calls: zero for success, or a packed file, action and error code."""
 
 import errno
 from typing import NamedTuple
@@ -7,14 +7,16 @@ from warpstore.io.file_table import RECORD_BYTES, RECORDS, table_address
 from warpstore.native.decorators import jit
 
 READING, WRITING, SYNCING = range(3)
-CUT_SHORT = 1023  # a code, beside the errnos
+CUT_SHORT = 1023  # an error code outside the range of errno: the file was truncated
 
 _ACTION_SHIFT, _FILE_SHIFT = 10, 12
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT
 
 
 class Failure(NamedTuple):
-    file: int  # its number, or -1 for a request that made no sense
+    """A nonzero status, unpacked."""
+
+    file: int  # its index in the file table, or -1 for an invalid request
     action: int
     code: int
 
@@ -32,4 +34,5 @@ def status_of(record: int, action: int, code: int) -> int:
 
 @jit
 def is_for_want_of_room(status: int) -> bool:
+    """Return whether a status means that the disk or the quota is full."""
     return status % (1 << _ACTION_SHIFT) in _NO_ROOM

@@ -1,4 +1,4 @@
-"""Reads, writes and syncs of one open file, for threads that hold no GIL. Each gives a status."""
+"""Reads, writes and syncs of one open file, in native code. Errors are returned as statuses."""
 
 import errno
 import mmap
@@ -12,12 +12,12 @@ from warpstore.io.file_table import (
     FAILED_AT,
     FDATASYNC,
     FTRUNCATE,
-    HOLLOW,
     MAPPED,
     MAPPING,
     PREAD,
     PWRITE,
     SIZE,
+    SPARSE,
     SYNC_ERROR,
     SYNC_LOCK,
     UNMAPPED,
@@ -34,7 +34,7 @@ _SYSTEM_PAGE = mmap.PAGESIZE
 _EINTR, _EIO, _SEEK_END = errno.EINTR, errno.EIO, os.SEEK_END
 _WILL_NEED = os.POSIX_FADV_WILLNEED
 _SYNC_FILE_RANGE_WRITE = 2
-_LOCK_NAP_MICROSECONDS = 50
+_LOCK_SLEEP_MICROSECONDS = 50
 _errno_location = intrinsics.libc("__errno_location")
 _lseek = intrinsics.libc("lseek")
 _posix_fadvise = intrinsics.libc("posix_fadvise")
@@ -47,9 +47,10 @@ def last_errno() -> int:
 
 
 @jit
-def _by_system_calls(
+def _transfer_all(
     record: int, descriptor: int, action: int, position: int, nbytes: int, memory: int
 ) -> int:
+    """Repeat pread or pwrite until all the bytes are transferred, and return a status."""
     while nbytes > 0:
         function = load64(table_address(PREAD if action == READING else PWRITE))
         count = call(function, descriptor, memory, nbytes, position)
@@ -64,11 +65,13 @@ def _by_system_calls(
 
 @inlined
 def read(record: int, position: int, nbytes: int, target: int) -> int:
+    """Read by memcpy if the file is mapped, and otherwise by pread. Return a status."""
     if load64(record + SYNC_ERROR):
         return status_of(record, SYNCING, load64(record + SYNC_ERROR))
     last_page = (load64(record + SIZE) - 1) // _SYSTEM_PAGE * _SYSTEM_PAGE
-    # Past the end of a file, the rest of that page reads as zeros with no signal. Touching the
-    # file's last page raises the signal for any cut before it, and that page is never copied.
+    # Within a truncated file's final page, bytes past the end read as zeros with no SIGBUS. So
+    # touch the last page, which faults after any truncation before it, and never copy from that
+    # page.
     mapped = load64(record + WAY) == MAPPED and not load64(record + UNMAPPED)
     if mapped and position + nbytes <= last_page:
         mapping = load64(record + MAPPING)
@@ -76,12 +79,15 @@ def read(record: int, position: int, nbytes: int, target: int) -> int:
         touch(mapping + last_page)
         if not load64(record + UNMAPPED):
             return 0
-    return _by_system_calls(record, load64(record + DESCRIPTOR), READING, position, nbytes, target)
+    return _transfer_all(record, load64(record + DESCRIPTOR), READING, position, nbytes, target)
 
 
 @jit
-def refusal_to_write(record: int) -> int:
-    """A write past the end of a file that was cut short would hide the cut behind zeros."""
+def check_writable(record: int) -> int:
+    """Return a nonzero status if a sync has failed or the file has been truncated.
+
+    A write past the end of a truncated file would hide the truncation behind zeros.
+    """
     if load64(record + SYNC_ERROR):
         return status_of(record, SYNCING, load64(record + SYNC_ERROR))
     if _lseek(load64(record + DESCRIPTOR), 0, _SEEK_END) < load64(record + SIZE):
@@ -91,46 +97,47 @@ def refusal_to_write(record: int) -> int:
 
 @jit
 def will_need(record: int, position: int, nbytes: int) -> None:
-    """Have the OS cache start reading these bytes."""
+    """Ask the OS to read these bytes ahead into its cache."""
     _posix_fadvise(load64(record + DESCRIPTOR), position, nbytes, _WILL_NEED)
 
 
 @jit
-def note_written(record: int) -> None:
-    """An exchange, so that a sync which clears the flag begins after this thread's write."""
+def mark_unsynced(record: int) -> None:
+    """Flag the file as unsynced, by an exchange: a sync that clears it begins after this write."""
     exchange64(record + UNSYNCED, 1)
 
 
 @jit
 def write(record: int, position: int, nbytes: int, source: int) -> int:
-    """Through the OS cache, which keeps the neighbours of bytes that share a sector."""
-    status = refusal_to_write(record)
+    """Write through the OS cache, which preserves the rest of a partly written sector."""
+    status = check_writable(record)
     if not status:
-        if load64(record + HOLLOW) and load64(record + WAY) != DIRECT:
-            # Writes to one file take turns. This makes the new page beforehand, with no disk read.
+        if load64(record + SPARSE) and load64(record + WAY) != DIRECT:
+            # The kernel serialises writes to a file. Creating the page first, which needs no disk
+            # read in a hole, keeps that work outside its lock.
             will_need(record, position, nbytes)
         descriptor = load64(record + DESCRIPTOR)
-        status = _by_system_calls(record, descriptor, WRITING, position, nbytes, source)
-        note_written(record)
+        status = _transfer_all(record, descriptor, WRITING, position, nbytes, source)
+        mark_unsynced(record)
     return status
 
 
 @jit
 def move_blocks(record: int, action: int, position: int, nbytes: int, memory: int) -> int:
-    """Read or write whole, aligned blocks: past the OS cache, if the file is open for that."""
+    """Read or write whole, aligned blocks, with O_DIRECT if the file is open for it."""
     direct = load64(record + DIRECT_DESCRIPTOR)
     descriptor = direct if direct >= 0 else load64(record + DESCRIPTOR)
-    status = refusal_to_write(record) if action == WRITING else 0
+    status = check_writable(record) if action == WRITING else 0
     if not status:
-        status = _by_system_calls(record, descriptor, action, position, nbytes, memory)
+        status = _transfer_all(record, descriptor, action, position, nbytes, memory)
         if action == WRITING:
-            note_written(record)
+            mark_unsynced(record)
     return status
 
 
 @jit
 def write_for_sync(record: int, position: int, nbytes: int, source: int) -> int:
-    """Whole blocks, which start for the disk now. The OS cache keeps them if reads go by it."""
+    """Write whole blocks and start their write-back. They stay cached unless reads are direct."""
     if load64(record + WAY) == DIRECT:
         return move_blocks(record, WRITING, position, nbytes, source)
     status = write(record, position, nbytes, source)
@@ -140,8 +147,11 @@ def write_for_sync(record: int, position: int, nbytes: int, source: int) -> int:
 
 @jit
 def resize(record: int, size: int) -> int:
-    """Within any mapping. Only reads may be under way, and only if the file grows."""
-    status = refusal_to_write(record)
+    """Set the file's size, which must stay within any mapping. Return a status.
+
+    Only reads may be in flight, and only if the file grows.
+    """
+    status = check_writable(record)
     if status:
         return status
     while call(load64(table_address(FTRUNCATE)), load64(record + DESCRIPTOR), size) & 0xFFFFFFFF:
@@ -149,20 +159,21 @@ def resize(record: int, size: int) -> int:
             store64(record + FAILED_AT, size)
             return status_of(record, WRITING, last_errno())
     store64(record + SIZE, size)
-    note_written(record)
+    mark_unsynced(record)
     return 0
 
 
 @jit
 def sync(record: int) -> int:
-    """Linux reports a lost write to one sync only, so they take turns, and a failure is for good.
+    """Sync the file if it has unsynced writes, and return a status.
 
-    Those who waited for a sync that began after their writes need none of their own.
+    Linux reports a lost write to only one sync, so syncs are serialised and a failure is permanent.
+    A thread that waited for a sync which began after its writes needs no sync of its own.
     """
-    mutex.acquire(record + SYNC_LOCK, _LOCK_NAP_MICROSECONDS)
+    mutex.acquire(record + SYNC_LOCK, _LOCK_SLEEP_MICROSECONDS)
     due = not load64(record + SYNC_ERROR) and exchange64(record + UNSYNCED, 0) != 0
     if due and call(load64(table_address(FDATASYNC)), load64(record + DESCRIPTOR)) & 0xFFFFFFFF:
         store64(record + SYNC_ERROR, last_errno() or _EIO)
-    status = refusal_to_write(record)
+    status = check_writable(record)
     mutex.release(record + SYNC_LOCK)
     return status

@@ -13,9 +13,9 @@ from warpstore.native.intrinsics import call, load32, load64, store32, store64
 
 _SETUP, _ENTER = 425, 426  # on every architecture
 _READ, _WRITE = 22, 23
-_AWAITS = 1
+_GETEVENTS = 1
 _ENTRIES_AT = 0x10000000
-_NEEDED_FEATURES = 1 | 8  # one mapping for both rings, and a bit that came with these operations
+_NEEDED_FEATURES = 1 | 8  # IORING_FEAT_SINGLE_MMAP, and a bit as old as READ and WRITE
 _PARAMETERS = struct.Struct("=2I12xI16x" + "2I16xI12x" + "2I12xI16x")
 _ENTRY_BYTES, _COMPLETION_BYTES = 64, 16
 
@@ -26,7 +26,7 @@ _DESCRIPTOR, _MASK, _HEAD, _TAIL, _ENTRIES, _DONE_MASK, _DONE_HEAD, _DONE_TAIL, 
 
 
 class Ring:
-    """OSError if the system forbids it. At most `depth` operations may be under way."""
+    """An io_uring for at most `depth` operations in flight. Raises OSError if it is unavailable."""
 
     def __init__(self, depth: int) -> None:
         parameters = ctypes.create_string_buffer(_PARAMETERS.size)
@@ -61,6 +61,7 @@ class Ring:
 def push(
     ring: int, writes: bool, descriptor: int, position: int, nbytes: int, memory: int, tag: int
 ) -> None:
+    """Add a read or write to the submission queue. `pop` returns its `tag`."""
     tail = load32(load64(ring + _TAIL))
     entry = load64(ring + _ENTRIES) + (tail & load64(ring + _MASK)) * _ENTRY_BYTES
     store64(entry, descriptor << 32 | (_WRITE if writes else _READ))
@@ -72,9 +73,9 @@ def push(
 
 
 @inlined
-def _enter(ring: int, new: int, awaited: int) -> None:
-    flags, descriptor = _AWAITS if awaited else 0, load64(ring + _DESCRIPTOR)
-    call(load64(table_address(RING_ENTER)), _ENTER, descriptor, new, awaited, flags, 0, 0)
+def _enter(ring: int, new: int, min_complete: int) -> None:
+    flags, descriptor = _GETEVENTS if min_complete else 0, load64(ring + _DESCRIPTOR)
+    call(load64(table_address(RING_ENTER)), _ENTER, descriptor, new, min_complete, flags, 0, 0)
 
 
 @jit
@@ -86,13 +87,13 @@ def submit(ring: int) -> None:
 
 @jit
 def wait(ring: int) -> None:
-    """Sleep until one of the submitted operations can be popped. It may end sooner."""
+    """Sleep until a submitted operation completes. It may wake spuriously."""
     _enter(ring, 0, 1)
 
 
 @jit
-def take_back(ring: int) -> int:
-    """The tag of an operation that the system did not accept, or zero."""
+def pop_unsubmitted(ring: int) -> int:
+    """Remove an operation that the kernel did not accept. Return its tag, or else zero."""
     tail = load32(load64(ring + _TAIL))
     if tail == load32(load64(ring + _HEAD)):
         return 0
@@ -102,7 +103,7 @@ def take_back(ring: int) -> int:
 
 @jit
 def pop(ring: int) -> tuple[int, int]:
-    """The tag of a finished operation, or zero, and how many bytes it moved."""
+    """Return the tag of a finished operation, or zero, and how many bytes it transferred."""
     head = load32(load64(ring + _DONE_HEAD))
     if head == load32(load64(ring + _DONE_TAIL)):
         return 0, 0

@@ -1,4 +1,4 @@
-"""A flat range of bytes over parts of files, which native code knows by a number."""
+"""Volumes: flat byte ranges over parts of files, which native code identifies by number."""
 
 import ctypes
 from collections.abc import Sequence
@@ -9,19 +9,21 @@ import numpy as np
 from warpstore.io import extents, file_table
 from warpstore.io.datafile import DataFile
 
-_numbers = file_table.Numbers(file_table.MOST_VOLUMES, "arrays")
+_numbers = file_table.IndexAllocator(file_table.MOST_VOLUMES, "arrays")
 
 
 class Segment(NamedTuple):
-    """`nbytes` of a volume, kept from `start` on in each of `files`."""
+    """`nbytes` of a volume, stored from offset `start` in each of `files`."""
 
     files: tuple[DataFile, ...]
     start: int
     nbytes: int
-    stripe_bytes: int = 0  # zero if each file has all the bytes
+    stripe_bytes: int = 0  # zero if the files are replicas
 
 
 class Volume:
+    """The owner of an extent map, and of its entry in the file table."""
+
     def __init__(self, segments: Sequence[Segment]) -> None:
         self.segments = tuple(segments)
         self.nbytes = sum(each.nbytes for each in segments)
@@ -33,17 +35,17 @@ class Volume:
             words += begin, begin + each.nbytes, each.stripe_bytes, len(each.files), first
             begin, first = begin + each.nbytes, first + len(each.files) * extents.MEMBER_BYTES
         self._map = np.array(words, np.int64)
-        self.number = _numbers.take()
+        self.number = _numbers.allocate()
         file_table.put(file_table.VOLUMES + 8 * self.number, self._map.ctypes.data)
 
     def allow_writes(self, allowed: bool) -> None:
         self._map[extents.WRITABLE // 8] = allowed
 
     def leak(self) -> None:
-        """In place of closing, if a native call may never end."""
+        """Keep the map alive forever. Use it instead of `close` if a native call may hang."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def close(self) -> None:
-        """No native call may be under way. The files stay open."""
+        """Unregister the volume. No native call may be in flight. The files stay open."""
         file_table.put(file_table.VOLUMES + 8 * self.number, 0)
-        _numbers.give_back(self.number)
+        _numbers.release(self.number)

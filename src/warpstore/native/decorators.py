@@ -19,34 +19,39 @@ _IMPORT = re.compile(rb"^from warpstore([\w.]*) import (\([^)]*\)|.*)", re.M)
 
 
 def jit(function: F) -> F:
+    """Compile a function to native code that runs without the GIL."""
     return _dispatcher(function)
 
 
 def inlined(function: F) -> F:
-    """For the steps of a loop that counts nanoseconds."""
+    """Compile as `jit` does, and inline the function into its callers. Use it in hot loops."""
     return _dispatcher(function, forceinline=True)
 
 
 def c_function(function: Callable[..., int]) -> Callable[[], int]:
-    """A C function of int64s. Calling this compiles it, once, and gives its address."""
+    """Wrap a function of int64s as a C function.
+
+    The result compiles it once and returns its address.
+    """
     signature = (numba.int64,) * function.__code__.co_argcount, numba.int64
-    _stamp(function)
+    _add_digest(function)
 
     @functools.cache
     def compiled() -> Any:
-        made: Any = ccallback.CFunc(function, signature, {}, dict(_OPTIONS))
-        made._cache = _Cache(function)
-        made.compile()
-        return made
+        wrapper: Any = ccallback.CFunc(function, signature, {}, dict(_OPTIONS))
+        wrapper._cache = _Cache(function)  # noqa: SLF001
+        wrapper.compile()
+        return wrapper
 
     return lambda: int(compiled().address)
 
 
 class _Cache(caching.FunctionCache):  # type: ignore[misc]
     def load_overload(self, signature: Any, context: Any) -> Any:
-        """Numba's own first imports all that it could compile, and SciPy's BLAS too.
+        """Load cached machine code, initialising only Numba's runtime.
 
-        That takes longer than the rest of a start, and machine code needs only the runtime.
+        Numba's own version first imports all of its compiler support and SciPy's BLAS, which takes
+        longer than the rest of start-up.
         """
         rtsys.initialize(context)
         with self._guard_against_spurious_io_errors():
@@ -54,20 +59,23 @@ class _Cache(caching.FunctionCache):  # type: ignore[misc]
 
 
 def _dispatcher(function: F, **options: bool) -> F:
-    """Left to itself, Numba compiles a function again for each constant that a caller passes."""
-    made = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS, **options)(_stamp(function))
-    if typed := getattr(made, "get_call_template", None):
-        made._cache = _Cache(function)
-        made.get_call_template = lambda args, kws: typed(
+    """Make a cached Numba dispatcher that does not recompile for each literal argument."""
+    wrapper = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS, **options)(
+        _add_digest(function)
+    )
+    if typed := getattr(wrapper, "get_call_template", None):
+        wrapper._cache = _Cache(function)  # noqa: SLF001
+        wrapper.get_call_template = lambda args, kws: typed(
             tuple(map(numba.types.unliteral, args)), kws
         )
-    return cast(F, made)
+    return cast(F, wrapper)
 
 
-def _stamp(function: F) -> F:
-    """Numba's cache sees edits to a function's own file, but not to what it inlines from others.
+def _add_digest(function: F) -> F:
+    """Append a digest of the function's module and its imports to its name.
 
-    The cache's file is named after the function, so a digest in the name makes up for that.
+    Numba's cache detects edits to a function's own file, but not to code that it inlines from
+    others. The cache file is named after the function, so the digest invalidates it.
     """
     function.__qualname__ += "_" + _digest(Path(function.__code__.co_filename))
     return function
@@ -75,7 +83,7 @@ def _stamp(function: F) -> F:
 
 @functools.cache
 def _digest(source: Path) -> str:
-    """Of a module and all of the package that it imports."""
+    """Return a digest of a module and every warpstore module that it imports, transitively."""
     texts: dict[Path, bytes] = {}
     unread = [source] if source.is_file() else []
     while unread:
@@ -87,7 +95,7 @@ def _digest(source: Path) -> str:
 
 @functools.cache
 def _read(path: Path) -> tuple[bytes, list[Path]]:
-    """A module's text, and the modules of the package that it imports."""
+    """Return a module's text, and the paths of the warpstore modules that it imports."""
     text, imported = path.read_bytes(), []
     for module, names in _IMPORT.findall(text):
         place = _PACKAGE.joinpath(*module.decode().split("."))

@@ -21,7 +21,7 @@ binding.initialize_native_asmparser()  # for _crc32c, which cached code may brin
 
 
 def _define(emit: _Emit) -> Callable[..., int]:
-    """A function of integers, whose code `emit` writes."""
+    """Define an intrinsic of int64s, whose LLVM IR `emit` writes."""
 
     def typer(context: Any, *arguments: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -63,7 +63,8 @@ def _prefetcher(*, level: int, writes: bool = False) -> Callable[[int], int]:
     def emit(builder: Any, values: list[Any]) -> None:
         pointer = builder.inttoptr(values[0], _I8.as_pointer())
         function = _declare(builder, "llvm.prefetch.p0", ir.VoidType(), [pointer.type, *[_I32] * 3])
-        builder.call(function, [pointer, _I32(int(writes)), _I32(4 - level), _I32(1)])  # as data
+        # 1: data cache.
+        builder.call(function, [pointer, _I32(int(writes)), _I32(4 - level), _I32(1)])
 
     return _define(emit)
 
@@ -79,7 +80,7 @@ def _emit_exchange(builder: Any, values: list[Any]) -> Any:
 
 
 def libc(name: str) -> Callable[..., int]:
-    """A C function of integers and pointers. Only the low half of an `int` result is good."""
+    """Declare a C function of integers and pointers. Only the low 32 bits of an `int` are valid."""
     return _define(
         lambda builder, values: builder.call(
             _declare(builder, name, _I64, [_I64] * len(values)), values
@@ -88,10 +89,13 @@ def libc(name: str) -> Callable[..., int]:
 
 
 def symbol(name: str) -> Callable[[int], int]:
-    """An address past one given to `llvmlite.binding.add_symbol`, which cached code can use."""
+    """Return an intrinsic that adds an offset to a symbol from `llvmlite.binding.add_symbol`.
+
+    Unlike a constant address, it stays valid in cached code.
+    """
 
     def emit(builder: Any, values: list[Any]) -> Any:
-        # As a function, which the code may reach from any distance.
+        # Declared as a function, so that it may be at any distance from the code.
         address = builder.ptrtoint(_declare(builder, name, _I64, []), _I64)
         return builder.add(address, values[0])
 
@@ -99,7 +103,7 @@ def symbol(name: str) -> Callable[[int], int]:
 
 
 def record_at(dtype: np.dtype[Any]) -> Callable[[int], Any]:
-    """The struct at an address. Its fields are plain memory, for one thread at a time."""
+    """Return an intrinsic that views an address as a struct, whose fields are not atomic."""
     kind = from_dtype(dtype)
 
     def typer(context: Any, address: Any) -> Any:
@@ -112,7 +116,7 @@ def record_at(dtype: np.dtype[Any]) -> Callable[[int], Any]:
 
 
 def _crc32c(**instructions: str) -> Callable[[int, int], int]:
-    """In assembly, since LLVM refuses its own intrinsic unless the target's features name it."""
+    """Define a CRC step in assembly: LLVM rejects its intrinsic unless the target enables it."""
     kind = ir.FunctionType(_I64, [_I64, _I64])
     return _define(
         lambda builder, values: builder.asm(
@@ -135,6 +139,6 @@ prefetch_to_write = _prefetcher(level=1, writes=True)
 crc32c_step = _crc32c(x86_64="crc32q $2, $0", aarch64="crc32cx ${0:w}, ${1:w}, $2")  # 8 more bytes
 crc32c_byte = _crc32c(x86_64="crc32b ${2:b}, $0", aarch64="crc32cb ${0:w}, ${1:w}, ${2:w}")
 call: Callable[..., int] = _define(_emit_call)
-widen = cast(Callable[[Any], int], np.int64)  # a narrower or unsigned field of a record
-# Reads a byte, after every earlier load, plain ones too.
+widen = cast(Callable[[Any], int], np.int64)  # converts a narrower or unsigned field of a record
+# Reads a byte, ordered after every earlier load, including non-atomic ones.
 touch: Callable[[int], int] = _define(_emit_touch)

@@ -1,4 +1,4 @@
-"""Finding the array in a file: by its header, or from what the caller says of a raw file."""
+"""Locating the array in a file, from its header or from the caller's description of a raw file."""
 
 import math
 import operator
@@ -18,6 +18,7 @@ from warpstore.runtime.shapes import parse_dtype, parse_shape
 def find_layout(
     file: DataFile, dtype: Any, offset: int, shape: Any, name: str | None = None
 ) -> Layout:
+    """Detect a file's format, and return its array's layout. The arguments are `Cache.open`'s."""
     offset = operator.index(offset)
     if offset < 0:
         raise ValueError(f"the offset cannot be negative: {offset}")
@@ -32,7 +33,7 @@ def find_layout(
             )
     start = file.read(0, 64)
     try:
-        if dtype == np.uint8 and (offset, shape) == (0, (file.size,)):  # whatever the file is
+        if dtype == np.uint8 and (offset, shape) == (0, (file.size,)):  # any file, as bytes
             layout = Layout(0, (file.size,), np.dtype(np.uint8))
         elif start.startswith(npy.MAGIC) and offset == 0:
             if name is not None:
@@ -46,7 +47,7 @@ def find_layout(
                     f"{explanation}. To read its bytes as they are, "
                     f"give dtype='uint8' and shape={file.size}"
                 )
-            replica = multifile.read_member(file)  # whose padding and label are no data
+            replica = multifile.read_member(file)  # a replica's padding and label are not data
             size = replica.layout.offset + replica.layout.nbytes if replica else file.size
             layout = _raw_layout(size, dtype, offset, shape)
         elif offset or shape is not None:
@@ -74,7 +75,10 @@ def _why_unknown(file: DataFile, start: bytes) -> str:
 def _npy_layout(
     file: DataFile, dtype: np.dtype[Any] | None, shape: tuple[int, ...] | None
 ) -> Layout:
-    """A description must agree with the header, which would otherwise be read as data."""
+    """Return a .npy file's layout. Reject a dtype or shape that contradicts its header.
+
+    Treating such a file as raw would read the header as data.
+    """
     layout = npy.read_header(file.read)
     if dtype is not None and as_void(dtype) == layout.dtype:
         layout = layout._replace(dtype=dtype)  # np.save writes bfloat16 as void
@@ -87,7 +91,10 @@ def _npy_layout(
 
 
 def is_safetensors(file: DataFile, start: bytes, name: str | None) -> bool:
-    """A damaged one is known by what the caller expects, so that the error names the damage."""
+    """Return whether to read the file as safetensors.
+
+    A tensor name or the file's suffix is enough, so that a damaged file gets a specific error.
+    """
     if safetensors.is_start(start):
         return True
     if name is None and not file.path.endswith(".safetensors"):
@@ -130,7 +137,7 @@ def _raw_layout(
         count, spare = divmod(size - offset, unit)
         if spare:
             raise FormatError(
-                f"its {size - offset} bytes of data are no multiple of {unit}: "
+                f"its {size - offset} bytes of data are not a multiple of {unit}: "
                 "it is cut short, or the dtype, offset or shape is wrong"
             )
         shape = tuple(count if length == -1 else length for length in shape)
@@ -140,7 +147,7 @@ def _raw_layout(
 
 
 def header_bytes(file: DataFile, start: int) -> int:
-    """Return how many of the bytes before the array at `start` may describe it."""
+    """Return how many of the bytes before the array at `start` may belong to its header."""
     first = file.read(0, 64)
     if safetensors.is_start(first):  # other tensors lie between its header and this one
         return min(start, 8 + int.from_bytes(first[:8], "little"))

@@ -1,4 +1,4 @@
-"""The header of a .npy file, versions 1 to 3, read and made. Needs no device."""
+"""Reading and writing .npy headers, versions 1 to 3. Needs no device."""
 
 import ast
 import contextlib
@@ -19,19 +19,19 @@ MAGIC = b"\x93NUMPY"
 LONGEST_HEADER = 1 << 20
 DATA_ALIGNMENT = 4096
 
-# For each version, the bytes that give the header's length, and the header's encoding.
+# For each version: the width in bytes of the header's length field, and the header's encoding.
 _VERSIONS = {(1, 0): (2, "latin-1"), (2, 0): (4, "latin-1"), (3, 0): (4, "utf-8")}
 _PYTHON_2_LONG = re.compile(r"(?<=\d)L(?=\s*[,)])")
 _LONGEST_FOR_NUMPY = 10_000  # np.load's default max_header_size, in characters
 _NUMPY_ALIGNMENT = 64
-# A descr can give bfloat16 and its like only as void. A comment, which NumPy skips, names the type
-# of each void in turn, and the list repeats if it is short.
+# A descr can express bfloat16 and other extension types only as void. So a comment, which NumPy
+# ignores, names the type of each void in order. A short list of names repeats.
 _TYPES_MARK = " # voids: "
 _TYPES_COMMENT = re.compile(rf"\}}{_TYPES_MARK}([\w ]+)\s*\Z".encode())
 
 
 class Layout(NamedTuple):
-    """Where a C-order array lies in its file."""
+    """The position, shape and dtype of a C-order array in its file."""
 
     offset: int
     shape: tuple[int, ...]
@@ -43,9 +43,9 @@ class Layout(NamedTuple):
 
 
 def header(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
-    """All that comes before the data of a new C-order file.
+    """Return the header for a new C-order file.
 
-    Its length is a multiple of DATA_ALIGNMENT, unless that padding alone would make np.load refuse
+    Its length is a multiple of DATA_ALIGNMENT, unless that padding alone would make np.load reject
     the file, as it would for a description of 8 to 10 thousand characters.
     """
     try:
@@ -69,7 +69,7 @@ def header(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
 
 
 def _frame(text: str, alignment: int) -> tuple[bytes, int]:
-    """The header in the oldest version that holds it, and its padded length in characters."""
+    """Encode a header in the oldest version that fits. Return it and its length in characters."""
     for version, (width, encoding) in _VERSIONS.items():
         try:
             encoded = text.encode(encoding)
@@ -97,7 +97,7 @@ def _types_comment(dtype: np.dtype[Any]) -> str:
 
 
 def read_header(read: Callable[[int, int], bytes]) -> Layout:
-    """`read(position, nbytes)` gives the bytes of a file that starts with MAGIC."""
+    """Parse the header of a file that starts with MAGIC. `read(position, nbytes)` reads it."""
 
     def exactly(position: int, nbytes: int) -> bytes:
         if len(data := read(position, nbytes)) < nbytes:
@@ -152,7 +152,9 @@ def _with_types(dtype: np.dtype[Any], names: list[str]) -> np.dtype[Any]:
             named = extension_types.lookup(name)
             if extension_types.is_extension(named) and named.itemsize == leaf.itemsize:
                 return named
-        raise FormatError(f"its header names {name[:50]!r}, which is no ml_dtypes type for {leaf}")
+        raise FormatError(
+            f"its header names {name[:50]!r}, which is not an ml_dtypes type for {leaf}"
+        )
 
     return extension_types.replace_leaves(dtype, restore)
 

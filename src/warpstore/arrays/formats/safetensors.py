@@ -1,4 +1,4 @@
-"""The header of a safetensors file, read and made. Needs no device.
+"""Reading and writing safetensors headers. Needs no device.
 
 The file is the header's length in 8 bytes, the header in JSON, and the tensors end to end.
 """
@@ -22,7 +22,7 @@ SOLE_NAME = "array"  # of the tensor in a file that warpstore creates
 
 _LENGTH_BYTES = 8
 _NAMES_SHOWN = 5
-# The bits in an element, and its dtype if it has whole bytes.
+# For each type: the bits in an element, and its NumPy dtype if it is a whole number of bytes.
 _TYPES: dict[str, tuple[int, str | None]] = {
     "BOOL": (8, "bool"),
     **{f"I{bits}": (bits, f"int{bits}") for bits in (8, 16, 32, 64)},
@@ -44,7 +44,7 @@ _OPENING = re.compile(rb'\s*\{\s*("[^\x00-\x08\x0e-\x1f]{12}|\}\s*\Z)')
 
 
 class _Tensor(NamedTuple):
-    begin: int  # counted from the header's end
+    begin: int  # relative to the end of the header
     end: int
     kind: str
     shape: tuple[int, ...]
@@ -69,25 +69,29 @@ class Header(NamedTuple):
         return Layout(offset, tensor.shape, parse_dtype(dtype))
 
     def list_names(self, like: str = "") -> str:
-        """Some names for a message, the closest first. difflib would take seconds on a model."""
+        """Return a few tensor names for an error message, those most similar to `like` first.
+
+        It compares trigrams, since difflib would take seconds on a large model.
+        """
         wanted = _trigrams(like)
 
-        def likeness(name: str) -> float:
+        def similarity(name: str) -> float:
             found = _trigrams(name)
             return len(found & wanted) / len(found | wanted)
 
-        shown = heapq.nlargest(_NAMES_SHOWN, self.tensors, key=likeness)
+        shown = heapq.nlargest(_NAMES_SHOWN, self.tensors, key=similarity)
         others = len(self.tensors) - len(shown)
         listed = ", ".join(map(_quote, shown)) or "no tensors"
         return f"{listed} and {others} more" if others else listed
 
 
-# A model is opened a tensor at a time. Found by their text, these can never be stale.
+# Recently parsed headers, since a model is opened one tensor at a time. They are keyed by their
+# text, so are never stale.
 _recent: collections.deque[tuple[bytes, Header]] = collections.deque(maxlen=4)
 
 
 def new_header(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
-    """Return all that comes before the data of a new file with one tensor."""
+    """Return the header for a new file with one tensor."""
     kind = next((kind for kind, (_, name) in _TYPES.items() if name == dtype.name), None)
     if kind is None:
         raise ValueError(f"a safetensors file cannot hold {dtype}; name the file .npy")
@@ -98,13 +102,13 @@ def new_header(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
 
 
 def is_start(start: bytes) -> bool:
-    """Whether a file's first 64 bytes look like this format."""
+    """Return whether a file's first 64 bytes look like safetensors."""
     length = int.from_bytes(start[:_LENGTH_BYTES], "little")
     return length <= LONGEST_HEADER and _OPENING.match(start, _LENGTH_BYTES) is not None
 
 
 def read_header(read: Callable[[int, int], bytes], size: int) -> Header:
-    """`read(position, nbytes)` gives the bytes of a file of `size` bytes."""
+    """Parse and check the header of a file of `size` bytes. `read(position, nbytes)` reads it."""
     length = int.from_bytes(read(0, _LENGTH_BYTES), "little")
     if length > LONGEST_HEADER:
         raise FormatError(
@@ -157,7 +161,7 @@ def _tensor(name: str, fields: Any) -> _Tensor:
     if not _are_lengths(offsets) or len(offsets) != 2 or offsets[0] > offsets[1]:
         raise FormatError(f"the data_offsets of {_quote(name)} are not a start and an end")
     begin, end = offsets
-    # A dtype newer than this table does not keep the file's other tensors from handle.
+    # An unknown, newer dtype must not prevent the file's other tensors from being opened.
     if kind in _TYPES and math.prod(shape) * _TYPES[kind][0] != 8 * (end - begin):
         raise FormatError(
             f"the data_offsets of {_quote(name)} span {end - begin} bytes, "
@@ -171,7 +175,7 @@ def _are_lengths(values: object) -> bool:
 
 
 def _covered_bytes(tensors: dict[str, _Tensor]) -> int:
-    """The format allows no overlap and no gap."""
+    """Return the tensors' total size, and check that they have no overlap and no gap."""
     covered, previous = 0, ""
     for name in sorted(tensors, key=tensors.__getitem__):
         if tensors[name].begin < covered:

@@ -1,6 +1,6 @@
-"""Recognising the files that must not be read as raw data: archives, pointers and the like.
+"""Signatures of files that must not be read as raw data, such as archives and LFS pointers.
 
-Raw data can start with any short magic number, so each test confirms one by the structure after it.
+Raw data can start with any short magic number, so each check also validates the structure after it.
 """
 
 import io
@@ -23,7 +23,7 @@ _HEAD_BYTES, _TAIL_BYTES = 4096, 16
 _ZSTD, _ZSTD_LARGEST_BLOCK, _ZSTD_BLOCKS_WALKED = b"\x28\xb5\x2f\xfd", 128 << 10, 4
 _ZSTD_SKIPPABLE = rb"[\x50-\x5f]\x2a\x4d\x18"
 _PICKLE_OPCODES_CHECKED = 8
-_LARGEST_WEB_PAGE = 8 << 20  # a longer file is a corpus of them
+_LARGEST_WEB_PAGE = 8 << 20  # a longer file is a corpus of web pages
 _TEXT_SUFFIXES = ".csv", ".tsv", ".txt", ".json", ".jsonl"
 _CONTROL = rb"\x00-\x08\x0b\x0c\x0e-\x1f"
 _SAVE = "save the array with np.save"
@@ -31,7 +31,7 @@ _UNPACK = "unpack it first"
 
 
 class _Sample:
-    """The ends of a file."""
+    """The first and last bytes of a file."""
 
     def __init__(self, file: DataFile) -> None:
         self.file, self.head = file, file.read(0, _HEAD_BYTES)
@@ -54,13 +54,16 @@ def _is_deflated(sample: _Sample) -> bool:
 
 
 def _is_zlib(sample: _Sample) -> bool:
-    """Fixed Huffman codes decode almost any run of padding, and only short streams start so."""
+    """Check for a zlib stream. Reject a long file that starts with fixed Huffman codes.
+
+    Those codes decode almost any run of padding, and only short streams start with them.
+    """
     is_long = sample.file.size > _HEAD_BYTES // 4
     return not (is_long and sample.head[2] & 0b110 == 0b010) and _is_deflated(sample)
 
 
 def _is_zstd(sample: _Sample) -> bool:
-    """Follow the first frame's chain of blocks."""
+    """Check for zstd by following the first frame's chain of blocks."""
     position = sample.head.index(_ZSTD) + len(_ZSTD)
     flags = sample.head[position]
     single = flags >> 5 & 1
@@ -77,7 +80,7 @@ def _is_zstd(sample: _Sample) -> bool:
                 _ZSTD_SKIPPABLE + b"|" + re.escape(_ZSTD), sample.file.read(position, 4)
             )
             return position == sample.file.size or bool(following)
-        if position + 3 > sample.file.size:  # a download that was cut short, or else chance
+        if position + 3 > sample.file.size:  # a truncated download, or a chance match
             return sample.file.path.endswith((".zst", ".zstd"))
     return True
 
@@ -108,14 +111,14 @@ def _is_pickle(sample: _Sample) -> bool:
     stream = io.BytesIO(sample.head)
     try:
         count = len(list(itertools.islice(pickletools.genops(stream), _PICKLE_OPCODES_CHECKED)))
-    except ValueError:  # or an early item that is longer than the sample
+    except ValueError:  # may be just an early item that is longer than the sample
         is_framed = sample.matches(rb".[\x04\x05]\x95...\0{5}")
         return bool(is_framed or (sample.matches(rb"..[B\]}]") and b"\x94" in sample.tail[-4:]))
     return count == _PICKLE_OPCODES_CHECKED or (count > 2 and stream.tell() == sample.file.size)
 
 
 def _is_arrow_stream(sample: _Sample) -> bool:
-    """Its first message is a flatbuffer, whose root table points back at a small vtable."""
+    """Check that the first message is a flatbuffer whose root table points to a small vtable."""
     length, root = struct.unpack_from("<2I", sample.head, 4)
     back = int.from_bytes(sample.head[8 + root :][:4], "little")
     vtable_bytes = int.from_bytes(sample.head[8 + root - back :][:2], "little")
@@ -129,11 +132,11 @@ def _ends_as_it_starts(sample: _Sample) -> bool:
 class _Kind(NamedTuple):
     name: str
     remedy: str
-    start: bytes  # a pattern
+    start: bytes  # a regular expression for the file's first bytes
     confirm: Callable[[_Sample], bool] = lambda sample: True
 
 
-# No offset into one of these leads to an array.
+# Formats that hold no plain array at any offset.
 _OPAQUE = [
     _Kind(
         "a Git LFS pointer",
@@ -184,7 +187,7 @@ _OPAQUE = [
     ),
     _Kind("a RAR archive", _UNPACK, rb"Rar!\x1a\x07(\x00..\x73|\x01\x00.{5,6}\x01)"),
 ]
-# These may hold an array as it is, which a caller who knows its offset can read.
+# Formats that may hold a plain array, which a caller who knows its offset can read.
 _CONTAINERS = [
     _Kind(
         "a zip archive, such as .npz or .pt",
@@ -225,15 +228,15 @@ _CONTAINERS = [
 
 
 def identify(file: DataFile, dtype: np.dtype[Any] | None, *, from_start: bool = True) -> str | None:
-    """Say what the file is and what to do about it, or return None if it may be raw data.
+    """Return a message that names the file's format and a remedy, or None if it may be raw data.
 
-    Formats that may hold a plain array count only if it would be read `from_start`.
+    Formats that may hold a plain array are reported only if it would be read `from_start`.
     """
     sample = _Sample(file)
     for kind in _OPAQUE + _CONTAINERS * from_start:
         if sample.matches(kind.start) and kind.confirm(sample):
             return f"it is {kind.name}; {kind.remedy}"
-    # Text is fair data as bytes or strings.
+    # Text is valid raw data for a byte or string dtype.
     is_numeric = dtype is None or (dtype.itemsize > 1 and dtype.kind not in "SU")
     if from_start and is_numeric and _is_text(sample):
         return f"it is text; parse it, and {_SAVE}"
@@ -245,5 +248,5 @@ def _is_text(sample: _Sample) -> bool:
         return False
     if PurePath(sample.file.path).suffix.lower() in _TEXT_SUFFIXES:
         return True
-    rows = sample.head.split(b"\n")[1:-1]  # without a title, and a row that the sample cuts
+    rows = sample.head.split(b"\n")[1:-1]  # skip any header row, and the partial last row
     return bool(rows) and all(re.fullmatch(rb"[-+.,;\deE\s]+", row) for row in rows)

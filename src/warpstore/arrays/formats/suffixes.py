@@ -1,4 +1,4 @@
-"""The format of a new array's file, which its suffix decides."""
+"""Selection of a new array file's format from its suffix."""
 
 import re
 from pathlib import PurePath
@@ -15,12 +15,12 @@ _NOT_WRITTEN = re.compile(
     r"|csv|tsv|txt|jsonl?|xml|ya?ml|xlsx?|png|jpe?g|tiff?|wav"
     r"|zip|tar|tgz|gz|bz2|xz|lzma|zstd?|lz4|7z|rar"
 )
-# As in train.bin.tmp, which is to be renamed, and train.bin.003.
-_PASSING = re.compile(r"(\.(tmp|temp|part|partial|new|\d+))+\Z")
+# Suffixes to ignore, as in train.bin.tmp, which will be renamed, and train.bin.003.
+_IGNORED_SUFFIXES = re.compile(r"(\.(tmp|temp|part|partial|new|\d+))+\Z")
 
 
 def header_for(path: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
-    """Return what comes before the data in a new file of this name."""
+    """Return the header for a new file at `path`. It is empty for a raw file."""
     suffix = _suffix(path)
     if _RAW.fullmatch(suffix):
         return b""
@@ -35,14 +35,14 @@ def header_for(path: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes
 
 
 def require_member_name(path: str) -> None:
-    """Refuse a name that would make other programs take a set's member for something else."""
+    """Reject a stripe's or replica's name if its suffix would mislead other programs."""
     suffix = _suffix(path)
     if suffix == "safetensors" or _RAW.fullmatch(suffix) or _NOT_WRITTEN.fullmatch(suffix):
         raise ValueError(
             f"cannot create {path!r}: a stripe or replica has a header and a label, "
-            f"so it is no .{suffix} file; name it .npy, or give it no suffix"
+            f"so it is not a .{suffix} file; name it .npy, or give it no suffix"
         )
 
 
 def _suffix(path: str) -> str:
-    return PurePath(_PASSING.sub("", PurePath(path).name.lower())).suffix[1:]
+    return PurePath(_IGNORED_SUFFIXES.sub("", PurePath(path).name.lower())).suffix[1:]

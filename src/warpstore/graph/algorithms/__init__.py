@@ -1,1 +1,1 @@
-"""The kernels and their launches. Edges come as an Array or a Buffer, and vertices count from 0."""
+"""Graph kernels and their launches. Edges are an Array or a Buffer, and vertices count from 0."""

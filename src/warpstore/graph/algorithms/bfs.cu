@@ -4,9 +4,9 @@
 template <class Edges>
 __global__ void __launch_bounds__(kBlockThreads)
     expand(Edges edges, int* depths, const long long* offsets, const unsigned* first_vertex,
-           unsigned* wanted, unsigned* ring, u64* tail, Pass pass) {
+           unsigned* active, unsigned* ring, u64* tail, Pass pass) {
   Tiles tiles{offsets, first_vertex};
-  Frontier frontier{wanted, ring, tail, pass};
+  Frontier frontier{active, ring, tail, pass};
   int level = pass.number;
   frontier.walk(
       tiles, edges, UnitWeights{},

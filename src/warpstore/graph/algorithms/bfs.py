@@ -8,7 +8,7 @@ from warpstore.runtime.device import Device
 
 
 def bfs(offsets: Offsets, neighbours: PerEdge, source: int, device: Device) -> Run:
-    """The depths as int32, with -1 where the search did not reach."""
+    """Compute each vertex's depth from `source` as int32, with -1 for unreachable vertices."""
     require_vertex(offsets, source)
     initial = np.full(len(offsets) - 1, -1, np.int32)
     initial[source] = 0

@@ -1,8 +1,8 @@
-// Weak components by lock-free union-find.
+// Weakly connected components by lock-free union-find, with path halving.
 //
-// A vertex's parent is never above it, so there is no cycle and a root is the smallest vertex of
-// its tree. Only a compare-and-swap changes a root. Any other vertex stays in its tree for good,
-// so a stale or overwritten parent is still a way to the root.
+// A vertex's parent is never greater than the vertex, so there is no cycle and a root is the
+// smallest vertex of its tree. Only a compare-and-swap changes a root. Any other vertex never
+// leaves its tree, so a stale or overwritten parent still leads to the root.
 #include <tiles.cuh>
 
 __device__ unsigned find_root(unsigned* parents, unsigned vertex) {
@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kBlockThreads)
       other = find_root(parents, other);
       unsigned low = min(one, other), high = max(one, other);
       if (low == high) return;
-      // If another thread hooked it first, go on from where that led.
+      // If another thread linked this root first, continue from its new parent.
       one = atomicCAS(&parents[high], high, low);
       if (one == high) return;
       other = low;
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   });
 }
 
-// Not in place, where a late halving could overwrite a root that was already found.
+// Writes to a separate array: in place, a late path halving could overwrite a finished root.
 __global__ void __launch_bounds__(kBlockThreads)
     flatten(unsigned* parents, unsigned* roots, u64 vertices) {
   if (u64 vertex = thread_index(); vertex < vertices) roots[vertex] = find_root(parents, vertex);

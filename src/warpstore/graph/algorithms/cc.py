@@ -17,7 +17,7 @@ from warpstore.runtime.device import Device
 
 
 def cc(offsets: Offsets, neighbours: PerEdge, device: Device) -> Run:
-    """The smallest vertex of each vertex's component, as uint32."""
+    """Label each vertex with the smallest vertex of its component, as uint32."""
     vertices = len(offsets) - 1
     unite = kernel_for(device, "cc.cu", "unite", neighbours)
     flatten = kernel_for(device, "cc.cu", "flatten")

@@ -1,4 +1,4 @@
-"""The passes of a search from one vertex: the host's side of frontier.cuh."""
+"""The passes of a single-source search: the host side of frontier.cuh."""
 
 import struct
 import time
@@ -16,7 +16,7 @@ from warpstore.runtime.device import Device
 from warpstore.runtime.kernel import Kernel
 
 _PASS = struct.Struct("<3Q2i")
-_SWEEP_SHARE = 16  # a pass that wants one tile in so many looks at them all
+_SWEEP_SHARE = 16  # a pass scans all the tiles if at least 1/16 of them are active
 
 
 def require_vertex(offsets: Offsets, source: int) -> None:
@@ -27,7 +27,7 @@ def require_vertex(offsets: Offsets, source: int) -> None:
 def search(
     offsets: Offsets, source: int, device: Device, kernel: Kernel, *arguments: object
 ) -> tuple[int, float]:
-    """Launches `kernel` until it queues no tile. Returns the passes and their seconds."""
+    """Launch `kernel` until the frontier is empty. Return the pass count and the seconds taken."""
     if offsets[source] == offsets[source + 1]:
         return 0, 0.0
     tiles = Tiles(offsets, device)
@@ -37,9 +37,9 @@ def search(
     ring[: len(seeds)] = seeds
     head, tail = 0, len(seeds)
     next_tail = device.asarray(np.array([tail], np.uint64))
-    wanted = np.zeros(2 * tiles.count, np.uint32)
-    wanted[seeds] = 2**32 - 1
-    frontier = device.asarray(wanted), device.asarray(ring), next_tail
+    active = np.zeros(2 * tiles.count, np.uint32)
+    active[seeds] = 2**32 - 1
+    frontier = device.asarray(active), device.asarray(ring), next_tail
     fixed = *arguments, tiles.offsets, tiles.first_vertex, *frontier
     device.synchronize()
 
@@ -47,8 +47,8 @@ def search(
     passes = 0
     while head < tail:
         sweeps = (tail - head) * _SWEEP_SHARE >= tiles.count
-        turns = tiles.count if sweeps else tail - head
-        this_pass = _PASS.pack(head, turns, tiles.count, passes, sweeps)
-        kernel.launch(blocks_to_walk(turns, arguments), BLOCK_THREADS, *fixed, this_pass)
+        steps = tiles.count if sweeps else tail - head
+        this_pass = _PASS.pack(head, steps, tiles.count, passes, sweeps)
+        kernel.launch(blocks_to_walk(steps, arguments), BLOCK_THREADS, *fixed, this_pass)
         head, tail, passes = tail, int(next_tail.numpy()[0]), passes + 1
     return passes, time.perf_counter() - start

@@ -1,4 +1,4 @@
-// One step of PageRank's power iteration: `spread`, and then `settle`.
+// One step of PageRank's power iteration: `spread`, and then `update_ranks`.
 #include <tiles.cuh>
 
 // `shares` is what each vertex sends along each of its edges.
@@ -18,13 +18,13 @@ __device__ void add_from_warp(double* total, double value) {
   if (threadIdx.x % 32 == 0) atomicAdd(total, value);
 }
 
-// `totals` gets how far the ranks moved, and the rank of the vertices that have no edge.
+// Adds to `totals` the L1 change in the ranks, and the total rank of vertices with no out-edge.
 __global__ void __launch_bounds__(kBlockThreads)
-    settle(double* ranks, double* shares, double* received, const long long* offsets, u64 vertices,
-           double damping, double from_jumps, double* totals) {
+    update_ranks(double* ranks, double* shares, double* received, const long long* offsets,
+                 u64 vertices, double damping, double teleport_share, double* totals) {
   double change = 0, dangling = 0;
   for (u64 vertex = thread_index(); vertex < vertices; vertex += u64(gridDim.x) * kBlockThreads) {
-    double rank = from_jumps + damping * received[vertex];
+    double rank = teleport_share + damping * received[vertex];
     change += fabs(rank - ranks[vertex]);
     ranks[vertex] = rank;
     received[vertex] = 0;

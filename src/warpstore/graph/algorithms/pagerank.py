@@ -20,7 +20,7 @@ from warpstore.runtime.device import Device
 DAMPING = 0.85
 TOLERANCE = 1e-9
 
-_MOST_SETTLING_BLOCKS = 2048  # each of their warps adds to the same two totals
+_MAX_UPDATE_BLOCKS = 2048  # limits contention: every warp adds to the same two totals
 
 
 def check_settings(damping: float, tolerance: float) -> None:
@@ -39,35 +39,40 @@ def pagerank(
     tolerance: float = TOLERANCE,
     progress: Progress = quiet,
 ) -> Run:
-    """The ranks as float64, once a pass moves them by less than `tolerance` in all."""
+    """Compute the ranks as float64, stopping once a pass's L1 change is below `tolerance`."""
     check_settings(damping, tolerance)
     vertices = len(offsets) - 1
     spread = kernel_for(device, "pagerank.cu", "spread", neighbours)
-    settle = kernel_for(device, "pagerank.cu", "settle")
+    update_ranks = kernel_for(device, "pagerank.cu", "update_ranks")
     tiles = Tiles(offsets, device)
     ranks, shares, received = (device.zeros(vertices, np.float64) for _ in range(3))
-    blocks = min(blocks_for(vertices), _MOST_SETTLING_BLOCKS)
+    blocks = min(blocks_for(vertices), _MAX_UPDATE_BLOCKS)
 
-    def settle_ranks(jumping: float) -> list[float]:
+    def update(teleported: float) -> list[float]:
         totals = device.zeros(2, np.float64)
         state = ranks, shares, received, tiles.offsets, vertices
-        settle.launch(blocks, BLOCK_THREADS, *state, float(damping), jumping / vertices, totals)
+        update_ranks.launch(
+            blocks, BLOCK_THREADS, *state, float(damping), teleported / vertices, totals
+        )
         return list(totals.numpy().tolist())
 
-    _, dangling = settle_ranks(1.0)  # nothing is received yet, so the ranks start equal
-    passes, most_passes, change = 0, _most_passes(damping, tolerance), math.inf
+    _, dangling = update(1.0)  # nothing is received yet, so the ranks start equal
+    passes, max_passes, change = 0, _max_passes(damping, tolerance), math.inf
     start = time.perf_counter()
-    while change >= tolerance and passes < most_passes:
-        progress("Ranking", passes, most_passes)
+    while change >= tolerance and passes < max_passes:
+        progress("Ranking", passes, max_passes)
         tiles.walk_all(spread, neighbours, shares, received)
-        change, dangling = settle_ranks(1 - damping + damping * dangling)
+        change, dangling = update(1 - damping + damping * dangling)
         passes += 1
     seconds = time.perf_counter() - start
     return Run(ranks.numpy(), passes * int(offsets[-1]), passes, seconds)
 
 
-def _most_passes(damping: float, tolerance: float) -> int:
-    """Pass k moves the ranks by at most 2 * damping**k. Whatever is left after that is rounding."""
+def _max_passes(damping: float, tolerance: float) -> int:
+    """Return a bound on the passes. Pass k changes the ranks by at most 2 * damping**k.
+
+    Any change that remains after that many passes is rounding error.
+    """
     if damping == 0:
         return 1
     return max(math.ceil((math.log(tolerance) - math.log(2)) / math.log(damping)), 1)

@@ -1,14 +1,14 @@
-// One pass of Bellman-Ford, over the vertices whose distance has fallen since the last began.
+// One pass of Bellman-Ford, over the vertices whose distance has fallen since the last pass began.
 //
-// A distance is kept as the bits of a double. None is negative, so they order as integers do.
+// A distance is stored as the bits of a double. None is negative, so they compare as integers do.
 #include <frontier.cuh>
 
 template <class Edges, class Weights>
 __global__ void __launch_bounds__(kBlockThreads)
     relax(Edges edges, Weights weights, u64* distances, int* due_in, const long long* offsets,
-          const unsigned* first_vertex, unsigned* wanted, unsigned* ring, u64* tail, Pass pass) {
+          const unsigned* first_vertex, unsigned* active, unsigned* ring, u64* tail, Pass pass) {
   Tiles tiles{offsets, first_vertex};
-  Frontier frontier{wanted, ring, tail, pass};
+  Frontier frontier{active, ring, tail, pass};
   frontier.walk(
       tiles, edges, weights,
       [&](unsigned vertex) { return load_relaxed(&due_in[vertex]) >= pass.number; },

@@ -11,7 +11,7 @@ from warpstore.runtime.device import Device
 def sssp(
     offsets: Offsets, neighbours: PerEdge, weights: PerEdge | None, source: int, device: Device
 ) -> Run:
-    """The distances as float64, with inf where no path leads. No weight may be negative or NaN."""
+    """Compute distances as float64, with inf if unreachable. No weight may be negative or NaN."""
     if weights is None:
         levels = bfs(offsets, neighbours, source, device)
         return levels._replace(values=np.where(levels.values < 0, np.inf, levels.values))

@@ -1,7 +1,7 @@
-// The walk over edges that every algorithm uses.
+// The edge traversal that every algorithm uses.
 //
-// The edges are cut into tiles of whole pages, and a pass gives each tile to one warp. So it reads
-// each page once, its reads coalesce, and the whole warp is there to load a page that is missing.
+// The edges are split into tiles of whole pages, and a pass gives each tile to one warp. So a pass
+// reads each page once, its reads coalesce, and the whole warp cooperates on a cache miss.
 #pragma once
 
 #include <warpstore.cuh>
@@ -12,13 +12,13 @@ constexpr unsigned kTileEdges = 4096;    // shared with tiles.py
 constexpr unsigned kBlockThreads = 128;  // likewise
 constexpr unsigned kPageBytes = 512;     // likewise
 constexpr unsigned kWholeWarp = 0xffffffffu;
-constexpr unsigned kPartEdges = kTileEdges / 32;  // a mask of 32 bits says which parts are wanted
+constexpr unsigned kPartEdges = kTileEdges / 32;  // a 32-bit mask selects a tile's active parts
 
 __device__ inline u64 thread_index() { return u64(blockIdx.x) * kBlockThreads + threadIdx.x; }
 __device__ inline u64 warp_index() { return thread_index() / 32; }
 __device__ inline u64 warp_count() { return u64(gridDim.x) * kBlockThreads / 32; }
 
-// For the state of a vertex, which other warps change during a pass.
+// Loads per-vertex state, which other warps change during a pass.
 template <class Word>
 __device__ Word load_relaxed(Word* address) {
   return __nv_atomic_load_n(address, __NV_ATOMIC_RELAXED, __NV_THREAD_SCOPE_DEVICE);
@@ -42,7 +42,7 @@ __device__ Values reader(Values values) {
 }
 
 // Touches the pages of the part that starts at each lane's `first`. Lanes that miss together make
-// one request, and small pages keep what is not wanted off the bus.
+// one request, and small pages avoid transferring inactive parts.
 template <class Element>
 __device__ void load_parts(ws::Array<const Element> values, u64 first) {
 #pragma unroll 1
@@ -77,7 +77,7 @@ struct Tiles {
 
     for (u64 group = first_vertex[tile], last = first_vertex[tile + 1]; group <= last;
          group += 32) {
-      // Each lane finds one vertex's edges in the tile, and a scan lays them end to end.
+      // Each lane finds one vertex's edges in the tile, and a prefix sum concatenates them.
       u64 vertex = group + lane;
       unsigned start = 0, length = 0;
       if (vertex <= last && chosen(unsigned(vertex))) {
@@ -95,7 +95,7 @@ struct Tiles {
       __syncwarp();
 
       for (unsigned done = 0, total = ends[31]; done < total; done += 32) {
-        // Spare lanes read the last edge again, so that the whole warp is there to load a page.
+        // Spare lanes read the last edge again, so that the whole warp takes part in a cache miss.
         unsigned position = min(done + lane, total - 1);
         unsigned owner = 0;
         for (unsigned half = 16; half; half /= 2) {
@@ -111,7 +111,8 @@ struct Tiles {
     }
   }
 
-  // The same for every edge of all `count` tiles, without weights. The whole grid calls this.
+  // Calls `visit(vertex, neighbour)` for every edge of all `count` tiles. The whole grid calls
+  // this.
   template <class Edges, class Visit>
   __device__ void walk_all(u64 count, Edges edges, Visit visit) const {
     for (u64 tile = warp_index(); tile < count; tile += warp_count()) {
