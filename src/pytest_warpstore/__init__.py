@@ -1,6 +1,6 @@
-"""warpstore's pytest options.
+"""The pytest plugin's options.
 
-pytest imports this in every run, so it lies outside `warpstore`, which would bring in NumPy.
+pytest imports this in every run, so it is outside `warpstore`, whose import would load NumPy.
 """
 
 import pytest
@@ -24,6 +24,6 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "no_warpstore_check: leave this test's launches unchecked")
     strict = config.getoption("--warpstore-check-strict")
     if strict or config.getoption("--warpstore-check"):
-        from pytest_warpstore._checking import Checking
+        from pytest_warpstore._checking import CheckPlugin
 
-        config.pluginmanager.register(Checking(strict=strict))
+        config.pluginmanager.register(CheckPlugin(strict=strict))

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import pytest
 
-from pytest_warpstore._outside import Outside, describe, is_bad
+from pytest_warpstore._outside import BackgroundCheck, describe, has_failed
 from warpstore.checker.options import Options
 from warpstore.checker.processes.coordinator import coordinator
 from warpstore.checker.session import Check
@@ -18,27 +18,27 @@ _Phase = Generator[None, object, object]
 _OPT_OUT = "no_warpstore_check"
 
 
-class Checking:
+class CheckPlugin:
     def __init__(self, *, strict: bool) -> None:
         self._options = Options(strict=strict)
-        self._outside = Outside(self._options)
+        self._outside = BackgroundCheck(self._options)
         self._phase: Check | None = None
         self._has_launched = False
 
     def pytest_configure(self, config: pytest.Config) -> None:
-        leave, pid = os._exit, os.getpid()
+        real_exit, pid = os._exit, os.getpid()
 
-        def judge_and_leave(status: int) -> NoReturn:
+        def report_and_exit(status: int) -> NoReturn:
             try:
                 if os.getpid() == pid:
-                    status = status or self._report_before_leaving(config)
+                    status = status or self._report_before_exit(config)
             finally:
-                leave(status)
+                real_exit(status)
 
-        os._exit = judge_and_leave
+        os._exit = report_and_exit
 
     def pytest_collectstart(self) -> None:
-        """Under xdist only the workers collect, so the controller checks nothing."""
+        """Start checking. Under xdist only workers collect, so the controller checks nothing."""
         self._outside.open()
 
     @pytest.hookimpl(wrapper=True)
@@ -58,19 +58,19 @@ class Checking:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> _Phase:
         outcome = yield from self._checked(item)
-        if nextitem is None:  # a test's result is all that an xdist worker can fail
-            self._judge_outside(item)
+        if nextitem is None:  # an xdist worker can report a failure only as a test's result
+            self._report_outside(item)
         return outcome
 
     def pytest_unconfigure(self) -> None:
         self._outside.close_until_exit()
 
-    def _judge_outside(self, last: pytest.Item) -> None:
+    def _report_outside(self, last: pytest.Item) -> None:
         __tracebackhide__ = True
         checks = self._outside.take()
         self._outside.open()
-        if bad := [describe(each) for each in checks if is_bad(each)]:
-            pytest.fail("\n".join(bad), pytrace=False)
+        if failed := [describe(each) for each in checks if has_failed(each)]:
+            pytest.fail("\n".join(failed), pytrace=False)
         for check in checks:
             if self._has_launched or check.report.launches:
                 for doubt in check.doubts:
@@ -78,15 +78,15 @@ class Checking:
                 if check.report.findings or check.report.gaps:
                     last.warn(pytest.PytestWarning(describe(check)))
 
-    def _report_before_leaving(self, config: pytest.Config) -> bool:
+    def _report_before_exit(self, config: pytest.Config) -> bool:
         """Print the races that `os._exit` would hide, and return whether there are any."""
         coordinator.poll()
-        bad = [each for each in (self._outside.check, self._phase) if each and is_bad(each)]
-        if bad and (capture := config.pluginmanager.getplugin("capturemanager")):
+        failed = [each for each in (self._outside.check, self._phase) if each and has_failed(each)]
+        if failed and (capture := config.pluginmanager.getplugin("capturemanager")):
             capture.suspend(in_=False)
-        for check in bad:
+        for check in failed:
             print(check.report, file=sys.stderr, flush=True)
-        return bool(bad)
+        return bool(failed)
 
     def _checked(self, item: pytest.Item) -> _Phase:
         __tracebackhide__ = True
@@ -103,7 +103,7 @@ class Checking:
                 try:
                     outcome = yield
                 except (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest) as skip:
-                    skipped = skip  # held back, or it would hide a race that came before it
+                    skipped = skip  # deferred, or it would hide an earlier race
                 has_run = True
         except Exception as error:
             is_verdict = check.failures or isinstance(error, RaceError)

@@ -1,4 +1,4 @@
-"""The check of what no test's phase covers: collection, children that go on, and exit hooks."""
+"""Checks the launches outside any test: in collection, in lingering children and in exit hooks."""
 
 import atexit
 import os
@@ -10,21 +10,21 @@ from warpstore.checker.session import Check
 from warpstore.runtime import exit_status
 
 
-class _PatientCheck(Check):
+class _WaitingCheck(Check):
     sleep_seconds = 5.0
 
 
-class Outside:
+class BackgroundCheck:
     def __init__(self, options: Options) -> None:
         self._options = options._replace(raises=False)
         self._pid = os.getpid()
         self.check: Check | None = None
         self._ended: list[Check] = []
-        atexit.register(self._judge_at_exit)  # so it runs after the hooks that tests register
+        atexit.register(self._report_at_exit)  # so it runs after the hooks that tests register
 
     def open(self) -> None:
         if self.check is None:
-            check = _PatientCheck(self._options, expects_launches=False)
+            check = _WaitingCheck(self._options, expects_launches=False)
             check.__enter__()
             self.check = check
 
@@ -35,27 +35,27 @@ class Outside:
             self._ended.append(check)
 
     def close_until_exit(self) -> None:
-        """Leave alone a program that called `pytest.main`, until Python joins its threads."""
+        """Close the check until Python's exit begins, so a caller of `pytest.main` is unchecked."""
         self.close()
-        threading._register_atexit(self.open)  # type: ignore[attr-defined]
+        threading._register_atexit(self.open)  # type: ignore[attr-defined]  # noqa: SLF001
 
     def take(self) -> list[Check]:
-        """Close the check, and return those that have not been judged."""
+        """Close the check, and return the closed checks that have not been reported yet."""
         self.close()
         ended, self._ended = self._ended, []
         return ended
 
-    def _judge_at_exit(self) -> None:
+    def _report_at_exit(self) -> None:
         if os.getpid() != self._pid:
             return
         for check in self.take():
             if check.report.findings or check.failures:
                 print(describe(check), file=sys.stderr, flush=True)
-            if is_bad(check):
+            if has_failed(check):
                 exit_status.fail()
 
 
-def is_bad(check: Check) -> bool:
+def has_failed(check: Check) -> bool:
     return check.failed or bool(check.failures)
 
 

@@ -252,7 +252,7 @@ def test_a_mistake_is_refused_before_the_run(run, words, message):
 def test_nvccs_flags_are_kept_as_typed():
     flags = "-DFIXED -D X=a.cu -Ihere -arch sm_90 -std=c++17 -Xcompiler --strict -rdc=true -G"
     words = f"-O3 a.cu --json out {flags} b.cu --strict --use_fast_math -- -DX --strict".split()
-    assert check_arguments.sort(words, {"--json": True, "--strict": False}) == (
+    assert check_arguments.split_arguments(words, {"--json": True, "--strict": False}) == (
         ["--json", "out", "--strict"],
         ["a.cu", "b.cu"],
         ["-O3", *flags.split(), "--use_fast_math"],

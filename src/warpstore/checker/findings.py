@@ -1,4 +1,4 @@
-"""What the checker has to say about a pair of lines."""
+"""The checker's findings, each of which describes the races between one pair of source lines."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,45 +20,80 @@ FIXES = {
 
 @dataclass(frozen=True)
 class Frame:
-    file: str
-    line: int
-    source: str  # the text of the line, or "" if the file is gone
+    """One level of an inlining stack.
 
-
-@dataclass(frozen=True)
-class Access:
-    """`file` and `line` are those of the innermost frame in the user's own source."""
+    Attributes:
+        file: The source file's path.
+        line: The line number, counted from 1.
+        source: The line's text, or "" if the file cannot be read.
+    """
 
     file: str
     line: int
     source: str
-    op: str  # "read", "write", "atomic", "barrier" or "exit"
+
+
+@dataclass(frozen=True)
+class Access:
+    """One of the two accesses of a finding.
+
+    Attributes:
+        file: The file of the innermost frame in the user's own source.
+        line: That frame's line number.
+        source: That line's text, or "" if the file cannot be read.
+        op: "read", "write", "atomic", "barrier" or "exit".
+        block: The block's index, as (x, y, z).
+        thread: The thread's index in its block, as (x, y, z).
+        frames: The inlining stack, innermost first.
+    """
+
+    file: str
+    line: int
+    source: str
+    op: str
     block: Dim3
     thread: Dim3
-    frames: tuple[Frame, ...]  # through inlining, innermost first
+    frames: tuple[Frame, ...]
 
 
 @dataclass(frozen=True)
 class Finding:
-    kind: str  # a key of FIXES
-    severity: str  # "error" or "warning"
-    space: str  # "global" or "shared"
+    """The races between one pair of source lines.
+
+    Attributes:
+        kind: The kind of race, such as "unsynchronized" or "missing-lock".
+        severity: "error" or "warning".
+        space: "global" or "shared".
+        count: How many times the race was seen.
+        accesses: The two accesses of one example.
+        kernel: The kernel's name.
+        buffer: The memory's name, or None for a barrier or for unnamed memory.
+        offset: The byte offset in the buffer, the address in unnamed memory, or None for a barrier.
+        seed: The seed of the CPU device's schedule, or None on a GPU.
+        pid: The child process that made the launch, or None for the main process.
+        process: That child's name, if it has one.
+    """
+
+    kind: str
+    severity: str
+    space: str
     count: int
     accesses: tuple[Access, Access]
     kernel: str
-    buffer: str | None  # None for a barrier, or for memory that has no name
-    offset: int | None  # in bytes; the address if the memory has no name
-    seed: int | None  # of the CPU device's schedule
-    pid: int | None = None  # of the child process that launched it; None for the main one
-    process: str | None = None  # that child's name, if it has one
+    buffer: str | None
+    offset: int | None
+    seed: int | None
+    pid: int | None = None
+    process: str | None = None
 
     @property
     def fix(self) -> str:
+        """A one-line suggestion for fixing this kind of race."""
         return FIXES[self.kind]
 
 
 class Origin(NamedTuple):
-    """Another process, from which a check has heard."""
+    """Another process that has sent events to a check."""
 
     pid: int
     name: str

@@ -1,4 +1,4 @@
-"""The options of a check, and what values they may take."""
+"""A check's options, and their validation."""
 
 import math
 import numbers
@@ -38,24 +38,25 @@ def validated(
     memory: int | str | None,
     timeout: float | None,
 ) -> Options:
+    """Return the options of `warpstore.check`, or raise TypeError or ValueError for a bad one."""
     settings = Settings(
         _granularity(granularity),
-        _switch(locks, "locks"),
-        _switch(warps, "warps"),
+        _boolean(locks, "locks"),
+        _boolean(warps, "warps"),
         None if memory is None else _memory(memory),
         None if timeout is None else _timeout(timeout),
     )
     return Options(
-        _switch(strict, "strict"),
-        _switch(raises, "raises"),
+        _boolean(strict, "strict"),
+        _boolean(raises, "raises"),
         ("*",) if kernels is None else _patterns(kernels),
         tuple(map(suppressions.parse, _strings(suppress, "suppress"))),
-        _switch(stop_at_first, "stop_at_first"),
+        _boolean(stop_at_first, "stop_at_first"),
         settings,
     )
 
 
-def _switch(value: object, name: str) -> bool:
+def _boolean(value: object, name: str) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name} is True or False, not {value!r}")
     return value

@@ -1,9 +1,10 @@
-"""How packages above the checker bring it more launches, without importing the rest of it."""
+"""The registry through which adapters add launches to a check, without importing the checker."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 AddGap = Callable[[str], None]
 
-# Each is entered for as long as a check is open, with the call that adds a gap to its report.
+# Each plugin is called with a function that adds a gap to the report. The context manager that it
+# returns stays entered while the check is open.
 companions: list[Callable[[AddGap], AbstractContextManager[None]]] = []

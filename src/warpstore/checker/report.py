@@ -1,4 +1,4 @@
-"""What a check has found so far, over all its launches."""
+"""A check's results, accumulated over all its launches."""
 
 import dataclasses
 
@@ -7,7 +7,7 @@ from warpstore.checker.findings import Finding, Lines, lines_of
 
 
 class Report:
-    """`str(report)` is for a terminal."""
+    """The results of a race check. `str(report)` formats them for a terminal."""
 
     def __init__(self) -> None:
         self._findings: dict[Lines, Finding] = {}
@@ -17,7 +17,7 @@ class Report:
 
     @property
     def findings(self) -> list[Finding]:
-        """One for each pair of lines: the errors, then the warnings, each in the order found."""
+        """One finding for each pair of lines: errors and then warnings, each in the order found."""
         return sorted(self._findings.values(), key=lambda each: each.severity != "error")
 
     @property
@@ -27,10 +27,12 @@ class Report:
 
     @property
     def complete(self) -> bool:
+        """Whether the report has no gaps."""
         return not self._gaps
 
     @property
     def launches(self) -> int:
+        """The number of launches that were checked, in all processes."""
         return self._launches
 
     def __str__(self) -> str:
@@ -41,7 +43,7 @@ class Report:
         return f"<Report: {summary}>"
 
     def _add(self, finding: Finding) -> bool:
-        """Whether it is news: a new pair of lines, or an error where there was a warning."""
+        """Merge a finding, and return whether its lines are new or it upgrades a warning."""
         lines = lines_of(finding)
         known = self._findings.get(lines)
         if known is None:
@@ -57,3 +59,8 @@ class Report:
 
     def _add_gap(self, gap: str) -> None:
         self._gaps[gap] = None
+
+
+def count_suppressed(report: Report) -> int:
+    """Return how many pairs of lines were suppressed."""
+    return len(report._suppressed)  # noqa: SLF001

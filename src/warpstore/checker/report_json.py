@@ -3,7 +3,7 @@
 import dataclasses
 import json
 
-from warpstore.checker.report import Report
+from warpstore.checker.report import Report, count_suppressed
 
 
 def render(report: Report) -> str:
@@ -11,7 +11,7 @@ def render(report: Report) -> str:
         "version": 1,
         "complete": report.complete,
         "launches": report.launches,
-        "suppressed": len(report._suppressed),
+        "suppressed": count_suppressed(report),
         "gaps": report.gaps,
         "findings": [dataclasses.asdict(each) | {"fix": each.fix} for each in report.findings],
     }

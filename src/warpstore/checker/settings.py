@@ -1,4 +1,4 @@
-"""The options that the engine acts on."""
+"""The options that affect how a single launch is checked."""
 
 from typing import NamedTuple
 
@@ -7,8 +7,8 @@ class Settings(NamedTuple):
     granularity: int = 1  # bytes; a power of two up to 128
     locks: bool = True
     warps: bool = True
-    memory: int | None = None  # bytes, at least LEAST_MEMORY; None suits the launch
-    timeout: float | None = None  # seconds a launch
+    memory: int | None = None  # bytes, at least LEAST_MEMORY; None sizes it for the launch
+    timeout: float | None = None  # seconds per launch
 
 
 LEAST_MEMORY = 1 << 20

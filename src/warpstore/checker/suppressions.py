@@ -1,4 +1,4 @@
-"""Findings that the user has chosen not to see: `KIND`, `FILE[:LINE]` or `KIND FILE[:LINE]`."""
+"""Suppressions, which hide findings: `KIND`, `FILE[:LINE]` or `KIND FILE[:LINE]`."""
 
 import json
 import os
@@ -14,7 +14,7 @@ _COMMENT = re.compile(r"(^|\s)#.*")
 
 
 class Suppression(NamedTuple):
-    """Three globs."""
+    """Glob patterns for a finding's kind, file and line."""
 
     kind: str = "*"
     file: str = "*"
@@ -28,7 +28,7 @@ class Suppression(NamedTuple):
         )
 
     def _matches_file(self, file: str) -> bool:
-        """By the end of its path, or by where the entry leads from the working directory."""
+        """Match the end of the file's path, or a path relative to the working directory."""
         whole = os.path.realpath(file)
         return whole == os.path.realpath(self.file) or any(
             fnmatchcase(path, self.file) or fnmatchcase(path, f"*/{self.file}")
@@ -52,7 +52,7 @@ def parse(entry: str) -> Suppression:
 
 
 def read_entries(path: Path) -> list[str]:
-    """One entry a line. `#` starts a comment."""
+    """Read and validate a suppressions file: one entry per line, with `#` comments."""
     data = path.read_bytes()
     entries = []
     for number, line in enumerate(data.decode(json.detect_encoding(data), "replace").splitlines()):

@@ -1,4 +1,4 @@
-"""A report as text for a terminal."""
+"""Formats a report as text for a terminal."""
 
 from collections.abc import Iterator, Sequence
 
@@ -39,12 +39,12 @@ def headline(finding: Finding) -> str:
 
 
 def in_process(origin: Origin | None) -> str:
-    """Return words to add to a sentence, or none for the program's main process."""
+    """Return " in process ..." for a message, or "" for the program's main process."""
     return f" in {origin}" if origin and not origin.is_main else ""
 
 
 def printable(line: str) -> str:
-    """Names and source lines are the user's, and must not steer a terminal."""
+    """Escape control characters, so that the user's names and source cannot control a terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
 
 

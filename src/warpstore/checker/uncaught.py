@@ -1,4 +1,4 @@
-"""Hearing of warpstore's errors that end a thread or a process, whose status may be ignored."""
+"""Observes warpstore errors that end a thread or a process, whose exit status may be ignored."""
 
 import atexit
 import sys
@@ -11,33 +11,34 @@ from warpstore.checker import failures
 from warpstore.errors import CompileError, Error, RaceError
 
 
-def observe(tell: Callable[[str, str], None]) -> None:
-    """Call `tell` with the kind and the message of each, from now on."""
+def observe(callback: Callable[[str, str], None]) -> None:
+    """From now on, call `callback` with the kind and the message of each such error."""
 
-    def heard(error: BaseException | None) -> None:
+    def notify(error: BaseException | None) -> None:
         if error is not None and (kind := _kind_of(error)):
-            tell(kind, failures.first_line(error))
+            callback(kind, failures.first_line(error))
 
     def chained(hook: Callable[[Any], object]) -> Callable[[Any], None]:
         def on_error(arguments: Any) -> None:
-            heard(arguments.exc_value)
+            notify(arguments.exc_value)
             hook(arguments)
 
         return on_error
 
     print_exc = traceback.print_exc
 
-    def printing(*arguments: Any, **options: Any) -> None:
-        # A worker of multiprocessing ends in this call, and has no hook.
-        if sys._getframe(1).f_globals.get("__name__") == "multiprocessing.process":
-            heard(sys.exception())
+    def print_and_notify(*arguments: Any, **options: Any) -> None:
+        # A multiprocessing worker has no exception hook, but prints its error with this call.
+        caller = sys._getframe(1)  # noqa: SLF001
+        if caller.f_globals.get("__name__") == "multiprocessing.process":
+            notify(sys.exception())
         print_exc(*arguments, **options)
 
-    traceback.print_exc = printing
+    traceback.print_exc = print_and_notify
     threading.excepthook = chained(threading.excepthook)
     sys.unraisablehook = chained(sys.unraisablehook)  # exit hooks and finalizers
     # Not sys.excepthook, which many libraries replace.
-    atexit.register(lambda: heard(getattr(sys, "last_value", None)))
+    atexit.register(lambda: notify(getattr(sys, "last_value", None)))
 
 
 def _kind_of(error: BaseException) -> str | None:

@@ -1,4 +1,4 @@
-"""The commands. They parse and print, and import the rest late so that `--help` is quick."""
+"""The command line. Commands only parse and print, and import lazily so that `--help` is quick."""
 
 import signal
 import sys
@@ -30,14 +30,14 @@ app.command()(doctor.doctor)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Runs a command, and raises SystemExit with its status."""
+    """Run a command, and raise SystemExit with its exit status."""
     # Unwind on these as on Ctrl-C, so that temporary files go too. Under nohup, SIGHUP is ignored.
     fatal = [s for s in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(s) == signal.SIG_DFL]
     for number in fatal:
         signal.signal(number, _unwind)
     try:
         with reporting_errors():
-            # So that the parser's errors come here, and look like any other.
+            # Without standalone mode, the parser's errors are reported like any other.
             sys.exit(app(arguments, prog_name="warpstore", standalone_mode=False) or 0)
     finally:
         for number in fatal:

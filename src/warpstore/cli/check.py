@@ -20,7 +20,7 @@ _SEEDS = 2**64
 
 
 class Command(TyperCommand):
-    """nvcc's flags follow none of the parser's rules, so they are taken out first."""
+    """Sets nvcc's flags aside before parsing, since they break the parser's rules."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         takes_value = {
@@ -29,8 +29,8 @@ class Command(TyperCommand):
             for name in parameter.opts
             if name.startswith("-")
         }
-        words = ctx.meta[__name__] = check_arguments.sort(args, takes_value)
-        return super().parse_args(ctx, [*words.own, *words.files])
+        split = ctx.meta[__name__] = check_arguments.split_arguments(args, takes_value)
+        return super().parse_args(ctx, [*split.options, *split.files])
 
 
 def _flag(name: str, meaning: str) -> Any:
@@ -49,9 +49,9 @@ Files = Annotated[
 ]
 Strict = Annotated[bool, _flag("--strict", "Count warnings as errors.")]
 Schedules = Annotated[
-    int, _option("--schedules", "N", "Run N times, each in another order. CPU device only.")
+    int, _option("--schedules", "N", "Run N times with different schedules. CPU device only.")
 ]
-Seed = Annotated[int | None, _option("--seed", "N", "Seed the first run's order. CPU device only.")]
+Seed = Annotated[int | None, _option("--seed", "N", "Seed the first schedule. CPU device only.")]
 Json = Annotated[Path | None, _option("--json", "FILE", "Save the report as JSON.")]
 AllowIncomplete = Annotated[
     bool, _flag("--allow-incomplete", "Pass even if some of the run could not be checked.")
@@ -64,19 +64,19 @@ Suppress = Annotated[
     _option("--suppress", "ENTRY", "Hide findings by KIND, FILE[:LINE] or both. May be repeated."),
 ]
 Suppressions = Annotated[
-    list[Path] | None, _option("--suppressions", "FILE", "Read --suppress entries, one a line.")
+    list[Path] | None, _option("--suppressions", "FILE", "Read --suppress entries, one per line.")
 ]
 StopAtFirst = Annotated[bool, _flag("--stop-at-first", "End the program at its first race.")]
 Granularity = Annotated[
     int, _option("--granularity", "BYTES", "Track memory in units of this size. Default: 1.")
 ]
-NoLocks = Annotated[bool, _flag("--no-locks", "Turn off the checks of locks.")]
+NoLocks = Annotated[bool, _flag("--no-locks", "Turn off the lockset checks.")]
 NoWarps = Annotated[bool, _flag("--no-warps", "Turn off the checks within a warp.")]
 Memory = Annotated[
-    str | None, _option("--memory", "SIZE", "The most device memory for the checker, such as 2GiB.")
+    str | None, _option("--memory", "SIZE", "The checker's device memory limit, such as 2GiB.")
 ]
 Timeout = Annotated[
-    float, _option("--timeout", "SECONDS", "The limit on a launch, or 0 for none. Default: 60.")
+    float, _option("--timeout", "SECONDS", "Time limit per launch, or 0 for none. Default: 60.")
 ]
 PrintLibrary = Annotated[
     bool, _flag("--print-library", "Print the path of the runtime library to link a BINARY with.")
@@ -109,7 +109,7 @@ def check(
 
     On a GPU, a script's Numba, CuPy and Triton kernels are checked too.
 
-    Options that are not listed here, such as -DFIXED or -O3, go to nvcc, and the words after --
+    Options that are not listed here, such as -DFIXED or -O3, go to nvcc, and the arguments after --
     go to the program.
 
     The exit status is 1 for races; else 3 if the program failed by itself; else 2 if it could not
@@ -117,14 +117,14 @@ def check(
     """
     import warpstore as ws
     from warpstore.checker import scripts, supervision
-    from warpstore.cli.check_exit import Ending, refuse_to_overwrite
+    from warpstore.cli.check_exit import Finalizer, refuse_to_overwrite
 
     if print_library:
         return _print_library()
-    words: check_arguments.Words = context.meta[__name__]
+    split: check_arguments.SplitArguments = context.meta[__name__]
     files = [*map(check_arguments.find_command, (files or [])[:1]), *(files or [])[1:]]
     inputs = [each.absolute() for each in files]
-    kind = check_arguments.kind_of(files, words.flags)
+    kind = check_arguments.kind_of(files, split.flags)
     options = validated(
         strict=strict,
         raises=False,
@@ -137,26 +137,26 @@ def check(
         memory=memory,
         timeout=timeout or None,
     )
-    device_name = _name_device(device)
+    device_name = _device_name(device)
     _check_seeds(seed, schedules, device_name)
     if json is not None:
         refuse_to_overwrite(json, [*inputs, *(suppressions or ())])
-    ending = Ending(options, json, allow_incomplete=allow_incomplete)
+    finalizer = Finalizer(options, json, allow_incomplete=allow_incomplete)
 
     def prepare() -> Callable[[], int]:
         if kind == "script":
-            command = [*scripts.command_for(inputs[0]), *words.arguments]
-            return functools.partial(scripts.run, command, device_name, ending.supervisor)
+            command = [*scripts.command_for(inputs[0]), *split.arguments]
+            return functools.partial(scripts.run, command, device_name, finalizer.supervisor)
         from warpstore.checker.programs import build, run
 
         binary, dev = inputs[0], ws.device(device_name)
         if kind == "source":
-            folder = Path(ending.temporaries.enter_context(scratch.folder()))
-            binary = build.build(files, words.flags, folder, dev)
-        return functools.partial(run.run, binary, words.arguments, dev, ending.supervisor)
+            folder = Path(finalizer.temporaries.enter_context(scratch.folder()))
+            binary = build.build(files, split.flags, folder, dev)
+        return functools.partial(run.run, binary, split.arguments, dev, finalizer.supervisor)
 
-    ending.supervisor.run(prepare, supervision.schedules(seed, schedules))
-    ending.finish()
+    finalizer.supervisor.run(prepare, supervision.schedules(seed, schedules))
+    finalizer.finish()
 
 
 def _print_library() -> None:
@@ -166,13 +166,14 @@ def _print_library() -> None:
     try:
         typer.echo(build.library())
     except CompileError as error:
-        raise Error(str(error)) from error  # its own status would mean races
+        raise Error(str(error)) from error  # a CompileError's status, 1, would mean races
 
 
-def _name_device(given: str | None) -> str:
-    """Return the name of the device that `ws.device(given)` means, or raise its error.
+def _device_name(given: str | None) -> str:
+    """Return the name of the device that `ws.device(given)` selects, or raise its error.
 
-    A GPU is not opened. A context here would take its memory, or in exclusive mode all of it.
+    This does not open a GPU: a context here would use its memory, or in exclusive mode lock the
+    program out.
     """
     import warpstore as ws
 

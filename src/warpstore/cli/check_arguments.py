@@ -1,4 +1,4 @@
-"""Sorts the words of `warpstore check`: its own options, files, nvcc's flags, and the program's."""
+"""Splits the arguments of `warpstore check` into options, files, nvcc's flags and the program's."""
 
 import os
 import re
@@ -18,16 +18,16 @@ _TAKE_ANY_VALUE = frozenset(
 )
 
 
-class Words(NamedTuple):
-    own: list[str]
+class SplitArguments(NamedTuple):
+    options: list[str]
     files: list[str]
     flags: list[str]
     arguments: list[str]
 
 
-def sort(words: Sequence[str], takes_value: Mapping[str, bool]) -> Words:
-    """`takes_value` holds the command's own options. Any other option is nvcc's."""
-    found = Words([], [], [], [])
+def split_arguments(words: Sequence[str], takes_value: Mapping[str, bool]) -> SplitArguments:
+    """Split a command line. `takes_value` lists the command's options, and any other is nvcc's."""
+    found = SplitArguments([], [], [], [])
     rest = iter(words)
     after_flag = False
     for word in rest:
@@ -36,9 +36,9 @@ def sort(words: Sequence[str], takes_value: Mapping[str, bool]) -> Words:
         if word == "--":
             found.arguments.extend(rest)
         elif name in takes_value:
-            found.own.append(word)
+            found.options.append(word)
             if takes_value[name] and not equals:
-                found.own.append(_value_of(word, next(rest, None)))
+                found.options.append(_value_of(word, next(rest, None)))
         elif word in _TAKE_ANY_VALUE:
             found.flags.extend((word, _value_of(word, next(rest, None))))
         elif word.startswith("-"):
@@ -52,7 +52,7 @@ def sort(words: Sequence[str], takes_value: Mapping[str, bool]) -> Words:
 
 
 def find_command(file: Path) -> Path:
-    """Look for a bare name that is no file here on PATH, and then beside this Python."""
+    """Resolve a bare name that is not a local file: on PATH, and then beside this Python."""
     if file.exists() or len(file.parts) != 1 or file.name.endswith(_INPUT_SUFFIXES):
         return file
     places = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
@@ -61,7 +61,7 @@ def find_command(file: Path) -> Path:
 
 def kind_of(files: Sequence[Path], flags: Sequence[str]) -> Literal["source", "script", "binary"]:
     if not files:
-        hint = f"; the words {' '.join(flags)} were taken as nvcc's" if flags else ""
+        hint = f"; {' '.join(flags)} was taken as nvcc's flags" if flags else ""
         raise ValueError(f"name CUDA sources, a Python script or a binary to check{hint}")
     for file in files:
         if not file.is_file():
@@ -73,7 +73,7 @@ def kind_of(files: Sequence[Path], flags: Sequence[str]) -> Literal["source", "s
         return "source"
     if len(files) > 1:
         raise ValueError(
-            f"{others[0]} is no source file, and only sources can be given together; "
+            f"{others[0]} is not a source file, and only sources can be given together; "
             "the program's arguments go after --"
         )
     if files[0].suffix != ".py" and not os.access(files[0], os.X_OK):
@@ -87,13 +87,13 @@ def kind_of(files: Sequence[Path], flags: Sequence[str]) -> Literal["source", "s
 
 
 def _is_python_command(file: Path) -> bool:
-    """Whether it is Python itself, or a command that a package installed, such as torchrun."""
+    """Return whether the file is Python, or a command that a package installed, like torchrun."""
     if re.fullmatch(r"python[\d.]*", file.name):
         return True
     with file.open("rb") as opened:
-        opening = opened.readline(1024) + opened.readline(1024)  # a long path takes two lines
+        shebang = opened.readline(1024) + opened.readline(1024)  # a long path takes two lines
     is_installed = file.with_name("python3").exists() or str(file.parent) in os.get_exec_path()
-    return is_installed and opening.startswith(b"#!") and b"python" in opening
+    return is_installed and shebang.startswith(b"#!") and b"python" in shebang
 
 
 def _value_of(option: str, value: str | None) -> str:

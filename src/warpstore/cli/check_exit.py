@@ -1,4 +1,4 @@
-"""What `warpstore check` prints and saves, and how its process ends."""
+"""Prints and saves the results of `warpstore check`, and ends its process."""
 
 import os
 import sys
@@ -17,20 +17,21 @@ from warpstore.cli.check_arguments import SOURCE_SUFFIXES
 _UNWINDING_SECONDS = 3.0
 
 
-class Ending:
-    """With a kernel stuck on a GPU, any cleanup may wait for ever. Then a timer ends the run."""
+class Finalizer:
+    """Ends a run. With a kernel stuck on a GPU, cleanup may block for ever, so a timer ends it."""
 
     def __init__(self, options: Options, json: Path | None, *, allow_incomplete: bool) -> None:
-        self.supervisor = Supervisor(options, self.say, self._start_timer)
+        self.supervisor = Supervisor(options, self.log, self._start_timer)
         self.temporaries = ExitStack()
         self._allow_incomplete = allow_incomplete
-        # Opened now: a slip then costs no run, and no earlier verdict outlives a killed one.
+        # Opened before the run, so that a bad path fails early and a killed run leaves no stale
+        # report.
         self._json = None if json is None else json.open("w", encoding="utf-8")
         self._stderr = sys.stderr
         self._stuck = False
         self._finishing = threading.Lock()
 
-    def say(self, message: str) -> None:
+    def log(self, message: str) -> None:
         self._print(f"warpstore: {message}")
 
     def finish(self) -> NoReturn:
@@ -52,12 +53,12 @@ class Ending:
                 with self._json:
                     self._json.write(report_json.render(self.supervisor.report))
             except OSError as error:
-                self.say(f"cannot write {self._json.name}: {error.strerror}")
+                self.log(f"cannot write {self._json.name}: {error.strerror}")
                 return False
         return True
 
     def _print(self, text: str) -> None:
-        # A closed pipe or terminal must not cost the JSON or the exit status.
+        # A closed pipe or terminal must not lose the JSON or the exit status.
         with suppress(OSError, ValueError):
             print(*map(printable, text.split("\n")), sep="\n", file=self._stderr, flush=True)
 

@@ -9,7 +9,7 @@ from warpstore.cli.terminal import FAILURE, show
 def doctor(device: DeviceName = None) -> None:
     """Check the GPU, driver, compiler and file system.
 
-    Says what to do about each gap. The exit status is 1 if kernels cannot run.
+    Suggests a fix for each problem. The exit status is 1 if kernels cannot run.
     """
     from warpstore.runtime.diagnosis import diagnose
 

@@ -39,7 +39,7 @@ Source = Annotated[
         metavar="V", help="The vertex to start from. Default: the smallest id with an out-edge."
     ),
 ]
-# Taken all the same, so that one line of options serves all four algorithms.
+# Accepted and ignored, so that the same options work for all four algorithms.
 UnusedSource = Annotated[int | None, typer.Option(hidden=True)]
 Columns = Annotated[
     str | None,
@@ -49,10 +49,10 @@ Columns = Annotated[
     ),
 ]
 Header = Annotated[
-    bool, typer.Option("--header", help="The first row is no edge, even though it is numbers.")
+    bool, typer.Option("--header", help="Treat the first row as a header, even if it is numeric.")
 ]
 Directed = Annotated[
-    bool, typer.Option("--directed", help="Follow edges one way, whatever an edge list says.")
+    bool, typer.Option("--directed", help="Treat edges as directed, whatever the edge list says.")
 ]
 Undirected = Annotated[bool, typer.Option("--undirected", help="Follow edges both ways.")]
 Weights = Annotated[
@@ -149,12 +149,12 @@ def pagerank(
         float, typer.Option(metavar="D", help="The chance of following an edge.")
     ] = DAMPING,
     tolerance: Annotated[
-        float, typer.Option(metavar="T", help="Stop when the changes of a pass add up to less.")
+        float, typer.Option(metavar="T", help="Stop when a pass's total change is less than this.")
     ] = TOLERANCE,
     out: Out = None,
     device: DeviceName = None,
 ) -> None:
-    """Rank the vertices, with weights left out. The values add up to 1."""
+    """Rank the vertices, ignoring weights. The values add up to 1."""
     check_settings(damping, tolerance)
 
     def solve(runner: Runner, csr: Csr) -> tuple[Outcome, report.Rows]:
@@ -190,7 +190,7 @@ def _options(columns: str | None, header: bool, directed: bool, undirected: bool
 
 
 def _split_columns(text: str) -> list[str] | list[int]:
-    """Numbers are positions, unless one is 0: then they are the names that pandas gives."""
+    """Parse --columns. Numbers are positions, unless one is 0: then they are pandas' names."""
     rows = csv.reader(text.splitlines(), skipinitialspace=True)
     names = [name.strip() for row in rows for name in row]
     if all(name.isdecimal() and int(name) for name in names):

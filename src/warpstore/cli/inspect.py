@@ -23,8 +23,8 @@ Unused = Annotated[str | None, typer.Option("--device", hidden=True)]  # every c
 def inspect(path: File, device: Unused = None) -> None:
     """Describe and verify a store, a log or an array file.
 
-    It needs no device and changes nothing. The exit status is 1 if it is damaged, and 2 if it
-    cannot be read.
+    This needs no device and changes nothing. The exit status is 1 if the data is damaged, and 2 if
+    it cannot be read.
     """
     try:
         with progress_bar() as progress:

@@ -1,4 +1,4 @@
-"""All that the commands print. File names and lines of files reach the terminal only as text."""
+"""Terminal output for the commands. Control characters in file names and contents are escaped."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -10,13 +10,13 @@ import typer
 from warpstore.errors import CompileError, Error, KernelError
 
 FAILURE = 1
-MISTAKE = 2
+USAGE_ERROR = 2
 
-_UsageError: Any = typer.BadParameter.__base__  # Typer gives it no name of its own
+_UsageError: Any = typer.BadParameter.__base__  # Typer does not export it
 
 
 def show(rows: Iterable[tuple[str, str]]) -> None:
-    """Prints labels and values in two columns."""
+    """Print labels and values in two columns."""
     rows = list(rows)
     width = max(len(label) for label, _ in rows)
     for label, value in rows:
@@ -25,25 +25,25 @@ def show(rows: Iterable[tuple[str, str]]) -> None:
 
 @contextmanager
 def reporting_errors() -> Iterator[None]:
-    """Turns an error that the user can act on into one message and an exit status."""
+    """Turn an error that the user can act on into one message and an exit status."""
     try:
         yield
     except _UsageError as error:
-        _refuse_usage(error)
+        _exit_with_usage(error)
     except (CompileError, KernelError) as error:
         _exit(FAILURE, *str(error).split("\n"))
     except OSError as error:
         place = "" if error.filename is None else f"{error.filename}: "
-        _exit(MISTAKE, place + (error.strerror or str(error)))
+        _exit(USAGE_ERROR, place + (error.strerror or str(error)))
     except MemoryError:
-        _exit(MISTAKE, "this machine does not have enough memory for that")
+        _exit(USAGE_ERROR, "this machine does not have enough memory for that")
     except (Error, ValueError, ModuleNotFoundError) as error:
-        _exit(MISTAKE, str(error))
+        _exit(USAGE_ERROR, str(error))
 
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
-    """Gives `report(stage, done, total)`, which draws only on a terminal. 0 is an unknown total."""
+    """Yield `report(stage, done, total)`, which draws only on a terminal. Total 0 is unknown."""
     if not sys.stderr.isatty():
         yield lambda stage, done, total: None
         return
@@ -65,14 +65,14 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
         yield report
 
 
-def _refuse_usage(error: Any) -> NoReturn:
+def _exit_with_usage(error: Any) -> NoReturn:
     message, context = error.format_message(), error.ctx
-    if context is not None and message == context.get_help():  # it was given no words at all
+    if context is not None and message == context.get_help():  # there were no arguments
         error.show()
-        sys.exit(MISTAKE)
+        sys.exit(USAGE_ERROR)
     command = "warpstore" if context is None else context.command_path
     message = message[:1].lower() + message[1:].removesuffix(".")
-    _exit(MISTAKE, f"{message} (see `{command} --help`)")
+    _exit(USAGE_ERROR, f"{message} (see `{command} --help`)")
 
 
 def _exit(status: int, message: str, *details: str) -> NoReturn:

@@ -1,1 +1,1 @@
-"""Checks that reach into child processes. docs/internals/checker-model.md has the protocol."""
+"""Extends a check to child processes. docs/internals/checker-model.md describes the protocol."""

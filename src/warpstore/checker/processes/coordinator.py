@@ -1,4 +1,4 @@
-"""The owner's side: it offers this process's checks to its descendants, and hears their events."""
+"""The owner's side: publishes this process's checks to descendants, and receives their events."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from warpstore.checker.findings import Origin
 from warpstore.checker.processes import discovery, environment, procfs
 from warpstore.checker.processes.journal import Journal
-from warpstore.checker.processes.messages import ANY_CHECK, Offer
+from warpstore.checker.processes.messages import ANY_CHECK, PublishedCheck
 from warpstore.runtime import doorbell
 
 if TYPE_CHECKING:
@@ -21,20 +21,21 @@ if TYPE_CHECKING:
 
 
 class Coordinator:
-    """There is one a process, and no thread: events wait in the journal until it is polled."""
+    """One per process. It has no thread: events wait in the journal until it is polled."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._journal: Journal | None = None
         self._numbers = itertools.count(ANY_CHECK + 1)
-        self._offers: dict[int, str] = {}
+        self._published: dict[int, str] = {}
         self._checks: dict[int, Check] = {}
         self._exports: list[environment.Change] = []
-        # The descendants that are older than the offers and have not joined.
-        self._strangers: set[int] = set()
-        # The descendants that have joined, each with the libraries' launches that it cannot see.
+        # The descendants that predate the open checks and have not joined.
+        self._unjoined: set[int] = set()
+        # The descendants that have joined, each with its gaps for launches that it cannot
+        # intercept.
         self._workers: dict[int, list[str]] = {}
-        # What workers have forked. A daemon can be an orphan before it has joined.
+        # The children that workers have forked. A daemon can be orphaned before it has joined.
         self._forks: set[int] = set()
 
     def open(self, check: Check) -> None:
@@ -42,21 +43,21 @@ class Coordinator:
             number = next(self._numbers)
             self._checks[number] = check
             try:
-                self._offer(number)
+                self._publish(number)
             except BaseException:
                 self._withdraw(number)
                 raise
 
     def update(self, check: Check) -> None:
-        """Offer a check again, since its seed has changed."""
+        """Publish a check again, after its seed has changed."""
         with self._lock:
-            self._offer(self._number_of(check))
+            self._publish(self._number_of(check))
 
     def close(self, check: Check) -> None:
-        """Give a check its last events, and the gaps for launches that no event would tell of."""
+        """Deliver a check's last events, and add gaps for launches that could not be reported."""
         with self._lock:
             self._withdraw(self._number_of(check))
-            for pid in self._strangers - self._workers.keys():
+            for pid in self._unjoined - self._workers.keys():
                 if procfs.has_cuda_context(pid):
                     doubt = "is older than the check, and its launches on the GPU cannot be seen"
                     check.doubts[f"{procfs.describe(pid)} {doubt}"] = None
@@ -80,25 +81,27 @@ class Coordinator:
         return procfs.with_descendants(ours)
 
     def poll(self) -> None:
-        """Publish the offers, and hand the events so far to their checks."""
+        """Publish the open checks, and deliver the pending events to them."""
         self._exchange(is_late=False)
 
     def after_fork(self) -> None:
-        """Make a forked child a worker of the checks that it was a part of."""
-        was_offering = bool(self._offers)
+        """Turn a forked child into a worker for the checks that its parent had open."""
+        had_checks = bool(self._published)
         if self._journal is not None:
             self._journal.close()
         Coordinator.__init__(self)  # the variables stay, for the child's own children
-        if was_offering:
+        if had_checks:
             discovery.join_ancestors()
 
     def _exchange(self, *, is_late: bool) -> None:
-        """`is_late` says that the launches so far belong to checks that have all ended."""
+        """Publish and deliver. With `is_late`, drop the events of checks, which have all ended."""
         with self._lock:
             if self._journal is None:
                 return
-            events = self._journal.exchange([self._offers[each] for each in sorted(self._offers)])
-            for pid in self._journal.take_complaints():
+            events = self._journal.exchange(
+                [self._published[each] for each in sorted(self._published)]
+            )
+            for pid in self._journal.take_failures():
                 gap = f"process {pid} could not report to the check, so its launches were not seen"
                 events.append([ANY_CHECK, [pid, ""], "gap", gap])
             for number, (pid, name), kind, *details in events:
@@ -111,27 +114,29 @@ class Coordinator:
                     check = self._checks.get(number) or self._checks[max(self._checks)]
                     check.hear(Origin(pid, name), kind, details)
 
-    def _offer(self, number: int) -> None:
+    def _publish(self, number: int) -> None:
         journal = self._journal = self._journal or Journal()
-        is_first, check = not self._offers, self._checks[number]
-        offer = Offer(number, check.thread, check.options, check.supervises, check.seed)
-        self._offers[number] = json.dumps(offer)
+        is_first, check = not self._published, self._checks[number]
+        published = PublishedCheck(
+            number, check.thread, check.options, check.supervises, check.seed
+        )
+        self._published[number] = json.dumps(published)
         if is_first:
             self._exports = environment.export(journal.address)
-            _forkserver_config()[__name__] = _Invitation()
+            _forkserver_config()[__name__] = _JoinOnUnpickle()
         self._exchange(is_late=is_first)
         if is_first:
-            self._strangers = procfs.descendants()
-            for pid in self._strangers:
+            self._unjoined = procfs.descendants()
+            for pid in self._unjoined:
                 doorbell.ring(pid)
 
     def _withdraw(self, number: int) -> None:
-        self._offers.pop(number, None)
+        self._published.pop(number, None)
         try:
             self.poll()
         finally:
             self._checks.pop(number, None)
-            if not self._offers:
+            if not self._published:
                 environment.undo(self._exports)
                 self._exports = []
                 _forkserver_config().pop(__name__, None)
@@ -140,21 +145,21 @@ class Coordinator:
         return next(number for number, each in self._checks.items() if each is check)
 
 
-class _Invitation:
-    """Unpickled in a new worker, it makes that process join."""
+class _JoinOnUnpickle:
+    """An object whose unpickling makes a new worker process join its ancestors' checks."""
 
     def __reduce__(self) -> tuple[object, tuple[()]]:
         return discovery.join_ancestors, ()
 
 
 def _forkserver_config() -> dict[str, object]:
-    """Return what each new Process copies, and is pickled with for its worker.
+    """Return the config that each new `Process` copies, and that is pickled for its worker.
 
-    A server that is older than the check gives its workers the environment that it had then.
+    The environment is not enough: a fork server that predates the check gives workers its old one.
     """
     if "multiprocessing.forkserver" not in sys.modules:
         return {}
-    config: dict[str, object] = sys.modules["multiprocessing"].current_process()._config
+    config: dict[str, object] = sys.modules["multiprocessing"].current_process()._config  # noqa: SLF001
     return config
 
 

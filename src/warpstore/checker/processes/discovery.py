@@ -1,4 +1,4 @@
-"""How a process finds the checks of the processes that started it."""
+"""Finds the open checks of this process's ancestors."""
 
 import os
 
@@ -7,10 +7,10 @@ from warpstore.checker.processes.journal import Address, Link
 
 
 def join_ancestors() -> None:
-    """Have this process's launches checked for its ancestors, if any has a check.
+    """Check this process's launches on behalf of any ancestors that have a check open.
 
-    The environment names them even to an orphan. The search of /proc serves a process that is older
-    than the check, or was given an environment of its own.
+    The environment names those ancestors, even in an orphan. Searching /proc also covers a process
+    that is older than the check, or that was given its own environment.
     """
     ancestors = {Address(status.start_ticks, pid) for pid, status in procfs.ancestors()}
     named = {each for each in environment.owners() if each.pid != os.getpid()}

@@ -1,4 +1,4 @@
-"""The variables that make a new Python process join a check before it imports warpstore."""
+"""The environment variables that make a new Python process join a check at startup."""
 
 import contextlib
 import os
@@ -33,7 +33,7 @@ def export(owner: Address) -> list[Change]:
 
 
 def undo(changes: list[Change]) -> None:
-    """Take out only our entries, since the program may have changed the rest."""
+    """Remove only the exported entries, since the program may have changed the rest."""
     for variable, entry, was_unset in changes:
         entries = os.environ.get(variable, "").split(os.pathsep)
         if entry in entries:

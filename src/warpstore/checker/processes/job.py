@@ -11,9 +11,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from warpstore.checker.processes import procfs
 
 _SET_PARENT_DEATH_SIGNAL, _SET_SUBREAPER, _GET_SUBREAPER = 1, 36, 37
-# Processes that outlive the program get this long, or the shorter time if they do nothing.
+# How long to wait for processes that outlive the program, and for those that stay idle.
 _LINGER_SECONDS, _IDLE_SECONDS = 60.0, 5.0
-_LOOK_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 
 _prctl = ctypes.CDLL(None).prctl
 
@@ -26,7 +26,8 @@ class Job:
     def wait(self, step: Callable[[], None]) -> int:
         """Call `step` until the program and its children end, and return the program's status.
 
-        The status is as a shell gives it. Children that go on too long are left in `running()`.
+        A signal gives 128 plus its number, as in a shell. Children that outlast the wait remain in
+        `running()`.
         """
         reaped = time.monotonic()
         while self._process.poll() is None:
@@ -34,7 +35,7 @@ class Job:
             if time.monotonic() > reaped + 1:
                 self._reap()
                 reaped = time.monotonic()
-        self._linger(step)
+        self._wait_for_children(step)
         status = self._process.returncode
         return status if status >= 0 else 128 - status
 
@@ -44,15 +45,15 @@ class Job:
         return self._process.returncode == -signal.SIGINT
 
     def running(self) -> set[int]:
-        # Twice if need be, since a child is adopted as its parent ends and can slip between.
+        # Look twice: a child is reparented when its parent exits, and one scan can miss it.
         return procfs.with_descendants(self._reap()) or procfs.with_descendants(self._reap())
 
     def interrupt(self, number: int, *, but: Collection[int] = ()) -> None:
         """Signal the processes. One with no handler gets SIGINT, on which Python cleans up."""
         for pid in self.running().difference(but):
             if found := procfs.status(pid):
-                is_deaf = found.ignored_signals >> (signal.SIGINT - 1) & 1
-                other = signal.SIGTERM if is_deaf else signal.SIGINT
+                ignores_sigint = found.ignored_signals >> (signal.SIGINT - 1) & 1
+                other = signal.SIGTERM if ignores_sigint else signal.SIGINT
                 with contextlib.suppress(OSError):
                     os.kill(pid, number if found.caught_signals >> (number - 1) & 1 else other)
 
@@ -65,19 +66,19 @@ class Job:
             time.sleep(0.01)
         self._reap()
 
-    def _linger(self, step: Callable[[], None]) -> None:
+    def _wait_for_children(self, step: Callable[[], None]) -> None:
         waited = idle = 0.0
         ticks = None
         while (running := self.running()) and waited < _LINGER_SECONDS and idle < _IDLE_SECONDS:
-            until = time.monotonic() + _LOOK_SECONDS
-            while time.monotonic() < until:  # a long step serves a call, and is no idleness
+            until = time.monotonic() + _POLL_SECONDS
+            while time.monotonic() < until:  # a long step serves a call, so is not idle time
                 step()
             before, ticks = ticks, {p: (s := procfs.status(p)) and s.cpu_ticks for p in running}
-            waited += _LOOK_SECONDS
-            idle = idle + _LOOK_SECONDS if ticks == before else 0
+            waited += _POLL_SECONDS
+            idle = idle + _POLL_SECONDS if ticks == before else 0
 
     def _reap(self) -> set[int]:
-        """Collect the orphans that have ended, and return the job's part of our children."""
+        """Reap the orphans that have exited, and return our children that belong to the job."""
         self._process.poll()
         children = procfs.own_children().difference(self._others)
         for pid in children - {self.pid}:
@@ -88,13 +89,15 @@ class Job:
 
 @contextlib.contextmanager
 def started(command: Sequence[str], environment: Mapping[str, str]) -> Iterator[Job]:
-    """Start a program with this process's input and output. An exception kills all of the job."""
+    """Start a program with this process's standard streams. An exception kills the whole job."""
     was_subreaper = ctypes.c_int()
     _prctl(_GET_SUBREAPER, ctypes.byref(was_subreaper), 0, 0, 0)
     _prctl(_SET_SUBREAPER, 1, 0, 0, 0)  # so that orphans become our children
     try:
         others = procfs.own_children()
-        process = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=_tether)
+        process = subprocess.Popen(
+            command, env=environment, close_fds=False, preexec_fn=_die_with_parent
+        )
         job = Job(process, others)
         try:
             yield job
@@ -105,6 +108,6 @@ def started(command: Sequence[str], environment: Mapping[str, str]) -> Iterator[
         _prctl(_SET_SUBREAPER, was_subreaper.value, 0, 0, 0)
 
 
-def _tether() -> None:
-    """Whoever kills the command means to end the program too."""
+def _die_with_parent() -> None:
+    """Have the program killed when the command dies."""
     _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0)

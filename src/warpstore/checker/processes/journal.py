@@ -1,11 +1,12 @@
-"""The file through which a process with open checks and its descendants talk.
+"""The journal: an in-memory file shared by a process with open checks and its descendants.
 
 Its first line lists the open checks, and only the owner writes it. Each later line is an event that
-a descendant has appended. Every access holds `flock`, which a process that is killed gives up. The
-file is in the owner's memory, so an event is safe once it is written, and needs no reader.
+a descendant has appended. Every access holds `flock`, which is released if its holder is killed.
+The file is the owner's memfd, so a written event survives its writer, and no reader has to be
+running.
 
-A datagram socket of the same name lets a descendant find the owner without searching the files of
-every ancestor, and say so if it cannot use the journal. Any local user can send to the socket,
+A datagram socket of the same name lets a descendant find the owner without searching every
+ancestor's files, and report that it cannot use the journal. Any local user can send to the socket,
 which at most adds a gap. Only the owner's user and root can open the journal.
 """
 
@@ -22,11 +23,11 @@ from warpstore.checker.processes import procfs
 from warpstore.io import memfd
 
 _CHUNK_BYTES = 1 << 13
-_MOST_COMPLAINTS = 1024  # in one look, so that a sender cannot keep the owner for ever
+_MAX_FAILURES = 1024  # per poll, so that a sender cannot keep the owner busy for ever
 
 
 class Address(NamedTuple):
-    """An owner. Addresses sort from the oldest process, and a reused pid has another."""
+    """Identifies an owner, even if its pid is reused. Addresses sort oldest process first."""
 
     start_ticks: int
     pid: int
@@ -39,7 +40,7 @@ class Address(NamedTuple):
         return cls(*map(int, text.split("-")[-2:]))
 
     def send(self, datagram: bytes = b"") -> bool:
-        """Return whether the owner's socket is there. An empty datagram is not sent."""
+        """Send a datagram, unless it is empty, and return whether the owner's socket exists."""
         try:
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as link:
                 link.connect(f"\0{self}")
@@ -51,7 +52,7 @@ class Address(NamedTuple):
 
 
 class Journal:
-    """The owner's end. Its threads must take turns."""
+    """The owner's end. It is not thread-safe."""
 
     def __init__(self) -> None:
         own = procfs.status(os.getpid())
@@ -60,11 +61,11 @@ class Journal:
         self._first_bytes = 0
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._socket.bind(f"\0{self.address}")
-        self._complaints = select.poll()
-        self._complaints.register(self._socket, select.POLLIN)
+        self._poller = select.poll()
+        self._poller.register(self._socket, select.POLLIN)
 
     def exchange(self, checks: list[str]) -> list[Any]:
-        """Publish the open checks, each as JSON, and take the events, in one step."""
+        """Publish the open checks, each as JSON, and remove and return the events, atomically."""
         first = f"[{','.join(checks)}]\n".encode()
         with _Locked(self._descriptor):
             size, start = os.lseek(self._descriptor, 0, os.SEEK_END), self._first_bytes
@@ -75,15 +76,15 @@ class Journal:
             self._first_bytes = len(first)
         events = []
         for line in filter(None, lines):
-            # A writer that was killed leaves part of a line, and a launch that never ended.
+            # A killed writer leaves a partial line. Its launch then shows as one that never ended.
             with contextlib.suppress(ValueError):
                 events.append(json.loads(line))
         return events
 
-    def take_complaints(self) -> Iterator[int]:
+    def take_failures(self) -> Iterator[int]:
         """Yield the processes that could not use the journal."""
-        for _ in range(_MOST_COMPLAINTS):
-            if not self._complaints.poll(0):
+        for _ in range(_MAX_FAILURES):
+            if not self._poller.poll(0):
                 return
             if (pid := self._socket.recv(16, socket.MSG_DONTWAIT)).isdigit():
                 yield int(pid)
@@ -94,19 +95,19 @@ class Journal:
 
 
 class Link:
-    """A descendant's end. It keeps no descriptor, which a program could close and use again."""
+    """A descendant's end. It keeps no descriptor, which the program could close and reuse."""
 
     def __init__(self, address: Address) -> None:
         self.address = address
         self._path: str | None = None
-        with self._complaining():
+        with self._reporting_failure():
             self._path = memfd.find(address.pid, str(address))
             if self._path is None:
                 raise FileNotFoundError
 
     def read_checks(self) -> bytes:
         """Return the list of open checks as JSON. It is empty if the owner has gone."""
-        with self._complaining(), self._opened() as descriptor:
+        with self._reporting_failure(), self._opened() as descriptor:
             data = b""
             while descriptor is not None and b"\n" not in data:
                 if not (more := os.pread(descriptor, _CHUNK_BYTES, len(data))):
@@ -116,7 +117,7 @@ class Link:
         return b"[]"
 
     def append(self, event: object) -> None:
-        with self._complaining(), self._opened() as descriptor:
+        with self._reporting_failure(), self._opened() as descriptor:
             if descriptor is not None:
                 with open(descriptor, "ab", closefd=False) as file:
                     file.write(f"\n{json.dumps(event)}".encode())
@@ -135,8 +136,8 @@ class Link:
             os.close(descriptor)
 
     @contextlib.contextmanager
-    def _complaining(self) -> Iterator[None]:
-        """As for a process of another user, or one with no descriptors left."""
+    def _reporting_failure(self) -> Iterator[None]:
+        """Report an OSError by datagram, as when running as another user or out of descriptors."""
         try:
             yield
         except OSError:
@@ -151,7 +152,8 @@ class _Locked:
         fcntl.flock(self._descriptor, fcntl.LOCK_EX)
 
     def __exit__(self, *exception: object) -> None:
-        fcntl.flock(self._descriptor, fcntl.LOCK_UN)  # a close would leave it with a forked child
+        # after only a close, a forked child would keep it
+        fcntl.flock(self._descriptor, fcntl.LOCK_UN)
 
 
 def _read(descriptor: int, start: int, end: int) -> bytes:

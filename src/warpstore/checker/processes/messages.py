@@ -1,4 +1,4 @@
-"""Options and findings as JSON, for the journal."""
+"""Decodes the journal's JSON into options and findings."""
 
 import json
 from typing import Any, NamedTuple
@@ -8,12 +8,12 @@ from warpstore.checker.options import Options
 from warpstore.checker.settings import Settings
 from warpstore.checker.suppressions import Suppression
 
-# In an event, in place of a check's number: it is for the newest check that is open.
+# In an event, this check number means the newest open check.
 ANY_CHECK = 0
 
 
-class Offer(NamedTuple):
-    """An open check, as its owner's descendants see it."""
+class PublishedCheck(NamedTuple):
+    """An open check, as it is published to its owner's descendants."""
 
     number: int
     thread: int  # the native id of the thread that opened it
@@ -22,24 +22,24 @@ class Offer(NamedTuple):
     seed: int | None = None
 
 
-def parse_offers(text: bytes) -> list[Offer]:
-    offers = [Offer(*each) for each in json.loads(text)]
+def parse_checks(text: bytes) -> list[PublishedCheck]:
+    offers = [PublishedCheck(*each) for each in json.loads(text)]
     return [each._replace(options=_options(Options(*each.options))) for each in offers]
 
 
 def parse_finding(fields: dict[str, Any], origin: Origin | None) -> Finding:
-    """Undo `dataclasses.asdict`, and name the process unless it is the program's main one."""
+    """Undo `dataclasses.asdict`, and record the process unless it is the program's main one."""
     if origin and not origin.is_main:
         fields |= {"pid": origin.pid, "process": origin.name or None}
     fields["accesses"] = tuple(map(_access, fields["accesses"]))
     return Finding(**fields)
 
 
-def _options(loose: Options) -> Options:
-    return loose._replace(
-        kernels=tuple(loose.kernels),
-        suppress=tuple(Suppression(*each) for each in loose.suppress),
-        settings=Settings(*loose.settings),
+def _options(decoded: Options) -> Options:
+    return decoded._replace(
+        kernels=tuple(decoded.kernels),
+        suppress=tuple(Suppression(*each) for each in decoded.suppress),
+        settings=Settings(*decoded.settings),
     )
 
 

@@ -1,4 +1,4 @@
-"""What /proc says of processes. Any of them may end at any moment, which is no error here."""
+"""Queries of /proc. A process may exit at any moment, and that is never an error here."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ class Status(NamedTuple):
     parent: int
     cpu_ticks: int
     start_ticks: int
-    # Bit N - 1 stands for signal N.
+    # Bit N - 1 is for signal N.
     ignored_signals: int
     caught_signals: int
 
@@ -33,14 +33,14 @@ def is_alive(pid: int) -> bool:
 
 
 def processes() -> frozenset[int]:
-    """Return all processes. Some may have ended, since they are listed again only after a fork."""
+    """Return all pids. Some may have exited, since the list is cached until the next fork."""
     latest = _read("loadavg").rpartition(" ")[2].strip()
-    return _listing(latest) if latest.strip("0") else frozenset(_numbers())  # gVisor gives 0
+    return _listing(latest) if latest.strip("0") else frozenset(_list_ids())  # gVisor gives 0
 
 
 @functools.lru_cache(maxsize=1)
 def _listing(latest_pid: str) -> frozenset[int]:
-    return frozenset(_numbers())
+    return frozenset(_list_ids())
 
 
 def ancestors() -> Iterator[tuple[int, Status]]:
@@ -70,25 +70,28 @@ def thread_children(pid: int, thread: int) -> set[int]:
 
 def with_descendants(roots: Iterable[int]) -> set[int]:
     """Return those of these processes and their descendants that have not ended."""
-    found, waiting = set(), list(roots)
-    while waiting:
-        if (pid := waiting.pop()) not in found and is_alive(pid):
+    found, worklist = set(), list(roots)
+    while worklist:
+        if (pid := worklist.pop()) not in found and is_alive(pid):
             found.add(pid)
-            waiting += _children(pid)
+            worklist += _children(pid)
     return found
 
 
 def is_busy(pid: int) -> bool:
-    return any((found := status(pid, each)) and found.state in "RD" for each in _numbers(pid))
+    return any((found := status(pid, each)) and found.state in "RD" for each in _list_ids(pid))
 
 
 def is_sleeping(pid: int) -> bool:
-    """Whether it is in `time.sleep` or a shell's `sleep`, and so will go on by itself."""
+    """Return whether the process is in `time.sleep` or `sleep`, and so will resume by itself."""
     return _program(pid).startswith(("python", "sleep")) and "nanosleep" in _read(f"{pid}/wchan")
 
 
 def may_have_inherited(pid: int, entry: str) -> bool:
-    """Whether a variable that it started with lists an entry. During an exec that is unknown."""
+    """Return whether a variable in the process's initial environment lists `entry`.
+
+    During an exec the environment is unreadable, and the result is true.
+    """
     environment = _read(f"{pid}/environ")
     if not environment and _program(pid) and not _read(f"{pid}/cmdline"):
         return True
@@ -96,8 +99,11 @@ def may_have_inherited(pid: int, entry: str) -> bool:
 
 
 def has_cuda_context(pid: int) -> bool:
-    """Whether the driver's thread runs in it. Unlike the driver's files, a fork inherits none."""
-    return any(_read(f"{pid}/task/{each}/comm") == "cuda-EvtHandlr\n" for each in _numbers(pid))
+    """Return whether the CUDA driver's event thread runs in the process.
+
+    Open driver files would be no proof, since a forked child inherits those.
+    """
+    return any(_read(f"{pid}/task/{each}/comm") == "cuda-EvtHandlr\n" for each in _list_ids(pid))
 
 
 def describe(pid: int) -> str:
@@ -112,13 +118,13 @@ def _program(pid: int) -> str:
 
 
 def _children(pid: int) -> set[int]:
-    if Path("/proc/thread-self/children").exists():  # a kernel can be built without it
-        return {child for each in _numbers(pid) for child in thread_children(pid, each)}
-    return {each for each in _numbers() if (found := status(each)) and found.parent == pid}
+    if Path("/proc/thread-self/children").exists():  # Linux can be built without it
+        return {child for each in _list_ids(pid) for child in thread_children(pid, each)}
+    return {each for each in _list_ids() if (found := status(each)) and found.parent == pid}
 
 
-def _numbers(pid: int | None = None) -> list[int]:
-    """The threads of a process, or all processes."""
+def _list_ids(pid: int | None = None) -> list[int]:
+    """Return the ids of a process's threads, or of all processes."""
     try:
         names = os.listdir("/proc" if pid is None else f"/proc/{pid}/task")  # noqa: PTH208
     except OSError:

@@ -1,4 +1,4 @@
-"""A descendant's side: it checks its own launches for its ancestors' checks, and tells them."""
+"""The descendant's side: checks its own launches, and reports them to its ancestors' checks."""
 
 import _thread
 import contextlib
@@ -15,37 +15,41 @@ from warpstore.checker.findings import Finding
 from warpstore.checker.plugins import companions
 from warpstore.checker.processes import procfs
 from warpstore.checker.processes.journal import Address, Link
-from warpstore.checker.processes.messages import ANY_CHECK, Offer, parse_offers
+from warpstore.checker.processes.messages import ANY_CHECK, PublishedCheck, parse_checks
 from warpstore.checker.session import Check
 from warpstore.runtime import observer
 
 _joins = itertools.count()
 _owners: dict[Address, "_Owner"] = {}
-_companions = contextlib.ExitStack()
-# Why some library's launches cannot be seen in this process.
-_blind_spots: list[str] = []
+_active_plugins = contextlib.ExitStack()
+# The reasons why some library's launches cannot be intercepted in this process.
+_coverage_gaps: list[str] = []
 
 
 def join(links: Iterable[Link]) -> None:
-    """Serve these owners' checks, whenever they have any, for the rest of this process's life."""
+    """Report to these owners' checks, present and future, for the rest of this process's life."""
     for link in links:
         _owners.setdefault(link.address, _Owner(link))
     if not next(_joins):
-        routing.inherited.append(_offered_checks)
+        routing.inherited.append(_inherited_checks)
         observer.installed.insert(0, routing.intercept)
-        uncaught.observe(_tell_uncaught)
-        for companion in companions:
-            _companions.enter_context(companion(_add_blind_spot))
+        uncaught.observe(_report_uncaught)
+        for plugin in companions:
+            _active_plugins.enter_context(plugin(_add_coverage_gap))
     _announce()
 
 
 class RemoteCheck(Check):
-    """Stands for a check in an ancestor, and sends it each event as it happens."""
+    """A proxy for a check in an ancestor process, which forwards each event as it happens."""
 
-    def __init__(self, link: Link, offer: Offer) -> None:
-        super().__init__(offer.options)
-        self.supervises, self.seed, self.thread = offer.supervises, offer.seed, offer.thread
-        self._link, self._number = link, offer.number
+    def __init__(self, link: Link, published: PublishedCheck) -> None:
+        super().__init__(published.options)
+        self.supervises, self.seed, self.thread = (
+            published.supervises,
+            published.seed,
+            published.thread,
+        )
+        self._link, self._number = link, published.number
 
     def tell(self, kind: str, *details: object) -> None:
         _send(self._link, self._number, kind, *details)
@@ -64,27 +68,31 @@ class RemoteCheck(Check):
 
 
 class _Owner:
+    """An ancestor process that has, or has had, open checks."""
+
     def __init__(self, link: Link) -> None:
         self.link = link
         self._known: tuple[bytes, list[RemoteCheck]] = b"", []
 
     def checks(self) -> list[Check]:
-        """Its open checks. Those of the thread that started this process hide any other's."""
+        """Return its open checks. Those of the thread that started this process hide the rest."""
         text, checks = self._known
         if (current := self.link.read_checks()) != text:
-            checks = [RemoteCheck(self.link, each) for each in parse_offers(current)]
+            checks = [RemoteCheck(self.link, each) for each in parse_checks(current)]
             if len({each.thread for each in checks}) > 1:
                 checks = routing.of_thread(checks, self._starting_thread(checks))
             self._known = current, checks
         return [*checks]
 
     def _starting_thread(self, checks: Sequence[Check]) -> int | None:
-        line = {os.getpid(), *(pid for pid, _ in procfs.ancestors())}
+        lineage = {os.getpid(), *(pid for pid, _ in procfs.ancestors())}
         owner, threads = self.link.address.pid, {each.thread for each in checks}
-        return next((each for each in threads if line & procfs.thread_children(owner, each)), None)
+        return next(
+            (each for each in threads if lineage & procfs.thread_children(owner, each)), None
+        )
 
 
-def _offered_checks() -> list[Check]:
+def _inherited_checks() -> list[Check]:
     owners = sorted(_owners.copy().items())
     return [*itertools.chain.from_iterable(owner.checks() for _, owner in owners)]
 
@@ -94,7 +102,7 @@ def _send(link: Link, number: int, kind: str, *details: object) -> None:
 
 
 def _process_name() -> str:
-    """What its user would call this process."""
+    """Return a name that the user will recognise: a rank, a worker's name, or the script's."""
     names = [f"rank {os.environ['RANK']}"] if "RANK" in os.environ else []
     multiprocessing = sys.modules.get("multiprocessing.process")
     if multiprocessing and multiprocessing.parent_process():
@@ -105,15 +113,15 @@ def _process_name() -> str:
 
 def _announce() -> None:
     for owner in _owners.copy().values():
-        _send(owner.link, ANY_CHECK, "joined", *_blind_spots)
+        _send(owner.link, ANY_CHECK, "joined", *_coverage_gaps)
 
 
-def _add_blind_spot(gap: str) -> None:
-    _blind_spots.append(gap)
+def _add_coverage_gap(gap: str) -> None:
+    _coverage_gaps.append(gap)
     _announce()
 
 
-def _tell_uncaught(kind: str, message: str) -> None:
+def _report_uncaught(kind: str, message: str) -> None:
     for check in routing.listeners():
         if isinstance(check, RemoteCheck):
             check.tell("uncaught", kind, message)

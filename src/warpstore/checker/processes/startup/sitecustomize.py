@@ -1,7 +1,7 @@
-"""Python runs this as it starts under a race check, which puts this folder on PYTHONPATH.
+"""Runs at Python's startup under a race check, which puts this folder on PYTHONPATH.
 
-A process that launches another library's kernels may never import warpstore, so this does, just
-before that library. Other processes pay for nothing, and the user's own sitecustomize still runs.
+A process that launches another library's kernels may never import warpstore, so this imports it
+just before that library. Other processes pay nothing, and the user's own sitecustomize still runs.
 """
 
 # pathlib is slow to import.
@@ -25,15 +25,15 @@ class _JoinOnImport:
             _join()
         except Exception as error:
             print(f"warpstore: this process cannot be checked: {error!r}", file=sys.stderr)
-            _complain()
-        return importlib.util.find_spec(name)  # by the finders that are there now
+            _report_failure()
+        return importlib.util.find_spec(name)  # with the finders that are installed now
 
 
 def _join() -> None:
     import importlib.machinery
     import importlib.util
 
-    if not importlib.util.find_spec("warpstore"):  # the parent's path may be its own
+    if not importlib.util.find_spec("warpstore"):  # it may be on only the parent's sys.path
         root = os.path.normpath(os.path.join(_FOLDER, *[os.pardir] * 4))
         spec = importlib.machinery.PathFinder.find_spec("warpstore", [root])
         if spec and spec.loader:
@@ -42,8 +42,8 @@ def _join() -> None:
     importlib.import_module("warpstore.checker.processes.discovery").join_ancestors()
 
 
-def _complain() -> None:
-    """Leave a gap in the report, as journal.Link does, with none of warpstore's code."""
+def _report_failure() -> None:
+    """Add a gap to the report, as journal.Link does, without importing warpstore."""
     import contextlib
     import socket
 
@@ -52,7 +52,7 @@ def _complain() -> None:
             link.sendto(b"%d" % os.getpid(), socket.MSG_DONTWAIT, f"\0{owner}")
 
 
-def _run_the_users() -> None:
+def _run_user_sitecustomize() -> None:
     sys.path[:] = [each for each in sys.path if os.path.abspath(each) != _FOLDER]
     this = sys.modules.pop(__name__)
     try:
@@ -67,4 +67,4 @@ def _run_the_users() -> None:
 if __name__ == "sitecustomize":
     if _OWNERS:
         sys.meta_path.insert(0, _JoinOnImport())  # type: ignore[arg-type]
-    _run_the_users()
+    _run_user_sitecustomize()
