@@ -52,15 +52,15 @@ class GpuPool:
     """The driver's own counts for the pool that all of warpstore's GPU memory comes from."""
 
     def __init__(self, backend: CudaBackend, heap: StreamOrderedPool) -> None:
-        self._context, self._allocator = backend._context, heap._allocator
+        self._context, self._pool = backend.context, heap._pool
 
     @classmethod
     def of(cls, device: ws.Device) -> "GpuPool | None":
         backend = device._runtime.backend
         if isinstance(backend, CudaBackend) and isinstance(
-            backend._allocator._heap, StreamOrderedPool
+            backend._allocator.heap, StreamOrderedPool
         ):
-            return cls(backend, backend._allocator._heap)
+            return cls(backend, backend._allocator.heap)
         return None
 
     def used_bytes(self) -> int:
@@ -72,15 +72,15 @@ class GpuPool:
     def reset_peak(self) -> None:
         peak = _Attribute.CU_MEMPOOL_ATTR_USED_MEM_HIGH
         with self._context:
-            call(cu.cuMemPoolSetAttribute, self._allocator, peak, cu.cuuint64_t(0))
+            call(cu.cuMemPoolSetAttribute, self._pool, peak, cu.cuuint64_t(0))
 
     def unavailable_bytes(self) -> int:
         """All that is not free on the GPU, once the pool has given back what it keeps spare."""
         with self._context:
-            call(cu.cuMemPoolTrimTo, self._allocator, 0)
+            call(cu.cuMemPoolTrimTo, self._pool, 0)
             total = call(cu.cuDeviceTotalMem, call(cu.cuCtxGetDevice))
             return int(total) - int(call(cu.cuMemGetInfo))
 
     def _get(self, attribute: object) -> int:
         with self._context:
-            return int(call(cu.cuMemPoolGetAttribute, self._allocator, attribute))
+            return int(call(cu.cuMemPoolGetAttribute, self._pool, attribute))

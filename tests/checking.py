@@ -68,7 +68,7 @@ def check_the_upkeep_too(monkeypatch):
 
     def in_view(self, name, threads, *args, holding=None):
         if threads:
-            self.kernel(name).launch(queue.blocks_for(threads), 256, *args, stream=self.stream)
-            self.finish()
+            self.prepare(name, queue.blocks_for(threads), 256)(args, holding)
+            self.synchronize()
 
     monkeypatch.setattr(queue.Queue, "run", in_view)

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import warpstore as ws
+from warpstore.runtime.kernel import own_kernel
 from warpstore.skiplist import node_pool as pools
 from warpstore.skiplist import state
 
@@ -35,7 +36,7 @@ def bits(numbers, dtype):
 def start(index, steps, *, block=64, timed=False, kernel=None, stream=None):
     """The Buffer of the script as it was played. Errors are left for the next call."""
     dev, types = index._device, ", ".join(C_TYPES[str(each)] for each in index._kinds)
-    kernel = kernel or dev._own_kernel(PLAYER, f"play<{types}>")
+    kernel = kernel or own_kernel(dev, PLAYER, f"play<{types}>")
     played, clock = dev.asarray(steps), dev.zeros(1, "uint32") if timed else None
     kernel.launch(-(-len(steps) // block), block, index, played, *steps.shape, clock, stream=stream)
     return played

@@ -12,6 +12,7 @@ from warpstore.io.buffers import contiguous
 from warpstore.io.datafile import DataFile
 from warpstore.log import frames
 from warpstore.log.replay import Replay
+from warpstore.runtime.kernel import own_kernel
 from warpstore.runtime.memory import as_numpy
 
 PLAYER = Path(__file__).with_name("log") / "player.cu"
@@ -65,7 +66,7 @@ class Script:
         self.finished[:] = 0
         counts = ws.Buffer(dev, finished, self.finished.shape, self.finished.dtype)
         arguments = log, script, self.steps, self._memory, self._results, counts
-        dev._own_kernel(PLAYER, "play").launch(grid or self.threads // block, block, *arguments)
+        own_kernel(dev, PLAYER, "play").launch(grid or self.threads // block, block, *arguments)
         return self
 
     def results(self):

@@ -20,9 +20,8 @@ def launch(*severities, name="k", line=1, gaps=(), error=None, seed=0, during=la
         Finding("unsynchronized", each, "global", 1, (access, access), name, "out", 8, 0)
         for each in severities
     ]
-    runtime = types.SimpleNamespace(has_record=False, is_forked=True)
-    device = types.SimpleNamespace(name="cpu", _runtime=runtime)
-    kernel = types.SimpleNamespace(_name=name, _device=device)
+    runtime = types.SimpleNamespace(backend=types.SimpleNamespace(name="cpu"), is_forked=True)
+    kernel = types.SimpleNamespace(name=name, runtime=runtime)
     request = observer.Request(
         kernel, Launch((1, 1, 1), (1, 1, 1), [], seed=seed), [], lambda: None
     )

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from warpstore.runtime.kernel import own_kernel
+
 WRITERS = Path(__file__).with_name("arrays") / "writers.cu"
 WHOLE_WARP = 0xFFFFFFFF
 STEP = np.dtype([(name, "u4") for name in ("call", "way", "index", "value", "other", "mask")])
@@ -27,7 +29,7 @@ def step(call, index=0, value=0, *, way=Way.ARRAY, other=0, mask=0):
 
 
 def player(dev):
-    return dev._own_kernel(WRITERS, "play")
+    return own_kernel(dev, WRITERS, "play")
 
 
 def play(y, *steps, memory=None, kernel=None):

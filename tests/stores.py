@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import warpstore as ws
+from warpstore.runtime.kernel import own_kernel
 from warpstore.store import compaction_policy, inspection, manifest
 from warpstore.store import format as store_format
 from warpstore.store.folder import Folder
@@ -79,6 +80,6 @@ def play(store, calls, keys, rows=None, *, block=32, stream=None):
     calls = dev.asarray(np.broadcast_to(np.asarray(calls, "uint8"), keys.shape))
     rows, results = dev.asarray(rows), dev.zeros(keys.shape, bool)
     given = calls, dev.asarray(keys), *keys.shape, rows, rows.nbytes // keys.size, results
-    kernel = dev._own_kernel(PLAYER, "play")
+    kernel = own_kernel(dev, PLAYER, "play")
     kernel.launch(-(-len(keys) // block), block, store, *given, stream=stream)
     return rows, results

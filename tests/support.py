@@ -1,5 +1,6 @@
 """What the tests of arrays and of the service share."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -9,12 +10,14 @@ import numpy as np
 import pytest
 
 import warpstore as ws
+from warpstore.runtime import observer
+from warpstore.runtime.kernel import own_kernel
 
 KERNELS = Path(__file__).with_name("kernels.cu")
 
 
 def kernel(dev, name):
-    return dev._own_kernel(KERNELS, name)
+    return own_kernel(dev, KERNELS, name)
 
 
 def slow_after(count, values):
@@ -52,7 +55,7 @@ def pick(x, indices, kind="unsigned", dtype="uint32"):
 
 def copy_into(y, x, *, flush=False, forever=False):
     """y[:] = x[:len(y)], in a kernel of the user's."""
-    writer = y._pool.device._own_kernel(KERNELS.with_name("writer.cu"), "copy_into")
+    writer = own_kernel(y._pool.device, KERNELS.with_name("writer.cu"), "copy_into")
     writer.launch(2, 64, y, x, int(flush), int(forever))
 
 
@@ -94,3 +97,14 @@ def _script(text, dev, arguments):
         "env": os.environ | {"PYTHONPATH": os.pathsep.join(paths), "WARPSTORE_DEVICE": dev.name},
         "text": True,
     }
+
+
+@contextlib.contextmanager
+def observing(**methods):
+    """Install an observer with these in place of `observe` or `intercept`."""
+    observer.installed.append(own := observer.Observer())
+    vars(own).update(methods)
+    try:
+        yield
+    finally:
+        observer.installed.remove(own)

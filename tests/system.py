@@ -152,7 +152,7 @@ class Trap:
 
 def holdings():
     """What a call that fails must give back. It may shrink, as other tests' garbage goes."""
-    volumes = file_table.words(file_table.VOLUMES, 8 * file_table.MOST_VOLUMES).nonzero()[0].size
+    volumes = file_table.words(file_table.VOLUMES, 8 * file_table.MAX_VOLUMES).nonzero()[0].size
     held = Counter(files=len(datafile._by_number), volumes=volumes)
     for entry in list(Path("/proc/self/fd").iterdir()):
         with contextlib.suppress(FileNotFoundError):

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from warpstore.io import gc_pause
-from warpstore.io.parallel import meanwhile, overlapped
+from warpstore.io.parallel import in_background, overlapped
 
 
 def side_by_side(call, done):
@@ -16,7 +16,7 @@ def side_by_side(call, done):
 
 
 def in_the_background(call, done):
-    with meanwhile(call, is_worth_a_thread=True):
+    with in_background(call, use_thread=True):
         done.wait()
 
 

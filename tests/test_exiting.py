@@ -112,13 +112,13 @@ def test_a_drop_in_the_middle_of_a_call_is_flushed_after_it(dev, path):
     with ws.Cache("32KiB", device=dev) as cache:
         y = cache.create(path, 9, "uint32")
         y[:] = 5
-        with dev._runtime.lock:
+        with cache._pool.lock:
             del y
             gc.collect()
             assert not np.load(path).any()
         gc.collect()
         assert np.load(path).all()
-        assert dev._runtime.finalizers._after_collection not in gc.callbacks
+        assert dev._runtime.resources._after_collection not in gc.callbacks
 
 
 def test_a_drop_leaves_a_kernels_error_for_the_next_call(dev, path):

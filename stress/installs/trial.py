@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from warpstore.runtime.kernel import loaded
+
 _SOURCE = """
 #include <cooperative_groups.h>
 #include <cooperative_groups/reduce.h>
@@ -64,7 +66,7 @@ def use_warpstore(folder: Path) -> None:
         roots.launch(1, 64, x, out)
     assert totals.numpy().tolist() == [2016, 2016]
     assert np.allclose(out.numpy(), np.sqrt(np.arange(64)) + 1)
-    assert assemble(sums._compiled.ptx, 90).startswith(b"\x7fELF")  # as a GPU would need it
+    assert assemble(loaded(sums).compiled.ptx, 90).startswith(b"\x7fELF")  # as a GPU would need it
 
     racy = dev.compile(_RACY, "racy")
     with ws.check(raises=False) as report:

@@ -9,6 +9,7 @@ from stress.scale.steps import Plan, Row, Step
 from stress.verifying import require_equal
 from warpstore.bench import executor, simulated
 from warpstore.bench.simulated import BLOCK_THREADS
+from warpstore.runtime.kernel import own_kernel
 
 ABOUT = "Twenty launches in each step. Buffers that a launch is not given should cost it nothing."
 
@@ -26,7 +27,7 @@ def measure(plan: Plan) -> Iterator[Row]:
 
 def _launches(step: Step, name: str, threads: int) -> Row:
     cpu = ws.device("cpu")
-    kernel = cpu._own_kernel(executor._SOURCE, name)
+    kernel = own_kernel(cpu, executor._SOURCE, name)
     x, before, after = simulated.inputs(name, threads)
     given = cpu.asarray(x)
     for _ in range(_LAUNCHES):

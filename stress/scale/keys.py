@@ -7,6 +7,7 @@ import numpy as np
 import warpstore as ws
 from stress.verifying import require
 from warpstore.bench.rows import BLOCK_THREADS, blocks_for
+from warpstore.runtime.kernel import own_kernel
 
 SHUFFLING_STRIDE = 1_000_003  # a prime, so that it visits every number
 
@@ -14,7 +15,7 @@ _SOURCE = Path(__file__).with_name("kernels.cu")
 
 
 def launch(device: ws.Device, name: str, count: int, *arguments: object) -> None:
-    device._own_kernel(_SOURCE, name).launch(blocks_for(count), BLOCK_THREADS, count, *arguments)
+    own_kernel(device, _SOURCE, name).launch(blocks_for(count), BLOCK_THREADS, count, *arguments)
 
 
 def make(device: ws.Device, places: range, total: int, stride: int = 1) -> list[ws.Buffer]:

@@ -10,6 +10,7 @@ from stress.scale.steps import Plan, Row, Step
 from stress.verifying import require
 from warpstore.bench import skiplists
 from warpstore.bench.rows import BLOCK_THREADS, blocks_for
+from warpstore.runtime.kernel import own_kernel
 
 ABOUT = "Random 64-bit keys and values. The GPU's memory includes the batches and their results."
 
@@ -51,7 +52,7 @@ def _batches(numbers: ws.Buffer, given: ws.Buffer) -> Iterator[Row]:
 
 def _kernels(given: ws.Buffer) -> Iterator[Row]:
     device, count = given.device, len(given)
-    insert, find = (device._own_kernel(skiplists._SOURCE, k) for k in ("insert_each", "find_each"))
+    insert, find = (own_kernel(device, skiplists._SOURCE, k) for k in ("insert_each", "find_each"))
 
     added = device.zeros(count, bool)
     with (step := _step("an insert a thread", given)):

@@ -6,6 +6,7 @@ import warpstore as ws
 from stress.scale.steps import Plan, Row, Step
 from warpstore.bench import host_io, logs
 from warpstore.bench.rows import BLOCK_THREADS, WORD
+from warpstore.runtime.kernel import own_kernel
 from warpstore.sizes import format_size
 
 ABOUT = "Each thread appends 1 KiB in records of 64 B. The file is cold when it is opened again."
@@ -19,7 +20,7 @@ def measure(plan: Plan) -> Iterator[Row]:
     threads = nbytes // WORD.itemsize // _WORDS_EACH
     run = logs._Run(device, path, threads, nbytes // threads, record_bytes=64)
     block, work = min(BLOCK_THREADS, threads), f"{format_size(nbytes)}, {threads:,} threads"
-    append = device._own_kernel(logs._SOURCE, "append<16, false>")
+    append = own_kernel(device, logs._SOURCE, "append<16, false>")
 
     step = Step(device, "create and append", work, nbytes)
     with step:

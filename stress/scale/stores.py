@@ -9,6 +9,7 @@ from stress.scale.steps import Plan, Row, Step
 from stress.verifying import require
 from warpstore.bench import host_io, stores
 from warpstore.bench.rows import BLOCK_THREADS, WORD, blocks_for
+from warpstore.runtime.kernel import own_kernel
 
 ABOUT = (
     "Random keys and rows of 64 B, in batches of the usual size, with a cache an eighth of the "
@@ -25,7 +26,7 @@ def measure(plan: Plan) -> Iterator[Row]:
     cache, versions = max(count * _ROW_WORDS // 2, 32 << 10), device.zeros(size, WORD)
 
     def launch(name: str, given: ws.Buffer, *rest: ws.Buffer) -> None:
-        kernel, words = device._own_kernel(stores._SOURCE, name), size * _ROW_WORDS
+        kernel, words = own_kernel(device, stores._SOURCE, name), size * _ROW_WORDS
         kernel.launch(blocks_for(words), BLOCK_THREADS, given, versions, _ROW_WORDS, words, *rest)
 
     step = Step(device, "durable put", work, count)

@@ -79,7 +79,7 @@ def _pinned_gauges(device: ws.Device) -> list[Gauge]:
 
     def in_use() -> int:
         backend = device._runtime.backend
-        spares = [each for (owner, _), each in pinned._spare.items() if owner is backend]
+        spares = [each for (owner, _), each in pinned._spare.items() if owner is device._runtime]
         spares.append([memory for memory, _ in workspace._spare_mirrors.get(backend, [])])
         return every() - sum(each.nbytes for kept in spares for each in kept)
 

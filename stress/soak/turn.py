@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import warpstore as ws
+from warpstore.runtime.kernel import own_kernel
 
 if TYPE_CHECKING:
     from stress.soak.sharing import Shared
@@ -51,7 +52,7 @@ class Turn:
     def launch(self, name: str, count: int, *arguments: object) -> None:
         """One of kernels.cu."""
         given = [self.device.asarray(a) if isinstance(a, np.ndarray) else a for a in arguments]
-        kernel = self.device._own_kernel(_SOURCE, name)
+        kernel = own_kernel(self.device, _SOURCE, name)
         kernel.launch(-(-count // BLOCK_THREADS), BLOCK_THREADS, count, *given)
         self.done["launches of C++ kernels"] += 1
 

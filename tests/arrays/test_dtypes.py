@@ -152,6 +152,6 @@ def test_a_new_header_has_the_oldest_version_that_serves(cache, path, field, ver
 
 def test_a_dtype_that_no_header_can_hold():
     with pytest.raises(ValueError, match="past the limit"):
-        npy.header((1,), np.dtype([("a" * npy.LONGEST_HEADER, "u1")]))
+        npy.header((1,), np.dtype([("a" * npy.MAX_HEADER_BYTES, "u1")]))
     with pytest.raises(ValueError, match="out of order"):
         npy.header((1,), PACKED[["f1", "f0"]])

@@ -213,7 +213,7 @@ exit_hook._GRACE_SECONDS = 0.1
 cache = ws.Cache("64KiB")
 x, y = cache.open(sys.argv[1]), cache.create(sys.argv[1] + ".copy", 128, "uint32")
 threading.Thread(target=copy_into, args=(y, x), kwargs={"forever": True}, daemon=True).start()
-while x._opened().files[0].traffic()[0] < 1000:
+while x._opened().files[0].io_counters()[0] < 1000:
     threading.Event().wait(0.01)
 """
     done = run_script(script, dev, path)

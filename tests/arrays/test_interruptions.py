@@ -116,10 +116,10 @@ def test_a_launch_is_leased_even_if_ctrl_c_comes_right_after_it(dev, path, monke
 
     with ws.Cache("32KiB", device=dev) as cache:
         x, out = cache.open(path), dev.zeros(data.shape, "uint32")
-        monkeypatch.setattr(dev._runtime, "track", interrupt)
+        monkeypatch.setattr(dev._runtime.in_flight, "add", interrupt)
         with pytest.raises(KeyboardInterrupt):
             x.take(slice(None), out=out)
-        assert dev._runtime._events(lambda work: cache._pool in work.resources)
+        assert dev._runtime.in_flight.snapshot()[-1].leases[0].resources == (cache._pool,)
     assert same_bytes(out, data)
 
 
@@ -129,10 +129,10 @@ def test_ctrl_c_leaves_a_with_block_as_itself(dev, path, monkeypatch):
     def interrupted():
         with ws.Cache("32KiB", device=dev) as cache, cache.open(path) as x:
             x[0].numpy()
-            dev._runtime.record.abort()
+            dev._runtime.errors.abort()
             # As a kernel that was already running would: with no call to clear the flag first.
             with monkeypatch.context() as patch:
-                patch.setattr(dev._runtime, "raise_errors", lambda: None)
+                patch.setattr(dev._runtime.errors, "end_abort", lambda: None)
                 x[1]
             raise KeyboardInterrupt
 
@@ -144,7 +144,7 @@ def test_an_error_reaches_the_thread_that_launched_even_if_another_saw_it_first(
     saved(path, 10)
     with ws.Cache("32KiB", device=dev) as cache, ThreadPoolExecutor(1) as other:
         out = pick(cache.open(path), [10])
-        assert isinstance(other.submit(dev.synchronize).exception(), IndexError)
+        assert isinstance(other.submit(out.numpy).exception(), IndexError)
         with pytest.raises(IndexError, match="index 10"):
             out.numpy()
         other.submit(dev.synchronize).result()
@@ -156,7 +156,7 @@ def test_a_forked_child_works_or_is_told_why_not_and_leaves_its_parent_alone(dev
     script = f"""
 x[0].numpy()
 if {busy}:
-    holder = threading.Thread(target=dev._runtime.lock.acquire)
+    holder = threading.Thread(target=x._lock.acquire)
     holder.start(), holder.join()
 if os.fork() == 0:
     try:
@@ -165,7 +165,7 @@ if os.fork() == 0:
         print("spawn" in str(error) and "refused")
     sys.exit()
 print(os.wait()[1])
-dev._runtime.lock = threading.RLock()
+x._lock._at_fork_reinit()
 print(np.array_equal(x[:].numpy(), np.load(sys.argv[1])))
 """
     done = run_script(PROLOGUE + script, dev, path)

@@ -10,6 +10,7 @@ from support import full_grid, same_bytes, saved
 
 import warpstore as ws
 from warpstore.io import file_table
+from warpstore.runtime.kernel import loaded
 
 PAGE_WORDS = 128
 WORDS = 40 * PAGE_WORDS + 7
@@ -188,7 +189,7 @@ def test_a_kernel_that_can_write_does_not_take_a_read_only_array(cache, path, da
 def test_ptx_cannot_write_a_read_only_array_even_if_it_is_also_open_for_writing(
     dev, cache, y, path, data
 ):
-    x, untyped = cache.open(path), dev.load_ptx(player(dev)._compiled.ptx, "play")
+    x, untyped = cache.open(path), dev.load_ptx(loaded(player(dev)).compiled.ptx, "play")
     memory = dev.zeros(PAGE_WORDS, "uint32")
     assert play(x, step(Call.LOAD, 3), kernel=untyped).numpy() == data[3]
     writes = [step(call, 3, way=way) for call in (Call.STORE, Call.EXCHANGE) for way in Way]

@@ -39,7 +39,7 @@ def x(cache, tmp_path):
 
 
 def write(y, x, way=0, source=0):
-    y._home.compile(SOURCE, "write").launch(1, 1, y, x, way, source)
+    y._device.compile(SOURCE, "write").launch(1, 1, y, x, way, source)
 
 
 def assert_lost(cache, y):

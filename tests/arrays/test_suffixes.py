@@ -49,8 +49,8 @@ def test_safetensors_gets_one_tensor(cache, tmp_path, dtype, kind):
         *[(f"x.{each}", "u2", f"not write .{each} ") for each in ("npz", "pt", "h5", "csv")],
         ("x.npy.gz", "u2", "not write .gz "),
         ("x.safetensors", "u2,u2", "cannot hold"),
-        (["a.npy", "b.bin"], "u2", "b.bin.*no .bin file"),
-        (["a.safetensors", "b"], "u2", "no .safetensors file"),
+        (["a.npy", "b.bin"], "u2", "b.bin.*not a .bin file"),
+        (["a.safetensors", "b"], "u2", "not a .safetensors file"),
     ],
 )
 def test_a_format_that_is_not_written_is_refused(

@@ -48,6 +48,7 @@ def test_every_benchmark_runs_and_is_saved(dev, tmp_path, capsys):
     printed = capsys.readouterr().out
     saved = json.loads((tmp_path / "figures.json").read_text())["benchmarks"]
     assert [each["name"] for each in saved] == [
+        "calls",
         "array",
         "graph",
         "disk",

@@ -8,6 +8,7 @@ from support import run_script
 
 import warpstore as ws
 from warpstore.checker import budget, layout
+from warpstore.runtime.kernel import loaded
 
 
 def assert_gap(report, words):
@@ -102,7 +103,7 @@ def test_a_kernel_that_leaves_no_room_runs_unchecked(dev):
     extern __shared__ int cells[];
     cells[T + fixed] = T; __syncthreads(); data[T] = cells[T ^ 1];"""
     case = Case(dev, body)
-    assert_gap(case.run(1, 64, shared=case.kernel._function.most_shared), "no room")
+    assert_gap(case.run(1, 64, shared=loaded(case.kernel).function.most_shared), "no room")
     assert case.data.numpy()[:2].tolist() == [1, 0]
 
 

@@ -15,6 +15,7 @@ from warpstore.compiler.cuda_cpp import INCLUDE_DIR
 from warpstore.graph.algorithms.bfs import bfs
 from warpstore.graph.sources import load
 from warpstore.ptx.parser import parse
+from warpstore.runtime.kernel import loaded, own_kernel
 
 pytestmark = pytest.mark.slow
 
@@ -65,8 +66,8 @@ extern "C" __global__ void k(ws::Array<const unsigned> x, unsigned* out) {{
 
 def test_no_ticket_is_taken_at_a_generic_address(dev):
     """An H100 can give such a ticket twice: see take_ticket(). The log would lose a record."""
-    kernels = dev.compile(READING, "k"), dev._own_kernel(PLAYER, "play")
-    for module in (library._library(), *(parse(each._compiled.ptx) for each in kernels)):
+    kernels = dev.compile(READING, "k"), own_kernel(dev, PLAYER, "play")
+    for module in (library._library(), *(parse(loaded(each).compiled.ptx) for each in kernels)):
         code = (each for function in module.definitions.values() for each in instructions(function))
         adds = [set(e.modifiers) for e in code if e.opcode == "atom" and "add" in e.modifiers]
         wide = [each for each in adds if "u64" in each]

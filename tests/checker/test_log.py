@@ -37,7 +37,7 @@ def test_slots_that_are_used_again_are_clean(dev, path):
     with ws.Log.create(path, partitions=4, device=dev) as log, ws.check(raises=False) as report:
         dev.compile(CHURN, "k").launch(4, 1, log, 140)
         dev.synchronize()
-        assert log._keeper._feed.answered > ring_consumer.SLOTS
+        assert log._keeper.feed.answered > ring_consumer.SLOTS
     assert_clean(report)
 
 

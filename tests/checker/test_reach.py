@@ -9,7 +9,7 @@ from warpstore.backends.cuda.assembler import assemble
 from warpstore.checker import variants
 from warpstore.checker.instrument.kernel import rewrite
 from warpstore.ptx.printer import render
-from warpstore.runtime.kernel import Kernel
+from warpstore.runtime.kernel import Kernel, loaded
 
 pytestmark = pytest.mark.slow
 
@@ -78,7 +78,9 @@ def test_a_variable_keeps_its_value_and_gives_its_name(dev):
         kernel.launch(2, 1)
     assert [(each.buffer, each.offset) for each in report.findings] == [("both", 4)]
     seen = np.zeros(2, "int32")
-    dev._runtime.backend.download(seen.ctypes.data, kernel._variables()["both"].address, 8, 0)
+    dev._runtime.backend.download(
+        seen.ctypes.data, loaded(kernel).variables.spans["both"].address, 8, 0
+    )
     assert seen.tolist() == [0, 7]
 
 

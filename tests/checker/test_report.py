@@ -7,17 +7,17 @@ from racing import access, finding
 from warpstore.checker import report_json
 from warpstore.checker.analysis.program import Program
 from warpstore.checker.findings import FIXES, Frame
-from warpstore.checker.report import Report
+from warpstore.checker.report import Report, results_of
 from warpstore.compiler.cuda_cpp import compile_source
 
 
 def report_of(*findings, gaps=()):
     report = Report()
-    report._launches = 2
+    results_of(report).launches = 2
     for each in findings:
-        report._add(each)
+        results_of(report).add(each)
     for gap in gaps:
-        report._add_gap(gap)
+        results_of(report).add_gap(gap)
     return report
 
 

@@ -168,7 +168,7 @@ def test_other_kernels_run_unchecked_and_uncounted(cpu, engine, kernels):
         assert launch(cpu, "clean").numpy().all()
         launch(cpu, "racy")
     assert report.launches == 1
-    assert [request.kernel._name for request, _ in engine.seen] == ["racy"]
+    assert [request.kernel.name for request, _ in engine.seen] == ["racy"]
 
 
 def test_suppressed_findings_are_counted_and_do_not_raise(cpu, engine):

@@ -11,6 +11,7 @@ from checking import assert_clean
 import warpstore as ws
 from warpstore.checker.analysis.program import Program
 from warpstore.compiler.cuda_cpp import INCLUDE_DIR, compile_source
+from warpstore.runtime.kernel import own_kernel
 
 pytestmark = pytest.mark.slow
 
@@ -26,7 +27,7 @@ class Stage:
     """`y` and `twin` are one file, opened twice."""
 
     def __init__(self, dev, cache, folder):
-        self.dev, self.kernel = dev, dev._own_kernel(SOURCE, "k")
+        self.dev, self.kernel = dev, own_kernel(dev, SOURCE, "k")
         self.path = folder / "y.npy"
         self.y = cache.create(self.path, PAGES * WORDS, "uint32")
         self.twin = cache.open(self.path, mode="r+")

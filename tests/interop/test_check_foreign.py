@@ -22,6 +22,7 @@ from warpstore.checker.options import Options
 from warpstore.checker.supervision import Supervisor
 from warpstore.monkeypatch import swapped
 from warpstore.ptx.paths import unescape
+from warpstore.runtime.kernel import loaded
 from warpstore.runtime.observer import Request, Span
 
 ADAPTER = """
@@ -111,9 +112,9 @@ extern "C" __global__ void k(int* x, int racy) {
 def kernels_on(dev):
     """A kernel that stands for a library's, the checker's view of it, and its variables."""
     native = dev.compile(SOURCE, "k")
-    memories = {name: native._function.variable(name) for name in ("launches", "step")}
+    memories = {name: loaded(native).function.variable(name) for name in ("launches", "step")}
     find = {name: range(m.address, m.address + m.nbytes) for name, m in memories.items()}.get
-    return native, ForeignKernel(dev, "k", native._compiled.ptx, "k", find=find), memories
+    return native, ForeignKernel(dev, "k", loaded(native).compiled.ptx, "k", find=find), memories
 
 
 class Launcher:
@@ -129,7 +130,7 @@ class Launcher:
 
         def natively():
             self.native_launches += 1
-            self.native._function.launch(launch)
+            loaded(self.native).function.launch(launch)
 
         divert("k", describe or (lambda: request), natively)
 
@@ -200,7 +201,7 @@ def test_a_kernel_whose_state_or_callees_are_out_of_reach_is_refused_once(dev):
 
     def build():
         attempts.append(1)
-        return ForeignKernel(dev, "k", owner.native._compiled.ptx, "k")
+        return ForeignKernel(dev, "k", loaded(owner.native).compiled.ptx, "k")
 
     for _ in range(2):
         with pytest.raises(ValueError, match="its variable launches is not in the module"):

@@ -33,7 +33,7 @@ def test_indices_are_numpys_and_the_calls_are_inlined(cache, path, dev):
     got = picked(dev, cache.open(path), at)
     assert ([data[at[:, 0], at[:, 1]], data.flat[at[:, 2]]] == got.T).all()
     for form in pick._forms.values():
-        functions = re.findall(r"\.func\s+(?:\(.*?\)\s*)?(\w+)", form.kernel._compiled.ptx)
+        functions = re.findall(r"\.func\s+(?:\(.*?\)\s*)?(\w+)", form.launches.kernel.compiled.ptx)
         assert functions
         assert all(each.startswith(("_ZN2ws6detail", "_ZNK2ws6detail")) for each in functions)
 

@@ -213,7 +213,7 @@ def test_a_batch_is_fetched_again_if_another_call_took_its_error(cut_at, dev, mo
     loader, data, mend = cut_at(1)
     batches = iter(loader)
     with monkeypatch.context() as patch:
-        patch.setattr(dev._runtime.record, "is_set", lambda: False)  # as if it were still running
+        patch.setattr(dev._runtime.errors, "poll", lambda: None)  # as if it were still running
         first = next(batches)
     with pytest.raises(ws.StorageError, match="cut short"):
         dev.synchronize()
@@ -257,7 +257,7 @@ def test_the_next_batch_is_fetched_during_the_step(dev, on_gpu):
         cache.stats(reset=True)
         next(iter(loader))
         with blocked(dev, stream):
-            dev._runtime.wait_for_leases(cache._pool)
+            cache._pool.wait_for_launches()
     assert cache.stats().hits + cache.stats().misses == 2 * 256
 
 

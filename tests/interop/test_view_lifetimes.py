@@ -12,6 +12,7 @@ from support import run_script, saved
 
 import warpstore as ws
 from warpstore.runtime import view_lease
+from warpstore.runtime.kernel import loaded
 
 SOURCE = """
 #include <warpstore.cuh>
@@ -22,7 +23,7 @@ extern "C" __global__ void copy(ws::Array<unsigned> x, unsigned* out) {
 
 @pytest.fixture
 def read(dev):
-    kernel = dev.load_ptx(dev.compile(SOURCE, "copy")._compiled.ptx, "copy")
+    kernel = dev.load_ptx(loaded(dev.compile(SOURCE, "copy")).compiled.ptx, "copy")
 
     def read(view):
         kernel[1, 1](bytes(view), out := dev.zeros(2000, "uint32"))
@@ -85,17 +86,17 @@ def test_refused_writes_leave_a_store_and_its_batch_as_they_were(store):
 
 
 def test_a_view_that_opens_as_an_array_is_about_to_close_is_waited_for(cache, path, other):
-    y, runtime = cache.create(path, 4, "int32"), cache._runtime
+    y, pool = cache.create(path, 4, "int32"), cache._pool
     y[0] = 9
-    waited, opened, real = threading.Event(), threading.Event(), runtime.wait_for_leases
+    waited, opened, real = threading.Event(), threading.Event(), pool.wait_for_launches
 
     def pause_after(*arguments):
-        del runtime.wait_for_leases
+        del pool.wait_for_launches
         real(*arguments)
         waited.set()
         opened.wait()
 
-    runtime.wait_for_leases = pause_after
+    pool.wait_for_launches = pause_after
     closing = other.submit(y.close)
     waited.wait()
     with y.view():

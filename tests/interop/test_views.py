@@ -12,6 +12,7 @@ from support import run_script, saved
 
 import warpstore as ws
 from warpstore.runtime import view_lease
+from warpstore.runtime.kernel import loaded
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SOURCE = """
@@ -41,7 +42,7 @@ def containers(dev, cache, path):
 def launch(request, dev):
     """A kernel that warpstore cannot tell the containers of."""
     if request.param == "bytes":
-        kernel = dev.load_ptx(dev.compile(SOURCE, "use")._compiled.ptx, "use")
+        kernel = dev.load_ptx(loaded(dev.compile(SOURCE, "use")).compiled.ptx, "use")
         return lambda *views, first: kernel[1, 32](*map(bytes, views), first)
     if dev.name == "cpu":
         pytest.skip("CuPy needs a GPU")

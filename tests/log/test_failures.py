@@ -55,7 +55,7 @@ def test_threads_at_a_gate_do_not_each_try_a_failed_disk(fed, system, path):
     Script(np.full(1024, Call.COMMIT)).start(log)
     with pytest.raises(ws.StorageError):
         fed.synchronize()
-    assert log._keeper._feed._tickets() < 4 * (5 << 20) // ring_consumer.SLOT_BYTES
+    assert log._keeper.feed._tickets() < 4 * (5 << 20) // ring_consumer.SLOT_BYTES
     fails_for_good(log, ws.StorageError, "Input/output")
 
 
@@ -161,7 +161,7 @@ def test_a_kernel_gives_up_on_a_silent_host_and_the_log_goes_on(
     with ws.Log.create(path, partitions=2, capacity="6MiB", kind=kind, device=impatient) as log:
         first = append(log, 3)
         with monkeypatch.context() as patch:
-            log._keeper._feed.stop()
+            log._keeper.feed.stop()
             patch.setattr(ring.RingBuffer, "_start", lambda self: None)
             script = Script(Call.APPEND, nbytes).start(log)
             with pytest.raises(ws.KernelError, match="service threads"):
@@ -174,10 +174,10 @@ def test_a_kernel_gives_up_on_a_silent_host_and_the_log_goes_on(
 
 @pytest.mark.no_memcheck("it gives kernels a time limit of under a second")
 def test_a_sync_that_is_stuck_keeps_the_log_from_starting_over(impatient, system, path):
-    may_go_on, record = threading.Event(), impatient._runtime.record
+    may_go_on, errors = threading.Event(), impatient._runtime.errors
 
     def stuck(real, descriptor):
-        record.abort()
+        errors.abort()
         return 0 if may_go_on.wait(60) else -errno.EIO
 
     with ws.Log.create(path, partitions=1, device=impatient) as log:
@@ -205,7 +205,7 @@ extern "C" __global__ void die(ws::Log log, int* committed, int fuse) {
     for (int at = 0; at < bytes; at += 3) {
       record[at] = bytes, record[at + 1] = threadIdx.x, record[at + 2] = turn;
     }
-    if (!log.append(record, bytes)) return;
+    if (!log.append(errors, bytes)) return;
     if (turn % 4 == 3 && log.commit()) committed[threadIdx.x] = turn + 1;
   }
 }"""
@@ -244,9 +244,9 @@ def test_a_kernel_that_dies_leaves_whole_records_and_all_that_it_committed(
 
 
 def test_an_abort_stops_commits_that_never_wait_long(dev, system, path):
-    record, calls = dev._runtime.record, np.tile([[Call.APPEND], [Call.POP]], (400, 1))
+    errors, calls = dev._runtime.errors, np.tile([[Call.APPEND], [Call.POP]], (400, 1))
     with ws.Log.create(path, partitions=1, device=dev) as log:
-        system.replace("fdatasync", lambda real, descriptor: record.abort() or 0)
+        system.replace("fdatasync", lambda real, descriptor: errors.abort() or 0)
         script = Script(calls, 4).start(log)
         with pytest.raises(ws.KernelError, match="interrupted"):
             dev.synchronize()

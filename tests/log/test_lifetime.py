@@ -15,6 +15,7 @@ from support import interrupting, run_script
 from system import holdings
 
 import warpstore as ws
+from warpstore.runtime.kernel import loaded
 
 
 @pytest.mark.parametrize(
@@ -90,7 +91,7 @@ def test_a_log_is_only_for_a_parameter_that_is_one(dev, path, tmp_path):
         for arguments in ((x, x), (log, log), (dev.zeros(1, "int8"), x)):
             with pytest.raises(TypeError, match="it takes a ws::"):
                 kernel.launch(1, 1, *arguments)
-        dev.load_ptx(kernel._compiled.ptx, "k").launch(1, 1, log, x)
+        dev.load_ptx(loaded(kernel).compiled.ptx, "k").launch(1, 1, log, x)
         assert contents(log) == [b"\7"]
 
 

@@ -84,7 +84,7 @@ def test_a_thread_that_is_stopped_first_writes_its_mark(dev, system, path, monke
     """Any kernel's error stops it."""
 
     def fdatasync(real, descriptor):
-        log._keeper._feed._words[ring_consumer.SHIFT // 8] = 0
+        log._keeper.feed._words[ring_consumer.SHIFT // 8] = 0
         return 0
 
     monkeypatch.setattr(ring, "needs_thread", lambda backend: True)
@@ -92,7 +92,7 @@ def test_a_thread_that_is_stopped_first_writes_its_mark(dev, system, path, monke
         append(log, 4)
         system.replace("fdatasync", fdatasync)
         assert Script(Call.APPEND, 4).start(log).results().all()
-        log._keeper._feed.stop()
+        log._keeper.feed.stop()
         image = path.read_bytes()
     assert stored_or_none(path, image[: FRONT + BLOCK].ljust(len(image), b"\0")) is None
 
@@ -121,7 +121,7 @@ def hide_as_fuse_does(path):
 @pytest.mark.parametrize("harm", [delete, replace, hide_as_nfs_does, hide_as_fuse_does])
 def test_a_kernel_is_not_acknowledged_into_a_deleted_file(fed, path, harm, monkeypatch):
     if harm not in (delete, replace):
-        nfs = deletion.HIDING_FILE_SYSTEMS[0]
+        nfs = deletion.SILLY_RENAME_FILE_SYSTEMS[0]
         monkeypatch.setattr(deletion, "_file_system_type", lambda descriptor: nfs)
     ws.Log.create(path, partitions=1, device=fed).close()
     log = ws.Log.open(path, device=fed)
@@ -162,7 +162,7 @@ def test_the_type_of_a_file_system_is_what_stat_says(path):
 
 
 def test_a_log_that_is_moved_goes_on(fed, path, monkeypatch):
-    nfs = deletion.HIDING_FILE_SYSTEMS[0]
+    nfs = deletion.SILLY_RENAME_FILE_SYSTEMS[0]
     monkeypatch.setattr(deletion, "_file_system_type", lambda descriptor: nfs)
     (folder := path.with_name("elsewhere")).mkdir()
     with ws.Log.create(path, partitions=1, device=fed) as log:

@@ -1,10 +1,10 @@
-import contextlib
 import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from support import observing
 
 import warpstore as ws
 from warpstore.checker.programs.run import run
@@ -12,17 +12,12 @@ from warpstore.errors import RaceError
 from warpstore.runtime import observer
 
 
-@contextlib.contextmanager
 def watching(look):
     def intercept(request):
         look(request)
-        return observer.unhooked(request)
+        return observer.unchanged(request)
 
-    observer.installed.append(intercept)
-    try:
-        yield
-    finally:
-        observer.installed.pop()
+    return observing(intercept=intercept)
 
 
 @pytest.mark.slow
@@ -44,9 +39,9 @@ def test_the_hook_gets_names_lines_and_live_allocations(dev, built):
     with watching(requests.append):
         assert run(built(dev, "endings.cu"), [], ws.device(dev.name, seed=5)) == 0
     (request,) = requests
-    assert request.kernel._name == "demo::store<3>"
-    assert 'endings.cu"' in request.kernel._compiled.ptx
-    assert ".loc" in request.kernel._compiled.ptx
+    assert request.kernel.name == "demo::store<3>"
+    assert 'endings.cu"' in request.kernel.compiled.ptx
+    assert ".loc" in request.kernel.compiled.ptx
     assert request.launch.seed == 5
     address = int.from_bytes(request.launch.parameters[0], "little")
     assert list(request.spans) == [(address, 512, "allocation 2 (cudaMalloc, 512 B)")]

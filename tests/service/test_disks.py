@@ -20,7 +20,7 @@ SCATTERED = np.arange(0, 256, 2)
 
 
 def way_of(x):
-    return x._opened().files[0].get(file_table.WAY)
+    return x._opened().files[0].get(file_table.READ_MODE)
 
 
 def forbid_io_uring(monkeypatch):
@@ -156,7 +156,7 @@ def test_auto_queues_a_cold_file_and_maps_it_once_it_is_warm(dev, path, monkeypa
         assert same_bytes(x[1000:1020], data[1000:1020])
         assert cache._pool._service._queues
         path.read_bytes()
-        monkeypatch.setattr(read_mode, "_REVIEW_SECONDS", 0)
+        monkeypatch.setattr(read_mode, "_REFRESH_SECONDS", 0)
         assert same_bytes(x[:20], data[:20])
         assert way_of(x) == file_table.MAPPED
 
@@ -201,9 +201,9 @@ def test_the_queues_fill_half_of_a_drives_own(served, path, tmp_path, monkeypatc
         (whole / folder).mkdir(parents=True)
     (whole / "queue/nr_requests").write_text("20\n")
     monkeypatch.setattr(job_queue, "_DRIVES", tmp_path)
-    assert job_queue.jobs_for(drive) > job_queue.RING_DEPTH
+    assert job_queue.queue_depth_for(drive) > job_queue.RING_DEPTH
     (tmp_path / f"{os.major(drive)}:{os.minor(drive)}").symlink_to(whole / "partition")
-    assert job_queue.jobs_for(drive) == 20
+    assert job_queue.queue_depth_for(drive) == 20
     with ws.Cache("2MiB", io="direct", device=served) as cache:
         assert same_bytes(cache.open(path)[SCATTERED], data[SCATTERED])
         assert all(each._words[jobs.LIMIT // 8] <= 20 for each in cache._pool._service._queues)

@@ -5,6 +5,7 @@ import pytest
 from lists import PLAYER, Call, assert_sound, bits, items, play, script, start
 
 import warpstore as ws
+from warpstore.runtime.kernel import own_kernel
 
 UNLIKE_TIMES = [np.datetime64("3000-01-01"), np.datetime64(1, "ns")]
 APART = [[time] for time in UNLIKE_TIMES]
@@ -225,7 +226,7 @@ def test_types_that_a_list_cannot_hold(dev, kinds):
     [("int64", "uint64"), ("uint32", "uint64"), ("uint64", "float64"), ("uint64", None)],
 )
 def test_a_kernel_for_other_types_is_refused(dev, key, value):
-    kernel, index = dev._own_kernel(PLAYER, "play<u64, u64>"), ws.SkipList
+    kernel, index = own_kernel(dev, PLAYER, "play<u64, u64>"), ws.SkipList
     with pytest.raises(TypeError, match=f"uint64 keys and uint64 values, but the list has {key}"):
         start(index(key=key, value=value, device=dev), script(Call.FIND, 1), kernel=kernel)
 

@@ -21,6 +21,7 @@ from lists import (
 )
 
 import warpstore as ws
+from warpstore.runtime.kernel import loaded
 from warpstore.skiplist import state
 
 FIELDS = "at", "steps", "stopped", "done", "blocked", "patience", "lock"
@@ -38,7 +39,7 @@ I, A, E, F = Call.INSERT, Call.ASSIGN, Call.ERASE, Call.FIND  # noqa: E741
 @functools.cache
 def stoppable(dev):
     source = PLAYER.with_name("stopping.cu").read_text()
-    ptx = dev.compile(source, "stopping", include_dirs=[PLAYER.parent])._compiled.ptx
+    ptx = loaded(dev.compile(source, "stopping", include_dirs=[PLAYER.parent])).compiled.ptx
     head, body = ptx.split(".entry stopping")
     body, count = ATOMIC.subn(lambda found: "call step, ();\n" + found[0], body)
     assert count > 50

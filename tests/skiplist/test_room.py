@@ -39,10 +39,10 @@ extern "C" __global__ void k(ws::SkipList<unsigned> set) {
 def allocate_at_most(monkeypatch, elements):
     allocate = Queue.empty
 
-    def tight(self, shape, dtype):
+    def tight(self, shape, dtype, **options):
         if np.prod(shape) > elements:
             raise ws.CapacityError("no room")
-        return allocate(self, shape, dtype)
+        return allocate(self, shape, dtype, **options)
 
     monkeypatch.setattr(Queue, "empty", tight)
 
@@ -117,7 +117,7 @@ def test_upkeep_does_not_swallow_the_error_of_another_list(dev, monkeypatch):
 
     def after_an_overflow(self, **options):
         start(small, script(Call.INSERT, [1, 2]))
-        dev._runtime.wait_for_leases(small._contents)
+        small._contents.wait_for_launches()
         settle(self, **options)
 
     monkeypatch.setattr(state.ListState, "compact", after_an_overflow)
@@ -223,11 +223,11 @@ def test_a_merge_that_fails_at_any_step_loses_nothing(dev, monkeypatch, failure)
     index, allocate = half_settled(dev, np.arange(20), capacity=20), Queue.empty
     before, left = items(index), [0]
 
-    def failing(self, *args):
+    def failing(self, *args, **options):
         left[0] -= 1
         if not left[0]:
             raise failure
-        return allocate(self, *args)
+        return allocate(self, *args, **options)
 
     monkeypatch.setattr(Queue, "empty", failing)
     for left[0] in range(1, 100):

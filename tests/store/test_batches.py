@@ -87,25 +87,6 @@ def test_a_batch_keeps_its_kernels_writes_when_another_thread_launches_too(store
     assert items(store) == as_dict([2], rows.numpy())
 
 
-def test_an_error_that_only_the_device_has_yet_is_not_taken_for_missing_keys(
-    store, dev, monkeypatch
-):
-    wanted, record = fill(store, [1]), dev._runtime.record
-    one = np.ones(1, "uint32")
-    dev._runtime.backend.upload(record.flags_address, one.ctypes.data, 4, 0)
-    real = dev._runtime._events
-
-    def as_the_failing_kernel_ends(wanted):
-        if sys._getframe(1).f_code.co_name == "wait_and_raise_errors":
-            record._fields["cause"] = 1
-        return real(wanted)
-
-    monkeypatch.setattr(dev._runtime, "_events", as_the_failing_kernel_ends)
-    with pytest.raises(ws.KernelError):
-        fill(store, [1], seed=1)
-    assert items(store) == wanted
-
-
 def test_ctrl_c_in_any_of_the_stores_functions_leaves_all_of_a_batch_or_none(store, path):
     def interrupt(frame, event, argument):
         if "/warpstore/store/" in frame.f_code.co_filename and next(calls) == number:

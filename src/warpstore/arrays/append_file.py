@@ -10,19 +10,21 @@ from typing import Any
 
 import numpy as np
 
-from warpstore.arrays.array import Array
-from warpstore.arrays.cache import Cache
+from warpstore.arrays.array import Array, handle_of
+from warpstore.arrays.cache import pages_in
 from warpstore.arrays.formats.npy import Layout
 from warpstore.arrays.gather import gather
 from warpstore.arrays.indexing import Selection
+from warpstore.arrays.page_cache import PageCache
 from warpstore.arrays.sources import Source, plain
-from warpstore.backends.protocol import Memory, Stream
+from warpstore.backends.protocol import Memory
 from warpstore.io import datafile, syscalls
 from warpstore.io.datafile import DataFile
-from warpstore.io.parallel import meanwhile, overlapped
-from warpstore.runtime.buffer import Buffer
-from warpstore.runtime.device import Device
+from warpstore.io.parallel import in_background, overlapped
+from warpstore.runtime.buffer import Buffer, address
 from warpstore.runtime.memory import as_numpy
+from warpstore.runtime.queue import Queue
+from warpstore.runtime.resource import Resource
 from warpstore.service import pinned
 
 PAGE_BYTES = 4096
@@ -45,12 +47,14 @@ class AppendFile:
         row_shape: tuple[int, ...],
         dtype: np.dtype[Any],
         cache_size: int | str,
-        device: Device,
+        owner: Resource,
     ) -> None:
         self._file, self._row_shape, self._dtype = file, row_shape, dtype
         self._row_bytes = math.prod(row_shape) * dtype.itemsize
-        self._cache = Cache(cache_size, page_size=PAGE_BYTES, device=device)
-        self.pool, self._runtime = self._cache._pool, device._runtime
+        self.pool = PageCache(
+            owner.device, pages_in(cache_size, PAGE_BYTES), PAGE_BYTES, direct=False, parent=owner
+        )
+        self.pool.release_with(self)
         self._array: Array | None = None
         self._reach = 0
         self.pool.sources.hold(self._source(0), writes=False)  # for good, so the cache leaves it
@@ -64,46 +68,53 @@ class AppendFile:
             source = self._source(min(reach // self._row_bytes + 1, MOST_ROWS))
             self._file.map(source.layout.nbytes)
             handle = self.pool.add([source], source.layout.shape, writable=False)
-            handle.paged.chooser.nbytes = size
-            self._reach, self._array = reach, Array(self._cache, handle)
+            handle.paged.read_modes.nbytes = size
+            self._reach, self._array = reach, Array(None, self.pool, handle)
         return self._array
 
-    def take(self, indices: Buffer, out: Buffer, stream: Stream) -> None:
+    def take(self, indices: Buffer, out: Buffer, queue: Queue) -> None:
         """The index MOST_ROWS gives zeros."""
-        with self._runtime.lock:
-            gather(self.array, Selection(indices.shape, indices), out, stream, allows_strays=True)
+        with self.pool.lock:
+            gather(
+                self.array,
+                handle_of(self.array),
+                Selection(indices.shape, indices),
+                out,
+                queue,
+                allows_strays=True,
+            )
 
     def writing(
-        self, runs: Sequence[range], rows: Buffer, stream: Stream
+        self, runs: Sequence[range], rows: Buffer, queue: Queue
     ) -> AbstractContextManager[None]:
         """Deal `rows` to the runs by the end of a block. The rest of their pages become zeros."""
         spans = [range(run.start * self._row_bytes, run.stop * self._row_bytes) for run in runs]
         pages = [(span.start // PAGE_BYTES, -(-span.stop // PAGE_BYTES)) for span in spans]
-        self._runtime.drain(stream)
-        with self._runtime.idle(self.pool):
+        queue.wait()
+        with self.pool.idle():
             if (size := max(end for _, end in pages) * PAGE_BYTES) > self._file.size:
                 self.resize(size)
-            self.pool.forget_pages(self.array._opened(), pages)
+            self.pool.forget_pages(handle_of(self.array), pages)
         count = min(1 + rows.nbytes // _PIECE_BYTES, _MOST_WRITERS)
 
         def write() -> None:
-            with pinned.borrowed(self._runtime.backend, _PIECE_BYTES, count) as buffers:
-                writes = self._writes(spans, rows._memory.address, buffers)
+            with pinned.borrowed(self.pool.queue, _PIECE_BYTES, count) as buffers:
+                writes = self._writes(spans, address(rows), buffers)
                 collections.deque(overlapped(writes, count), maxlen=0)
 
-        return meanwhile(write, is_worth_a_thread=count > 1)
+        return in_background(write, use_thread=count > 1)
 
     def resize(self, size: int) -> None:
-        with self._runtime.exclusive(self.pool):
+        with self.pool.exclusive():
             if self._array is not None and size > self._reach:
                 self._let_go()
             self._file.resize(size)
-            self.array._opened().paged.chooser.nbytes = size
+            handle_of(self.array).paged.read_modes.nbytes = size
 
     def close(self) -> None:
         """Unless the pool `has_leaked`, the file is then free. It raises no kernel's error."""
-        with self._runtime.exclusive(self.pool):
-            self._cache._release()
+        with self.pool.exclusive():
+            self.pool.finish_closing()
 
     def _let_go(self) -> None:
         array, self._array = self._array, None
@@ -120,7 +131,7 @@ class AppendFile:
     def _writes(
         self, spans: Sequence[range], source: int, buffers: Sequence[Memory]
     ) -> Iterator[Callable[[], None]]:
-        turns, stream = itertools.cycle(buffers), self._runtime.backend.side_stream()
+        turns = itertools.cycle(buffers)
         for span in spans:
             for base in range(span.start & -_PIECE_BYTES, span.stop, _PIECE_BYTES):
                 begin, end = max(base, span.start), min(base + _PIECE_BYTES, span.stop)
@@ -129,8 +140,7 @@ class AppendFile:
                     : (end - position + PAGE_BYTES - 1) & -PAGE_BYTES
                 ]
                 pages[: begin - position] = pages[end - position :] = 0
-                target = buffer.address + begin - position
-                self._runtime.backend.download(target, source, end - begin, stream)
+                self.pool.queue.copy_out(pages[begin - position : end - position], source)
                 source += end - begin
                 yield functools.partial(self._write, position, len(pages), buffer.address)
 

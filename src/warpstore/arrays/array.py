@@ -12,31 +12,29 @@ from warpstore.arrays.gather import gather
 from warpstore.arrays.indexing import HostIndices, Selection, choose, first_axis, uploaded
 from warpstore.arrays.scatter import prefetch, scatter
 from warpstore.arrays.stats import Stats
-from warpstore.backends.protocol import Stream
 from warpstore.compiler.parameters import Parameter, ParamKind
-from warpstore.runtime import dlpack
-from warpstore.runtime.arguments import Earlier
+from warpstore.runtime.arguments import Arguments
 from warpstore.runtime.buffer import Buffer, is_on_device
 from warpstore.runtime.closing import Closing
-from warpstore.runtime.device import Device
-from warpstore.runtime.resource import Resource
-from warpstore.runtime.runtime import Runtime
+from warpstore.runtime.container import Lease
+from warpstore.runtime.queue import Queue, destination, queue_for
 from warpstore.runtime.views import Viewable
 
 if TYPE_CHECKING:
     from warpstore.arrays.cache import Cache
     from warpstore.arrays.handle import Handle
+    from warpstore.arrays.page_cache import PageCache
 
 
 class Array(Viewable, Closing):
     """A file that kernels take as a `ws::Array<T>`. Get one from a Cache."""
 
-    def __init__(self, cache: Cache, handle: Handle) -> None:
+    def __init__(self, cache: Cache | None, page_cache: PageCache, handle: Handle) -> None:
         self._cache = cache  # which closes when it is collected
-        self._pool = cache._pool
+        self._pool, self._device, self._lock = page_cache, page_cache.device, page_cache.lock
         self._name = handle.paged.name
         self._shape, self._dtype = handle.shape, handle.dtype
-        # The pool owns it, so that closing frees its memory while this handle lives on.
+        # The page cache owns it, so that closing frees its memory while this object lives on.
         self._handle = weakref.ref(handle)
         weakref.finalize(self, self._pool.drop, self._handle).atexit = False
 
@@ -75,18 +73,14 @@ class Array(Viewable, Closing):
 
     def take(self, indices: Any, *, out: Any = None, stream: object = None) -> Buffer:
         """The rows at `indices`, in a new Buffer or in `out`. It returns before they arrive."""
-        device = self._pool.device
-        handle = device._stream(stream)
-        with self._pool.runtime.lock:
-            chosen = self._choose(indices, handle)
-            shape = chosen.shape + self.shape[1:]
-            if out is None:
-                rows = device._allocate(shape, self.dtype, handle)
-            else:
-                rows = self._destination(out, shape, handle)
-            gather(self, chosen, rows, handle)
-            rows._fill(handle)
-        return rows
+        queue = queue_for(self._device, stream)
+        chosen = self._choose(indices, queue)
+        shape = chosen.shape + self._shape[1:]
+        if out is None:
+            rows = queue.empty(shape, self._dtype)
+        else:
+            rows = destination(queue, out, shape, self._dtype)
+        return queue.publish(rows, gather(self, self._opened(), chosen, rows, queue))
 
     def add_at(self, indices: Any, rows: Any, *, stream: object = None) -> None:
         """Add `rows` to those at `indices`. An index that is there twice gets both."""
@@ -94,25 +88,25 @@ class Array(Viewable, Closing):
 
     def prefetch(self, indices: Any, *, stream: object = None) -> None:
         """Start loading the rows into the cache. Later work on `stream` does not wait for that."""
-        backend = self._pool.runtime.backend
-        side = backend.side_stream(slow=True)
-        with self._pool.runtime.lock:
-            if is_on_device(indices):
-                backend.record(self._pool.device._stream(stream)).hold(side)
-            prefetch(self, self._select(indices, side), side)
+        queue, side = queue_for(self._device, stream), self._pool.prefetch_queue
+        queue.refuse_capture("prefetch()")
+        if is_on_device(indices):
+            side.wait_for(queue.record())
+        prefetch(self, self._opened(), uploaded(self._choose(indices, side), side), side)
 
     def flush(self) -> None:
         """Wait for the launches on the cache, and return when this array's writes are on disk.
 
         Raises StorageError if any write before it is not in the file.
         """
-        with self._pool.runtime.exclusive(self._pool):
+        with self._pool.exclusive():
             self._pool.flush([self._opened()])
 
     def stats(self, *, reset: bool = False) -> Stats:
         """Counts since the last reset, once the launches on the cache are done."""
-        with self._pool.runtime.idle(self._pool):
+        with self._pool.exclusive():
             handle = self._opened()
+            self._pool.runtime.raise_errors([handle.paged.record])
             tally, before = handle.tally(), handle.at_reset
             if reset:
                 handle.at_reset = tally
@@ -120,15 +114,11 @@ class Array(Viewable, Closing):
 
     def close(self) -> None:
         """Wait for the launches on the cache, flush, and let go of this array's pages and files."""
-        with self._pool.runtime.exclusive(self._pool):
+        with self._pool.exclusive():
             self._pool.close(filter(None, [self._handle()]))
 
     def __repr__(self) -> str:
         return f"Array({self._name}, shape={self.shape}, dtype={self.dtype})"
-
-    @property
-    def _home(self) -> Device:
-        return self._pool.device
 
     def _opened(self) -> Handle:
         handle = self._handle()
@@ -143,59 +133,71 @@ class Array(Viewable, Closing):
                 remedy = "open each part with mode='r+' and take no bytes twice"
             raise ValueError(f"the array {self._name} is read-only; {remedy}{advice}")
 
-    def _select(self, indices: Any, stream: Stream) -> Selection:
-        return uploaded(self._choose(indices, stream), self._pool.device, stream)
-
-    def _choose(self, indices: Any, stream: Stream) -> Selection | HostIndices:
-        self._pool.runtime.raise_errors()
+    def _choose(self, indices: Any, queue: Queue) -> Selection | HostIndices:
+        queue.runtime.begin_call()
         self._opened()
-        if not self.shape:
+        if not self._shape:
             raise IndexError("an Array with no axes has no rows")
-        return choose(indices, self.shape[0], self._pool.device, stream)
+        return choose(indices, self._shape[0], queue)
 
     def _write(self, indices: Any, rows: Any, stream: object, *, adds: bool) -> None:
-        handle = self._pool.device._stream(stream)
-        with self._pool.runtime.lock:
+        queue = queue_for(self._device, stream)
+        with self._pool.lock:
             self._refuse_if_read_only()
-            chosen = self._select(indices, handle)
+            chosen = uploaded(self._choose(indices, queue), queue)
             is_whole = isinstance(chosen.rows, range) and len(chosen.rows) == len(self)
-            paged = self._opened().paged
-            with paged.replacing_all() if is_whole and not adds else contextlib.nullcontext():
-                scatter(self, chosen, rows, handle, adds=adds)
+            handle = self._opened()
+            replaces = is_whole and not adds
+            with handle.paged.replacing_all() if replaces else contextlib.nullcontext():
+                scatter(self, handle, chosen, rows, queue, adds=adds)
 
-    def _destination(self, out: Any, shape: tuple[int, ...], stream: Stream) -> Buffer:
-        device = self._pool.device
-        here = device._runtime.backend.dlpack_device
-        if not dlpack.is_tensor(out) or dlpack.device_of(out) != here:
-            raise TypeError(f"out must be a Buffer or a tensor on {device.name}")
-        rows = device._asarray(out, stream)
-        if rows.dtype != self.dtype:
-            raise TypeError(f"out holds {rows.dtype}, and the array holds {self.dtype}")
-        if rows.shape != shape:
-            raise ValueError(f"out has the shape {rows.shape}, and the rows have {shape}")
-        return rows
+    def _lease(self, parameter: Parameter, arguments: Arguments) -> Lease | None:
+        handle = self._opened()
+        # Checked before, so that nothing is left but what the cache itself must do.
+        known = handle.leases.get(key := (id(parameter), arguments.caller.index))
+        if (
+            known is None
+            or handle.paged.overlaps
+            or arguments.queue.runtime is not self._pool.runtime
+        ):
+            if parameter.shape not in (ParamKind.ARRAY, ParamKind.UNKNOWN):
+                return None
+            writes = self._check_parameter(handle, parameter, arguments)
+            known = handle.remember(key, parameter, handle.lease(arguments.caller, writes=writes))
+        self._pool.admit(handle, writes=known[1].writes)
+        return known[1]
 
-    def _lease(
-        self, parameter: Parameter, runtime: Runtime, earlier: Earlier
-    ) -> tuple[bytes, Resource, Resource] | None:
-        if parameter.shape not in (ParamKind.ARRAY, ParamKind.UNKNOWN):
-            return None
-        if runtime is not self._pool.runtime:
-            raise TypeError(f"its cache is on {self._pool.device.name}")
-        handle, writes = self._opened(), self._is_written_by(parameter)
+    def _check_parameter(self, handle: Handle, parameter: Parameter, arguments: Arguments) -> bool:
+        """Raise if a kernel cannot take the array so, and return whether it may write it."""
+        if arguments.queue.runtime is not self._pool.runtime:
+            raise TypeError(f"its cache is on {self._device.name}")
+        writes = _is_written_by(handle, parameter)
         if parameter.shape is ParamKind.ARRAY:
-            nbytes = handle.paged.volume.nbytes
-            parameter.check_elements(self.dtype, self._name, nbytes, self._name)
+            parameter.check_elements(self.dtype, self._name, handle.paged.volume.nbytes, self._name)
         if writes:
             self._refuse_if_read_only(", or make the kernel's elements const")
-        for other, its in earlier if handle.paged.overlaps else ():
-            shares = isinstance(other, Array) and other._opened().paged in handle.paged.overlaps
-            if isinstance(other, Array) and shares and (writes or other._is_written_by(its)):
+        for other, its, _ in arguments.containers if handle.paged.overlaps else ():
+            shares = isinstance(other, Array) and handle_of(other).paged in handle.paged.overlaps
+            if (
+                isinstance(other, Array)
+                and shares
+                and (writes or _is_written_by(handle_of(other), its))
+            ):
                 raise ValueError(
                     f"{self!r} shares only a part of its bytes with {other!r}, "
                     "so a launch that writes one cannot take the other"
                 )
-        return self._pool.lease(handle, writes=writes), self._pool, handle.paged
+        return writes
 
-    def _is_written_by(self, parameter: Parameter) -> bool:
-        return parameter.writes if parameter.shape is ParamKind.ARRAY else self._opened().writable
+
+def handle_of(array: Array) -> Handle:
+    """Return what an array has of its cache, or raise ValueError if it is closed."""
+    return array._opened()  # noqa: SLF001
+
+
+def page_cache_of(array: Array) -> PageCache:
+    return array._pool  # noqa: SLF001
+
+
+def _is_written_by(handle: Handle, parameter: Parameter) -> bool:
+    return parameter.writes if parameter.shape is ParamKind.ARRAY else handle.writable

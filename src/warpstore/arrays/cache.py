@@ -5,11 +5,12 @@ from collections.abc import Iterable, Sequence
 
 from numpy.typing import DTypeLike
 
-from warpstore.arrays.array import Array
+from warpstore.arrays.array import Array, handle_of, page_cache_of
 from warpstore.arrays.slots import MOST_SLOTS
 from warpstore.arrays.stats import Stats
 from warpstore.runtime.closing import Closing
 from warpstore.runtime.device import Device, as_device
+from warpstore.runtime.queue import runtime_of
 from warpstore.sizes import format_size, parse_size
 
 Path = str | os.PathLike[str]
@@ -41,11 +42,10 @@ class Cache(Closing):
             raise ValueError(f"io must be 'auto' or 'direct', not {io!r}")
         device = as_device(device)
         self._capacity = pages * page_size
-        self._runtime = device._runtime
-        with self._runtime.lock:
-            self._runtime.raise_errors()
-            self._pool = PageCache(device, pages, page_size, direct=io == "direct")
-            self._release = self._runtime.finalize(self, self._pool)
+        self._runtime = runtime_of(device)
+        self._runtime.raise_errors()
+        self._pool = PageCache(device, pages, page_size, direct=io == "direct")
+        self._pool.release_with(self)
         self._opener = Opener(self._pool)
 
     @property
@@ -69,9 +69,10 @@ class Cache(Closing):
         """
         if mode not in ("r", "r+"):
             raise ValueError(f"mode must be 'r' or 'r+', not {mode!r}; create() makes a new file")
-        with self._runtime.lock:
+        self._runtime.raise_errors()  # which closes the caches that have been dropped
+        with self._pool.lock:
             handle = self._opener.open(path, dtype, offset, shape, name, writes=mode == "r+")
-            return Array(self, handle)
+            return Array(self, self._pool, handle)
 
     def create(
         self,
@@ -83,25 +84,31 @@ class Cache(Closing):
         overwrite: bool = False,
     ) -> Array:
         """Create a writable file of zeros in its suffix's format, or with several paths a set."""
-        with self._runtime.lock:
-            return Array(self, self._opener.create(path, shape, dtype, layout, overwrite))
+        self._runtime.raise_errors()  # which closes the caches that have been dropped
+        with self._pool.lock:
+            return Array(
+                self, self._pool, self._opener.create(path, shape, dtype, layout, overwrite)
+            )
 
     def concatenate(self, arrays: Iterable[Array]) -> Array:
         """One array over these, along the first axis. It is writable if they all are."""
         parts = [] if isinstance(arrays, Array) else list(arrays)
         if isinstance(arrays, Array) or not all(isinstance(each, Array) for each in parts):
             raise TypeError("concatenate takes a list of Arrays, such as those that open gives")
-        if any(each._cache is not self for each in parts):
+        if any(page_cache_of(each) is not self._pool for each in parts):
             raise ValueError("only arrays of this cache can be concatenated")
-        with self._runtime.lock:
-            return Array(self, self._opener.concatenate([each._opened() for each in parts]))
+        self._runtime.raise_errors()  # which closes the caches that have been dropped
+        with self._pool.lock:
+            return Array(
+                self, self._pool, self._opener.concatenate([handle_of(each) for each in parts])
+            )
 
     def flush(self) -> None:
         """Wait for the launches on the cache, and return when all that they wrote is on disk.
 
         Raises StorageError if any write before it is not in its file.
         """
-        with self._runtime.exclusive(self._pool):
+        with self._pool.exclusive():
             self._pool.flush()
 
     def stats(self, *, reset: bool = False) -> Stats:
@@ -109,17 +116,18 @@ class Cache(Closing):
 
         They include arrays that have been closed. A reset here resets each array's too.
         """
-        with self._runtime.idle(self._pool):
+        with self._pool.idle():
             return self._pool.stats(reset=reset)
 
     def close(self) -> None:
         """Wait for the launches on the cache, flush and close its arrays, and free its memory."""
-        with self._runtime.exclusive(self._pool):
+        with self._pool.exclusive():
+            records = self._pool.records
             try:
                 self._pool.close_writers()
-                self._runtime.raise_errors()
+                self._runtime.raise_errors(records)
             finally:
-                self._release()
+                self._pool.finish_closing()
 
     def __repr__(self) -> str:
         return f"Cache({format_size(self._capacity)!r}, device={self._pool.device.name!r})"

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import struct
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from warpstore.arrays.indexing import HostIndices, Selection, uploaded
 from warpstore.arrays.rows import BLOCK_THREADS, WARPS_TO_FILL_A_GPU, Rows
-from warpstore.backends.protocol import Event, Launch, Memory, Stream
-from warpstore.runtime.buffer import Buffer
+from warpstore.backends.protocol import Event
+from warpstore.runtime.buffer import Buffer, memory_of, subarray
+from warpstore.runtime.queue import Queue
 
 if TYPE_CHECKING:
     from warpstore.arrays.array import Array
+    from warpstore.arrays.handle import Handle
 
-_SOURCE = Path(__file__).with_suffix(".cu")
+_KERNEL = "arrays/gather.gather"
 _BATCH = struct.Struct("<5Q4I")
-_POINTER = struct.Struct("<Q")
 _LARGEST_CHUNK = 4096
 # Whole pages for a batch this small take about as long as one round trip to the host.
 _FREE_PAGE_BYTES = 4 << 20
@@ -32,67 +31,58 @@ _FIRST_PART_SHARE = 1 / 8  # cold rows of 512 B take that much longer than their
 
 def gather(
     array: Array,
+    handle: Handle,
     chosen: Selection | HostIndices,
     out: Buffer,
-    stream: Stream,
+    queue: Queue,
     *,
     allows_strays: bool = False,
-) -> None:
-    if not out.nbytes:
-        return
-    kernel = array._pool.device._own_kernel(_SOURCE, "gather")
-    for selection, target in _parts(chosen, out, stream):
-        rows = Rows.of(array, selection)
-        batch, blocks = _plan(array, rows, rows.nbytes, WARPS_TO_FILL_A_GPU, allows_strays)
-        kernel.launch(blocks, BLOCK_THREADS, array, rows.indices, target, batch, stream=stream)
+) -> Event | None:
+    """Copy the chosen rows to `out`, and return the event that follows, if there were any."""
+    if not memory_of(out).nbytes:
+        return None
+    event = None
+    for selection, target in _parts(chosen, out, queue):
+        rows = Rows.of(handle, selection)
+        batch, blocks = _plan(handle, rows, rows.nbytes, WARPS_TO_FILL_A_GPU, allows_strays)
+        event = queue.prepare(_KERNEL, blocks, BLOCK_THREADS)((array, rows.indices, target, batch))
+    return event
 
 
-def gather_unchecked(
-    array: Array, rows: Rows, pitch: int, out: Memory, stream: Stream, warps: int
+def gather_windows(
+    array: Array, handle: Handle, rows: Rows, pitch: int, out: Buffer, queue: Queue, warps: int
 ) -> Event:
-    """For a loop that made its own arguments, on `stream`, and holds the runtime's lock.
-
-    The rows start `pitch` bytes apart, so they may overlap or leave gaps. No hook sees the launch.
-    """
-    assert rows.indices is not None
-    pool, indices = array._pool, rows.indices._memory
-    handle = array._opened()
-    view = pool.lease(handle, writes=False)
-    batch, blocks = _plan(array, rows, pitch, warps, False)
-    packed = view, _POINTER.pack(indices.address), _POINTER.pack(out.address), batch
-    shape, seed = ((blocks, 1, 1), (BLOCK_THREADS, 1, 1)), pool.device._seed
-    launch = Launch(*shape, packed, stream=stream, seed=seed, pollers=pool.begin_launch())
-    kernel = pool.device._own_kernel(_SOURCE, "gather")
-    start = functools.partial(kernel._function.launch, launch)
-    return pool.runtime.launch(start, stream, (kernel, array, indices, out), [pool, handle.paged])
+    """Gather rows that start `pitch` bytes apart, so that they may overlap or leave gaps."""
+    batch, blocks = _plan(handle, rows, pitch, warps, False)
+    launch = queue.prepare(_KERNEL, blocks, BLOCK_THREADS, internal=True)
+    return launch((array, rows.indices, out, batch))
 
 
 def _parts(
-    chosen: Selection | HostIndices, out: Buffer, stream: Stream
+    chosen: Selection | HostIndices, out: Buffer, queue: Queue
 ) -> Iterator[tuple[Selection, Buffer]]:
-    """Indices, and the place for their rows. Most of a large batch go up during a first launch."""
+    """Yield indices and the place for their rows. Most of a large batch go up during a launch."""
     if isinstance(chosen, Selection) or chosen.nbytes < _INDEX_BYTES_FOR_TWO_PARTS:
-        yield uploaded(chosen, out.device, stream), out
+        yield uploaded(chosen, queue), out
         return
-    device, flat = out.device, chosen.reshape(-1)
+    flat = chosen.reshape(-1)
     row_elements, first = math.prod(out.shape[chosen.ndim :]), int(len(flat) * _FIRST_PART_SHARE)
-    # On `stream`, the second upload would wait for the first launch.
-    side = device._runtime.backend.side_stream()
-    for start, part, route in ((0, flat[:first], stream), (first, flat[first:], side)):
-        target = out._part(start * row_elements, (len(part), row_elements))
-        yield uploaded(part, device, route), target
+    # On `queue`, the second upload would wait for the first launch.
+    side = queue.runtime.side_queue
+    for start, part, route in ((0, flat[:first], queue), (first, flat[first:], side)):
+        yield uploaded(part, route), subarray(out, start * row_elements, (len(part), row_elements))
 
 
 def _plan(
-    array: Array, rows: Rows, pitch: int, warps: int, allows_strays: bool
+    handle: Handle, rows: Rows, pitch: int, warps: int, allows_strays: bool
 ) -> tuple[bytes, int]:
-    """A Batch, and the blocks that it needs."""
-    pool = array._pool
+    """Return a Batch, and the blocks that it needs."""
+    pool = handle.cache
     # At most a page, so that neighbouring lanes ask for neighbouring pages and their reads merge.
     chunk_bytes = min(rows.nbytes, _LARGEST_CHUNK, pool.slots.page_size)
     chunks_per_row = -(-rows.nbytes // chunk_bytes)
     chunks = rows.taken * chunks_per_row
-    chunks_per_warp, blocks = rows.spread(array, chunks, chunk_bytes, warps)
+    chunks_per_warp, blocks = rows.spread(handle, chunks, chunk_bytes, warps)
 
     page_size = pool.slots.page_size
     capacity = pool.slots.count * page_size
@@ -100,7 +90,7 @@ def _plan(
         2 * rows.nbytes >= page_size
         or (rows.indices is None and abs(rows.step) <= 2)
         or rows.taken * page_size <= min(_FREE_PAGE_BYTES, capacity)
-        or array._opened().paged.chooser.nbytes <= capacity
+        or handle.paged.read_modes.nbytes <= capacity
     )
     cost = max(chunk_bytes, min(_LEAST_COST, page_size // 4))
     batch = rows.pack() + _BATCH.pack(

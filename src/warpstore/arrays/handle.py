@@ -1,6 +1,10 @@
 """What one Array has of its cache."""
 
+from __future__ import annotations
+
+import math
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -8,25 +12,33 @@ from warpstore.arrays import multifile
 from warpstore.arrays.paged_file import PagedFile
 from warpstore.arrays.sources import Source
 from warpstore.arrays.stats import Tally
-from warpstore.backends.protocol import DEFAULT_STREAM, Backend
+from warpstore.compiler.parameters import Parameter
 from warpstore.errors import FormatError
 from warpstore.io import deletion
 from warpstore.io.datafile import DataFile
 from warpstore.io.descriptors import naming
 from warpstore.io.watch import rewritten
+from warpstore.runtime.caller import Caller
+from warpstore.runtime.container import Lease
+
+if TYPE_CHECKING:
+    from warpstore.arrays.page_cache import PageCache
+
+_MOST_LEASES = 256
 
 
 class Handle:
     def __init__(
         self,
-        backend: Backend,
+        cache: PageCache,
         paged: PagedFile,
         sources: Sequence[Source],
         shape: tuple[int, ...],
         *,
         writable: bool,
     ) -> None:
-        self.paged, self.sources = paged, sources
+        self.cache, self.paged, self.sources = cache, paged, sources
+        self.leases: dict[tuple[int, int], tuple[Parameter, Lease]] = {}
         self.shape, self.dtype, self.writable = shape, sources[0].layout.dtype, writable
         self.files = list(dict.fromkeys(file for source in sources for file in source.files))
         self._probes = {}
@@ -34,12 +46,25 @@ class Handle:
             with naming(file.path):
                 self._probes[file] = deletion.new_probe(file.descriptor)
         axes = np.array([len(shape), *shape], np.uint64)
-        self._axes = backend.allocate(axes.nbytes, DEFAULT_STREAM, zeroed=False)
-        backend.upload(self._axes.address, axes.ctypes.data, axes.nbytes, DEFAULT_STREAM)
+        self._axes = cache.queue.allocate(axes.nbytes)
+        cache.queue.copy_in(self._axes.address, axes)
+        self.row_bytes = math.prod(shape[1:]) * self.dtype.itemsize
         self.at_reset = self.tally()
 
-    def view(self, *, writable: bool) -> bytes:
-        return self.paged.view(writable=writable, shape_address=self._axes.address)
+    def lease(self, caller: Caller, *, writes: bool) -> Lease:
+        paged = self.paged
+        view = paged.view(writable=writes, caller=caller.index, shape_address=self._axes.address)
+        holding = paged, self._axes
+        return Lease(view, (self.cache,), (paged.record,), writes, holding, paged.verify)
+
+    def remember(
+        self, key: tuple[int, int], parameter: Parameter, lease: Lease
+    ) -> tuple[Parameter, Lease]:
+        """Keep a lease for later launches, with its parameter, whose id is in the key."""
+        if len(self.leases) >= _MOST_LEASES:
+            self.leases.clear()
+        self.leases[key] = known = parameter, lease
+        return known
 
     def require_names(self) -> None:
         """Raise if a file that it writes has been deleted, so that no flush can be durable."""

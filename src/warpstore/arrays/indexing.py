@@ -4,10 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from warpstore.backends.protocol import Stream
-from warpstore.runtime import host_data
+from warpstore.runtime import host_data, tensors
 from warpstore.runtime.buffer import Buffer, is_on_device
-from warpstore.runtime.device import Device
+from warpstore.runtime.queue import Queue
 
 _KINDS = "an integer, a slice, a mask or an array of integers"
 
@@ -19,7 +18,7 @@ class Selection(NamedTuple):
     rows: range | Buffer  # a Buffer from the device has not been checked
 
 
-def choose(index: Any, row_count: int, device: Device, stream: Stream) -> Selection | HostIndices:
+def choose(index: Any, row_count: int, queue: Queue) -> Selection | HostIndices:
     if isinstance(index, slice) or index is Ellipsis:
         rows = range(row_count)[slice(None) if index is Ellipsis else index]
         return Selection((len(rows),), rows)
@@ -27,8 +26,9 @@ def choose(index: Any, row_count: int, device: Device, stream: Stream) -> Select
         _check_range(int(index), int(index), row_count)
         row = int(index) % row_count
         return Selection((), range(row, row + 1))
-    if is_on_device(index):
-        buffer = device._asarray(index, stream)
+    is_tensor = tensors.plain_dtype(index, queue.gpu_ordinal, queue.stream) is not None
+    if is_tensor or is_on_device(index):
+        buffer = queue.asarray(index)
         if buffer.dtype.kind in "iu":
             return Selection(buffer.shape, buffer)
         index = buffer.numpy()  # a mask, whose count the host needs for the result's shape
@@ -36,10 +36,10 @@ def choose(index: Any, row_count: int, device: Device, stream: Stream) -> Select
     return Selection(indices.shape, run) if (run := _as_run(indices)) else indices
 
 
-def uploaded(chosen: Selection | HostIndices, device: Device, stream: Stream) -> Selection:
+def uploaded(chosen: Selection | HostIndices, queue: Queue) -> Selection:
     if isinstance(chosen, Selection):
         return chosen
-    return Selection(chosen.shape, device._upload(chosen, stream))
+    return Selection(chosen.shape, queue.upload(chosen))
 
 
 def first_axis(key: Any, ndim: int) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 from warpstore.arrays.formats import npy
 from warpstore.arrays.formats.npy import Layout
 from warpstore.errors import FormatError, UnsupportedError
-from warpstore.io.atomic_create import Blueprint
+from warpstore.io.atomic_create import FileSpec
 from warpstore.io.datafile import DataFile
 from warpstore.io.volume import Segment
 
@@ -44,9 +44,9 @@ class Member(NamedTuple):
     layout: Layout
 
 
-def blueprints(
+def file_specs(
     paths: Sequence[str], shape: tuple[int, ...], dtype: np.dtype[Any], *, striped: bool
-) -> list[Blueprint]:
+) -> list[FileSpec]:
     if not 1 <= len(paths) <= MOST_MEMBERS:
         raise ValueError(f"a set has from 1 to {MOST_MEMBERS} paths, not {len(paths)}")
     header = npy.header(shape, dtype)
@@ -61,7 +61,7 @@ def blueprints(
     )
     end = _label_position(layout, label)
     return [
-        Blueprint(
+        FileSpec(
             path, end + _LABEL_BYTES, {0: header, end: pack(label._replace(position=n), header)}
         )
         for n, path in enumerate(paths)

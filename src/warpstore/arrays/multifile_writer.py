@@ -110,7 +110,7 @@ def sync(files: Sequence[DataFile], writers: Sequence[SetWriter]) -> None:
 
 
 def _count(file: DataFile, word: int) -> int:
-    return int(file.traffic()[word // 8])
+    return int(file.io_counters()[word // 8])
 
 
 def _restamp(members: Sequence[Member], last: int, *, unfinished: bool) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import time
 import weakref
 from collections.abc import Collection, Iterable, Sequence
 
@@ -14,11 +15,13 @@ from warpstore.arrays.slots import Slots
 from warpstore.arrays.sources import Source, Sources
 from warpstore.arrays.stats import Stats, Tally
 from warpstore.arrays.volumes import Volumes
-from warpstore.backends.protocol import DEFAULT_STREAM, Poller
+from warpstore.backends.protocol import Poller
 from warpstore.errors import DeviceError, KernelError, StorageError
 from warpstore.io.datafile import DataFile
 from warpstore.io.watch import FileWatch
 from warpstore.runtime.device import Device
+from warpstore.runtime.error_record import ErrorRecord, Fault
+from warpstore.runtime.resource import Resource
 from warpstore.service.backoff import HOST_PATIENCE_SECONDS
 from warpstore.service.service import service_for
 
@@ -27,12 +30,22 @@ _FLUSHES_AT_CLOSE = 2
 _LOSS = "The array is closed, and writes since its last flush may be lost."
 
 
-class PageCache:
-    """Every method is called with the runtime's lock held."""
+class PageCache(Resource):
+    """Every method is called with its lock held."""
 
-    def __init__(self, device: Device, slot_count: int, page_size: int, *, direct: bool) -> None:
-        self.device = device
-        self.runtime = device._runtime
+    def __init__(
+        self,
+        device: Device,
+        slot_count: int,
+        page_size: int,
+        *,
+        direct: bool,
+        parent: Resource | None = None,
+    ) -> None:
+        super().__init__(device, parent)
+        # No kernel reports to it. It has the flag by which all waits on the cache give up.
+        self.record = self.runtime.errors.new_record(self, "the cache")
+        self.prefetch_queue = self.runtime.private_queue(device)
         self.sources = Sources()
         self.handles: set[Handle] = set()
         # Those whose Array was dropped, until it is safe to launch the kernels that close them.
@@ -44,8 +57,8 @@ class PageCache:
         self._writing_process = 0
         self._errors_seen = 0
         self._at_reset = Tally()
-        slots = Slots(self.runtime.backend, slot_count, page_size)
-        self._memory: tuple[Slots, Volumes] | None = slots, Volumes(device, self, slots)
+        slots = Slots(self.queue, slot_count, page_size)
+        self._memory: tuple[Slots, Volumes] | None = slots, Volumes(self, slots)
         self._service = service_for(self.runtime)
         self._service.add_user(self)
 
@@ -63,6 +76,13 @@ class PageCache:
         return bool(self._writers) and self._writing_process == os.getpid()
 
     @property
+    def records(self) -> Sequence[ErrorRecord]:
+        return [each.paged.record for each in self.handles.copy()]
+
+    def explain(self, fault: Fault) -> Exception:
+        return KernelError(f"a kernel failed on a cache with {fault.cause.name} ({fault.where})")
+
+    @property
     def has_leaked(self) -> bool:
         """Once its arrays are closed: whether a stuck request may still use one of their files."""
         return bool(self._volume_numbers)
@@ -72,14 +92,14 @@ class PageCache:
         self.runtime.raise_errors()
         self._check_open()
         self._refuse_if_inherited()
-        if not self.runtime.is_lent(self):
+        if not self.has_open_view:
             self._close_orphans()
 
     def drop(self, handle: weakref.ref[Handle]) -> None:
         """Close the handle of an Array that is gone. Any thread may call it, with no lock."""
         self._orphans.append(handle)
         if handle() in self._writers and self.writes:
-            self.runtime.finalizers.run(self, self._close_orphans)
+            self.runtime.resources.flush_soon(self, self._close_orphans)
 
     def add(self, sources: Sequence[Source], shape: tuple[int, ...], *, writable: bool) -> Handle:
         segments = [source.segment for source in sources]
@@ -90,7 +110,13 @@ class PageCache:
             if not (paged := volumes.find(segments)):
                 watch = FileWatch(segments, detection.header_bytes, self._is_being_written)
                 paged = PagedFile(
-                    self.runtime, self._service, self.slots, segments, watch, direct=self._direct
+                    self.queue,
+                    self.record,
+                    self._service,
+                    self.slots,
+                    segments,
+                    watch,
+                    direct=self._direct,
                 )
                 on_failure.callback(paged.volume.close)
                 volumes.add(paged)
@@ -99,8 +125,8 @@ class PageCache:
                 # They were read without the lock, and a write would put all of a stale page back.
                 volumes.forget(paged)
                 paged.has_lost_writes = False  # the last writer's close has said so
-            handle = Handle(self.runtime.backend, paged, sources, shape, writable=writable)
-            self.runtime.drain(DEFAULT_STREAM)
+            handle = Handle(self, paged, sources, shape, writable=writable)
+            self.queue.wait()
             on_failure.pop_all()
         for source in sources:
             self.sources.hold(source, writes=writable)
@@ -114,18 +140,23 @@ class PageCache:
             paged.volume.allow_writes(True)
         return handle
 
-    def lease(self, handle: Handle, *, writes: bool) -> bytes:
-        self._refuse_if_inherited()
+    def admit(self, handle: Handle, *, writes: bool) -> None:
+        """Get an array's pages ready for a launch that reads it, or may write it."""
         paged = handle.paged
+        holds = paged.holds
+        is_ready = holds is Holds.DIRTY_PAGES or (holds is Holds.CLEAN_PAGES and not writes)
+        is_quiet = not self.runtime.backend.is_emulated and not self._volumes.has_work_left
+        if is_ready and is_quiet and time.monotonic() < paged.watch.next_look:
+            return
+        self._refuse_if_inherited()
         self._volumes.drop_stale_pages(paged, handle.require_whole_sets)
         if writes and paged.holds is not Holds.DIRTY_PAGES:
             for file in paged.volume.files:
                 file.has_been_written = True
         self._volumes.admit(paged, writes=writes)
-        paged.chooser.review()
-        if paged.chooser.drives:
-            self._service.open_queues(paged.chooser.drives)
-        return handle.view(writable=writes)
+        paged.read_modes.refresh()
+        if paged.read_modes.drives:
+            self._service.open_queues(paged.read_modes.drives)
 
     def flush(self, handles: Iterable[Handle] | None = None) -> None:
         """Put on the disk what any array wrote to their bytes, or else everything.
@@ -136,7 +167,7 @@ class PageCache:
         self.runtime.refuse_if_forked()
         chosen = list(self._writers if handles is None else handles)
         try:
-            self.runtime.raise_errors()
+            self.runtime.raise_errors(self.records if handles is None else _records_of(chosen))
             self._write_and_sync(chosen)
         except Exception as error:
             with contextlib.suppress(KernelError):  # a GPU that has faulted answers nothing
@@ -151,11 +182,11 @@ class PageCache:
         """They close whatever error is raised, but Ctrl-C or an open view leaves them open."""
         if not (closing := self.handles.intersection(handles)):
             return
-        self.runtime.wait_for_views(self)
+        self.wait_for_views()
         failure, flushed = None, False
         try:
-            self.runtime.wait_for_leases(self)
-            self.runtime.raise_errors()
+            self.wait_for_launches()
+            self.runtime.raise_errors(_records_of(closing))
         except Exception as error:
             failure = error
         for tries_left in reversed(range(_FLUSHES_AT_CLOSE if self.writes else 0)):
@@ -218,7 +249,7 @@ class PageCache:
 
     def begin_launch(self) -> Sequence[Poller]:
         # A write that a kernel gave up on must not land after a newer one of the same page.
-        if self._writers and self._errors_seen != (taken := self.runtime.record.times_taken):
+        if self._writers and self._errors_seen != (taken := self.runtime.errors.count):
             if not self._service.drain(self._volume_numbers, HOST_PATIENCE_SECONDS):
                 raise KernelError("a request that a kernel gave up on is still stuck in the system")
             self._errors_seen = taken
@@ -227,7 +258,9 @@ class PageCache:
     def recover(self) -> None:
         self._service.recover()
         for paged in self._volumes:
-            paged.clear_table(is_lent=self.runtime.is_lent(self))
+            paged.clear_table(is_lent=self.has_open_view)
+        for handle in self.handles:
+            handle.leases.clear()  # their tables may have moved
         self.slots.empty(keep_dirty=any(each.holds is Holds.DIRTY_PAGES for each in self._volumes))
 
     def _close_orphans(self) -> None:
@@ -299,3 +332,7 @@ class PageCache:
                         steps.callback(self._volumes.remove, paged)
                 elif not paged.writers and paged.holds is Holds.DIRTY_PAGES:
                     steps.callback(self._volumes.forget, paged)
+
+
+def _records_of(handles: Iterable[Handle]) -> list[ErrorRecord]:
+    return [each.paged.record for each in handles]

@@ -1,7 +1,6 @@
 """One volume's part of a cache. The device side is include/warpstore/pages.cuh."""
 
 import contextlib
-import ctypes
 import enum
 import errno
 import struct
@@ -11,22 +10,21 @@ import numpy as np
 
 from warpstore.arrays.slots import Slots
 from warpstore.arrays.stats import COUNTER_WORDS, COUNTERS, STRIPES, Tally
-from warpstore.backends.protocol import DEFAULT_STREAM, Memory
+from warpstore.backends.protocol import Memory
 from warpstore.errors import CapacityError, KernelError, KernelIndexError, LostWritesError
 from warpstore.io import datafile
-from warpstore.io.read_mode import Chooser
+from warpstore.io.read_mode import ReadModeSelector
 from warpstore.io.volume import Segment, Volume
 from warpstore.io.watch import FileWatch
-from warpstore.runtime.error_record import Cause, Fault
-from warpstore.runtime.resource import Verifier
-from warpstore.runtime.runtime import Runtime
+from warpstore.runtime.error_record import Cause, ErrorRecord, Fault
+from warpstore.runtime.queue import Queue
 from warpstore.runtime.shapes import MOST_AXES
 from warpstore.service.service import Service
 
 PIN_PATIENCE_SECONDS = 3.0
 
 _ENTRY_BYTES = 4
-_PAGES = struct.Struct("<6Q2IQ")  # ws::detail::Pages
+_PAGES = struct.Struct("<6QI2HQ")  # ws::detail::Pages
 _STATE_BYTES = 256  # room for a ws::detail::ArrayState
 _HAS_LOST_WRITES = 8 * COUNTERS  # its place in ws::detail::Counters
 
@@ -40,12 +38,13 @@ class Holds(enum.Enum):
     STALE_PAGES = enum.auto()  # the same bytes have been written through another volume
 
 
-class PagedFile(Verifier):
+class PagedFile:
     _table: Memory
 
     def __init__(
         self,
-        runtime: Runtime,
+        queue: Queue,
+        group: ErrorRecord,
         service: Service,
         slots: Slots,
         segments: Sequence[Segment],
@@ -53,7 +52,7 @@ class PagedFile(Verifier):
         *,
         direct: bool,
     ) -> None:
-        self._runtime, self._backend = runtime, runtime.backend
+        self._queue, self._errors = queue, queue.runtime.errors
         self._service = service
         self._slots = slots
         self.watch = watch
@@ -61,14 +60,12 @@ class PagedFile(Verifier):
         self.overlaps: set[PagedFile] = set()
         self.readers = self.writers = 0  # the handles of each kind
         self._counted = False
-        self._counters = self._backend.allocate(
-            STRIPES * COUNTER_WORDS * 8, DEFAULT_STREAM, zeroed=True
-        )
-        self.state = self._backend.allocate(_STATE_BYTES, DEFAULT_STREAM, zeroed=False)
-        self._faults = runtime.record.enrol(self)
+        self._counters = queue.allocate(STRIPES * COUNTER_WORDS * 8, zeroed=True)
+        self.state = queue.allocate(_STATE_BYTES)
         self.volume = Volume(segments)
         try:
-            self.chooser = Chooser(self.volume.files, self.volume.nbytes, direct=direct)
+            self.record = self._errors.new_record(self, f"the array {self.name}", group)
+            self.read_modes = ReadModeSelector(self.volume.files, self.volume.nbytes, direct=direct)
             self.clear_table()
         except BaseException:
             self.volume.close()
@@ -79,12 +76,14 @@ class PagedFile(Verifier):
         first, *others = self.volume.files
         return repr(first.path) + (f" and {len(others)} more" if others else "")
 
-    def view(self, *, writable: bool = False, shape_address: int = 0) -> bytes:
+    def view(self, *, writable: bool = False, caller: int = 0, shape_address: int = 0) -> bytes:
         """A ws::Array."""
         slots = self._slots
         memories = (self.state, self._table, slots.headers, slots.data, self._counters)
         sizes = self.volume.nbytes, slots.page_size.bit_length() - 1
-        return _PAGES.pack(*(each.address for each in memories), *sizes, writable, shape_address)
+        return _PAGES.pack(
+            *(each.address for each in memories), *sizes, writable, caller, shape_address
+        )
 
     def begin_use(self, *, writes: bool) -> None:
         self._counted = True
@@ -93,40 +92,38 @@ class PagedFile(Verifier):
 
     def clear_table(self, *, is_lent: bool = False) -> None:
         """Clearing makes the CPU device touch all of it, so it is new if nothing points at it."""
-        slots, backend = self._slots, self._backend
+        slots, queue = self._slots, self._queue
         if is_lent or self.holds is Holds.DIRTY_PAGES:
-            return backend.clear(self._table.address, self._table.nbytes, DEFAULT_STREAM)
+            return queue.clear(self._table.address, self._table.nbytes)
         pages = -(-self.volume.nbytes // slots.page_size)
-        self._table = backend.allocate(pages * _ENTRY_BYTES, DEFAULT_STREAM, zeroed=True)
+        self._table = queue.allocate(pages * _ENTRY_BYTES, zeroed=True)
         patience = int(PIN_PATIENCE_SECONDS * 1e9)
         rest = struct.pack("<2Q2I", slots.clock.address, patience, slots.count, self.volume.number)
-        state = ctypes.create_string_buffer(
-            self.view() + self._faults + self._service.describe() + rest, _STATE_BYTES
-        )
-        backend.upload(self.state.address, ctypes.addressof(state), _STATE_BYTES, DEFAULT_STREAM)
+        state = self.view() + self.record.describe() + self._service.describe() + rest
+        queue.copy_in(self.state.address, state)
 
     def tally(self) -> Tally:
         if not self._counted:
             return Tally()
         stripes = np.empty((STRIPES, COUNTER_WORDS), np.int64)
         address = self._counters.address
-        self._backend.download(stripes.ctypes.data, address, stripes.nbytes, DEFAULT_STREAM)
+        self._queue.copy_out(stripes, address)
         return Tally(stripes.sum(axis=0)[:COUNTERS])
 
     @property
     def has_lost_writes(self) -> bool:
         """Whether an error has stopped a write, in the launches that are done."""
-        if not self._runtime.record.times_taken:
+        if not self._errors.count:
             return False
         flag, address = np.empty(1, np.uint64), self._counters.address + _HAS_LOST_WRITES
-        self._backend.download(flag.ctypes.data, address, flag.nbytes, self._backend.side_stream())
+        self._queue.copy_out(flag, address)
         return bool(flag[0])
 
     @has_lost_writes.setter
     def has_lost_writes(self, value: bool) -> None:
         flag, address = np.array([value], np.uint64), self._counters.address + _HAS_LOST_WRITES
-        self._backend.upload(address, flag.ctypes.data, flag.nbytes, self._backend.side_stream())
-        self._runtime.drain(self._backend.side_stream())
+        self._queue.copy_in(address, flag)
+        self._queue.wait()
 
     @contextlib.contextmanager
     def replacing_all(self) -> Iterator[None]:

@@ -10,7 +10,7 @@ from warpstore.arrays.indexing import Selection
 from warpstore.runtime.buffer import Buffer
 
 if TYPE_CHECKING:
-    from warpstore.arrays.array import Array
+    from warpstore.arrays.handle import Handle
 
 BLOCK_THREADS = 128
 
@@ -33,14 +33,14 @@ class Rows(NamedTuple):
     base: int = 0
 
     @classmethod
-    def of(cls, array: Array, selection: Selection, part: slice = slice(None)) -> Rows:
-        row_bytes = math.prod(array.shape[1:]) * array.dtype.itemsize
+    def of(cls, handle: Handle, selection: Selection, part: slice = slice(None)) -> Rows:
+        row_bytes = handle.row_bytes
         indices = None if isinstance(selection.rows, range) else selection.rows
         everything = range(math.prod(selection.shape))
         chosen = (selection.rows if isinstance(selection.rows, range) else everything)[part]
         if indices is None and (chosen.step == 1 or len(chosen) == 1):
             return cls(1, len(chosen) * row_bytes, None, 0, 0, 1, chosen.start * row_bytes)
-        return cls(len(chosen), row_bytes, indices, chosen.start, chosen.step, array.shape[0])
+        return cls(len(chosen), row_bytes, indices, chosen.start, chosen.step, handle.shape[0])
 
     @property
     def is_run(self) -> bool:
@@ -54,11 +54,11 @@ class Rows(NamedTuple):
         )
 
     def spread(
-        self, array: Array, pieces: int, piece_bytes: int, warps: int = WARPS_TO_FILL_A_GPU
+        self, handle: Handle, pieces: int, piece_bytes: int, warps: int = WARPS_TO_FILL_A_GPU
     ) -> tuple[int, int]:
         """How many pieces each warp takes, and how many blocks that makes."""
         each = -(-pieces // warps)
         if self.nbytes > piece_bytes:
             each = max(each, min(self.nbytes, _MERGED_BYTES) // piece_bytes)
-        each = 32 if array._pool.runtime.backend.is_emulated else min(each, 32)
+        each = 32 if handle.cache.runtime.backend.is_emulated else min(each, 32)
         return each, -(-pieces // (each * BLOCK_THREADS // 32))

@@ -15,7 +15,7 @@ from warpstore.arrays.multifile_writer import SetWriter
 from warpstore.arrays.stats import Tally
 from warpstore.errors import FormatError, StorageError
 from warpstore.io import datafile
-from warpstore.io.atomic_create import Blueprint, created
+from warpstore.io.atomic_create import FileSpec, created
 from warpstore.io.datafile import DataFile, Identity
 from warpstore.io.volume import Segment
 
@@ -83,12 +83,12 @@ class Sources:
         if layout:
             for path in paths:
                 suffixes.require_member_name(path)
-            blueprints = multifile.blueprints(paths, shape, dtype, striped=layout == "stripe")
+            file_specs = multifile.file_specs(paths, shape, dtype, striped=layout == "stripe")
         else:
             header = suffixes.header_for(paths[0], shape, dtype)
             whole = Layout(len(header), shape, dtype)
-            blueprints = [Blueprint(paths[0], whole.offset + whole.nbytes, {0: header})]
-        with contextlib.ExitStack() as stack, created(blueprints, overwrite=overwrite) as files:
+            file_specs = [FileSpec(paths[0], whole.offset + whole.nbytes, {0: header})]
+        with contextlib.ExitStack() as stack, created(file_specs, overwrite=overwrite) as files:
             for file in files:
                 self._use(file, stack)
                 stack.callback(file.remove_writer)

@@ -54,7 +54,7 @@ class Tally:
 
     def absorb(self, file: DataFile) -> None:
         """In place, since a sum copies the paths, and there may be thousands."""
-        self.paths[file.path] = self.paths.get(file.path, 0) + file.traffic()
+        self.paths[file.path] = self.paths.get(file.path, 0) + file.io_counters()
 
     def __add__(self, other: Tally) -> Tally:
         sums = {path: self.paths.get(path, 0) + counts for path, counts in other.paths.items()}

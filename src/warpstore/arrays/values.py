@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from warpstore.backends.protocol import Stream
 from warpstore.runtime.buffer import Buffer, is_on_device
 from warpstore.runtime.casting import Caster
-from warpstore.runtime.device import Device
+from warpstore.runtime.queue import Queue
 
 BATCH_BYTES = 256 << 20  # of host data on the device at once, which may have no room for it all
 
@@ -26,13 +25,12 @@ def batches(
     row_shape: tuple[int, ...],
     dtype: np.dtype[Any],
     page_size: int,
-    device: Device,
-    stream: Stream,
+    queue: Queue,
 ) -> Iterator[Values]:
     """Anything that is wrong with `given` is raised before the first."""
     shape, count = index_shape + row_shape, math.prod(index_shape)
     if is_on_device(given):
-        buffer = device._asarray(given, stream)
+        buffer = queue.asarray(given)
         if buffer.dtype != dtype:
             raise TypeError(
                 f"the rows on the device hold {buffer.dtype}, and the array {dtype}; cast them"
@@ -56,13 +54,13 @@ def batches(
         # As bytes, or NumPy may close the gaps between a record's fields.
         unit = caster.cast(unit).ravel().view(np.uint8)
         repeated = np.tile(unit, 1 - (-page_size // unit.size))[: unit.size + page_size]
-        yield Values(slice(None), device._upload(repeated, stream), unit.size)
+        yield Values(slice(None), queue.upload(repeated), unit.size)
         return
     rows = whole.reshape(count, *row_shape)
     step = max(BATCH_BYTES // (rows[:1].size * dtype.itemsize), 1)
     for first in range(0, count, step):
         if first:
-            device._runtime.drain(stream)
-            device._runtime.raise_errors()
-        buffer = device._upload(caster.cast(rows[first : first + step]), stream)
+            queue.wait()
+            queue.runtime.raise_errors()
+        buffer = queue.upload(caster.cast(rows[first : first + step]))
         yield Values(slice(first, first + step), buffer, buffer.nbytes)

@@ -7,33 +7,28 @@ launches.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 
 from warpstore.arrays.paged_file import Holds, PagedFile
 from warpstore.arrays.slots import Slots
 from warpstore.arrays.stats import Tally
-from warpstore.backends.protocol import DEFAULT_STREAM
 from warpstore.compiler.parameters import Parameter
 from warpstore.io.datafile import DataFile, Identity
 from warpstore.io.volume import Segment
 from warpstore.io.watch import Change, rewritten
-from warpstore.runtime.arguments import Container, Earlier
-from warpstore.runtime.device import Device
+from warpstore.runtime.arguments import Arguments
+from warpstore.runtime.container import Container, Lease
 from warpstore.runtime.resource import Resource
-from warpstore.runtime.runtime import Runtime
 
-_UPKEEP = Path(__file__).with_name("writeback.cu")
 _BLOCK_THREADS = 128
 
 
 class Volumes:
     """Every method is called with the runtime's lock held."""
 
-    def __init__(self, device: Device, resource: Resource, slots: Slots) -> None:
-        self._device, self._runtime = device, device._runtime
-        self._resource = resource
+    def __init__(self, resource: Resource, slots: Slots) -> None:
+        self._resource, self._runtime, self._queue = resource, resource.runtime, resource.queue
         self._slots = slots
         self._by_segments: dict[tuple[Segment, ...], PagedFile] = {}
         self._spans: dict[Identity, list[tuple[int, int, PagedFile]]] = defaultdict(list)
@@ -42,6 +37,10 @@ class Volumes:
 
     def __iter__(self) -> Iterator[PagedFile]:
         return iter(self._by_segments.values())
+
+    @property
+    def has_work_left(self) -> bool:
+        return bool(self._to_forget)
 
     def find(self, segments: Sequence[Segment]) -> PagedFile | None:
         return self._by_segments.get(tuple(segments))
@@ -81,7 +80,7 @@ class Volumes:
         if writes and (
             others := [each for each in paged.overlaps if each.holds is Holds.CLEAN_PAGES]
         ):
-            self._runtime.wait_for_leases(self._resource)
+            self._resource.wait_for_launches()
             for other in others:
                 other.holds = Holds.STALE_PAGES
         paged.begin_use(writes=writes)
@@ -93,12 +92,12 @@ class Volumes:
         if (change := paged.watch.look()) is Change.NONE:
             return
         if paged.holds is not Holds.NOTHING:
-            if self._runtime.is_lent(self._resource):
+            if self._resource.has_open_view:
                 if change is Change.POSSIBLE:
                     return
                 raise rewritten(paged.volume.files[0], "end the cache's views to read it afresh")
-            self._runtime.wait_for_leases(self._resource)
-            self._runtime.raise_errors()
+            self._resource.wait_for_launches()
+            self._runtime.raise_errors([paged.record])
             if paged.holds is not Holds.DIRTY_PAGES:
                 self.forget(paged)
         paged.watch.renew(require_same_arrays)
@@ -106,7 +105,7 @@ class Volumes:
     def prepare_upkeep(self) -> None:
         """Compile now what a flush needs, which may come while Python is exiting."""
         for name in ("write_dirty_pages", "forget"):
-            self._device._own_kernel(_UPKEEP, name)
+            self._queue.kernel(f"arrays/writeback.{name}")
 
     def write_back(self, volumes: Iterable[PagedFile]) -> None:
         """Give their dirty pages to the host. Those that it refuses stay dirty."""
@@ -114,29 +113,31 @@ class Volumes:
         dirty = {each for each in volumes if each.holds is Holds.DIRTY_PAGES}
         if not dirty:
             return
-        self._runtime.wait_for_leases(self._resource)
+        self._resource.wait_for_launches()
         # For several, one launch writes those of the whole cache.
-        self._run("write_dirty_pages", _AsItIs(next(iter(dirty)), self._resource), len(dirty) > 1)
-        self._runtime.wait_and_raise_errors()
+        first = next(iter(dirty))
+        self._run("write_dirty_pages", _AsItIs(first, self._resource), len(dirty) > 1)
+        self._runtime.raise_errors([first.record])
         for paged in dirty:
             paged.holds = Holds.CLEAN_PAGES
 
     def forget(self, paged: PagedFile) -> None:
         """A kernel on any of the cache's arrays may evict this one's pages, so it waits for all."""
         if paged.holds is not Holds.NOTHING:
-            self._runtime.wait_for_views(self._resource)
+            self._resource.wait_for_views()
             self._to_forget.add(paged)
             self._finish_forgetting()
 
     def forget_pages(self, paged: PagedFile, ranges: Sequence[tuple[int, int]]) -> None:
         """Of a volume that kernels only read and never prefetch, whose file is about to change."""
-        self._runtime.wait_for_leases(self._resource)
+        self._resource.wait_for_launches()
         if paged.holds is not Holds.NOTHING:
-            stream, view = self._runtime.backend.side_stream(), _AsItIs(paged, self._resource)
-            pairs = self._device._upload(np.array(ranges, np.uint64), stream)
-            kernel = self._device._own_kernel(_UPKEEP, "forget_ranges")
-            kernel.launch(len(ranges), _BLOCK_THREADS, view, pairs, stream=stream)
-            self._runtime.drain(stream)
+            pairs = self._queue.upload(np.array(ranges, np.uint64))
+            launch = self._queue.prepare(
+                "arrays/writeback.forget_ranges", len(ranges), _BLOCK_THREADS
+            )
+            launch((_AsItIs(paged, self._resource), pairs))
+            self._queue.wait()
 
     def _finish_forgetting(self) -> None:
         """Any launch can raise, so this also comes before each use of the cache.
@@ -144,7 +145,7 @@ class Volumes:
         A slot that still named a closed volume would write its page to that number's next owner.
         """
         for paged in list(self._to_forget):
-            self._runtime.wait_for_leases(self._resource)
+            self._resource.wait_for_launches()
             self._slots.drop_prefetches()
             self._run("forget", self._slots.headers.address, self._slots.count, paged.state.address)
             paged.holds = Holds.NOTHING
@@ -153,9 +154,8 @@ class Volumes:
     def _run(self, name: str, *arguments: object) -> None:
         """A thread for each slot."""
         blocks = -(-self._slots.count // _BLOCK_THREADS)
-        kernel = self._device._own_kernel(_UPKEEP, name)
-        kernel.launch(blocks, _BLOCK_THREADS, *arguments, stream=DEFAULT_STREAM)
-        self._runtime.drain(DEFAULT_STREAM)
+        self._queue.prepare(f"arrays/writeback.{name}", blocks, _BLOCK_THREADS)(arguments)
+        self._queue.wait()
 
 
 class _AsItIs(Container):
@@ -164,10 +164,9 @@ class _AsItIs(Container):
     def __init__(self, paged: PagedFile, resource: Resource) -> None:
         self._paged, self._resource = paged, resource
 
-    def _lease(
-        self, parameter: Parameter, runtime: Runtime, earlier: Earlier
-    ) -> tuple[bytes, Resource]:
-        return self._paged.view(), self._resource
+    def _lease(self, parameter: Parameter, arguments: Arguments) -> Lease:
+        paged = self._paged
+        return Lease(paged.view(), (self._resource,), (paged.record,), False, paged)
 
     def __repr__(self) -> str:
         return f"Array({self._paged.name})"

@@ -1,10 +1,11 @@
 """The protocol that the `cuda` and `cpu` backends implement.
 
-A backend moves bytes and runs PTX. Shapes, dtypes, argument checks, leases and the error record
-live above it, once for both.
+A backend moves bytes and runs PTX. Shapes, dtypes, argument checks, leases and error records
+live above it, once for both. The rest of the package reaches it through runtime/queue.py.
 """
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -14,6 +15,9 @@ Dim3 = tuple[int, int, int]
 Stream = int
 DEFAULT_STREAM: Stream = 0
 DLPACK_CUDA = 2
+
+# Queues a prepared launch with these parameters.
+Start = Callable[[Sequence[bytes]], None]
 
 
 class Poller(NamedTuple):
@@ -68,11 +72,14 @@ class Function(Protocol):
     def launch(self, launch: Launch) -> None:
         """Queue the launch. ValueError if it asks for more than the device has."""
 
+    def prepare(self, launch: Launch) -> Start:
+        """Check a launch once, and return a call that queues it with other parameters."""
+
     def resident_blocks(self, block_threads: int, shared: int) -> int:
-        """How many blocks the whole device runs at once."""
+        """Return how many blocks the whole device runs at once."""
 
     def variable(self, name: str) -> Memory | None:
-        """A `.global` or `.const` variable. None if the kernel was loaded without it."""
+        """Return a `.global` or `.const` variable, or None if the kernel was loaded without it."""
 
 
 class Backend(Protocol):
@@ -80,19 +87,21 @@ class Backend(Protocol):
     description: str
     architecture: int  # compute capability to compile for, such as 90
     dlpack_device: tuple[int, int]
-    is_emulated: bool  # true if launches step their pollers, so that no thread has to
+    is_emulated: bool  # launches run in the calling thread, and step their pollers themselves
+    # An emulated launch holds it, so that whoever has it knows that no kernel is running.
+    lock: threading.RLock
 
     def allocate(self, nbytes: int, stream: Stream, *, zeroed: bool) -> Memory:
-        """Device memory, 256-byte aligned. CapacityError if there is none left."""
+        """Allocate device memory, 256-byte aligned. CapacityError if there is none left."""
 
     def allocate_host(self, nbytes: int) -> Memory:
-        """Zeroed, page-aligned memory that the host and kernels see at one address."""
+        """Allocate zeroed, page-aligned memory that the host and kernels see at one address."""
 
     def pin(self, address: int, nbytes: int, owner: object) -> Memory:
         """Let kernels see host memory, which starts a page, at the address that it has."""
 
     def adopt(self, address: int, nbytes: int, owner: object, *, writable: bool) -> Memory:
-        """Another library's memory on this device, which `owner` keeps alive."""
+        """Wrap another library's memory on this device, which `owner` keeps alive."""
 
     def upload(self, target: int, host_source: int, nbytes: int, stream: Stream) -> None:
         """Copy to the device. The source may be reused on return."""
@@ -103,11 +112,29 @@ class Backend(Protocol):
     def clear(self, target: int, nbytes: int, stream: Stream) -> None: ...
 
     def load(self, ptx: str, entry: str) -> Function:
-        """CompileError if the PTX is malformed."""
+        """Load a kernel. CompileError if the PTX is malformed."""
 
-    def side_stream(self, *, slow: bool = False) -> Stream:
-        """For work that no other stream should wait for. Nor does the host, if it is `slow`."""
+    def new_stream(self) -> Stream:
+        """Create a stream that neither waits for the default stream nor holds it up."""
 
     def record(self, stream: Stream) -> Event: ...
+
+    def record_all_streams(self) -> Event | None:
+        """Return an event that follows all queued work, other libraries' too.
+
+        Return None while a graph is being captured, since the event would invalidate the capture.
+        """
+
+    def is_capturing(self, stream: Stream) -> bool:
+        """Say whether work on the stream goes into a CUDA graph.
+
+        DeviceError if such work would invalidate the capture of another stream.
+        """
+
+    def capture_id(self, stream: Stream) -> int:
+        """Return the number of the capture that a capturing stream is part of."""
+
+    def watch_graph(self, stream: Stream) -> Callable[[], bool]:
+        """Return a call that says whether the graph being captured can still run, or is running."""
 
     def synchronize(self) -> None: ...

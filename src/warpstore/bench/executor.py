@@ -13,6 +13,7 @@ from warpstore.bench import simulated
 from warpstore.bench.simulated import BLOCK_THREADS
 from warpstore.bench.timing import Figure, median_seconds, require, timed
 from warpstore.runtime.device import device
+from warpstore.runtime.kernel import own_kernel
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 
@@ -31,7 +32,7 @@ def _trial(work: str, threads: int) -> float:
     *given, expected = simulated.inputs(work, threads)
     x, out = map(cpu.asarray, given)
     arguments = (2.0, x, out, threads) if work == "saxpy" else (x, out)
-    launch = cpu._own_kernel(_SOURCE, work).launch
+    launch = own_kernel(cpu, _SOURCE, work).launch
     run = functools.partial(launch, threads // BLOCK_THREADS, BLOCK_THREADS, *arguments)
     seconds = timed(run, cpu.synchronize)
     require(np.array_equal(out.numpy(), expected), work)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from warpstore.arrays.array import Array
+from warpstore.arrays.array import Array, page_cache_of
 from warpstore.arrays.cache import Cache
 from warpstore.bench import peers, rows
 from warpstore.bench.rows import BLOCK_THREADS, WORD, Indices, blocks_for
@@ -49,9 +49,13 @@ def measure(device: Device, folder: Path, file_bytes: int) -> Iterator[Figure]:
 
 def empty_cache(array: Array) -> None:
     """Make the cache cold and keep the file's mapping warm, which reopening would not."""
-    array._pool.device.synchronize()
-    array._pool.recover()
-    array._cache.stats(reset=True)
+    cache = page_cache_of(array)
+    cache.device.synchronize()
+    with cache.idle():
+        cache.recover()
+        cache.queue.wait()
+        cache.runtime.side_queue.wait()
+        cache.stats(reset=True)
 
 
 class Gathers:

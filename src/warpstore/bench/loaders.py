@@ -16,8 +16,9 @@ from warpstore.arrays.cache import Cache
 from warpstore.bench import peers, timing
 from warpstore.bench.gathers import PAGE_SIZE
 from warpstore.bench.timing import Figure, require, timed
-from warpstore.interop.loader import Loader
+from warpstore.interop.loader import Loader, order_of
 from warpstore.runtime.device import Device
+from warpstore.runtime.queue import queue_for
 
 _WIDTH, _HIDDEN, _CLASSES = 1024, 256, 16
 _BATCH_ROWS = 4096
@@ -39,7 +40,7 @@ def measure(device: Device, folder: Path, file_bytes: int) -> Iterator[Figure]:
     task = _Task(device, folder, file_bytes // (4 * _WIDTH))
     with Cache(file_bytes // 8, page_size=PAGE_SIZE, device=device) as cache:
         loader = Loader([cache.open(path) for path in task.paths], task.batch_rows)
-        order = loader._order.part(device, 0, 0, range(len(task.labels)), device._stream(None))
+        order = order_of(loader).part(queue_for(device), 0, 0, range(len(task.labels)))
         task.plan(torch.from_numpy(order.numpy().astype(np.int64)))
 
         def ours() -> Batches:
@@ -134,7 +135,7 @@ class _Rows:
         shape = count, *table.shape[1:]
         if torch.utils.data.get_worker_info() is None:
             return torch.empty(shape, dtype=table.dtype, pin_memory=self._pinned)
-        shared = torch.UntypedStorage._new_shared(math.prod(shape) * table.itemsize)
+        shared = torch.UntypedStorage._new_shared(math.prod(shape) * table.itemsize)  # noqa: SLF001
         return table.new_empty(0).set_(shared).view(shape)  # as PyTorch's own collation does
 
 

@@ -12,8 +12,9 @@ from warpstore.bench import host_io, timing
 from warpstore.bench.host_streams import STREAMS, Stream, remove
 from warpstore.bench.rows import BLOCK_THREADS, WORD
 from warpstore.bench.timing import Cost, Figure, in_turns, require, seconds_of, shortlist, timed
-from warpstore.log.log import Log
+from warpstore.log.log import Log, state_of
 from warpstore.runtime.device import Device
+from warpstore.runtime.kernel import own_kernel
 from warpstore.sizes import format_size
 
 _SOURCE = Path(__file__).with_suffix(".cu")
@@ -57,7 +58,7 @@ class _Run:
 
     def append(self, log: Log, *, block: int = BLOCK_THREADS, commits: bool = False) -> float:
         name = f"append<{self.record_bytes // WORD.itemsize}, {str(commits).lower()}>"
-        kernel, block = self.device._own_kernel(_SOURCE, name), min(block, self.threads)
+        kernel, block = own_kernel(self.device, _SOURCE, name), min(block, self.threads)
         kernel.launch(1, 1, log, 0)  # a log's first launch starts its thread
         launch = functools.partial(
             kernel.launch, self.threads // block, block, log, self._words_each
@@ -71,7 +72,7 @@ class _Run:
         """Of a thread log."""
         copy = self.device.empty(self.total_bytes // WORD.itemsize, WORD)
         right, block = self.device.zeros(1, WORD), min(BLOCK_THREADS, self.threads)
-        kernel = self.device._own_kernel(_SOURCE, "audit")
+        kernel = own_kernel(self.device, _SOURCE, "audit")
         kernel.launch(self.threads // block, block, log, self._words_each, copy, right)
         require(right.numpy()[0] * WORD.itemsize == self.total_bytes, "a word of a log")
 
@@ -183,7 +184,7 @@ def _loops(device: Device, path: Path, rounds: int) -> Iterator[Cost]:
         run = _Run(device, path, threads, 16 * rounds, 16)
         with run.create() as log:
             seconds = run.append(log, block=threads, commits=True)
-            log._keeper.discard()  # with no commit, so that only the kernel's count
+            state_of(log).discard()  # with no commit, so that only the kernel's count
         run.audit_file()
         return seconds / rounds
 
@@ -208,9 +209,10 @@ def _always(run: _Run, rounds: int) -> Iterator[Figure]:
     def ours() -> float:
         with run.create(durability="always") as log:
             seconds = run.append(log)
-            assert log._keeper._feed
-            syncs.append(log._keeper._feed.batches)
-            log._keeper.discard()
+            feed = state_of(log).feed
+            assert feed
+            syncs.append(feed.batches)
+            state_of(log).discard()
         run.audit_file()
         return seconds
 

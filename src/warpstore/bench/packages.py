@@ -6,8 +6,13 @@ from warpstore.bench import peers
 from warpstore.extras import require
 from warpstore.runtime.device import Device
 
-_ON_ANY_DEVICE = {"store": ["rocksdict", "lmdb"], "jit": ["numba_cuda"], "loader": ["torch"]}
-_WITH_TORCH_ON_A_GPU = ("array", "skiplist", "loader")
+_ON_ANY_DEVICE = {
+    "calls": ["torch", "numba_cuda"],
+    "store": ["rocksdict", "lmdb"],
+    "jit": ["numba_cuda"],
+    "loader": ["torch"],
+}
+_WITH_TORCH_ON_A_GPU = ("calls", "array", "skiplist", "loader")
 
 
 def require_for(names: Iterable[str], device: Device) -> None:
@@ -15,5 +20,7 @@ def require_for(names: Iterable[str], device: Device) -> None:
     for name in names:
         for package in _ON_ANY_DEVICE.get(name, ()):
             require(package, "bench", f"the {name} benchmark")
+        if device.name != "cpu" and name == "calls":
+            require("cupy", "bench", "the calls benchmark")
         if device.name != "cpu" and name in _WITH_TORCH_ON_A_GPU:
             peers.import_torch()

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from warpstore import extras
-from warpstore.backends.protocol import DEFAULT_STREAM
 from warpstore.bench.rows import WORD, Indices, Prepare
 from warpstore.bench.timing import median_seconds, require, timed
 from warpstore.errors import DeviceError
-from warpstore.runtime.buffer import Buffer
+from warpstore.runtime.buffer import Buffer, address, memory_of
 from warpstore.runtime.device import Device
 from warpstore.runtime.memory import as_numpy
+from warpstore.runtime.queue import queue_for
 
 _OVERLAPPED_PARTS = 16
 
@@ -28,7 +28,7 @@ class PinnedCopy:
 
     def __init__(self, device: Device, nbytes: int) -> None:
         self._device = device
-        self._source = device._runtime.backend.allocate_host(nbytes)
+        self._source = queue_for(device).allocate_host(nbytes)
         self._words = as_numpy(self._source, WORD)
         self._words[:] = np.arange(len(self._words), dtype=WORD)
 
@@ -36,10 +36,7 @@ class PinnedCopy:
         """GB/s."""
         device, source = self._device, self._source
         target = device.zeros(len(self._words), WORD)
-        ends = target._memory.address, source.address
-        copy = functools.partial(
-            device._runtime.backend.upload, *ends, source.nbytes, DEFAULT_STREAM
-        )
+        copy = functools.partial(queue_for(device).copy_in, address(target), self._words)
         seconds = median_seconds(lambda: timed(copy, device.synchronize))
         require(np.array_equal(target.numpy(), self._words), "the pinned copy")
         return source.nbytes / seconds / 1e9
@@ -94,5 +91,5 @@ def host_gathers(device: Device, table: Callable[[], Table], count: int) -> dict
 def _take(
     table: Callable[[], Table], rows: Indices, _: Buffer, out: Buffer
 ) -> Callable[[], object]:
-    target = as_numpy(out._memory, WORD).reshape(out.shape)
+    target = as_numpy(memory_of(out), WORD).reshape(out.shape)
     return functools.partial(np.take, table(), rows, axis=0, out=target, mode="clip")

@@ -15,6 +15,8 @@ from warpstore.compiler import numba_cuda
 from warpstore.jit.kernel import jit
 from warpstore.runtime.buffer import Buffer
 from warpstore.runtime.device import Device
+from warpstore.runtime.kernel import own_kernel
+from warpstore.runtime.views import device_of
 
 cuda = numba_cuda.load()
 
@@ -81,7 +83,7 @@ def _in_python(kernel: Any, x: Array, indices: Buffer, out: Buffer) -> None:
 
 
 def _in_cpp(way: str, x: Array, indices: Buffer, out: Buffer) -> None:
-    kernel, count = out.device._own_kernel(_SOURCE, f"gather<{way}>"), len(indices)
+    kernel, count = own_kernel(out.device, _SOURCE, f"gather<{way}>"), len(indices)
     kernel[blocks_for(32 * count), BLOCK_THREADS](x, indices, count, x.shape[1], out)
 
 
@@ -95,8 +97,8 @@ def _cached(x: Array, room: int, row_bytes: int) -> Callable[[Gather], float]:
         def prepare(_: Indices, indices: Buffer, out: Buffer) -> Callable[[], None]:
             return functools.partial(gather, x, indices, out)
 
-        repeats = 1 if x._home.name == "cpu" else _CACHED_REPEATS
-        found = rows.rate(x._home, prepare, count, count, row_bytes, repeats)
+        repeats = 1 if device_of(x).name == "cpu" else _CACHED_REPEATS
+        found = rows.rate(device_of(x), prepare, count, count, row_bytes, repeats)
         require(x.stats().misses == 0, "a cached gather missed")
         return found
 
@@ -112,7 +114,7 @@ def _cold(x: Array, room: int, row_bytes: int) -> Callable[[Gather], float]:
             empty_cache(x)
             return functools.partial(gather, x, indices, out)
 
-        found = rows.rate(x._home, prepare, len(x), 2 * room, row_bytes)
+        found = rows.rate(device_of(x), prepare, len(x), 2 * room, row_bytes)
         require(x.stats().misses >= 2 * room, "a cold read found its page in the cache")
         return found
 

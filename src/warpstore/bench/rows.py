@@ -11,7 +11,7 @@ from warpstore.arrays.formats import npy
 from warpstore.bench.timing import median_seconds, require, timed
 from warpstore.runtime.buffer import Buffer
 from warpstore.runtime.device import Device
-from warpstore.runtime.kernel import Kernel
+from warpstore.runtime.kernel import Kernel, own_kernel
 
 WORD = np.dtype(np.uint32)
 BLOCK_THREADS = 256
@@ -48,7 +48,7 @@ def write_file(path: Path, nbytes: int, row_bytes: int, *, aligned: bool = False
 
 
 def kernel(device: Device, name: str) -> Kernel:
-    return device._own_kernel(_SOURCE, name)
+    return own_kernel(device, _SOURCE, name)
 
 
 def blocks_for(threads: int) -> int:

@@ -14,7 +14,8 @@ from warpstore.bench.rows import BLOCK_THREADS
 from warpstore.bench.timing import Cost, Figure, median_seconds, require, timed
 from warpstore.runtime.buffer import Buffer
 from warpstore.runtime.device import Device
-from warpstore.skiplist.skiplist import Op, SkipList
+from warpstore.runtime.kernel import own_kernel
+from warpstore.skiplist.skiplist import Op, SkipList, state_of
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _BATCH_BARS = {"find": 4000, "insert": 1500, "erase": 1500}
@@ -152,7 +153,7 @@ def _batches(load: _Workload, share: float) -> Iterator[Figure]:
 
 
 def _launch(load: _Workload, name: str, threads: int, *args: object) -> float:
-    kernel = load.device._own_kernel(_SOURCE, name)
+    kernel = own_kernel(load.device, _SOURCE, name)
     return load.time(lambda: kernel.launch(-(-threads // BLOCK_THREADS), BLOCK_THREADS, *args))[0]
 
 
@@ -186,10 +187,10 @@ def _finds_in_a_kernel(load: _Workload) -> Iterator[Figure | Cost]:
     first = median_seconds(lambda: trial(_built_by_a_kernel(load, load.on_device)[0]))
     yield load.searching.beside("a find a thread, first launch", load.count, first, 1200)
     index, _ = _built_by_a_kernel(load, load.on_device)
-    linked = index._contents.nbytes
+    linked = state_of(index).nbytes
     later = median_seconds(functools.partial(trial, index))
     yield load.searching.beside("a find a thread, later launches", load.count, later, 1200)
-    for state, nbytes in ("as a kernel built it", linked), ("settled", index._contents.nbytes):
+    for state, nbytes in ("as a kernel built it", linked), ("settled", state_of(index).nbytes):
         yield Cost(f"memory, {state}", "B a key", nbytes / load.count, 40)
 
 

@@ -20,6 +20,7 @@ from warpstore.bench.store_peers import PEERS, Peer
 from warpstore.bench.timing import Cost, Figure, in_turns, require, seconds_of, shortlist, timed
 from warpstore.runtime.buffer import Buffer
 from warpstore.runtime.device import Device
+from warpstore.runtime.kernel import own_kernel
 from warpstore.store.store import Store
 
 LARGEST_ROW = 512
@@ -104,7 +105,7 @@ class _Load:
 
     def _launch(self, name: str, numbers: Numbers, keys: Buffer, *rest: Buffer) -> None:
         versions, words = self.device.asarray(self.versions[numbers]), len(numbers) * self.words
-        self.device._own_kernel(_SOURCE, name).launch(
+        own_kernel(self.device, _SOURCE, name).launch(
             -(-words // BLOCK_THREADS), BLOCK_THREADS, keys, versions, self.words, words, *rest
         )
 

@@ -52,6 +52,8 @@ def conditions(name: str, device: Device) -> str:
         return slowdowns.conditions(device)
     if name == "start":
         return f"{device}, which this process has open; warm code caches, a .npy in the OS cache"
+    if name == "calls":
+        return f"{device}, {cores} cores; medians, from one synchronise to the next"
     if name == "skiplist":
         return f"{device}; {workload(device).keys:,} keys, which are on the device"
     file_bytes = workload(device).file_bytes
@@ -88,6 +90,14 @@ def _jit(device: Device) -> Iterator[Figure | Cost]:
     file_bytes = workload(device).file_bytes
     with _room_for(file_bytes) as folder:
         yield from _barred(python_kernels.measure(device, folder, file_bytes), device)
+
+
+def _calls(device: Device) -> Iterator[Figure | Cost]:
+    from warpstore.bench import calls
+
+    nbytes = workload(device).file_bytes // 32
+    with _room_for(4 * nbytes) as folder:
+        yield from _barred(calls.measure(device, folder, max(nbytes // 512, 1024)), device)
 
 
 def _graph(device: Device) -> Iterator[Figure | Cost]:
@@ -151,6 +161,7 @@ def _start(device: Device) -> Iterator[Cost]:
 
 
 BENCHMARKS: dict[str, Callable[[Device], Iterator[Figure | Cost]]] = {
+    "calls": _calls,
     "array": _array,
     "graph": _graph,
     "disk": _disk,

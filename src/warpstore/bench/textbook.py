@@ -16,6 +16,7 @@ from warpstore.graph.algorithms.bfs import bfs
 from warpstore.graph.sources import load
 from warpstore.runtime.buffer import Buffer
 from warpstore.runtime.device import Device
+from warpstore.runtime.kernel import own_kernel
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _BLOCK_THREADS = 256
@@ -68,7 +69,7 @@ def stencil(device: Device, sizes: Sizes) -> Workload:
 def matmul(device: Device, sizes: Sizes) -> Workload:
     n = sizes.matrix_side
     a, b = _digits(2 * n * n, np.float32).reshape(2, n, n)
-    kernel, given = device._own_kernel(_SOURCE, "matmul"), (device.asarray(a), device.asarray(b))
+    kernel, given = own_kernel(device, _SOURCE, "matmul"), (device.asarray(a), device.asarray(b))
 
     def run(c: Buffer) -> None:
         kernel.launch((n // _TILE, n // _TILE), (_TILE, _TILE), *given, c, n)
@@ -100,7 +101,7 @@ def scan(device: Device, sizes: Sizes) -> Workload:
     while lengths[-1] > 1:
         lengths.append(_blocks(lengths[-1]))
     totals = [device.empty(length, np.uint32) for length in lengths[1:]]
-    up, down = (device._own_kernel(_SOURCE, name) for name in ("scan_blocks", "add_totals"))
+    up, down = (own_kernel(device, _SOURCE, name) for name in ("scan_blocks", "add_totals"))
 
     def run(data: Buffer) -> None:
         levels = list(zip([data, *totals], totals, strict=False))
@@ -181,7 +182,7 @@ def _workload(
 
 
 def _launcher(device: Device, name: str, threads: int) -> Callable[..., None]:
-    kernel = device._own_kernel(_SOURCE, name)
+    kernel = own_kernel(device, _SOURCE, name)
     return lambda *arguments: kernel.launch(_blocks(threads), _BLOCK_THREADS, *arguments)
 
 

@@ -19,13 +19,14 @@ from warpstore.native.decorators import jit
 from warpstore.runtime.buffer import Buffer
 from warpstore.runtime.device import Device
 from warpstore.runtime.memory import as_numpy
+from warpstore.runtime.queue import queue_for
 
 
 def measure(device: Device, folder: Path, scale: int) -> Iterator[Figure]:
     graph = load(f"rmat:{scale}", folder, undirected=True)
     offsets, degrees = graph.offsets, np.diff(graph.offsets)
     source = graph.first_with_edges()
-    pinned = device._runtime.backend.allocate_host(graph.edges * 4)
+    pinned = queue_for(device).allocate_host(graph.edges * 4)
     edges = as_numpy(pinned, np.uint32)
     edges[:] = np.load(graph.neighbours.path, mmap_mode="r")
     expected = reference_depths(offsets, edges, source)

@@ -66,7 +66,7 @@ class Describer:
             shared = bool(self._program.shared_variables)
         else:
             buffer, offset = self._locate(place)
-        seed = self._request.launch.seed if kernel._device.name == "cpu" else None
+        seed = self._request.launch.seed if kernel.runtime.backend.name == "cpu" else None
         space = "shared" if shared else "global"
         return Finding(
             verdict.kind,
@@ -74,7 +74,7 @@ class Describer:
             space,
             count,
             accesses,
-            kernel._name,
+            kernel.name,
             buffer,
             offset,
             seed,

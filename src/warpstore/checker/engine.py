@@ -60,7 +60,7 @@ def checked_launch(
 class _Run:
     def __init__(self, request: Request, settings: Settings) -> None:
         self._request, self._settings = request, settings
-        self._runtime = request.kernel._device._runtime
+        self._runtime = request.kernel.runtime
         self._gaps: list[str] = []
         self._checked: tuple[Variant, Packing, Workspace] | None = None
         self._deadline = math.inf
@@ -69,19 +69,20 @@ class _Run:
     def start(self) -> None:
         """A kernel that cannot be checked still runs, and the report says so."""
         try:
-            if self._start_checked():
-                return
+            with self._runtime.backend.lock:  # threads share the variants of a kernel
+                if self._start_checked():
+                    return
         except (CompileError, CapacityError, ValueError) as error:
             self._checked, self.started = None, False
             self._gaps.append(f"it ran unchecked: {' '.join(str(error).split())}")
         self._launch(self._request.start_unchanged, self._request.launch)
 
     def wait(self) -> None:
-        event = self._runtime.backend.record(self._request.launch.stream)
+        event = self._runtime.queue(self._request.launch.stream).record()
         wakeful = min(_WAKEFUL_SECONDS, self._deadline - time.monotonic())
         if not self._runtime.wait([event], self._deadline, spin_seconds=wakeful):
             raise KernelError(
-                f"kernel {self._request.kernel._name} timed out after {self._settings.timeout:g} "
+                f"kernel {self._request.kernel.name} timed out after {self._settings.timeout:g} "
                 "s, and holds the GPU until this process ends"
             )
 
@@ -106,7 +107,7 @@ class _Run:
                 workspace.release()
             else:
                 _abandoned.append(self._checked)
-        return findings, [f"{self._request.kernel._name}: {gap}" for gap in gaps]
+        return findings, [f"{self._request.kernel.name}: {gap}" for gap in gaps]
 
     def _start_checked(self) -> bool:
         request, launch, backend = self._request, self._request.launch, self._runtime.backend
@@ -139,7 +140,7 @@ class _Run:
         while True:
             try:
                 planned = budget(plan, launch, allocations, shared, memory)
-                return Workspace(self._runtime.backend, launch, planned)
+                return Workspace(self._runtime.queue(launch.stream), planned)
             except CapacityError:
                 if (memory := (memory or MOST_BYTES) // 2) < LEAST_MEMORY:
                     raise

@@ -31,7 +31,7 @@ def analyze(
     finished: bool,
 ) -> tuple[list[Finding], list[str]]:
     """A GPU's memory cannot be read after a trap or during a hang, so only the mirror is."""
-    intact = finished or request.kernel._device.name == "cpu"
+    intact = finished or request.kernel.runtime.backend.name == "cpu"
     records, counts = workspace.certain_races(intact)
     certain = Pairs.of(records, np.full(len(records), -1), packing)._replace(times=counts)
     log, whole = workspace.log(intact, finished)

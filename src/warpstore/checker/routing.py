@@ -44,11 +44,16 @@ def listeners(kernel: str | None = None) -> list[Check]:
     return _selecting(_open_checks(), kernel)
 
 
-def intercept(request: observer.Request) -> AbstractContextManager[Callable[[], None]]:
-    checks = _open_checks()
-    if chosen := _selecting(checks, request.kernel._name):
-        return _launch(request, chosen, _supervisor_among(checks))
-    return observer.unhooked(request)
+class Router(observer.Observer):
+    """Sends each launch to the checks that select it."""
+
+    def intercept(self, request: observer.Request) -> AbstractContextManager[Callable[[], None]]:
+        checks = _open_checks()
+        if request.is_captured:
+            miss(request.kernel.name, ValueError("it is being captured into a CUDA graph"))
+        elif chosen := _selecting(checks, request.kernel.name):
+            return _launch(request, chosen, _supervisor_among(checks))
+        return observer.unchanged(request)
 
 
 def miss(kernel: str, reason: Exception) -> None:
@@ -85,7 +90,7 @@ def _launch(
     # The engine is slow to import, and most programs never check.
     from warpstore.checker import engine
 
-    owner, name, number = checks[0], request.kernel._name, next(_launch_numbers)
+    owner, name, number = checks[0], request.kernel.name, next(_launch_numbers)
     settings = owner.options.settings
     heard: dict[Check, Sequence[Finding]] = {}
     if supervisor:
@@ -130,7 +135,7 @@ def _as_supervised(
 
 def _tell_waiting_error(request: observer.Request, checks: list[Check]) -> None:
     """At once, since this process may end with no other call and no exit hook."""
-    runtime = request.kernel._device._runtime
+    runtime = request.kernel.runtime
     if error := failures.waiting_in(runtime):
         for check in checks:
             check.tell("error waiting", runtime.backend.name, failures.first_line(error))
@@ -139,7 +144,7 @@ def _tell_waiting_error(request: observer.Request, checks: list[Check]) -> None:
 def _tell_supervisor(
     supervisor: Check, request: observer.Request, error: BaseException, *, is_late: bool
 ) -> None:
-    name, on_gpu = request.kernel._name, request.kernel._device.name != "cpu"
+    name, on_gpu = request.kernel.name, request.kernel.runtime.backend.name != "cpu"
     if isinstance(error, KeyboardInterrupt) and on_gpu:
         supervisor.tell("stuck")
     elif isinstance(error, KernelError) and is_late and "timed out" in str(error):

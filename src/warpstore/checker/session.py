@@ -4,7 +4,7 @@ import functools
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
@@ -15,7 +15,7 @@ from warpstore.checker.plugins import companions
 from warpstore.checker.processes import procfs, stragglers
 from warpstore.checker.processes.coordinator import coordinator
 from warpstore.checker.processes.messages import parse_finding
-from warpstore.checker.report import Report
+from warpstore.checker.report import Report, results_of
 from warpstore.checker.text import in_process, printable
 from warpstore.errors import KernelError, RaceError
 from warpstore.runtime import observer
@@ -64,7 +64,7 @@ class Stopped(SystemExit):
     """Ends a program that the command has seen enough of. Its own handlers let this pass."""
 
 
-class Check:
+class Check(routing.Router):
     """One `with` block: its launch hook, and what it has heard from this process and others."""
 
     # A supervisor also hears of the launches that a check inside it gets, and can set their seed.
@@ -120,28 +120,25 @@ class Check:
             gaps = printable("; ".join(self.report.gaps))
             warnings.warn(f"the race check is incomplete: {gaps}", RuntimeWarning, stacklevel=2)
 
-    def __call__(self, request: observer.Request) -> AbstractContextManager[Callable[[], None]]:
-        return routing.intercept(request)
-
     @property
     def failed(self) -> bool:
         return any(map(self._fails, self.report.findings))
 
     def add_gap(self, gap: str) -> None:
         with self._lock:
-            self.report._add_gap(gap)
+            results_of(self.report).add_gap(gap)
 
     def record(self, findings: Sequence[Finding], gaps: Sequence[str]) -> list[Finding]:
         """Add one launch to the report, and return the findings that are news."""
         news = []
         with self._lock:
-            self.report._launches += 1
+            results_of(self.report).launches += 1
             for gap in gaps:
-                self.report._add_gap(gap)
+                results_of(self.report).add_gap(gap)
             for finding in findings:
                 if self.suppresses(finding):
-                    self.report._add_suppressed(finding)
-                elif self.report._add(finding):
+                    results_of(self.report).add_suppressed(finding)
+                elif results_of(self.report).add(finding):
                     news.append(finding)
         return news
 

@@ -14,7 +14,7 @@ from warpstore.checker.analysis.provenance import Root
 from warpstore.checker.analysis.sites import Role
 from warpstore.checker.instrument.kernel import rewrite
 from warpstore.checker.settings import Settings
-from warpstore.runtime.kernel import Kernel
+from warpstore.runtime.loaded_kernel import LoadedKernel
 from warpstore.runtime.observer import Request, Span
 
 # So few that the largest block fits, and that many blocks are resident.
@@ -36,12 +36,12 @@ class Variant:
                 65536 // (-(-math.prod(request.launch.block) // 128) * 128) // 8 * 8, 255
             )
         if registers not in self._functions:
-            on_cpu = request.kernel._device.name == "cpu"
+            on_cpu = request.kernel.runtime.backend.name == "cpu"
             most_quick = MOST_QUICK_ON_CPU if on_cpu else MOST_QUICK
             # On an H100, lanes that meet by such a mask between tracked atomics can hang.
             lone_lanes = bool(self.plan.tracked) and not on_cpu
             module = rewrite(self.plan, registers, most_quick, lone_lanes=lone_lanes)
-            self._functions[registers] = request.kernel._variant(module)
+            self._functions[registers] = request.kernel.variant(module)
         return self._functions[registers]
 
     @cached_property
@@ -81,18 +81,18 @@ class _Forms(NamedTuple):
     families: dict[object, _Family]
 
 
-_forms = weakref.WeakKeyDictionary[Kernel, _Forms]()
+_forms = weakref.WeakKeyDictionary[LoadedKernel, _Forms]()
 
 
 def spans_of(request: Request) -> list[Span]:
-    return sorted([*request.spans, *request.kernel._variables().values()])
+    return sorted([*request.spans, *request.kernel.variables.spans.values()])
 
 
 def variant_for(request: Request, settings: Settings) -> tuple[Variant, list[range]]:
     """With the addresses of the allocations that its plan has numbered."""
     kernel = request.kernel
     if kernel not in _forms:
-        _forms[kernel] = _Forms(Program(kernel._compiled, request.private_shared), {})
+        _forms[kernel] = _Forms(Program(kernel.compiled, request.private_shared), {})
     program, families = _forms[kernel]
     starts, ends = _allocations(spans_of(request))
     numbers: dict[int, int] = {}
@@ -123,7 +123,7 @@ def _allocations(spans: list[Span]) -> tuple[list[int], list[int]]:
 
 def _address(request: Request, root: Root) -> int:
     if isinstance(root, str):
-        span = request.kernel._variables().get(root)
+        span = request.kernel.variables.spans.get(root)
         return span.address if span else 0
     position, offset = root
     return int.from_bytes(request.launch.parameters[position][offset : offset + 8], "little")

@@ -6,30 +6,31 @@ import weakref
 import numpy as np
 from numpy.typing import NDArray
 
-from warpstore.backends.protocol import Backend, Launch, Memory
+from warpstore.backends.protocol import Backend, Memory
 from warpstore.checker import layout
 from warpstore.checker.analysis.plan import Plan
 from warpstore.checker.budget import Budget, SharedLayout, rest_bytes
 from warpstore.checker.layout import Note, Packing, Space
 from warpstore.runtime.memory import as_numpy
+from warpstore.runtime.queue import Queue
 
 _nonces = itertools.count(1)
 _spare_mirrors = weakref.WeakKeyDictionary[Backend, list[tuple[Memory, np.void]]]()
 
 
 class Workspace:
-    def __init__(self, backend: Backend, launch: Launch, budget: Budget) -> None:
-        self._backend, self._stream = backend, launch.stream
+    def __init__(self, queue: Queue, budget: Budget) -> None:
+        self._queue = queue
         self._budget, self._capacity = budget, budget.records
         cells = (budget.first_page + budget.pages) * layout.PAGE_CELLS
         self._heads_offset = layout.HEADER_BYTES + -(-8 * budget.table_words // 256) * 256
         self._log_offset = cells * layout.EXTRAS_BYTES
         zeroed = self._heads_offset + cells * layout.HEAD_BYTES
         rest = self._log_offset + self._capacity * layout.RECORD.itemsize
-        self._zeroed = backend.allocate(zeroed, launch.stream, zeroed=True)
-        self._rest = backend.allocate(rest, launch.stream, zeroed=False)
-        self._spare = _spare_mirrors.setdefault(backend, [])
-        self._host, self.mirror = self._spare.pop() if self._spare else _new_mirror(backend)
+        self._zeroed = queue.allocate(zeroed, zeroed=True)
+        self._rest = queue.allocate(rest)
+        self._spare = _spare_mirrors.setdefault(queue.runtime.backend, [])
+        self._host, self.mirror = self._spare.pop() if self._spare else _new_mirror(queue)
         self.mirror["notes"] = self.mirror["arrays"] = 0
         self._nonce = next(_nonces) % 2**32
 
@@ -65,7 +66,7 @@ class Workspace:
         """With their counts, which are lost with the device's memory."""
         records, counts = self.mirror["pairs"].copy(), np.ones(layout.PAIRS, np.int64)
         if intact:
-            self._download(counts, self._zeroed.address + layout.PAIR_COUNTS_OFFSET)
+            self._queue.copy_out(counts, self._zeroed.address + layout.PAIR_COUNTS_OFFSET)
         whole = self._are_whole(records)
         return records[whole], np.maximum(counts[whole], 1)
 
@@ -73,16 +74,12 @@ class Workspace:
         """The records, and whether all the events that were wanted are among them."""
         records, taken = self.mirror["log"].copy(), np.zeros(1, np.int64)
         if intact:
-            self._download(taken, self._zeroed.address)
+            self._queue.copy_out(taken, self._zeroed.address)
             records = np.empty(min(int(taken[0]), self._capacity), layout.RECORD)
-            self._download(records, self._rest.address + self._log_offset)
+            self._queue.copy_out(records, self._rest.address + self._log_offset)
         if finished and taken[0] <= self._capacity:
             return records, taken[0] < (self._budget.tracked_events or self._capacity)
         return records[: np.argmin(np.append(self._are_whole(records), False))], False
-
-    def _download(self, array: NDArray[np.generic], address: int) -> None:
-        if array.nbytes:
-            self._backend.download(array.ctypes.data, address, array.nbytes, self._stream)
 
     def _are_whole(self, records: NDArray[np.void]) -> NDArray[np.bool_]:
         words = records.view(np.uint64).reshape(-1, 6)
@@ -90,7 +87,7 @@ class Workspace:
         return np.asarray(sums + np.uint64(self._nonce << 32) == records["checksum"])
 
 
-def _new_mirror(backend: Backend) -> tuple[Memory, np.void]:
+def _new_mirror(queue: Queue) -> tuple[Memory, np.void]:
     """Allocate the host memory in which a kernel leaves its findings, and view it as a record."""
-    host = backend.allocate_host(layout.MIRROR.itemsize)
+    host = queue.allocate_host(layout.MIRROR.itemsize)
     return host, as_numpy(host, "u1")[: layout.MIRROR.itemsize].view(layout.MIRROR)[0]

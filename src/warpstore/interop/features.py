@@ -2,10 +2,13 @@
 
 from typing import Any, NoReturn
 
-from warpstore.arrays.array import Array
+from warpstore.arrays.array import Array, page_cache_of
+from warpstore.arrays.indexing import choose
 from warpstore.errors import DeviceError
 from warpstore.extras import require
 from warpstore.interop.tensors import check_has_tensor_rows
+from warpstore.runtime.queue import queue_for
+from warpstore.runtime.views import device_of
 
 torch = require("torch", "pyg", "FeatureStore")
 pyg = require("torch_geometric.data.feature_store", "pyg", "FeatureStore")
@@ -14,7 +17,7 @@ pyg = require("torch_geometric.data.feature_store", "pyg", "FeatureStore")
 class _Attr(pyg.TensorAttr):  # type: ignore[misc,name-defined]
     def is_set(self, key: str) -> bool:
         """PyG's own compares with `!=`, which fails on a NumPy index."""
-        return getattr(self, key) is not pyg._FieldStatus.UNSET
+        return getattr(self, key) is not pyg._FieldStatus.UNSET  # noqa: SLF001
 
 
 class FeatureStore(pyg.FeatureStore):  # type: ignore[misc,name-defined]
@@ -57,8 +60,8 @@ class FeatureStore(pyg.FeatureStore):  # type: ignore[misc,name-defined]
         array = self._arrays.get((attr.group_name, attr.attr_name))
         if array is None or attr.index is None:
             return None if array is None else array.shape
-        stream = array._pool.device._stream(None)
-        return self._array(attr)._select(attr.index, stream).shape + array.shape[1:]
+        queue = queue_for(device_of(self._array(attr)))
+        return choose(attr.index, len(array), queue).shape + array.shape[1:]
 
     def _remove_tensor(self, attr: Any) -> bool:
         if attr.index is not None:
@@ -69,9 +72,9 @@ class FeatureStore(pyg.FeatureStore):  # type: ignore[misc,name-defined]
         if (key := (attr.group_name, attr.attr_name)) not in self._arrays:
             raise KeyError(f"the store has no {key}; it has {list(self._arrays)}")
         array = self._arrays[key]
-        if array._pool.runtime.is_forked:
+        if page_cache_of(array).runtime.is_forked:
             raise DeviceError(
-                f"a forked worker cannot use {array._pool.device.name}; give the loader "
+                f"a forked worker cannot use {page_cache_of(array).device.name}; give the loader "
                 "filter_per_worker=False, so that its workers only sample"
             )
         return array

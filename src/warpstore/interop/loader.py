@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from warpstore.arrays.array import Array
+from warpstore.arrays.array import Array, page_cache_of
 from warpstore.errors import DeviceError
 from warpstore.interop.prefetcher import Prefetcher, torch
 from warpstore.interop.sampler import Order
@@ -134,6 +134,10 @@ class Loader:
             self._place = _Place(place.epoch + 1)
 
 
+def order_of(loader: Loader) -> Order:
+    return loader._order  # noqa: SLF001
+
+
 def _checked(arrays: Sequence[Array]) -> Sequence[Array]:
     for array in arrays if isinstance(arrays, list | tuple) else [arrays]:
         if not isinstance(array, Array):
@@ -141,11 +145,11 @@ def _checked(arrays: Sequence[Array]) -> Sequence[Array]:
         check_has_tensor_rows(array)
         if len(array) != len(arrays[0]):
             raise ValueError(f"{array!r} and {arrays[0]!r} differ in length")
-        if array._pool.device != arrays[0]._pool.device:
+        if page_cache_of(array).device != page_cache_of(arrays[0]).device:
             raise ValueError(f"{array!r} and {arrays[0]!r} are on different devices")
     if not arrays:
         raise ValueError("a Loader takes at least one Array")
-    arrays[0]._pool.runtime.raise_errors()
+    page_cache_of(arrays[0]).runtime.raise_errors()
     return arrays
 
 

@@ -2,17 +2,12 @@
 
 import hashlib
 import struct
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from warpstore.backends.protocol import Stream
 from warpstore.runtime.buffer import Buffer
-from warpstore.runtime.device import Device
-
-_SOURCE = Path(__file__).with_suffix(".cu")
-_BLOCK_THREADS = 256
+from warpstore.runtime.queue import BLOCK_THREADS, Queue, blocks_for
 
 
 class Order(NamedTuple):
@@ -37,16 +32,12 @@ class Order(NamedTuple):
     def batches(self) -> int:
         return -(-self.share // self.batch_size)
 
-    def part(self, device: Device, epoch: int, rank: int, which: range, stream: Stream) -> Buffer:
+    def part(self, queue: Queue, epoch: int, rank: int, which: range) -> Buffer:
         """The numbers of the samples that come at `which` in a rank's share."""
         digest = hashlib.sha256(struct.pack("<2Q", self.seed, epoch)).digest()
         key = int.from_bytes(digest[:8], "little")
         first = which.start * self.world_size + rank
-        numbers = device._allocate((len(which),), np.dtype(np.uint64), stream)
-        device._own_kernel(_SOURCE, "order").launch(
-            -(-len(which) // _BLOCK_THREADS),
-            _BLOCK_THREADS,
-            *(numbers, len(which), first, self.world_size, self.samples, key, self.shuffle),
-            stream=stream,
-        )
+        numbers = queue.empty(len(which), np.uint64)
+        launch = queue.prepare("interop/sampler.order", blocks_for(len(which)), BLOCK_THREADS)
+        launch((numbers, len(which), first, self.world_size, self.samples, key, self.shuffle))
         return numbers

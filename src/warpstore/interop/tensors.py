@@ -1,11 +1,11 @@
 """What the adapters for PyTorch ask of an Array."""
 
-from warpstore.arrays.array import Array
+from warpstore.arrays.array import Array, handle_of
 from warpstore.runtime import dlpack
 
 
 def check_has_tensor_rows(array: Array) -> None:
-    array._opened()
+    handle_of(array)
     if not array.shape:
         raise ValueError(f"{array!r} has no axes, and so no rows")
     try:

@@ -17,7 +17,7 @@ _TEMPORARY_PREFIX = ".warpstore-"
 _NO_LINKS = errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS
 
 
-class Blueprint(NamedTuple):
+class FileSpec(NamedTuple):
     """The path, size and initial contents of a file to create."""
 
     path: str
@@ -26,12 +26,12 @@ class Blueprint(NamedTuple):
 
 
 @contextlib.contextmanager
-def created(blueprints: Sequence[Blueprint], *, overwrite: bool) -> Iterator[list[DataFile]]:
+def created(file_specs: Sequence[FileSpec], *, overwrite: bool) -> Iterator[list[DataFile]]:
     """Create the files under temporary names, and yield them locked and synced.
 
     They get their final names when the block succeeds. The block owns them, and must close them.
     """
-    new_files = [_NewFile(each) for each in blueprints]
+    new_files = [_NewFile(each) for each in file_specs]
     if len({each.target for each in new_files}) < len(new_files):
         raise ValueError("the paths must name different files")
     with contextlib.ExitStack() as cleanup:
@@ -56,9 +56,9 @@ def created(blueprints: Sequence[Blueprint], *, overwrite: bool) -> Iterator[lis
 class _NewFile:
     """One new file, from its temporary name to its final name."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self._blueprint = blueprint
-        self.target = Path(os.path.realpath(blueprint.path))  # follows symlinks, as open() does
+    def __init__(self, file_spec: FileSpec) -> None:
+        self._file_spec = file_spec
+        self.target = Path(os.path.realpath(file_spec.path))  # follows symlinks, as open() does
         self._name = self.target.parent / f"{_TEMPORARY_PREFIX}{secrets.token_hex(8)}.new"
         self.backup = self._name.with_suffix(".old")  # the old file, until all are published
         self._old: os.stat_result | None = None  # the status of the file being replaced
@@ -68,7 +68,7 @@ class _NewFile:
 
         Without the lock, a writer of the old file would go on writing to an unlinked file.
         """
-        path = self._blueprint.path
+        path = self._file_spec.path
         cleanup.callback(_remove, self._name)
         if not os.path.lexists(self.target):
             return
@@ -82,7 +82,7 @@ class _NewFile:
 
     def fill(self, on_failure: contextlib.ExitStack) -> DataFile:
         """Create the temporary file with its contents, and return it open for writing."""
-        path, size, contents = self._blueprint
+        path, size, contents = self._file_spec
         with naming(path):
             descriptor = open_regular(self._name, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
             try:
@@ -101,7 +101,7 @@ class _NewFile:
 
     def publish(self) -> None:
         """Give the file its final name. A new name is linked, which fails if it now exists."""
-        with naming(self._blueprint.path):
+        with naming(self._file_spec.path):
             if self._old:
                 if not _link(self.target, self.backup):
                     self.target.replace(self.backup)
@@ -123,7 +123,7 @@ class _NewFile:
             _remove(self.target)
 
 
-def is_draft(name: str) -> bool:
+def is_temporary(name: str) -> bool:
     """Return whether `name` is a temporary name, which only a crash leaves behind."""
     return name.startswith(_TEMPORARY_PREFIX)
 

@@ -88,7 +88,7 @@ class DataFile:
             self.update_sparse()
         self.writers += 1
 
-    def keep_writers_out(self) -> None:
+    def lock_shared(self) -> None:
         """Take a shared lock until the file is closed. A forked child must take its own."""
         if not self.is_locked:
             self._take_lock(shared=True)
@@ -102,7 +102,7 @@ class DataFile:
         if not is_named(self.identity, path):
             raise StorageError(errno.EBUSY, "it was replaced while being opened", path)
 
-    def note_size(self) -> None:
+    def refresh_size(self) -> None:
         """Unmap the file and read its size again. Call it if the size may change."""
         self.unmap()
         with naming(self.path):
@@ -147,20 +147,20 @@ class DataFile:
         if status := syscalls.write(self.record, position, len(data), source.ctypes.data):
             raise failure(status)
 
-    def avoid(self) -> None:
+    def mark_faulty(self) -> None:
         """Mark this replica as faulty, so that reads go to the others, and count an error."""
-        self.put(file_table.AVOIDED, 1)
+        self.put(file_table.FAULTY, 1)
         self.put(
             file_table.TRAFFIC + file_table.ERRORS,
             self.get(file_table.TRAFFIC + file_table.ERRORS) + 1,
         )
 
-    def traffic(self) -> NDArray[np.int64]:
+    def io_counters(self) -> NDArray[np.int64]:
         """Return the I/O counters, `file_table.READS` to `ERRORS`, summed over the threads."""
         lines = file_table.words(
             self._record_offset + file_table.TRAFFIC, file_table.RECORD_BYTES - file_table.TRAFFIC
         )
-        totals = lines.reshape(file_table.MOST_THREADS, -1).sum(axis=0)
+        totals = lines.reshape(file_table.MAX_IO_THREADS, -1).sum(axis=0)
         return np.asarray(totals[: file_table.ERRORS // 8 + 1], np.int64)
 
     def resize(self, size: int) -> None:
@@ -213,7 +213,7 @@ class DataFile:
         del _by_number[self._number]
         _numbers.release(self._number)
 
-    def cut_short(self) -> StorageError:
+    def truncated_error(self) -> StorageError:
         """Return the error for a file that was truncated while open."""
         before, now = self.get(file_table.SIZE), os.fstat(self.descriptor).st_size
         reason = f"the file was cut short while open, from {before} bytes to {now}"
@@ -246,7 +246,7 @@ class DataFile:
     def error_for(self, action: int, code: int, position: int) -> StorageError:
         """Return the exception for an action on this file that failed with `code`."""
         if code == CUT_SHORT:
-            return self.cut_short()
+            return self.truncated_error()
         if action == SYNCING:
             reason = f"a sync failed, so writes since the last may be lost: {os.strerror(code)}"
         else:

@@ -20,7 +20,7 @@ _BUFFER_BYTES = 4096
 _AT_EMPTY_PATH, _STATX_NLINK, _NLINK_OFFSET = 0x1000, 4, 16
 _ESTALE = errno.ESTALE
 # NFS and FUSE rename an open file that is deleted ("silly rename") to a prefix and hex digits.
-HIDING_FILE_SYSTEMS = 0x6969, 0x65735546  # their statfs magic numbers
+SILLY_RENAME_FILE_SYSTEMS = 0x6969, 0x65735546  # their statfs magic numbers
 _NFS, _FUSE = (int.from_bytes(each, "little") for each in (b"/.nfs", b"/.fuse_h"))
 _NFS_MASK = (1 << 40) - 1
 _SHORTEST_HIDDEN_NAME = 16
@@ -36,7 +36,7 @@ def new_probe(descriptor: int) -> NDArray[np.uint8]:
     # Some file systems give every file a link count of zero.
     probe[_DESCRIPTOR:_EMPTY].view(np.int64)[0] = descriptor if status.st_nlink else -1
     # readlink adds microseconds to a commit, so use it only where it is needed.
-    if _file_system_type(descriptor) in HIDING_FILE_SYSTEMS:
+    if _file_system_type(descriptor) in SILLY_RENAME_FILE_SYSTEMS:
         link = f"/proc/self/fd/{descriptor}".encode()
         probe[_LINK:][: len(link)] = np.frombuffer(link, np.uint8)
     return probe

@@ -6,17 +6,17 @@ bytes round-robin, or replicas, which each hold all of them. A plain file is a s
 
 from warpstore.io import stamps, syscalls
 from warpstore.io.file_table import (
-    AVOIDED,
     BYTES_READ,
     ERRORS,
+    FAULTY,
     MAPPED,
     MAPPING,
+    READ_MODE,
     READS,
     STAMPS,
     TRAFFIC,
     TRAFFIC_BYTES,
     VOLUMES,
-    WAY,
     table_address,
 )
 from warpstore.native.decorators import inlined, jit
@@ -69,7 +69,7 @@ def piece_at(segment: int, offset: int, nbytes: int) -> tuple[int, int, int]:
     choice = ((inner >> 12) * _HASH_MULTIPLIER >> 33) & 0x7FFFFFFF
     for index in range(count):
         member = members + (choice + index) % count * MEMBER_BYTES
-        if not load64(load64(member + RECORD) + AVOIDED):
+        if not load64(load64(member + RECORD) + FAULTY):
             break
     return member, inner, nbytes
 
@@ -111,20 +111,20 @@ def read_with_failover(
         count(record, thread, READS, nbytes, status)
         if not status:
             return 0
-        store64(record + AVOIDED, 1)
+        store64(record + FAULTY, 1)
         member = member + MEMBER_BYTES if member + MEMBER_BYTES < end else first
         if member == first_tried:
             return status
 
 
 @inlined
-def expect(volume: int, offset: int, nbytes: int, target: int) -> None:
+def prefetch_read(volume: int, offset: int, nbytes: int, target: int) -> None:
     """Prefetch the source and target of a coming read into the CPU cache. It cannot fault."""
     extents = map_of(volume, offset, max(nbytes, 1))
     if extents:
         member, inner, nbytes = piece_at(segment_at(extents, offset), offset, nbytes)
         record = load64(member + RECORD)
-        if load64(record + WAY) == MAPPED:
+        if load64(record + READ_MODE) == MAPPED:
             source = load64(record + MAPPING) + load64(member + START) + inner
             for address in range(source & -_CACHE_LINE, source + nbytes, _CACHE_LINE):
                 prefetch_to_read(address)

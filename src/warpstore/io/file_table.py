@@ -10,8 +10,8 @@ from llvmlite import binding
 from warpstore.errors import CapacityError
 from warpstore.native.intrinsics import symbol
 
-MAX_FILES = MOST_VOLUMES = 65536  # a request names its volume in 16 bits
-MOST_THREADS = 14  # service threads per file; enough to saturate PCIe 5
+MAX_FILES = MAX_VOLUMES = 65536  # a request names its volume in 16 bits
+MAX_IO_THREADS = 14  # service threads per file; enough to saturate PCIe 5
 
 # Byte offsets of the int64 words in the table's header. First the system calls, which tests
 # replace.
@@ -27,16 +27,16 @@ LATEST_ACTION = 256  # the one that it replaced most recently
 
 # A word for each volume: the address of its extent map (see extents.py), or zero.
 VOLUMES = 512
-RECORDS = VOLUMES + 8 * MOST_VOLUMES
+RECORDS = VOLUMES + 8 * MAX_VOLUMES
 
 # Byte offsets of the int64 words in a file's record.
 DESCRIPTOR = 0
 SIZE = 8  # at open, or as this process has since resized it
 MAPPING = 16  # the address of the file's first byte, or zero
 UNMAPPED = 24  # the mapping cannot be trusted, so reads are system calls
-WAY = 32  # the read mode: MAPPED, BUFFERED or DIRECT
+READ_MODE = 32  # the read mode: MAPPED, BUFFERED or DIRECT
 SYNC_ERROR = 40  # the errno of a failed sync, after which nothing in the file is trusted
-AVOIDED = 48  # set in a replica that has failed a read
+FAULTY = 48  # set in a replica that has failed a read
 SPARSE = 56  # the file was mostly holes when last checked
 DIRECT_DESCRIPTOR = 64
 ALIGNMENT = 72  # of direct reads
@@ -47,7 +47,7 @@ STAMPS = 120  # in the first member of a set with a writer: the address of its s
 TRAFFIC = 128  # I/O counters: a cache line for each thread, with these words
 READS, BYTES_READ, WRITES, BYTES_WRITTEN, ERRORS = range(0, 40, 8)
 TRAFFIC_BYTES = 64
-RECORD_BYTES = TRAFFIC + MOST_THREADS * TRAFFIC_BYTES
+RECORD_BYTES = TRAFFIC + MAX_IO_THREADS * TRAFFIC_BYTES
 
 # Read modes: memcpy from the mapping, queued reads through the OS cache, and queued O_DIRECT reads.
 MAPPED, BUFFERED, DIRECT = range(3)

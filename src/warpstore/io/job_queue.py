@@ -60,7 +60,7 @@ class JobQueue:
         self._backend.close()
 
 
-def jobs_for(drive: int) -> int:
+def queue_depth_for(drive: int) -> int:
     """Return how many jobs to keep in flight on the drive with this `st_dev`.
 
     That is half the depth of its queues. With more, threads block in the kernel waiting for a slot,

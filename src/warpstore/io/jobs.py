@@ -13,8 +13,8 @@ from warpstore.io.file_table import (
     DESCRIPTOR,
     DIRECT,
     DIRECT_DESCRIPTOR,
+    READ_MODE,
     READS,
-    WAY,
     WRITES,
 )
 from warpstore.native import intrinsics
@@ -25,7 +25,7 @@ from warpstore.native.intrinsics import copy, load64, store32, store64
 # neither.
 THREAD, RING, POOL, FREE, IN_FLIGHT, LIMIT, QUEUE_BYTES = 0, 8, 16, 24, 32, 40, 128
 # In a wait group: up to 32 parts of a request, which complete together.
-PENDING, FAILURES, STATUSES, ERRAND_BYTES = 0, 8, 16, 24
+PENDING, FAILURES, STATUSES, WAIT_GROUP_BYTES = 0, 8, 16, 24
 # In a job.
 NEXT, BOUNCE, _GROUP, _PARTS, _WRITES, _SEGMENT, _MEMBER, _INNER, _NBYTES, _MEMORY, _SKIP = range(
     0, 88, 8
@@ -156,7 +156,7 @@ def start(
 
     record, position = load64(member + RECORD), load64(member + START) + inner
     descriptor, skip = load64(record + DESCRIPTOR), _NOT_BOUNCED
-    if load64(record + WAY) == DIRECT:
+    if load64(record + READ_MODE) == DIRECT:
         # Transfer whole sectors through a bounce buffer, since some drivers' pinned memory does not
         # work with O_DIRECT.
         alignment, bounce = load64(record + ALIGNMENT), load64(job + BOUNCE)

@@ -95,12 +95,12 @@ def overlapped(calls: Iterable[Callable[[], T]], depth: int) -> Generator[T, Non
 
 
 @contextlib.contextmanager
-def meanwhile(call: Callable[[], object], *, is_worth_a_thread: bool) -> Iterator[None]:
+def in_background(call: Callable[[], object], *, use_thread: bool) -> Iterator[None]:
     """Run `call` in the background during the block, or else at its end. It never outlives it."""
     job = _Job(call)
     with thread_pool(1) as submit:
         try:
-            if is_worth_a_thread:
+            if use_thread:
                 submit(job.run)
             yield
             job.finish()

@@ -15,8 +15,8 @@ from warpstore.io.file_table import BUFFERED, DIRECT, MAPPED
 from warpstore.limits import memory_bytes
 
 _SAMPLES = 32
-_REVIEW_SECONDS = 0.25
-_FILES_PER_REVIEW = 32
+_REFRESH_SECONDS = 0.25
+_FILES_PER_REFRESH = 32
 # A page fault blocks its thread on one disk read, so even a few cold pages make a mapping slow.
 _CACHED_BYTES_PER_COLD_BYTE = 256
 _SECTOR_BYTES = 512  # the unit of ru_inblock
@@ -27,15 +27,15 @@ _LARGEST_ALIGNMENT = 4096
 _random = random.Random()  # private, so as not to disturb the user's seeded generator
 
 
-class Chooser:
+class ReadModeSelector:
     """Selects the read modes of one array's files, which must fit in the OS cache together."""
 
     def __init__(self, files: Sequence[DataFile], nbytes: int, *, direct: bool) -> None:
         self._files, self._direct = files, direct
         self.nbytes = nbytes  # a caller that resizes the files must update this
         self._memory_bytes = memory_bytes()
-        self._reviews = 0
-        self._reviewed_at = time.monotonic()
+        self._refreshes = 0
+        self._refreshed_at = time.monotonic()
         self._disk_bytes = _disk_bytes()
         self._bytes_read = dict.fromkeys(files, 0)
         self.drives: set[int] = set()  # the `st_dev` of each file that has needed a queue
@@ -46,28 +46,30 @@ class Chooser:
     def _cold_mode(self) -> int:
         return DIRECT if self._direct or self.nbytes > self._memory_bytes else BUFFERED
 
-    def review(self) -> None:
+    def refresh(self) -> None:
         """Select the modes again, as files enter and leave the OS cache. Calls are rate-limited.
 
         A file counts as cached if its recent reads did not reach the disk, even if other parts are
         cold.
         """
-        if self._direct or time.monotonic() - self._reviewed_at < _REVIEW_SECONDS:
+        if self._direct or time.monotonic() - self._refreshed_at < _REFRESH_SECONDS:
             return
-        self._reviewed_at, before = time.monotonic(), self._disk_bytes
+        self._refreshed_at, before = time.monotonic(), self._disk_bytes
         self._disk_bytes = _disk_bytes()
-        batch = self._reviews % -(-len(self._files) // _FILES_PER_REVIEW)
-        self._reviews += 1
-        for file in self._files[batch * _FILES_PER_REVIEW :][:_FILES_PER_REVIEW]:
-            total = int(file.traffic()[file_table.BYTES_READ // 8])
+        batch = self._refreshes % -(-len(self._files) // _FILES_PER_REFRESH)
+        self._refreshes += 1
+        for file in self._files[batch * _FILES_PER_REFRESH :][:_FILES_PER_REFRESH]:
+            total = int(file.io_counters()[file_table.BYTES_READ // 8])
             recent, self._bytes_read[file] = total - self._bytes_read[file], total
             if recent:
                 quiet = (self._disk_bytes - before) * _CACHED_BYTES_PER_COLD_BYTE < recent
-                warm = (quiet and file.get(file_table.WAY) != DIRECT) or is_cached(file)
+                warm = (quiet and file.get(file_table.READ_MODE) != DIRECT) or is_cached(file)
                 self._set_mode(file, MAPPED if warm else self._cold_mode)
 
     def _set_mode(self, file: DataFile, mode: int) -> None:
-        file.put(file_table.WAY, BUFFERED if mode == DIRECT and not open_direct(file) else mode)
+        file.put(
+            file_table.READ_MODE, BUFFERED if mode == DIRECT and not open_direct(file) else mode
+        )
         if mode != MAPPED:
             self.drives.add(file.identity[0])
 
@@ -99,7 +101,7 @@ def _is_resident(file: DataFile) -> bool:
     if _may_ask_mincore(file):
         return all(map(_is_in_core, pages))
     # Touching a cold page blocks on the disk, so skip a file that is already known to be cold.
-    return file.get(file_table.WAY) == MAPPED and not any(map(_takes_major_fault, pages))
+    return file.get(file_table.READ_MODE) == MAPPED and not any(map(_takes_major_fault, pages))
 
 
 def _may_ask_mincore(file: DataFile) -> bool:

@@ -29,7 +29,7 @@ STATE = np.dtype(
         ("count", "i8"),
         ("stamp", "i8"),
         ("writes", "i8"),  # the members' total write count when the last flush began
-        ("owed", "i8"),  # steps still to take
+        ("steps_left", "i8"),  # steps still to take
         ("unwritten", "i8"),  # some member may lack the current stamp
         ("unsynced", "i8"),
     ]
@@ -62,10 +62,10 @@ def flush(address: int, max_steps: int) -> int:
     mutex.acquire(address, _LOCK_SLEEP_MICROSECONDS)
     writes = _count_writes(address)
     if writes != state.writes:
-        state.writes, state.owed = writes, 2
+        state.writes, state.steps_left = writes, 2
     for _ in range(max_steps):
         status = _write_labels(address) or _sync_labels(address)
-        if status or not state.owed:
+        if status or not state.steps_left:
             break
         status = _step(address)
         if status:
@@ -103,7 +103,7 @@ def _step(address: int) -> int:
             store64(record + FAILED_AT, position)
             return status_of(record, WRITING, _ESTALE)
     state.stamp += 1
-    state.owed -= 1
+    state.steps_left -= 1
     state.unwritten = state.unsynced = 1
     return _write_labels(address)
 

@@ -33,6 +33,6 @@ def status_of(record: int, action: int, code: int) -> int:
 
 
 @jit
-def is_for_want_of_room(status: int) -> bool:
+def is_disk_full(status: int) -> bool:
     """Return whether a status means that the disk or the quota is full."""
     return status % (1 << _ACTION_SHIFT) in _NO_ROOM

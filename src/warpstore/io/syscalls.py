@@ -16,13 +16,13 @@ from warpstore.io.file_table import (
     MAPPING,
     PREAD,
     PWRITE,
+    READ_MODE,
     SIZE,
     SPARSE,
     SYNC_ERROR,
     SYNC_LOCK,
     UNMAPPED,
     UNSYNCED,
-    WAY,
     table_address,
 )
 from warpstore.io.statuses import CUT_SHORT, READING, SYNCING, WRITING, status_of
@@ -72,7 +72,7 @@ def read(record: int, position: int, nbytes: int, target: int) -> int:
     # Within a truncated file's final page, bytes past the end read as zeros with no SIGBUS. So
     # touch the last page, which faults after any truncation before it, and never copy from that
     # page.
-    mapped = load64(record + WAY) == MAPPED and not load64(record + UNMAPPED)
+    mapped = load64(record + READ_MODE) == MAPPED and not load64(record + UNMAPPED)
     if mapped and position + nbytes <= last_page:
         mapping = load64(record + MAPPING)
         copy(target, mapping + position, nbytes)
@@ -112,7 +112,7 @@ def write(record: int, position: int, nbytes: int, source: int) -> int:
     """Write through the OS cache, which preserves the rest of a partly written sector."""
     status = check_writable(record)
     if not status:
-        if load64(record + SPARSE) and load64(record + WAY) != DIRECT:
+        if load64(record + SPARSE) and load64(record + READ_MODE) != DIRECT:
             # The kernel serialises writes to a file. Creating the page first, which needs no disk
             # read in a hole, keeps that work outside its lock.
             will_need(record, position, nbytes)
@@ -123,7 +123,7 @@ def write(record: int, position: int, nbytes: int, source: int) -> int:
 
 
 @jit
-def move_blocks(record: int, action: int, position: int, nbytes: int, memory: int) -> int:
+def transfer_blocks(record: int, action: int, position: int, nbytes: int, memory: int) -> int:
     """Read or write whole, aligned blocks, with O_DIRECT if the file is open for it."""
     direct = load64(record + DIRECT_DESCRIPTOR)
     descriptor = direct if direct >= 0 else load64(record + DESCRIPTOR)
@@ -138,8 +138,8 @@ def move_blocks(record: int, action: int, position: int, nbytes: int, memory: in
 @jit
 def write_for_sync(record: int, position: int, nbytes: int, source: int) -> int:
     """Write whole blocks and start their write-back. They stay cached unless reads are direct."""
-    if load64(record + WAY) == DIRECT:
-        return move_blocks(record, WRITING, position, nbytes, source)
+    if load64(record + READ_MODE) == DIRECT:
+        return transfer_blocks(record, WRITING, position, nbytes, source)
     status = write(record, position, nbytes, source)
     _sync_file_range(load64(record + DESCRIPTOR), position, nbytes, _SYNC_FILE_RANGE_WRITE)
     return status

@@ -17,7 +17,7 @@ from warpstore.io.extents import (
     piece_at,
     segment_at,
 )
-from warpstore.io.file_table import DIRECT, MAPPED, SYNC_ERROR, WAY
+from warpstore.io.file_table import DIRECT, MAPPED, READ_MODE, SYNC_ERROR
 from warpstore.io.jobs import BLOCK, MAX_JOB_BYTES
 from warpstore.native.decorators import inlined, jit
 from warpstore.native.intrinsics import load64
@@ -29,10 +29,14 @@ _EINVAL, _EROFS = errno.EINVAL, errno.EROFS
 def _should_queue(writes: bool, member: int, inner: int, nbytes: int) -> bool:
     record = load64(member + RECORD)
     if not writes:
-        return load64(record + WAY) != MAPPED and not load64(record + SYNC_ERROR)
+        return load64(record + READ_MODE) != MAPPED and not load64(record + SYNC_ERROR)
     # A direct write of a partial block could undo a neighbouring write to the same block.
     whole_blocks = (load64(member + START) + inner | nbytes) % BLOCK == 0
-    return load64(record + WAY) == DIRECT and whole_blocks and not syscalls.check_writable(record)
+    return (
+        load64(record + READ_MODE) == DIRECT
+        and whole_blocks
+        and not syscalls.check_writable(record)
+    )
 
 
 @inlined
@@ -58,7 +62,10 @@ def transfer(
         # Fast path for one mapped file, where a small row takes tens of nanoseconds in all.
         segment = extents + MAP_BYTES
         member = load64(segment + MEMBERS)
-        if load64(segment + MEMBER_COUNT) == 1 and load64(load64(member + RECORD) + WAY) == MAPPED:
+        if (
+            load64(segment + MEMBER_COUNT) == 1
+            and load64(load64(member + RECORD) + READ_MODE) == MAPPED
+        ):
             jobs.fail(
                 group,
                 parts,
@@ -85,6 +92,6 @@ def advise(volume: int, offset: int, nbytes: int) -> None:
     while extents and nbytes > 0:
         member, inner, length = piece_at(segment_at(extents, offset), offset, nbytes)
         record, position = load64(member + RECORD), load64(member + START) + inner
-        if load64(record + WAY) != DIRECT:
+        if load64(record + READ_MODE) != DIRECT:
             syscalls.will_need(record, position, length)
         offset, nbytes = offset + length, nbytes - length

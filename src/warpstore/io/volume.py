@@ -9,7 +9,7 @@ import numpy as np
 from warpstore.io import extents, file_table
 from warpstore.io.datafile import DataFile
 
-_numbers = file_table.IndexAllocator(file_table.MOST_VOLUMES, "arrays")
+_numbers = file_table.IndexAllocator(file_table.MAX_VOLUMES, "arrays")
 
 
 class Segment(NamedTuple):

@@ -65,7 +65,7 @@ class FileWatch:
         self._header_sizes: dict[DataFile, set[int]] = {}
         self._stamps: dict[DataFile, _Stamp] = {}
         self._replica_sets = [e.files for e in segments if len(e.files) > 1 and not e.stripe_bytes]
-        self._next_look = self._unsettled_until = 0.0
+        self.next_look = self._unsettled_until = 0.0
         self._looked_at = self._renewed_at = time.monotonic()
         for segment in segments:
             for file in segment.files:
@@ -83,11 +83,11 @@ class FileWatch:
 
     def look(self) -> Change:
         """Look at the files, unless the last look was very recent."""
-        if (start := time.monotonic()) >= self._next_look:
+        if (start := time.monotonic()) >= self.next_look:
             if changes := self._changes():
                 return Change.WRITTEN if self._written(changes) else Change.POSSIBLE
             self._looked_at = end = time.monotonic()
-            self._next_look = end + min(_PAUSE_PER_LOOK * (end - start), _LONGEST_PAUSE_SECONDS)
+            self.next_look = end + min(_PAUSE_PER_LOOK * (end - start), _LONGEST_PAUSE_SECONDS)
         is_due = start > self._renewed_at + _LONGEST_PAUSE_SECONDS
         is_unsettled = self._renewed_at < self._unsettled_until
         return Change.POSSIBLE if is_due and is_unsettled else Change.NONE
@@ -101,15 +101,15 @@ class FileWatch:
         written = self._written(changes)
         for replicas in self._replica_sets:
             # One that has changed alone has been cut, or restored from a copy.
-            if any(file not in written and not file.get(file_table.AVOIDED) for file in replicas):
+            if any(file not in written and not file.get(file_table.FAULTY) for file in replicas):
                 for file in written.intersection(replicas):
-                    file.avoid()
+                    file.mark_faulty()
                     written.remove(file)
                     self._stamps[file] = changes.pop(file)
         for file, stamp in changes.items():
             for nbytes in self._header_sizes[file]:
                 if stamp.size < nbytes:
-                    raise file.cut_short()
+                    raise file.truncated_error()
                 if _checksum(file, nbytes) != _headers[file][nbytes]:
                     raise rewritten(file, "open it again")
         require_same_arrays(written)

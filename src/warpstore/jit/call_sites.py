@@ -53,7 +53,7 @@ class Site:
         made = cgutils.create_struct_proxy(kind)(self.context, self.builder)
         for name, value in fields.items():
             setattr(made, name, value)
-        return made._getvalue()
+        return made._getvalue()  # noqa: SLF001
 
     def address(self, pointer: Any, cpp: str = "void") -> str:
         self._operands.append(self.builder.bitcast(pointer, ADDRESS))

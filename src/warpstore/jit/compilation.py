@@ -61,7 +61,7 @@ def build(dispatcher: Any, arguments: Sequence[Argument], architecture: int) -> 
 def _link(
     symbol: str, arguments: Sequence[Argument], library: Any, modules: list[str], target: int
 ) -> str:
-    shims = [each for each in library._linking_files if isinstance(each, Shim)]
+    shims = [each for each in library._linking_files if isinstance(each, Shim)]  # noqa: SLF001
     modules = [_DEBUG_FLAG.sub(r"i32 1\1", each) for each in modules]
     # Else NVVM drops a function that comes before its first caller.
     modules = [each.replace("\ndefine linkonce_odr ", "\ndefine weak_odr ") for each in modules]
@@ -101,7 +101,7 @@ def _compile_and_link(sources: list[tuple[str, str]], modules: list[str], target
 
 def _linked_sources(library: Any, modules: list[str]) -> Iterator[tuple[str, str]]:
     """Numba's own C++, as for float16, and what `cuda.declare_device` was given."""
-    files = [each for each in library._linking_files if not isinstance(each, Shim)]
+    files = [each for each in library._linking_files if not isinstance(each, Shim)]  # noqa: SLF001
     if any("numba_attempt_nocopy_reshape" in each for each in modules):
         files.append(str(_NUMBA / "reshape_funcs.cu"))
     for each in map(linkable_code.LinkableCode.from_path_or_obj, files):

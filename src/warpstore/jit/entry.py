@@ -105,4 +105,4 @@ def _value(site: Site, argument: Argument, address: Any, lengths: list[Any]) -> 
     data = builder.bitcast(address, array.data.type)
     strides = strides[: len(lengths)]
     populate_array(array, data, lengths, strides, itemsize, meminfo=None)
-    return array._getvalue()
+    return array._getvalue()  # noqa: SLF001

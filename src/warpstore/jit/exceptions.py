@@ -1,11 +1,10 @@
 """Exceptions in a Python kernel, which Numba would let end the thread in silence."""
 
+import threading
 import zlib
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from warpstore.backends.protocol import Poller
 from warpstore.errors import KernelError
 from warpstore.monkeypatch import swapped
 from warpstore.runtime.error_record import Fault
@@ -16,26 +15,22 @@ _descriptions: dict[int, str] = {}
 
 
 class Raiser:
-    """A kernel, as the subject of the error record. A lease makes `check` wait for its launches."""
-
-    writes = False
+    """The error record of one kernel's exceptions."""
 
     def __init__(self, runtime: Runtime, name: str) -> None:
         self._name = name
-        self.faults = runtime.record.enrol(self)
+        self.record = runtime.errors.new_record(self, f"kernel {name}")
 
     def explain(self, fault: Fault) -> Exception:
         what = _descriptions.get(fault.first, "an exception")
         return KernelError(f"kernel {self._name} raised {what} ({fault.where})")
 
-    def begin_launch(self) -> Sequence[Poller]:
-        return ()
 
-    def recover(self) -> None:
-        """It lends nothing."""
+class Raisers(threading.local):
+    """A record for each thread, so that one's exception does not fail another's launches."""
 
-    def release(self) -> None:
-        """It lends nothing."""
+    def __init__(self, runtime: Runtime, name: str) -> None:
+        self.own = Raiser(runtime, name)
 
 
 def coding_exceptions() -> AbstractContextManager[None]:

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 from warpstore.backends.protocol import Stream
 from warpstore.compiler import numba_cuda
 from warpstore.compiler.parameters import Parameter
-from warpstore.jit.exceptions import Raiser
+from warpstore.jit.exceptions import Raiser, Raisers
 from warpstore.jit.signature import Argument, Given, describe, home_of
-from warpstore.runtime.arguments import Container, Earlier
-from warpstore.runtime.device import Device
-from warpstore.runtime.kernel import Kernel
-from warpstore.runtime.resource import Resource
+from warpstore.runtime.arguments import Arguments
+from warpstore.runtime.container import Container, Lease
+from warpstore.runtime.kernel import Kernel, LaunchCache
+from warpstore.runtime.loaded_kernel import LoadedKernel
+from warpstore.runtime.queue import queue_for
 from warpstore.runtime.runtime import Runtime
 from warpstore.sizes import format_count
 
@@ -30,8 +31,8 @@ def jit(function: Callable[..., object], /) -> Kernel:
 
 
 class _Form(NamedTuple):
-    kernel: Kernel
-    raiser: Raiser
+    launches: LaunchCache
+    raisers: Raisers
     cooperative: bool
 
 
@@ -58,13 +59,13 @@ class PythonKernel(Kernel):
         cooperative: bool = False,
     ) -> None:
         device = home_of(args)
-        device._runtime.refuse_if_forked()
-        given = self._describe(args, device._stream(stream))
-        form = self._form(device, tuple(each.argument for each in given))
-        tail = _Tail(form.raiser, [length for each in given for length in each.lengths])
-        bind = form.kernel._binder([*(each.value for each in given), tail], stream)
-        cooperative = cooperative or form.cooperative
-        form.kernel._launch(grid, block, bind, shared, stream, cooperative, device._seed)
+        queue = queue_for(device, stream)
+        queue.runtime.refuse_if_forked()
+        given = self._describe(args, queue.stream)
+        form = self._form(queue.runtime, tuple(each.argument for each in given))
+        tail = _Tail(form.raisers.own, [length for each in given for length in each.lengths])
+        launch = form.launches.get(queue, grid, block, shared, cooperative or form.cooperative)
+        launch([*(each.value for each in given), tail])
 
     def __repr__(self) -> str:
         return f"Kernel({self._name!r})"
@@ -89,14 +90,14 @@ class PythonKernel(Kernel):
                 raise kind(f"argument {position} of {self._name}: {error}") from None
         return given
 
-    def _form(self, device: Device, arguments: tuple[Argument, ...]) -> _Form:
-        runtime = device._runtime
+    def _form(self, runtime: Runtime, arguments: tuple[Argument, ...]) -> _Form:
         if (runtime, arguments) not in self._forms:
             from warpstore.jit.compilation import build
 
             built = build(self._dispatcher, arguments, runtime.backend.architecture)
-            kernel, raiser = Kernel(device, self._name, built.compiled), Raiser(runtime, self._name)
-            self._forms[runtime, arguments] = _Form(kernel, raiser, built.cooperative)
+            launches = LaunchCache(LoadedKernel(runtime, self._name, built.compiled))
+            raisers = Raisers(runtime, self._name)
+            self._forms[runtime, arguments] = _Form(launches, raisers, built.cooperative)
         return self._forms[runtime, arguments]
 
 
@@ -105,9 +106,8 @@ class _Tail(Container):
 
     def __init__(self, raiser: Raiser, lengths: Sequence[int]) -> None:
         self._raiser = raiser
-        self._bytes = raiser.faults + struct.pack(f"<{len(lengths) + 1}q", *lengths, 0)
+        self._lengths = struct.pack(f"<{len(lengths) + 1}q", *lengths, 0)
 
-    def _lease(
-        self, parameter: Parameter, runtime: Runtime, earlier: Earlier
-    ) -> tuple[bytes, Resource]:
-        return self._bytes, self._raiser
+    def _lease(self, parameter: Parameter, arguments: Arguments) -> Lease:
+        record = self._raiser.record
+        return Lease(record.describe() + self._lengths, (), (record,), False, self._raiser)

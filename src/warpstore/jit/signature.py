@@ -5,15 +5,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from warpstore.arrays.array import Array
+from warpstore.arrays.array import Array, handle_of
 from warpstore.backends.protocol import Stream
 from warpstore.compiler.parameters import Element, Kind, Parameter, ParamKind
 from warpstore.log.log import Log
 from warpstore.runtime import dlpack
-from warpstore.runtime.buffer import Buffer
+from warpstore.runtime.buffer import Buffer, is_writable
 from warpstore.runtime.device import Device, device
-from warpstore.runtime.views import Viewable
+from warpstore.runtime.views import Viewable, device_of
+from warpstore.skiplist import skiplist
 from warpstore.skiplist.skiplist import SkipList
+from warpstore.store import store
 from warpstore.store.store import Store
 
 _SCALARS = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
@@ -43,19 +45,18 @@ class Given(NamedTuple):
 
 def describe(value: Any, stream: Stream) -> Given:
     if isinstance(value, Buffer):
-        return _with_axes(ParamKind.POINTER, value, value.dtype, value.shape, value._writable)
+        return _with_axes(ParamKind.POINTER, value, value.dtype, value.shape, is_writable(value))
     if isinstance(value, Array):
         return _with_axes(
-            ParamKind.ARRAY, value, value.dtype, value.shape, value._opened().writable
+            ParamKind.ARRAY, value, value.dtype, value.shape, handle_of(value).writable
         )
     if isinstance(value, Log):
         return Given(Argument(ParamKind.LOG), value)
     if isinstance(value, SkipList):
-        return Given(
-            Argument(ParamKind.SKIP_LIST, value._kinds.key, value=value._kinds.value), value
-        )
+        kinds = skiplist.state_of(value).kinds
+        return Given(Argument(ParamKind.SKIP_LIST, kinds.key, value=kinds.value), value)
     if isinstance(value, Store):
-        writable = value._keeper.is_writer
+        writable = store.state_of(value).is_writer
         return Given(Argument(ParamKind.STORE, value.dtype, writable, row=value.shape), value)
     if hasattr(value, "__dlpack__"):
         lent = dlpack.borrow(value, stream)
@@ -70,7 +71,7 @@ def home_of(values: Sequence[Any]) -> Device:
         if isinstance(value, Buffer):
             return value.device
         if isinstance(value, Viewable):
-            return value._home
+            return device_of(value)
         if dlpack.is_tensor(value) and (place := dlpack.device_of(value))[0] == dlpack.CUDA:
             return device(f"cuda:{place[1]}")
     return device()

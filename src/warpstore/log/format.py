@@ -78,7 +78,7 @@ def is_log(head: bytes) -> bool:
 def read_head(file: DataFile) -> Head:
     """Read and check the first three blocks, and update the file's `size`."""
     head = file.read(0, FRONT)
-    file.note_size()  # after the anchors, which a running writer updates once the file has grown
+    file.refresh_size()  # after the anchors, which a running writer updates once the file has grown
     size = file.size
     description = _describe(file.path, head)
     intact = [at for at in ANCHORS if _is_sealed(head[at : at + BLOCK])]

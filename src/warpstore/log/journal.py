@@ -11,7 +11,7 @@ Invariants
 import numpy as np
 
 from warpstore.io import checksum, deletion, file_table, syscalls
-from warpstore.io.statuses import WRITING, is_for_want_of_room
+from warpstore.io.statuses import WRITING, is_disk_full
 from warpstore.log import frames
 from warpstore.log.format import ANCHORS, BLOCK, Anchor
 from warpstore.log.frames import ENTRY_BYTES, LONGEST_ENTRY, PIECE_BYTES
@@ -139,7 +139,7 @@ def write(address: int, position: int, nbytes: int, memory: int) -> None:
     journal = journal_at(address)
     if not journal.failure:
         # Several threads may be here, so none that succeeds stores its status.
-        status = syscalls.move_blocks(journal.file, WRITING, position, nbytes, memory)
+        status = syscalls.transfer_blocks(journal.file, WRITING, position, nbytes, memory)
         if status:
             journal.failure = status
 
@@ -165,7 +165,7 @@ def finish(address: int, commits: bool) -> None:
             min(journal.end, MOST_ZEROS) if journal.end - journal.committed < _SMALL_WRITE else 0
         )
         write(address, journal.end, ahead, journal.zeros)
-        if is_for_want_of_room(journal.failure):  # the commit itself has fitted
+        if is_disk_full(journal.failure):  # the commit itself has fitted
             journal.failure = ahead = 0
         journal.written = journal.end + ahead
         store64(journal.file + _SIZE, max(load64(journal.file + _SIZE), journal.written))

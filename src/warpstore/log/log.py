@@ -10,11 +10,10 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from warpstore.compiler.parameters import Parameter, ParamKind
-from warpstore.runtime.arguments import Earlier
+from warpstore.runtime.arguments import Arguments
 from warpstore.runtime.closing import Closing
+from warpstore.runtime.container import Lease
 from warpstore.runtime.device import Device, as_device
-from warpstore.runtime.resource import Resource
-from warpstore.runtime.runtime import Runtime
 from warpstore.runtime.shapes import parse_dtype
 from warpstore.runtime.views import Viewable
 
@@ -34,7 +33,8 @@ class Log(Viewable, Closing):
         if isinstance(keeper, str | bytes | os.PathLike):
             raise TypeError("get a Log from Log.create or Log.open")
         self._keeper, self._runtime = keeper, keeper.runtime
-        self._forget = self._runtime.finalize(self, keeper)
+        self._device, self._lock = keeper.device, keeper.lock
+        keeper.release_with(self)
 
     @classmethod
     def create(
@@ -81,7 +81,7 @@ class Log(Viewable, Closing):
 
     def sizes(self) -> NDArray[np.int64]:
         """The bytes in each partition, committed or not."""
-        with self._runtime.idle(self._keeper):
+        with self._keeper.idle():
             return self._keeper.begin_call().sizes()
 
     def read(self, partition: int, dtype: DTypeLike = "uint8") -> NDArray[Any]:
@@ -89,7 +89,7 @@ class Log(Viewable, Closing):
         partition, dtype = operator.index(partition), parse_dtype(dtype)
         if not 0 <= partition < self.partitions:
             raise IndexError(f"partition {partition} is out of range for {self!r}")
-        with self._runtime.idle(self._keeper):
+        with self._keeper.idle():
             data = self._keeper.begin_call().read(partition)
         if len(data) % dtype.itemsize:
             raise ValueError(
@@ -99,19 +99,19 @@ class Log(Viewable, Closing):
 
     def commit(self) -> None:
         """Return when every partition is on the disk."""
-        with self._runtime.idle(self._keeper):
+        with self._keeper.idle():
             self._keeper.commit()
 
     def clear(self) -> None:
         """Empty all partitions or, in a crash, none. It is on the disk when this returns."""
-        with self._runtime.idle(self._keeper):
+        with self._keeper.idle():
             self._keeper.clear()
 
     def close(self) -> None:
         """Commit, mark the file as closed, and free the log's memory."""
-        with self._runtime.exclusive(self._keeper):
+        with self._keeper.exclusive():
             try:
-                self._runtime.raise_errors()
+                self._keeper.raise_errors()
             except Exception:
                 self._finish()
                 raise
@@ -125,17 +125,15 @@ class Log(Viewable, Closing):
             self._keeper.release(is_explicit=True)
         finally:
             if not self._keeper.writes:  # else Ctrl-C came, and it stays open
-                self._forget()
+                self._keeper.finish_closing()
 
-    @property
-    def _home(self) -> Device:
-        return self._keeper.device
-
-    def _lease(
-        self, parameter: Parameter, runtime: Runtime, earlier: Earlier
-    ) -> tuple[bytes, Resource] | None:
+    def _lease(self, parameter: Parameter, arguments: Arguments) -> Lease | None:
         if parameter.shape not in (ParamKind.LOG, ParamKind.UNKNOWN):
             return None
-        if runtime is not self._runtime:
-            raise TypeError(f"the log is on {self._keeper.device.name}")
-        return self._keeper.lease(), self._keeper
+        if arguments.queue.runtime is not self._runtime:
+            raise TypeError(f"the log is on {self._device.name}")
+        return self._keeper.lease(arguments.caller)
+
+
+def state_of(log: Log) -> LogState:
+    return log._keeper  # noqa: SLF001

@@ -6,12 +6,13 @@ import operator
 from collections.abc import Iterator
 from pathlib import Path
 
-from warpstore.io.atomic_create import Blueprint, created, sync_folder
+from warpstore.io.atomic_create import FileSpec, created, sync_folder
 from warpstore.io.datafile import DataFile
 from warpstore.log.format import FRONT, LARGEST_CAPACITY, MOST_PARTITIONS, Description, new_head
 from warpstore.log.state import LogState
 from warpstore.log.writer import new_epoch
 from warpstore.runtime.device import Device
+from warpstore.runtime.queue import runtime_of
 from warpstore.sizes import format_size, parse_size
 
 _READ_ONLY = errno.EROFS, errno.EACCES, errno.EPERM
@@ -37,10 +38,10 @@ def create(
     path: str, description: Description, overwrite: bool, device: Device
 ) -> Iterator[LogState]:
     """The file gets its name if the block succeeds."""
-    blueprint = Blueprint(path, FRONT, {0: new_head(description, new_epoch())})
-    with device._runtime.lock, contextlib.ExitStack() as on_failure:
-        device._runtime.raise_errors()
-        with created([blueprint], overwrite=overwrite) as (file,):
+    file_spec = FileSpec(path, FRONT, {0: new_head(description, new_epoch())})
+    with contextlib.ExitStack() as on_failure:
+        runtime_of(device).raise_errors()
+        with created([file_spec], overwrite=overwrite) as (file,):
             on_failure.callback(file.close)
             yield _hand_over(LogState(device, file, is_new=True), on_failure)
         on_failure.pop_all()
@@ -48,8 +49,8 @@ def create(
 
 @contextlib.contextmanager
 def recover(path: str, device: Device) -> Iterator[LogState]:
-    with device._runtime.lock, contextlib.ExitStack() as on_failure:
-        device._runtime.raise_errors()  # which closes a log that has been collected
+    with contextlib.ExitStack() as on_failure:
+        runtime_of(device).raise_errors()  # which closes a log that has been collected
         file = DataFile(path)
         on_failure.callback(file.close)
         read_only_errno = 0
@@ -59,7 +60,7 @@ def recover(path: str, device: Device) -> Iterator[LogState]:
             if error.errno not in _READ_ONLY:
                 raise
             read_only_errno = error.errno
-            file.keep_writers_out()
+            file.lock_shared()
         else:
             on_failure.callback(file.remove_writer)
             file.require_name(path)

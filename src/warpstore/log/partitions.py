@@ -4,7 +4,6 @@ import contextlib
 import enum
 import struct
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,11 +12,12 @@ from warpstore.backends.protocol import Memory
 from warpstore.log import frames
 from warpstore.log.format import Description
 from warpstore.log.replay import Pieces
-from warpstore.runtime.device import Device
+from warpstore.runtime.arguments import Address
+from warpstore.runtime.buffer import address
 from warpstore.runtime.memory import as_numpy
+from warpstore.runtime.queue import Queue
 from warpstore.service import pinned
 
-_SOURCE = Path(__file__).with_suffix(".cu")
 _WORD = np.dtype(np.uint32)
 _WARP, _BLOCK_THREADS = 32, 256
 # Bytes. New memory takes longer to fault in than to fill, but pinned memory is kept for good.
@@ -37,23 +37,20 @@ class Column(enum.IntEnum):
 class Partitions:
     """Each call but `move` waits for its work. No kernel may be using the log."""
 
-    def __init__(self, device: Device, description: Description) -> None:
-        self._device, self._description = device, description
-        self._backend = device._runtime.backend
-        # So that a commit does not wait for kernels that have nothing to do with the log.
-        self._stream = self._backend.side_stream()
+    def __init__(self, queue: Queue, description: Description) -> None:
+        self._queue, self._description = queue, description
         self._count = description.partitions
         self._words_each = -(-description.capacity // 4)
         self._group_shift = 0 if description.shared else (min(self._count, _WARP) - 1).bit_length()
         places = -(-self._count >> self._group_shift) << self._group_shift
-        self._words = device._allocate((places * self._words_each,), _WORD, self._stream)
+        self._words = queue.empty((places * self._words_each,), _WORD)
         self._columns = list(Column) if description.shared else [Column.SIZES, Column.KEPT]
         nbytes = 8 * self._count * len(self._columns)
-        self._states = self._backend.allocate(nbytes, self._stream, zeroed=True)
-        self._pieces = self._backend.allocate(frames.PIECE_BYTES, self._stream, zeroed=False)
+        self._states = self._queue.allocate(nbytes, zeroed=True)
+        self._pieces = self._queue.allocate(frames.PIECE_BYTES)
         self._wait()
         # Compiled now, since the last commit may come as Python exits.
-        self._fetcher = device._own_kernel(_SOURCE, "move<false>")
+        queue.kernel("log/partitions.move<false>")
 
     def describe(self) -> bytes:
         """A ws::detail::Partitions."""
@@ -65,11 +62,11 @@ class Partitions:
     def get(self, column: Column, first: int = 0, count: int | None = None) -> NDArray[np.int64]:
         values = np.empty(self._count if count is None else count, np.int64)
         source = self._address(column) + 8 * first
-        self._backend.download(values.ctypes.data, source, values.nbytes, self._stream)
+        self._queue.copy_out(values, source)
         return values
 
     def set(self, column: Column, values: NDArray[np.int64]) -> None:
-        self._backend.upload(self._address(column), values.ctypes.data, values.nbytes, self._stream)
+        self._queue.copy_in(self._address(column), values)
         self._wait()
 
     def set_committed_sizes(self, sizes: NDArray[np.int64]) -> None:
@@ -95,7 +92,7 @@ class Partitions:
         return not np.array_equal(sizes, tops), int(np.maximum(sizes - whole, 0).sum())
 
     def clear(self) -> None:
-        self._backend.clear(self._states.address, self._states.nbytes, self._stream)
+        self._queue.clear(self._states.address, self._states.nbytes)
         self._wait()
 
     def sizes(self) -> NDArray[np.int64]:
@@ -108,11 +105,11 @@ class Partitions:
         with contextlib.ExitStack() as loans:
             if nbytes in _WORTH_PINNING:
                 size = 1 << (nbytes - 1).bit_length()
-                (memory,) = loans.enter_context(pinned.borrowed(self._backend, size, 1))
+                (memory,) = loans.enter_context(pinned.borrowed(self._queue, size, 1))
                 both = as_numpy(memory, np.int64)[: 2 * self._count]
             else:
                 both = np.empty(2 * self._count, np.int64)
-            self._backend.download(both.ctypes.data, self._states.address, nbytes, self._stream)
+            self._queue.copy_out(both, self._states.address)
             yield both.reshape(2, -1)
 
     def read(self, partition: int) -> NDArray[np.uint8]:
@@ -123,9 +120,9 @@ class Partitions:
         pieces["nbytes"] = np.minimum(nbytes - starts, frames.LONGEST_ENTRY)
         data = np.empty(nbytes, np.uint8)
         if nbytes:
-            target = self._backend.allocate(-(-nbytes // 4) * 4, self._stream, zeroed=False)
+            target = self._queue.allocate(-(-nbytes // 4) * 4)
             self.move(pieces, target, into_stacks=False)
-            self._backend.download(data.ctypes.data, target.address, nbytes, self._stream)
+            self._queue.copy_out(data, target.address)
         return data
 
     def move(self, pieces: Pieces, memory: Memory, *, into_stacks: bool) -> Callable[[], object]:
@@ -133,27 +130,27 @@ class Partitions:
         if not len(pieces):
             return self._wait
         if self._pieces.nbytes < pieces.nbytes:
-            self._pieces = self._backend.allocate(pieces.nbytes, self._stream, zeroed=False)
-        self._backend.upload(self._pieces.address, pieces.ctypes.data, pieces.nbytes, self._stream)
-        numbers = self._pieces.address, len(pieces), memory.address
-        packed = [self._layout(), *(struct.pack("<Q", each) for each in numbers)]
-        kernel = self._device._own_kernel(_SOURCE, "move<true>") if into_stacks else self._fetcher
+            self._pieces = self._queue.allocate(pieces.nbytes)
+        self._queue.copy_in(self._pieces.address, pieces)
+        numbers = Address(self._pieces.address), len(pieces), Address(memory.address)
+        name = f"log/partitions.move<{str(into_stacks).lower()}>"
         blocks = -(-len(pieces) * _WARP // _BLOCK_THREADS)
         keep_alive = [self._words, self._pieces, memory]
-        end = kernel._launch_unchecked(blocks, _BLOCK_THREADS, packed, self._stream, keep_alive)
+        launch = self._queue.prepare(name, blocks, _BLOCK_THREADS, internal=True)
+        end = launch((self._layout(), *numbers), keep_alive)
 
         def wait() -> None:
-            self._device._runtime.wait([end])
+            self._queue.runtime.wait([end])
             keep_alive.clear()  # or closing the log would free nothing until the next call
 
         return wait
 
     def _layout(self) -> bytes:
         """A ws::detail::Partitions."""
-        return struct.pack("<3Q", self._words._memory.address, self._words_each, self._group_shift)
+        return struct.pack("<3Q", address(self._words), self._words_each, self._group_shift)
 
     def _address(self, column: Column) -> int:
         return self._states.address + 8 * self._count * column
 
     def _wait(self) -> None:
-        self._device._runtime.drain(self._stream)
+        self._queue.wait()

@@ -22,36 +22,40 @@ from warpstore.log import entries, frames, journal
 from warpstore.log.partitions import Column, Partitions
 from warpstore.log.replay import Mover, Pieces, Replay
 from warpstore.log.writer import Writer
+from warpstore.runtime.caller import Caller
+from warpstore.runtime.container import Lease
 from warpstore.runtime.device import Device
 from warpstore.runtime.error_record import Cause, Fault
+from warpstore.runtime.resource import Resource
 from warpstore.service import pinned
 from warpstore.service.ring import RingBuffer
 
-_STATE_BYTES = 144  # ws::detail::LogState
+_STATE_BYTES = 152  # ws::detail::LogState
 
 
-class LogState:
-    """Every method is called with the runtime's lock held."""
+class LogState(Resource):
+    """Every method is called with its lock held."""
 
     def __init__(
         self, device: Device, file: DataFile, *, is_new: bool, read_only_errno: int = 0
     ) -> None:
         """`file` is locked. It is the caller's to close only if this raises."""
         self._read_only_errno = read_only_errno
-        self.device, self.runtime, self.path = device, device._runtime, file.path
+        super().__init__(device)
+        self.path = file.path
+        self.record = self.runtime.errors.new_record(self, f"the log {self.path!r}")
         self._file, self._process = file, os.getpid()
-        backend = self.runtime.backend
         replay = Replay(file)
         self.description = replay.description
-        self._stacks: Partitions | None = Partitions(device, self.description)
+        self._stacks: Partitions | None = Partitions(self.queue, self.description)
         if not is_new:
             self._load(replay)
         self._writer = Writer(replay, is_new=is_new)
         if not (is_new or read_only_errno):
             datafile.sync([file])  # a killed writer's last commit may be in the OS cache only
-        self._state = backend.allocate(_STATE_BYTES, backend.side_stream(), zeroed=False)
-        self._feed: RingBuffer | None = None  # until a kernel is given the log
-        self._errors_seen = self.runtime.record.times_taken
+        self._state = self.queue.allocate(_STATE_BYTES)
+        self.feed: RingBuffer | None = None  # until a kernel is given the log
+        self._errors_seen = self.record.failures
         self._may_differ = False  # from the file
         self._dropped_bytes = 0  # of appends that had returned true
         self._unfinished: Callable[[], None] | None = None  # what an exception has cut short
@@ -75,45 +79,45 @@ class LogState:
                 f"the log {self.path!r} was open when this process was forked; "
                 "only the parent can use it"
             )
-        if self._errors_seen != (taken := self.runtime.record.times_taken):
+        if self._errors_seen != (taken := self.record.failures):
             # Only a view's kernels can have begun since the record was taken.
-            self.runtime.wait_for_leases(self)
-            if self._feed and self._feed.has_unanswered():
+            self.wait_for_launches()
+            if self.feed and self.feed.has_unanswered():
                 self._unfinished = self._unfinished or self._start_over
             self._errors_seen = taken
         self._writer.raise_failure()
         if self._unfinished:
-            self.runtime.wait_for_views(self)
+            self.wait_for_views()
             self._unfinished()
             self._unfinished = None
         return stacks
 
-    def lease(self) -> bytes:
+    def lease(self, caller: Caller) -> Lease:
         """A ws::Log."""
         partitions = self.begin_call().describe()
         self._may_differ = True
-        if self._feed is None:
+        if self.feed is None:
             self._connect()
-        flags = self.runtime.record.flags_address
         options = self.description.always_durable, bool(self._read_only_errno)
-        rest = struct.pack("<2Q3?5x", flags, 0, False, *options)
-        return struct.pack("<Q", self._state.address) + partitions + rest
+        rest = self.record.describe(caller) + struct.pack("<Q3?5x", 0, False, *options)
+        view = struct.pack("<Q", self._state.address) + partitions + rest
+        return Lease(view, (self,), (self.record,), True)
 
     def begin_launch(self) -> Sequence[Poller]:
-        assert self._feed
+        assert self.feed
         if self.runtime.backend.is_emulated:
             self.stacks.note_settled()
-        return self._feed.begin_launch()
+        return self.feed.begin_launch()
 
     def recover(self) -> None:
-        assert self._feed
+        assert self.feed
         had_holes, dropped_bytes = self.stacks.repair()
         if not self.description.always_durable:  # else none of those appends had returned
             self._dropped_bytes += dropped_bytes
-        if had_holes or self._feed.has_unanswered():
+        if had_holes or self.feed.has_unanswered():
             self._unfinished = self._start_over
         else:
-            self._feed.reset()  # since its watcher may have been stopped
+            self.feed.reset()  # since its watcher may have been stopped
 
     def explain(self, fault: Fault) -> Exception:
         if fault.cause is Cause.FILE_FAILED:
@@ -179,8 +183,8 @@ class LogState:
         if self._stacks is None:
             return
         try:
-            if self._feed:
-                self._feed.stop()
+            if self.feed:
+                self.feed.stop()
         except KernelError:
             self._stacks = None  # a write may yet land, so the file stays open and locked
             raise
@@ -188,8 +192,8 @@ class LogState:
             steps.callback(self._file.close)
             if not self._read_only_errno:
                 steps.callback(self._file.remove_writer)
-            if self._feed:
-                steps.callback(self._feed.close)
+            if self.feed:
+                steps.callback(self.feed.close)
             self._stacks = self._unfinished = None  # whose cycle would hold the writer's buffers
 
     def _raise_if_dropped(self) -> None:
@@ -216,7 +220,7 @@ class LogState:
     @contextlib.contextmanager
     def _mover(self, count: int, *, into_stacks: bool) -> Iterator[tuple[list[int], Mover]]:
         """Buffers for frames, and what moves pieces between one of them and the partitions."""
-        with pinned.borrowed(self.runtime.backend, frames.BUFFER_BYTES, count) as buffers:
+        with pinned.borrowed(self.queue, frames.BUFFER_BYTES, count) as buffers:
 
             def move(pieces: Pieces, index: int) -> Callable[[], object]:
                 return self.stacks.move(pieces, buffers[index], into_stacks=into_stacks)
@@ -224,15 +228,13 @@ class LogState:
             yield [each.address for each in buffers], move
 
     def _connect(self) -> None:
-        backend = self.runtime.backend
-        feed = RingBuffer(backend, entries.consume(), self._writer.address, self._writer)
+        feed = RingBuffer(self.queue, entries.consume(), self._writer.address, self._writer)
         if feed.has_thread:
             self._writer.let_marks_lag()
-        faults = self.runtime.record.enrol(self)
-        state = np.frombuffer(self.stacks.describe() + faults + feed.describe(), np.uint8)
-        backend.upload(self._state.address, state.ctypes.data, _STATE_BYTES, backend.side_stream())
-        self.runtime.drain(backend.side_stream())
-        self._feed = feed
+        state = self.stacks.describe() + self.record.describe() + feed.describe()
+        self.queue.copy_in(self._state.address, state)
+        self.queue.wait()
+        self.feed = feed
 
     def _clear(self) -> None:
         self._writer.clear()
@@ -241,8 +243,8 @@ class LogState:
 
     def _start_over(self) -> None:
         """Some changes may or may not have reached the file, so each partition is sent whole."""
-        if self._feed:
-            self._feed.reset()
+        if self.feed:
+            self.feed.reset()
         self._writer.raise_failure()
         if self._read_only_errno:
             return

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from warpstore.errors import Error
 from warpstore.io import file_table
-from warpstore.io.atomic_create import Blueprint, created
+from warpstore.io.atomic_create import FileSpec, created
 from warpstore.io.buffers import contiguous
 from warpstore.io.datafile import DataFile
 from warpstore.log import frames, journal
@@ -44,8 +44,8 @@ class WriteAheadLog:
     def create(cls, path: str, contents: Sequence[bytes], *, overwrite: bool) -> None:
         """The file appears with these partitions in it, or not at all."""
         description = Description(False, False, len(contents), LARGEST_CAPACITY)
-        blueprint = Blueprint(path, FRONT, {0: new_head(description, new_epoch())})
-        with contextlib.ExitStack() as stack, created([blueprint], overwrite=overwrite) as (file,):
+        file_spec = FileSpec(path, FRONT, {0: new_head(description, new_epoch())})
+        with contextlib.ExitStack() as stack, created([file_spec], overwrite=overwrite) as (file,):
             stack.callback(file.close)
             stack.callback(file.remove_writer)
             log = cls(file)

@@ -41,7 +41,7 @@ def read(address: int, window_address: int, base: int, limit: int) -> int:
     """Gives a status."""
     journal, window = journal_at(address), window_at(window_address)
     nbytes = min(limit - base, BUFFER_BYTES)
-    status = syscalls.move_blocks(journal.file, READING, base, nbytes, window.buffer)
+    status = syscalls.transfer_blocks(journal.file, READING, base, nbytes, window.buffer)
     if status:
         return status
     window.base, window.synced = base, 0

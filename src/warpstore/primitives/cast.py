@@ -15,14 +15,14 @@ from warpstore.runtime.queue import Queue
 def fit(queue: Queue, given: Any, column: Column, shape: tuple[int, ...] | None = None) -> Buffer:
     """A Buffer with the right bits, though its dtype may differ in sign."""
     if is_on_device(given):
-        buffer = queue.device._asarray(given, queue.stream)
+        buffer = queue.asarray(given)
         check_length(buffer.shape)
         if (
             shape in (None, buffer.shape)
             and (fitted := _on_device(queue, buffer, column)) is not None
         ):
             return fitted
-        queue.finish()
+        queue.synchronize()
         given = buffer.numpy()  # to convert it, or to say what is wrong with it
     array = column.cast(given)
     if shape is not None:

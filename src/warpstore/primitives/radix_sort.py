@@ -4,8 +4,8 @@ import struct
 
 import numpy as np
 
-from warpstore.runtime.buffer import Buffer
-from warpstore.runtime.queue import BLOCK_THREADS, Queue, address, blocks_for
+from warpstore.runtime.buffer import Buffer, address
+from warpstore.runtime.queue import BLOCK_THREADS, Queue, blocks_for
 
 _DIGIT_BITS, _DIGITS = 8, 256
 _TILE = 12 * BLOCK_THREADS

@@ -1,118 +1,141 @@
 """A launch's arguments, checked against the kernel's parameters and packed."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from __future__ import annotations
 
-from warpstore.backends.protocol import Stream
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
 from warpstore.compiler.parameters import Element, Kind, Parameter, ParamKind
-from warpstore.runtime import dlpack
+from warpstore.runtime import dlpack, observer, tensors
 from warpstore.runtime.buffer import Buffer
+from warpstore.runtime.caller import Caller
+from warpstore.runtime.container import Container, Lease
 from warpstore.runtime.observer import Span
-from warpstore.runtime.resource import Resource, must_outlive_launch
-from warpstore.runtime.runtime import Runtime
 from warpstore.runtime.scalars import pack_scalar
 from warpstore.sizes import format_count
 
+if TYPE_CHECKING:
+    from warpstore.runtime.queue import Queue
+
 _POINTER_BYTES = 8
+_NULL = bytes(_POINTER_BYTES)
 
 
-# The containers among a launch's arguments so far, each with its parameter.
-Earlier = Sequence[tuple["Container", Parameter]]
-
-
-class Container(ABC):
-    """A Python owner that kernels see as a small view."""
-
-    def _prepare(self, stream: Stream) -> None:  # noqa: B027
-        """Called before a launch takes the runtime's lock, to do any waiting, and again after."""
-
-    @abstractmethod
-    def _lease(
-        self, parameter: Parameter, runtime: Runtime, earlier: Earlier
-    ) -> tuple[bytes, *tuple[Resource, ...]] | None:
-        """The view and whom it is borrowed from. None if the parameter is not such a view."""
+class Address(int):
+    """A pointer argument of one of the package's kernels. The launch's `holding` has its memory."""
 
 
 class Arguments:
     """The packed arguments, and all that must outlive the launch."""
 
-    def __init__(self, runtime: Runtime, stream: Stream) -> None:
-        self._runtime = runtime
-        self._stream = stream
-        self._containers: list[tuple[Container, Parameter]] = []
+    def __init__(self, queue: Queue, caller: Caller, *, is_captured: bool = False) -> None:
+        self.queue, self.caller, self.is_captured = queue, caller, is_captured
         self.packed: list[bytes] = []
+        self.containers: list[tuple[Container, Parameter, int]] = []  # with their positions
+        self.leases: list[Lease] = []  # of those containers
         self.buffers: list[Buffer] = []
-        self.resources: list[Resource] = []
-        self.keep_alive: list[object] = []
-        self.spans: list[Span] = []
+        self.holding: list[object] = []
+        # What the kernel can reach, and whether it may write it. Only an observer needs them.
+        self.spans: list[tuple[Span, bool]] | None = [] if observer.installed else None
 
-    def bind(self, name: str, parameters: Sequence[Parameter], values: Sequence[object]) -> None:
+    def bind(self, name: str, parameters: Sequence[Parameter], values: Sequence[Any]) -> None:
         if len(values) != len(parameters):
             expected = format_count(len(parameters), "argument", "arguments")
             raise TypeError(f"{name} takes {expected}, not {len(values)}")
-        for position, (parameter, value) in enumerate(zip(parameters, values, strict=True), 1):
-            try:
-                packed = self._pack(parameter, value)
+        try:
+            for parameter, value in zip(parameters, values, strict=True):
+                if isinstance(value, Container):
+                    packed = self._pack_container(parameter, value)
+                elif type(value) is bytes and parameter.element.kind is Kind.OPAQUE:
+                    is_struct = parameter.shape in (ParamKind.VALUE, ParamKind.UNKNOWN)
+                    packed = value if is_struct and len(value) == parameter.nbytes else None
+                else:
+                    packed = self._pack(parameter, value)
                 if packed is None:
                     raise TypeError(f"it takes {parameter}, not {_describe(value)}")
-            except (TypeError, ValueError) as error:
-                kind = TypeError if isinstance(error, TypeError) else ValueError
-                raise kind(f"argument {position} of {name}: {error}") from None
-            self.packed.append(packed)
+                self.packed.append(packed)
+        except (TypeError, ValueError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"argument {len(self.packed) + 1} of {name}: {error}") from None
 
-    def _pack(self, parameter: Parameter, value: object) -> bytes | None:
-        if isinstance(value, Container):
-            return self._pack_container(parameter, value)
-        if _may_be_pointer(parameter):
+    def _pack(self, parameter: Parameter, value: Any) -> bytes | None:
+        shape = parameter.shape
+        if shape is ParamKind.POINTER or _may_be_pointer(parameter):
+            if type(value) is Buffer:
+                return self._buffer_address(parameter, value).to_bytes(_POINTER_BYTES, "little")
             if value is None:
-                return bytes(_POINTER_BYTES)
+                return _NULL
+            if type(value) is Address:
+                return value.to_bytes(_POINTER_BYTES, "little")
             if hasattr(value, "__dlpack__"):
-                return self._address(parameter, value).to_bytes(_POINTER_BYTES, "little")
-        if parameter.shape in (ParamKind.VALUE, ParamKind.UNKNOWN):
+                return self._tensor_address(parameter, value).to_bytes(_POINTER_BYTES, "little")
+        if shape is ParamKind.VALUE or shape is ParamKind.UNKNOWN:
             return pack_scalar(value, parameter.element)
         return None
 
     def _pack_container(self, parameter: Parameter, container: Container) -> bytes | None:
-        lease = container._lease(parameter, self._runtime, self._containers)
-        if lease is None or len(lease[0]) != parameter.nbytes:
+        lease = container._lease(parameter, self)
+        if lease is None or len(lease.view) != parameter.nbytes:
             return None
-        view, *resources = lease
-        self._containers.append((container, parameter))
-        if must_outlive_launch(resources):
-            self.keep_alive.append(container)
-        # A view begins with the address by which the device side names its container.
-        identity = int.from_bytes(view[:_POINTER_BYTES], "little")
-        self.spans.append(Span(identity, 0, repr(container)))
-        self.resources += (each for each in resources if each not in self.resources)
-        return view
+        self.containers.append((container, parameter, len(self.packed)))
+        self.leases.append(lease)
+        if must_outlive_launch(lease):
+            self.holding.append(container)
+        if self.spans is not None:
+            # A view begins with the address by which the device side names its container.
+            identity = int.from_bytes(lease.view[:_POINTER_BYTES], "little")
+            self.spans.append((Span(identity, 0, repr(container)), lease.writes))
+        return lease.view
 
-    def _address(self, parameter: Parameter, array: Any) -> int:
-        backend = self._runtime.backend
-        if dlpack.device_of(array) != backend.dlpack_device:
-            raise TypeError(f"it is not on {backend.name}; copy it there with asarray")
-        if isinstance(array, Buffer):
-            _check_target(parameter, Element.of(array.dtype), array._writable)
-            array._enter(self._stream)
-            self.buffers.append(array)
-            memory = array._memory
+    def _buffer_address(self, parameter: Parameter, buffer: Buffer) -> int:
+        queue, memory = self.queue, buffer._memory
+        if buffer._runtime is not queue.runtime:
+            raise _elsewhere(queue)
+        _check_target(parameter, Element.of(buffer._dtype), buffer._writable)
+        if buffer._filled is not None and buffer._filled[0] != queue.stream:
+            queue.wait_for(buffer._filled[1])
+        self.buffers.append(buffer)
+        self.holding.append(memory)
+        if self.spans is not None:
+            self._add_span(parameter, memory.address, memory.nbytes)
+        return memory.address
+
+    def _tensor_address(self, parameter: Parameter, tensor: Any) -> int:
+        queue, backend = self.queue, self.queue.runtime.backend
+        if (dtype := tensors.plain_dtype(tensor, queue.gpu_ordinal, queue.stream)) is not None:
+            _check_target(parameter, Element.of(dtype), True)
+            address, nbytes = tensor.data_ptr(), tensor.nbytes
+            self.holding.append(tensor)
         else:
-            borrowed = dlpack.borrow(array, self._stream)
+            if dlpack.device_of(tensor) != backend.dlpack_device:
+                raise _elsewhere(queue)
+            borrowed = dlpack.borrow(tensor, queue.stream)
             if not borrowed.contiguous:
                 raise ValueError("it is strided, and a kernel needs contiguous memory; pass a copy")
             _check_target(parameter, borrowed.element, borrowed.writable)
-            memory = backend.adopt(
-                borrowed.address, borrowed.nbytes, borrowed, writable=borrowed.writable
-            )
-        self.keep_alive.append(memory)
-        self.spans.append(Span(memory.address, memory.nbytes, f"argument {len(self.packed) + 1}"))
-        return memory.address
+            address, nbytes = borrowed.address, borrowed.nbytes
+            self.holding.append(queue.adopt(address, nbytes, borrowed, writable=borrowed.writable))
+        if self.spans is not None:
+            self._add_span(parameter, address, nbytes)
+        return int(address)
+
+    def _add_span(self, parameter: Parameter, address: int, nbytes: int) -> None:
+        assert self.spans is not None
+        writes = parameter.writes or parameter.shape is ParamKind.UNKNOWN
+        self.spans.append((Span(address, nbytes, f"argument {len(self.packed) + 1}"), writes))
+
+
+def must_outlive_launch(lease: Lease) -> bool:
+    """Say whether a launch keeps the user's handle alive. A writer's flushes when it is dropped."""
+    for resource in lease.resources:  # noqa: SIM110  (a generator costs more than the test)
+        if resource.writes:
+            return False
+    return True
 
 
 def _may_be_pointer(parameter: Parameter) -> bool:
-    if parameter.shape is ParamKind.UNKNOWN:
-        return parameter.nbytes == _POINTER_BYTES and parameter.element.kind is not Kind.OPAQUE
-    return parameter.shape is ParamKind.POINTER
+    is_word = parameter.shape is ParamKind.UNKNOWN and parameter.nbytes == _POINTER_BYTES
+    return is_word and parameter.element.kind is not Kind.OPAQUE
 
 
 def _check_target(parameter: Parameter, stored: Element, writable: bool) -> None:
@@ -120,6 +143,10 @@ def _check_target(parameter: Parameter, stored: Element, writable: bool) -> None
         raise TypeError(f"it takes {parameter}, but the array holds {stored}")
     if parameter.writes and not writable:
         raise ValueError("the array is read-only, and the pointer is not to const")
+
+
+def _elsewhere(queue: Queue) -> TypeError:
+    return TypeError(f"it is not on {queue.runtime.backend.name}; copy it there with asarray")
 
 
 def _describe(value: object) -> str:

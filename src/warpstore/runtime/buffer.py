@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from warpstore.backends.protocol import DEFAULT_STREAM, Event, Memory, Stream
 from warpstore.runtime import dlpack
-from warpstore.runtime.memory import as_numpy
 
 if TYPE_CHECKING:
     from warpstore.runtime.device import Device
+    from warpstore.runtime.error_record import ErrorRecord
 
 _UNSYNCHRONIZED = -1  # the stream by which a DLPack consumer asks for no ordering
 
@@ -29,41 +30,50 @@ class Buffer:
         dtype: np.dtype[Any],
         *,
         writable: bool = True,
+        is_borrowed: bool = False,
     ) -> None:
-        self._device = device
-        self._memory = memory
-        self._shape = shape
-        self._dtype = dtype
-        self._writable = writable
+        self._device, self._runtime = device, device._runtime
+        self._memory, self._shape, self._dtype = memory, shape, dtype
+        self._writable, self._is_borrowed = writable, is_borrowed  # from another library
         self._filled: tuple[Stream, Event] | None = None
         self._last_use: dict[Stream, Event] = {}
+        self._records: Sequence[ErrorRecord] = ()  # of the containers that it last met
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
         return self._shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The type of the elements."""
         return self._dtype
 
     @property
     def device(self) -> Device:
+        """The device whose memory it is in."""
         return self._device
 
     @property
     def nbytes(self) -> int:
+        """The size of all the elements, in bytes."""
         return math.prod(self._shape) * self._dtype.itemsize
 
     def numpy(self) -> np.ndarray[Any, Any]:
-        """A copy on the host, made once the launches that were given this buffer are done."""
-        runtime = self._device._runtime
-        runtime.refuse_if_forked()
-        stream = self._device._stream(None)
-        runtime.wait([*self._last_use.values(), runtime.backend.record(stream)])
-        runtime.raise_errors()
+        """Wait for the launches that were given this Buffer, and copy it to the host.
+
+        Returns:
+            A new NumPy array with its shape and dtype.
+
+        Raises:
+            Error, IndexError: A launch of this thread failed, or the one that filled the Buffer.
+        """
+        queue = self._runtime.queue()
+        queue.refuse_capture("numpy()")
+        self._runtime.wait([*self._last_use.values(), queue.record()])
+        self._runtime.raise_errors(self._records)
         copy = np.empty(self._shape, self._dtype)
-        if copy.nbytes:
-            runtime.backend.download(copy.ctypes.data, self._memory.address, copy.nbytes, stream)
+        queue.copy_out(copy, self._memory.address)
         return copy
 
     def __len__(self) -> int:
@@ -72,7 +82,7 @@ class Buffer:
         return self._shape[0]
 
     def __bool__(self) -> bool:
-        """As in NumPy, only one element has a truth value. This waits for it, like `numpy`."""
+        """Wait for the one element, and return its truth value, as NumPy does."""
         if (size := math.prod(self._shape)) != 1:
             raise ValueError(
                 f"the truth value of a Buffer of {size} elements is ambiguous; "
@@ -104,7 +114,7 @@ class Buffer:
         return np.asarray(self.numpy(), dtype)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self._device._runtime.backend.dlpack_device
+        return self._runtime.backend.dlpack_device
 
     def __dlpack__(
         self,
@@ -115,23 +125,23 @@ class Buffer:
         copy: bool | None = None,
     ) -> object:
         dlpack.type_code(self._dtype)  # refuses before anything is copied or marked as exported
-        device = self.__dlpack_device__()
+        device = self._runtime.backend.dlpack_device
         target = device if dl_device is None else tuple(dl_device)
         if target == (dlpack.CPU, 0) and (copy or (target != device and copy is None)):
             return dlpack.lend(self.numpy(), (dlpack.CPU, 0), max_version)
         if copy or target != device:
             raise BufferError(f"a Buffer is shared only where it is, on {self._device.name}")
         self._export(DEFAULT_STREAM if stream is None else stream)
-        whole = as_numpy(self._memory, self._dtype, writable=self._writable)
-        array = whole[: math.prod(self._shape)].reshape(self._shape)
-        return dlpack.lend(array, device, max_version)
+        return dlpack.lend_memory(
+            self._memory, self._shape, self._dtype, self._writable, device, max_version
+        )
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if self.__dlpack_device__()[0] != dlpack.CUDA:
             raise AttributeError("only a Buffer on a GPU has __cuda_array_interface__")
         # Some consumers ignore the stream named here and use their current one.
-        stream = self._device._stream(None)
+        stream = self._runtime.queue().stream
         self._export(stream)
         return {
             "version": 3,
@@ -149,33 +159,18 @@ class Buffer:
             raise TypeError(f"only a Buffer of one element converts to a number, not {self!r}")
         return self.numpy()
 
-    def _part(self, first: int, shape: tuple[int, ...]) -> Buffer:
-        """The same memory, from element `first` on."""
-        backend, itemsize = self._device._runtime.backend, self._dtype.itemsize
-        memory = self._memory
-        if first:
-            address, nbytes = memory.address + first * itemsize, math.prod(shape) * itemsize
-            memory = backend.adopt(address, nbytes, memory, writable=self._writable)
-        part = Buffer(self._device, memory, shape, self._dtype, writable=self._writable)
-        part._filled, part._last_use = self._filled, self._last_use
-        return part
-
     def _export(self, stream: Stream) -> None:
-        self._device._runtime.raise_errors()
+        runtime = self._runtime
+        runtime.begin_call()
+        for record in self._records:
+            if record.only_caller is None:  # it may have another thread's error
+                runtime.raise_errors(self._records)
         self._memory.exported = True
         if stream != _UNSYNCHRONIZED:
-            for event in list(self._last_use.values()):
-                event.hold(stream)
-
-    def _fill(self, stream: Stream) -> None:
-        """The work queued on `stream` gives the first contents, which every stream waits for."""
-        event = self._device._runtime.track(stream, self._memory)
-        self._filled = stream, event
-        self._last_use[stream] = event
-
-    def _enter(self, stream: Stream) -> None:
-        if self._filled is not None and self._filled[0] != stream:
-            self._filled[1].hold(stream)
+            stream = DEFAULT_STREAM if stream == dlpack.LEGACY_STREAM else stream
+            for source, event in list(self._last_use.items()):
+                if source != stream:
+                    runtime.queue(stream).wait_for(event)
 
     def _refuse(self, *operands: object) -> NoReturn:
         raise TypeError(
@@ -190,6 +185,31 @@ class Buffer:
     __eq__ = __lt__ = __le__ = __gt__ = __ge__ = __getitem__ = __setitem__ = _refuse
     __invert__ = __contains__ = _refuse
     __hash__ = object.__hash__
+
+
+def address(buffer: Buffer | None) -> int:
+    return 0 if buffer is None else buffer._memory.address
+
+
+def memory_of(buffer: Buffer) -> Memory:
+    return buffer._memory
+
+
+def is_writable(buffer: Buffer) -> bool:
+    return buffer._writable
+
+
+def subarray(buffer: Buffer, first: int, shape: tuple[int, ...]) -> Buffer:
+    """Return a Buffer over the same memory, from element `first` on."""
+    memory, dtype, writable = buffer._memory, buffer._dtype, buffer._writable
+    if first:
+        start, nbytes = memory.address + first * dtype.itemsize, math.prod(shape) * dtype.itemsize
+        memory = buffer._runtime.side_queue.adopt(start, nbytes, memory, writable=writable)
+    part = Buffer(
+        buffer._device, memory, shape, dtype, writable=writable, is_borrowed=buffer._is_borrowed
+    )
+    part._filled, part._last_use, part._records = buffer._filled, buffer._last_use, buffer._records
+    return part
 
 
 def is_on_device(data: Any) -> bool:

@@ -1,15 +1,18 @@
 """DLPack capsules, read and made."""
 
 import ctypes
+import functools
 import math
+import struct
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from warpstore import extension_types
-from warpstore.backends.protocol import DEFAULT_STREAM, Stream
+from warpstore.backends.protocol import DEFAULT_STREAM, Memory, Stream
 from warpstore.compiler.parameters import Element, Kind
+from warpstore.runtime.memory import Exposed
 
 CPU, CUDA, CUDA_PINNED, CUDA_MANAGED = 1, 2, 3, 13
 LEGACY_STREAM = 1  # how the exchange protocols spell the default stream
@@ -53,6 +56,10 @@ class _VersionedTensor(ctypes.Structure):
         ("tensor", _Tensor),
     )
 
+
+_LABEL = struct.Struct("<3iB")  # the fields of a _Tensor from its device to its type code
+_LABEL_OFFSET = _Tensor.device_type.offset
+_Label = ctypes.c_char * _LABEL.size
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
@@ -104,7 +111,7 @@ class _HostBytes:
 
 
 def is_tensor(value: object) -> bool:
-    """A DLPack exporter other than a NumPy array, which is host data and gets copied."""
+    """Say whether it is a DLPack exporter other than a NumPy array, which gets copied."""
     return hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
 
 
@@ -120,7 +127,7 @@ def device_of(exporter: Any) -> tuple[int, int]:
 
 
 def borrow(exporter: Any, stream: Stream) -> Borrowed:
-    """The exporter's memory, ready for work queued on `stream`."""
+    """Return the exporter's memory, ready for work queued on `stream`."""
     request: dict[str, Any] = {}
     # NumPy can view managed memory, but it takes no stream.
     if device_of(exporter)[0] == CUDA and not isinstance(exporter, np.ndarray):
@@ -151,7 +158,7 @@ def borrow(exporter: Any, stream: Stream) -> Borrowed:
 
 
 def view_on_host(exporter: Any) -> np.ndarray[Any, Any]:
-    """As np.from_dlpack, which refuses bfloat16 and the 8-bit floats."""
+    """View a host tensor in NumPy. np.from_dlpack refuses bfloat16 and the 8-bit floats."""
     borrowed = borrow(exporter, DEFAULT_STREAM)
     dtype = borrowed.known_dtype()
     if not borrowed.nbytes:  # its address may be null
@@ -159,6 +166,7 @@ def view_on_host(exporter: Any) -> np.ndarray[Any, Any]:
     return np.asarray(_HostBytes(borrowed)).view(dtype)
 
 
+@functools.cache
 def type_code(dtype: np.dtype[Any]) -> int:
     if (code := _CODES.get(dtype.name)) is None:
         raise BufferError(f"DLPack has no type for {dtype}; a Buffer's numpy() gives a copy")
@@ -166,14 +174,42 @@ def type_code(dtype: np.dtype[Any]) -> int:
 
 
 def lend(array: np.ndarray[Any, Any], device: tuple[int, int], max_version: Any) -> object:
-    """A capsule for an array whose address is on `device`. NumPy never reads through it."""
+    """Return a capsule for an array whose address is on `device`. NumPy never reads through it."""
     code = type_code(array.dtype)
     if extension_types.is_extension(array.dtype):
         array = array.view(f"u{array.itemsize}")  # NumPy exports only its own types
+    return _relabelled(array, device, code, max_version)
+
+
+def lend_memory(
+    memory: Memory,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    writable: bool,
+    device: tuple[int, int],
+    max_version: Any,
+) -> object:
+    """Return a capsule for a contiguous array in a device's memory, which it keeps alive."""
+    if 0 in shape:  # its address may be null
+        return lend(np.empty(shape, dtype), device, max_version)
+    array = np.asarray(Exposed(memory, shape, _exported_as(dtype), writable))
+    return _relabelled(array, device, type_code(dtype), max_version)
+
+
+@functools.cache
+def _exported_as(dtype: np.dtype[Any]) -> str:
+    return f"<u{dtype.itemsize}" if extension_types.is_extension(dtype) else dtype.str
+
+
+def _relabelled(
+    array: np.ndarray[Any, Any], device: tuple[int, int], code: int, max_version: Any
+) -> object:
     capsule = array.__dlpack__(max_version=max_version)
-    tensor, _ = _open(capsule)
-    tensor.device_type, tensor.device_id = device
-    tensor.code = code
+    if max_version is not None and max_version[0] >= 1:
+        tensor = _capsule_pointer(capsule, b"dltensor_versioned") + _VersionedTensor.tensor.offset
+    else:
+        tensor = _capsule_pointer(capsule, b"dltensor")
+    _Label.from_address(tensor + _LABEL_OFFSET).raw = _LABEL.pack(*device, array.ndim, code)
     return capsule
 
 

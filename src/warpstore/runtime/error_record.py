@@ -1,26 +1,41 @@
-"""The host side of the error record. The device side is include/warpstore/faults.cuh."""
+"""The host side of containers' error records. The device side is include/warpstore/faults.cuh."""
+
+from __future__ import annotations
 
 import enum
-import itertools
 import struct
 import weakref
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
-from warpstore.backends.protocol import DEFAULT_STREAM, Backend, Stream
+from warpstore.backends.protocol import Memory
 from warpstore.errors import KernelError, KernelInterruptedError
 from warpstore.runtime import cast_checks
 from warpstore.runtime.memory import as_numpy
 
+if TYPE_CHECKING:
+    from warpstore.runtime.caller import Caller
+    from warpstore.runtime.queue import Queue
+
+MOST_CALLERS = 4096
+SOUND, FAILED, CLOSED = 0, 2, 3  # values of a record's state and of a stop word
+
+_LISTED_CALLERS = 32
 _RECORD = np.dtype(
     {
-        "names": ["abort", "cause", "subject", "first", "second", "block", "thread"],
-        "formats": ["u4", "u4", "u4", "u8", "u8", "3u4", "3u4"],
-        "offsets": [0, 64, 68, 72, 80, 88, 100],
-        "itemsize": 128,
+        "names": [
+            *("callers", "stopped", "cause", "sequence"),
+            *("first", "second", "block", "thread", "used_after_close"),
+        ],
+        "formats": [*[f"{_LISTED_CALLERS}u4"] * 2, "u4", "u4", "u8", "u8", "3u4", "3u4", "u4"],
+        "itemsize": 384,
     }
 )
+_FLAGS = struct.Struct("<2I2Q8x")  # ws::detail::FaultFlags
+_GIVING_UP = 4  # its offset there
+_FAULTS = struct.Struct("<4Q")
+_RECORDS_PER_SLAB = 512
 
 
 class Cause(enum.IntEnum):
@@ -55,72 +70,130 @@ class Fault(NamedTuple):
 
 
 class Subject(Protocol):
-    """A container that kernels can fail on."""
+    """What kernels can fail on."""
 
     def explain(self, fault: Fault) -> Exception: ...
 
 
+class Report(NamedTuple):
+    """What a kernel has left in a record."""
+
+    error: Exception
+    sequence: int  # among the device's failures
+    stopped: list[int]  # the indices of the callers that it stopped
+
+
+class _Slot(NamedTuple):
+    flags_address: int
+    host_address: int
+    fields: np.void
+
+
+class RecordTable:
+    """The memory of one device's records. None is freed, since that would wait for every kernel."""
+
+    def __init__(self, queue: Queue) -> None:
+        self.queue = queue
+        self.signals = queue.allocate_host(8)
+        self._stops = queue.allocate(4 * (MOST_CALLERS + 1), zeroed=True)
+        self._slabs: list[tuple[Memory, Memory]] = []
+        self.free_slots: list[_Slot] = []
+        queue.synchronize()
+
+    def stop_address(self, caller_index: int) -> int:
+        return self._stops.address + 4 * (caller_index + 1)
+
+    def take_slot(self) -> _Slot:
+        """Return a cleared record. The caller holds the lock of the device's errors."""
+        if not self.free_slots:
+            flags = self.queue.allocate(_RECORDS_PER_SLAB * _FLAGS.size)
+            host = self.queue.allocate_host(_RECORDS_PER_SLAB * _RECORD.itemsize)
+            self._slabs.append((flags, host))
+            self.free_slots += (
+                _Slot(flags.address + n * _FLAGS.size, host.address + n * _RECORD.itemsize, fields)
+                for n, fields in enumerate(as_numpy(host, _RECORD))
+            )
+        slot = self.free_slots.pop()
+        for name in ("callers", "cause", "used_after_close"):
+            slot.fields[name] = 0
+        flags_bytes = _FLAGS.pack(SOUND, 0, self.signals.address, self.stop_address(0))
+        self.queue.copy_in(slot.flags_address, flags_bytes)
+        self.queue.wait()
+        return slot
+
+    def set_word(self, address: int, value: int) -> None:
+        self.queue.copy_in(address, value.to_bytes(4, "little"))
+        self.queue.wait()
+
+
 class ErrorRecord:
-    """The first failure of any kernel on one device, and the flag that makes waits give up."""
+    """The first failure of any kernel on one container. Get one from ErrorState.new_record.
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self._flags = backend.allocate(8, DEFAULT_STREAM, zeroed=True)
-        self._host = backend.allocate_host(_RECORD.itemsize)
-        self._fields = as_numpy(self._host, _RECORD)[0]
-        self._subjects = weakref.WeakValueDictionary[int, Subject]()
-        self._numbers = itertools.count(1)
-        self.times_taken = 0
-        self._settle()
+    Records in one group share the flag that makes waits give up, as a cache's arrays must.
+    """
 
-    @property
-    def flags_address(self) -> int:
-        return self._flags.address
+    def __init__(
+        self, table: RecordTable, subject: Subject, name: str, leader: ErrorRecord | None
+    ) -> None:
+        self._table, self._subject, self.name = table, weakref.ref(subject), name
+        self._leader = leader  # which keeps the group's flag allocated
+        self._slot = slot = table.take_slot()
+        weakref.finalize(self, table.free_slots.append, slot).atexit = False
+        self.group: int = leader.group if leader else slot.flags_address
+        # Those whose launches a failure now would spoil.
+        self.callers: list[Caller] = []
+        # Set while the record is sound and has one caller, whose launches then need no check.
+        self.only_caller: Caller | None = None
+        self.failures = 0  # so far, counting kernels that the CPU device stopped
+        self.needs_clearing = self.is_closed = False
 
-    @property
-    def abort_address(self) -> int:
-        return self._host.address
+    def describe(self, caller: Caller | None = None) -> bytes:
+        """Return a ws::detail::Faults, for a caller's view or else for a container's own state."""
+        stop = self._table.stop_address(caller.index if caller else 0)
+        return _FAULTS.pack(*self._slot[:2], self.group + _GIVING_UP, stop)
 
-    def enrol(self, subject: Subject) -> bytes:
-        """A ws::detail::Faults, by which kernels name `subject` in the record."""
-        number = next(self._numbers)
-        self._subjects[number] = subject
-        return struct.pack("<3Q", self._flags.address, self._host.address, number)
+    def has_report(self) -> bool:
+        return bool(self._slot.fields["cause"] or self._slot.fields["used_after_close"])
 
-    def abort(self) -> None:
-        self._fields["abort"] = 1
+    def list_callers(self, callers: list[Caller]) -> None:
+        """Set whom a failure stops. Each keeps its place, since a kernel may be reading them."""
+        listed, wanted = self._slot.fields["callers"], {each.index for each in callers}
+        present = listed.tolist()
+        missing = sorted(wanted.difference(present))
+        for place, index in enumerate(present):
+            if index not in wanted and (index or missing):
+                listed[place] = missing.pop() if missing else 0
+        self.callers = callers
 
-    def is_set(self) -> bool:
-        return bool(self._fields["cause"] or self._fields["abort"])
-
-    def has_cause(self) -> bool:
-        return bool(self._fields["cause"])
-
-    def is_taken(self) -> bool:
-        """On the device, which kernels go by."""
-        return bool(self._read_flag(self._backend.side_stream()))
-
-    def take(self) -> Exception | None:
-        """Clear the record and give its error. No kernel that holds a view may be running."""
-        fields = self._fields.copy()
-        self.times_taken += 1
-        self._backend.clear(self._flags.address, self._flags.nbytes, DEFAULT_STREAM)
-        self._settle()
-        self._fields["cause"] = self._fields["abort"] = 0
-        return self._explain(fields)
-
-    def peek(self) -> Exception | None:
-        """Return the record's error, and leave it for a call to raise."""
-        return self._explain(self._fields.copy())
-
-    def _explain(self, fields: np.void) -> Exception | None:
+    def read(self) -> Report:
+        fields = self._slot.fields.copy()
         if not fields["cause"]:
-            return None
+            closed = f"a CUDA graph was replayed after {self.name} had been closed"
+            return Report(KernelError(f"{closed}, so it read zeros and wrote nothing"), 0, [])
+        stopped = [index for index in fields["stopped"].tolist() if index]
+        return Report(self._explain(fields), int(fields["sequence"]), stopped)
+
+    def clear(self) -> None:
+        """Make the container usable again. Its group's launches must have ended."""
+        self._slot.fields["cause"] = self._slot.fields["used_after_close"] = 0
+        self._table.set_word(self.group + _GIVING_UP, 0)
+        self._table.set_word(self._slot.flags_address, CLOSED if self.is_closed else SOUND)
+        self.needs_clearing = False
+
+    def finish_report(self) -> None:
+        """Complete a report whose kernel was stopped, so that no other waits for it."""
+        self._table.set_word(self._slot.flags_address, CLOSED if self.is_closed else FAILED)
+
+    def close(self) -> None:
+        """Make every later access by a graph's replay fail."""
+        self.is_closed = True
+        self._table.set_word(self._slot.flags_address, CLOSED)
+
+    def _explain(self, fields: np.void) -> Exception:
         where = (
             f"block {tuple(fields['block'].tolist())}, thread {tuple(fields['thread'].tolist())}"
         )
         fault = Fault(Cause(fields["cause"]), int(fields["first"]), int(fields["second"]), where)
-        subject = self._subjects.get(int(fields["subject"]))
         if fault.cause is Cause.ABORTED:
             return KernelInterruptedError(
                 "a kernel was interrupted, and its results are incomplete"
@@ -129,15 +202,6 @@ class ErrorRecord:
             return KernelError(f"a kernel gave up on the service threads, which stalled ({where})")
         if fault.cause is Cause.LOSSY_CAST:
             return cast_checks.explain(fault.first, fault.second, where)
-        if subject is None:
-            return KernelError(f"a kernel failed with {fault.cause.name} ({where})")
+        if (subject := self._subject()) is None:
+            return KernelError(f"a kernel failed with {fault.cause.name} on {self.name} ({where})")
         return subject.explain(fault)
-
-    def _settle(self) -> None:
-        """Wait for the flags to be zero, since the next kernel may be on any stream."""
-        self._read_flag(DEFAULT_STREAM)
-
-    def _read_flag(self, stream: Stream) -> int:
-        seen = np.empty(1, np.uint32)
-        self._backend.download(seen.ctypes.data, self._flags.address, 4, stream)
-        return int(seen[0])

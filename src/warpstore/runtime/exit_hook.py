@@ -14,8 +14,8 @@ from typing import NoReturn
 
 from warpstore.errors import DeviceError, KernelError
 from warpstore.runtime import exit_status, observer
-from warpstore.runtime.finalizers import warn
-from warpstore.runtime.resource import Resource, Resources
+from warpstore.runtime.container import Lease
+from warpstore.runtime.resource_table import ResourceTable, acquired, warn
 from warpstore.runtime.runtime import Runtime
 
 _PATIENCE_SECONDS = 5.0
@@ -44,23 +44,26 @@ class ExitHook:
 
     def _run(self, *unused: object) -> None:
         runtime = self._runtime
-        is_idle = runtime.backend.is_emulated and not runtime.has_record
+        is_idle = runtime.backend.is_emulated and not runtime.errors.has_records
         if is_idle or runtime.is_forked or self._has_given_up:
             return
         writes = any(each.writes for each in list(runtime.resources.live))
         was_dead = runtime.has_raised_fatal_error
         with contextlib.ExitStack() as stack:
+            errors: list[Exception] = []
             try:
-                if not _stop_kernels(runtime, stack, writes=writes):
+                if not _stop_kernels(runtime, stack, errors, writes=writes):
                     _fail(_LOSS, KernelError("a kernel was still running at exit"))
             except Exception as error:
                 self._has_given_up = True  # leaking beats unmapping what a kernel still reads
+                errors = runtime.errors.unseen
                 if writes:
                     _fail(_LOSS, error)
                 elif isinstance(error, KernelError) and not was_dead:
-                    runtime.errors.add(error, ())
-            _report_pending_errors(runtime)
+                    errors.append(error)
+            _report(runtime, errors)
             if not self._has_given_up:
+                runtime.errors.discard_all()
                 _release_all(runtime.resources)
 
 
@@ -75,21 +78,19 @@ class _AfterAllHooks:
             self._run()
 
 
-def _report_pending_errors(runtime: Runtime) -> None:
+def _report(runtime: Runtime, errors: Sequence[Exception]) -> None:
     if runtime.errors.flush_failures:  # they were printed when they happened
         exit_status.fail()
-    for error in runtime.errors.unseen:
-        observer.tell_error(runtime.backend.name, error, raised=False)
+    for error in errors:
+        observer.announce_error(runtime.backend.name, error, raised=False)
         _fail("no call saw this error", error)
-    runtime.errors.clear()
 
 
-def _release_all(resources: Resources) -> None:
+def _release_all(resources: ResourceTable) -> None:
     # Not through the finalizers, which do nothing once weakref's own exit hook has run.
-    resources.due.extend(list(resources.live))
-    while resources.due:
+    while resources.live:
         try:
-            resources.release_due()
+            resources.release(next(iter(resources.live)))
         except Exception as error:
             _fail(_LOSS, error)
 
@@ -99,32 +100,41 @@ def _fail(occasion: str, error: Exception) -> None:
     warn(occasion, error)
 
 
-def _stop_kernels(runtime: Runtime, stack: contextlib.ExitStack, *, writes: bool) -> bool:
-    """Take the lock, which a daemon thread may have, and wait until no kernel has a lease.
+def _stop_kernels(
+    runtime: Runtime, stack: contextlib.ExitStack, errors: list[Exception], *, writes: bool
+) -> bool:
+    """Take every lock, which daemon threads may have, and wait until no kernel has a lease.
 
-    Kernels first get time to finish. Return False if one that may write had to be stopped.
+    Kernels first get time to finish. Their errors are added to `errors`, apart from those that
+    stopping them causes. Return False if one that may write had to be stopped.
     """
 
-    def wait(wanted: Callable[[Sequence[Resource]], bool], seconds: float) -> bool:
+    def wait(wanted: Callable[[Sequence[Lease]], bool], seconds: float) -> bool:
         deadline = time.monotonic() + seconds
-        if not runtime.lock.acquire(timeout=seconds):
+        locks = [*runtime.resources.all_locks(), runtime.backend.lock]
+        if not stack.enter_context(acquired(locks, deadline)):
             return False
-        stack.callback(runtime.lock.release)
-        return runtime.end_launches(wanted, deadline)
+        for view in runtime.in_flight.open_views():
+            view.close()
+        events = runtime.in_flight.events(lambda work: wanted(work.leases))
+        if runtime.captures.using(lambda lease: wanted([lease])):
+            events += filter(None, [runtime.side_queue.record_all_streams()])
+        return runtime.wait(events, deadline)
+
+    def may_write(leases: Sequence[Lease]) -> bool:
+        return any(each.writes for lease in leases for each in lease.resources)
 
     is_whole, has_ended = not writes, False
     with contextlib.suppress(KeyboardInterrupt):  # which ends the wait, and not the flush
-        is_whole = is_whole or wait(lambda leased: any(e.writes for e in leased), _GRACE_SECONDS)
-        has_ended = is_whole and wait(lambda leased: True, _PATIENCE_SECONDS)
-    if has_ended:
-        runtime.collect_errors()
-    elif runtime.has_record:
-        had_failed = runtime.record.has_cause()
-        runtime.record.abort()
+        is_whole = is_whole or wait(may_write, _GRACE_SECONDS)
+        has_ended = is_whole and wait(lambda leases: True, _PATIENCE_SECONDS)
+    runtime.reap()
+    errors += runtime.errors.unseen
+    if not has_ended and runtime.errors.has_records:
+        runtime.errors.abort()
         if not wait(bool, _PATIENCE_SECONDS):
             raise DeviceError("a kernel would not stop")
-        if (error := runtime.record.take()) and had_failed:
-            runtime.errors.add(error, ())
-    if runtime.has_record:
-        stack.callback(runtime.record.abort)  # for whatever a daemon thread launches next
+        runtime.errors.poll()
+    runtime.errors.end_abort()
+    stack.callback(runtime.errors.abort)  # for whatever a daemon thread launches next
     return is_whole

@@ -1,65 +1,104 @@
-"""The one place where a tool can run something else in place of a launch."""
+"""The one place where a tool sees every operation on a device, and can replace a launch."""
 
 from __future__ import annotations
 
+import enum
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, NamedTuple
 
-from warpstore.backends.protocol import Launch
+from warpstore.backends.protocol import Event, Launch, Stream
 from warpstore.runtime import doorbell
 
 if TYPE_CHECKING:
-    from warpstore.runtime.kernel import Kernel
+    from warpstore.runtime.loaded_kernel import LoadedKernel
 
 
 class Span(NamedTuple):
-    """Memory that a kernel may be given, under the name by which its user knows it."""
+    """Memory, under the name by which its user knows it. A container's span has no bytes."""
 
     address: int
     nbytes: int
     name: str
 
 
+class Action(enum.Enum):
+    ALLOCATE = enum.auto()
+    COPY = enum.auto()
+    CLEAR = enum.auto()
+    LAUNCH = enum.auto()
+    RECORD = enum.auto()
+    STREAM_WAIT = enum.auto()  # later work on the stream waits for the event
+    HOST_WAIT = enum.auto()  # the calling thread has waited for the event
+
+
+class Operation(NamedTuple):
+    """One step of a queue. Of a launch, it has what the kernel's signature allows it to do."""
+
+    action: Action
+    device: str
+    stream: Stream
+    reads: Sequence[Span] = ()
+    writes: Sequence[Span] = ()
+    event: Event | None = None
+
+
 class Request(NamedTuple):
-    kernel: Kernel
+    """A launch that is about to start."""
+
+    kernel: LoadedKernel
     launch: Launch
     spans: Sequence[Span]
     # For another library's kernel: the call with which that library would have launched it.
     natively: Callable[[], None] | None = None
     # Only the kernel's compiler addresses its shared memory, so no user's race can lie there.
     private_shared: bool = False
+    is_captured: bool = False  # into a CUDA graph, so it does not run now
 
     def start_unchanged(self, launch: Launch) -> None:
         if self.natively:
             self.natively()
         else:
-            self.kernel._function.launch(launch)
+            self.kernel.function.launch(launch)
 
 
-# It is entered under the runtime's lock and gives the call that starts the kernel. It is left once
-# the lock is free, so it may wait for the kernel.
-Hook = Callable[[Request], AbstractContextManager[Callable[[], None]]]
+class Observer:
+    def observe(self, operation: Operation) -> None:
+        """Take note of an operation, in the thread that queues it."""
 
-# The last one gets the launches of every thread.
-installed: list[Hook] = []
+    def intercept(self, request: Request) -> AbstractContextManager[Callable[[], None]]:
+        """Give the call that starts a kernel. The package's own bookkeeping kernels skip this.
+
+        The block is entered with the locks of the launch's containers held. It is left once they
+        are free, so it may wait for the kernel.
+        """
+        return unchanged(request)
 
 
-def unhooked(request: Request) -> AbstractContextManager[Callable[[], None]]:
+# The last one gets the operations of every thread.
+installed: list[Observer] = []
+
+
+def unchanged(request: Request) -> AbstractContextManager[Callable[[], None]]:
     return nullcontext(functools.partial(request.start_unchanged, request.launch))
+
+
+def observe(operation: Operation) -> None:
+    for each in installed[-1:]:
+        each.observe(operation)
 
 
 def intercept(request: Request) -> AbstractContextManager[Callable[[], None]]:
     doorbell.answer()
-    return (installed[-1:] or [unhooked])[0](request)
+    return last[0].intercept(request) if (last := installed[-1:]) else unchanged(request)
 
 
 # Each is called with a device's name, a kernel's error, and whether a call raises it.
 error_observers: list[Callable[[str, Exception, bool], None]] = []
 
 
-def tell_error(device: str, error: Exception, *, raised: bool) -> None:
-    """Announce an error from the error record: a call is raising it, or no call ever will."""
-    for observer in error_observers:
-        observer(device, error, raised)
+def announce_error(device: str, error: Exception, *, raised: bool) -> None:
+    """Announce a kernel's error: a call is raising it, or no call ever will."""
+    for each in error_observers:
+        each(device, error, raised)

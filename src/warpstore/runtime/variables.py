@@ -1,20 +1,23 @@
 """A module's variables, which all its kernels and their rewritten forms share."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import re
 import struct
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-import numpy as np
-
-from warpstore.backends.protocol import DEFAULT_STREAM, Function, Memory
+from warpstore.backends.protocol import Function, Memory
 from warpstore.compiler.cuda_cpp import Compiled
 from warpstore.errors import CompileError
 from warpstore.ptx import initializers, names, parser, printer, relocation, symbols, tree
 from warpstore.ptx.tokens import malformed
 from warpstore.runtime.observer import Span
-from warpstore.runtime.runtime import Runtime
+
+if TYPE_CHECKING:
+    from warpstore.runtime.runtime import Runtime
 
 _ALLOCATOR_ALIGNMENT = 256
 # A state space that is not part of an instruction or of a pointer parameter.
@@ -25,7 +28,7 @@ _INDIRECT_CALLS = (".callprototype", ".calltargets")
 
 
 class Variables:
-    """Those of a module that has none."""
+    """The base class, which also stands for a module with no variables."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -45,19 +48,18 @@ class Variables:
         if wanted and (table := function.variable(relocation.TABLE)):
             addresses = [shared[name].address for name in wanted]
             self._write(table.address, struct.pack(f"<{len(addresses)}Q", *addresses))
-            self._runtime.drain(DEFAULT_STREAM)
+            self._runtime.side_queue.wait()
         return function
 
     def _shared(self) -> dict[str, Span]:
         return self.spans
 
     def _write(self, address: int, data: bytes) -> None:
-        source = np.frombuffer(data, np.uint8).ctypes.data
-        self._runtime.backend.upload(address, source, len(data), DEFAULT_STREAM)
+        self._runtime.side_queue.copy_in(address, bytes(data))
 
 
 class InKernel(Variables):
-    """They lie in a kernel that was loaded as it is. Nothing writes its constants, so copies do."""
+    """Variables inside a kernel that was loaded unchanged. Variants get copies of its constants."""
 
     def __init__(self, runtime: Runtime, ptx: str, function: Function) -> None:
         super().__init__(runtime)
@@ -76,7 +78,7 @@ class InKernel(Variables):
 
 
 class Allocated(Variables):
-    """They have memory of their own, constants too, so a pointer to one is good in any kernel."""
+    """Variables and constants in memory of their own, so a pointer to one is good in any kernel."""
 
     def __init__(
         self,
@@ -95,7 +97,7 @@ class Allocated(Variables):
         for name, variable in self.declared.items():
             if image := initializers.image(variable, functools.partial(self._address, variable)):
                 self._write(self.places[name].address, image)
-        runtime.drain(DEFAULT_STREAM)
+        runtime.side_queue.wait()
 
     @functools.cached_property
     def spans(self) -> dict[str, Span]:
@@ -107,10 +109,8 @@ class Allocated(Variables):
 
     def _allocate(self, variable: tree.Variable, special: Callable[[int], Memory] | None) -> Span:
         nbytes = variable.nbytes + max(variable.alignment - _ALLOCATOR_ALIGNMENT, 0)
-        backend = self._runtime.backend
-        memory = (
-            special(nbytes) if special else backend.allocate(nbytes, DEFAULT_STREAM, zeroed=True)
-        )
+        queue = self._runtime.side_queue
+        memory = special(nbytes) if special else queue.allocate(nbytes, zeroed=True)
         self._memories.append(memory)
         address = memory.address + -memory.address % variable.alignment
         return Span(address, variable.nbytes, names.readable(variable.name))
@@ -124,7 +124,7 @@ class Allocated(Variables):
 
 
 class Borrowed(Variables):
-    """They lie in a module that another library has loaded from the same source."""
+    """Variables in a module that another library has loaded from the same source."""
 
     def __init__(
         self, runtime: Runtime, variables: list[tree.Variable], find: Callable[[str], range | None]
@@ -149,7 +149,7 @@ class Borrowed(Variables):
 
 
 def load_alone(runtime: Runtime, compiled: Compiled) -> tuple[Function, Variables]:
-    """A kernel that shares its module with no other. Its PTX is changed only if it must be."""
+    """Load a kernel that shares its module with no other. Its PTX changes only if it must."""
     ptx, entry = compiled.ptx, compiled.entry
     values = [each[1] or "" for each in _DECLARATION.finditer(ptx) if _PROBE not in each[0]]
     if not values:

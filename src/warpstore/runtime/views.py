@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, cast
@@ -12,8 +11,10 @@ import numpy as np
 
 from warpstore.compiler.cuda_cpp import INCLUDE_DIR
 from warpstore.compiler.parameters import Element, Kind, Parameter, ParamKind
-from warpstore.runtime.arguments import Container
-from warpstore.runtime.resource import must_outlive_launch
+from warpstore.runtime.arguments import Arguments, must_outlive_launch
+from warpstore.runtime.container import Container
+from warpstore.runtime.in_flight import Work
+from warpstore.runtime.queue import Queue, queue_for
 from warpstore.runtime.scopes import Scope
 from warpstore.runtime.view_lease import NAP_SECONDS, ViewLease
 
@@ -24,24 +25,38 @@ _ANY_VIEW = Parameter(0, ParamKind.UNKNOWN, Element(Kind.OPAQUE, 0))
 
 
 def include_dir() -> str:
-    """The folder of `warpstore.cuh`, for another compiler's -I."""
+    """Return the folder of `warpstore.cuh`, for another compiler's -I."""
     return str(INCLUDE_DIR)
 
 
 class Viewable(Container):
-    @property
-    @abstractmethod
-    def _home(self) -> Device: ...
+    """A public container."""
+
+    _device: Device
 
     def view(self, *, stream: object = None) -> AbstractContextManager[np.ndarray[Any, Any]]:
-        """The bytes of its C++ view, for kernels that the `with` block launches on `stream`.
+        """Lend the container to the kernels that another library launches in a `with` block.
 
-        They come as an array of one struct, which CuPy passes by value.
+        Args:
+            stream: The stream of those launches. None is PyTorch's current stream if PyTorch is
+                using the GPU, and else the default stream.
+
+        Returns:
+            A context manager that gives the bytes of the container's C++ view, as an array of one
+            struct, which CuPy passes by value. They are valid until the block ends.
+
+        Raises:
+            ValueError: The container is closed.
+            DeviceError: The stream is being captured into a CUDA graph.
         """
-        return cast(AbstractContextManager[Any], _Lending(self, stream))
+        return cast(AbstractContextManager[Any], _ViewScope(self, stream))
 
 
-class _Lending(Scope):
+def device_of(container: Viewable) -> Device:
+    return container._device
+
+
+class _ViewScope(Scope):
     def __init__(self, container: Viewable, stream: object) -> None:
         super().__init__()
         self._container, self._stream = container, stream
@@ -50,35 +65,41 @@ class _Lending(Scope):
     def __enter__(self) -> np.ndarray[Any, Any]:
         if self._close:
             raise ValueError("a view is used once; call view() again for another")
-        device = self._container._home
-        device._runtime.refuse_if_forked()
-        stream = device._stream(self._stream)
-        lease = ViewLease(device._runtime.backend, stream, repr(self._container), self.watch())
-        self._close = lease.close
+        queue = queue_for(self._container._device, self._stream)
+        queue.refuse_capture("view()", "pass the container to a warpstore kernel instead")
+        view = ViewLease(queue, repr(self._container), self.watch())
+        self._close = view.close
         try:
-            while not self._try_to_lend(lease):
+            while not self._try_to_open(view, queue):
                 time.sleep(NAP_SECONDS)
-            return np.frombuffer(lease.packed, [("private", np.uint64, len(lease.packed) // 8)])
+            return np.frombuffer(view.packed, [("private", np.uint64, len(view.packed) // 8)])
         except BaseException:
-            lease.close()
+            view.close()
             raise
 
     def leave(self, kind: Any, exception: BaseException | None, traceback: Any) -> None:
         assert self._close
         self._close()
 
-    def _try_to_lend(self, lease: ViewLease) -> bool:
-        container, runtime = self._container, self._container._home._runtime
-        container._prepare(lease.stream)
-        with runtime.lock:
-            runtime.raise_errors()
-            container._prepare(lease.stream)  # as for a launch
-            lent = container._lease(_ANY_VIEW, runtime, ())
-            assert lent is not None
-            lease.packed, *resources = lent
-            if runtime.must_give_way(resources):
+    def _try_to_open(self, view: ViewLease, queue: Queue) -> bool:
+        container, runtime = self._container, queue.runtime
+        runtime.raise_errors()
+        caller = runtime.errors.local.caller
+        container._prepare(queue)
+        assert container._lock
+        with container._lock:
+            container._prepare(queue)  # again, as for a launch
+            lease = container._lease(_ANY_VIEW, Arguments(queue, caller))
+            assert lease is not None
+            view.packed = lease.view
+            # A new view would starve a call that waits for views, unless it waits for this thread.
+            is_awaited = any(each.is_awaited for each in lease.resources)
+            if is_awaited and not any(each.is_own for each in runtime.in_flight.open_views()):
                 return False
-            for each in resources:
-                each.begin_launch()
-            runtime.lend(lease, container if must_outlive_launch(resources) else None, resources)
+            for record in lease.records:
+                runtime.errors.admit(record, caller)
+            for resource in lease.resources:
+                resource.begin_launch()
+            holding = container if must_outlive_launch(lease) else None
+            runtime.in_flight.add(view, Work(view, queue.stream, [lease], holding, caller))
             return True

@@ -6,7 +6,7 @@ A kernel can write anything into a mailbox, so each field is read once and check
 import errno
 
 from warpstore.io import extents, jobs
-from warpstore.io.jobs import ERRAND_BYTES, FAILURES, PENDING, QUEUE_BYTES
+from warpstore.io.jobs import FAILURES, PENDING, QUEUE_BYTES, WAIT_GROUP_BYTES
 from warpstore.io.transfers import advise, transfer
 from warpstore.native import intrinsics
 from warpstore.native.decorators import c_function, inlined, jit
@@ -18,7 +18,6 @@ from warpstore.service.layout import (
     CHANNELS_PER_THREAD,
     COMPLETION,
     DOORBELLS,
-    ERRANDS,
     EXTENT_BYTES,
     LAST_REQUEST,
     MAILBOX_BYTES,
@@ -36,6 +35,7 @@ from warpstore.service.layout import (
     TAKEN,
     THREAD_BYTES,
     THREADS,
+    WAIT_GROUPS,
     WAITING,
     WRITE,
 )
@@ -84,7 +84,7 @@ def _staging(service: int, channel: int) -> int:
 @inlined
 def _expect(mailbox: int, index: int, staging: int) -> None:
     volume, offset, nbytes, place = _extent(mailbox, index)
-    extents.expect(volume, offset, min(nbytes, _EXPECTED_BYTES), staging + place)
+    extents.prefetch_read(volume, offset, min(nbytes, _EXPECTED_BYTES), staging + place)
 
 
 @jit
@@ -96,7 +96,7 @@ def _take(service: int, queue: int, channel: int, following: int) -> None:
     request, count = doorbell >> 6 & 3, _count(doorbell)
     following_count = _count(load32(doorbells + 4 * following)) if following != channel else 0
     mailbox, staging = _mailbox(service, channel), _staging(service, channel)
-    errand = load64(service + ERRANDS) + channel * ERRAND_BYTES
+    wait_group = load64(service + WAIT_GROUPS) + channel * WAIT_GROUP_BYTES
     index = 0
     while index < count:
         first = index
@@ -116,27 +116,27 @@ def _take(service: int, queue: int, channel: int, following: int) -> None:
 
         parts = (1 << index) - (1 << first)
         if load32(load64(service + ABORT)):
-            jobs.fail(errand, parts, ABORTED)
+            jobs.fail(wait_group, parts, ABORTED)
         elif request == SYNC:
             found = extents.map_of(volume, 0, 0)
-            jobs.fail(errand, parts, extents.sync(found) if found else _EINVAL)
+            jobs.fail(wait_group, parts, extents.sync(found) if found else _EINVAL)
         elif request == ADVISE:
             advise(volume, offset, nbytes)
         elif place + nbytes > 2 * load64(service + STAGING_BYTES):
-            jobs.fail(errand, parts, _EINVAL)
+            jobs.fail(wait_group, parts, _EINVAL)
         else:
             writes = request == WRITE
-            transfer(queue, errand, parts, writes, volume, offset, nbytes, staging + place)
+            transfer(queue, wait_group, parts, writes, volume, offset, nbytes, staging + place)
 
 
 @jit
 def _answer_if_done(service: int, channel: int) -> bool:
-    errand = load64(service + ERRANDS) + channel * ERRAND_BYTES
-    if load64(errand + PENDING):
+    wait_group = load64(service + WAIT_GROUPS) + channel * WAIT_GROUP_BYTES
+    if load64(wait_group + PENDING):
         return False
     doorbell = load32(load64(service + TAKEN) + 4 * channel)
-    store64(_mailbox(service, channel) + COMPLETION, load64(errand + FAILURES) << 32 | doorbell)
-    store64(errand + FAILURES, 0)
+    store64(_mailbox(service, channel) + COMPLETION, load64(wait_group + FAILURES) << 32 | doorbell)
+    store64(wait_group + FAILURES, 0)
     store32(load64(service + SERVED) + 4 * channel, doorbell)
     return True
 

@@ -5,8 +5,8 @@ One allocation starts with a header, whose address is all that the native loops 
 
 from dataclasses import dataclass
 
-from warpstore.io.file_table import MOST_THREADS
-from warpstore.io.jobs import ERRAND_BYTES, QUEUE_BYTES
+from warpstore.io.file_table import MAX_IO_THREADS
+from warpstore.io.jobs import QUEUE_BYTES, WAIT_GROUP_BYTES
 from warpstore.limits import usable_cores
 
 # Byte offsets of the header's int64 words. The first nine are addresses.
@@ -17,7 +17,7 @@ MAILBOXES = 24
 THREADS = 32
 STAGING = 40
 TAKEN = 48  # a u32 for each channel: the last doorbell that was seen
-ERRANDS = 56  # one for each channel
+WAIT_GROUPS = 56  # one for each channel
 QUEUES = 64  # one for each thread
 CHANNELS = 72
 CHANNELS_PER_THREAD = 80  # at most 64
@@ -57,7 +57,7 @@ class Geometry:
     @classmethod
     def for_gpu(cls) -> "Geometry":
         # One core is left to Python and one to the driver.
-        threads = min(max(usable_cores() - 2, 1), MOST_THREADS)
+        threads = min(max(usable_cores() - 2, 1), MAX_IO_THREADS)
         return cls(threads, 4 * _DOORBELLS_PER_LINE, 32 * 1024)
 
     @classmethod
@@ -79,7 +79,7 @@ class Geometry:
             DOORBELLS: 4 * self.channels,
             SERVED: 4 * self.channels,
             TAKEN: 4 * self.channels,
-            ERRANDS: ERRAND_BYTES * self.channels,
+            WAIT_GROUPS: WAIT_GROUP_BYTES * self.channels,
             QUEUES: QUEUE_BYTES * self.threads,
             THREADS: THREAD_BYTES * self.threads,
             MAILBOXES: MAILBOX_BYTES * self.channels,

@@ -4,36 +4,37 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Iterator
 
-from warpstore.backends.protocol import Backend, Memory
+from warpstore.backends.protocol import Memory
 from warpstore.io.buffers import contiguous
+from warpstore.runtime.queue import Queue
 
-_spare: dict[tuple[Backend, int], list[Memory]] = defaultdict(list)
+_spare: dict[tuple[object, int], list[Memory]] = defaultdict(list)
 _every: list[Memory] = []
 
 
-def take(backend: Backend, nbytes: int) -> Memory:
+def take(queue: Queue, nbytes: int) -> Memory:
     """It holds whatever its last user left."""
     with contextlib.suppress(IndexError):
-        return _spare[backend, nbytes].pop()
+        return _spare[queue.runtime, nbytes].pop()
     pages = contiguous(nbytes)
-    _every.append(memory := backend.pin(pages.ctypes.data, nbytes, pages))
+    _every.append(memory := queue.pin(pages.ctypes.data, nbytes, pages))
     return memory
 
 
-def give_back(backend: Backend, memory: Memory) -> None:
-    _spare[backend, memory.nbytes].append(memory)
+def give_back(queue: Queue, memory: Memory) -> None:
+    _spare[queue.runtime, memory.nbytes].append(memory)
 
 
 @contextlib.contextmanager
-def borrowed(backend: Backend, nbytes: int, count: int) -> Iterator[list[Memory]]:
+def borrowed(queue: Queue, nbytes: int, count: int) -> Iterator[list[Memory]]:
     """After Ctrl-C they are not used again, since a kernel or a thread may still be at them."""
     taken: list[Memory] = []
     try:
-        taken.extend(take(backend, nbytes) for _ in range(count))
+        taken.extend(take(queue, nbytes) for _ in range(count))
         yield taken
     except (KeyboardInterrupt, SystemExit):
         taken.clear()
         raise
     finally:
         for memory in taken:
-            give_back(backend, memory)
+            give_back(queue, memory)

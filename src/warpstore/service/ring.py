@@ -12,6 +12,7 @@ from warpstore.backends.protocol import Backend, Poller
 from warpstore.errors import KernelError
 from warpstore.io import gc_pause
 from warpstore.runtime.memory import as_numpy
+from warpstore.runtime.queue import Queue
 from warpstore.service import backoff, pinned, ring_consumer
 
 _COUNTERS_BYTES = 256  # ws::detail::RingBuffer::Counters, which start with the next ticket
@@ -29,17 +30,16 @@ class RingBuffer:
     guard its own call for ring_consumer.IDLE against that.
     """
 
-    def __init__(self, backend: Backend, consumer: int, context: int, owner: object) -> None:
+    def __init__(self, queue: Queue, consumer: int, context: int, owner: object) -> None:
         """`owner` keeps the context alive."""
-        self._backend, self._owner = backend, owner
+        self._queue, self._owner = queue, owner
         self._consumer = consumer, context
-        self.has_thread = needs_thread(backend)
+        self.has_thread = needs_thread(queue.runtime.backend)
         self._poll = 0 if self.has_thread else ring_consumer.poll()
         self._thread: threading.Thread | None = None
-        self._host = pinned.take(backend, ring_consumer.FEED_BYTES)
+        self._host = pinned.take(queue, ring_consumer.FEED_BYTES)
         self._words = as_numpy(self._host, np.int64)
-        self._stream = backend.side_stream()
-        self._counters = backend.allocate(_COUNTERS_BYTES, self._stream, zeroed=False)
+        self._counters = queue.allocate(_COUNTERS_BYTES)
         self.reset()
 
     @property
@@ -77,7 +77,7 @@ class RingBuffer:
         self.stop()
         self._words[: ring_consumer.UNITS // 8] = 0
         self._words[ring_consumer.OWN // 8 :][:2] = self._consumer
-        self._backend.clear(self._counters.address, _COUNTERS_BYTES, self._stream)
+        self._queue.clear(self._counters.address, _COUNTERS_BYTES)
         self._tickets()  # which waits for the clearing
 
     def stop(self) -> None:
@@ -93,11 +93,11 @@ class RingBuffer:
 
     def close(self) -> None:
         """Once, after it has stopped."""
-        pinned.give_back(self._backend, self._host)
+        pinned.give_back(self._queue, self._host)
 
     def _tickets(self) -> int:
         count = np.empty(1, np.int64)
-        self._backend.download(count.ctypes.data, self._counters.address, 8, self._stream)
+        self._queue.copy_out(count, self._counters.address)
         return int(count[0])
 
     def _start(self) -> None:

@@ -12,9 +12,9 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from warpstore.backends.protocol import DEFAULT_STREAM, Poller
+from warpstore.backends.protocol import Poller
 from warpstore.io import futex, gc_pause, jobs, sigbus
-from warpstore.io.job_queue import JobQueue, jobs_for
+from warpstore.io.job_queue import JobQueue, queue_depth_for
 from warpstore.runtime.memory import as_numpy
 from warpstore.runtime.runtime import Runtime
 from warpstore.service import backoff, dispatch, layout, threads
@@ -22,36 +22,42 @@ from warpstore.service.layout import Geometry
 
 _CHANNEL_STATE_BYTES = 32  # ws::detail::ChannelState
 _SETTLE_SECONDS = 2.0
+# For so long after it is woken the sentinel polls at its fastest, and a launch need not wake it.
+_AWAKE_SECONDS = 500e-6
 _HELPERS = 128  # threads in all, where io_uring is forbidden
 _MOST_HELPERS_A_QUEUE = 32
 _POLL = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
 
 
 class Service:
-    """Every method is called with the runtime's lock held."""
+    """All the caches of a device share it, so it has a lock of its own."""
 
     def __init__(self, runtime: Runtime, geometry: Geometry, *, threaded: bool) -> None:
         self._runtime = runtime
         self._geometry = geometry
+        # With no threads, kernels step the service themselves, so none may run beside a call.
+        self._lock = threading.RLock() if threaded else runtime.backend.lock
         self._threaded = threaded
         self._poll = 0 if threaded else dispatch.poll()
         self._users = weakref.WeakSet[object]()
         self._running = False
+        self._awake_until = 0.0
         self._threads: list[threading.Thread] = []
         self._queues: list[JobQueue] = []
         self._drives: set[int] = set()  # that the queues serve
         self._process = os.getpid()
         self._offsets, nbytes = geometry.regions()
-        self._host = runtime.backend.allocate_host(nbytes)
+        self._host = runtime.side_queue.allocate_host(nbytes)
         # Freeing pinned memory waits for every kernel, and a thread may outlive Python's exit.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._host))
         self._words = as_numpy(self._host, np.uint32)
         self._header = as_numpy(self._host, np.int64)
         # The last state is room for the time that requests have lately taken.
         state_bytes = (geometry.channels + 1) * _CHANNEL_STATE_BYTES
-        self._states = runtime.backend.allocate(state_bytes, DEFAULT_STREAM, zeroed=True)
+        self._states = runtime.side_queue.allocate(state_bytes, zeroed=True)
+        runtime.side_queue.wait()
         header = {word: self._address(word) for word in self._offsets} | {
-            layout.ABORT: runtime.record.abort_address,
+            layout.ABORT: runtime.errors.abort_address,
             layout.CHANNELS: geometry.channels,
             layout.CHANNELS_PER_THREAD: geometry.channels_per_thread,
             layout.STAGING_BYTES: geometry.staging_bytes,
@@ -62,9 +68,11 @@ class Service:
         self._records(layout.QUEUES, jobs.QUEUE_BYTES, geometry.threads)[:, jobs.THREAD // 8] = (
             range(geometry.threads)
         )
-        errands = self._records(layout.ERRANDS, jobs.ERRAND_BYTES, geometry.channels)
-        mailboxes = self._address(layout.MAILBOXES) + np.arange(len(errands)) * layout.MAILBOX_BYTES
-        errands[:, jobs.STATUSES // 8] = mailboxes + layout.STATUSES
+        wait_groups = self._records(layout.WAIT_GROUPS, jobs.WAIT_GROUP_BYTES, geometry.channels)
+        mailboxes = (
+            self._address(layout.MAILBOXES) + np.arange(len(wait_groups)) * layout.MAILBOX_BYTES
+        )
+        wait_groups[:, jobs.STATUSES // 8] = mailboxes + layout.STATUSES
 
     def describe(self) -> bytes:
         """A ws::detail::Service."""
@@ -83,39 +91,46 @@ class Service:
         )
 
     def add_user(self, user: object) -> None:
-        self._users.add(user)
-        try:
-            if self._threaded and not self._running:
-                self._stop()  # any threads that an interrupted start or stop left behind
-                self._start()
-        except BaseException:
-            self.remove_user(user)
-            raise
+        with self._lock:
+            self._users.add(user)
+            try:
+                if self._threaded and not self._running:
+                    self._stop()  # any threads that an interrupted start or stop left behind
+                    self._start()
+            except BaseException:
+                self.remove_user(user)
+                raise
 
     def remove_user(self, user: object) -> None:
-        self._users.discard(user)
-        if not self._users:
-            self._stop()
+        with self._lock:
+            self._users.discard(user)
+            if not self._users:
+                self._stop()
 
     def open_queues(self, drives: set[int]) -> None:
         """For files that are not in the OS cache. Until then, each read waits for the last."""
         self._leave_parents_queues()
         if len(self._queues) == (count := self._geometry.threads) and drives <= self._drives:
             return
-        for words in self._records(layout.QUEUES, jobs.QUEUE_BYTES, count)[len(self._queues) :]:
-            self._queues.append(JobQueue(words, min(_HELPERS // count, _MOST_HELPERS_A_QUEUE)))
-        self._drives |= drives
-        share = sum(map(jobs_for, self._drives)) // count
-        for queue in self._queues:
-            queue.limit(share)
+        with self._lock:
+            for words in self._records(layout.QUEUES, jobs.QUEUE_BYTES, count)[len(self._queues) :]:
+                self._queues.append(JobQueue(words, min(_HELPERS // count, _MOST_HELPERS_A_QUEUE)))
+            self._drives |= drives
+            share = sum(map(queue_depth_for, self._drives)) // count
+            for queue in self._queues:
+                queue.limit(share)
 
     def begin_launch(self) -> Sequence[Poller]:
-        sigbus.install()
-        self._leave_parents_queues()
         if not self._threaded:
+            sigbus.install()
+            self._leave_parents_queues()
             return [Poller(self._poll, self._host.address)]
-        self._wake_sentinel()
-        return []
+        if (now := time.monotonic()) > self._awake_until:
+            sigbus.install()
+            self._leave_parents_queues()
+            self._wake_sentinel()
+            self._awake_until = now + _AWAKE_SECONDS
+        return ()
 
     def drain(
         self, volumes: Collection[int] | None = None, seconds: float = _SETTLE_SECONDS
@@ -125,8 +140,9 @@ class Service:
         False if one is stuck in the system, so that its file must stay open.
         """
         if not self._threaded:
-            self._leave_parents_queues()
-            _POLL(self._poll)(self._host.address)
+            with self._lock:
+                self._leave_parents_queues()
+                _POLL(self._poll)(self._host.address)
         served = self._per_channel(layout.SERVED)
         before = served.copy()
         doorbells = self._per_channel(layout.DOORBELLS).copy()
@@ -155,8 +171,7 @@ class Service:
         states = np.zeros((self._geometry.channels, _CHANNEL_STATE_BYTES // 4), np.uint32)
         states[:, 1] = self._per_channel(layout.DOORBELLS)
         states[:, 2] = states[:, 1] != self._per_channel(layout.SERVED)
-        backend = self._runtime.backend
-        backend.upload(self._states.address, states.ctypes.data, states.nbytes, DEFAULT_STREAM)
+        self._runtime.side_queue.copy_in(self._states.address, states)
 
     def _address(self, region: int) -> int:
         return self._host.address + self._offsets[region]
@@ -223,8 +238,10 @@ _services: dict[Runtime, Service] = {}
 
 
 def service_for(runtime: Runtime) -> Service:
-    if runtime not in _services:
+    if not (service := _services.get(runtime)):
         stepped = runtime.backend.is_emulated
         geometry = Geometry.for_cpu() if stepped else Geometry.for_gpu()
-        _services[runtime] = Service(runtime, geometry, threaded=not stepped)
-    return _services[runtime]
+        with runtime.backend.lock:
+            if not (service := _services.get(runtime)):
+                service = _services[runtime] = Service(runtime, geometry, threaded=not stepped)
+    return service

@@ -9,8 +9,8 @@ from warpstore.errors import CapacityError
 from warpstore.primitives.cast import number_type
 from warpstore.primitives.columns import MOST_KEYS
 from warpstore.primitives.radix_sort import Ranks, sort
-from warpstore.runtime.buffer import Buffer
-from warpstore.runtime.queue import Queue, address
+from warpstore.runtime.buffer import Buffer, address
+from warpstore.runtime.queue import Queue
 from warpstore.skiplist.node_pool import Counts, NodePool
 from warpstore.skiplist.run import Run
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from warpstore.runtime.buffer import Buffer
-from warpstore.runtime.queue import Queue, address
+from warpstore.runtime.buffer import Buffer, address
+from warpstore.runtime.queue import Queue
 
 NODE = np.dtype([("key", "u8"), ("value", "u8"), ("links", "u4", 4)])
 MARK = 1

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from warpstore.errors import CorruptionError, FormatError, StorageError, UnsupportedError
 from warpstore.io import datafile
-from warpstore.io.atomic_create import Blueprint, created
+from warpstore.io.atomic_create import FileSpec, created
 from warpstore.io.datafile import DataFile
 from warpstore.primitives.columns import MOST_KEYS
 from warpstore.skiplist.key_types import KEY_DTYPES, VALUE_BYTES
@@ -58,7 +58,7 @@ def write(path: datafile.Path, keys: NDArray[Any], values: NDArray[Any] | None) 
     if problem:
         raise ValueError(f"cannot save a list to {path!r}: {problem}")
     # Closed before it takes the name, so that Ctrl-C cannot leave the new list locked.
-    with created([Blueprint(path, 0, {})], overwrite=True) as (file,), _Stream(file) as stream:
+    with created([FileSpec(path, 0, {})], overwrite=True) as (file,), _Stream(file) as stream:
         try:
             np.savez(stream, **members)
         except ValueError as error:

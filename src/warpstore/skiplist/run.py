@@ -5,7 +5,8 @@ import struct
 import numpy as np
 
 from warpstore.primitives.cast import number_type
-from warpstore.runtime.queue import Queue, address
+from warpstore.runtime.buffer import address
+from warpstore.runtime.queue import Queue
 from warpstore.skiplist.key_types import Kinds
 
 _GROUP_BYTES = 32

@@ -10,17 +10,16 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from warpstore.backends.protocol import Stream
 from warpstore.compiler.parameters import Element, Kind, Parameter, ParamKind
 from warpstore.errors import CapacityError, FormatError
 from warpstore.primitives import cast
 from warpstore.primitives.columns import MOST_KEYS, Column
-from warpstore.runtime.arguments import Earlier
+from warpstore.runtime.arguments import Arguments
 from warpstore.runtime.buffer import Buffer
+from warpstore.runtime.container import Lease
 from warpstore.runtime.device import Device, as_device
-from warpstore.runtime.queue import BLOCK_THREADS, Queue, blocks_for
+from warpstore.runtime.queue import BLOCK_THREADS, Queue, blocks_for, queue_for, runtime_of
 from warpstore.runtime.resource import Resource
-from warpstore.runtime.runtime import Runtime
 from warpstore.runtime.views import Viewable
 from warpstore.skiplist.columns import KeyColumn, OperationColumn
 from warpstore.skiplist.key_types import Kinds
@@ -54,12 +53,10 @@ class SkipList(Viewable):
         capacity: int = 0,
         device: Device | str | None = None,
     ) -> None:
-        self._kinds = Kinds.parse(key, value)
-        capacity = _parse_capacity(capacity)
-        self._device = as_device(device)
-        self._device._runtime.raise_errors()
-        self._key_column = KeyColumn(self._kinds.key)
-        self._contents = ListState(self._device, self._kinds, capacity)
+        kinds, capacity = Kinds.parse(key, value), _parse_capacity(capacity)
+        device = as_device(device)
+        runtime_of(device).raise_errors()
+        self._attach(ListState(device, kinds, capacity))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, device: Device | str | None = None) -> Self:
@@ -91,7 +88,7 @@ class SkipList(Viewable):
         queue, keys = self._begin(keys, stream)
         added = queue.empty(keys.shape, bool)
         self._add(queue, keys, self._values(queue, values, keys), added)
-        added._fill(queue.stream)
+        queue.publish(added)
         return added
 
     def assign(self, keys: Any, values: Any, *, stream: object = None) -> None:
@@ -141,8 +138,8 @@ class SkipList(Viewable):
         if limit is not None and (limit := operator.index(limit)) < 0:
             raise ValueError(f"a limit cannot be negative: {limit}")
         most = MOST_KEYS if limit is None else min(limit, MOST_KEYS)
-        queue = Queue(self._device, self._device._stream(stream))
-        with self._contents.alone(queue.stream):
+        queue = queue_for(self._device, stream)
+        with self._contents.alone(queue):
             self._contents.tidy()
             return self._contents.between(queue, bounds, most)
 
@@ -156,7 +153,7 @@ class SkipList(Viewable):
         inserts = queue.zeros(1, np.uint64)
         queue.run("skiplist/batches.count_inserts", count, given[0], count, inserts)
         room = int(queue.read(inserts)[0])
-        with self._contents.alone(queue.stream):
+        with self._contents.alone(queue):
             self._contents.tidy(room)
             self._launch(queue, "apply", keys, given, results, changes=True)
         return results
@@ -182,26 +179,25 @@ class SkipList(Viewable):
         key, value = (None if each is None else str(each) for each in self._kinds)
         return f"SkipList(key={key!r}, value={value!r}, device={self._device.name!r})"
 
-    def _for_reading(self) -> ListArgument:
-        return ListArgument(self._contents, changes=False)
+    def _attach(self, state: ListState) -> None:
+        self._contents, self._kinds, self._key_column = (
+            state,
+            state.kinds,
+            KeyColumn(state.kinds.key),
+        )
+        self._device, self._lock = state.device, state.lock
 
-    @property
-    def _home(self) -> Device:
-        return self._device
+    def _prepare(self, queue: Queue) -> None:
+        self._contents.prepare(queue)
 
-    def _prepare(self, stream: Stream) -> None:
-        self._contents.prepare(stream)
-
-    def _lease(
-        self, parameter: Parameter, runtime: Runtime, earlier: Earlier
-    ) -> tuple[bytes, Resource] | None:
+    def _lease(self, parameter: Parameter, arguments: Arguments) -> Lease | None:
         if parameter.shape not in (ParamKind.SKIP_LIST, ParamKind.UNKNOWN):
             return None
-        if runtime is not self._device._runtime:
+        if arguments.queue.runtime is not self._contents.runtime:
             raise TypeError(f"the list is on {self._device.name}")
         if parameter.shape is ParamKind.SKIP_LIST and not self._suits(parameter):
             raise TypeError(f"it takes {parameter}, but the list has {self._kinds}")
-        return self._contents.lend(changes=True), self._contents
+        return self._contents.lease(arguments.caller, changes=True)
 
     def _suits(self, parameter: Parameter) -> bool:
         (key, value), wanted = self._kinds, parameter.value
@@ -215,8 +211,8 @@ class SkipList(Viewable):
         return wanted.nbytes == stored.nbytes and (opaque or wanted.accepts(stored))
 
     def _begin(self, keys: Any, stream: object) -> tuple[Queue, Buffer]:
-        self._device._runtime.raise_errors()
-        queue = Queue(self._device, self._device._stream(stream))
+        self._contents.raise_errors()
+        queue = queue_for(self._device, stream)
         return queue, cast.fit(queue, keys, self._key_column)
 
     def _values(self, queue: Queue, values: Any, keys: Buffer) -> Buffer | None:
@@ -236,10 +232,10 @@ class SkipList(Viewable):
 
     def _add(self, queue: Queue, keys: Buffer, values: Buffer | None, added: Buffer | None) -> None:
         count, replaces = math.prod(keys.shape), added is None
-        with self._contents.alone(queue.stream):
+        with self._contents.alone(queue):
             if self._contents.is_worth_merging(count):
                 if values is not None:
-                    values._enter(queue.stream)  # the merge sees only its address
+                    queue.wait_for_contents(values)  # the merge sees only its address
                 try:
                     return self._contents.compact(
                         Batch(count, keys, values, replaces, added), queue
@@ -266,11 +262,21 @@ class SkipList(Viewable):
     ) -> None:
         if count := math.prod(keys.shape):
             args = ListArgument(self._contents, changes=changes), keys, count, *given, *results
-            kernel = queue.kernel(f"skiplist/batches.{name}")
-            kernel.launch(blocks_for(count), BLOCK_THREADS, *args, stream=queue.stream)
+            queue.prepare(f"skiplist/batches.{name}", blocks_for(count), BLOCK_THREADS)(args)
         for result in results:
             if result is not None:
-                result._fill(queue.stream)
+                queue.publish(result)
+
+
+def state_of(index: SkipList) -> ListState:
+    return index._contents  # noqa: SLF001
+
+
+def list_within(parent: Resource) -> SkipList:
+    """Return an empty list of uint64 keys and values that shares another resource's lock."""
+    index = SkipList.__new__(SkipList)
+    index._attach(ListState(parent.device, Kinds.parse("uint64", "uint64"), 0, parent))  # noqa: SLF001
+    return index
 
 
 def _parse_capacity(capacity: Any) -> int:

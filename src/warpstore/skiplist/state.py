@@ -5,19 +5,19 @@ the pool. It is linear, so it waits until a share of the list has changed or the
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from warpstore.backends.protocol import Poller, Stream
 from warpstore.compiler.parameters import Parameter
 from warpstore.errors import CapacityError, KernelError
 from warpstore.primitives.columns import MOST_KEYS
-from warpstore.runtime.arguments import Container, Earlier
-from warpstore.runtime.buffer import Buffer
+from warpstore.runtime.arguments import Arguments
+from warpstore.runtime.buffer import Buffer, subarray
+from warpstore.runtime.caller import Caller
+from warpstore.runtime.container import Container, Lease
 from warpstore.runtime.device import Device
 from warpstore.runtime.error_record import Cause, Fault
 from warpstore.runtime.queue import Queue
 from warpstore.runtime.resource import Resource
-from warpstore.runtime.runtime import Runtime
 from warpstore.skiplist.key_types import Kinds
 from warpstore.skiplist.merge import NO_BATCH, Batch, Bounds, Merge
 from warpstore.skiplist.node_pool import Counts, NodePool
@@ -28,17 +28,16 @@ _KEYS_PER_CHANGE = 64
 _FEWEST_CHANGES = 1024
 
 
-class ListState:
+class ListState(Resource):
     """Only `prepare`, `lend` and `alone` may be called outside `alone`."""
 
-    writes = False
-
-    def __init__(self, device: Device, kinds: Kinds, capacity: int) -> None:
-        self.device, self.kinds = device, kinds
-        self.capacity = capacity
-        self._runtime = device._runtime
-        self._faults = self._runtime.record.enrol(self)
-        with self._on_the_side() as queue:
+    def __init__(
+        self, device: Device, kinds: Kinds, capacity: int, parent: Resource | None = None
+    ) -> None:
+        super().__init__(device, parent)
+        self.kinds, self.capacity = kinds, capacity
+        self.record = self.runtime.errors.new_record(self, "a skip list")
+        with self.queue as queue:
             run = Run(queue, kinds, 0)
             run.index(queue)
             # One attribute, so that Ctrl-C finds the old pair or the new.
@@ -51,30 +50,31 @@ class ListState:
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self._parts)
 
-    def prepare(self, stream: Stream) -> None:
+    def prepare(self, queue: Queue) -> None:
         """The stream's earlier launches come first anyway, so it waits for them."""
         if not self._tidy:
-            self._runtime.refuse_if_forked()
-            self._runtime.wait(self._runtime.leases(self, stream))
-            with self._runtime.lock:
-                if not self._runtime.is_leased(self):
-                    self._runtime.raise_errors()
+            self.runtime.refuse_if_forked()
+            self.runtime.wait(self.launches(queue.stream))
+            with self.lock:
+                if not self.is_in_use:
+                    self.raise_errors()
                     self.tidy()
 
-    def lend(self, *, changes: bool) -> bytes:
-        """A ws::detail::Map."""
+    def lease(self, caller: Caller, *, changes: bool) -> Lease:
+        """Return a ws::detail::Map."""
         if changes:
             self._known, self._tidy = None, False
         run, pool = self._parts
-        return pool.view() + run.view() + self._faults
+        view = pool.view() + run.view() + self.record.describe(caller)
+        return Lease(view, (self,), (self.record,), changes)
 
     @contextlib.contextmanager
-    def alone(self, stream: Stream | None = None) -> Iterator[None]:
-        """With no kernel using the list. Other threads do not wait for the rest of `stream`."""
-        self._runtime.refuse_if_forked()
-        if stream is not None:
-            self._runtime.drain(stream)
-        with self._runtime.idle(self):
+    def alone(self, queue: Queue | None = None) -> Iterator[None]:
+        """With no kernel using the list. Other threads do not wait for the rest of `queue`."""
+        self.runtime.refuse_if_forked()
+        if queue is not None:
+            queue.wait()
+        with self.idle():
             yield
 
     def size(self) -> int:
@@ -112,7 +112,7 @@ class ListState:
 
     def compact(self, batch: Batch = NO_BATCH, queue: Queue | None = None, wanted: int = 0) -> None:
         """If it raises, the list is as it was."""
-        with queue or self._on_the_side() as queue:
+        with queue or self.queue as queue:
             run = Merge(queue, *self._parts, self._counts(), batch).into_run()
         room = self._room(_grown(self.capacity, run.count), run.count, wanted)
         with queue:
@@ -128,16 +128,10 @@ class ListState:
         with queue:
             keys, values = Merge(queue, *self._parts, counts, bounds=bounds).into_buffers()
         shape = (min(len(keys), most),)
-        return keys._part(0, shape), None if values is None else values._part(0, shape)
-
-    def begin_launch(self) -> Sequence[Poller]:
-        return ()
+        return subarray(keys, 0, shape), None if values is None else subarray(values, 0, shape)
 
     def recover(self) -> None:
         self._torn, self._known, self._tidy = True, None, False
-
-    def release(self) -> None:
-        """The memory goes with the last reference."""
 
     def explain(self, fault: Fault) -> Exception:
         if fault.cause is Cause.NAN_KEY:
@@ -159,7 +153,7 @@ class ListState:
 
     def _counts(self) -> Counts:
         if self._known is None:
-            queue, (run, pool) = self._on_the_side(), self._parts
+            queue, (run, pool) = self.queue, self._parts
             if self._torn:
                 pool.mend(queue, run.count_struck(queue))
                 self._torn = False
@@ -169,26 +163,22 @@ class ListState:
     def _room(self, capacity: int, size: int, wanted: int) -> int:
         return min(max(capacity - size, wanted), MOST_KEYS - size)
 
-    def _on_the_side(self) -> Queue:
-        return Queue(self.device, self._runtime.backend.side_stream())
-
 
 class ListArgument(Container):
     """The list as an argument of a batch kernel, which is known to change it or not."""
 
     def __init__(self, contents: ListState, *, changes: bool) -> None:
         self._contents, self._changes = contents, changes
+        self._lock = contents.lock
 
     def __repr__(self) -> str:
         return f"a SkipList with {self._contents.kinds}"
 
-    def _prepare(self, stream: Stream) -> None:
-        self._contents.prepare(stream)
+    def _prepare(self, queue: Queue) -> None:
+        self._contents.prepare(queue)
 
-    def _lease(
-        self, parameter: Parameter, runtime: Runtime, earlier: Earlier
-    ) -> tuple[bytes, Resource]:
-        return self._contents.lend(changes=self._changes), self._contents
+    def _lease(self, parameter: Parameter, arguments: Arguments) -> Lease:
+        return self._contents.lease(arguments.caller, changes=self._changes)
 
 
 def _slack(keys: int) -> int:

@@ -56,9 +56,9 @@ def is_worker_of(thread: threading.Thread) -> bool:
     """Tell whether the caller is a worker that runs a backward pass which `thread` started."""
     if not (_is_foreign(threading.current_thread()) and (autograd := _autograd())):
         return False
-    if sys.modules["torch"]._C._current_graph_task_id() < 0:
+    if sys.modules["torch"]._C._current_graph_task_id() < 0:  # noqa: SLF001
         return False
-    frames = sys._current_frames()
+    frames = sys._current_frames()  # noqa: SLF001
     callers = {
         each
         for each in threading.enumerate()
@@ -92,7 +92,7 @@ def _autograd() -> Any:
 
 def _is_foreign(thread: threading.Thread) -> bool:
     """Tell whether native code started the thread."""
-    return isinstance(thread, threading._DummyThread)
+    return isinstance(thread, threading._DummyThread)  # noqa: SLF001
 
 
 def _starts_backward(frame: FrameType) -> bool:

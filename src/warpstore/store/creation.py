@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from warpstore.errors import CorruptionError, FormatError
-from warpstore.io.atomic_create import is_draft
+from warpstore.io.atomic_create import is_temporary
 from warpstore.io.datafile import DataFile
 from warpstore.io.descriptors import naming, open_regular
 from warpstore.io.locks import FileLock
@@ -66,7 +66,7 @@ def _lay_out(
 
 def _refuse_unless_free(folder: Path, overwrite: bool) -> None:
     """An empty folder is free, and so is what a crash has left of a store in the making."""
-    names = {each.name for each in folder.iterdir() if not is_draft(each.name)}
+    names = {each.name for each in folder.iterdir() if not is_temporary(each.name)}
     names -= {name for name in names & {ROWS, KEYS} if not (folder / name).stat().st_size}
     if not names - {"lost+found"}:
         return

@@ -102,7 +102,7 @@ class Folder:
         """Take a reader's locks, which a child does not inherit, unless a writer has been first."""
         with locking(self.path):
             for file in self.files.values():
-                file.keep_writers_out()
+                file.lock_shared()
         if self._read_stamps() != self._stamps:
             reason = "the store was changed after this process was forked; open it again"
             raise StorageError(errno.ESTALE, reason, self.path)
@@ -153,9 +153,9 @@ class Folder:
                 _add_writer(file)
                 on_failure.callback(file.remove_writer)
             else:
-                file.keep_writers_out()
+                file.lock_shared()
         file.require_name(file.path)
-        file.note_size()  # which its last writer may have changed until now
+        file.refresh_size()  # which its last writer may have changed until now
         return file
 
     def _missing_from(self, folder: str) -> list[DataFile]:

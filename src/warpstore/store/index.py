@@ -13,7 +13,8 @@ from warpstore.io.parallel import overlapped
 from warpstore.limits import usable_cores
 from warpstore.runtime.buffer import Buffer
 from warpstore.runtime.queue import Queue
-from warpstore.skiplist.skiplist import SkipList
+from warpstore.runtime.resource import Resource
+from warpstore.skiplist.skiplist import SkipList, list_within, state_of
 from warpstore.store.folder import Folder
 from warpstore.store.format import ENTRY, KEYS, NOWHERE, damage
 from warpstore.store.manifest import Entries
@@ -53,17 +54,17 @@ class Pending:
             if self._overlay is None:
                 self._overlay = SkipList(device=queue.device)
             self._overlay.assign(keys, NOWHERE if places is None else places, stream=queue.stream)
-            _confirm(queue)
+            _confirm(queue, self._overlay)
             self._overlaid += 1
         return self._overlay
 
 
-def load(queue: Queue, folder: Folder) -> SkipList:
+def load(owner: Resource, folder: Folder) -> SkipList:
     """It reads no row, and no segment that has none alive."""
-    index = SkipList(device=queue.device)
+    index, queue = list_within(owner), owner.queue
     for keys, places in _live(folder):
         index.assign(keys, places, stream=queue.stream)
-        _confirm(queue)
+        _confirm(queue, index)
     if repeated := folder.ledger.size - len(index):
         raise damage(folder.path, KEYS, 0, f"{repeated:,} of its keys are there twice")
     return index
@@ -115,13 +116,13 @@ def apply(queue: Queue, index: SkipList, pending: Pending) -> None:
             index.erase(keys, stream=queue.stream)
         else:
             index.assign(keys, places, stream=queue.stream)
-    _confirm(queue)
+    _confirm(queue, index)
 
 
-def _confirm(queue: Queue) -> None:
+def _confirm(queue: Queue, index: SkipList) -> None:
     """A list takes no change while any kernel's error is on record."""
-    queue.finish()
-    queue.device._runtime.wait_and_raise_errors()
+    queue.synchronize()
+    state_of(index).raise_errors()
 
 
 def _live(folder: Folder) -> Iterator[tuple[Words, Words]]:

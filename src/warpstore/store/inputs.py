@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from warpstore.primitives import cast
-from warpstore.runtime.buffer import Buffer, is_on_device
+from warpstore.runtime.buffer import Buffer, is_on_device, memory_of, subarray
 from warpstore.runtime.casting import Caster
 from warpstore.runtime.queue import Queue
 from warpstore.skiplist.columns import KeyColumn
@@ -30,7 +30,7 @@ def check_bounds(lo: Any, hi: Any) -> None:
 
 
 def flat(keys: Buffer) -> Buffer:
-    return keys._part(0, (math.prod(keys.shape),))
+    return subarray(keys, 0, (math.prod(keys.shape),))
 
 
 def parts(
@@ -50,10 +50,10 @@ def parts(
     def part(first: int) -> tuple[Buffer, Buffer]:
         taken = min(step, count - first)
         if isinstance(rows, Buffer):
-            own = rows._part(first * math.prod(geometry.shape), (taken, *geometry.shape))
+            own = subarray(rows, first * math.prod(geometry.shape), (taken, *geometry.shape))
         else:
             own = queue.upload(Caster(_ROW_VALUE, geometry.dtype).cast(rows[first:][:taken]))
-        return keys._part(first, (taken,)), own
+        return subarray(keys, first, (taken,)), own
 
     return map(part, range(0, count, step))
 
@@ -61,12 +61,12 @@ def parts(
 def _rows(queue: Queue, given: Any, geometry: Geometry) -> Buffer | np.ndarray:
     dtype = geometry.dtype
     if is_on_device(given):
-        buffer = queue.device._asarray(given, queue.stream)
+        buffer = queue.asarray(given)
         if buffer.dtype != dtype:
             raise TypeError(
                 f"the rows on the device hold {buffer.dtype}, and the store {dtype}; cast them"
             )
-        if buffer._memory.address % dtype.alignment:
+        if memory_of(buffer).address % dtype.alignment:
             raise ValueError(f"the rows on the device are not aligned for {dtype}")
         return buffer
     # All of it is checked now, so that no part is refused after others have been written.

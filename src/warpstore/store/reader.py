@@ -18,22 +18,22 @@ class Reader:
         self._keeper, self._writing = keeper, writing
 
     def state(self) -> Version | WriteBatch:
-        with self._writing.own_batch() as batch, self._keeper.runtime.lock:
-            self._keeper.runtime.raise_errors()
+        with self._writing.own_batch() as batch, self._keeper.lock:
+            self._keeper.raise_errors()
             table = self._keeper.table()
             return batch or table
 
     def get(self, queue: Queue, keys: Buffer) -> tuple[Buffer, Buffer]:
-        with self._writing.own_batch() as batch, self._keeper.runtime.lock:
+        with self._writing.own_batch() as batch, self._keeper.lock:
             table = self._keeper.table()
             rows, located = table.fetch(queue, keys, batch.pending if batch else None)
         table.verify(queue, keys, rows, located)
         return rows, located.found
 
     def range(self, queue: Queue, lo: Any, hi: Any, limit: int | None) -> tuple[Buffer, Buffer]:
-        queue.finish()  # so that other threads do not wait for the rest of the stream
-        self._keeper.runtime.wait_for_views(self._keeper)  # before the turn, as for a write
-        with self._writing.own_batch() as batch, self._keeper.runtime.exclusive(self._keeper):
+        queue.synchronize()  # so that other threads do not wait for the rest of the stream
+        self._keeper.wait_for_views()  # before the turn, as for a write
+        with self._writing.own_batch() as batch, self._keeper.exclusive():
             table, pending = self._keeper.table(), batch.pending if batch else None
             keys = index.keys_between(queue, table.index, pending, lo, hi, limit)
             rows, located = table.fetch(queue, keys, pending)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from warpstore.primitives.unique import Groups
-from warpstore.runtime.buffer import Buffer
-from warpstore.runtime.queue import Queue, address
+from warpstore.runtime.buffer import Buffer, address
+from warpstore.runtime.queue import Queue
 from warpstore.store.format import ENTRY, Geometry
 from warpstore.store.index import Located
 
@@ -20,7 +20,7 @@ class Rows:
     def __init__(self, queue: Queue, geometry: Geometry) -> None:
         self._geometry, self._nbytes = geometry, geometry.row_bytes
         self.table = queue.upload(_checksum_table())
-        queue.finish()
+        queue.synchronize()
 
     def empty(self, queue: Queue, shape: tuple[int, ...]) -> Buffer:
         return queue.empty(shape + self._geometry.shape, self._geometry.dtype)

@@ -2,14 +2,15 @@
 
 import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from warpstore.backends.protocol import Poller
 from warpstore.primitives.columns import MOST_KEYS
-from warpstore.runtime.buffer import Buffer
-from warpstore.runtime.queue import Queue, address
+from warpstore.runtime.buffer import Buffer, address, subarray
+from warpstore.runtime.caller import Caller
+from warpstore.runtime.error_record import ErrorRecord
+from warpstore.runtime.queue import Queue
 from warpstore.sizes import parse_size
 from warpstore.store.format import Geometry
 
@@ -28,42 +29,36 @@ def room_in(size: int | str, geometry: Geometry) -> int:
 class Staging:
     """For one batch. It is counted and read only while no kernel is using it."""
 
-    writes = False
-
-    def __init__(
-        self, queue: Queue, geometry: Geometry, room: int, caller: Callable[[], threading.Thread]
-    ) -> None:
-        self._queue, self._caller = queue, caller
+    def __init__(self, queue: Queue, geometry: Geometry, room: int) -> None:
+        self._queue = queue
         self._tickets, self._keys = queue.zeros(1, np.uint64), queue.empty(room, np.uint64)
         self._erases = queue.empty(room, bool)
         self._rows = queue.empty((room, *geometry.shape), geometry.dtype)
-        queue.finish()
-        self._record = queue.device._runtime.record
-        self._errors_before = 0
+        queue.synchronize()
+        # The failures of each launcher and of the store, before their first launch of the batch.
+        self._failures: dict[Caller | ErrorRecord, int] = {}
         self.launchers: set[threading.Thread] = set()  # since it was last seen to be empty
 
     @property
     def has_failed(self) -> bool:
-        """Whether any kernel on the device has, since the first launch of this batch."""
-        erred = self._record.is_set() or self._record.times_taken != self._errors_before
-        return bool(self.launchers) and erred
+        """Whether a kernel has failed on the store or in a launcher's thread, during this batch."""
+        self._queue.runtime.errors.poll()
+        return bool(self.launchers) and any(e.failures != n for e, n in self._failures.items())
 
     def view(self) -> bytes:
         """A ws::detail::Staging."""
         parts = self._tickets, self._keys, self._erases, self._rows
         return struct.pack("<5Q", *map(address, parts), len(self._keys))
 
-    def begin_launch(self) -> Sequence[Poller]:
+    def add_launcher(
+        self, thread: threading.Thread, caller: Caller, records: Sequence[ErrorRecord]
+    ) -> None:
         if not self.launchers:
-            self._errors_before = self._record.times_taken
-        self.launchers.add(self._caller())
-        return ()
-
-    def recover(self) -> None:
-        """The record counts a stop as it does an error, so `has_failed` sees it."""
-
-    def release(self) -> None:
-        """The memory goes with the last reference."""
+            self._failures.clear()
+        sources: list[Caller | ErrorRecord] = [caller, *records]
+        for each in sources:
+            self._failures.setdefault(each, each.failures)
+        self.launchers.add(thread)
 
     def count(self) -> int:
         """The writes that kernels have made, or tried to."""
@@ -71,4 +66,4 @@ class Staging:
 
     def contents(self, count: int) -> tuple[Buffer, Buffer, Buffer]:
         """Their keys, whether each erases, and their rows."""
-        return self._keys._part(0, (count,)), self._erases, self._rows
+        return subarray(self._keys, 0, (count,)), self._erases, self._rows

@@ -9,7 +9,7 @@ import warnings
 import weakref
 from collections.abc import Sequence
 
-from warpstore.backends.protocol import Poller, Stream
+from warpstore.backends.protocol import Poller
 from warpstore.compiler.parameters import Element, Kind, Parameter, ParamKind
 from warpstore.errors import (
     CapacityError,
@@ -19,11 +19,15 @@ from warpstore.errors import (
     PendingWritesError,
     StorageError,
 )
-from warpstore.runtime.arguments import Earlier
+from warpstore.runtime import container
+from warpstore.runtime.arguments import Arguments
+from warpstore.runtime.buffer import address
+from warpstore.runtime.container import Lease
 from warpstore.runtime.device import Device
-from warpstore.runtime.error_record import Cause, Fault
-from warpstore.runtime.queue import Queue, address
+from warpstore.runtime.error_record import Cause, ErrorRecord, Fault
+from warpstore.runtime.queue import Queue
 from warpstore.runtime.resource import Resource
+from warpstore.skiplist.skiplist import state_of
 from warpstore.store.batch_scope import BatchScope
 from warpstore.store.staging import NO_STAGING, Staging, room_in
 from warpstore.store.version import Version
@@ -31,17 +35,18 @@ from warpstore.store.version import Version
 _READ = Parameter(0, ParamKind.ARRAY, Element(Kind.OPAQUE, 0))
 
 
-class StoreState:
+class StoreState(Resource):
     """Whoever takes both locks takes `turn` first, and then the runtime's."""
 
     def __init__(
         self, device: Device, path: str, cache: int | str, staging: int | str, *, is_writer: bool
     ) -> None:
-        self.device, self.runtime, self.path = device, device._runtime, path
+        super().__init__(device)
+        self.path = path
         self.is_writer = is_writer
         self.write_lock = threading.RLock()  # held by whoever is writing
         self._cache, self._process = cache, os.getpid()
-        self._faults = self.runtime.record.enrol(self)
+        self.record = self.runtime.errors.new_record(self, f"the store {path!r}")
         self._staging: Staging | None = None  # until a kernel that may write is given the store
         self._threads_with_lost_writes = weakref.WeakSet[threading.Thread]()
         self.block: BatchScope | None = None  # the batch that is open
@@ -72,13 +77,14 @@ class StoreState:
             block.thread if block and block.thread and block.is_own else threading.current_thread()
         )
 
-    def side_queue(self) -> Queue:
-        return Queue(self.device, self.runtime.backend.side_stream())
+    @property
+    def records(self) -> Sequence[ErrorRecord]:
+        return self.record, *self._table.records
 
     def table(self, *, to_write: bool = False) -> Version:
         """It stays current while the runtime's lock is held, or the turn if it is `to_write`."""
         self.runtime.refuse_if_forked()
-        with self.runtime.lock:
+        with self.lock:
             if not self._is_open:
                 raise ValueError(f"the store {self.path!r} is closed")
             if self.is_writer and not self.writes:
@@ -112,7 +118,7 @@ class StoreState:
     def refuse_if_pending(self) -> None:
         if self._staging is None or not self._staging.launchers:
             return
-        with self.runtime.idle(self):
+        with self.idle():
             if self._staging and (count := self._staging.count()):
                 raise PendingWritesError(
                     f"the store {self.path!r} has {count:,} writes from kernels pending, and takes "
@@ -130,13 +136,13 @@ class StoreState:
 
     def take_staged(self) -> Staging | None:
         """Whether or not it raises, kernels' writes are no longer pending."""
-        with self.runtime.exclusive(self):
+        with self.exclusive():
             staging, has_lost_writes = (
                 self._staging,
                 self.caller() in self._threads_with_lost_writes,
             )
             try:
-                self.runtime.raise_errors()
+                self.raise_errors()
                 if staging and staging.count() > self._room:
                     raise self._full()
                 if has_lost_writes or (staging and staging.has_failed):
@@ -160,7 +166,7 @@ class StoreState:
         )
 
     def discard_staged(self) -> None:
-        with self.runtime.lock:
+        with self.lock:
             self._threads_with_lost_writes.discard(self.caller())
             if self._staging:
                 self.note_loss(self._staging.launchers)
@@ -170,33 +176,34 @@ class StoreState:
         """The other threads among them learn at their next commit that their writes are gone."""
         self._threads_with_lost_writes |= launchers - {self.caller()}
 
-    def prepare(self, stream: Stream) -> None:
+    def prepare(self, queue: Queue) -> None:
         if self._is_open:  # else the lease says so, and names the argument
-            self.table().index._prepare(stream)
+            container.prepare(self.table().index, queue)
 
-    def lease(self, parameter: Parameter, earlier: Earlier) -> tuple[bytes, *tuple[Resource, ...]]:
-        """A ws::Store."""
-        table, staging = self.table(), NO_STAGING
-        resources: list[Resource] = [self]
+    def lease(self, parameter: Parameter, arguments: Arguments) -> Lease:
+        """Return a ws::Store."""
+        table, staging, caller = self.table(), None, arguments.caller
         if self.is_writer and (parameter.writes or parameter.shape is ParamKind.UNKNOWN):
             if self._staging is None:
-                self._staging = Staging(self.side_queue(), self.geometry, self._room, self.caller)
-            staging = self._staging.view()
-            resources.append(self._staging)
-        rows = table.file.array._lease(_READ, self.runtime, earlier)
-        index = table.index._for_reading()._lease(parameter, self.runtime, earlier)
-        assert rows is not None
+                self._staging = Staging(self.queue, self.geometry, self._room)
+            staging = self._staging
+            staging.add_launcher(self.caller(), caller, self.records)
+        rows = container.lease(table.file.array, _READ, arguments)
+        index = state_of(table.index).lease(caller, changes=False)
         rest = struct.pack("<2Q", address(table.rows.table), self.geometry.row_bytes)
-        resources += rows[1], index[1]
-        return rows[0] + index[0] + staging + self._faults + rest, *resources
+        parts = rows.view, index.view, staging.view() if staging else NO_STAGING
+        return Lease(
+            b"".join((*parts, self.record.describe(caller), rest)),
+            (self, *rows.resources, *index.resources),
+            (self.record, *rows.records, *index.records),
+            staging is not None,
+            (rows.holding, staging, table.rows),
+        )
 
     def begin_launch(self) -> Sequence[Poller]:
         if (block := self.block) and block.thread is threading.current_thread():
             block.calls += 1
         return ()
-
-    def recover(self) -> None:
-        """The cache is a resource of its own, and kernels do not change the index."""
 
     def explain(self, fault: Fault) -> Exception:
         if fault.cause is Cause.ROW_DAMAGED:
@@ -239,11 +246,11 @@ class StoreState:
         return LostWritesError(errno.EIO, f"writes were lost: {cause}", self.path)
 
     def _open(self, path: str) -> Version:
-        return Version(self.side_queue(), path, self._cache, writes=self.is_writer)
+        return Version(self, path, self._cache, writes=self.is_writer)
 
     def _reopen(self) -> None:
         """Start again from the same files, wherever they are now, after a failed commit."""
-        self.runtime.wait_for_views(self)
+        self.wait_for_views()
         self._table.folder.require_names()
         self._table.close()
         self._table = self._open(self._table.folder.path)

@@ -14,16 +14,14 @@ from numpy.typing import DTypeLike
 
 from warpstore.arrays.addends import addend
 from warpstore.arrays.cache import pages_in
-from warpstore.backends.protocol import Stream
 from warpstore.compiler.parameters import Parameter, ParamKind
 from warpstore.errors import LostWritesError, PendingWritesError
-from warpstore.runtime.arguments import Earlier
+from warpstore.runtime.arguments import Arguments
 from warpstore.runtime.buffer import Buffer
 from warpstore.runtime.closing import Closing
+from warpstore.runtime.container import Lease
 from warpstore.runtime.device import Device, as_device
-from warpstore.runtime.queue import Queue
-from warpstore.runtime.resource import Resource
-from warpstore.runtime.runtime import Runtime
+from warpstore.runtime.queue import Queue, queue_for, runtime_of
 from warpstore.runtime.views import Viewable
 from warpstore.store import inputs, tags
 from warpstore.store.format import PAGE, Geometry
@@ -50,7 +48,8 @@ class Store(Viewable, Closing):
         self._keeper, self._runtime = keeper, keeper.runtime
         self._writing = Transactions(keeper)
         self._reading = Reader(keeper, self._writing)
-        self._forget = self._runtime.finalize(self, keeper)
+        self._device, self._lock = keeper.device, keeper.lock
+        keeper.release_with(self)
 
     @classmethod
     def create(
@@ -97,7 +96,7 @@ class Store(Viewable, Closing):
         if mode not in ("r", "r+"):
             raise ValueError(f"mode must be 'r' or 'r+', not {mode!r}; create() makes a new store")
         device = as_device(device)
-        device._runtime.raise_errors()
+        runtime_of(device).raise_errors()
         return cls(StoreState(device, _absolute(path), cache, staging, is_writer=mode == "r+"))
 
     @property
@@ -197,9 +196,9 @@ class Store(Viewable, Closing):
         return f"Store({self._keeper.path!r}, dtype={str(self.dtype)!r}, shape={self.shape})"
 
     def _close(self) -> None:
-        with self._runtime.exclusive(self._keeper):
+        with self._keeper.exclusive():
             try:
-                self._runtime.raise_errors()
+                self._keeper.raise_errors()
                 self._keeper.require_names()
             except Exception as error:
                 self._finish(error)
@@ -214,12 +213,12 @@ class Store(Viewable, Closing):
                 raise
             earlier.add_note(str(lost))
         finally:
-            self._forget()
+            self._keeper.finish_closing()
 
     def _begin(self, stream: object) -> Queue:
-        self._runtime.raise_errors()
+        self._keeper.raise_errors()
         self._keeper.table()
-        return Queue(self._keeper.device, self._keeper.device._stream(stream))
+        return queue_for(self._keeper.device, stream)
 
     def _chunks(
         self, lo: Any, hi: Any, size: int, stream: object
@@ -233,24 +232,22 @@ class Store(Viewable, Closing):
             yield keys, rows
             del keys, rows  # or two chunks would be on the device at once
 
-    @property
-    def _home(self) -> Device:
-        return self._keeper.device
+    def _prepare(self, queue: Queue) -> None:
+        self._keeper.prepare(queue)
 
-    def _prepare(self, stream: Stream) -> None:
-        self._keeper.prepare(stream)
-
-    def _lease(
-        self, parameter: Parameter, runtime: Runtime, earlier: Earlier
-    ) -> tuple[bytes, *tuple[Resource, ...]] | None:
+    def _lease(self, parameter: Parameter, arguments: Arguments) -> Lease | None:
         if parameter.shape not in (ParamKind.STORE, ParamKind.UNKNOWN):
             return None
-        if runtime is not self._runtime:
+        if arguments.queue.runtime is not self._runtime:
             raise TypeError(f"the store is on {self._keeper.device.name}")
         if parameter.shape is ParamKind.STORE:
             nbytes = self._keeper.geometry.row_bytes
             parameter.check_elements(self.dtype, "the store", nbytes, "a row of the store")
-        return self._keeper.lease(parameter, earlier)
+        return self._keeper.lease(parameter, arguments)
+
+
+def state_of(store: Store) -> StoreState:
+    return store._keeper  # noqa: SLF001
 
 
 def _absolute(path: str | os.PathLike[str]) -> str:

@@ -79,7 +79,7 @@ class Transactions:
         def compact() -> None:
             keeper.refuse_if_pending()
             for _ in range(_COMPACTION_TRIES):
-                if compaction.compact(keeper.side_queue(), keeper.table(to_write=True)):
+                if compaction.compact(keeper.queue, keeper.table(to_write=True)):
                     return
             raise StorageError(f"the log of the store {keeper.path!r} could not be rewritten")
 
@@ -89,7 +89,7 @@ class Transactions:
         """With the turn, and no block open."""
         if not self._keeper.writes:  # then nothing is written, and after a fork no turn may come
             return call()
-        self._keeper.runtime.wait_for_views(self._keeper)
+        self._keeper.wait_for_views()
         progress = watchdog.Watchdog()
         with self._keeper.write_lock:
             while block := self._keeper.block:
@@ -128,7 +128,7 @@ class Transactions:
 
         if not (block := self._own_block()):
             return self.alone("a write", on_its_own)
-        self._keeper.runtime.wait_for_views(self._keeper)
+        self._keeper.wait_for_views()
         with self._keeper.write_lock:
             self._join(block, writes=True)
             check()
@@ -172,12 +172,12 @@ class Transactions:
         if staging := self._keeper.take_staged():
             batch.launchers |= staging.launchers
             if count := staging.count():
-                batch.put_or_erase(self._keeper.side_queue(), *staging.contents(count))
+                batch.put_or_erase(self._keeper.queue, *staging.contents(count))
 
     def _end(self, batch: WriteBatch, last_step: Step) -> None:
         try:
             last_step(batch)
-            batch.commit(self._keeper.side_queue())
+            batch.commit(self._keeper.queue)
         except BaseException:
             self._abandon(batch)
             raise
@@ -191,7 +191,7 @@ class Transactions:
         """The batch stands, so trouble with the store's own files must not pass for its failure."""
         path, folder = self._keeper.path, Path(batch.table.folder.rows.path).parent
         try:
-            self._cleaner.after(self._keeper.side_queue(), batch)
+            self._cleaner.after(self._keeper.queue, batch)
         except Exception as error:
             if not (
                 isinstance(error, StorageError) and Path(error.filename or "").parent == folder

@@ -1,12 +1,16 @@
 """A store's committed state: its folder, the index of its keys, and the cache of its rows."""
 
 import contextlib
+from collections.abc import Sequence
 
 from warpstore.arrays.append_file import AppendFile
 from warpstore.errors import CorruptionError, StorageError
 from warpstore.io import datafile
 from warpstore.runtime.buffer import Buffer
+from warpstore.runtime.error_record import ErrorRecord
 from warpstore.runtime.queue import Queue
+from warpstore.runtime.resource import Resource
+from warpstore.skiplist.skiplist import state_of
 from warpstore.store import index
 from warpstore.store.folder import Folder
 from warpstore.store.format import LOG, ROWS, damage
@@ -18,8 +22,8 @@ from warpstore.store.rows import Rows
 class Version:
     """A commit that fails midway is not undone in memory. The files are opened again instead."""
 
-    def __init__(self, queue: Queue, path: str, cache_size: int | str, *, writes: bool) -> None:
-        self._runtime = queue.device._runtime
+    def __init__(self, owner: Resource, path: str, cache_size: int | str, *, writes: bool) -> None:
+        queue = owner.queue
         self.can_read = True
         self.is_in_step = True  # whether the ledger says what the log does
         self.has_begun = False  # to write
@@ -29,10 +33,10 @@ class Version:
             self.geometry, self.ledger = folder.geometry, folder.ledger
             self.size, self.tag = self.ledger.size, self.ledger.tag  # the ledger's run ahead
             dtype, shape, _ = self.geometry
-            self.file = AppendFile(folder.rows, shape, dtype, cache_size, queue.device)
+            self.file = AppendFile(folder.rows, shape, dtype, cache_size, owner)
             on_failure.callback(self.file.close)
             self.rows = Rows(queue, self.geometry)
-            self.index = index.load(queue, folder)
+            self.index = index.load(owner, folder)
             if writes and not folder.log.was_closed:
                 self._sync_log()
             on_failure.pop_all()
@@ -41,17 +45,26 @@ class Version:
     def can_write(self) -> bool:
         return self.is_in_step and not self.folder.log.has_failed
 
+    @property
+    def records(self) -> Sequence[ErrorRecord]:
+        """The error records of its index and its rows."""
+        index = [state_of(self.index).record] if hasattr(self, "index") else []
+        return *index, *self.file.pool.records
+
+    def raise_errors(self) -> None:
+        self.file.pool.runtime.raise_errors(self.records)
+
     def fetch(self, queue: Queue, keys: Buffer, pending: Pending | None) -> tuple[Buffer, Located]:
         """Start reading rows. The caller holds the runtime's lock, and then calls `verify`."""
         overlay = None if pending is None else pending.overlay(queue)
         located = index.locate(queue, self.index, overlay, keys)
         rows = self.rows.empty(queue, keys.shape)
-        self.file.take(located.slots, rows, queue.stream)
+        self.file.take(located.slots, rows, queue)
         return rows, located
 
     def verify(self, queue: Queue, keys: Buffer, rows: Buffer, located: Located) -> None:
         position = self.rows.find_damage(queue, keys, rows, located)
-        self._runtime.wait_and_raise_errors()  # a read that failed is no damage
+        self.raise_errors()  # a read that failed is no damage
         if position is not None:
             key, slot = (queue.read(each, position, 1)[0] for each in (keys, located.slots))
             raise self.damaged_row(int(key) % 2**64, int(slot))

@@ -36,7 +36,7 @@ class Watchdog:
 
 def _waits_for_kernel(block: BatchScope) -> bool:
     assert block.thread
-    frame = sys._current_frames().get(block.thread.ident or 0)
+    frame = sys._current_frames().get(block.thread.ident or 0)  # noqa: SLF001
     return bool(frame and frame.f_globals.get("__name__", "").startswith("warpstore.runtime."))
 
 

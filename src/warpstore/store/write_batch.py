@@ -26,7 +26,6 @@ class WriteBatch:
         self.table, self.pending = table, Pending()
         self.size, self.tag = table.size, table.tag
         self.launchers: set[threading.Thread] = set()  # of the kernels whose writes it has
-        self._runtime = table.file.pool.runtime
         self._draft = SlotAllocator(table.folder)
         self._file_sizes: tuple[int, int] | None = None  # before its first row
         self.has_changes = False
@@ -42,7 +41,7 @@ class WriteBatch:
     def add(self, queue: Queue, parts: Iterable[tuple[Buffer, Buffer]], addend: str) -> None:
         for keys, rows in parts:
             groups = Sorted(queue, keys).groups()
-            with self._runtime.lock:
+            with self.table.file.pool.lock:
                 sums, located = self.table.fetch(queue, groups.keys, self.pending)
             self.table.verify(queue, groups.keys, sums, located)
             self.table.rows.add(queue, groups, rows, sums, addend)
@@ -68,9 +67,9 @@ class WriteBatch:
             entries = np.concatenate([table.entries(queue, each) for each in segments])
             keys = queue.upload(entries["key"])
             rows = table.rows.empty(queue, keys.shape)
-            table.file.take(queue.upload(slots), rows, queue.stream)
+            table.file.take(queue.upload(slots), rows, queue)
             runs = self._allot(len(keys))
-            with table.file.writing(runs, rows, queue.stream):
+            with table.file.writing(runs, rows, queue):
                 places = self._enter(queue, runs, queue.upload(entries))
             self.pending.steps.append(Step(keys, places))
             self._draft.drop(slots.astype(np.uint32))
@@ -82,7 +81,7 @@ class WriteBatch:
         if not (self.has_changes or snapshot or self.tag != table.tag):
             return
         table.begin_writing()
-        self._runtime.wait_and_raise_errors()
+        self.table.raise_errors()
         table.is_in_step = False
         changes = table.ledger.enter(self._draft.outcome(self.tag), snapshot=snapshot)
         try:
@@ -90,7 +89,7 @@ class WriteBatch:
         except StorageError:
             table.can_read = False  # a file that has failed a sync refuses reads too
             raise
-        with self._runtime.idle(table.file.pool):
+        with table.file.pool.idle():
             table.can_read = False
             index.apply(queue, table.index, self.pending)
             folder.log.commit(changes, folder.require_names)
@@ -116,7 +115,7 @@ class WriteBatch:
 
     def _append(self, queue: Queue, keys: Buffer, rows: Buffer) -> None:
         runs = self._allot(len(keys))
-        with self.table.file.writing(runs, rows, queue.stream):
+        with self.table.file.writing(runs, rows, queue):
             places = self._enter(queue, runs, self.table.rows.entries(queue, keys, rows))
             self.size += len(keys) - self._drop(queue, keys)
             if self.size > MOST_KEYS:
@@ -142,6 +141,6 @@ class WriteBatch:
             return 0
         located = index.locate(queue, self.table.index, self.pending.overlay(queue), keys)
         slots = queue.read(located.slots)
-        self._runtime.wait_and_raise_errors()
+        self.table.raise_errors()
         self._draft.drop(slots := slots[slots != NOWHERE])
         return len(slots)

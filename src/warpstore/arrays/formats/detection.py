@@ -151,4 +151,4 @@ def header_bytes(file: DataFile, start: int) -> int:
     first = file.read(0, 64)
     if safetensors.is_start(first):  # other tensors lie between its header and this one
         return min(start, 8 + int.from_bytes(first[:8], "little"))
-    return min(start, npy.LONGEST_HEADER)
+    return min(start, npy.MAX_HEADER_BYTES)

@@ -16,7 +16,7 @@ from warpstore.errors import FormatError, UnsupportedError
 from warpstore.runtime.shapes import MOST_AXES, parse_dtype
 
 MAGIC = b"\x93NUMPY"
-LONGEST_HEADER = 1 << 20
+MAX_HEADER_BYTES = 1 << 20
 DATA_ALIGNMENT = 4096
 
 # For each version: the width in bytes of the header's length field, and the header's encoding.
@@ -57,9 +57,9 @@ def header(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
     fields = {"descr": description, "fortran_order": False, "shape": tuple(map(int, shape))}
     text = repr(fields) + _types_comment(dtype)
     framed, characters = _frame(text, DATA_ALIGNMENT)
-    if len(framed) > LONGEST_HEADER:
+    if len(framed) > MAX_HEADER_BYTES:
         raise ValueError(
-            f"the dtype needs a header of {len(framed)} bytes, past the limit of {LONGEST_HEADER}"
+            f"the dtype needs a header of {len(framed)} bytes, past the limit of {MAX_HEADER_BYTES}"
         )
     if characters > _LONGEST_FOR_NUMPY:
         tight, characters = _frame(text, _NUMPY_ALIGNMENT)
@@ -111,8 +111,8 @@ def read_header(read: Callable[[int, int], bytes]) -> Layout:
         )
     width, encoding = _VERSIONS[major, minor]
     length = int.from_bytes(exactly(8, width), "little")
-    if length > LONGEST_HEADER:
-        raise FormatError(f"its header has {length} bytes, past the limit of {LONGEST_HEADER}")
+    if length > MAX_HEADER_BYTES:
+        raise FormatError(f"its header has {length} bytes, past the limit of {MAX_HEADER_BYTES}")
     text = exactly(8 + width, length)
     if text.endswith(b"\r"):
         raise FormatError("it is damaged: a copy in text mode changed its line ends")

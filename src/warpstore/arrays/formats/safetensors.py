@@ -17,7 +17,7 @@ from warpstore.arrays.formats.npy import DATA_ALIGNMENT, Layout
 from warpstore.errors import FormatError
 from warpstore.runtime.shapes import MOST_AXES, parse_dtype
 
-LONGEST_HEADER = 100_000_000  # as in the safetensors package
+MAX_HEADER_BYTES = 100_000_000  # as in the safetensors package
 SOLE_NAME = "array"  # of the tensor in a file that warpstore creates
 
 _LENGTH_BYTES = 8
@@ -104,16 +104,16 @@ def new_header(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
 def is_start(start: bytes) -> bool:
     """Return whether a file's first 64 bytes look like safetensors."""
     length = int.from_bytes(start[:_LENGTH_BYTES], "little")
-    return length <= LONGEST_HEADER and _OPENING.match(start, _LENGTH_BYTES) is not None
+    return length <= MAX_HEADER_BYTES and _OPENING.match(start, _LENGTH_BYTES) is not None
 
 
 def read_header(read: Callable[[int, int], bytes], size: int) -> Header:
     """Parse and check the header of a file of `size` bytes. `read(position, nbytes)` reads it."""
     length = int.from_bytes(read(0, _LENGTH_BYTES), "little")
-    if length > LONGEST_HEADER:
+    if length > MAX_HEADER_BYTES:
         raise FormatError(
             f"it is damaged or not safetensors: its header would have {length} bytes, "
-            f"past the limit of {LONGEST_HEADER}"
+            f"past the limit of {MAX_HEADER_BYTES}"
         )
     if _LENGTH_BYTES + length > size:
         raise FormatError("it is cut short inside its header")

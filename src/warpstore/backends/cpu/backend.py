@@ -4,10 +4,14 @@ import ctypes
 import mmap
 import platform
 import threading
+from collections.abc import Callable
 
 from warpstore.backends.cpu.address_space import AddressSpace
 from warpstore.backends.cpu.memory import Bytes, Region
 from warpstore.backends.protocol import DEFAULT_STREAM, Event, Function, Memory, Stream
+from warpstore.errors import DeviceError
+
+_NO_GRAPHS = "the cpu device does not capture graphs"
 
 
 class _Past:
@@ -28,23 +32,23 @@ class CpuBackend:
 
     def __init__(self) -> None:
         self.description = f"{platform.machine()} CPU, running PTX for sm_{self.architecture}"
-        self._space = AddressSpace()
+        self.space = AddressSpace()
         # Reentrant, since a finaliser or a signal handler can run in the middle of a launch.
-        self._launching = threading.RLock()
+        self.lock = threading.RLock()
 
     def allocate(self, nbytes: int, stream: Stream, *, zeroed: bool) -> Memory:
         storage = Bytes(nbytes)
-        return self._space.add(Region(storage.address, nbytes, storage))
+        return self.space.add(Region(storage.address, nbytes, storage))
 
     def allocate_host(self, nbytes: int) -> Memory:
         storage = Bytes(nbytes, mmap.PAGESIZE)
-        return self._space.add(Region(storage.address, nbytes, storage, host_visible=True))
+        return self.space.add(Region(storage.address, nbytes, storage, host_visible=True))
 
     def pin(self, address: int, nbytes: int, owner: object) -> Memory:
         return self.adopt(address, nbytes, owner, writable=True)
 
     def adopt(self, address: int, nbytes: int, owner: object, *, writable: bool) -> Memory:
-        return self._space.add(Region(address, nbytes, owner, writable, host_visible=True))
+        return self.space.add(Region(address, nbytes, owner, writable, host_visible=True))
 
     def upload(self, target: int, host_source: int, nbytes: int, stream: Stream) -> None:
         ctypes.memmove(target, host_source, nbytes)
@@ -59,15 +63,27 @@ class CpuBackend:
         # LLVM takes a while to import, and a program may only want memory.
         from warpstore.backends.cpu.function import CpuFunction
 
-        return CpuFunction(ptx, entry, self._space, self._launching)
+        return CpuFunction(ptx, entry, self.space, self.lock)
 
-    def side_stream(self, *, slow: bool = False) -> Stream:
+    def new_stream(self) -> Stream:
         return DEFAULT_STREAM
 
     def record(self, stream: Stream) -> Event:
         return _Past()
 
+    def record_all_streams(self) -> Event | None:
+        return _Past()
+
+    def is_capturing(self, stream: Stream) -> bool:
+        return False
+
+    def capture_id(self, stream: Stream) -> int:
+        raise DeviceError(_NO_GRAPHS)
+
+    def watch_graph(self, stream: Stream) -> Callable[[], bool]:
+        raise DeviceError(_NO_GRAPHS)
+
     def synchronize(self) -> None:
         """Wait for a launch that another Python thread is running."""
-        with self._launching:
+        with self.lock:
             return

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import math
 import threading
 import time
@@ -15,7 +16,7 @@ from warpstore.backends.cpu.image import Image
 from warpstore.backends.cpu.program import ENTRY_SYMBOL, HINTS_SYMBOL, MAX_SHARED_BYTES, Program
 from warpstore.backends.cpu.runtime import lowering, scheduler
 from warpstore.backends.cpu.runtime.state import Space, Status
-from warpstore.backends.protocol import Launch, Memory
+from warpstore.backends.protocol import Launch, Memory, Start
 from warpstore.compiler import diskcache
 
 _Run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
@@ -51,6 +52,9 @@ class CpuFunction:
                         raise faults.explain(grid, Status(status))
                     if launch.deadline is not None and time.monotonic() > launch.deadline:
                         raise faults.timed_out(grid)
+
+    def prepare(self, launch: Launch) -> Start:
+        return lambda parameters: self.launch(dataclasses.replace(launch, parameters=parameters))
 
     def resident_blocks(self, block_threads: int, shared: int) -> int:
         fits = self.static_shared + shared <= MAX_SHARED_BYTES

@@ -1,4 +1,4 @@
-"""Where GPU memory comes from: a stream-ordered pool, or a cache of blocks on a GPU with none.
+"""GPU heaps: a stream-ordered pool, or a cache of blocks on a GPU with none.
 
 Neither waits for a kernel to free memory, since the kernel may be waiting for the caller. All
 calls need the GPU's context to be current.
@@ -8,12 +8,13 @@ import contextlib
 import threading
 import time
 from collections import defaultdict, deque
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 from cuda.bindings import driver as cu
 
-from warpstore.backends.cuda.driver import Context, call, failure
-from warpstore.backends.protocol import Stream
+from warpstore.backends.cuda.driver import call
+from warpstore.backends.protocol import Event, Stream
 from warpstore.errors import CapacityError
 
 _SMALLEST_BLOCK = 512
@@ -25,16 +26,16 @@ class Heap(Protocol):
     def allocate(self, nbytes: int, stream: Stream) -> int:
         """Return an address that work on `stream` may use. CapacityError if there is no room."""
 
-    def free(self, address: int, nbytes: int, *, busy: bool) -> None:
-        """Take memory back. If it is `busy`, work that is queued on any stream may still use it."""
+    def free(self, address: int, nbytes: int, after: Event | None) -> None:
+        """Take back memory that is unused once the event `after` is reached, or else already."""
 
     def trim(self) -> None:
         """Give the driver what is not to be kept, now that the GPU has been waited for."""
 
 
 class StreamOrderedPool:
-    def __init__(self, context: Context, ordinal: int, kept: int) -> None:
-        self._context, self._kept = context, kept
+    def __init__(self, ordinal: int, kept: int) -> None:
+        self._kept = kept
         properties = cu.CUmemPoolProps()
         properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
@@ -49,16 +50,12 @@ class StreamOrderedPool:
     def allocate(self, nbytes: int, stream: Stream) -> int:
         return int(call(cu.cuMemAllocFromPoolAsync, max(nbytes, 1), self._pool, stream))
 
-    def free(self, address: int, nbytes: int, *, busy: bool) -> None:
-        stream = self._free_later if busy else self._free_now
-        if busy:
-            event = _after_all_streams(self._context)
-            try:
-                call(cu.cuStreamWaitEvent, stream, event, 0)
-            finally:
-                cu.cuEventDestroy(event)
+    def free(self, address: int, nbytes: int, after: Event | None) -> None:
+        stream = self._free_later if after else self._free_now
+        if after:
+            after.hold(int(stream))
         call(cu.cuMemFreeAsync, address, stream)
-        if not busy and nbytes > self._kept:
+        if not after and nbytes > self._kept:
             call(cu.cuStreamSynchronize, stream)  # which is when the pool gives memory back
 
     def trim(self) -> None:
@@ -68,7 +65,7 @@ class StreamOrderedPool:
 class _Freed(NamedTuple):
     address: int
     size: int
-    unused_after: Any  # an event, or None if nothing uses the block
+    unused_after: Event | None  # None if nothing uses the block
 
 
 class BlockCache:
@@ -78,14 +75,14 @@ class BlockCache:
     The collector may call `free` from inside any method, so `free` never waits for the lock.
     """
 
-    def __init__(self, context: Context, kept: int) -> None:
-        self._context, self._kept = context, kept
+    def __init__(self, record_all_streams: Callable[[], Event | None], kept: int) -> None:
+        self._record_all_streams, self._kept = record_all_streams, kept
         self._lock = threading.Lock()
         self._freed = deque[_Freed]()
         self._waiting = deque[_Freed]()  # in the order of their events
         self._spare = defaultdict[int, list[int]](list)  # addresses by size
         self._held = 0  # the bytes that are waiting or spare
-        self._last_seen_busy: Any = None  # an event that the GPU had not reached
+        self._last_seen_busy: Event | None = None  # an event that the GPU had not reached
 
     def allocate(self, nbytes: int, stream: Stream) -> int:
         size = self._block_size(nbytes)
@@ -97,16 +94,15 @@ class BlockCache:
             self._shrink_if_idle()
         with contextlib.suppress(CapacityError):
             return int(call(cu.cuMemAlloc, size))
-        if self._held or self._freed:
+        if (self._held or self._freed) and self._record_all_streams():  # else it ends a capture
             call(cu.cuCtxSynchronize)
             with self._lock:
                 self._collect()
                 self._shrink(0)
         return int(call(cu.cuMemAlloc, size))
 
-    def free(self, address: int, nbytes: int, *, busy: bool) -> None:
-        event = _after_all_streams(self._context) if busy else None
-        self._freed.append(_Freed(address, self._block_size(nbytes), event))
+    def free(self, address: int, nbytes: int, after: Event | None) -> None:
+        self._freed.append(_Freed(address, self._block_size(nbytes), after))
         if self._lock.acquire(blocking=False):
             try:
                 self._collect()
@@ -132,9 +128,8 @@ class BlockCache:
                 self._spare[block.size].append(block.address)
             else:
                 self._waiting.append(block)
-        while self._waiting and _reached(self._waiting[0].unused_after):
+        while self._waiting and (event := self._waiting[0].unused_after) and event.done():
             block = self._waiting.popleft()
-            cu.cuEventDestroy(block.unused_after)
             self._spare[block.size].append(block.address)
 
     def _shrink_if_idle(self) -> None:
@@ -143,16 +138,15 @@ class BlockCache:
             self._shrink(self._kept)
 
     def _is_idle(self) -> bool:
-        if self._last_seen_busy is not None:
-            if not _reached(self._last_seen_busy):
-                return False
-            cu.cuEventDestroy(self._last_seen_busy)
-            self._last_seen_busy = None
-        self._last_seen_busy = event = _after_all_streams(self._context)
+        if self._last_seen_busy and not self._last_seen_busy.done():
+            return False
+        self._last_seen_busy = event = self._record_all_streams()
+        if event is None:
+            return False
         deadline = time.monotonic() + _IDLE_WITHIN
-        while time.monotonic() < deadline and not _reached(event):
+        while time.monotonic() < deadline and not event.done():
             pass
-        return _reached(event)
+        return event.done()
 
     def _shrink(self, most: int) -> None:
         for size in sorted(self._spare, reverse=True):
@@ -161,20 +155,3 @@ class BlockCache:
                 call(cu.cuMemFree, self._spare[size].pop())
             if not self._spare[size]:
                 del self._spare[size]
-
-
-def _after_all_streams(context: Context) -> Any:
-    """Return an event that follows all the work that is queued, other libraries' too."""
-    event = call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
-    (status,) = cu.cuCtxRecordEvent(context.handle, event)
-    if status:
-        cu.cuEventDestroy(event)
-        raise failure(status, "cuCtxRecordEvent")
-    return event
-
-
-def _reached(event: Any) -> bool:
-    (status,) = cu.cuEventQuery(event)
-    if status and status != cu.CUresult.CUDA_ERROR_NOT_READY:
-        raise failure(status, "cuEventQuery")
-    return not status

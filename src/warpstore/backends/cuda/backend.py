@@ -1,10 +1,12 @@
 """One GPU, through its primary context, which PyTorch and CuPy use too."""
 
 import ctypes
-from typing import Any
+import threading
+from collections.abc import Callable
 
 from cuda.bindings import driver as cu
 
+from warpstore.backends.cuda import capture
 from warpstore.backends.cuda.assembler import load_ptx
 from warpstore.backends.cuda.driver import (
     OLDEST_ARCHITECTURE,
@@ -16,10 +18,10 @@ from warpstore.backends.cuda.driver import (
     gpu_attribute,
     gpu_name,
 )
-from warpstore.backends.cuda.events import CudaEvent
+from warpstore.backends.cuda.events import EventPool
 from warpstore.backends.cuda.function import CudaFunction
 from warpstore.backends.cuda.libraries import Libraries
-from warpstore.backends.cuda.memory import Allocator, CudaMemory
+from warpstore.backends.cuda.memory import Adopted, Allocator
 from warpstore.backends.protocol import DLPACK_CUDA, Event, Function, Memory, Stream
 from warpstore.errors import DeviceError
 
@@ -44,19 +46,17 @@ class CudaBackend:
         self.dlpack_device = (DLPACK_CUDA, ordinal)
         self._multiprocessors = gpu_attribute(ordinal, "MULTIPROCESSOR_COUNT")
         self._block_shared = gpu_attribute(ordinal, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        self._context = Context(ordinal)
-        self._allocator = Allocator(self._context, ordinal)
-        self._libraries = Libraries(self._context)
-        self._spare_events: list[Any] = []
-        with self._context:
-            independent = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
-            self._side_streams = [int(call(cu.cuStreamCreate, independent)) for _ in range(2)]
+        self.context = Context(ordinal)
+        self._events = EventPool(self.context)
+        self._allocator = Allocator(self.context, self._events)
+        self._libraries = Libraries(self.context)
+        self.lock = threading.RLock()
 
     def allocate(self, nbytes: int, stream: Stream, *, zeroed: bool) -> Memory:
         memory = self._allocator.allocate(nbytes, stream)
         if zeroed and nbytes:
             self.clear(memory.address, nbytes, stream)
-        memory.prepared = self.record(stream)
+            memory.ready = self.record(stream)
         return memory
 
     def allocate_host(self, nbytes: int) -> Memory:
@@ -68,10 +68,10 @@ class CudaBackend:
         return self._allocator.pin(address, nbytes, owner)
 
     def adopt(self, address: int, nbytes: int, owner: object, *, writable: bool) -> Memory:
-        return CudaMemory(address, nbytes, lambda memory: owner)
+        return Adopted(address, nbytes, owner)
 
     def upload(self, target: int, host_source: int, nbytes: int, stream: Stream) -> None:
-        with self._context:
+        with self.context:
             call(cu.cuMemcpyHtoDAsync, target, host_source, nbytes, stream)
             # The driver has staged pageable memory by now, but reads pinned memory later.
             kind = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
@@ -80,29 +80,42 @@ class CudaBackend:
                 call(cu.cuStreamSynchronize, stream)
 
     def download(self, host_target: int, source: int, nbytes: int, stream: Stream) -> None:
-        with self._context:
+        with self.context:
             call(cu.cuMemcpyDtoHAsync, host_target, source, nbytes, stream)
             call(cu.cuStreamSynchronize, stream)
 
     def clear(self, target: int, nbytes: int, stream: Stream) -> None:
-        with self._context:
+        with self.context:
             call(cu.cuMemsetD8Async, target, 0, nbytes, stream)
 
     def load(self, ptx: str, entry: str) -> Function:
         def load_code(code: bytes) -> Function:
             library = self._libraries.load(code)
             return CudaFunction(
-                self._context, library, entry, self._multiprocessors, self._block_shared
+                self.context, library, entry, self._multiprocessors, self._block_shared
             )
 
         return load_ptx(ptx, self.architecture, driver_version(), load_code)
 
-    def side_stream(self, *, slow: bool = False) -> Stream:
-        return self._side_streams[slow]
+    def new_stream(self) -> Stream:
+        with self.context:
+            return int(call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
 
     def record(self, stream: Stream) -> Event:
-        return CudaEvent(self._context, self._spare_events, stream)
+        return self._events.record(stream)
+
+    def record_all_streams(self) -> Event | None:
+        return self._events.record_all_streams()
+
+    def is_capturing(self, stream: Stream) -> bool:
+        return capture.is_capturing(self.context, stream)
+
+    def capture_id(self, stream: Stream) -> int:
+        return capture.capture_id(self.context, stream)
+
+    def watch_graph(self, stream: Stream) -> Callable[[], bool]:
+        return capture.watch_graph(self.context, stream)
 
     def synchronize(self) -> None:
-        self._libraries.synchronize_and_unload()
-        self._allocator.trim()
+        with self._allocator.trimming():
+            self._libraries.synchronize_and_unload()

@@ -1,15 +1,20 @@
 """Calls into the CUDA driver, with its failures as warpstore's exceptions."""
 
+import ctypes
 import functools
+import threading
 import warnings
 from typing import Any
 
 from cuda.bindings import driver as cu
 
+from warpstore.backends.cuda.raw import raw_driver
 from warpstore.errors import CapacityError, CompileError, DeviceError, KernelError
 
 OLDEST_DRIVER = 13000  # as the driver counts: 1000 * major + 10 * minor
 OLDEST_ARCHITECTURE = 75  # the first that CUDA 13 compiles for
+RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+OneInt = ctypes.c_int * 1  # passed by address
 
 _KERNEL_FAILURES = (
     "ILLEGAL_ADDRESS",
@@ -40,6 +45,7 @@ def call(function: Any, *arguments: object) -> Any:
 
 
 def failure(status: Any, during: str) -> Exception:
+    status = cu.CUresult(status)
     name = status.name.removeprefix("CUDA_ERROR_")
     text = (cu.cuGetErrorString(status)[1] or b"unknown error").decode()
     if name in _KERNEL_FAILURES:
@@ -96,14 +102,30 @@ def usable() -> bool:
         return False
 
 
+class _SavedModes(threading.local):
+    def __init__(self) -> None:
+        self.stack: list[Any] = []
+
+
 class Context:
-    """A GPU's primary context, current inside `with` only, so that other libraries keep theirs."""
+    """A GPU's primary context, current inside `with` only, so that other libraries keep theirs.
+
+    The block also runs in relaxed capture mode. In the default mode, a query, a wait or an
+    allocation would invalidate any thread's capture of a CUDA graph.
+    """
 
     def __init__(self, ordinal: int) -> None:
-        self.handle = call(cu.cuDevicePrimaryCtxRetain, call(cu.cuDeviceGet, ordinal))
+        self.ordinal = ordinal
+        self.handle = int(call(cu.cuDevicePrimaryCtxRetain, call(cu.cuDeviceGet, ordinal)))
+        self.raw = raw_driver()
+        self._saved = _SavedModes()
 
     def __enter__(self) -> None:
-        call(cu.cuCtxPushCurrent, self.handle)
+        if status := self.raw.push_context(self.handle):
+            raise failure(status, "cuCtxPushCurrent")
+        self.raw.exchange_capture_mode(mode := OneInt(RELAXED_CAPTURE))
+        self._saved.stack.append(mode)
 
     def __exit__(self, *exception: object) -> None:
-        cu.cuCtxPopCurrent()
+        self.raw.exchange_capture_mode(self._saved.stack.pop())
+        self.raw.pop_context(None)

@@ -1,42 +1,74 @@
 """Points in CUDA streams."""
 
-from typing import Any
-
 from cuda.bindings import driver as cu
 
-from warpstore.backends.cuda.driver import Context, call, failure
+from warpstore.backends.cuda.capture import is_capture_under_way
+from warpstore.backends.cuda.driver import RELAXED_CAPTURE, Context, OneInt, call, failure
 from warpstore.backends.protocol import Stream
+
+_NOT_READY = int(cu.CUresult.CUDA_ERROR_NOT_READY)
 
 
 class CudaEvent:
-    """Borrows a driver event from `spare`, and puts it back when it is collected."""
+    """Its driver event goes back to the free list `spare` when it is collected."""
 
-    def __init__(self, context: Context, spare: list[Any], stream: Stream) -> None:
-        self._context = context
-        self._spare = spare
-        self._done = False
-        self._handle = None
-        with context:
-            try:
-                self._handle = spare.pop()
-            except IndexError:
-                self._handle = call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
-            call(cu.cuEventRecord, self._handle, stream)
+    __slots__ = ("_context", "_handle", "_is_done", "_spare")
+
+    def __init__(self, context: Context, handle: int, spare: list[int]) -> None:
+        self._context, self._handle, self._spare, self._is_done = context, handle, spare, False
 
     def done(self) -> bool:
-        if not self._done:
-            with self._context:
-                (status,) = cu.cuEventQuery(self._handle)
-            if status and status != cu.CUresult.CUDA_ERROR_NOT_READY:
+        if not self._is_done:
+            raw = self._context.raw
+            raw.exchange_capture_mode(mode := OneInt(RELAXED_CAPTURE))
+            try:
+                status = raw.query_event(self._handle)
+            finally:
+                raw.exchange_capture_mode(mode)
+            if status and status != _NOT_READY:
                 raise failure(status, "cuEventQuery")
-            self._done = not status
-        return self._done
+            self._is_done = not status
+        return self._is_done
 
     def hold(self, stream: Stream) -> None:
-        if not self._done:
+        if not self._is_done:
             with self._context:
                 call(cu.cuStreamWaitEvent, stream, self._handle, 0)
 
     def __del__(self) -> None:
-        if self._handle is not None:
-            self._spare.append(self._handle)
+        self._spare.append(self._handle)
+
+
+class EventPool:
+    """Records events, and reuses those that nobody holds any more."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._spare: list[int] = []
+
+    def record(self, stream: Stream) -> CudaEvent:
+        context, raw, handle = self._context, self._context.raw, self._take()
+        raw.push_context(context.handle)
+        try:
+            status = raw.record_event(handle, stream)
+        finally:
+            raw.pop_context(None)
+        if status:
+            raise failure(status, "cuEventRecord")
+        return CudaEvent(context, handle, self._spare)
+
+    def record_all_streams(self) -> CudaEvent | None:
+        context = self._context
+        if is_capture_under_way(context):
+            return None
+        event = CudaEvent(context, handle := self._take(), self._spare)
+        with context:
+            call(cu.cuCtxRecordEvent, cu.CUcontext(context.handle), cu.CUevent(handle))
+        return event
+
+    def _take(self) -> int:
+        try:
+            return self._spare.pop()
+        except IndexError:
+            with self._context:
+                return int(call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))

@@ -1,18 +1,21 @@
 """A kernel loaded on a GPU."""
 
 import ctypes
-import itertools
+import functools
 import math
+import struct
+from collections.abc import Sequence
 from typing import Any
 
 from cuda.bindings import driver as cu
 
 from warpstore.backends.cuda.driver import Context, call, failure
 from warpstore.backends.cuda.libraries import Library
-from warpstore.backends.cuda.memory import CudaMemory
-from warpstore.backends.protocol import Launch, Memory
+from warpstore.backends.cuda.memory import Adopted
+from warpstore.backends.protocol import Launch, Memory, Start
 
 _Attribute = cu.CUfunction_attribute
+_CONFIG = struct.Struct("<7I4xQ16x")  # a CUlaunchConfig with no attributes
 
 
 class CudaFunction:
@@ -32,16 +35,27 @@ class CudaFunction:
             call(cu.cuFuncSetAttribute, self._handle, dynamic, self.most_shared)
 
     def launch(self, launch: Launch) -> None:
+        self.prepare(launch)(launch.parameters)
+
+    def prepare(self, launch: Launch) -> Start:
         self._check(launch)
-        values = ctypes.create_string_buffer(b"".join(launch.parameters))
-        starts = itertools.accumulate(map(len, launch.parameters), initial=ctypes.addressof(values))
-        pointers = (ctypes.c_void_p * (len(launch.parameters) + 1))(*starts)
-        shape = (*launch.grid, *launch.block, launch.shared, launch.stream)
-        with self._context:
-            if launch.cooperative:
-                call(cu.cuLaunchCooperativeKernel, self._handle, *shape, ctypes.addressof(pointers))
-            else:
-                call(cu.cuLaunchKernel, self._handle, *shape, ctypes.addressof(pointers), 0)
+        if launch.cooperative:
+            return functools.partial(self._launch_cooperative, launch)
+        config = _CONFIG.pack(*launch.grid, *launch.block, launch.shared, launch.stream)
+        raw, context, handle = self._context.raw, self._context.handle, int(self._handle)
+        push, pop, launch_kernel = raw.push_context, raw.pop_context, raw.launch
+
+        def start(parameters: Sequence[bytes]) -> None:
+            pointers = _pointer_array(len(parameters))(*parameters)
+            push(context)
+            try:
+                status = launch_kernel(config, handle, pointers, None)
+            finally:
+                pop(None)
+            if status:
+                raise failure(status, "cuLaunchKernelEx")
+
+        return start
 
     def resident_blocks(self, block_threads: int, shared: int) -> int:
         occupancy = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor
@@ -53,10 +67,16 @@ class CudaFunction:
             for find in (cu.cuLibraryGetManaged, cu.cuLibraryGetGlobal):
                 status, address, nbytes = find(self._library.handle, name.encode())
                 if not status:
-                    return CudaMemory(int(address), nbytes, lambda memory: self)
+                    return Adopted(int(address), nbytes, self)
         if status != cu.CUresult.CUDA_ERROR_NOT_FOUND:
             raise failure(status, "cuLibraryGetGlobal")
         return None
+
+    def _launch_cooperative(self, launch: Launch, parameters: Sequence[bytes]) -> None:
+        pointers = _pointer_array(len(parameters))(*parameters)
+        shape = (*launch.grid, *launch.block, launch.shared, launch.stream)
+        with self._context:
+            call(cu.cuLaunchCooperativeKernel, self._handle, *shape, ctypes.addressof(pointers))
 
     def _get(self, attribute: Any) -> int:
         return int(call(cu.cuFuncGetAttribute, attribute, self._handle))
@@ -77,3 +97,9 @@ class CudaFunction:
             resident = self.resident_blocks(threads, launch.shared)
             if math.prod(launch.grid) > resident:
                 raise ValueError(f"a cooperative grid of this kernel has at most {resident} blocks")
+
+
+@functools.cache
+def _pointer_array(count: int) -> Any:
+    """Return a ctypes array type whose items point straight into `bytes` objects."""
+    return ctypes.c_char_p * (count + 1)

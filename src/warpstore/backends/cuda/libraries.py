@@ -7,6 +7,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
+from warpstore.backends.cuda.capture import is_capture_under_way
 from warpstore.backends.cuda.driver import Context, call
 
 MOST_UNUSED = 256
@@ -25,7 +26,7 @@ class Libraries:
         self._unused = deque[Any]()
 
     def load(self, code: bytes) -> Library:
-        if len(self._unused) >= MOST_UNUSED:
+        if len(self._unused) >= MOST_UNUSED and not is_capture_under_way(self._context):
             self.synchronize_and_unload()
         with self._context:
             library = Library(call(cu.cuLibraryLoadData, code, [], [], 0, [], [], 0))
@@ -33,7 +34,7 @@ class Libraries:
         return library
 
     def synchronize_and_unload(self) -> None:
-        """Only what was unused beforehand, whose launches have then all ended."""
+        """Wait for the GPU, and unload the libraries that were unused before the wait."""
         handles = []
         with contextlib.suppress(IndexError):
             while True:

@@ -16,6 +16,7 @@ from warpstore.checker.adapters.patcher import Patch
 from warpstore.ptx.names import readable
 from warpstore.runtime.device import Device
 from warpstore.runtime.observer import Request, Span
+from warpstore.runtime.queue import runtime_of
 
 
 def patches() -> list[Patch]:
@@ -32,7 +33,7 @@ def _noting_raw_arguments(call: Callable[..., object]) -> Callable[..., object]:
 
     def launch(kernel: Any, /, *args: Any, **options: Any) -> object:
         # CuPy's compiled code calls kernels of its own, and leaves no frame.
-        is_own = kernel.name.startswith("cupy") or _is_cupys(sys._getframe(1).f_globals)
+        is_own = kernel.name.startswith("cupy") or _is_cupys(sys._getframe(1).f_globals)  # noqa: SLF001
         if not is_own and any(each.raw for each in (*kernel.in_params, *kernel.out_params)):
             routing.miss(kernel.name, ValueError("it is an ElementwiseKernel with a raw argument"))
         return call(kernel, *args, **options)
@@ -47,7 +48,7 @@ def _is_cupys(namespace: Mapping[str, object]) -> bool:
 def _diverting(call: Callable[..., None]) -> Callable[..., None]:
     def launch(kernel: Any, /, *args: Any, **options: Any) -> None:
         natively = functools.partial(call, kernel, *args, **options)
-        if _is_cupys(sys._getframe(1).f_globals):
+        if _is_cupys(sys._getframe(1).f_globals):  # noqa: SLF001
             return natively()
         function = kernel.kernel  # a source that does not compile is CuPy's to refuse
         name = readable(kernel.name)
@@ -76,7 +77,7 @@ def _describe(
     # CuPy keeps a module for as long as it is loaded itself, and takes no weak references.
     module = function.module
     kernel = kept(cupy, (module, raw.name), lambda: _build(device, name, raw, module.ptr))
-    values = [_pack(each) for each in args][: len(kernel._compiled.parameters)]
+    values = [_pack(each) for each in args][: len(kernel.compiled.parameters)]
     shape = ([max(each, 1) for each in extent] for extent in (grid, block))
     cooperative = raw.enable_cooperative_groups
     launch = kernel.configure(next(shape), next(shape), values, shared_mem, handle, cooperative)
@@ -85,7 +86,7 @@ def _describe(
 
 
 def _build(device: Device, name: str, raw: Any, module: int) -> ForeignKernel:
-    ptx, source = cupy_ptx.with_lines(raw, device._runtime.backend.architecture)
+    ptx, source = cupy_ptx.with_lines(raw, runtime_of(device).backend.architecture)
     find = functools.partial(gpu.in_module, device, module)
     return ForeignKernel(device, name, ptx, raw.name, find=find, source=source)
 

@@ -63,7 +63,7 @@ def _likely_files(*held: object) -> Iterator[str]:
 def _with_thrust(source: str) -> str:
     from cupy._core import core
 
-    headers = "".join(f"#include <{each}>\n" for each in core._cupy_header_list)
+    headers = "".join(f"#include <{each}>\n" for each in core._cupy_header_list)  # noqa: SLF001
     return headers + _CUCOMPLEX.sub("#include <cupy/cuComplex_bridge.h>", source)
 
 
@@ -84,5 +84,5 @@ def _compile(
         ptx = compiler.compile_using_nvcc(source, options, str(target), code_type="ptx")
     else:
         options += (f"-arch=compute_{target}", "--device-as-default-execution-space")
-        ptx, _ = compiler._NVRTCProgram(source, name_expressions=expressions).compile(options)
+        ptx, _ = compiler._NVRTCProgram(source, name_expressions=expressions).compile(options)  # noqa: SLF001
     return str(ptx.decode(errors="replace")).rstrip("\0")

@@ -7,6 +7,7 @@ from cuda.bindings import driver as cu
 
 from warpstore.backends.cuda.driver import Context, call
 from warpstore.runtime.device import Device, device
+from warpstore.runtime.queue import runtime_of
 
 
 def device_for(ordinal: int, stream: int) -> Device:
@@ -49,6 +50,6 @@ def _variable(gpu: Device, find: Callable[..., Any], handle: int, name: str) -> 
 
 
 def _context(gpu: Device) -> Context:
-    backend: Any = gpu._runtime.backend
-    context: Context = backend._context
+    backend: Any = runtime_of(gpu).backend
+    context: Context = backend.context
     return context

@@ -12,7 +12,8 @@ from warpstore.compiler.parameters import Parameter
 from warpstore.ptx import parser, tree
 from warpstore.ptx.signature import declared_parameters
 from warpstore.runtime.device import Device
-from warpstore.runtime.kernel import Kernel
+from warpstore.runtime.loaded_kernel import LoadedKernel
+from warpstore.runtime.queue import runtime_of
 from warpstore.runtime.variables import Borrowed, declared_in
 
 # Strings and tables that the compiler numbers. In the library's module a name may mean another.
@@ -21,7 +22,7 @@ _DEVICE_LAUNCH = re.compile(r"(cuda|__cudaCDP\d)LaunchDevice")
 _UNSAFE_IN_PATH = re.compile(rb"[^\w /.+-]")
 
 
-class ForeignKernel(Kernel):
+class ForeignKernel(LoadedKernel):
     """Only its checked forms are loaded here. Its library has the kernel itself."""
 
     def __init__(
@@ -43,9 +44,9 @@ class ForeignKernel(Kernel):
         if any(map(_DEVICE_LAUNCH.match, used)):
             raise ValueError("it launches other kernels")
         variables = [each for each in declared_in(module) if each.name in used]
-        self._device, self._name = device, name
-        self._compiled = Compiled(ptx, entry, parameters, source)
-        self._storage = Borrowed(device._runtime, variables, find)
+        self.runtime, self.name = runtime_of(device), name
+        self.compiled = Compiled(ptx, entry, parameters, source)
+        self.variables = Borrowed(runtime_of(device), variables, find)
 
     def configure(
         self,
@@ -57,7 +58,7 @@ class ForeignKernel(Kernel):
         cooperative: bool,
     ) -> Launch:
         """As the driver does, this takes from each value as many bytes as its parameter has."""
-        sizes = [each.nbytes for each in self._compiled.parameters]
+        sizes = [each.nbytes for each in self.compiled.parameters]
         if len(values) != len(sizes):
             raise TypeError(f"it has {len(sizes)} parameters, and was given {len(values)}")
         for position, (value, size) in enumerate(zip(values, sizes, strict=True), 1):

@@ -35,9 +35,9 @@ def _run(request: observer.Request, natively: Callable[[], None]) -> bool:
         except Exception as refusal:
             refusals.append(refusal)  # it is for the program, and no failure of the check
 
-    # Not by `Kernel._launch`, which would take an error that is waiting for a warpstore call.
+    # Not by a queue, which would take an error that is waiting for a warpstore call.
     try:
-        with contextlib.ExitStack() as afterwards, request.kernel._device._runtime.lock:
+        with contextlib.ExitStack() as afterwards:
             afterwards.enter_context(observer.intercept(request._replace(natively=unchanged)))()
             began = True
     except Exception as error:

@@ -27,7 +27,7 @@ def patches() -> list[Patch]:
 
     return [
         Patch(dispatcher.CUDADispatcher, "call", _noting_the_dispatcher),
-        Patch(dispatcher._Kernel, "launch", _diverting),
+        Patch(dispatcher._Kernel, "launch", _diverting),  # noqa: SLF001
     ]
 
 

@@ -16,10 +16,10 @@ def with_lines(compiled: Any, dispatcher: Any) -> tuple[str, str]:
     library = compiled.library
     if dispatcher and not compiled.debug and not all("!dbg" in ir for ir in library.llvm_strs):
         compiled = _again_with_lines(compiled, dispatcher)
-    capability = library._ensure_cc(None)
+    capability = library._ensure_cc(None)  # noqa: SLF001
     texts = [
         *compiled.library.get_asm_strs(),
-        *(_ptx_of(each, capability) for each in library._linking_files),
+        *(_ptx_of(each, capability) for each in library._linking_files),  # noqa: SLF001
         *([_grid_sync(capability)] if library.use_cooperative else []),
     ]
     if len(texts) > 1:
@@ -53,7 +53,7 @@ def _twin(dispatcher: Any, twins: dict[int, Any]) -> Any:
 
     def for_copy(value: Any) -> Any:
         # One that was given a signature converts its arguments, and a copy would not.
-        free = type(value) is type(dispatcher) and value._can_compile
+        free = type(value) is type(dispatcher) and value._can_compile  # noqa: SLF001
         return _twin(value, twins) if free and not value.targetoptions["debug"] else value
 
     for name in scope.keys() & function.__code__.co_names:

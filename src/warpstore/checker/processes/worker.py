@@ -32,7 +32,7 @@ def join(links: Iterable[Link]) -> None:
         _owners.setdefault(link.address, _Owner(link))
     if not next(_joins):
         routing.inherited.append(_inherited_checks)
-        observer.installed.insert(0, routing.intercept)
+        observer.installed.insert(0, routing.Router())
         uncaught.observe(_report_uncaught)
         for plugin in companions:
             _active_plugins.enter_context(plugin(_add_coverage_gap))

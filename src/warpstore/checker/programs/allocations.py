@@ -6,12 +6,13 @@ import functools
 import itertools
 from typing import NamedTuple
 
-from warpstore.backends.protocol import DEFAULT_STREAM, Backend, Memory
+from warpstore.backends.protocol import Memory
 from warpstore.checker.programs.arena import Arena
 from warpstore.checker.programs.calls import RefusedError, Server, Status, require, serves
 from warpstore.checker.programs.channel import Channel
 from warpstore.errors import CapacityError, DeviceError
 from warpstore.runtime.observer import Span
+from warpstore.runtime.queue import Queue
 from warpstore.sizes import format_size
 
 _PITCH_ALIGNMENT = 512
@@ -34,9 +35,9 @@ class Allocation(NamedTuple):
 
 
 class Allocations(Server):
-    def __init__(self, channel: Channel, backend: Backend) -> None:
+    def __init__(self, channel: Channel, queue: Queue) -> None:
         super().__init__(channel)
-        self._backend = backend
+        self._queue = queue
         self._live: dict[int, Allocation] = {}
         self._starts: list[int] = []
         self._spans: dict[int, Span] = {}
@@ -46,7 +47,7 @@ class Allocations(Server):
 
     @functools.cached_property
     def arena(self) -> Arena:
-        return Arena(self._channel, self._backend)
+        return Arena(self._channel, self._queue)
 
     @property
     def spans(self) -> tuple[Span, ...]:
@@ -145,8 +146,8 @@ class Allocations(Server):
         try:
             if kind is Kind.DEVICE:
                 # Its end must not be the next one's start, or a pointer could mean either.
-                padded = nbytes + (self._backend.name != "cpu")
-                memory = self._backend.allocate(padded, DEFAULT_STREAM, zeroed=True)
+                padded = nbytes + (self._queue.device.name != "cpu")
+                memory = self._queue.allocate(padded, zeroed=True)
             else:
                 memory = self.arena.allocate(nbytes)
         except CapacityError:

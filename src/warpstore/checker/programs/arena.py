@@ -7,10 +7,11 @@ import secrets
 import weakref
 from collections import defaultdict
 
-from warpstore.backends.protocol import Backend, Memory
+from warpstore.backends.protocol import Memory
 from warpstore.checker.programs.channel import Channel
 from warpstore.errors import CapacityError, DeviceError
 from warpstore.io import memfd
+from warpstore.runtime.queue import Queue
 from warpstore.sizes import host_memory_bytes
 
 # Only what is touched takes memory.
@@ -30,8 +31,8 @@ _MAP_FAILED = ctypes.c_size_t(-1).value
 class Arena:
     """One sparse file that both processes map. It stays mapped until no kernel can use it."""
 
-    def __init__(self, channel: Channel, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, channel: Channel, queue: Queue) -> None:
+        self._queue = queue
         self._next = _map_in_both(channel)
         self._end = self._next + _ARENA_BYTES
         self._freed: dict[int, list[int]] = defaultdict(list)
@@ -48,7 +49,7 @@ class Arena:
             address, self._next = self._next, self._next + extent
         else:
             raise CapacityError("the program has used up its managed and pinned memory")
-        return self._backend.pin(address, nbytes, _Extent(self, address, extent))
+        return self._queue.pin(address, nbytes, _Extent(self, address, extent))
 
     def release(self, address: int, extent: int) -> None:
         if _libc.madvise(address, extent, mmap.MADV_REMOVE):

@@ -15,6 +15,7 @@ from warpstore.checker.programs.flags import adapt, check_path
 from warpstore.compiler import diskcache
 from warpstore.errors import CompileError
 from warpstore.runtime.device import Device
+from warpstore.runtime.queue import runtime_of
 
 _SOURCES = Path(__file__).with_name("standin")
 _LIBRARY = "warpstore-libcudart.so"
@@ -38,7 +39,7 @@ def build(sources: Sequence[Path], flags: Sequence[str], folder: Path, device: D
             raise ValueError(f"there is no file {source}")
         check_path(source)
     check_path(folder)
-    options = adapt(flags, device._runtime.backend.architecture)
+    options = adapt(flags, runtime_of(device).backend.architecture)
     binary = folder.absolute() / (re.sub(r"[^\w.-]", "_", sources[0].stem) or "program")
     # nvcc would take a name that starts with a dash for a flag.
     inputs = [f"./{each}" if str(each).startswith("-") else str(each) for each in sources]

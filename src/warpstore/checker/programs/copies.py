@@ -4,11 +4,13 @@ import ctypes
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from warpstore.backends.protocol import DEFAULT_STREAM, Backend
+import numpy as np
+
 from warpstore.checker.programs.allocations import Allocations, Kind
 from warpstore.checker.programs.calls import Int32, Server, Status, require, serves
 from warpstore.checker.programs.channel import Channel
 from warpstore.checker.programs.modules import Modules
+from warpstore.runtime.queue import Queue
 
 _CHUNK_BYTES = 4 << 20
 # For each cudaMemcpyKind, whether the target and the source are said to be on the device.
@@ -29,10 +31,10 @@ class _Place(NamedTuple):
 
 class Copies(Server):
     def __init__(
-        self, channel: Channel, backend: Backend, allocations: Allocations, modules: Modules
+        self, channel: Channel, queue: Queue, allocations: Allocations, modules: Modules
     ) -> None:
         super().__init__(channel)
-        self._backend, self._allocations, self._modules = backend, allocations, modules
+        self._queue, self._allocations, self._modules = queue, allocations, modules
 
     @serves("cudaMemcpy", "cudaMemcpyAsync")
     def copy(self, target: int, source: int, nbytes: int, kind: Int32) -> None:
@@ -108,7 +110,7 @@ class Copies(Server):
         if place.in_program:
             return self._channel.read(place.address + offset, nbytes)
         data = bytearray(nbytes)
-        self._backend.download(_address_of(data), place.address + offset, nbytes, DEFAULT_STREAM)
+        self._queue.copy_out(np.frombuffer(data, np.uint8), place.address + offset)
         return data
 
     def _write(self, place: _Place, offset: int, data: bytearray) -> None:
@@ -116,7 +118,7 @@ class Copies(Server):
             self._channel.write(place.address + offset, data)
         else:
             address = place.address + offset
-            self._backend.upload(address, _address_of(data), len(data), DEFAULT_STREAM)
+            self._queue.copy_in(address, np.frombuffer(data, np.uint8))
 
 
 def _pieces(width: int, height: int) -> Iterator[tuple[int, int, int]]:

@@ -6,7 +6,7 @@ import struct
 import sys
 from collections.abc import Sequence
 
-from warpstore.backends.protocol import DEFAULT_STREAM, Dim3
+from warpstore.backends.protocol import Dim3
 from warpstore.checker import routing
 from warpstore.checker.programs.allocations import Allocations
 from warpstore.checker.programs.calls import Int32, RefusedError, Server, Status, require, serves
@@ -16,8 +16,9 @@ from warpstore.checker.programs.properties import Properties
 from warpstore.checker.programs.streams import Streams
 from warpstore.errors import KernelError
 from warpstore.runtime.arguments import Arguments
-from warpstore.runtime.kernel import Kernel
-from warpstore.runtime.observer import Span
+from warpstore.runtime.launch import PreparedLaunch
+from warpstore.runtime.loaded_kernel import LoadedKernel
+from warpstore.runtime.queue import Queue
 
 # The most that a kernel takes when it is checked. Occupancy is worked out as if it were.
 _CHECKED_REGISTERS = 64
@@ -38,12 +39,14 @@ class Launches(Server):
     def __init__(
         self,
         channel: Channel,
+        queue: Queue,
         modules: Modules,
         allocations: Allocations,
         streams: Streams,
         properties: Properties,
     ) -> None:
         super().__init__(channel)
+        self._queue = queue
         self._modules, self._allocations, self._streams = modules, allocations, streams
         self._attribute = properties.attribute
         self._allowed_shared: dict[int, int] = {}
@@ -60,7 +63,7 @@ class Launches(Server):
 
     @serves("cudaFuncSetAttribute")
     def set_attribute(self, stub: int, attribute: Int32, value: Int32) -> None:
-        static = self._modules.kernel(stub)._function.static_shared
+        static = self._modules.kernel(stub).function.static_shared
         if attribute == _MAX_DYNAMIC_SHARED:
             require(0 <= value <= self._attribute("MaxSharedMemoryPerBlockOptin") - static)
             self._allowed_shared[stub] = value
@@ -68,7 +71,7 @@ class Launches(Server):
     @serves("describeKernel")
     def describe(self, result: int, stub: int) -> None:
         kernel = self._modules.kernel(stub)
-        function, backend = kernel._function, kernel._device._runtime.backend
+        function, backend = kernel.function, kernel.runtime.backend
         sizes = function.most_threads, function.static_shared, self._most_shared(stub)
         versions = ptx_architecture(kernel), backend.architecture
         self._give(result, "6Q", *sizes, _CHECKED_REGISTERS, *versions)
@@ -79,7 +82,7 @@ class Launches(Server):
     )
     def occupancy(self, result: int, stub: int, threads: Int32, shared: int) -> None:
         require(threads > 0)
-        function, blocks = self._modules.kernel(stub)._function, 0
+        function, blocks = self._modules.kernel(stub).function, 0
         if threads <= function.most_threads and shared <= self._most_shared(stub):
             resident = function.resident_blocks(threads, shared)
             blocks = resident // self._attribute("MultiProcessorCount")
@@ -101,12 +104,12 @@ class Launches(Server):
 
     def _overhead(self, stub: int, threads: int) -> int:
         """The shared memory that a checked block takes, besides what its launch asks for."""
-        static = self._modules.kernel(stub)._function.static_shared
+        static = self._modules.kernel(stub).function.static_shared
         reserved = self._attribute("ReservedSharedMemoryPerBlock")
         return static + reserved + _CHECKED_BLOCK_BYTES + threads * _CHECKED_THREAD_BYTES
 
     def _most_shared(self, stub: int) -> int:
-        static = self._modules.kernel(stub)._function.static_shared
+        static = self._modules.kernel(stub).function.static_shared
         default = self._attribute("MaxSharedMemoryPerBlock") - static
         return self._allowed_shared.get(stub, max(default, 0))
 
@@ -120,31 +123,34 @@ class Launches(Server):
             raise _refusal(kernel, why, Status.INVALID_VALUE)
         packed = self._arguments(kernel, pointers)
 
-        def bind(bound: Arguments) -> Sequence[Span]:
+        def bind(bound: Arguments) -> None:
             bound.packed = packed
-            return self._allocations.spans
+            bound.spans = [(span, True) for span in self._allocations.spans]
 
         try:
             with contextlib.ExitStack() as stack:
                 if self._allocations.shares_memory:
                     stack.enter_context(self._channel.finishing_after(_PATIENCE_SECONDS))
-                kernel._launch(grid, block, bind, shared, DEFAULT_STREAM, cooperative)
-                kernel._device.synchronize()
+                launch = PreparedLaunch(
+                    self._queue, kernel, grid, block, shared=shared, cooperative=cooperative
+                )
+                launch((), binder=bind)
+                self._queue.device.synchronize()
         except ValueError as error:
             too_large = "cooperative" in str(error)
             status = Status.COOPERATIVE_TOO_LARGE if too_large else Status.INVALID_CONFIGURATION
             raise _refusal(kernel, str(error), status) from None
         except KernelError as error:
             # As on a GPU, the launch succeeds and the next call finds out.
-            message = str(error).replace(kernel._compiled.entry, kernel._name, 1)
+            message = str(error).replace(kernel.compiled.entry, kernel.name, 1)
             causes = (status for words, status in _FAILURES.items() if words in message)
             self.failure = next(causes, Status.LAUNCH_FAILURE)
             print(f"warpstore: {message}", file=sys.stderr, flush=True)
         finally:
             ctypes.CDLL(None).fflush(None)  # the driver prints for kernels through C's buffers
 
-    def _arguments(self, kernel: Kernel, pointers: int) -> list[bytes]:
-        sizes = [parameter.nbytes for parameter in kernel._compiled.parameters]
+    def _arguments(self, kernel: LoadedKernel, pointers: int) -> list[bytes]:
+        sizes = [parameter.nbytes for parameter in kernel.compiled.parameters]
         if not sizes:
             return []
         require(pointers)
@@ -157,8 +163,8 @@ def _dim3(first: int, second: int) -> Dim3:
     return first % 2**32, first >> 32, second % 2**32
 
 
-def _refusal(kernel: Kernel, why: str, status: Status) -> RefusedError:
+def _refusal(kernel: LoadedKernel, why: str, status: Status) -> RefusedError:
     """Many programs ignore the status, and their users would think that the kernel was checked."""
-    print(f"warpstore: {kernel._name} was not launched: {why}", file=sys.stderr, flush=True)
-    routing.miss(kernel._name, ValueError(why))
+    print(f"warpstore: {kernel.name} was not launched: {why}", file=sys.stderr, flush=True)
+    routing.miss(kernel.name, ValueError(why))
     return RefusedError(status)

@@ -19,7 +19,7 @@ class Limits(Server):
         super().__init__(channel)
         self._ordinal = backend.dlpack_device[1]
         self._values = dict(_DEFAULTS)
-        self._space = backend._space if isinstance(backend, CpuBackend) else None
+        self._space = backend.space if isinstance(backend, CpuBackend) else None
         self._others = set(self._space.heap if self._space else ())
 
     def reset(self) -> None:

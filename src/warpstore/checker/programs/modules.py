@@ -14,8 +14,9 @@ from warpstore.compiler.parameters import Parameter
 from warpstore.ptx import linking, names, parser, printer, tree
 from warpstore.ptx.signature import declared_parameters
 from warpstore.runtime.device import Device
-from warpstore.runtime.kernel import Kernel
+from warpstore.runtime.loaded_kernel import LoadedKernel
 from warpstore.runtime.observer import Span
+from warpstore.runtime.queue import runtime_of
 from warpstore.runtime.variables import Allocated, is_managed
 
 _TARGET = re.compile(r"\.target sm_(\d+)")
@@ -29,7 +30,7 @@ class _Module:
     # The program reaches a managed variable through a pointer: its address, and the name.
     managed: dict[int, str] = field(default_factory=dict)
     loaded: tuple[linking.Slicer, Allocated] | None = None
-    kernels: dict[str, Kernel] = field(default_factory=dict)
+    kernels: dict[str, LoadedKernel] = field(default_factory=dict)
 
 
 class Modules(Server):
@@ -43,7 +44,7 @@ class Modules(Server):
         self._kernels: dict[int, tuple[_Module, str]] = {}
         self._variables: dict[int, tuple[_Module, str]] = {}
 
-    def kernel(self, stub: int) -> Kernel:
+    def kernel(self, stub: int) -> LoadedKernel:
         require(stub in self._kernels, Status.INVALID_FUNCTION)
         module, entry = self._kernels[stub]
         if entry not in module.kernels:
@@ -51,7 +52,9 @@ class Modules(Server):
             ptx = printer.render(slicer.slice(entry))
             parameters = [Parameter.from_ptx(each) for each in declared_parameters(ptx, entry)]
             compiled = Compiled(ptx, entry, parameters)
-            module.kernels[entry] = Kernel(self._device, names.readable(entry), compiled, variables)
+            module.kernels[entry] = LoadedKernel(
+                runtime_of(self._device), names.readable(entry), compiled, variables
+            )
         return module.kernels[entry]
 
     def variable(self, symbol: int) -> Span:
@@ -113,7 +116,7 @@ class Modules(Server):
             texts = tuple(filter(None, map(self._ptx, module.fatbins)))
             linked, slicer = _link(texts)
             variables = Allocated(
-                self._device._runtime, linked, lambda n: self._allocations.arena.allocate(n)
+                runtime_of(self._device), linked, lambda n: self._allocations.arena.allocate(n)
             )
             for name, span in variables.places.items():
                 kind = Kind.MANAGED if is_managed(variables.declared[name]) else Kind.DEVICE
@@ -126,12 +129,12 @@ class Modules(Server):
     def _ptx(self, address: int) -> str | None:
         nbytes = fatbin.size(bytes(self._channel.read(address, fatbin.HEADER.size)))
         data = bytes(self._channel.read(address, nbytes))
-        ptx = fatbin.extract_ptx(data, self._device._runtime.backend.architecture)
+        ptx = fatbin.extract_ptx(data, runtime_of(self._device).backend.architecture)
         return None if _DEVICE_RUNTIME in ptx else ptx
 
 
-def ptx_architecture(kernel: Kernel) -> int:
-    return int(_TARGET.findall(kernel._compiled.ptx)[0])
+def ptx_architecture(kernel: LoadedKernel) -> int:
+    return int(_TARGET.findall(kernel.compiled.ptx)[0])
 
 
 # A program is often run several times over, with other seeds.

@@ -5,6 +5,7 @@ import inspect
 import typing
 from collections.abc import Callable, Sequence
 
+from warpstore.backends.protocol import DEFAULT_STREAM
 from warpstore.checker.programs.allocations import Allocations
 from warpstore.checker.programs.calls import Int32, RefusedError, Server, Status, serves
 from warpstore.checker.programs.channel import Channel
@@ -16,17 +17,18 @@ from warpstore.checker.programs.properties import Properties
 from warpstore.checker.programs.streams import Streams
 from warpstore.errors import DeviceError
 from warpstore.runtime.device import Device
+from warpstore.runtime.queue import queue_for, runtime_of
 
 
 class Process(Server):
     def __init__(self, channel: Channel, device: Device) -> None:
         super().__init__(channel)
-        backend = device._runtime.backend
-        allocations = self._allocations = Allocations(channel, backend)
+        backend, queue = runtime_of(device).backend, queue_for(device, DEFAULT_STREAM)
+        allocations = self._allocations = Allocations(channel, queue)
         modules = self._modules = Modules(channel, device, allocations)
         streams, properties = Streams(channel), Properties(channel, backend, allocations)
-        self._launches = Launches(channel, modules, allocations, streams, properties)
-        copies = Copies(channel, backend, allocations, modules)
+        self._launches = Launches(channel, queue, modules, allocations, streams, properties)
+        copies = Copies(channel, queue, allocations, modules)
         self._limits = Limits(channel, backend)
         servers = allocations, modules, streams, properties, copies, self._launches, self._limits
         self._methods = {

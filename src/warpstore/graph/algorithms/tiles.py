@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from warpstore.arrays.array import Array
+from warpstore.arrays.array import Array, page_cache_of
 from warpstore.runtime.buffer import Buffer
 from warpstore.runtime.device import Device
-from warpstore.runtime.kernel import Kernel
+from warpstore.runtime.kernel import Kernel, own_kernel
 
 TILE_EDGES = 4096
 BLOCK_THREADS = 128
@@ -61,7 +61,7 @@ def blocks_to_walk(tiles: int, arguments: Sequence[object]) -> int:
     """A warp for each tile, unless they would push each other's pages out of a small cache."""
     if arrays := [each for each in arguments if isinstance(each, Array)]:
         tile_bytes = TILE_EDGES * sum(each.dtype.itemsize for each in arrays)
-        room = arrays[0]._cache.capacity // (2 * tile_bytes)
+        room = page_cache_of(arrays[0]).slots.data.nbytes // (2 * tile_bytes)
         tiles = min(tiles, max(room, 1)) if room < _RESIDENT_WARPS else tiles
     return blocks_for(32 * tiles)
 
@@ -69,7 +69,7 @@ def blocks_to_walk(tiles: int, arguments: Sequence[object]) -> int:
 def kernel_for(device: Device, source: str, name: str, *reading: PerEdge) -> Kernel:
     """The kernel `name`, with the types of what it is `reading` as its template arguments."""
     types = ", ".join(map(_type_of, reading))
-    return device._own_kernel(_FOLDER / source, f"{name}<{types}>" if types else name)
+    return own_kernel(device, _FOLDER / source, f"{name}<{types}>" if types else name)
 
 
 def _type_of(values: PerEdge) -> str:

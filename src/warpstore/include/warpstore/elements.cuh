@@ -11,7 +11,7 @@ namespace detail {
 // Nothing is written while an error is on record: it may have been computed from a failed read.
 __device__ __forceinline__ bool may_write(const Pages& pages) {
   if (!pages.writable) pages.state->faults.report(Cause::kReadOnly);
-  if (pages.writable && !pages.state->faults.is_set()) return true;
+  if (pages.writable && !pages.state->faults.is_set(pages.caller)) return true;
   if (pages.writable) pages.note_lost_write();
   return false;
 }

@@ -92,7 +92,7 @@ class Log {
     return true;
   }
 
-  __device__ bool has_failed() const { return detail::load_relaxed(&flags_->taken); }
+  __device__ bool has_failed() const { return faults_.is_set(); }
 
   __device__ bool may_write() const {
     if (read_only_) state_->faults.report(detail::Cause::kReadOnly);
@@ -148,7 +148,7 @@ class Log {
 
   const detail::LogState* state_;
   detail::Partitions all_;
-  const detail::FaultFlags* flags_;  // the state's, one load nearer
+  detail::Faults faults_;  // the state's, one load nearer and with the launch's stop word
   Size chosen_;
   bool has_chosen_;
   bool always_durable_;

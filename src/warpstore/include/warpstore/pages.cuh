@@ -25,8 +25,9 @@ struct Pages {
   Counters* stripes;
   u64 bytes;
   u32 page_shift;
-  // These two belong to one opening of the array, and are not set in an ArrayState.
-  u32 writable;
+  // The rest belong to one launch, and are not set in an ArrayState.
+  u16 writable;
+  u16 caller;        // the index of its stop word
   const u64* shape;  // after the number of axes
 
   __device__ u32 page_bytes() const { return 1u << page_shift; }

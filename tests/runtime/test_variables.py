@@ -6,10 +6,11 @@ import functools
 import time
 
 import pytest
+from support import observing
 
 import warpstore as ws
 from warpstore.ptx import names, parser, tree
-from warpstore.runtime import observer
+from warpstore.runtime.kernel import loaded
 
 PLAIN = """
 namespace tally { __device__ int total = 100; }
@@ -38,18 +39,13 @@ __global__ void k(int* out) {
 }"""
 
 
-@contextlib.contextmanager
 def hooked(replacement):
-    observer.installed.append(lambda request: contextlib.nullcontext(replacement(request)))
-    try:
-        yield
-    finally:
-        observer.installed.pop()
+    return observing(intercept=lambda request: contextlib.nullcontext(replacement(request)))
 
 
 def variant_of(kernel):
     """With one more function, ahead of the others, so that nothing stays where it was."""
-    items = parser.parse(kernel._compiled.ptx).items
+    items = parser.parse(loaded(kernel).compiled.ptx).items
     extra = tree.Function("func", "__ws_extra", body=tree.Scope((tree.Instruction("ret"),)))
     return kernel._variant(tree.Module((*items[:3], extra, *items[3:])))
 
@@ -75,15 +71,19 @@ def test_variables_are_listed_where_the_kernel_finds_them(dev):
     __global__ void k(unsigned long long* out) { *out = (size_t)(tally::total + zero); }"""
     kernel, out = dev.compile(source, "k"), dev.zeros(1, "uint64")
     kernel.launch(1, 1, out)
-    assert kernel._variables()["_ZN5tally5totalE"] == (out.numpy()[0], 12, "tally::total")
-    assert "zero" not in kernel._variables()
-    assert kernel._variables() is kernel._variables()
+    assert loaded(kernel).variables.spans["_ZN5tally5totalE"] == (
+        out.numpy()[0],
+        12,
+        "tally::total",
+    )
+    assert "zero" not in loaded(kernel).variables.spans
+    assert loaded(kernel).variables.spans is loaded(kernel).variables.spans
 
 
 def test_a_module_with_no_variables_is_not_parsed(dev, monkeypatch):
     kernel = dev.compile("__global__ void k(int* out) { *out = 1; }", "k")
     monkeypatch.delattr(parser, "parse")
-    assert kernel._variables() == {}
+    assert loaded(kernel).variables.spans == {}
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_the_cpu_device_stops_a_kernel_at_its_deadline(cpu):
 
     def soon(request):
         launch = dataclasses.replace(request.launch, deadline=time.monotonic() + 0.05)
-        return functools.partial(kernel._function.launch, launch)
+        return functools.partial(loaded(kernel).function.launch, launch)
 
     with hooked(soon), pytest.raises(ws.KernelError, match=r"timed out\n.* running.*k\.cu:2"):
         kernel.launch(1, 2, cpu.zeros(1, "int32"))

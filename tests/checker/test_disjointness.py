@@ -10,12 +10,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from checking import Case, assert_clean
+from support import observing
 
 import warpstore as ws
 from warpstore.checker.analysis.program import Program
 from warpstore.checker.settings import Settings
 from warpstore.checker.variants import variant_for
-from warpstore.runtime import observer
 
 
 def is_proven(kernel, grid, block, *arguments, **options):
@@ -26,11 +26,8 @@ def is_proven(kernel, grid, block, *arguments, **options):
         plans.append(variant_for(request, Settings())[0].plan)
         return nullcontext(lambda: None)
 
-    observer.installed.append(look)
-    try:
+    with observing(intercept=look):
         kernel.launch(grid, block, *arguments, **options)
-    finally:
-        observer.installed.remove(look)
     return plans[0].is_empty
 
 

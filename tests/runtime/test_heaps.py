@@ -4,7 +4,7 @@ import itertools
 from types import SimpleNamespace
 
 import pytest
-from cuda.bindings.driver import CUevent_flags, CUresult
+from cuda.bindings.driver import CUresult
 from support import run_script
 
 import warpstore as ws
@@ -17,7 +17,7 @@ OK = CUresult.CUDA_SUCCESS
 class Gpu:
     """A driver whose kernels run until `finish`, and which counts the calls that wait for them."""
 
-    CUresult, CUevent_flags = CUresult, CUevent_flags
+    CUresult = CUresult
 
     def __init__(self):
         self.blocks, self.events, self.running, self.waits = {}, {}, False, 0
@@ -41,18 +41,9 @@ class Gpu:
         del self.blocks[address]
         return self.cuCtxSynchronize()
 
-    def cuEventCreate(self, flags):
-        return OK, next(self._numbers)
-
-    def cuCtxRecordEvent(self, context, event):
-        self.events[event] = not self.running
-        return (OK,)
-
-    def cuEventQuery(self, event):
-        return (OK if self.events[event] else CUresult.CUDA_ERROR_NOT_READY,)
-
-    def cuEventDestroy(self, event):
-        del self.events[event]
+    def record_all_streams(self):
+        self.events[number := next(self._numbers)] = not self.running
+        return SimpleNamespace(done=lambda: self.events[number])
 
     def cuGetErrorString(self, status):
         return OK, status.name.encode()
@@ -67,20 +58,19 @@ def gpu(monkeypatch):
 
 @pytest.fixture
 def heap(gpu):
-    return allocators.BlockCache(SimpleNamespace(handle=0), KEPT)
+    return allocators.BlockCache(gpu.record_all_streams, KEPT)
 
 
 def test_a_block_is_used_again_only_after_the_work_on_it(gpu, heap):
     first = heap.allocate(5000, 0)
     gpu.running = True
-    heap.free(first, 5000, busy=True)
+    heap.free(first, 5000, gpu.record_all_streams())
     second = heap.allocate(5000, 0)
     assert second != first
-    heap.free(second, 5000, busy=False)
+    heap.free(second, 5000, None)
     assert heap.allocate(5100, 0) == second
     gpu.finish()
     assert heap.allocate(5000, 0) == first
-    assert not gpu.events
 
 
 @pytest.mark.parametrize("nbytes", [0, 1, 513, 4097, 70_001, KEPT - 1, KEPT, KEPT + 1, TOTAL])
@@ -90,21 +80,21 @@ def test_a_block_is_large_enough_and_wastes_little(gpu, heap, nbytes):
 
 @pytest.mark.parametrize("busy", [False, True])
 def test_memory_goes_back_once_the_gpu_is_idle_and_no_free_waits(gpu, heap, busy):
-    heap.free(heap.allocate(2 * KEPT, 0), 2 * KEPT, busy=busy)
+    heap.free(heap.allocate(2 * KEPT, 0), 2 * KEPT, gpu.record_all_streams() if busy else None)
     assert not gpu.blocks
     gpu.running = True
-    heap.free(heap.allocate(2 * KEPT, 0), 2 * KEPT, busy=busy)
+    heap.free(heap.allocate(2 * KEPT, 0), 2 * KEPT, gpu.record_all_streams() if busy else None)
     small = heap.allocate(1, 0)
     assert len(gpu.blocks) == 2
     gpu.finish()
-    heap.free(small, 1, busy=False)
+    heap.free(small, 1, None)
     assert list(gpu.blocks) == [small]
     assert not gpu.waits
 
 
 def test_a_full_gpu_gets_back_all_that_was_freed(gpu, heap):
     gpu.running = True
-    heap.free(heap.allocate(KEPT, 0), KEPT, busy=True)
+    heap.free(heap.allocate(KEPT, 0), KEPT, gpu.record_all_streams())
     whole = heap.allocate(TOTAL, 0)
     assert gpu.blocks == {whole: TOTAL}
     with pytest.raises(ws.CapacityError):
@@ -114,15 +104,15 @@ def test_a_full_gpu_gets_back_all_that_was_freed(gpu, heap):
 def test_the_collector_may_free_during_an_allocation(gpu, heap):
     held, dropped = heap.allocate(1, 0), heap.allocate(4096, 0)
     gpu.running = True
-    heap.free(held, 1, busy=True)
-    query = gpu.cuEventQuery
+    event = SimpleNamespace(done=lambda: False)
+    heap.free(held, 1, event)
 
-    def collect_and_query(event):
-        gpu.cuEventQuery = query
-        heap.free(dropped, 4096, busy=False)
-        return query(event)
+    def collect_and_query():
+        event.done = lambda: False
+        heap.free(dropped, 4096, None)
+        return False
 
-    gpu.cuEventQuery = collect_and_query
+    event.done = collect_and_query
     heap.allocate(1, 0)
     assert heap.allocate(4096, 0) == dropped
 
@@ -149,6 +139,6 @@ with ws.Cache("64KiB") as cache:
             assert (x[np.arange(count)].numpy() == np.arange(count)).all()
             dev.empty(count << 8, "f4")
 dev.synchronize()
-assert dev._runtime.backend._pool._heap._held <= dev._runtime.backend._pool._heap._kept"""
+assert dev._runtime.backend._allocator.heap._held <= dev._runtime.backend._allocator.heap._kept"""
     done = run_script(script, dev, path)
     assert done.returncode == 0, done.stderr

@@ -1,0 +1,54 @@
+"""What kernels take as a small view: arrays, logs, skip lists and stores."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from warpstore.compiler.parameters import Parameter
+    from warpstore.runtime.arguments import Arguments
+    from warpstore.runtime.error_record import ErrorRecord
+    from warpstore.runtime.queue import Queue
+    from warpstore.runtime.resource import Resource
+
+
+class Lease(NamedTuple):
+    """A container's view, and what a launch that takes it holds until it has ended."""
+
+    view: bytes
+    resources: Sequence[Resource]
+    records: Sequence[ErrorRecord]
+    writes: bool
+    holding: object = None  # the owners of any other memory that the view points to
+    # Returns an error if launches that have just ended may have wrong results.
+    verify: Callable[[], Exception | None] | None = None
+    # Whether the view may change while a graph has it. See Resource.update_graphs.
+    may_change: bool = False
+
+
+class Container:
+    """The base of a launch argument that gives a Lease. Only the runtime calls these methods."""
+
+    # That of its resources, which a launch holds from taking the view until it is tracked.
+    _lock: threading.RLock | None = None
+
+    def _prepare(self, queue: Queue) -> None:
+        """Do any waiting. It is called before a launch takes the lock, and again after."""
+
+    def _lease(self, parameter: Parameter, arguments: Arguments) -> Lease | None:
+        """Return its view, or None if the parameter is no such view."""
+        raise NotImplementedError
+
+
+def prepare(container: Container, queue: Queue) -> None:
+    """Prepare a container that is part of another."""
+    container._prepare(queue)
+
+
+def lease(container: Container, parameter: Parameter, arguments: Arguments) -> Lease:
+    """Lease a container that is part of another, and is known to suit the parameter."""
+    leased = container._lease(parameter, arguments)
+    assert leased is not None
+    return leased

@@ -1,0 +1,69 @@
+"""Work that has been queued on a device and may not have ended, with all that it keeps alive."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from warpstore.backends.protocol import Event, Stream
+from warpstore.runtime.caller import Caller
+from warpstore.runtime.container import Lease
+from warpstore.runtime.view_lease import ViewLease
+
+
+class Work(NamedTuple):
+    event: Event
+    stream: Stream
+    leases: Sequence[Lease]
+    holding: object
+    caller: Caller | None
+
+
+class InFlight:
+    """Nothing is dropped with its lock held, since that can run a finalizer."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        # A view has a queue to itself, since it can outlast later work on its stream.
+        self._queues: dict[Stream | ViewLease, deque[Work]] = {}
+
+    def add(self, key: Stream | ViewLease, work: Work) -> None:
+        with self.lock:
+            if queue := self._queues.get(key):
+                queue.append(work)
+            else:
+                self._queues[key] = deque([work])
+
+    def take_finished(self, newest: Event | None = None) -> list[Work]:
+        """Remove what has ended. `newest` has only just been recorded, so it is not asked."""
+        finished = []
+        with self.lock:
+            for key, queue in list(self._queues.items()):
+                while queue and (event := queue[0].event) is not newest and event.done():
+                    finished.append(queue.popleft())
+                if not queue:
+                    self._queues.pop(key, None)
+        return finished
+
+    def snapshot(self) -> list[Work]:
+        with self.lock:
+            return [work for queue in list(self._queues.values()) for work in queue.copy()]
+
+    def events(self, wanted: Callable[[Work], bool]) -> list[Event]:
+        """Return the ends of some work. That of an open view is the end of its stream so far."""
+        events = [work.event for work in self.snapshot() if wanted(work)]
+        return [each.so_far() if isinstance(each, ViewLease) else each for each in events]
+
+    def open_views(
+        self, wanted: Callable[[Lease], bool] = lambda lease: True
+    ) -> dict[ViewLease, Lease]:
+        with self.lock:
+            return {
+                key: queue[0].leases[0]
+                for key, queue in list(self._queues.items())
+                if isinstance(key, ViewLease) and queue and key.is_open
+                if wanted(queue[0].leases[0])
+            }
+
+    def clear(self) -> None:
+        self._queues.clear()
