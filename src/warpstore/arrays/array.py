@@ -18,6 +18,7 @@ from warpstore.runtime.buffer import Buffer, is_on_device
 from warpstore.runtime.closing import Closing
 from warpstore.runtime.container import Lease
 from warpstore.runtime.queue import Queue, destination, queue_for
+from warpstore.runtime.tracing import compilable
 from warpstore.runtime.views import Viewable
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from warpstore.arrays.page_cache import PageCache
 
 
+@compilable
 class Array(Viewable, Closing):
     """A file that kernels take as a `ws::Array<T>`. Get one from a Cache."""
 

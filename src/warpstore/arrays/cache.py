@@ -11,6 +11,7 @@ from warpstore.arrays.stats import Stats
 from warpstore.runtime.closing import Closing
 from warpstore.runtime.device import Device, as_device
 from warpstore.runtime.queue import runtime_of
+from warpstore.runtime.tracing import compilable
 from warpstore.sizes import format_size, parse_size
 
 Path = str | os.PathLike[str]
@@ -19,6 +20,7 @@ _SMALLEST_PAGE, _LARGEST_PAGE = 512, 2 << 20
 _FEWEST_PAGES = 8
 
 
+@compilable
 class Cache(Closing):
     """Pages of files, in `size` bytes of a device's memory that all of its arrays share."""
 

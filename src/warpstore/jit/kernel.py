@@ -17,6 +17,7 @@ from warpstore.runtime.kernel import Kernel, LaunchCache
 from warpstore.runtime.loaded_kernel import LoadedKernel
 from warpstore.runtime.queue import queue_for
 from warpstore.runtime.runtime import Runtime
+from warpstore.runtime.tracing import compilable
 from warpstore.sizes import format_count
 
 
@@ -36,6 +37,7 @@ class _Form(NamedTuple):
     cooperative: bool
 
 
+@compilable
 class PythonKernel(Kernel):
     """It has no code of its own: each launch goes to the form for its device and types."""
 

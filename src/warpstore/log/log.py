@@ -15,6 +15,7 @@ from warpstore.runtime.closing import Closing
 from warpstore.runtime.container import Lease
 from warpstore.runtime.device import Device, as_device
 from warpstore.runtime.shapes import parse_dtype
+from warpstore.runtime.tracing import compilable
 from warpstore.runtime.views import Viewable
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 Path = str | os.PathLike[str]
 
 
+@compilable
 class Log(Viewable, Closing):
     """A stack of bytes for each partition, which kernels take as a `ws::Log`.
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from warpstore.backends.protocol import DEFAULT_STREAM, Event, Memory, Stream
 from warpstore.runtime import dlpack
+from warpstore.runtime.tracing import compilable
 
 if TYPE_CHECKING:
     from warpstore.runtime.device import Device
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 _UNSYNCHRONIZED = -1  # the stream by which a DLPack consumer asks for no ordering
 
 
+@compilable
 class Buffer:
     """A contiguous array on a device. Get one from a Device or from a batch call."""
 

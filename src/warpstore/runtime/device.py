@@ -19,10 +19,12 @@ from warpstore.runtime.queue import Queue, queue_for
 from warpstore.runtime.registry import runtime_for
 from warpstore.runtime.runtime import Runtime
 from warpstore.runtime.shapes import parse_dtype, parse_shape
+from warpstore.runtime.tracing import compilable
 
 _NAME = re.compile(r"cpu|cuda(?::(\d{1,4}))?", re.A)
 
 
+@compilable
 class Device:
     """Where buffers live and kernels run. Get one from `warpstore.device`."""
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from warpstore.runtime.launch import PreparedLaunch
 from warpstore.runtime.loaded_kernel import LoadedKernel, package_kernel
 from warpstore.runtime.queue import Queue, queue_for, runtime_of
+from warpstore.runtime.tracing import compilable
 
 if TYPE_CHECKING:
     from warpstore.runtime.device import Device
@@ -42,6 +43,7 @@ class LaunchCache:
         return prepared
 
 
+@compilable
 class Kernel:
     """A kernel that is ready to run. Get one from Device.compile, Device.load_ptx or jit."""
 

@@ -20,6 +20,7 @@ from warpstore.runtime.container import Lease
 from warpstore.runtime.device import Device, as_device
 from warpstore.runtime.queue import BLOCK_THREADS, Queue, blocks_for, queue_for, runtime_of
 from warpstore.runtime.resource import Resource
+from warpstore.runtime.tracing import compilable
 from warpstore.runtime.views import Viewable
 from warpstore.skiplist.columns import KeyColumn, OperationColumn
 from warpstore.skiplist.key_types import Kinds
@@ -38,6 +39,7 @@ class Op(enum.IntEnum):
 _OPS = OperationColumn(int(max(Op)))
 
 
+@compilable
 class SkipList(Viewable):
     """An ordered map that any thread of a kernel can change. With `value=None` it is a set.
 

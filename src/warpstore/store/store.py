@@ -22,6 +22,7 @@ from warpstore.runtime.closing import Closing
 from warpstore.runtime.container import Lease
 from warpstore.runtime.device import Device, as_device
 from warpstore.runtime.queue import Queue, queue_for, runtime_of
+from warpstore.runtime.tracing import compilable
 from warpstore.runtime.views import Viewable
 from warpstore.store import inputs, tags
 from warpstore.store.format import PAGE, Geometry
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 Size = int | str
 
 
+@compilable
 class Store(Viewable, Closing):
     """Rows on disk under uint64 keys, in order, which kernels take as a `ws::Store<T>`.
 
