@@ -156,7 +156,7 @@ def test_a_wrong_row_or_a_failure_in_a_new_process_stops_the_benchmark(tmp_path,
     [
         (
             ["arrays"],
-            "try array, graph, disk, log, skiplist, store, jit, loader, cpu, check, start",
+            "try calls, array, graph, disk, log, skiplist, store, jit, loader, cpu, check, start",
         ),
         (["--mix", "50/50/50"], "three percentages"),
         (["--mix", "all"], "three percentages"),

@@ -19,6 +19,7 @@ def driver(monkeypatch):
         cuLibraryUnload=lambda handle: calls.append(handle) or (0,),
     )
     monkeypatch.setattr(libraries, "cu", fake)
+    monkeypatch.setattr(libraries, "is_capture_under_way", lambda context: False)
     return fake
 
 

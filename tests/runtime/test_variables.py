@@ -47,7 +47,7 @@ def variant_of(kernel):
     """With one more function, ahead of the others, so that nothing stays where it was."""
     items = parser.parse(loaded(kernel).compiled.ptx).items
     extra = tree.Function("func", "__ws_extra", body=tree.Scope((tree.Instruction("ret"),)))
-    return kernel._variant(tree.Module((*items[:3], extra, *items[3:])))
+    return loaded(kernel).variant(tree.Module((*items[:3], extra, *items[3:])))
 
 
 @pytest.mark.parametrize("options", [[], ["-G"]], ids=["optimised", "debug"])

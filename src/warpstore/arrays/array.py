@@ -64,7 +64,9 @@ class Array(Viewable, Closing):
     __hash__ = object.__hash__
 
     def __getitem__(self, indices: Any) -> Buffer:
-        return self.take(first_axis(indices, len(self.shape)))
+        return self.take(
+            first_axis(indices, len(self._shape)) if type(indices) is tuple else indices
+        )
 
     def __setitem__(self, indices: Any, rows: Any) -> None:
         self._write(first_axis(indices, len(self.shape)), rows, None, adds=False)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from warpstore.arrays.indexing import HostIndices, Selection, uploaded
 from warpstore.arrays.rows import BLOCK_THREADS, WARPS_TO_FILL_A_GPU, Rows
 from warpstore.backends.protocol import Event
 from warpstore.runtime.buffer import Buffer, memory_of, subarray
+from warpstore.runtime.launch import PreparedLaunch
 from warpstore.runtime.queue import Queue
 
 if TYPE_CHECKING:
@@ -18,7 +19,8 @@ if TYPE_CHECKING:
     from warpstore.arrays.handle import Handle
 
 _KERNEL = "arrays/gather.gather"
-_BATCH = struct.Struct("<5Q4I")
+_HEAD, _TAIL = struct.Struct("<3Q"), struct.Struct("<Q4I")  # a Batch, around its `traffic`
+_MOST_PLANS = 64
 _LARGEST_CHUNK = 4096
 # Whole pages for a batch this small take about as long as one round trip to the host.
 _FREE_PAGE_BYTES = 4 << 20
@@ -27,6 +29,22 @@ _LEAST_COST = 256
 # So many bytes of indices take longer to upload than a second launch does.
 _INDEX_BYTES_FOR_TWO_PARTS = 1 << 20
 _FIRST_PART_SHARE = 1 / 8  # cold rows of 512 B take that much longer than their indices
+
+
+class Plan(NamedTuple):
+    """A gather's launch and its Batch, for any indices of one number and type."""
+
+    launch: PreparedLaunch
+    head: bytes
+    tail: bytes
+    traffic: int  # that it adds to the clock by which pages cool
+    batch: bytes  # if the Batch never changes
+
+    def timed_batch(self, handle: Handle) -> bytes:
+        """Return the Batch with the cache's clock in it, and advance that."""
+        now = handle.cache.traffic
+        handle.cache.traffic = now + self.traffic
+        return self.head + now.to_bytes(8, "little") + self.tail
 
 
 def gather(
@@ -41,11 +59,20 @@ def gather(
     """Copy the chosen rows to `out`, and return the event that follows, if there were any."""
     if not memory_of(out).nbytes:
         return None
+    if type(chosen) is Selection and type(indices := chosen.rows) is Buffer:
+        # A training loop asks for the same size again and again.
+        key = queue, chosen.shape, indices.dtype, allows_strays, handle.paged.read_modes.nbytes
+        if not (plan := handle.plans.get(key)):
+            plan = _plan(handle, queue, Rows.of(handle, chosen), allows_strays=allows_strays)
+            if len(handle.plans) >= _MOST_PLANS:
+                handle.plans.clear()
+            handle.plans[key] = plan
+        return plan.launch((array, indices, out, plan.batch or plan.timed_batch(handle)))
     event = None
     for selection, target in _parts(chosen, out, queue):
         rows = Rows.of(handle, selection)
-        batch, blocks = _plan(handle, rows, rows.nbytes, WARPS_TO_FILL_A_GPU, allows_strays)
-        event = queue.prepare(_KERNEL, blocks, BLOCK_THREADS)((array, rows.indices, target, batch))
+        plan = _plan(handle, queue, rows, allows_strays=allows_strays)
+        event = plan.launch((array, rows.indices, target, plan.timed_batch(handle)))
     return event
 
 
@@ -53,9 +80,8 @@ def gather_windows(
     array: Array, handle: Handle, rows: Rows, pitch: int, out: Buffer, queue: Queue, warps: int
 ) -> Event:
     """Gather rows that start `pitch` bytes apart, so that they may overlap or leave gaps."""
-    batch, blocks = _plan(handle, rows, pitch, warps, False)
-    launch = queue.prepare(_KERNEL, blocks, BLOCK_THREADS, internal=True)
-    return launch((array, rows.indices, out, batch))
+    plan = _plan(handle, queue, rows, pitch, warps, internal=True)
+    return plan.launch((array, rows.indices, out, plan.timed_batch(handle)))
 
 
 def _parts(
@@ -74,9 +100,15 @@ def _parts(
 
 
 def _plan(
-    handle: Handle, rows: Rows, pitch: int, warps: int, allows_strays: bool
-) -> tuple[bytes, int]:
-    """Return a Batch, and the blocks that it needs."""
+    handle: Handle,
+    queue: Queue,
+    rows: Rows,
+    pitch: int | None = None,
+    warps: int = WARPS_TO_FILL_A_GPU,
+    *,
+    allows_strays: bool = False,
+    internal: bool = False,
+) -> Plan:
     pool = handle.cache
     # At most a page, so that neighbouring lanes ask for neighbouring pages and their reads merge.
     chunk_bytes = min(rows.nbytes, _LARGEST_CHUNK, pool.slots.page_size)
@@ -93,10 +125,10 @@ def _plan(
         or handle.paged.read_modes.nbytes <= capacity
     )
     cost = max(chunk_bytes, min(_LEAST_COST, page_size // 4))
-    batch = rows.pack() + _BATCH.pack(
-        *(pitch, chunks, chunks_per_row, pool.traffic, 0 if whole_pages else capacity),
-        *(chunk_bytes, cost, chunks_per_warp, allows_strays),
-    )
-    if not whole_pages:
-        pool.traffic += chunks * cost
-    return batch, blocks
+    head = rows.pack() + _HEAD.pack(rows.nbytes if pitch is None else pitch, chunks, chunks_per_row)
+    epoch_bytes = 0 if whole_pages else capacity
+    tail = _TAIL.pack(epoch_bytes, chunk_bytes, cost, chunks_per_warp, allows_strays)
+    launch = queue.prepare(_KERNEL, blocks, BLOCK_THREADS, internal=internal)
+    if whole_pages:
+        return Plan(launch, head, tail, 0, head + bytes(8) + tail)
+    return Plan(launch, head, tail, chunks * cost, b"")

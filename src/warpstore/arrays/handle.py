@@ -22,6 +22,7 @@ from warpstore.runtime.caller import Caller
 from warpstore.runtime.container import Lease
 
 if TYPE_CHECKING:
+    from warpstore.arrays.gather import Plan
     from warpstore.arrays.page_cache import PageCache
 
 _MOST_LEASES = 256
@@ -39,6 +40,8 @@ class Handle:
     ) -> None:
         self.cache, self.paged, self.sources = cache, paged, sources
         self.leases: dict[tuple[int, int], tuple[Parameter, Lease]] = {}
+        self.admitted_until = 0.0
+        self.plans: dict[object, Plan] = {}
         self.shape, self.dtype, self.writable = shape, sources[0].layout.dtype, writable
         self.files = list(dict.fromkeys(file for source in sources for file in source.files))
         self._probes = {}

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from warpstore.runtime import host_data, tensors
+from warpstore.runtime import host_data
 from warpstore.runtime.buffer import Buffer, is_on_device
 from warpstore.runtime.queue import Queue
 
@@ -19,6 +19,8 @@ class Selection(NamedTuple):
 
 
 def choose(index: Any, row_count: int, queue: Queue) -> Selection | HostIndices:
+    if (tensor := queue.share_tensor(index)) is not None and tensor.dtype.kind in "iu":
+        return Selection(tensor.shape, tensor)
     if isinstance(index, slice) or index is Ellipsis:
         rows = range(row_count)[slice(None) if index is Ellipsis else index]
         return Selection((len(rows),), rows)
@@ -26,8 +28,7 @@ def choose(index: Any, row_count: int, queue: Queue) -> Selection | HostIndices:
         _check_range(int(index), int(index), row_count)
         row = int(index) % row_count
         return Selection((), range(row, row + 1))
-    is_tensor = tensors.plain_dtype(index, queue.gpu_ordinal, queue.stream) is not None
-    if is_tensor or is_on_device(index):
+    if is_on_device(index):
         buffer = queue.asarray(index)
         if buffer.dtype.kind in "iu":
             return Selection(buffer.shape, buffer)

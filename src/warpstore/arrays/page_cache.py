@@ -18,7 +18,7 @@ from warpstore.arrays.volumes import Volumes
 from warpstore.backends.protocol import Poller
 from warpstore.errors import DeviceError, KernelError, StorageError
 from warpstore.io.datafile import DataFile
-from warpstore.io.watch import FileWatch
+from warpstore.io.watch import Change, FileWatch
 from warpstore.runtime.device import Device
 from warpstore.runtime.error_record import ErrorRecord, Fault
 from warpstore.runtime.resource import Resource
@@ -27,6 +27,8 @@ from warpstore.service.service import service_for
 
 # The error record is the whole device's, so a first failure may be another kernel's.
 _FLUSHES_AT_CLOSE = 2
+_ADMITTED_SECONDS = 0.01  # between reviews of how an array's files are read
+_CLEAN, _DIRTY, _UNCHANGED = Holds.CLEAN_PAGES, Holds.DIRTY_PAGES, Change.NONE
 _LOSS = "The array is closed, and writes since its last flush may be lost."
 
 
@@ -59,6 +61,7 @@ class PageCache(Resource):
         self._at_reset = Tally()
         slots = Slots(self.queue, slot_count, page_size)
         self._memory: tuple[Slots, Volumes] | None = slots, Volumes(self, slots)
+        self._to_forget = self._memory[1].to_forget
         self._service = service_for(self.runtime)
         self._service.add_user(self)
 
@@ -143,11 +146,11 @@ class PageCache(Resource):
     def admit(self, handle: Handle, *, writes: bool) -> None:
         """Get an array's pages ready for a launch that reads it, or may write it."""
         paged = handle.paged
-        holds = paged.holds
-        is_ready = holds is Holds.DIRTY_PAGES or (holds is Holds.CLEAN_PAGES and not writes)
-        is_quiet = not self.runtime.backend.is_emulated and not self._volumes.has_work_left
-        if is_ready and is_quiet and time.monotonic() < paged.watch.next_look:
-            return
+        if paged.holds is _DIRTY or (paged.holds is _CLEAN and not writes):
+            now, watch = time.monotonic(), paged.watch
+            is_admitted = now < handle.admitted_until and not self._to_forget
+            if is_admitted and (now < watch.next_look or watch.look() is _UNCHANGED):
+                return
         self._refuse_if_inherited()
         self._volumes.drop_stale_pages(paged, handle.require_whole_sets)
         if writes and paged.holds is not Holds.DIRTY_PAGES:
@@ -157,6 +160,8 @@ class PageCache(Resource):
         paged.read_modes.refresh()
         if paged.read_modes.drives:
             self._service.open_queues(paged.read_modes.drives)
+        if not self.runtime.backend.is_emulated:  # which a forked child may go on using
+            handle.admitted_until = time.monotonic() + _ADMITTED_SECONDS
 
     def flush(self, handles: Iterable[Handle] | None = None) -> None:
         """Put on the disk what any array wrote to their bytes, or else everything.

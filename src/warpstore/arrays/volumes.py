@@ -32,15 +32,11 @@ class Volumes:
         self._slots = slots
         self._by_segments: dict[tuple[Segment, ...], PagedFile] = {}
         self._spans: dict[Identity, list[tuple[int, int, PagedFile]]] = defaultdict(list)
-        self._to_forget: set[PagedFile] = set()
+        self.to_forget: set[PagedFile] = set()
         self.closed = Tally()  # of the volumes that have been removed
 
     def __iter__(self) -> Iterator[PagedFile]:
         return iter(self._by_segments.values())
-
-    @property
-    def has_work_left(self) -> bool:
-        return bool(self._to_forget)
 
     def find(self, segments: Sequence[Segment]) -> PagedFile | None:
         return self._by_segments.get(tuple(segments))
@@ -125,7 +121,7 @@ class Volumes:
         """A kernel on any of the cache's arrays may evict this one's pages, so it waits for all."""
         if paged.holds is not Holds.NOTHING:
             self._resource.wait_for_views()
-            self._to_forget.add(paged)
+            self.to_forget.add(paged)
             self._finish_forgetting()
 
     def forget_pages(self, paged: PagedFile, ranges: Sequence[tuple[int, int]]) -> None:
@@ -144,12 +140,12 @@ class Volumes:
 
         A slot that still named a closed volume would write its page to that number's next owner.
         """
-        for paged in list(self._to_forget):
+        for paged in list(self.to_forget):
             self._resource.wait_for_launches()
             self._slots.drop_prefetches()
             self._run("forget", self._slots.headers.address, self._slots.count, paged.state.address)
             paged.holds = Holds.NOTHING
-            self._to_forget.remove(paged)
+            self.to_forget.remove(paged)
 
     def _run(self, name: str, *arguments: object) -> None:
         """A thread for each slot."""

@@ -131,6 +131,9 @@ class Backend(Protocol):
         DeviceError if such work would invalidate the capture of another stream.
         """
 
+    def capture_query(self, stream: Stream) -> Callable[[], bool]:
+        """Return `is_capturing` for one stream, in its quickest form."""
+
     def capture_id(self, stream: Stream) -> int:
         """Return the number of the capture that a capturing stream is part of."""
 

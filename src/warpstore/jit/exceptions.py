@@ -1,6 +1,5 @@
 """Exceptions in a Python kernel, which Numba would let end the thread in silence."""
 
-import threading
 import zlib
 from contextlib import AbstractContextManager
 from typing import Any
@@ -26,15 +25,8 @@ class Raiser:
         return KernelError(f"kernel {self._name} raised {what} ({fault.where})")
 
 
-class Raisers(threading.local):
-    """A record for each thread, so that one's exception does not fail another's launches."""
-
-    def __init__(self, runtime: Runtime, name: str) -> None:
-        self.own = Raiser(runtime, name)
-
-
 def coding_exceptions() -> AbstractContextManager[None]:
-    """Numba numbers each function's from 1, so a caller could not tell whose it has got."""
+    """Give exceptions codes that are unique. Numba numbers each function's from 1."""
     from numba.cuda.core.callconv import _MinimalCallHelper
 
     def add(helper: Any, kind: Any, arguments: Any, place: Any) -> int:

@@ -3,14 +3,14 @@
 import functools
 import inspect
 import struct
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from warpstore.backends.protocol import Stream
 from warpstore.compiler import numba_cuda
 from warpstore.compiler.parameters import Parameter
-from warpstore.jit.exceptions import Raiser, Raisers
-from warpstore.jit.signature import Argument, Given, describe, home_of
+from warpstore.jit.exceptions import Raiser
+from warpstore.jit.signature import Argument, describe, home_of
 from warpstore.runtime.arguments import Arguments
 from warpstore.runtime.container import Container, Lease
 from warpstore.runtime.kernel import Kernel, LaunchCache
@@ -22,9 +22,19 @@ from warpstore.sizes import format_count
 
 
 def jit(function: Callable[..., object], /) -> Kernel:
-    """A function in Numba's CUDA dialect as a Kernel, which runs where its arguments are.
+    """Turn a function in Numba's CUDA dialect into a Kernel, which runs where its arguments are.
 
-    It is compiled at the first launch with each set of types. Other such functions may call it.
+    It is compiled at its first launch with each set of types. Other such functions may call it.
+
+    Args:
+        function: A plain function with positional parameters. Use it as the decorator `@ws.jit`.
+
+    Returns:
+        A Kernel. Its launches raise CompileError if Numba cannot compile the function.
+
+    Raises:
+        TypeError: It is not such a function.
+        ImportError: The `jit` extra is not installed.
     """
     if not inspect.isfunction(function):
         raise TypeError(f"jit takes a plain function, as in @ws.jit, not {function!r}")
@@ -33,22 +43,23 @@ def jit(function: Callable[..., object], /) -> Kernel:
 
 class _Form(NamedTuple):
     launches: LaunchCache
-    raisers: Raisers
+    tails: "_Tails"
     cooperative: bool
 
 
 @compilable
 class PythonKernel(Kernel):
-    """It has no code of its own: each launch goes to the form for its device and types."""
+    """A kernel with no code of its own. Each launch goes to the form for its device and types."""
 
     def __init__(self, function: Callable[..., object]) -> None:
         self._name = function.__name__
-        self._signature = inspect.signature(function, follow_wrapped=False)
-        for each in self._signature.parameters.values():
+        parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
+        self._defaults = [each.default for each in parameters]
+        for each in parameters:
             if each.kind not in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD):
                 raise TypeError(f"a kernel's parameters are positional, and {each} is not")
         self._dispatcher = numba_cuda.load().jit(function, device=True, lineinfo=True)
-        self._forms: dict[tuple[Runtime, tuple[Argument, ...]], _Form] = {}
+        self._forms: dict[tuple[object, ...], _Form] = {}
         functools.update_wrapper(self, function, updated=())
 
     def launch(
@@ -60,56 +71,63 @@ class PythonKernel(Kernel):
         stream: object = None,
         cooperative: bool = False,
     ) -> None:
-        device = home_of(args)
-        queue = queue_for(device, stream)
-        queue.runtime.refuse_if_forked()
-        given = self._describe(args, queue.stream)
-        form = self._form(queue.runtime, tuple(each.argument for each in given))
-        tail = _Tail(form.raisers.own, [length for each in given for length in each.lengths])
-        launch = form.launches.get(queue, grid, block, shared, cooperative or form.cooperative)
-        launch([*(each.value for each in given), tail])
+        queue = queue_for(home_of(args), stream)
+        if len(args) != len(self._defaults):
+            args = self._with_defaults(args)
+        arguments, values = [], list[object]()
+        lengths: tuple[int, ...] = ()
+        for value in args:
+            try:
+                argument, value, its_lengths = describe(value, queue)
+            except (TypeError, ValueError) as error:
+                kind = TypeError if isinstance(error, TypeError) else ValueError
+                raise kind(f"argument {len(values) + 1} of {self._name}: {error}") from None
+            arguments.append(argument)
+            values.append(value)
+            lengths += its_lengths
+        form = self._forms.get(key := (queue.runtime, *arguments))
+        if form is None:
+            form = self._forms[key] = self._compile(queue.runtime, tuple(arguments))
+        values.append(form.tails.get(lengths))
+        form.launches.get(queue, grid, block, shared, cooperative or form.cooperative)(values)
 
     def __repr__(self) -> str:
         return f"Kernel({self._name!r})"
 
     @property
     def _numba_type_(self) -> Any:
-        """By which Numba takes it for a device function."""
+        """The type by which Numba takes it for a device function."""
         return self._dispatcher._numba_type_
 
-    def _describe(self, args: Sequence[object], stream: Stream) -> list[Given]:
-        parameters = list(self._signature.parameters.values())
-        defaults = [each.default for each in parameters[len(args) :]]
-        if len(args) > len(parameters) or any(each is inspect.Parameter.empty for each in defaults):
-            expected = format_count(len(parameters), "argument", "arguments")
+    def _with_defaults(self, args: tuple[object, ...]) -> tuple[object, ...]:
+        defaults = self._defaults[len(args) :]
+        if not defaults or any(each is inspect.Parameter.empty for each in defaults):
+            expected = format_count(len(self._defaults), "argument", "arguments")
             raise TypeError(f"{self._name} takes {expected}, not {len(args)}")
-        given = []
-        for position, value in enumerate((*args, *defaults), 1):
-            try:
-                given.append(describe(value, stream))
-            except (TypeError, ValueError) as error:
-                kind = TypeError if isinstance(error, TypeError) else ValueError
-                raise kind(f"argument {position} of {self._name}: {error}") from None
-        return given
+        return *args, *defaults
 
-    def _form(self, runtime: Runtime, arguments: tuple[Argument, ...]) -> _Form:
-        if (runtime, arguments) not in self._forms:
-            from warpstore.jit.compilation import build
+    def _compile(self, runtime: Runtime, arguments: tuple[Argument, ...]) -> _Form:
+        from warpstore.jit.compilation import build
 
-            built = build(self._dispatcher, arguments, runtime.backend.architecture)
-            launches = LaunchCache(LoadedKernel(runtime, self._name, built.compiled))
-            raisers = Raisers(runtime, self._name)
-            self._forms[runtime, arguments] = _Form(launches, raisers, built.cooperative)
-        return self._forms[runtime, arguments]
+        runtime.refuse_if_forked()
+        built = build(self._dispatcher, arguments, runtime.backend.architecture)
+        launches = LaunchCache(LoadedKernel(runtime, self._name, built.compiled))
+        return _Form(launches, _Tails(runtime, self._name), built.cooperative)
 
 
 class _Tail(Container):
-    """A ws::detail::python::Tail."""
+    """A ws::detail::python::Tail: the kernel's error record, and the lengths of its arrays."""
 
     def __init__(self, raiser: Raiser, lengths: Sequence[int]) -> None:
-        self._raiser = raiser
-        self._lengths = struct.pack(f"<{len(lengths) + 1}q", *lengths, 0)
+        view = raiser.record.describe() + struct.pack(f"<{len(lengths) + 1}q", *lengths, 0)
+        self._view = Lease(view, (), (raiser.record,), False, raiser)
 
     def _lease(self, parameter: Parameter, arguments: Arguments) -> Lease:
-        record = self._raiser.record
-        return Lease(record.describe() + self._lengths, (), (record,), False, self._raiser)
+        return self._view
+
+
+class _Tails(threading.local):
+    """Each thread has its own record, so that one's exception does not fail another's launches."""
+
+    def __init__(self, runtime: Runtime, name: str) -> None:
+        self.get = functools.lru_cache(64)(functools.partial(_Tail, Raiser(runtime, name)))

@@ -1,17 +1,18 @@
 """What a Python kernel is compiled for: the kind, dtype and number of axes of each argument."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from warpstore.arrays.array import Array, handle_of
-from warpstore.backends.protocol import Stream
 from warpstore.compiler.parameters import Element, Kind, Parameter, ParamKind
 from warpstore.log.log import Log
 from warpstore.runtime import dlpack
 from warpstore.runtime.buffer import Buffer, is_writable
 from warpstore.runtime.device import Device, device
+from warpstore.runtime.queue import Queue
 from warpstore.runtime.views import Viewable, device_of
 from warpstore.skiplist import skiplist
 from warpstore.skiplist.skiplist import SkipList
@@ -37,50 +38,50 @@ class Argument(NamedTuple):
         return Parameter(nbytes, self.shape, Element.of(self.dtype), self.writable, value)
 
 
-class Given(NamedTuple):
-    argument: Argument
-    value: object  # as a C++ kernel takes it
-    lengths: tuple[int, ...] = ()
+# An argument's type, its value as a C++ kernel takes it, and the lengths of its axes.
+Given = tuple[Argument, object, tuple[int, ...]]
+
+_argument = functools.lru_cache(1024)(Argument)
+_ARRAY, _POINTER, _VALUE = ParamKind.ARRAY, ParamKind.POINTER, ParamKind.VALUE
 
 
-def describe(value: Any, stream: Stream) -> Given:
-    if isinstance(value, Buffer):
-        return _with_axes(ParamKind.POINTER, value, value.dtype, value.shape, is_writable(value))
-    if isinstance(value, Array):
-        return _with_axes(
-            ParamKind.ARRAY, value, value.dtype, value.shape, handle_of(value).writable
-        )
+def describe(value: Any, queue: Queue) -> Given:
+    if (kind := type(value)) is Array:
+        handle = handle_of(value)
+        shape = handle.shape
+        return _argument(_ARRAY, handle.dtype, handle.writable, len(shape)), value, shape
+    if (buffer := value if kind is Buffer else queue.share_tensor(value)) is not None:
+        shape = buffer.shape
+        return _argument(_POINTER, buffer.dtype, is_writable(buffer), len(shape)), buffer, shape
     if isinstance(value, Log):
-        return Given(Argument(ParamKind.LOG), value)
+        return Argument(ParamKind.LOG), value, ()
     if isinstance(value, SkipList):
         kinds = skiplist.state_of(value).kinds
-        return Given(Argument(ParamKind.SKIP_LIST, kinds.key, value=kinds.value), value)
+        return Argument(ParamKind.SKIP_LIST, kinds.key, value=kinds.value), value, ()
     if isinstance(value, Store):
         writable = store.state_of(value).is_writer
-        return Given(Argument(ParamKind.STORE, value.dtype, writable, row=value.shape), value)
+        return Argument(ParamKind.STORE, value.dtype, writable, row=value.shape), value, ()
     if hasattr(value, "__dlpack__"):
-        lent = dlpack.borrow(value, stream)
-        return _with_axes(ParamKind.POINTER, value, lent.known_dtype(), lent.shape, lent.writable)
+        lent = dlpack.borrow(value, queue.stream)
+        return (
+            Argument(_POINTER, lent.known_dtype(), lent.writable, len(lent.shape)),
+            value,
+            lent.shape,
+        )
     scalar = _as_scalar(value)
-    return Given(Argument(ParamKind.VALUE, scalar.dtype), scalar)
+    return _argument(_VALUE, scalar.dtype), scalar.tobytes(), ()
 
 
 def home_of(values: Sequence[Any]) -> Device:
-    """The device of the first argument that is on one. Host tensors do not choose the CPU."""
+    """Return the device of the first argument that is on one. Host tensors do not count."""
     for value in values:
-        if isinstance(value, Buffer):
-            return value.device
         if isinstance(value, Viewable):
             return device_of(value)
+        if isinstance(value, Buffer):
+            return value.device
         if dlpack.is_tensor(value) and (place := dlpack.device_of(value))[0] == dlpack.CUDA:
             return device(f"cuda:{place[1]}")
     return device()
-
-
-def _with_axes(
-    shape: ParamKind, value: object, dtype: np.dtype[Any], lengths: tuple[int, ...], writable: bool
-) -> Given:
-    return Given(Argument(shape, dtype, writable, len(lengths)), value, lengths)
 
 
 def _as_scalar(value: object) -> np.generic:

@@ -25,80 +25,107 @@ class Address(int):
     """A pointer argument of one of the package's kernels. The launch's `holding` has its memory."""
 
 
+class Slot:
+    """A parameter, with the checks that its usual arguments need worked out beforehand."""
+
+    def __init__(self, parameter: Parameter) -> None:
+        self.parameter, self.nbytes = parameter, parameter.nbytes
+        kind, is_untyped = parameter.element.kind, parameter.shape is ParamKind.UNKNOWN
+        self.is_value = is_untyped or parameter.shape is ParamKind.VALUE
+        self.is_struct = self.is_value and kind is Kind.OPAQUE
+        is_word = is_untyped and parameter.nbytes == _POINTER_BYTES and kind is not Kind.OPAQUE
+        self.is_pointer = is_word or parameter.shape is ParamKind.POINTER
+        is_integer = self.is_value and kind in (Kind.INT, Kind.UINT)
+        self.integers = range(1 << 8 * parameter.nbytes - 1 if is_integer else 0)  # that surely fit
+        self.dtypes: set[object] = set()  # that a pointer has been seen to take
+
+
 class Arguments:
     """The packed arguments, and all that must outlive the launch."""
 
-    def __init__(self, queue: Queue, caller: Caller, *, is_captured: bool = False) -> None:
+    __slots__ = (
+        *("queue", "caller", "is_captured", "packed", "containers", "leases"),
+        *("buffers", "holding", "held_bytes", "spans"),
+    )
+
+    def __init__(self, queue: Queue, caller: Caller, is_captured: bool = False) -> None:
         self.queue, self.caller, self.is_captured = queue, caller, is_captured
         self.packed: list[bytes] = []
         self.containers: list[tuple[Container, Parameter, int]] = []  # with their positions
         self.leases: list[Lease] = []  # of those containers
         self.buffers: list[Buffer] = []
         self.holding: list[object] = []
+        self.held_bytes = 0
         # What the kernel can reach, and whether it may write it. Only an observer needs them.
         self.spans: list[tuple[Span, bool]] | None = [] if observer.installed else None
 
-    def bind(self, name: str, parameters: Sequence[Parameter], values: Sequence[Any]) -> None:
-        if len(values) != len(parameters):
-            expected = format_count(len(parameters), "argument", "arguments")
+    def bind(self, name: str, slots: Sequence[Slot], values: Sequence[Any]) -> None:
+        if len(values) != len(slots):
+            expected = format_count(len(slots), "argument", "arguments")
             raise TypeError(f"{name} takes {expected}, not {len(values)}")
+        packed: bytes | None
         try:
-            for parameter, value in zip(parameters, values, strict=True):
-                if isinstance(value, Container):
-                    packed = self._pack_container(parameter, value)
-                elif type(value) is bytes and parameter.element.kind is Kind.OPAQUE:
-                    is_struct = parameter.shape in (ParamKind.VALUE, ParamKind.UNKNOWN)
-                    packed = value if is_struct and len(value) == parameter.nbytes else None
+            for position, value in enumerate(values):
+                slot, kind = slots[position], type(value)
+                if kind is Buffer and slot.is_pointer:
+                    packed = self._pack_buffer(slot, value)
+                elif kind is bytes and slot.is_struct and len(value) == slot.nbytes:
+                    packed = value
+                elif kind is int and value in slot.integers:
+                    packed = value.to_bytes(slot.nbytes, "little")
+                elif isinstance(value, Container):
+                    packed = self._pack_container(slot.parameter, value, position)
                 else:
-                    packed = self._pack(parameter, value)
+                    packed = self._pack(slot, value)
                 if packed is None:
-                    raise TypeError(f"it takes {parameter}, not {_describe(value)}")
+                    raise TypeError(f"it takes {slot.parameter}, not {_describe(value)}")
                 self.packed.append(packed)
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"argument {len(self.packed) + 1} of {name}: {error}") from None
 
-    def _pack(self, parameter: Parameter, value: Any) -> bytes | None:
-        shape = parameter.shape
-        if shape is ParamKind.POINTER or _may_be_pointer(parameter):
-            if type(value) is Buffer:
-                return self._buffer_address(parameter, value).to_bytes(_POINTER_BYTES, "little")
+    def _pack(self, slot: Slot, value: Any) -> bytes | None:
+        if slot.is_pointer:
             if value is None:
                 return _NULL
             if type(value) is Address:
                 return value.to_bytes(_POINTER_BYTES, "little")
             if hasattr(value, "__dlpack__"):
-                return self._tensor_address(parameter, value).to_bytes(_POINTER_BYTES, "little")
-        if shape is ParamKind.VALUE or shape is ParamKind.UNKNOWN:
-            return pack_scalar(value, parameter.element)
-        return None
+                address = self._tensor_address(slot.parameter, value)
+                return address.to_bytes(_POINTER_BYTES, "little")
+        return pack_scalar(value, slot.parameter.element) if slot.is_value else None
 
-    def _pack_container(self, parameter: Parameter, container: Container) -> bytes | None:
+    def _pack_container(
+        self, parameter: Parameter, container: Container, position: int
+    ) -> bytes | None:
         lease = container._lease(parameter, self)
-        if lease is None or len(lease.view) != parameter.nbytes:
+        if lease is None or len(view := lease.view) != parameter.nbytes:
             return None
-        self.containers.append((container, parameter, len(self.packed)))
+        self.containers.append((container, parameter, position))
         self.leases.append(lease)
         if must_outlive_launch(lease):
             self.holding.append(container)
         if self.spans is not None:
             # A view begins with the address by which the device side names its container.
-            identity = int.from_bytes(lease.view[:_POINTER_BYTES], "little")
+            identity = int.from_bytes(view[:_POINTER_BYTES], "little")
             self.spans.append((Span(identity, 0, repr(container)), lease.writes))
-        return lease.view
+        return view
 
-    def _buffer_address(self, parameter: Parameter, buffer: Buffer) -> int:
+    def _pack_buffer(self, slot: Slot, buffer: Buffer) -> bytes:
         queue, memory = self.queue, buffer._memory
         if buffer._runtime is not queue.runtime:
             raise _elsewhere(queue)
-        _check_target(parameter, Element.of(buffer._dtype), buffer._writable)
+        if not buffer._writable or buffer._dtype not in slot.dtypes:
+            _check_target(slot.parameter, Element.of(buffer._dtype), buffer._writable)
+            slot.dtypes.add(buffer._dtype)
         if buffer._filled is not None and buffer._filled[0] != queue.stream:
             queue.wait_for(buffer._filled[1])
         self.buffers.append(buffer)
         self.holding.append(memory)
+        self.held_bytes += memory.nbytes
         if self.spans is not None:
-            self._add_span(parameter, memory.address, memory.nbytes)
-        return memory.address
+            self._add_span(slot.parameter, memory.address, memory.nbytes)
+        return memory.address.to_bytes(_POINTER_BYTES, "little")
 
     def _tensor_address(self, parameter: Parameter, tensor: Any) -> int:
         queue, backend = self.queue, self.queue.runtime.backend
@@ -115,6 +142,7 @@ class Arguments:
             _check_target(parameter, borrowed.element, borrowed.writable)
             address, nbytes = borrowed.address, borrowed.nbytes
             self.holding.append(queue.adopt(address, nbytes, borrowed, writable=borrowed.writable))
+        self.held_bytes += nbytes
         if self.spans is not None:
             self._add_span(parameter, address, nbytes)
         return int(address)
@@ -131,11 +159,6 @@ def must_outlive_launch(lease: Lease) -> bool:
         if resource.writes:
             return False
     return True
-
-
-def _may_be_pointer(parameter: Parameter) -> bool:
-    is_word = parameter.shape is ParamKind.UNKNOWN and parameter.nbytes == _POINTER_BYTES
-    return is_word and parameter.element.kind is not Kind.OPAQUE
 
 
 def _check_target(parameter: Parameter, stored: Element, writable: bool) -> None:

@@ -33,6 +33,10 @@ class Container:
 
     # That of its resources, which a launch holds from taking the view until it is tracked.
     _lock: threading.RLock | None = None
+    _has_prepare = False
+
+    def __init_subclass__(cls) -> None:
+        cls._has_prepare = cls._prepare is not Container._prepare
 
     def _prepare(self, queue: Queue) -> None:
         """Do any waiting. It is called before a launch takes the lock, and again after."""

@@ -10,13 +10,15 @@ from warpstore.runtime.caller import Caller
 from warpstore.runtime.container import Lease
 from warpstore.runtime.view_lease import ViewLease
 
+Key = tuple[Stream, Caller] | ViewLease
+
 
 class Work(NamedTuple):
     event: Event
     stream: Stream
     leases: Sequence[Lease]
     holding: object
-    caller: Caller | None
+    caller: Caller
 
 
 class InFlight:
@@ -24,22 +26,25 @@ class InFlight:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        # A view has a queue to itself, since it can outlast later work on its stream.
-        self._queues: dict[Stream | ViewLease, deque[Work]] = {}
+        # Each is in the order of its events. A view has one to itself, since it can outlast later
+        # work on its stream.
+        self._queues: dict[Key, deque[Work]] = {}
 
-    def add(self, key: Stream | ViewLease, work: Work) -> None:
+    def add(self, key: Key, work: Work) -> None:
         with self.lock:
             if queue := self._queues.get(key):
                 queue.append(work)
             else:
                 self._queues[key] = deque([work])
 
-    def take_finished(self, newest: Event | None = None) -> list[Work]:
-        """Remove what has ended. `newest` has only just been recorded, so it is not asked."""
-        finished = []
+    def take_finished(self) -> list[Work]:
+        """Remove what has ended. Usually that is all but the last, which two queries show."""
+        finished: list[Work] = []
         with self.lock:
             for key, queue in list(self._queues.items()):
-                while queue and (event := queue[0].event) is not newest and event.done():
+                if len(queue) > 2 and queue[-2].event.done():
+                    finished += [queue.popleft() for _ in range(len(queue) - 1)]
+                while queue and queue[0].event.done():
                     finished.append(queue.popleft())
                 if not queue:
                     self._queues.pop(key, None)

@@ -8,10 +8,9 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from warpstore.backends.protocol import Dim3, Event, Launch, Poller
+from warpstore.backends.protocol import Dim3, Event, Launch, Poller, Start
 from warpstore.errors import KernelError
 from warpstore.runtime import doorbell, observer
 from warpstore.runtime.arguments import Arguments
@@ -30,6 +29,7 @@ Binder = Callable[[Arguments], None]
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 _LARGEST_BLOCK = (1024, 1024, 64)
 _MOST_BLOCK_THREADS = 1024
+_MOST_UNREAPED_BYTES, _LEAST_HELD_BYTES = 16 << 20, 512 << 10
 _NO_LOCK = contextlib.nullcontext()
 
 
@@ -60,6 +60,7 @@ class PreparedLaunch:
         self._queue, self._kernel, self._is_internal = queue, kernel, internal
         self._launch = Launch(grid, block, (), shared, queue.stream, cooperative, queue.seed)
         self._start = kernel.function.prepare(self._launch)
+        self._name, self._slots = kernel.name, kernel.slots
 
     def __call__(
         self, args: Sequence[object], holding: object = None, binder: Binder | None = None
@@ -68,75 +69,87 @@ class PreparedLaunch:
 
         `holding` owns any memory whose addresses are inside the arguments.
         """
-        queue, runtime = self._queue, self._queue.runtime
+        queue = self._queue
+        runtime = queue.runtime
         if self._is_internal:
             caller = runtime.errors.local.caller
         else:
             caller = runtime.begin_call()
             doorbell.answer()
-        capture = queue.capture()
-        containers = [each for each in args if isinstance(each, Container)]
-        lock: Any = None
-        for each in containers:
-            each._prepare(queue)
-            if each._lock is not None and each._lock is not lock:
-                lock = each._lock if lock is None else _all_locks(containers)
+        capture = queue.capture() if queue.poll_capture() else None
+        lock: Any = _NO_LOCK
+        waiting: tuple[Container, ...] = ()
+        for each in args:
+            if isinstance(each, Container):
+                if each._has_prepare:
+                    each._prepare(queue)
+                    waiting += (each,)
+                if each._lock is not None and each._lock is not lock:
+                    lock = each._lock if lock is _NO_LOCK else _all_locks(args)
         afterwards = None
         try:
-            with lock or _NO_LOCK:
-                for each in containers:
+            with lock:
+                for each in waiting:
                     each._prepare(queue)  # another thread may have launched since the first time
                 if capture:
                     caller = capture.caller
-                bound = Arguments(queue, caller, is_captured=capture is not None)
+                bound = Arguments(queue, caller, capture is not None)
                 if binder:
                     binder(bound)
                 else:
-                    bound.bind(self._kernel.name, self._kernel.compiled.parameters, args)
+                    bound.bind(self._name, self._slots, args)
                 for lease in bound.leases:
                     for record in lease.records:
                         if record.only_caller is not caller:
                             runtime.errors.admit(record, caller)
-                bound.holding += self._kernel, holding
                 if capture or bound.spans is not None or runtime.backend.is_emulated:
                     afterwards = contextlib.ExitStack()
-                    event = self._submit_in_full(bound, capture, afterwards)
+                    event = self._submit_in_full(bound, holding, capture, afterwards)
                 else:
                     for lease in bound.leases:
                         for resource in lease.resources:
                             resource.begin_launch()
-                    event = self._submit(bound, self._start, bound.packed)
+                    event = self._submit(bound, holding, self._start)
         except BaseException as error:
             if afterwards:
                 afterwards.__exit__(type(error), error, error.__traceback__)
             raise
         if afterwards:
             afterwards.close()
-        runtime.reap(event)  # now, while the GPU is starting the kernel
+        # Asking the driver what has ended costs as much as a launch, so it is not done for each.
+        runtime.unreaped_bytes += bound.held_bytes + _LEAST_HELD_BYTES
+        if runtime.unreaped_bytes >= _MOST_UNREAPED_BYTES or afterwards:
+            runtime.reap()
         return event
 
-    def _submit(self, bound: Arguments, start: Callable[..., None], *parameters: object) -> Event:
+    def _submit(self, bound: Arguments, holding: object, start: Start) -> Event:
         """Start the kernel and track it, even if Ctrl-C gets between the two."""
         try:
-            start(*parameters)
-            return self._track(bound)
+            start(bound.packed)
+            return self._track(bound, holding)
         except BaseException:
             with contextlib.suppress(KernelError):
-                self._track(bound)
+                self._track(bound, holding)
             raise
 
-    def _track(self, bound: Arguments) -> Event:
-        queue = self._queue
-        stream, event = queue.stream, queue.runtime.backend.record(queue.stream)
-        work = Work(event, stream, bound.leases, bound.holding, bound.caller)
-        queue.runtime.in_flight.add(stream, work)
-        _note_use(bound, event)
+    def _track(self, bound: Arguments, holding: object) -> Event:
+        queue, caller = self._queue, bound.caller
+        runtime, stream = queue.runtime, queue.stream
+        event = runtime.backend.record(stream)
+        held = self._kernel, bound.holding, holding
+        runtime.in_flight.add((stream, caller), Work(event, stream, bound.leases, held, caller))
+        if bound.buffers:
+            _note_use(bound, event)
         if bound.spans is not None:
             queue.observe(observer.Action.RECORD, event=event)
         return event
 
     def _submit_in_full(
-        self, bound: Arguments, capture: Capture | None, afterwards: contextlib.ExitStack
+        self,
+        bound: Arguments,
+        holding: object,
+        capture: Capture | None,
+        afterwards: contextlib.ExitStack,
     ) -> Event:
         """Launch under an observer, into a graph or on the CPU device."""
         queue, backend = self._queue, self._queue.runtime.backend
@@ -150,6 +163,7 @@ class PreparedLaunch:
             spans = bound.spans or []
             request = observer.Request(self._kernel, launch, [span for span, _ in spans])
             if capture:
+                capture.holding += self._kernel, holding
                 request = self._for_graph(request, bound, capture)
             written = [span for span, writes in spans if writes]
             queue.observe(observer.Action.LAUNCH, request.spans, written)
@@ -162,7 +176,7 @@ class PreparedLaunch:
                 _note_use(bound, event := queue.record())
                 return event
             try:
-                return self._submit(bound, start)
+                return self._submit(bound, holding, lambda packed: start())
             except BaseException as error:
                 if backend.is_emulated and (leases or isinstance(error, KernelError)):
                     for resource in resources:
@@ -183,7 +197,6 @@ class PreparedLaunch:
     ) -> observer.Request:
         """Have the graph hold the launch's memory. Views that may change go through a block."""
         # As in PyTorch, the user keeps other libraries' tensors alive. A graph reuses their memory.
-        capture.holding += bound.holding[-2:]
         capture.holding += (each._memory for each in bound.buffers if not each._is_borrowed)
         addresses = [0] * len(bound.packed)
         if any(lease.may_change for lease in bound.leases):
@@ -205,24 +218,23 @@ class PreparedLaunch:
 
 
 def _note_use(bound: Arguments, event: Event) -> None:
-    if bound.buffers:
-        stream = bound.queue.stream
-        records = [record for lease in bound.leases for record in lease.records]
-        for buffer in bound.buffers:
-            buffer._last_use[stream] = event
-            if records:
-                buffer._records = records
+    stream, leases = bound.queue.stream, bound.leases
+    records = (
+        leases[0].records if len(leases) == 1 else [e for each in leases for e in each.records]
+    )
+    for buffer in bound.buffers:
+        buffer._last_use[stream] = event
+        if records:
+            buffer._records = records
 
 
-def _all_locks(containers: Sequence[Container]) -> AbstractContextManager[None]:
-    @contextlib.contextmanager
-    def held() -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for lock in sorted({each._lock for each in containers if each._lock}, key=id):
-                stack.enter_context(lock)
-            yield
-
-    return held()
+@contextlib.contextmanager
+def _all_locks(args: Sequence[object]) -> Iterator[None]:
+    locks = {each._lock for each in args if isinstance(each, Container) and each._lock}
+    with contextlib.ExitStack() as stack:
+        for lock in sorted(locks, key=id):
+            stack.enter_context(lock)
+        yield
 
 
 def _extent(given: Any, what: str, largest: Dim3) -> Dim3:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from warpstore.backends.protocol import Function
 from warpstore.compiler.cuda_cpp import Compiled, compile_source
 from warpstore.ptx import parser, tree
+from warpstore.runtime.arguments import Slot
 from warpstore.runtime.variables import Variables, load_alone
 
 if TYPE_CHECKING:
@@ -32,6 +33,10 @@ class LoadedKernel:
     def variant(self, module: tree.Module) -> Function:
         """Load a rewritten form, which uses this kernel's variables while this kernel lives."""
         return self.variables.load(module, self.compiled.entry)
+
+    @functools.cached_property
+    def slots(self) -> list[Slot]:
+        return [Slot(each) for each in self.compiled.parameters]
 
     @functools.cached_property
     def indirect(self) -> tuple[Function, list[int]]:

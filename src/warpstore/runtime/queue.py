@@ -85,13 +85,14 @@ class Queue:
 
     def __init__(self, device: Device, stream: Stream, *, is_private: bool = False) -> None:
         """No user knows a private stream, so it is never captured."""
-        self.device, self.stream, self._is_private = device, stream, is_private
+        self.device, self.stream = device, stream
         self.runtime, self.seed, self.gpu_ordinal = (
             device._runtime,
             device._seed,
             device._gpu_ordinal,
         )
         self._backend = self.runtime.backend
+        self.poll_capture = _never if is_private else self._backend.capture_query(stream)
         self._prepared: dict[object, PreparedLaunch] = {}
 
     def __enter__(self) -> Self:
@@ -104,13 +105,11 @@ class Queue:
 
     @property
     def is_capturing(self) -> bool:
-        return not self._is_private and self._backend.is_capturing(self.stream)
+        return self.poll_capture()
 
     def capture(self) -> Capture | None:
         """Return the graph that the stream is being captured into, if any."""
-        if self._is_private or not self._backend.is_capturing(self.stream):
-            return None
-        return self.runtime.captures.of(self.stream)
+        return self.runtime.captures.of(self.stream) if self.poll_capture() else None
 
     def refuse_capture(self, what: str, advice: str = "make it outside the capture") -> None:
         """Raise if the stream is being captured. The capture stays valid."""
@@ -124,8 +123,8 @@ class Queue:
         """Allocate device memory for work on this stream. A graph keeps what it allocates."""
         if nbytes > _REAP_BYTES:
             self.runtime.reap()
-        if capture := self.capture():
-            side = self.runtime.side_queue
+        if self.poll_capture():
+            side, capture = self.runtime.side_queue, self.runtime.captures.of(self.stream)
             capture.holding.append(memory := side.allocate(nbytes))
             side.wait()
             if zeroed:
@@ -228,9 +227,8 @@ class Queue:
         """Return a Buffer or a tensor that is on this device as a Buffer, and else None."""
         if type(data) is Buffer:
             return data if data._runtime is self.runtime else None
-        if (dtype := tensors.plain_dtype(data, self.gpu_ordinal, self.stream)) is not None:
-            memory = self._backend.adopt(data.data_ptr(), data.nbytes, data, writable=True)
-            return Buffer(self.device, memory, tuple(data.shape), dtype, is_borrowed=True)
+        if (buffer := self.share_tensor(data)) is not None:
+            return buffer
         if not dlpack.is_tensor(data) or dlpack.device_of(data) != self._backend.dlpack_device:
             return None
         lent = dlpack.borrow(data, self.stream)
@@ -241,6 +239,13 @@ class Queue:
             )
         memory = self.adopt(lent.address, lent.nbytes, lent, writable=writable)
         return Buffer(self.device, memory, lent.shape, dtype, writable=writable, is_borrowed=True)
+
+    def share_tensor(self, data: Any) -> Buffer | None:
+        """Return a plain PyTorch tensor on this GPU as a Buffer, quickly, and else None."""
+        if (dtype := tensors.plain_dtype(data, self.gpu_ordinal, self.stream)) is None:
+            return None
+        memory = self._backend.adopt(data.data_ptr(), data.nbytes, data, writable=True)
+        return Buffer(self.device, memory, tuple(data.shape), dtype, is_borrowed=True)
 
     def read(self, buffer: Buffer, first: int = 0, count: int | None = None) -> NDArray[Any]:
         """Wait for the stream, and return a copy of some of a flat Buffer's elements."""
@@ -294,7 +299,9 @@ class Queue:
         """Keep an object alive until the work so far is done, and return the event for that."""
         event = self.record()
         if not isinstance(event, CapturedEvent):
-            self.runtime.in_flight.add(self.stream, Work(event, self.stream, (), holding, None))
+            caller = self.runtime.errors.local.caller
+            work = Work(event, self.stream, (), holding, caller)
+            self.runtime.in_flight.add((self.stream, caller), work)
         return event
 
     def wait_for(self, event: Event) -> None:
@@ -335,6 +342,10 @@ class Queue:
     def _observe_copy(self, source: int, target: int, nbytes: int) -> None:
         if observer.installed:
             self.observe(Action.COPY, [Span(source, nbytes, "")], [Span(target, nbytes, "")])
+
+
+def _never() -> bool:
+    return False
 
 
 @functools.cache

@@ -40,6 +40,7 @@ class Runtime:
         self.is_forked = False
         self.has_raised_fatal_error = False  # one after which the GPU refuses every call
         self.in_flight = InFlight()
+        self.unreaped_bytes = 0  # that launches have come to hold since the last reap
         self.captures = Captures(self)
         self.resources = ResourceTable(self)
         self.errors = ErrorState(self)
@@ -85,23 +86,23 @@ class Runtime:
         if self.resources.due:
             self.resources.release_due()
 
-    def reap(self, newest: Event | None = None) -> None:
+    def reap(self) -> None:
         """Free what finished work was keeping alive, and queue its errors for later calls."""
+        self.unreaped_bytes = 0
         try:
-            finished = self.in_flight.take_finished(newest)
+            finished = self.in_flight.take_finished()
         except KernelError:
             self.has_raised_fatal_error = True
             raise
         self.errors.poll()
+        checks: dict[Callable[[], Exception | None], tuple[ErrorRecord, set[Caller]]] = {}
         for work in finished:
             for lease in work.leases:
-                if lease.verify and (error := lease.verify()):
-                    callers = {
-                        other.caller
-                        for other in finished
-                        if other.caller and any(e.verify == lease.verify for e in other.leases)
-                    }
-                    self.errors.add(error, lease.records[0], callers)
+                if lease.verify:
+                    checks.setdefault(lease.verify, (lease.records[0], set()))[1].add(work.caller)
+        for verify, (record, callers) in checks.items():
+            if error := verify():
+                self.errors.add(error, record, callers)
 
     def callers_using(self, record: ErrorRecord) -> set[Caller]:
         """Return those that have unfinished launches on a record's container, or a live graph."""
@@ -112,7 +113,7 @@ class Runtime:
         callers = {
             work.caller
             for work in self.in_flight.snapshot()
-            if work.caller and any(map(has_record, work.leases)) and not work.event.done()
+            if any(map(has_record, work.leases)) and not work.event.done()
         }
         for capture in self.captures.using(has_record):
             callers |= {capture.caller, capture.caller.parent or capture.caller}

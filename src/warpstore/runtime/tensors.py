@@ -20,10 +20,10 @@ def plain_dtype(value: Any, ordinal: int, stream: Stream) -> np.dtype[Any] | Non
     Return None for anything else, which DLPack then shares or refuses.
     """
     torch = sys.modules.get("torch")
+    if torch is None or ordinal < 0 or type(value) is not getattr(torch, "Tensor", None):
+        return None
     if (
-        type(value) is not getattr(torch, "Tensor", None)
-        or torch is None
-        or not value.is_cuda
+        not value.is_cuda
         or value.get_device() != ordinal
         or value.layout is not torch.strided
         or not value.is_contiguous()

@@ -77,6 +77,9 @@ class CpuBackend:
     def is_capturing(self, stream: Stream) -> bool:
         return False
 
+    def capture_query(self, stream: Stream) -> Callable[[], bool]:
+        return lambda: self.is_capturing(stream)
+
     def capture_id(self, stream: Stream) -> int:
         raise DeviceError(_NO_GRAPHS)
 

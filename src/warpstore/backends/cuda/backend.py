@@ -110,6 +110,9 @@ class CudaBackend:
     def is_capturing(self, stream: Stream) -> bool:
         return capture.is_capturing(self.context, stream)
 
+    def capture_query(self, stream: Stream) -> Callable[[], bool]:
+        return capture.capture_query(self.context, stream)
+
     def capture_id(self, stream: Stream) -> int:
         return capture.capture_id(self.context, stream)
 

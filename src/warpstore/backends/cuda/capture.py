@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import sys
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -34,6 +33,15 @@ def is_capturing(context: Context, stream: Stream) -> bool:
     return bool(state[0])
 
 
+def capture_query(context: Context, stream: Stream) -> Callable[[], bool]:
+    query, handle, state = context.raw.is_capturing, ctypes.c_void_p(stream), OneInt()
+
+    def ask() -> bool:
+        return is_capturing(context, stream) if query(handle, state) else state[0] != 0
+
+    return ask
+
+
 def is_capture_under_way(context: Context) -> bool:
     """Say whether any stream that can be found is capturing. The driver has no such query.
 
@@ -41,7 +49,11 @@ def is_capture_under_way(context: Context) -> bool:
     """
     state = OneInt()
     with context:
-        return any(context.raw.is_capturing(each, state) or state[0] for each in _streams(context))
+        query = context.raw.is_capturing
+        for stream in _streams(context):
+            if query(stream, state) or state[0]:
+                return True
+    return False
 
 
 def capture_id(context: Context, stream: Stream) -> int:
@@ -88,10 +100,9 @@ def _streams(context: Context) -> list[Stream]:
     if get_stream := getattr(sys.modules.get("cupy.cuda"), "get_current_stream", None):
         streams.append(get_stream(context.ordinal).ptr)
     torch_cuda = sys.modules.get("torch.cuda")
-    if hasattr(torch_cuda, "is_initialized") and torch_cuda and torch_cuda.is_initialized():
+    if torch_cuda and getattr(torch_cuda, "_initialized", False):
+        streams += _pytorch_pool(context.ordinal)
         streams.append(torch_cuda.current_stream(context.ordinal).cuda_stream)
-        if sum(each.name != "warpstore" for each in threading.enumerate()) > 1:
-            streams += _pytorch_pool(context.ordinal)
     return streams
 
 

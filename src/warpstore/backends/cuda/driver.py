@@ -117,11 +117,12 @@ class Context:
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
         self.handle = int(call(cu.cuDevicePrimaryCtxRetain, call(cu.cuDeviceGet, ordinal)))
+        self.pointer = ctypes.c_void_p(self.handle)
         self.raw = raw_driver()
         self._saved = _SavedModes()
 
     def __enter__(self) -> None:
-        if status := self.raw.push_context(self.handle):
+        if status := self.raw.push_context(self.pointer):
             raise failure(status, "cuCtxPushCurrent")
         self.raw.exchange_capture_mode(mode := OneInt(RELAXED_CAPTURE))
         self._saved.stack.append(mode)

@@ -48,7 +48,7 @@ class EventPool:
 
     def record(self, stream: Stream) -> CudaEvent:
         context, raw, handle = self._context, self._context.raw, self._take()
-        raw.push_context(context.handle)
+        raw.push_context(context.pointer)
         try:
             status = raw.record_event(handle, stream)
         finally:

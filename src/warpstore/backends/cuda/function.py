@@ -42,7 +42,11 @@ class CudaFunction:
         if launch.cooperative:
             return functools.partial(self._launch_cooperative, launch)
         config = _CONFIG.pack(*launch.grid, *launch.block, launch.shared, launch.stream)
-        raw, context, handle = self._context.raw, self._context.handle, int(self._handle)
+        raw, context, handle = (
+            self._context.raw,
+            self._context.pointer,
+            ctypes.c_void_p(int(self._handle)),
+        )
         push, pop, launch_kernel = raw.push_context, raw.pop_context, raw.launch
 
         def start(parameters: Sequence[bytes]) -> None:

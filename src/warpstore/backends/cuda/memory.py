@@ -20,9 +20,10 @@ from warpstore.sizes import format_size
 # Freed memory beyond this share of the GPU goes back to the driver, for other libraries.
 _KEPT_SHARE = 1 / 32
 _SMALL_BYTES = 16 << 20
-_MOST_SPARE_BYTES = 256 << 20
-# Exported blocks share one event for this many bytes. None counts for less than a 1,024th of that.
-_RETIRED_BYTES = 64 << 20
+# Exported blocks share one event for this many bytes, or less on a small GPU. Twice as many are
+# kept for reuse.
+_RETIRED_BYTES, _RETIRED_SHARE = 256 << 20, 1 / 128
+_LEAST_COST = 256 << 10  # that a block counts for, which bounds their number
 _MOST_UNSORTED = 16
 
 
@@ -75,6 +76,7 @@ class Allocator:
         self.heap: Heap
         with context:
             self._total = int(call(cu.cuDeviceTotalMem, call(cu.cuDeviceGet, context.ordinal)))
+            self._most_retired = min(_RETIRED_BYTES, int(self._total * _RETIRED_SHARE))
             kept = int(self._total * _KEPT_SHARE)
             if gpu_attribute(context.ordinal, "MEMORY_POOLS_SUPPORTED"):
                 self.heap = StreamOrderedPool(context.ordinal, kept)
@@ -83,7 +85,8 @@ class Allocator:
 
     def allocate(self, nbytes: int, stream: Stream) -> CudaMemory:
         with self._lock:
-            self._sort()
+            if self._unsorted:
+                self._sort()
             if not (spare := self._spare.get(nbytes)):
                 self._take_fenced()
                 spare = self._spare.get(nbytes)
@@ -144,14 +147,14 @@ class Allocator:
             address, nbytes, exported, ready = self._unsorted.popleft()
             if exported:
                 self._retired.append(_Block(address, nbytes))
-                self._retired_bytes += _RETIRED_BYTES if nbytes > _SMALL_BYTES else _cost(nbytes)
+                self._retired_bytes += _cost(nbytes)
             elif (is_unused := not ready or ready.done()) and nbytes <= _SMALL_BYTES:
                 self._make_room(_cost(nbytes))
                 self._spare[nbytes].append(address)
             else:
                 with self._context:
                     self.heap.free(address, nbytes, None if is_unused else ready)
-        if self._retired_bytes >= (_RETIRED_BYTES if fences else _MOST_SPARE_BYTES):
+        if self._retired_bytes >= self._most_retired * (1 if fences else 2):
             self._fence()
 
     def _fence(self) -> None:
@@ -172,7 +175,7 @@ class Allocator:
                 self._spare[nbytes].append(address)
 
     def _make_room(self, cost: int) -> None:
-        if self._spare_bytes + cost > _MOST_SPARE_BYTES:
+        if self._spare_bytes + cost > 2 * self._most_retired:
             self._release_spare()
         self._spare_bytes += cost
 
@@ -200,4 +203,4 @@ class Allocator:
 
 
 def _cost(nbytes: int) -> int:
-    return max(nbytes, _RETIRED_BYTES >> 10)
+    return max(nbytes, _LEAST_COST)

@@ -11,18 +11,17 @@ _POINTER = ctypes.c_void_p
 
 
 class RawDriver:
-    """Each call returns a CUresult as an int."""
+    """Each call returns a CUresult as an int. Handles are c_void_p, unless it takes integers."""
 
     def __init__(self) -> None:
-        # What touches only the thread's own state cannot block, so it keeps the GIL.
+        # What never waits for the GPU keeps the GIL.
         local, shared = ctypes.PyDLL("libcuda.so.1"), ctypes.CDLL("libcuda.so.1")
-        self.push_context = _bind(local.cuCtxPushCurrent_v2, 1)
-        self.pop_context = _bind(local.cuCtxPopCurrent_v2, 1)
-        self.exchange_capture_mode = _bind(local.cuThreadExchangeStreamCaptureMode, 1)
-        self.launch = _bind(shared.cuLaunchKernelEx, 4)
-        self.record_event = _bind(shared.cuEventRecord, 2)
-        self.query_event = _bind(shared.cuEventQuery, 1)
-        self.is_capturing = _bind(shared.cuStreamIsCapturing, 2)
+        self.push_context, self.pop_context = local.cuCtxPushCurrent_v2, local.cuCtxPopCurrent_v2
+        self.exchange_capture_mode = local.cuThreadExchangeStreamCaptureMode
+        self.launch = shared.cuLaunchKernelEx
+        self.record_event = _taking_integers(shared.cuEventRecord, 2)
+        self.query_event = _taking_integers(shared.cuEventQuery, 1)
+        self.is_capturing = _taking_integers(local.cuStreamIsCapturing, 2)
 
 
 @functools.cache
@@ -30,6 +29,6 @@ def raw_driver() -> RawDriver:
     return RawDriver()
 
 
-def _bind(function: Any, pointers: int) -> Any:
+def _taking_integers(function: Any, pointers: int) -> Any:
     function.argtypes = [_POINTER] * pointers
     return function
