@@ -163,7 +163,9 @@ def test_a_host_batch_that_goes_up_in_two_parts(dev, path, row_shape, monkeypatc
     with ws.Cache("32KiB", device=dev) as cache:
         x = cache.open(path)
         sizes, plan = [], gather._plan
-        monkeypatch.setattr(gather, "_plan", lambda *a: sizes.append(a[1].taken) or plan(*a))
+        monkeypatch.setattr(
+            gather, "_plan", lambda *a, **options: sizes.append(a[2].taken) or plan(*a, **options)
+        )
         out = x[indices]
         assert sizes == [indices.size // 8, indices.size - indices.size // 8]
         assert same_bytes(out, data[indices])

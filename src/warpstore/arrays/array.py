@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from warpstore.arrays.gather import gather
+from warpstore.arrays.gather import gather, gather_again
 from warpstore.arrays.indexing import HostIndices, Selection, choose, first_axis, uploaded
 from warpstore.arrays.scatter import prefetch, scatter
 from warpstore.arrays.stats import Stats
 from warpstore.compiler.parameters import Parameter, ParamKind
 from warpstore.runtime.arguments import Arguments
 from warpstore.runtime.buffer import Buffer, is_on_device
+from warpstore.runtime.caller import Caller
 from warpstore.runtime.closing import Closing
 from warpstore.runtime.container import Lease
 from warpstore.runtime.queue import Queue, destination, queue_for
@@ -78,6 +79,8 @@ class Array(Viewable, Closing):
     def take(self, indices: Any, *, out: Any = None, stream: object = None) -> Buffer:
         """The rows at `indices`, in a new Buffer or in `out`. It returns before they arrive."""
         queue = queue_for(self._device, stream)
+        if (rows := gather_again(self, self._handle(), indices, out, queue)) is not None:
+            return rows
         chosen = self._choose(indices, queue)
         shape = chosen.shape + self._shape[1:]
         if out is None:
@@ -170,6 +173,12 @@ class Array(Viewable, Closing):
             known = handle.remember(key, parameter, handle.lease(arguments.caller, writes=writes))
         self._pool.admit(handle, writes=known[1].writes)
         return known[1]
+
+    def _renew(self, parameter: Parameter, caller: Caller) -> Lease | None:
+        handle = self._handle()
+        if handle and (known := handle.leases.get((id(parameter), caller.index))):
+            return known[1] if self._pool.readmit(handle, known[1].writes) else None
+        return None
 
     def _check_parameter(self, handle: Handle, parameter: Parameter, arguments: Arguments) -> bool:
         """Raise if a kernel cannot take the array so, and return whether it may write it."""

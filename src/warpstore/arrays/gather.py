@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from warpstore.arrays.indexing import HostIndices, Selection, uploaded
 from warpstore.arrays.rows import BLOCK_THREADS, WARPS_TO_FILL_A_GPU, Rows
 from warpstore.backends.protocol import Event
-from warpstore.runtime.buffer import Buffer, memory_of, subarray
+from warpstore.runtime import tensors
+from warpstore.runtime.buffer import Buffer, address, memory_of, subarray
 from warpstore.runtime.launch import PreparedLaunch
 from warpstore.runtime.queue import Queue
 
@@ -39,6 +40,8 @@ class Plan(NamedTuple):
     tail: bytes
     traffic: int  # that it adds to the clock by which pages cool
     batch: bytes  # if the Batch never changes
+    shape: tuple[int, ...] = ()  # of the result
+    nbytes: int = 0
 
     def timed_batch(self, handle: Handle) -> bytes:
         """Return the Batch with the cache's clock in it, and advance that."""
@@ -66,7 +69,8 @@ def gather(
             plan = _plan(handle, queue, Rows.of(handle, chosen), allows_strays=allows_strays)
             if len(handle.plans) >= _MOST_PLANS:
                 handle.plans.clear()
-            handle.plans[key] = plan
+            shape = chosen.shape + handle.shape[1:]
+            handle.plans[key] = plan._replace(shape=shape, nbytes=out.nbytes)
         return plan.launch((array, indices, out, plan.batch or plan.timed_batch(handle)))
     event = None
     for selection, target in _parts(chosen, out, queue):
@@ -74,6 +78,39 @@ def gather(
         plan = _plan(handle, queue, rows, allows_strays=allows_strays)
         event = plan.launch((array, rows.indices, target, plan.timed_batch(handle)))
     return event
+
+
+def gather_again(
+    array: Array, handle: Handle | None, indices: Any, out: Any, queue: Queue
+) -> Buffer | None:
+    """Repeat a gather by a PyTorch tensor, as a training step does, or return None.
+
+    It takes only what needs no further check. `gather` takes the rest, and says what is wrong.
+    """
+    if (
+        handle is None
+        or (dtype := tensors.plain_dtype(indices, queue.gpu_ordinal, queue.stream)) is None
+    ):
+        return None
+    plan = handle.plans.get((queue, indices.shape, dtype, False, handle.paged.read_modes.nbytes))
+    if not plan or not (caller := queue.steady_caller()):
+        return None
+    rows: Buffer | None
+    if out is None:
+        rows = queue.result(plan.shape, handle.dtype, plan.nbytes)
+    elif (rows := queue.share_tensor(out)) is None or (rows.shape, rows.dtype) != (
+        plan.shape,
+        handle.dtype,
+    ):
+        return None
+    packed = [
+        b"",
+        indices.data_ptr().to_bytes(8, "little"),
+        address(rows).to_bytes(8, "little"),
+        plan.batch or plan.timed_batch(handle),
+    ]
+    event = plan.launch.repeat(caller, packed, ((array, 0),), (rows,), indices, plan.nbytes)
+    return queue.publish(rows, event) if event else None
 
 
 def gather_windows(

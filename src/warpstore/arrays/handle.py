@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -22,7 +22,6 @@ from warpstore.runtime.caller import Caller
 from warpstore.runtime.container import Lease
 
 if TYPE_CHECKING:
-    from warpstore.arrays.gather import Plan
     from warpstore.arrays.page_cache import PageCache
 
 _MOST_LEASES = 256
@@ -40,8 +39,9 @@ class Handle:
     ) -> None:
         self.cache, self.paged, self.sources = cache, paged, sources
         self.leases: dict[tuple[int, int], tuple[Parameter, Lease]] = {}
-        self.admitted_until = 0.0
-        self.plans: dict[object, Plan] = {}
+        # Until when a launch needs no review of the read modes, and no look at the files.
+        self.admitted_until = self.quiet_until = 0.0
+        self.plans: dict[object, Any] = {}
         self.shape, self.dtype, self.writable = shape, sources[0].layout.dtype, writable
         self.files = list(dict.fromkeys(file for source in sources for file in source.files))
         self._probes = {}

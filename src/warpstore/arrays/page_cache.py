@@ -27,6 +27,7 @@ from warpstore.service.service import service_for
 
 # The error record is the whole device's, so a first failure may be another kernel's.
 _FLUSHES_AT_CLOSE = 2
+_QUIET_SECONDS = 500e-6  # for which the service stays awake after a launch
 _ADMITTED_SECONDS = 0.01  # between reviews of how an array's files are read
 _CLEAN, _DIRTY, _UNCHANGED = Holds.CLEAN_PAGES, Holds.DIRTY_PAGES, Change.NONE
 _LOSS = "The array is closed, and writes since its last flush may be lost."
@@ -143,14 +144,28 @@ class PageCache(Resource):
             paged.volume.allow_writes(True)
         return handle
 
+    def readmit(self, handle: Handle, writes: bool) -> bool:
+        """Say whether an array's pages are as `admit` left them, and if so wake the service."""
+        paged = handle.paged
+        if paged.holds is not _DIRTY and (writes or paged.holds is not _CLEAN):
+            return False
+        if self._to_forget:
+            return False
+        if self._writers and (paged.overlaps or self._errors_seen != self.runtime.errors.count):
+            return False
+        if (now := time.monotonic()) < handle.quiet_until:
+            return True
+        if now > handle.admitted_until or paged.watch.look() is not _UNCHANGED:
+            return False
+        self._service.begin_launch()
+        handle.quiet_until = min(paged.watch.next_look, now + _QUIET_SECONDS)
+        return True
+
     def admit(self, handle: Handle, *, writes: bool) -> None:
         """Get an array's pages ready for a launch that reads it, or may write it."""
         paged = handle.paged
-        if paged.holds is _DIRTY or (paged.holds is _CLEAN and not writes):
-            now, watch = time.monotonic(), paged.watch
-            is_admitted = now < handle.admitted_until and not self._to_forget
-            if is_admitted and (now < watch.next_look or watch.look() is _UNCHANGED):
-                return
+        if self.readmit(handle, writes):
+            return
         self._refuse_if_inherited()
         self._volumes.drop_stale_pages(paged, handle.require_whole_sets)
         if writes and paged.holds is not Holds.DIRTY_PAGES:
@@ -321,6 +336,8 @@ class PageCache(Resource):
         with contextlib.ExitStack() as steps:
             for handle in handles:
                 paged, writes = handle.paged, handle.writable
+                handle.leases.clear()
+                handle.plans.clear()
                 for source in handle.sources:
                     steps.callback(release, source, writes=writes)
                 paged.writers -= writes

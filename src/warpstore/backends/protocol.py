@@ -16,9 +16,6 @@ Stream = int
 DEFAULT_STREAM: Stream = 0
 DLPACK_CUDA = 2
 
-# Queues a prepared launch with these parameters.
-Start = Callable[[Sequence[bytes]], None]
-
 
 class Poller(NamedTuple):
     """A native `int64 step(void* context)` that never blocks and returns how much work it did."""
@@ -60,6 +57,10 @@ class Event(Protocol):
 
     def hold(self, stream: Stream) -> None:
         """Make later work on `stream` wait for this point."""
+
+
+# Queues a prepared launch with these parameters, and returns the event that follows it.
+Start = Callable[[Sequence[bytes]], Event]
 
 
 class Function(Protocol):

@@ -12,6 +12,7 @@ from warpstore.compiler.parameters import Parameter
 from warpstore.jit.exceptions import Raiser
 from warpstore.jit.signature import Argument, describe, home_of
 from warpstore.runtime.arguments import Arguments
+from warpstore.runtime.caller import Caller
 from warpstore.runtime.container import Container, Lease
 from warpstore.runtime.kernel import Kernel, LaunchCache
 from warpstore.runtime.loaded_kernel import LoadedKernel
@@ -123,6 +124,9 @@ class _Tail(Container):
         self._view = Lease(view, (), (raiser.record,), False, raiser)
 
     def _lease(self, parameter: Parameter, arguments: Arguments) -> Lease:
+        return self._view
+
+    def _renew(self, parameter: Parameter, caller: Caller) -> Lease:
         return self._view
 
 

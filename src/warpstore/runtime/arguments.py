@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from warpstore.compiler.parameters import Element, Kind, Parameter, ParamKind
 from warpstore.runtime import dlpack, observer, tensors
 from warpstore.runtime.buffer import Buffer
@@ -18,7 +20,6 @@ if TYPE_CHECKING:
     from warpstore.runtime.queue import Queue
 
 _POINTER_BYTES = 8
-_NULL = bytes(_POINTER_BYTES)
 
 
 class Address(int):
@@ -38,6 +39,17 @@ class Slot:
         is_integer = self.is_value and kind in (Kind.INT, Kind.UINT)
         self.integers = range(1 << 8 * parameter.nbytes - 1 if is_integer else 0)  # that surely fit
         self.dtypes: set[object] = set()  # that a pointer has been seen to take
+
+    def pack_plain(self, value: object) -> bytes | None:
+        """Pack a number, None or an Address. Return None for anything else, or if it is refused."""
+        if self.is_pointer and (value is None or type(value) is Address):
+            return int(value or 0).to_bytes(_POINTER_BYTES, "little")
+        if not self.is_value or not isinstance(value, int | float | np.generic):
+            return None
+        try:
+            return pack_scalar(value, self.parameter.element)
+        except (TypeError, ValueError):
+            return None
 
 
 class Arguments:
@@ -69,10 +81,6 @@ class Arguments:
                 slot, kind = slots[position], type(value)
                 if kind is Buffer and slot.is_pointer:
                     packed = self._pack_buffer(slot, value)
-                elif kind is bytes and slot.is_struct and len(value) == slot.nbytes:
-                    packed = value
-                elif kind is int and value in slot.integers:
-                    packed = value.to_bytes(slot.nbytes, "little")
                 elif isinstance(value, Container):
                     packed = self._pack_container(slot.parameter, value, position)
                 else:
@@ -85,13 +93,13 @@ class Arguments:
             raise kind(f"argument {len(self.packed) + 1} of {name}: {error}") from None
 
     def _pack(self, slot: Slot, value: Any) -> bytes | None:
+        if type(value) is int and value in slot.integers:
+            return value.to_bytes(slot.nbytes, "little")
         if slot.is_pointer:
-            if value is None:
-                return _NULL
-            if type(value) is Address:
-                return value.to_bytes(_POINTER_BYTES, "little")
+            if value is None or type(value) is Address:
+                return slot.pack_plain(value)
             if hasattr(value, "__dlpack__"):
-                address = self._tensor_address(slot.parameter, value)
+                address = self._tensor_address(slot, value)
                 return address.to_bytes(_POINTER_BYTES, "little")
         return pack_scalar(value, slot.parameter.element) if slot.is_value else None
 
@@ -127,10 +135,11 @@ class Arguments:
             self._add_span(slot.parameter, memory.address, memory.nbytes)
         return memory.address.to_bytes(_POINTER_BYTES, "little")
 
-    def _tensor_address(self, parameter: Parameter, tensor: Any) -> int:
-        queue, backend = self.queue, self.queue.runtime.backend
+    def _tensor_address(self, slot: Slot, tensor: Any) -> int:
+        queue, backend, parameter = self.queue, self.queue.runtime.backend, slot.parameter
         if (dtype := tensors.plain_dtype(tensor, queue.gpu_ordinal, queue.stream)) is not None:
             _check_target(parameter, Element.of(dtype), True)
+            slot.dtypes.add(dtype)
             address, nbytes = tensor.data_ptr(), tensor.nbytes
             self.holding.append(tensor)
         else:

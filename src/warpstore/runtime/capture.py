@@ -6,13 +6,15 @@ replays is to wait for the whole GPU.
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from warpstore.backends.protocol import Backend, Event, Stream
 from warpstore.compiler.parameters import Parameter
-from warpstore.runtime import container
+from warpstore.runtime import container, observer
 from warpstore.runtime.arguments import Arguments
 from warpstore.runtime.caller import Caller
 from warpstore.runtime.container import Container, Lease
@@ -57,6 +59,29 @@ class Capture:
 
     def record(self, stream: Stream) -> Event:
         return CapturedEvent(self._backend, stream, self._id)
+
+    def add(self, request: observer.Request, bound: Arguments) -> observer.Request:
+        """Hold a launch's memory, and return it as the graph is to have it.
+
+        If a view may change, the kernel reads its parameters from a block that `update` can write.
+        """
+        # As in PyTorch, the user keeps other libraries' tensors alive. A graph reuses their memory.
+        self.holding += (each._memory for each in bound.buffers if not each._is_borrowed)
+        addresses = [0] * len(bound.packed)
+        if any(lease.may_change for lease in bound.leases):
+            function, offsets = request.kernel.indirect
+            image = bytearray(offsets[-1] + len(bound.packed[-1]))
+            for offset, packed in zip(offsets, bound.packed, strict=True):
+                image[offset : offset + len(packed)] = packed
+            block = bound.queue.constant_bytes(bytes(image))
+            addresses = [block.address + offset for offset in offsets]
+            parameters = [block.address.to_bytes(8, "little")]
+            launch = dataclasses.replace(request.launch, parameters=parameters)
+            request = request._replace(natively=functools.partial(function.launch, launch))
+        for (owner, parameter, position), lease in zip(bound.containers, bound.leases, strict=True):
+            address = addresses[position] if lease.may_change else 0
+            self.bindings.append(Binding(owner, parameter, lease, address))
+        return request._replace(is_captured=True)
 
     def update(self, wanted: Callable[[Lease], bool], queue: Queue) -> None:
         """Lease some containers again, and write their views where the replays read them."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     from warpstore.compiler.parameters import Parameter
     from warpstore.runtime.arguments import Arguments
+    from warpstore.runtime.caller import Caller
     from warpstore.runtime.error_record import ErrorRecord
     from warpstore.runtime.queue import Queue
     from warpstore.runtime.resource import Resource
@@ -33,10 +34,11 @@ class Container:
 
     # That of its resources, which a launch holds from taking the view until it is tracked.
     _lock: threading.RLock | None = None
-    _has_prepare = False
+    _has_prepare = _has_renew = False
 
     def __init_subclass__(cls) -> None:
         cls._has_prepare = cls._prepare is not Container._prepare
+        cls._has_renew = cls._renew is not Container._renew
 
     def _prepare(self, queue: Queue) -> None:
         """Do any waiting. It is called before a launch takes the lock, and again after."""
@@ -44,6 +46,13 @@ class Container:
     def _lease(self, parameter: Parameter, arguments: Arguments) -> Lease | None:
         """Return its view, or None if the parameter is no such view."""
         raise NotImplementedError
+
+    def _renew(self, parameter: Parameter, caller: Caller) -> Lease | None:
+        """Return the lease of an earlier launch, if it can be used again with nothing else to do.
+
+        This stands for `_prepare`, `_lease` and `Resource.begin_launch`. The lock is held.
+        """
+        return None
 
 
 def prepare(container: Container, queue: Queue) -> None:

@@ -1,20 +1,21 @@
-"""The one path by which kernels are launched."""
+"""Launching a kernel. Every launch is prepared once, and ends in PreparedLaunch._submit."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from warpstore.backends.protocol import Dim3, Event, Launch, Poller, Start
+from warpstore.backends.protocol import Dim3, Event, Launch, Poller, Start, Stream
 from warpstore.errors import KernelError
 from warpstore.runtime import doorbell, observer
-from warpstore.runtime.arguments import Arguments
-from warpstore.runtime.capture import Binding, Capture
+from warpstore.runtime.arguments import Arguments, must_outlive_launch
+from warpstore.runtime.buffer import Buffer
+from warpstore.runtime.caller import Caller
+from warpstore.runtime.capture import Capture
 from warpstore.runtime.container import Container, Lease
 from warpstore.runtime.in_flight import Work
 
@@ -30,6 +31,7 @@ _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 _LARGEST_BLOCK = (1024, 1024, 64)
 _MOST_BLOCK_THREADS = 1024
 _MOST_UNREAPED_BYTES, _LEAST_HELD_BYTES = 16 << 20, 512 << 10
+_new_work = tuple.__new__  # in half the time of a NamedTuple's own
 _NO_LOCK = contextlib.nullcontext()
 
 
@@ -58,17 +60,92 @@ class PreparedLaunch:
             raise ValueError(f"a block cannot have {shared} bytes of shared memory")
         queue.runtime.refuse_if_forked()
         self._queue, self._kernel, self._is_internal = queue, kernel, internal
-        self._launch = Launch(grid, block, (), shared, queue.stream, cooperative, queue.seed)
+        blank = [bytes(each.nbytes) for each in kernel.slots]
+        self._launch = Launch(grid, block, blank, shared, queue.stream, cooperative, queue.seed)
         self._start = kernel.function.prepare(self._launch)
         self._name, self._slots = kernel.name, kernel.slots
 
-    def __call__(
-        self, args: Sequence[object], holding: object = None, binder: Binder | None = None
-    ) -> Event:
+    def __call__(self, args: Sequence[Any], holding: object = None) -> Event:
         """Queue the kernel, and return the event that follows it.
 
         `holding` owns any memory whose addresses are inside the arguments.
         """
+        queue, slots = self._queue, self._slots
+        if len(args) != len(slots) or not (caller := queue.steady_caller()):
+            return self.launch(args, holding)
+        # Arguments of the kinds that have been checked before are packed with no further ado.
+        packed, containers, buffers, nbytes = [], [], [], 0
+        for position, value in enumerate(args):
+            slot, kind = slots[position], type(value)
+            if (
+                slot.is_pointer
+                and kind is not Buffer
+                and (tensor := queue.share_tensor(value)) is not None
+            ):
+                value, kind = tensor, Buffer
+            if kind is Buffer:
+                filled = value._filled
+                if value._dtype not in slot.dtypes or not value._writable:
+                    break
+                if value._runtime is not queue.runtime or (filled and filled[0] != queue.stream):
+                    break
+                packed.append(value._memory.address.to_bytes(8, "little"))
+                buffers.append(value)
+                nbytes += value._memory.nbytes
+            elif kind is int and value in slot.integers:
+                packed.append(value.to_bytes(slot.nbytes, "little"))
+            elif kind is bytes and slot.is_struct and len(value) == slot.nbytes:
+                packed.append(value)
+            elif isinstance(value, Container) and value._has_renew:
+                packed.append(b"")
+                containers.append((value, position))
+            elif (plain := slot.pack_plain(value)) is not None:
+                packed.append(plain)
+            else:
+                break
+        else:
+            if event := self.repeat(caller, packed, containers, buffers, holding, nbytes):
+                return event
+        return self.launch(args, holding)
+
+    def repeat(
+        self,
+        caller: Caller,
+        packed: list[bytes],
+        containers: Sequence[tuple[Container, int]],
+        buffers: Sequence[Buffer],
+        holding: object,
+        nbytes: int,
+    ) -> Event | None:
+        """Launch with packed arguments, or return None if a container's lease cannot be renewed.
+
+        The queue has just given `caller` as steady. Each container comes with its position, where
+        its view is put. `nbytes` is the memory that the launch keeps alive.
+        """
+        lock: Any = _NO_LOCK
+        for container, _ in containers:
+            if container._lock is not None and container._lock is not lock:
+                if lock is not _NO_LOCK:
+                    return None
+                lock = container._lock
+        leases, held = [], [holding, *buffers]
+        with lock:
+            for container, position in containers:
+                lease = container._renew(self._slots[position].parameter, caller)
+                if lease is None or lease.records[0].only_caller is not caller:
+                    return None
+                packed[position] = lease.view
+                leases.append(lease)
+                if must_outlive_launch(lease):
+                    held.append(container)
+            event = self._submit(self._start, packed, caller, leases, buffers, held)
+        self._account(nbytes)
+        return event
+
+    def launch(
+        self, args: Sequence[object], holding: object = None, binder: Binder | None = None
+    ) -> Event:
+        """Queue the kernel with every check. A `binder` packs the arguments in place of `args`."""
         queue = self._queue
         runtime = queue.runtime
         if self._is_internal:
@@ -109,40 +186,49 @@ class PreparedLaunch:
                     for lease in bound.leases:
                         for resource in lease.resources:
                             resource.begin_launch()
-                    event = self._submit(bound, holding, self._start)
+                    held = bound.holding, holding
+                    event = self._submit(
+                        self._start, bound.packed, caller, bound.leases, bound.buffers, held
+                    )
         except BaseException as error:
             if afterwards:
                 afterwards.__exit__(type(error), error, error.__traceback__)
             raise
         if afterwards:
             afterwards.close()
-        # Asking the driver what has ended costs as much as a launch, so it is not done for each.
-        runtime.unreaped_bytes += bound.held_bytes + _LEAST_HELD_BYTES
-        if runtime.unreaped_bytes >= _MOST_UNREAPED_BYTES or afterwards:
-            runtime.reap()
+        self._account(_MOST_UNREAPED_BYTES if afterwards else bound.held_bytes)
         return event
 
-    def _submit(self, bound: Arguments, holding: object, start: Start) -> Event:
+    def _submit(
+        self,
+        start: Start,
+        packed: Sequence[bytes],
+        caller: Caller,
+        leases: Sequence[Lease],
+        buffers: Sequence[Buffer],
+        holding: object,
+    ) -> Event:
         """Start the kernel and track it, even if Ctrl-C gets between the two."""
+        stream, runtime = self._queue.stream, self._queue.runtime
+        rest = stream, leases, (self._kernel, holding), caller
         try:
-            start(bound.packed)
-            return self._track(bound, holding)
+            event = start(packed)
+            runtime.in_flight.add((stream, caller), _new_work(Work, (event, *rest)))
         except BaseException:
             with contextlib.suppress(KernelError):
-                self._track(bound, holding)
+                work = Work(runtime.backend.record(stream), *rest)
+                runtime.in_flight.add((stream, caller), work)
             raise
-
-    def _track(self, bound: Arguments, holding: object) -> Event:
-        queue, caller = self._queue, bound.caller
-        runtime, stream = queue.runtime, queue.stream
-        event = runtime.backend.record(stream)
-        held = self._kernel, bound.holding, holding
-        runtime.in_flight.add((stream, caller), Work(event, stream, bound.leases, held, caller))
-        if bound.buffers:
-            _note_use(bound, event)
-        if bound.spans is not None:
-            queue.observe(observer.Action.RECORD, event=event)
+        if buffers:
+            _note_use(buffers, leases, stream, event)
         return event
+
+    def _account(self, nbytes: int) -> None:
+        """Reap now and then. Asking the driver what has ended costs as much as a launch."""
+        runtime = self._queue.runtime
+        runtime.unreaped_bytes += nbytes + _LEAST_HELD_BYTES
+        if runtime.unreaped_bytes >= _MOST_UNREAPED_BYTES:
+            runtime.reap()
 
     def _submit_in_full(
         self,
@@ -164,7 +250,7 @@ class PreparedLaunch:
             request = observer.Request(self._kernel, launch, [span for span, _ in spans])
             if capture:
                 capture.holding += self._kernel, holding
-                request = self._for_graph(request, bound, capture)
+                request = capture.add(request, bound)
             written = [span for span, writes in spans if writes]
             queue.observe(observer.Action.LAUNCH, request.spans, written)
             is_seen = bound.spans is not None and not self._is_internal
@@ -173,10 +259,18 @@ class PreparedLaunch:
             )
             if capture:
                 start()
-                _note_use(bound, event := queue.record())
+                _note_use(bound.buffers, bound.leases, queue.stream, event := queue.record())
                 return event
+
+            def start_and_record(packed: Sequence[bytes]) -> Event:
+                start()
+                return queue.record()
+
             try:
-                return self._submit(bound, holding, lambda packed: start())
+                held = bound.holding, holding
+                return self._submit(
+                    start_and_record, (), bound.caller, bound.leases, bound.buffers, held
+                )
             except BaseException as error:
                 if backend.is_emulated and (leases or isinstance(error, KernelError)):
                     for resource in resources:
@@ -192,37 +286,14 @@ class PreparedLaunch:
         views = runtime.in_flight.open_views().items()
         return [lease for view, lease in views if view.may_be_among(bound.packed)]
 
-    def _for_graph(
-        self, request: observer.Request, bound: Arguments, capture: Capture
-    ) -> observer.Request:
-        """Have the graph hold the launch's memory. Views that may change go through a block."""
-        # As in PyTorch, the user keeps other libraries' tensors alive. A graph reuses their memory.
-        capture.holding += (each._memory for each in bound.buffers if not each._is_borrowed)
-        addresses = [0] * len(bound.packed)
-        if any(lease.may_change for lease in bound.leases):
-            function, offsets = self._kernel.indirect
-            image = bytearray(offsets[-1] + len(bound.packed[-1]))
-            for offset, packed in zip(offsets, bound.packed, strict=True):
-                image[offset : offset + len(packed)] = packed
-            block = self._queue.constant_bytes(bytes(image))
-            addresses = [block.address + offset for offset in offsets]
-            parameters = [block.address.to_bytes(8, "little")]
-            launch = dataclasses.replace(request.launch, parameters=parameters)
-            request = request._replace(natively=functools.partial(function.launch, launch))
-        for (container, parameter, position), lease in zip(
-            bound.containers, bound.leases, strict=True
-        ):
-            address = addresses[position] if lease.may_change else 0
-            capture.bindings.append(Binding(container, parameter, lease, address))
-        return request._replace(is_captured=True)
 
-
-def _note_use(bound: Arguments, event: Event) -> None:
-    stream, leases = bound.queue.stream, bound.leases
+def _note_use(
+    buffers: Sequence[Buffer], leases: Sequence[Lease], stream: Stream, event: Event
+) -> None:
     records = (
         leases[0].records if len(leases) == 1 else [e for each in leases for e in each.records]
     )
-    for buffer in bound.buffers:
+    for buffer in buffers:
         buffer._last_use[stream] = event
         if records:
             buffer._records = records
@@ -230,11 +301,20 @@ def _note_use(bound: Arguments, event: Event) -> None:
 
 @contextlib.contextmanager
 def _all_locks(args: Sequence[object]) -> Iterator[None]:
-    locks = {each._lock for each in args if isinstance(each, Container) and each._lock}
-    with contextlib.ExitStack() as stack:
-        for lock in sorted(locks, key=id):
-            stack.enter_context(lock)
-        yield
+    """Hold the containers' locks. It never waits with one held, which others may need meanwhile."""
+    locks = list({each._lock for each in args if isinstance(each, Container) and each._lock})
+    while True:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(locks[0])
+            for lock in locks[1:]:
+                if not lock.acquire(blocking=False):
+                    locks.remove(lock)
+                    locks.insert(0, lock)
+                    break
+                stack.callback(lock.release)
+            else:
+                yield
+                return
 
 
 def _extent(given: Any, what: str, largest: Dim3) -> Dim3:

@@ -18,8 +18,9 @@ from numpy.typing import DTypeLike, NDArray
 
 from warpstore.backends.protocol import DEFAULT_STREAM, Event, Memory, Stream
 from warpstore.errors import CapacityError, DeviceError
-from warpstore.runtime import dlpack, host_data, observer, tensors
+from warpstore.runtime import dlpack, doorbell, host_data, observer, tensors
 from warpstore.runtime.buffer import Buffer
+from warpstore.runtime.caller import Caller
 from warpstore.runtime.capture import Capture, CapturedEvent
 from warpstore.runtime.in_flight import Work
 from warpstore.runtime.launch import Extent, PreparedLaunch
@@ -158,6 +159,14 @@ class Queue:
             raise CapacityError(f"no device has room for {shape} elements of {dtype}")
         return Buffer(self.device, self.allocate(nbytes, zeroed=zeroed), shape, dtype)
 
+    def result(self, shape: tuple[int, ...], dtype: np.dtype[Any], nbytes: int) -> Buffer:
+        """Return `empty(shape, dtype)`, for a caller that has just got a `steady_caller`."""
+        if nbytes > _REAP_BYTES:
+            self.runtime.reap()
+        return Buffer(
+            self.device, self._backend.allocate(nbytes, self.stream, zeroed=False), shape, dtype
+        )
+
     def zeros(self, shape: Shape, dtype: DTypeLike) -> Buffer:
         return self.empty(shape, dtype, zeroed=True)
 
@@ -264,6 +273,18 @@ class Queue:
     def kernel(self, name: str) -> LoadedKernel:
         """Return a kernel of the package by its file and name, as in "arrays/gather.gather"."""
         return package_kernel(self.runtime, *_locate(name))
+
+    def steady_caller(self) -> Caller | None:
+        """Return the calling thread if nothing stands in the way of repeating a launch."""
+        runtime = self.runtime
+        errors = runtime.errors
+        if runtime.is_forked or self._backend.is_emulated:
+            return None
+        caller = errors.local.caller
+        doorbell.answer()
+        if errors.signals[0] or caller.pending or errors.flush_failures or runtime.resources.due:
+            return None
+        return None if observer.installed or self.poll_capture() else caller
 
     def prepare(
         self, name: str, grid: Extent, block: Extent, *, internal: bool = False

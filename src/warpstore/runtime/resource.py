@@ -23,7 +23,7 @@ class Resource:
     """Its lock is held from taking a view until the launch is tracked, and to change the view.
 
     It is not held during I/O. A resource that is part of another shares the `parent`'s lock and
-    stream. A launch takes the locks of its containers in the order of their ids.
+    stream.
     """
 
     record: ErrorRecord  # which each subclass makes

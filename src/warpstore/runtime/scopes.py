@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
+from warpstore.runtime.tracing import compilable
+
 
 class _Exit:
     """An `__exit__` that the `with` statement alone holds, so that it dies with the block."""
@@ -20,6 +22,9 @@ class _Exit:
 
 class Scope(ABC):
     __exit__ = _Exit()
+
+    def __init_subclass__(cls) -> None:
+        compilable(cls)
 
     def __init__(self) -> None:
         self.offered: Callable[[], object] = lambda: None

@@ -7,21 +7,12 @@ import threading
 from collections.abc import Callable
 
 from warpstore.backends.cpu.address_space import AddressSpace
+from warpstore.backends.cpu.events import Past
 from warpstore.backends.cpu.memory import Bytes, Region
 from warpstore.backends.protocol import DEFAULT_STREAM, Event, Function, Memory, Stream
 from warpstore.errors import DeviceError
 
 _NO_GRAPHS = "the cpu device does not capture graphs"
-
-
-class _Past:
-    """Work is complete when the call that asked for it returns."""
-
-    def done(self) -> bool:
-        return True
-
-    def hold(self, stream: Stream) -> None:
-        return
 
 
 class CpuBackend:
@@ -69,10 +60,10 @@ class CpuBackend:
         return DEFAULT_STREAM
 
     def record(self, stream: Stream) -> Event:
-        return _Past()
+        return Past()
 
     def record_all_streams(self) -> Event | None:
-        return _Past()
+        return Past()
 
     def is_capturing(self, stream: Stream) -> bool:
         return False

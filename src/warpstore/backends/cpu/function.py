@@ -7,16 +7,18 @@ import dataclasses
 import math
 import threading
 import time
+from collections.abc import Sequence
 
 from warpstore.backends.cpu import faults, jit
 from warpstore.backends.cpu.address_space import AddressSpace
+from warpstore.backends.cpu.events import Past
 from warpstore.backends.cpu.grid import Grid, resident_blocks
 from warpstore.backends.cpu.hostcalls import HostCalls
 from warpstore.backends.cpu.image import Image
 from warpstore.backends.cpu.program import ENTRY_SYMBOL, HINTS_SYMBOL, MAX_SHARED_BYTES, Program
 from warpstore.backends.cpu.runtime import lowering, scheduler
 from warpstore.backends.cpu.runtime.state import Space, Status
-from warpstore.backends.protocol import Launch, Memory, Start
+from warpstore.backends.protocol import Event, Launch, Memory, Start
 from warpstore.compiler import diskcache
 
 _Run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
@@ -54,7 +56,11 @@ class CpuFunction:
                         raise faults.timed_out(grid)
 
     def prepare(self, launch: Launch) -> Start:
-        return lambda parameters: self.launch(dataclasses.replace(launch, parameters=parameters))
+        def start(parameters: Sequence[bytes]) -> Event:
+            self.launch(dataclasses.replace(launch, parameters=parameters))
+            return Past()
+
+        return start
 
     def resident_blocks(self, block_threads: int, shared: int) -> int:
         fits = self.static_shared + shared <= MAX_SHARED_BYTES

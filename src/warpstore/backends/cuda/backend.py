@@ -92,7 +92,7 @@ class CudaBackend:
         def load_code(code: bytes) -> Function:
             library = self._libraries.load(code)
             return CudaFunction(
-                self.context, library, entry, self._multiprocessors, self._block_shared
+                self._events, library, entry, self._multiprocessors, self._block_shared
             )
 
         return load_ptx(ptx, self.architecture, driver_version(), load_code)

@@ -19,10 +19,10 @@ _MOST_POOLED_STREAMS = 256
 
 
 def is_capturing(context: Context, stream: Stream) -> bool:
-    query, state = context.raw.is_capturing, OneInt()
-    if query(stream, state):  # the default stream needs a current context
+    query, handle, state = context.raw.is_capturing, ctypes.c_void_p(stream), OneInt()
+    if query(handle, state):  # the default stream needs a current context
         with context:
-            status = query(stream, state)
+            status = query(handle, state)
         if status == _IMPLICIT:
             raise DeviceError(
                 "a CUDA graph is being captured, and work on the default stream would invalidate "
@@ -95,19 +95,19 @@ def _capture_info(context: Context, stream: Stream) -> tuple[Any, Any]:
     return number, graph
 
 
-def _streams(context: Context) -> list[Stream]:
+def _streams(context: Context) -> list[ctypes.c_void_p]:
     streams = [DEFAULT_STREAM]  # which the driver refuses while a blocking stream captures
     if get_stream := getattr(sys.modules.get("cupy.cuda"), "get_current_stream", None):
         streams.append(get_stream(context.ordinal).ptr)
     torch_cuda = sys.modules.get("torch.cuda")
-    if torch_cuda and getattr(torch_cuda, "_initialized", False):
-        streams += _pytorch_pool(context.ordinal)
-        streams.append(torch_cuda.current_stream(context.ordinal).cuda_stream)
-    return streams
+    if not (torch_cuda and getattr(torch_cuda, "_initialized", False)):
+        return list(map(ctypes.c_void_p, streams))
+    streams.append(torch_cuda.current_stream(context.ordinal).cuda_stream)
+    return [*map(ctypes.c_void_p, streams), *_pytorch_pool(context.ordinal)]
 
 
 @functools.cache
-def _pytorch_pool(ordinal: int) -> list[Stream]:
+def _pytorch_pool(ordinal: int) -> list[ctypes.c_void_p]:
     """List PyTorch's streams. It deals them from a fixed pool, in turn, and never destroys one."""
     kind, found = sys.modules["torch.cuda"].Stream, list[Stream]()
     least, greatest = kind.priority_range()
@@ -116,4 +116,4 @@ def _pytorch_pool(ordinal: int) -> list[Stream]:
             if (stream := kind(ordinal, priority).cuda_stream) in found:
                 break
             found.append(stream)
-    return found
+    return list(map(ctypes.c_void_p, found))

@@ -1,5 +1,7 @@
 """Points in CUDA streams."""
 
+from ctypes import c_void_p
+
 from cuda.bindings import driver as cu
 
 from warpstore.backends.cuda.capture import is_capture_under_way
@@ -14,7 +16,7 @@ class CudaEvent:
 
     __slots__ = ("_context", "_handle", "_is_done", "_spare")
 
-    def __init__(self, context: Context, handle: int, spare: list[int]) -> None:
+    def __init__(self, context: Context, handle: c_void_p, spare: list[c_void_p]) -> None:
         self._context, self._handle, self._spare, self._is_done = context, handle, spare, False
 
     def done(self) -> bool:
@@ -33,7 +35,7 @@ class CudaEvent:
     def hold(self, stream: Stream) -> None:
         if not self._is_done:
             with self._context:
-                call(cu.cuStreamWaitEvent, stream, self._handle, 0)
+                call(cu.cuStreamWaitEvent, stream, self._handle.value, 0)
 
     def __del__(self) -> None:
         self._spare.append(self._handle)
@@ -43,32 +45,35 @@ class EventPool:
     """Records events, and reuses those that nobody holds any more."""
 
     def __init__(self, context: Context) -> None:
-        self._context = context
-        self._spare: list[int] = []
+        self.context = context
+        self.spare: list[c_void_p] = []
 
     def record(self, stream: Stream) -> CudaEvent:
-        context, raw, handle = self._context, self._context.raw, self._take()
+        context, raw, handle = self.context, self.context.raw, self._take()
         raw.push_context(context.pointer)
         try:
-            status = raw.record_event(handle, stream)
+            status = raw.record_event(handle, c_void_p(stream))
         finally:
             raw.pop_context(None)
         if status:
             raise failure(status, "cuEventRecord")
-        return CudaEvent(context, handle, self._spare)
+        return CudaEvent(context, handle, self.spare)
 
     def record_all_streams(self) -> CudaEvent | None:
-        context = self._context
+        context = self.context
         if is_capture_under_way(context):
             return None
-        event = CudaEvent(context, handle := self._take(), self._spare)
+        event = CudaEvent(context, handle := self._take(), self.spare)
         with context:
-            call(cu.cuCtxRecordEvent, cu.CUcontext(context.handle), cu.CUevent(handle))
+            call(cu.cuCtxRecordEvent, cu.CUcontext(context.handle), cu.CUevent(handle.value))
         return event
 
-    def _take(self) -> int:
+    def create(self) -> c_void_p:
+        with self.context:
+            return c_void_p(int(call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)))
+
+    def _take(self) -> c_void_p:
         try:
-            return self._spare.pop()
+            return self.spare.pop()
         except IndexError:
-            with self._context:
-                return int(call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+            return self.create()

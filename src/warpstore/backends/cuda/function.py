@@ -1,6 +1,7 @@
 """A kernel loaded on a GPU."""
 
 import ctypes
+import dataclasses
 import functools
 import math
 import struct
@@ -9,10 +10,11 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from warpstore.backends.cuda.driver import Context, call, failure
+from warpstore.backends.cuda.driver import call, failure
+from warpstore.backends.cuda.events import CudaEvent, EventPool
 from warpstore.backends.cuda.libraries import Library
 from warpstore.backends.cuda.memory import Adopted
-from warpstore.backends.protocol import Launch, Memory, Start
+from warpstore.backends.protocol import Event, Launch, Memory, Start
 
 _Attribute = cu.CUfunction_attribute
 _CONFIG = struct.Struct("<7I4xQ16x")  # a CUlaunchConfig with no attributes
@@ -20,9 +22,9 @@ _CONFIG = struct.Struct("<7I4xQ16x")  # a CUlaunchConfig with no attributes
 
 class CudaFunction:
     def __init__(
-        self, context: Context, library: Library, entry: str, multiprocessors: int, shared: int
+        self, events: EventPool, library: Library, entry: str, multiprocessors: int, shared: int
     ) -> None:
-        self._context = context
+        self._events, self._context = events, (context := events.context)
         self._library = library
         self._multiprocessors = multiprocessors
         with context:
@@ -35,31 +37,45 @@ class CudaFunction:
             call(cu.cuFuncSetAttribute, self._handle, dynamic, self.most_shared)
 
     def launch(self, launch: Launch) -> None:
-        self.prepare(launch)(launch.parameters)
+        self._check(launch)
+        pointers = _pointer_array(len(launch.parameters))(*launch.parameters)
+        shape = (*launch.grid, *launch.block, launch.shared, launch.stream)
+        with self._context:
+            if launch.cooperative:
+                call(cu.cuLaunchCooperativeKernel, self._handle, *shape, ctypes.addressof(pointers))
+            else:
+                call(cu.cuLaunchKernel, self._handle, *shape, ctypes.addressof(pointers), 0)
 
     def prepare(self, launch: Launch) -> Start:
         self._check(launch)
-        if launch.cooperative:
-            return functools.partial(self._launch_cooperative, launch)
         config = _CONFIG.pack(*launch.grid, *launch.block, launch.shared, launch.stream)
-        raw, context, handle = (
-            self._context.raw,
-            self._context.pointer,
-            ctypes.c_void_p(int(self._handle)),
-        )
-        push, pop, launch_kernel = raw.push_context, raw.pop_context, raw.launch
+        context, events, raw = self._context, self._events, self._context.raw
+        push, pop, pointer = raw.push_context, raw.pop_context, context.pointer
+        launch_kernel, record, spare = raw.launch, raw.record_event, events.spare
+        function, stream = ctypes.c_void_p(int(self._handle)), ctypes.c_void_p(launch.stream)
+        array_type = _pointer_array(len(launch.parameters))
 
-        def start(parameters: Sequence[bytes]) -> None:
-            pointers = _pointer_array(len(parameters))(*parameters)
-            push(context)
+        def start(parameters: Sequence[bytes]) -> Event:
             try:
-                status = launch_kernel(config, handle, pointers, None)
+                handle = spare.pop()
+            except IndexError:
+                handle = events.create()
+            push(pointer)
+            try:
+                status = launch_kernel(config, function, array_type(*parameters), None)
+                status = status or record(handle, stream)
             finally:
                 pop(None)
+            event = CudaEvent(context, handle, spare)
             if status:
                 raise failure(status, "cuLaunchKernelEx")
+            return event
 
-        return start
+        def start_cooperative(parameters: Sequence[bytes]) -> Event:
+            self.launch(dataclasses.replace(launch, parameters=parameters))
+            return events.record(launch.stream)
+
+        return start_cooperative if launch.cooperative else start
 
     def resident_blocks(self, block_threads: int, shared: int) -> int:
         occupancy = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor
@@ -75,12 +91,6 @@ class CudaFunction:
         if status != cu.CUresult.CUDA_ERROR_NOT_FOUND:
             raise failure(status, "cuLibraryGetGlobal")
         return None
-
-    def _launch_cooperative(self, launch: Launch, parameters: Sequence[bytes]) -> None:
-        pointers = _pointer_array(len(parameters))(*parameters)
-        shape = (*launch.grid, *launch.block, launch.shared, launch.stream)
-        with self._context:
-            call(cu.cuLaunchCooperativeKernel, self._handle, *shape, ctypes.addressof(pointers))
 
     def _get(self, attribute: Any) -> int:
         return int(call(cu.cuFuncGetAttribute, attribute, self._handle))

@@ -5,30 +5,20 @@ cuda-bindings makes Python objects for each handle and status, which doubles the
 
 import ctypes
 import functools
-from typing import Any
-
-_POINTER = ctypes.c_void_p
 
 
 class RawDriver:
-    """Each call returns a CUresult as an int. Handles are c_void_p, unless it takes integers."""
+    """Each call takes handles as c_void_p, and returns a CUresult as an int."""
 
     def __init__(self) -> None:
         # What never waits for the GPU keeps the GIL.
         local, shared = ctypes.PyDLL("libcuda.so.1"), ctypes.CDLL("libcuda.so.1")
         self.push_context, self.pop_context = local.cuCtxPushCurrent_v2, local.cuCtxPopCurrent_v2
         self.exchange_capture_mode = local.cuThreadExchangeStreamCaptureMode
-        self.launch = shared.cuLaunchKernelEx
-        self.record_event = _taking_integers(shared.cuEventRecord, 2)
-        self.query_event = _taking_integers(shared.cuEventQuery, 1)
-        self.is_capturing = _taking_integers(local.cuStreamIsCapturing, 2)
+        self.is_capturing, self.launch = local.cuStreamIsCapturing, shared.cuLaunchKernelEx
+        self.record_event, self.query_event = shared.cuEventRecord, shared.cuEventQuery
 
 
 @functools.cache
 def raw_driver() -> RawDriver:
     return RawDriver()
-
-
-def _taking_integers(function: Any, pointers: int) -> Any:
-    function.argtypes = [_POINTER] * pointers
-    return function

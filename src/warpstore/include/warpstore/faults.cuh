@@ -81,7 +81,9 @@ struct Faults {
       publish(cause, first, second);
       return true;
     }
-    while (load_acquire(&flags->state) == kReporting) __nanosleep(1000);
+    u32 state;
+    while ((state = load_acquire(&flags->state)) == kReporting) __nanosleep(1000);
+    if (state == kClosed) note_use_after_close();
     return false;
   }
 
