@@ -35,7 +35,7 @@ def bits(numbers, dtype):
 
 def start(index, steps, *, block=64, timed=False, kernel=None, stream=None):
     """The Buffer of the script as it was played. Errors are left for the next call."""
-    dev, types = index._device, ", ".join(C_TYPES[str(each)] for each in index._kinds)
+    dev, types = index._device, ", ".join(C_TYPES[str(each)] for each in index._dtypes)
     kernel = kernel or own_kernel(dev, PLAYER, f"play<{types}>")
     played, clock = dev.asarray(steps), dev.zeros(1, "uint32") if timed else None
     kernel.launch(-(-len(steps) // block), block, index, played, *steps.shape, clock, stream=stream)
@@ -48,8 +48,8 @@ def play(index, calls, keys, values=0, **options):
 
 
 def settle(index):
-    with index._contents.alone():
-        index._contents.compact()
+    with index._state.idle():
+        index._state.compact()
     return index
 
 
@@ -63,7 +63,7 @@ def refuse_to_settle(monkeypatch):
 def half_settled(dev, keys, *, capacity, **kinds):
     """Every other key is in the run, and the rest are nodes. A key's value is the key."""
     index, keys = ws.SkipList(capacity=capacity, device=dev, **kinds), np.asarray(keys)
-    is_set = index._kinds.value is None
+    is_set = index._dtypes.value is None
     index.insert(keys[::2], None if is_set else keys[::2])
     settle(index).insert(keys[1::2], None if is_set else keys[1::2])
     return index
@@ -90,15 +90,15 @@ def top_of(node):
 
 def assert_sound(index, *, interrupted=False):
     """As the last kernel left it, since none of this settles the list."""
-    size, (run, pool) = len(index), index._contents._parts
+    size, (run, pool, *_) = len(index), index._state._parts
     settled = _sound_run(run, whole_tiers=not interrupted)
-    linked = _sound_nodes(pool, index._contents._counts(), whole_towers=not interrupted)
+    linked = _sound_nodes(pool, index._state._counts(), whole_towers=not interrupted)
     assert not settled & linked
     assert len(settled) + len(linked) == size
 
 
 def _sound_run(run, *, whole_tiers):
-    layers, fanout = run.layers.numpy(), 32 // run.kinds.key.itemsize
+    layers, fanout = run.layers.numpy(), 32 // run.dtypes.key.itemsize
     keys, end, stride = layers[run.first_key :][: run.count], len(layers), 1
     assert (keys[1:] > keys[:-1]).all()
     while end:
@@ -107,7 +107,7 @@ def _sound_run(run, *, whole_tiers):
         assert np.array_equal(layers[end - len(expected) : end], expected)
         end, stride = end - len(expected), stride * fanout
     sizes = [(run.count >> 5 * tier) + 1 for tier in (1, 2, 3)]
-    tiers = np.split(run.tiers.numpy(), np.cumsum(sizes))
+    tiers = np.split(run.tombstones.numpy(), np.cumsum(sizes))
     flags = [np.unpackbits(each.view("u1"), bitorder="little").astype(bool) for each in tiers]
     for words, above in zip(tiers, flags[1:], strict=False):
         full, said = words == 0xFFFFFFFF, above[: len(words)]

@@ -89,7 +89,7 @@ def test_a_range_begins_and_ends_anywhere_among_struck_keys_and_nodes(dev):
     expected = np.union1d(np.setdiff1d(np.arange(0, 40000, 2), struck), linked)
     for lo, hi in [(64, 128), (63, 65), (9, 9), (50, 20), (16383, 39999), (-5, 16385)]:
         assert np.array_equal(index.range(lo, hi)[0], expected[(lo <= expected) & (expected < hi)])
-    assert index._contents._counts().struck
+    assert index._state._counts().tombstones
 
 
 def test_sorted_keys_are_not_sorted_again(dev, launches):

@@ -108,7 +108,7 @@ def test_a_thread_that_stops_with_the_last_node_blocks_nobody(dev, monkeypatch, 
         played, stage = run(index, [(I, 5)], [(I, 5)], stop_at)
         assert (stage["blocked"], played["ok"].sum()) == (0, 1)
         assert_sound(index)
-        overdrafts += index._contents._counts().taken > 1
+        overdrafts += index._state._counts().taken > 1
         with monkeypatch.context() as patched:
             refuse_to_settle(patched)
             assert not play(index, I, 5)["ok"].any()

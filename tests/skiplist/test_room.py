@@ -56,9 +56,9 @@ def test_a_crowd_fills_an_empty_list_exactly(dev, order):
     index = ws.SkipList(capacity=len(keys), device=dev)
     assert play(index, Call.INSERT, keys, keys)["ok"].all()
     assert_sound(index)
-    assert index._contents.nbytes <= 33 * len(keys) + 70_000
+    assert index._state.nbytes <= 33 * len(keys) + 70_000
     assert np.array_equal(play(index, Call.FIND, keys)["value"], keys)
-    assert index._contents.nbytes <= 20 * len(keys) + 70_000
+    assert index._state.nbytes <= 20 * len(keys) + 70_000
 
 
 @pytest.mark.parametrize("distinct", [1, 50, 1000])
@@ -75,11 +75,11 @@ def test_a_crowd_that_inserts_the_same_keys_needs_room_for_each_once(dev, distin
 def test_keys_that_are_there_take_no_memory(dev):
     keys = np.arange(100)
     index = half_settled(dev, keys, capacity=100)
-    before = index.capacity, index._contents.nbytes, index._contents._counts()
+    before = index.capacity, index._state.nbytes, index._state._counts()
     assert not play(index, [[Call.INSERT] * 5], keys[:, None])["ok"].any()
     play(index, Call.ASSIGN, keys, 1)
     assert not index.insert(keys, 2).numpy().any()
-    assert (index.capacity, index._contents.nbytes, index._contents._counts()) == before
+    assert (index.capacity, index._state.nbytes, index._state._counts()) == before
 
 
 @pytest.mark.parametrize("call", [Call.INSERT, Call.ASSIGN])
@@ -117,7 +117,7 @@ def test_upkeep_does_not_swallow_the_error_of_another_list(dev, monkeypatch):
 
     def after_an_overflow(self, **options):
         start(small, script(Call.INSERT, [1, 2]))
-        small._contents.wait_for_launches()
+        small._state.wait_for_launches()
         settle(self, **options)
 
     monkeypatch.setattr(state.ListState, "compact", after_an_overflow)
@@ -139,11 +139,11 @@ def test_launches_from_two_threads_each_find_the_room_free(dev):
 def test_apply_takes_room_for_its_inserts_alone_and_gives_it_back(dev):
     index, keys = ws.SkipList(device=dev), np.arange(20000)
     index.insert(keys, 1)
-    nbytes = index._contents.nbytes
+    nbytes = index._state.nbytes
     index.apply(ws.Op.FIND, keys, 0)
-    assert index._contents.nbytes == nbytes
+    assert index._state.nbytes == nbytes
     index.apply(ws.Op.INSERT, keys, 0)
-    assert (1 in index, index._contents.nbytes) == (True, nbytes)
+    assert (1 in index, index._state.nbytes) == (True, nbytes)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -177,19 +177,19 @@ def test_on_a_tight_device_an_emptied_list_goes_on_with_the_nodes_that_it_has(de
     allocate_at_most(monkeypatch, 5000)
     for _ in range(6):
         assert play(index, [Call.INSERT, Call.ERASE], 100 + np.arange(1000)[:, None])["ok"].all()
-    assert index._contents._parts[0].count == len(index) == 100
+    assert index._state._parts.run.count == len(index) == 100
 
 
 def test_endless_inserts_and_erases_stay_within_the_capacity(dev):
     """Nothing here waits for the launches, so each must find the last one's nodes free."""
     index = half_settled(dev, np.arange(50), capacity=450)
-    nbytes, kept = index._contents.nbytes, []
+    nbytes, kept = index._state.nbytes, []
     for turn in range(20):
         keys = 100 + 400 * turn + np.arange(400)[:, None]
         kept.append(start(index, script([Call.INSERT, Call.ERASE], keys)))
     assert all(played.numpy()["ok"].all() for played in kept)
     assert (len(index), index.capacity) == (50, 450)
-    assert index._contents.nbytes <= nbytes * 5 // 4
+    assert index._state.nbytes <= nbytes * 5 // 4
 
 
 def test_batches_grow_the_list_and_use_its_memory_again(dev):
@@ -200,14 +200,14 @@ def test_batches_grow_the_list_and_use_its_memory_again(dev):
             assert index.insert(part, 1).numpy().all()
         assert 2000 <= index.capacity <= 2250
         assert index.erase(keys).numpy().all()
-        sizes.add(index._contents.nbytes)
+        sizes.add(index._state.nbytes)
     assert max(sizes) < 300_000
 
 
 def test_a_list_goes_with_its_last_reference(dev):
     index = half_settled(dev, np.arange(10), capacity=100)
     play(index, Call.INSERT, np.arange(20))
-    held = weakref.ref(index._contents._parts[1].nodes._memory)
+    held = weakref.ref(index._state._parts.pool.nodes._memory)
     gc.disable()
     try:
         del index

@@ -1,22 +1,17 @@
-// Checking a batch that is on the device already.
+// Checks and converts a batch that is on the device already.
 #include <warpstore/lanes.cuh>
-#include <warpstore/skiplist/keys.cuh>
 
-using namespace ws::detail;
+#include "cast.cuh"
 
-// Floats are only checked for NaN. There is no target if the bits stay as they are.
-static __global__ void fit(const void* source, KeyType type, u64 count, long long least,
-                           u64 greatest, void* target, u32 target_bytes, u32* refused) {
-  u64 at = thread_in_grid();
+// `target` is null if the bits stay as they are. `faults` is used only in a CUDA graph.
+static __global__ void convert(const void* source, u64 count, Cast cast, void* target,
+                               u32 target_bytes, Faults faults) {
+  u64 at = thread_in_grid(), bits;
   if (at >= count) return;
-  u64 bits = type.bytes == 1   ? static_cast<const u8*>(source)[at]
-             : type.bytes == 2 ? static_cast<const u16*>(source)[at]
-                               : word_at(source, type.bytes, at);
-  bool negative = type.kind == KeyKind::kSigned && bits >= type.sign();
-  if (negative) bits |= ~type.all_ones();
-  bool fits = negative ? static_cast<long long>(bits) >= least : bits <= greatest;
-  if (type.kind == KeyKind::kFloat ? type.is_nan(bits) : !fits) store_relaxed(refused, 1);
+  if (!cast.load(source, at, bits, faults)) bits = 0;
   if (!target) return;
   if (target_bytes == 1) static_cast<u8*>(target)[at] = bits;
-  set_word(target, target_bytes, at, bits);
+  if (target_bytes == 2) static_cast<u16*>(target)[at] = bits;
+  if (target_bytes == 4) static_cast<u32*>(target)[at] = bits;
+  if (target_bytes == 8) static_cast<u64*>(target)[at] = bits;
 }

@@ -1,31 +1,132 @@
-"""A batch on the device, in the list's own type."""
+"""Casts a batch to a column's dtype, on the device if it is there already.
 
+An eager call waits for the range check, and raises what the host's cast would. In a CUDA graph, a
+number that does not fit is reported in an error record.
+"""
+
+import functools
 import math
 import struct
-from typing import Any
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from warpstore.compiler.parameters import Element
+from warpstore.backends.protocol import Event
+from warpstore.compiler.parameters import Element, Parameter
 from warpstore.primitives.columns import Column, check_length
+from warpstore.runtime import cast_checks
+from warpstore.runtime.arguments import Arguments
 from warpstore.runtime.buffer import Buffer, is_on_device
-from warpstore.runtime.queue import Queue
+from warpstore.runtime.container import Container, Lease
+from warpstore.runtime.memory import as_numpy
+from warpstore.runtime.queue import BLOCK_THREADS, Queue, blocks_for
+from warpstore.runtime.resource import Resource
+
+_NULL = bytes(8)
+_NO_FAULTS = bytes(32)
+_FLAGS_PER_PAGE = 1024
 
 
-def fit(queue: Queue, given: Any, column: Column, shape: tuple[int, ...] | None = None) -> Buffer:
-    """A Buffer with the right bits, though its dtype may differ in sign."""
-    if is_on_device(given):
+class _Plan(NamedTuple):
+    fields: bytes  # of a Cast in cast.cuh, all but the last
+    can_fail: bool
+
+
+class _Flag(NamedTuple):
+    """A word of host memory that a kernel can set, so that reading it takes no copy."""
+
+    address: bytes
+    word: NDArray[np.uint32]
+    page: object
+
+
+# By runtime. They are reused, since freeing pinned memory would wait for every kernel.
+_free_flags = weakref.WeakKeyDictionary[object, list[_Flag]]()
+
+
+class Input(NamedTuple):
+    """A batch on the device that a kernel casts as it reads it, with a Cast of cast.cuh."""
+
+    buffer: Buffer
+    column: Column
+    plan: _Plan
+
+    def read_with(self, queue: Queue, launch: Callable[[bytes], Event]) -> Event:
+        """Call `launch` with the Cast, and raise if its kernel meets a number that does not fit."""
+        if not self.plan.can_fail or queue.is_capturing:
+            return launch(self.plan.fields + _NULL)
+        flag = _take_flag(queue)  # which is not reused if this raises, as the kernel may still run
+        event = launch(self.plan.fields + flag.address)
+        queue.runtime.wait([event])
+        is_rejected, flag.word[0] = flag.word[0], 0
+        _free_flags[queue.runtime].append(flag)
+        if is_rejected:
+            self.column.cast(self.buffer.numpy())  # to say which number it is
+            raise ValueError(f"the {self.column.noun}s changed while they were being read")
+        return event
+
+
+def as_input(queue: Queue, given: Any, column: Column) -> Input:
+    """Return a batch of numbers on the device, unchecked and uncast if a kernel can do that."""
+    buffer = _shared(queue, given)
+    if buffer is not None and (plan := _plan(buffer.dtype, column)):
+        return Input(buffer, column, plan)
+    buffer = _through_host(queue, given if buffer is None else buffer, column, None)
+    plan = _plan(column.dtype, column)
+    assert plan
+    return Input(buffer, column, _Plan(plan.fields, can_fail=False))
+
+
+def to_device(
+    queue: Queue,
+    given: Any,
+    column: Column,
+    shape: tuple[int, ...] | None = None,
+    *,
+    owner: Resource | None = None,
+) -> Buffer:
+    """Return a batch as a Buffer with the column's bits. Its dtype may differ in sign.
+
+    The batch is broadcast to `shape`. A range check can be captured in a CUDA graph only with an
+    `owner`, in whose record a replay reports a number that does not fit.
+    """
+    buffer = _shared(queue, given)
+    if buffer is None:
+        return _through_host(queue, given, column, shape)
+    if shape in (None, buffer.shape):
+        if buffer.dtype == column.dtype and not column.is_key:
+            return buffer
+        if plan := _plan(buffer.dtype, column):
+            return _convert(queue, Input(buffer, column, plan), owner)
+    return _through_host(queue, buffer, column, shape)
+
+
+fit = to_device
+
+
+def _shared(queue: Queue, given: Any) -> Buffer | None:
+    """Return data that is on a device as a Buffer, and None for data on the host."""
+    if (buffer := queue.share_tensor(given)) is None:
+        if not is_on_device(given):
+            return None
         buffer = queue.asarray(given)
-        check_length(buffer.shape)
-        if (
-            shape in (None, buffer.shape)
-            and (fitted := _on_device(queue, buffer, column)) is not None
-        ):
-            return fitted
+    check_length(buffer.shape)
+    return buffer
+
+
+def _through_host(
+    queue: Queue, given: Any, column: Column, shape: tuple[int, ...] | None
+) -> Buffer:
+    if isinstance(given, Buffer):
+        advice = f"give {column.noun}s of {column.dtype}"
+        queue.refuse_capture(f"a cast of {given.dtype} {column.noun}s on the host", advice)
         queue.synchronize()
-        given = buffer.numpy()  # to convert it, or to say what is wrong with it
+        given = given.numpy()
     array = column.cast(given)
-    if shape is not None:
+    if shape is not None and shape != array.shape:
         try:
             array = np.broadcast_to(array, shape)
         except ValueError:
@@ -35,28 +136,70 @@ def fit(queue: Queue, given: Any, column: Column, shape: tuple[int, ...] | None 
     return queue.upload(array)
 
 
-def _on_device(queue: Queue, buffer: Buffer, column: Column) -> Buffer | None:
-    """None if it is for the host to decide."""
-    source, dtype = buffer.dtype, column.dtype
-    least = greatest = 0
-    if source.kind in "iu" and dtype.kind in "iu":
+def _convert(queue: Queue, batch: Input, owner: Resource | None) -> Buffer:
+    source, dtype = batch.buffer, batch.column.dtype
+    keeps_bits = source.dtype.itemsize == dtype.itemsize
+    if keeps_bits and not batch.plan.can_fail:
+        return source
+    faults: object = _NO_FAULTS
+    if batch.plan.can_fail and queue.is_capturing:
+        if owner is None:
+            advice = f"give {batch.column.noun}s of {dtype}"
+            queue.refuse_capture(f"the range check of {source.dtype} numbers", advice)
+        else:
+            faults = _RecordArgument(owner)
+    target = None if keeps_bits else queue.empty(source.shape, dtype)
+    if count := math.prod(source.shape):
+        launch = queue.prepare(
+            "primitives/cast.convert", blocks_for(count), BLOCK_THREADS, internal=True
+        )
+        event = batch.read_with(
+            queue, lambda cast: launch((source, count, cast, target, dtype.itemsize, faults))
+        )
+        if target is not None:
+            queue.publish(target, event)
+    return source if target is None else target
+
+
+@functools.lru_cache(maxsize=256)
+def _plan(source: np.dtype[Any], column: Column) -> _Plan | None:
+    """Return how a kernel casts this dtype, or None if only the host can."""
+    least = greatest = check = 0
+    if source.kind in "iu" and column.dtype.kind in "iu":
         least, greatest = column.limits()
-        certain = least <= np.iinfo(source).min and np.iinfo(source).max <= greatest
-    elif source == dtype:
-        certain = not column.is_key
+        can_fail = np.iinfo(source).min < least or greatest < np.iinfo(source).max
+        place = "a batch call in a CUDA graph"
+        check = cast_checks.register(
+            cast_checks.CastCheck(column.noun, source.kind, str(column.dtype), place)
+        )
+    elif source == column.dtype and column.is_key:
+        can_fail = True  # for NaN
     else:
         return None
-    target = None if source.itemsize == dtype.itemsize else queue.empty(buffer.shape, dtype)
-    if certain and target is None:
-        return buffer
-    count, refused = math.prod(buffer.shape), queue.zeros(1, np.uint32)
-    given = buffer, number_type(source), count, least, greatest
-    queue.run("primitives/cast.fit", count, *given, target, dtype.itemsize, refused)
-    if not certain and queue.read(refused)[0]:
-        return None
-    return buffer if target is None else target
+    kind = Element.of(source).kind
+    return _Plan(struct.pack("<2Iq2Q", kind, source.itemsize, least, greatest, check), can_fail)
 
 
-def number_type(dtype: np.dtype[Any]) -> bytes:
-    """A ws::detail::KeyType."""
-    return struct.pack("<2I", Element.of(dtype).kind, dtype.itemsize)
+def _take_flag(queue: Queue) -> _Flag:
+    free = _free_flags.setdefault(queue.runtime, [])
+    while True:
+        try:
+            return free.pop()
+        except IndexError:
+            page = queue.allocate_host(4 * _FLAGS_PER_PAGE)
+            words = as_numpy(page, "u4")
+            free += [
+                _Flag(struct.pack("<Q", page.address + 4 * at), words[at : at + 1], page)
+                for at in range(_FLAGS_PER_PAGE)
+            ]
+
+
+class _RecordArgument(Container):
+    """A resource's error record, as a kernel's ws::detail::Faults."""
+
+    def __init__(self, owner: Resource) -> None:
+        self._owner, self._lock = owner, owner.lock
+
+    def _lease(self, parameter: Parameter, arguments: Arguments) -> Lease:
+        record = self._owner.record
+        return Lease(record.describe(arguments.caller), (self._owner,), (record,), writes=False)

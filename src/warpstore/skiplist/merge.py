@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from warpstore.errors import CapacityError
-from warpstore.primitives.cast import number_type
 from warpstore.primitives.columns import MOST_KEYS
 from warpstore.primitives.radix_sort import Ranks, sort
 from warpstore.runtime.buffer import Buffer, address
@@ -28,12 +27,12 @@ class Bounds(NamedTuple):
 
     low: int | None = None
     high: int | None = None
-    most_settled: int = MOST_KEYS  # the range ends early after so many of the run's, struck or not
+    most_from_run: int = MOST_KEYS  # the range ends early after so many of the run's, struck or not
 
     def view(self) -> bytes:
         ends = self.low, self.high
         given = (end is not None for end in ends)
-        return struct.pack("<2Q2IQ", *(end or 0 for end in ends), *given, self.most_settled)
+        return struct.pack("<2Q2IQ", *(end or 0 for end in ends), *given, self.most_from_run)
 
 
 NO_BATCH, EVERYTHING = Batch(), Bounds()
@@ -61,7 +60,7 @@ class Merge:
             "skiplist/merge.take_nodes", threads, *sources, keys, origins, found, holding=held
         )
         nodes, first, last = queue.read(found).tolist()
-        given = batch.keys, batch.size, number_type(run.kinds.key)
+        given = batch.keys, batch.size, run.dtypes.key_view
         queue.run("skiplist/merge.take_batch", batch.size, *given, nodes, keys, origins)
         self._comers, self._settled = nodes + batch.size, last - first
         keys, origins = sort(queue, keys, origins, self._comers)
@@ -75,7 +74,10 @@ class Merge:
         queue.run(
             "skiplist/merge.find_fresh", threads, *views, bits, batch.added, holding=(run, parts)
         )
-        fresh, struck = Ranks(queue, bits, 0, self._comers), Ranks(queue, run.tiers, first, last)
+        fresh, struck = (
+            Ranks(queue, bits, 0, self._comers),
+            Ranks(queue, run.tombstones, first, last),
+        )
         self._views = (*views, fresh.view, struck.view)
         self._held = run, parts, fresh, struck
         self.count: int = self._settled - struck.total + fresh.total
@@ -83,13 +85,13 @@ class Merge:
     def into_run(self) -> Run:
         if self.count > MOST_KEYS:
             raise CapacityError(f"a skip list holds at most {MOST_KEYS:,} keys")
-        merged = Run(self._queue, self._run.kinds, self.count)
+        merged = Run(self._queue, self._run.dtypes, self.count)
         self._place(merged.keys_address, address(merged.values), merged, decodes=False)
-        merged.index(self._queue)
+        merged.build_layers(self._queue)
         return merged
 
     def into_buffers(self) -> tuple[Buffer, Buffer | None]:
-        key, value = self._run.kinds
+        key, value = self._run.dtypes
         keys = self._queue.empty(self.count, key)
         values = None if value is None else self._queue.empty(self.count, value)
         self._place(address(keys), address(values), (keys, values), decodes=True)

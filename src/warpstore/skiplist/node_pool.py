@@ -13,7 +13,9 @@ MARK = 1
 _NODES_PER_TOWER, _LINKS_PER_TOWER = 256, 12
 _OVERDRAFT = 1024
 _LINE_WORDS = 16
-_TICKETS, _LINKED, _MARKED, _STRUCK, _TOP, _HEAD, _STACKS = range(0, 7 * _LINE_WORDS, _LINE_WORDS)
+_TICKETS, _LINKED, _MARKED, _TOMBSTONES, _TOP, _HEAD, _STACKS = range(
+    0, 7 * _LINE_WORDS, _LINE_WORDS
+)
 # Enough that a crowd's spares come back side by side, and few enough to look through.
 _NODES_PER_STACK, _MOST_STACKS = 64, 1024
 
@@ -22,7 +24,7 @@ class Counts(NamedTuple):
     taken: int = 0
     linked: int = 0
     marked: int = 0
-    struck: int = 0  # of the run's keys
+    tombstones: int = 0  # in the run
 
 
 class NodePool:
@@ -44,12 +46,15 @@ class NodePool:
     def nbytes(self) -> int:
         return self.nodes.nbytes + self.towers.nbytes + self.control.nbytes
 
-    def view(self) -> bytes:
-        places = map(address, (self.control, self.nodes, self.towers))
-        return struct.pack("<3Q2I", *places, self.limit, self._stacks)
+    def view(self, limit: int | None = None) -> bytes:
+        """Return a ws::detail::NodePool, with the present limit unless another is given."""
+        addresses = address(self.control), address(self.nodes), address(self.towers)
+        return struct.pack(
+            "<3Q2I", *addresses, self.limit if limit is None else limit, self._stacks
+        )
 
     def count(self, queue: Queue) -> Counts:
-        words = queue.read(self.control, 0, _TOP)
+        queue.copy_out(words := np.empty(_TOP, np.uint64), address(self.control))
         tickets, overdrawn = words[:2].tolist()
         if tickets > self.limit:  # those beyond it got no node, and the limit may rise
             queue.write(self.control, np.array([self.limit], np.uint64))
@@ -60,11 +65,11 @@ class NodePool:
         """After an overdraft there are none, since its nodes lie just past the limit."""
         return 0 if counts.taken > self.limit else self.size - counts.linked
 
-    def allow(self, counts: Counts, room: int) -> None:
+    def set_room(self, counts: Counts, room: int) -> None:
         if counts.taken <= self.limit:
             self.limit = min(max(counts.taken, counts.linked + room), self.size)
 
-    def mend(self, queue: Queue, struck: int) -> None:
+    def repair(self, queue: Queue, tombstones: int) -> None:
         """After threads were stopped anywhere: the links are sound, and the rest follows them."""
         taken = self.count(queue).taken
         control, nodes = queue.read(self.control), queue.read(self.nodes, 0, taken + 1)
@@ -74,7 +79,7 @@ class NodePool:
             present[node] = not links[node] & MARK
             node = links[node] >> 1
         nodes["links"][~present, 0] |= MARK
-        control[[_LINKED, _MARKED, _STRUCK]] = taken, taken - present.sum(), struck
+        control[[_LINKED, _MARKED, _TOMBSTONES]] = taken, taken - present.sum(), tombstones
         control[_STACKS:] = 0
         queue.write(self.nodes, nodes)
         queue.write(self.control, control)

@@ -1,52 +1,56 @@
-"""The settled keys. The device side is include/warpstore/skiplist/run.cuh."""
+"""The run: the keys as of the last compaction.
+
+The device side is include/warpstore/skiplist/run.cuh.
+"""
 
 import struct
 
 import numpy as np
 
-from warpstore.primitives.cast import number_type
 from warpstore.runtime.buffer import address
 from warpstore.runtime.queue import Queue
-from warpstore.skiplist.key_types import Kinds
+from warpstore.skiplist.key_types import Dtypes
 
 _GROUP_BYTES = 32
 _TIERS = 4
 
 
 class Run:
-    """Room for `count` keys. Whoever makes it fills them in and then calls `index`."""
+    """Room for `count` keys. Whoever makes it fills them in and then calls `build_layers`."""
 
-    def __init__(self, queue: Queue, kinds: Kinds, count: int) -> None:
-        self.kinds = kinds
+    def __init__(self, queue: Queue, dtypes: Dtypes, count: int) -> None:
+        self.dtypes = dtypes
         self.count = count
-        self._fanout = _GROUP_BYTES // kinds.key.itemsize
+        self._fanout = _GROUP_BYTES // dtypes.key.itemsize
         sizes = [(count // self._fanout + 1) * self._fanout]
         while sizes[-1] > self._fanout:
             sizes.append((count // self._fanout ** (len(sizes) + 1) + 1) * self._fanout)
         self._depth = len(sizes) - 1
         self.first_key = sum(sizes[1:])
-        self.layers = queue.empty(sum(sizes), f"u{kinds.key.itemsize}")
-        self.values = None if kinds.value is None else queue.empty(count, kinds.value)
+        self.layers = queue.empty(sum(sizes), f"u{dtypes.key.itemsize}")
+        self.values = None if dtypes.value is None else queue.empty(count, dtypes.value)
         words = sum((count >> 5 * tier) + 1 for tier in range(1, _TIERS + 1))
-        self.tiers = queue.zeros(words, np.uint32)
+        self.tombstones = queue.zeros(words, np.uint32)
+        addresses = map(address, (self.layers, self.values, self.tombstones))
+        numbers = count, self._depth, self.first_key, dtypes.value_bytes
+        self._view = struct.pack("<3Q4I", *addresses, *numbers) + dtypes.key_view
 
     @property
     def nbytes(self) -> int:
-        return self.layers.nbytes + self.count * self.kinds.value_bytes + self.tiers.nbytes
+        return self.layers.nbytes + self.count * self.dtypes.value_bytes + self.tombstones.nbytes
 
     @property
     def keys_address(self) -> int:
-        return address(self.layers) + self.first_key * self.kinds.key.itemsize
+        return address(self.layers) + self.first_key * self.dtypes.key.itemsize
 
     def view(self) -> bytes:
-        places = map(address, (self.layers, self.values, self.tiers))
-        numbers = self.count, self._depth, self.first_key, self.kinds.value_bytes
-        return struct.pack("<3Q4I", *places, *numbers) + number_type(self.kinds.key)
+        """Return a ws::detail::Run."""
+        return self._view
 
-    def index(self, queue: Queue) -> None:
+    def build_layers(self, queue: Queue) -> None:
         queue.run(
             "skiplist/merge.build_layers", self.first_key + self._fanout, self.view(), holding=self
         )
 
-    def count_struck(self, queue: Queue) -> int:
-        return int(np.bitwise_count(queue.read(self.tiers, 0, self.count // 32 + 1)).sum())
+    def count_tombstones(self, queue: Queue) -> int:
+        return int(np.bitwise_count(queue.read(self.tombstones, 0, self.count // 32 + 1)).sum())

@@ -4,28 +4,28 @@ import enum
 import math
 import operator
 import os
-import struct
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from warpstore.compiler.parameters import Element, Kind, Parameter, ParamKind
-from warpstore.errors import CapacityError, FormatError
+from warpstore.errors import FormatError
 from warpstore.primitives import cast
 from warpstore.primitives.columns import MOST_KEYS, Column
 from warpstore.runtime.arguments import Arguments
 from warpstore.runtime.buffer import Buffer
 from warpstore.runtime.container import Lease
 from warpstore.runtime.device import Device, as_device
-from warpstore.runtime.queue import BLOCK_THREADS, Queue, blocks_for, queue_for, runtime_of
+from warpstore.runtime.queue import Queue, queue_for, runtime_of
 from warpstore.runtime.resource import Resource
 from warpstore.runtime.tracing import compilable
 from warpstore.runtime.views import Viewable
+from warpstore.skiplist import batches
 from warpstore.skiplist.columns import KeyColumn, OperationColumn
-from warpstore.skiplist.key_types import Kinds
+from warpstore.skiplist.key_types import Dtypes
 from warpstore.skiplist.merge import Batch
-from warpstore.skiplist.state import ListArgument, ListState
+from warpstore.skiplist.state import ListState
 
 
 class Op(enum.IntEnum):
@@ -37,14 +37,34 @@ class Op(enum.IntEnum):
 
 
 _OPS = OperationColumn(int(max(Op)))
+_BOOL = np.dtype(bool)
+_INSERT_IN_A_KERNEL = "make it outside the capture, or capture a kernel that inserts"
 
 
 @compilable
 class SkipList(Viewable):
-    """An ordered map that any thread of a kernel can change. With `value=None` it is a set.
+    """An ordered map in a device's memory, which any thread of a kernel can read and change.
 
-    Kernels can add keys up to `capacity`. Batch calls grow it. Their results have the shape of
-    their keys, with zero where nothing was found, and a set gives None for values.
+    Python works on it in batches. A batch of keys or values is a NumPy array, a list, one number,
+    a Buffer or a tensor. Results are Buffers in the shape of the keys, with zero where nothing was
+    found. A set takes no values, and returns None for them.
+
+    A `stream` is a stream object or its handle. None is PyTorch's current stream if PyTorch is
+    using the GPU, and else the default stream. Any call may raise an earlier kernel's error.
+
+    `find`, `contains`, `lower_bound`, `erase` and kernels that take the list can be captured in a
+    CUDA graph, with keys that are on the GPU. Other calls raise DeviceError during a capture.
+
+    Args:
+        key: The keys' dtype: uint32, int32, float32, uint64, int64 or float64.
+        value: The values' dtype, which has 4 or 8 bytes. None makes a set.
+        capacity: The number of keys up to which kernels can insert. Batch calls raise it.
+        device: A Device or its name. None is the default device.
+
+    Raises:
+        TypeError: A list cannot hold these dtypes, or the capacity is not an integer.
+        ValueError: The capacity is negative, or more than 2,000,000,000.
+        CapacityError: The device has no memory for that capacity.
     """
 
     def __init__(
@@ -55,16 +75,33 @@ class SkipList(Viewable):
         capacity: int = 0,
         device: Device | str | None = None,
     ) -> None:
-        kinds, capacity = Kinds.parse(key, value), _parse_capacity(capacity)
+        dtypes, capacity = Dtypes.parse(key, value), _parse_capacity(capacity)
         device = as_device(device)
+        queue_for(device).refuse_capture("SkipList()")
         runtime_of(device).raise_errors()
-        self._attach(ListState(device, kinds, capacity))
+        self._attach(ListState(device, dtypes, capacity))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, device: Device | str | None = None) -> Self:
-        """A list from a file of `save`."""
-        from warpstore.skiplist import npz  # it brings Numba, which a list can do without
+        """Read a list from a file that `save` or `numpy.savez` wrote.
 
+        Args:
+            path: An .npz file with `keys`, and for a map `values`.
+            device: A Device or its name. None is the default device.
+
+        Returns:
+            A new list with the file's dtypes.
+
+        Raises:
+            FormatError: The file is not a saved list, or it repeats a key.
+            CorruptionError: The file is damaged.
+            StorageError: The file cannot be read.
+            CapacityError: The device has no memory for the keys.
+        """
+        from warpstore.skiplist import npz  # it imports Numba, which a list can do without
+
+        device = as_device(device)
+        queue_for(device).refuse_capture("SkipList.load()")
         keys, values = npz.read(path)
         index = cls(key=keys.dtype, value=None if values is None else values.dtype, device=device)
         index.insert(keys, values)
@@ -74,135 +111,270 @@ class SkipList(Viewable):
 
     @property
     def capacity(self) -> int:
-        """A kernel can insert this many keys, less those that are there when it starts."""
-        with self._contents.alone():
-            self._contents.tidy()
-            return self._contents.capacity
+        """The number of keys up to which a kernel can insert. It waits for the list's launches."""
+        queue_for(self._device).refuse_capture("SkipList.capacity")
+        with self._state.idle():
+            self._state.maintain()
+            return self._state.capacity
 
     def reserve(self, capacity: int) -> None:
-        """Make room for this many keys in all."""
+        """Wait for the list's launches, and make room for kernels to insert more keys.
+
+        Args:
+            capacity: The number of keys in all, with those that are there. It never falls.
+
+        Raises:
+            TypeError, ValueError: The capacity is not an integer from 0 to 2,000,000,000.
+            CapacityError: The device has no memory for it. The list is as it was.
+        """
         capacity = _parse_capacity(capacity)
-        with self._contents.alone():
-            self._contents.reserve(capacity)
+        queue_for(self._device).refuse_capture("SkipList.reserve()")
+        with self._state.idle():
+            self._state.reserve(capacity)
 
     def insert(self, keys: Any, values: Any = None, *, stream: object = None) -> Buffer:
-        """Add the keys that are not there, and say which. Of equal keys the first is added."""
-        queue, keys = self._begin(keys, stream)
-        added = queue.empty(keys.shape, bool)
-        self._add(queue, keys, self._values(queue, values, keys), added)
-        queue.publish(added)
+        """Add the keys that are not in the list. Of equal keys, the first is added.
+
+        It runs after every earlier launch on the list, and raises the capacity as needed.
+
+        Args:
+            keys: A batch of keys.
+            values: Their values, which broadcast to the keys. None for a set.
+            stream: The stream to run on.
+
+        Returns:
+            A Buffer of bool that says which keys were added.
+
+        Raises:
+            TypeError, ValueError: A key or a value does not fit the list. Nothing has changed.
+            CapacityError: The device has no memory for the keys. Nothing has changed.
+        """
+        queue = self._begin(stream)
+        queue.refuse_capture("SkipList.insert()", _INSERT_IN_A_KERNEL)
+        keys = cast.to_device(queue, keys, self._key_column)
+        values, added = self._values(queue, values, keys), queue.empty(keys.shape, bool)
+        batches.add(self._state, queue, Batch(math.prod(keys.shape), keys, values, False, added))
         return added
 
     def assign(self, keys: Any, values: Any, *, stream: object = None) -> None:
-        """Add the keys, or replace their values. Of equal keys the last wins."""
-        if self._kinds.value is None:
+        """Add the keys, or replace their values. Of equal keys, the last wins.
+
+        It runs after every earlier launch on the list, and raises the capacity as needed.
+
+        Args:
+            keys: A batch of keys.
+            values: Their values, which broadcast to the keys.
+            stream: The stream to run on.
+
+        Raises:
+            TypeError, ValueError: The list is a set, or a key or a value does not fit it. Nothing
+                has changed.
+            CapacityError: The device has no memory for the keys. Nothing has changed.
+        """
+        if self._dtypes.value is None:
             raise TypeError("a set has no values to assign; use insert")
-        queue, keys = self._begin(keys, stream)
-        self._add(queue, keys, self._values(queue, values, keys), None)
+        queue = self._begin(stream)
+        queue.refuse_capture("SkipList.assign()", _INSERT_IN_A_KERNEL)
+        keys = cast.to_device(queue, keys, self._key_column)
+        values = self._values(queue, values, keys)
+        batches.add(self._state, queue, Batch(math.prod(keys.shape), keys, values, True))
 
     def erase(self, keys: Any, *, stream: object = None) -> Buffer:
-        """Says which keys were erased. Of equal keys only one is."""
-        queue, keys = self._begin(keys, stream)
-        erased = queue.empty(keys.shape, bool)
-        self._launch(queue, "erase", keys, (), (erased,), changes=True)
+        """Remove keys from the list.
+
+        Args:
+            keys: A batch of keys. Those that are not in the list are ignored.
+            stream: The stream to run on.
+
+        Returns:
+            A Buffer of bool that says which keys were erased. Of equal keys, only one is.
+
+        Raises:
+            TypeError, ValueError: A key does not fit the list. Nothing has changed.
+        """
+        queue = self._begin(stream)
+        keys = cast.to_device(queue, keys, self._key_column, owner=self._state)
+        erased = queue.empty(keys.shape, _BOOL)
+        batches.erase(self._state, queue, keys, erased)
         return erased
 
     def contains(self, keys: Any, *, stream: object = None) -> Buffer:
-        queue, keys = self._begin(keys, stream)
-        found = queue.empty(keys.shape, bool)
-        self._launch(queue, "find", keys, (), (None, found))
+        """Test which keys are in the list.
+
+        Args:
+            keys: A batch of keys.
+            stream: The stream to run on.
+
+        Returns:
+            A Buffer of bool.
+
+        Raises:
+            TypeError, ValueError: A key does not fit the list.
+        """
+        queue = self._begin(stream)
+        batch = cast.as_input(queue, keys, self._key_column)
+        found = queue.empty(batch.buffer.shape, _BOOL)
+        batches.look_up(self._state, queue, "skiplist/batches.find", batch, (None, found))
         return found
 
     def find(self, keys: Any, *, stream: object = None) -> tuple[Buffer | None, Buffer]:
-        """The values, and whether each key was found."""
-        queue, keys = self._begin(keys, stream)
-        results = self._results(queue, keys)
-        self._launch(queue, "find", keys, (), results)
+        """Look up the values of keys.
+
+        Args:
+            keys: A batch of keys.
+            stream: The stream to run on.
+
+        Returns:
+            `(values, found)`: each key's value, and whether it is in the list.
+
+        Raises:
+            TypeError, ValueError: A key does not fit the list.
+        """
+        queue = self._begin(stream)
+        batch = cast.as_input(queue, keys, self._key_column)
+        results = self._results(queue, batch.buffer.shape)
+        batches.look_up(self._state, queue, "skiplist/batches.find", batch, results)
         return results
 
     def lower_bound(
         self, keys: Any, *, stream: object = None
     ) -> tuple[Buffer, Buffer | None, Buffer]:
-        """For each key the first that is not less, its value, and whether there is one."""
-        queue, keys = self._begin(keys, stream)
-        results = queue.empty(keys.shape, self._kinds.key), *self._results(queue, keys)
-        self._launch(queue, "lower_bound", keys, (), results)
+        """Find, for each key, the list's first key that is not less.
+
+        Args:
+            keys: A batch of keys.
+            stream: The stream to run on.
+
+        Returns:
+            `(keys, values, found)`: that first key, its value, and whether there is one.
+
+        Raises:
+            TypeError, ValueError: A key does not fit the list.
+        """
+        queue = self._begin(stream)
+        batch = cast.as_input(queue, keys, self._key_column)
+        shape = batch.buffer.shape
+        results = queue.empty(shape, self._dtypes.key), *self._results(queue, shape)
+        batches.look_up(self._state, queue, "skiplist/batches.lower_bound", batch, results)
         return results
 
     def range(
         self, lo: Any = None, hi: Any = None, *, limit: int | None = None, stream: object = None
     ) -> tuple[Buffer, Buffer | None]:
-        """The keys with `lo <= key < hi` in order, and their values. None leaves an end open.
+        """Wait for the list's launches, and return the keys with `lo <= key < hi` in order.
 
-        With a `limit`, at most that many of the first.
+        Args:
+            lo: The lower end. None leaves it open. It may lie beyond the range of the keys' dtype.
+            hi: The upper end, which is left out. It may be None or beyond that range too.
+            limit: The most keys to return, counted from the first. None returns all.
+            stream: The stream to run on.
+
+        Returns:
+            `(keys, values)`, each with one axis.
+
+        Raises:
+            TypeError: An end is not one number of the keys' kind.
+            ValueError: An end is NaN, or the limit is negative.
+            CapacityError: The device has no memory for the result.
         """
+        queue = queue_for(self._device, stream)
+        queue.refuse_capture("SkipList.range()")
         bounds = self._key_column.bounds(lo, hi)
         if limit is not None and (limit := operator.index(limit)) < 0:
             raise ValueError(f"a limit cannot be negative: {limit}")
         most = MOST_KEYS if limit is None else min(limit, MOST_KEYS)
-        queue = queue_for(self._device, stream)
-        with self._contents.alone(queue):
-            self._contents.tidy()
-            return self._contents.between(queue, bounds, most)
+        with self._state.idle(queue):
+            self._state.maintain()
+            return self._state.between(queue, bounds, most)
 
     def apply(
         self, ops: Any, keys: Any, values: Any = None, *, stream: object = None
     ) -> tuple[Buffer | None, Buffer]:
-        """Run every operation at once. Gives the values found, and which operations succeeded."""
-        queue, keys = self._begin(keys, stream)
-        given = cast.fit(queue, ops, _OPS, keys.shape), self._values(queue, values, keys)
-        results, count = self._results(queue, keys), math.prod(keys.shape)
-        inserts = queue.zeros(1, np.uint64)
-        queue.run("skiplist/batches.count_inserts", count, given[0], count, inserts)
-        room = int(queue.read(inserts)[0])
-        with self._contents.alone(queue):
-            self._contents.tidy(room)
-            self._launch(queue, "apply", keys, given, results, changes=True)
+        """Wait for the list's launches, and run a mix of operations at once, in no set order.
+
+        Args:
+            ops: A `ws.Op` for each key. They broadcast to the keys.
+            keys: A batch of keys.
+            values: The values for the inserts, which broadcast to the keys. None for a set.
+            stream: The stream to run on.
+
+        Returns:
+            `(values, ok)`: the values that the finds found, and which operations succeeded.
+
+        Raises:
+            TypeError, ValueError: An operation is unknown, or a key or a value does not fit the
+                list. Nothing has changed.
+            CapacityError: The device has no memory for the inserts. Nothing has changed.
+        """
+        queue = self._begin(stream)
+        queue.refuse_capture("SkipList.apply()", _INSERT_IN_A_KERNEL)
+        keys = cast.to_device(queue, keys, self._key_column)
+        ops, values = (
+            cast.to_device(queue, ops, _OPS, keys.shape),
+            self._values(queue, values, keys),
+        )
+        results = self._results(queue, keys.shape)
+        batches.apply(self._state, queue, ops, keys, values, results)
         return results
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write an .npz of `keys` and `values`, in order. It replaces a file all at once."""
+        """Write a snapshot of the list to an .npz file, as `keys` in order and their `values`.
+
+        The file is replaced atomically and durably. Other threads can use the list meanwhile.
+
+        Args:
+            path: The file to write. No suffix is added.
+
+        Raises:
+            StorageError: The file cannot be written. An old one is as it was.
+            ValueError: An .npz file cannot describe the values' dtype.
+        """
         from warpstore.skiplist import npz
 
-        keys, values = self.range()
-        npz.write(path, keys.numpy(), None if values is None else values.numpy())
+        queue_for(self._device).refuse_capture("SkipList.save()")
+        keys, values = (None if each is None else each.numpy() for each in self.range())
+        assert keys is not None
+        npz.write(path, keys, values)
 
     def __len__(self) -> int:
-        with self._contents.alone():
-            return self._contents.size()
+        """Wait for the list's launches, and return the number of keys."""
+        queue_for(self._device).refuse_capture("len() of a SkipList")
+        with self._state.idle():
+            return self._state.size()
 
     def __contains__(self, key: Any) -> bool:
+        """Return whether one key is in the list. It waits for the lookup."""
+        queue_for(self._device).refuse_capture("`in` on a SkipList", "use contains()")
         found = self.contains(key)
         if found.shape:
             raise TypeError("`in` takes one key; use contains for several")
         return bool(found.numpy())
 
     def __repr__(self) -> str:
-        key, value = (None if each is None else str(each) for each in self._kinds)
+        key, value = (None if each is None else str(each) for each in self._dtypes)
         return f"SkipList(key={key!r}, value={value!r}, device={self._device.name!r})"
 
     def _attach(self, state: ListState) -> None:
-        self._contents, self._kinds, self._key_column = (
-            state,
-            state.kinds,
-            KeyColumn(state.kinds.key),
-        )
-        self._device, self._lock = state.device, state.lock
+        self._state, self._device, self._lock = state, state.device, state.lock
+        key, value = self._dtypes = state.dtypes
+        self._key_column = KeyColumn(key)
+        self._value_column = None if value is None else Column("value", value)
 
     def _prepare(self, queue: Queue) -> None:
-        self._contents.prepare(queue)
+        if queue.runtime is self._state.runtime:  # else the lease refuses it
+            self._state.prepare(queue)
 
     def _lease(self, parameter: Parameter, arguments: Arguments) -> Lease | None:
         if parameter.shape not in (ParamKind.SKIP_LIST, ParamKind.UNKNOWN):
             return None
-        if arguments.queue.runtime is not self._contents.runtime:
+        if arguments.queue.runtime is not self._state.runtime:
             raise TypeError(f"the list is on {self._device.name}")
-        if parameter.shape is ParamKind.SKIP_LIST and not self._suits(parameter):
-            raise TypeError(f"it takes {parameter}, but the list has {self._kinds}")
-        return self._contents.lease(arguments.caller, changes=True)
+        if parameter.shape is ParamKind.SKIP_LIST and not self._matches(parameter):
+            raise TypeError(f"it takes {parameter}, but the list has {self._dtypes}")
+        return self._state.lease(arguments.caller, changes=True)
 
-    def _suits(self, parameter: Parameter) -> bool:
-        (key, value), wanted = self._kinds, parameter.value
+    def _matches(self, parameter: Parameter) -> bool:
+        (key, value), wanted = self._dtypes, parameter.value
         if parameter.element != Element.of(key) or (wanted is None) != (value is None):
             return False
         if wanted is None or value is None:
@@ -212,72 +384,37 @@ class SkipList(Viewable):
         opaque = stored.kind is Kind.OPAQUE
         return wanted.nbytes == stored.nbytes and (opaque or wanted.accepts(stored))
 
-    def _begin(self, keys: Any, stream: object) -> tuple[Queue, Buffer]:
-        self._contents.raise_errors()
-        queue = queue_for(self._device, stream)
-        return queue, cast.fit(queue, keys, self._key_column)
+    def _begin(self, stream: object) -> Queue:
+        """Raise this thread's errors. The launch raises any other that the list has."""
+        self._state.runtime.begin_call()
+        return queue_for(self._device, stream)
 
     def _values(self, queue: Queue, values: Any, keys: Buffer) -> Buffer | None:
-        if self._kinds.value is None:
+        if self._value_column is None:
             if values is not None:
                 raise TypeError("a set takes no values")
             return None
         if values is None:
-            raise TypeError(f"the keys need values of {self._kinds.value}")
-        return cast.fit(queue, values, Column("value", self._kinds.value), keys.shape)
+            raise TypeError(f"the keys need values of {self._dtypes.value}")
+        return cast.to_device(queue, values, self._value_column, keys.shape)
 
-    def _results(self, queue: Queue, keys: Buffer) -> tuple[Buffer | None, Buffer]:
-        value = self._kinds.value
-        return None if value is None else queue.empty(keys.shape, value), queue.empty(
-            keys.shape, bool
-        )
-
-    def _add(self, queue: Queue, keys: Buffer, values: Buffer | None, added: Buffer | None) -> None:
-        count, replaces = math.prod(keys.shape), added is None
-        with self._contents.alone(queue):
-            if self._contents.is_worth_merging(count):
-                if values is not None:
-                    queue.wait_for_contents(values)  # the merge sees only its address
-                try:
-                    return self._contents.compact(
-                        Batch(count, keys, values, replaces, added), queue
-                    )
-                except CapacityError:  # with no memory for a merge, the nodes may still do
-                    if self._contents.size() + count > MOST_KEYS:
-                        raise
-            if count:
-                self._contents.tidy(count)
-                cells = queue.zeros(1 << (2 * count - 1).bit_length(), np.uint32)
-                election = struct.pack("<2IQ", len(cells) - 1, count, replaces)
-                self._launch(queue, "elect", keys, (cells, election), ())
-                self._launch(queue, "add", keys, (cells, election, values, added), (), changes=True)
-
-    def _launch(
-        self,
-        queue: Queue,
-        name: str,
-        keys: Buffer,
-        given: tuple[object, ...],
-        results: tuple[Buffer | None, ...],
-        *,
-        changes: bool = False,
-    ) -> None:
-        if count := math.prod(keys.shape):
-            args = ListArgument(self._contents, changes=changes), keys, count, *given, *results
-            queue.prepare(f"skiplist/batches.{name}", blocks_for(count), BLOCK_THREADS)(args)
-        for result in results:
-            if result is not None:
-                queue.publish(result)
+    def _results(self, queue: Queue, shape: tuple[int, ...]) -> tuple[Buffer | None, Buffer]:
+        value = self._dtypes.value
+        return None if value is None else queue.empty(shape, value), queue.empty(shape, _BOOL)
 
 
 def state_of(index: SkipList) -> ListState:
-    return index._contents  # noqa: SLF001
+    return index._state  # noqa: SLF001
 
 
 def list_within(parent: Resource) -> SkipList:
-    """Return an empty list of uint64 keys and values that shares another resource's lock."""
+    """Return an empty list of uint64 keys and values that shares another resource's lock.
+
+    Users' kernels may only read it. After changing it, the parent calls its own `update_graphs` if
+    the list's `view_version` has changed.
+    """
     index = SkipList.__new__(SkipList)
-    index._attach(ListState(parent.device, Kinds.parse("uint64", "uint64"), 0, parent))  # noqa: SLF001
+    index._attach(ListState(parent.device, Dtypes.parse("uint64", "uint64"), 0, parent))  # noqa: SLF001
     return index
 
 
