@@ -7,7 +7,7 @@ import numpy as np
 
 import warpstore as ws
 from warpstore.runtime.kernel import own_kernel
-from warpstore.store import compaction_policy, inspection, manifest
+from warpstore.store import compaction, inspection, manifest
 from warpstore.store import format as store_format
 from warpstore.store.folder import Folder
 
@@ -19,7 +19,7 @@ SMALL = {"cache": "32KiB", "staging": "1MiB"}
 def shrink_segments(setter=setattr):
     """Segments of 16 KiB and no slack, so that a few hundred rows are cleaned and snapshot."""
     setter(store_format, "SEGMENT_BYTES", 1)
-    setter(compaction_policy, "SLACK", 0)
+    setter(compaction, "SLACK", 0)
     setter(manifest, "FEWEST_CHANGE_BYTES", 256)
 
 
@@ -59,12 +59,12 @@ def stored(path):
     with contextlib.closing(Folder(str(path), writes=False)) as folder:
         inspection.verify(folder, lambda *progress: None)
         geometry, found, rows = folder.geometry, {}, Path(path, "rows").read_bytes()
-        for segment in np.flatnonzero(folder.ledger.counts).tolist():
+        for segment in np.flatnonzero(folder.manifest.counts).tolist():
             keys = folder.entries(segment)["key"].tolist()
-            for slot in folder.ledger.live(segment).tolist():
+            for slot in folder.manifest.live(segment).tolist():
                 start = (segment * geometry.slots + slot) * geometry.row_bytes
                 found[keys[slot]] = rows[start : start + geometry.row_bytes]
-        return found, folder.ledger.tag
+        return found, folder.manifest.tag
 
 
 def folder_bytes(path):
@@ -73,7 +73,7 @@ def folder_bytes(path):
 
 def play(store, calls, keys, rows=None, *, block=32, stream=None):
     """A thread for each line of `keys`. Gives Buffers: the rows after the calls, and results."""
-    dev = store._keeper.device
+    dev = store._state.device
     keys = np.asarray(keys, "uint64")
     keys = keys.reshape(len(keys), -1)
     rows = noise(store, keys.size, seed=99) if rows is None else rows

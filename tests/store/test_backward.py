@@ -150,7 +150,7 @@ def test_a_batch_that_makes_progress_has_not_stalled(store, monkeypatch, work):
     def look(seconds=0):
         clock[0] += seconds
         with ThreadPoolExecutor(1) as thread:
-            looking = thread.submit(dog.has_stalled, store._keeper.block)
+            looking = thread.submit(dog.has_stalled, store._state.scope)
             return looking.result()
 
     clock = [0.0]

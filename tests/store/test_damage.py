@@ -183,5 +183,5 @@ def test_the_checksum_is_crc32c_of_the_key_and_the_row(dev, path):
     assert checksum.crc32c(digits.ctypes.data, 9) == 0xE3069283
     with create(path, dev, (5,), "uint8") as store:
         store.put(digits[:8].view("uint64"), digits[None, 8:])
-        (entry,) = store._keeper.table().ledger.tail.entries()
+        (entry,) = store._state.version().manifest.tail.entries()
     assert entry["sum"] == checksum.crc32c(digits.ctypes.data, 13)

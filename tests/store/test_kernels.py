@@ -150,7 +150,7 @@ def test_a_reader_gives_kernels_its_rows_and_takes_no_write(store, path, dev):
 
 def test_a_kernel_of_another_type_is_refused(store, dev):
     dev.compile(TYPED, "k<const uint4>").launch(1, 1, store)
-    assert store._keeper._staging is None
+    assert store._state._staging is None
     with pytest.raises(TypeError, match=r"ws::Store of float32, but the store holds uint32"):
         dev.compile(TYPED, "k<float>").launch(1, 1, store)
     with pytest.raises(TypeError, match="not a whole number of 12-byte structs"):

@@ -11,7 +11,7 @@ from system import has_direct
 from warpstore.arrays import append_file
 from warpstore.io import read_mode
 from warpstore.log import writer
-from warpstore.store import compaction_policy
+from warpstore.store import compaction
 from warpstore.store.format import Geometry
 from warpstore.store.manifest import Manifest, Outcome, Tail
 
@@ -41,7 +41,7 @@ def test_erasing_gives_room_back(store, path):
 
 
 def test_the_log_shrinks_with_the_store(store, path, monkeypatch):
-    monkeypatch.setattr(compaction_policy, "LOG_SLACK", 40 << 10)
+    monkeypatch.setattr(compaction, "LOG_SLACK", 40 << 10)
     for seed in range(9):
         fill(store, range(20000 if not seed else 10), seed)
     assert (path / "log").stat().st_size > 60 << 10
@@ -52,19 +52,19 @@ def test_the_log_shrinks_with_the_store(store, path, monkeypatch):
 @pytest.mark.parametrize("row_bytes", [4, 64, 512, 4097, 65536])
 @pytest.mark.parametrize("keys", [0, 10**6, 2 * 10**9])
 def test_at_full_size_the_shares_add_up_to_the_bound(row_bytes, keys):
-    ledger = Manifest(Geometry.new("uint8", row_bytes))
-    ledger.counts = np.array([keys])
-    segments = compaction_policy.allowed_segments(ledger)
-    taken = segments * ledger.geometry.segment_bytes + compaction_policy.allowed_log_bytes(ledger)
+    manifest = Manifest(Geometry.new("uint8", row_bytes))
+    manifest.counts = np.array([keys])
+    segments = compaction.allowed_segments(manifest)
+    taken = segments * manifest.geometry.segment_bytes + compaction.allowed_log_bytes(manifest)
     assert taken <= 2 * keys * (row_bytes + 32) + (64 << 20)
-    assert segments * ledger.geometry.slots >= 1.9 * keys
+    assert segments * manifest.geometry.slots >= 1.9 * keys
 
 
 def test_the_last_slots_are_kept_apart():
-    ledger = Manifest(geometry := Geometry.new("uint32", ()))
+    manifest = Manifest(geometry := Geometry.new("uint32", ()))
     end = geometry.most_segments * geometry.slots
-    ledger.enter(Outcome([], [range(end - 3, end)], [np.array([end - 1], "u4")], Tail(), b""))
-    assert (ledger.size, ledger.ends()) == (2, (end - 1, geometry.most_segments))
+    manifest.enter(Outcome([], [range(end - 3, end)], [np.array([end - 1], "u4")], Tail(), b""))
+    assert (manifest.size, manifest.ends()) == (2, (end - 1, geometry.most_segments))
 
 
 @pytest.mark.slow
@@ -109,7 +109,7 @@ def test_a_store_outgrows_its_mapping_and_reuses_pages_that_are_cached(store, mo
     for seed in range(12):
         wanted |= fill(store, range(min(50 << seed, 400)), seed)
         assert items(store) == wanted
-    assert store._keeper.table().file._reach < 1 << 20
+    assert store._state.version().file._reach < 1 << 20
 
 
 def test_a_store_larger_than_memory_goes_past_the_os_cache(dev, path, system, monkeypatch):

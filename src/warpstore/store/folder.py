@@ -36,14 +36,14 @@ class Folder:
                 self.rows = self._open(ROWS, on_failure)
             log_file = self._open(LOG, on_failure)
             self.log = WriteAheadLog(log_file)
-            self.ledger = Manifest.decode(log_contents(self.log, path), path)
-            self.geometry = self.ledger.geometry
+            self.manifest = Manifest.decode(log_contents(self.log, path), path)
+            self.geometry = self.manifest.geometry
             for name in (ROWS, KEYS):
                 if not os.path.lexists(Path(path, name)):
                     raise damage(path, name, 0, "the file is missing")
             self.keys = self._open(KEYS, on_failure)
             self.files = {ROWS: self.rows, KEYS: self.keys, LOG: log_file}
-            self._check_witness()
+            self._check_commit_counter()
             self._check_sizes()
             self._stamps = [] if writes else self._read_stamps()
             if writes:  # its maker may have been killed before it synced the names
@@ -52,12 +52,12 @@ class Folder:
 
     def entries(self, segment: int) -> Entries:
         """One for each slot that has been filled."""
-        if segment == self.ledger.tail.segment:
-            return self.ledger.tail.entries()
+        if segment == self.manifest.tail.segment:
+            return self.manifest.tail.entries()
         entries, position = np.empty(self.geometry.slots, ENTRY), self._block_at(segment)
         if status := syscalls.read(self.keys.record, position, entries.nbytes, entries.ctypes.data):
             raise datafile.failure(status)
-        if checksum.crc32c(entries.ctypes.data, entries.nbytes) != self.ledger.sums[segment]:
+        if checksum.crc32c(entries.ctypes.data, entries.nbytes) != self.manifest.sums[segment]:
             raise damage(self.path, KEYS, position, "a block does not match its checksum")
         return entries
 
@@ -80,13 +80,13 @@ class Folder:
 
     def resize_blocks(self, size: int) -> None:
         """Give the blocks this much room, and put the witness after them."""
-        commit_counter.write(self.keys, size, self.ledger.commits)
+        commit_counter.write(self.keys, size, self.manifest.commits)
         if size != self.blocks_size:
             self.keys.resize(size + PAGE)
 
     def after_commit(self) -> None:
         """Leave proof of the commit, and compact the log. The commit stands whatever fails."""
-        commit_counter.write(self.keys, self.blocks_size, self.ledger.commits)
+        commit_counter.write(self.keys, self.blocks_size, self.manifest.commits)
         self.log.after_commit()
 
     def require_names(self) -> None:
@@ -115,8 +115,8 @@ class Folder:
         """
         if self.log.was_closed or commit_counter.read(self.keys) is not None:
             return None
-        geometry, log, (tail, _, filled) = self.geometry, self.files[LOG], self.ledger.tail
-        segments = len(self.ledger.counts)
+        geometry, log, (tail, _, filled) = self.geometry, self.files[LOG], self.manifest.tail
+        segments = len(self.manifest.counts)
         slots = (
             tail * geometry.slots + filled if tail == segments - 1 else segments * geometry.slots
         )
@@ -130,7 +130,7 @@ class Folder:
 
     def needed_sizes(self) -> tuple[int, int]:
         """Of the files of rows and of keys."""
-        slots, blocks = self.ledger.ends()
+        slots, blocks = self.manifest.ends()
         return self.geometry.rows_size(slots), self._block_at(blocks)
 
     def close(self) -> None:
@@ -172,14 +172,14 @@ class Folder:
         anchors = self.files[LOG].read(0, FRONT)
         return [anchors, *((each.st_size, each.st_mtime_ns) for each in statuses)]
 
-    def _check_witness(self) -> None:
+    def _check_commit_counter(self) -> None:
         is_past_the_blocks = self.keys.size > self.needed_sizes()[1]
         if (
             is_past_the_blocks
-            and (seen := commit_counter.read(self.keys) or 0) > self.ledger.commits
+            and (seen := commit_counter.read(self.keys) or 0) > self.manifest.commits
         ):
             what = (
-                f"it is older than {KEYS!r}, and has {self.ledger.commits:,} of the {seen:,} "
+                f"it is older than {KEYS!r}, and has {self.manifest.commits:,} of the {seen:,} "
                 "commits that were made"
             )
             raise damage(self.path, LOG, 0, what)

@@ -65,7 +65,7 @@ def load(owner: Resource, folder: Folder) -> SkipList:
     for keys, places in _live(folder):
         index.assign(keys, places, stream=queue.stream)
         _confirm(queue, index)
-    if repeated := folder.ledger.size - len(index):
+    if repeated := folder.manifest.size - len(index):
         raise damage(folder.path, KEYS, 0, f"{repeated:,} of its keys are there twice")
     return index
 
@@ -126,12 +126,12 @@ def _confirm(queue: Queue, index: SkipList) -> None:
 
 
 def _live(folder: Folder) -> Iterator[tuple[Words, Words]]:
-    counts, slots = folder.ledger.counts, folder.geometry.slots
+    counts, slots = folder.manifest.counts, folder.geometry.slots
     segments = np.flatnonzero(counts)
     parts = np.cumsum(counts[segments]) // _KEYS_AT_ONCE
 
     def read(segment: int, keys: Words, places: Words) -> None:
-        entries, live = folder.entries(segment), folder.ledger.live(segment)
+        entries, live = folder.entries(segment), folder.manifest.live(segment)
         keys[:] = entries["key"][live]
         halves = places.view(np.uint32).reshape(-1, 2)
         halves[:, 0], halves[:, 1] = live + segment * slots, entries["sum"][live]

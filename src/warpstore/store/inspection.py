@@ -19,27 +19,27 @@ def describe(path: str, progress: Callable[[str, int, int], None]) -> list[tuple
     """Labels and values. CorruptionError if it is damaged."""
     with contextlib.closing(Folder(path, writes=False)) as folder:
         verify(folder, progress)
-        ledger, geometry = folder.ledger, folder.geometry
+        manifest, geometry = folder.manifest, folder.geometry
         nbytes = sum(Path(path, name).stat().st_size for name in (LOG, KEYS, ROWS))
         ending = "closed cleanly" if folder.log.was_closed else "left by a crash"
         return [
             ("format", f"store, version {VERSION}"),
             ("rows", f"{geometry}, {geometry.row_bytes:,} bytes each"),
-            ("keys", f"{ledger.size:,}"),
-            ("tag", tags.abridged(ledger.tag)),
-            ("live rows", format_size(ledger.size * geometry.row_bytes)),
+            ("keys", f"{manifest.size:,}"),
+            ("tag", tags.abridged(manifest.tag)),
+            ("live rows", format_size(manifest.size * geometry.row_bytes)),
             ("folder", format_size(nbytes)),
             ("state", folder.doubt() or f"intact; {ending}"),
         ]
 
 
 def verify(folder: Folder, progress: Callable[[str, int, int], None]) -> None:
-    ledger, row_bytes = folder.ledger, folder.geometry.row_bytes
-    keys, done = np.empty(ledger.size, np.uint64), 0
+    manifest, row_bytes = folder.manifest, folder.geometry.row_bytes
+    keys, done = np.empty(manifest.size, np.uint64), 0
     damaged, first_damaged = 0, None
-    for segment in np.flatnonzero(ledger.counts).tolist():
+    for segment in np.flatnonzero(manifest.counts).tolist():
         progress("Verifying", done, len(keys))
-        live = ledger.live(segment)
+        live = manifest.live(segment)
         entries, start = folder.entries(segment)[live], segment * folder.geometry.slots * row_bytes
         nbytes = (int(live[-1]) + 1) * row_bytes
         rows = np.frombuffer(folder.rows.read(start, nbytes).ljust(nbytes, b"\0"), np.uint8)

@@ -64,14 +64,14 @@ class Manifest:
     def decode(cls, contents: Sequence[Bytes], path: str) -> Self:
         description = contents[Partition.DESCRIPTION].tobytes()
         geometry, length = Geometry.decode(description, path)
-        ledger = cls(geometry)
-        ledger.commits = int.from_bytes(description[length:][: _COMMITS.size], "little")
-        ledger._commits_at = length
+        manifest = cls(geometry)
+        manifest.commits = int.from_bytes(description[length:][: _COMMITS.size], "little")
+        manifest._commits_at = length
         try:
-            ledger._read(*contents[Partition.HEAD :])
+            manifest._read(*contents[Partition.HEAD :])
         except (ValueError, TypeError, struct.error):
             raise damage(path, LOG, 0, "its record of the live rows makes no sense") from None
-        return ledger
+        return manifest
 
     @property
     def size(self) -> int:

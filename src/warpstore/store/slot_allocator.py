@@ -16,8 +16,8 @@ class SlotAllocator:
 
     def __init__(self, folder: Folder) -> None:
         self._folder, self._geometry = folder, folder.geometry
-        self._tail = folder.ledger.tail
-        used = folder.ledger.used()
+        self._tail = folder.manifest.tail
+        used = folder.manifest.used()
         beyond = range(len(used), self._geometry.most_segments)
         # The lowest first, which keeps the files short.
         self._free = itertools.chain(map(int, np.flatnonzero(~used)), beyond)

@@ -49,20 +49,20 @@ class StoreState(Resource):
         self.record = self.runtime.errors.new_record(self, f"the store {path!r}")
         self._staging: Staging | None = None  # until a kernel that may write is given the store
         self._threads_with_lost_writes = weakref.WeakSet[threading.Thread]()
-        self.block: BatchScope | None = None  # the batch that is open
+        self.scope: BatchScope | None = None  # the batch that is open
         self.has_dropped_writes = False  # with a generator, which can raise no error
         self._is_open, self._has_written = True, False
-        self._table = self._open(path)
-        self.geometry = self._table.geometry
+        self._version = self._open(path)
+        self.geometry = self._version.geometry
         try:
             self._room = room_in(staging, self.geometry)
-            if doubt := self._table.folder.doubt():
+            if doubt := self._version.folder.doubt():
                 advice = "Check its tag, and copy the folder before the first write cuts them off"
                 warnings.warn(
                     f"the store {path!r}: {doubt}. {advice}", RuntimeWarning, stacklevel=3
                 )
         except BaseException:
-            self._table.close()
+            self._version.close()
             raise
 
     @property
@@ -72,16 +72,16 @@ class StoreState(Resource):
 
     def caller(self) -> threading.Thread:
         """Return the thread on whose behalf this call is made."""
-        block = self.block
+        scope = self.scope
         return (
-            block.thread if block and block.thread and block.is_own else threading.current_thread()
+            scope.thread if scope and scope.thread and scope.is_own else threading.current_thread()
         )
 
     @property
     def records(self) -> Sequence[ErrorRecord]:
-        return self.record, *self._table.records
+        return self.record, *self._version.records
 
-    def table(self, *, to_write: bool = False) -> Version:
+    def version(self, *, to_write: bool = False) -> Version:
         """It stays current while the runtime's lock is held, or the turn if it is `to_write`."""
         self.runtime.refuse_if_forked()
         with self.lock:
@@ -95,17 +95,17 @@ class StoreState(Resource):
             if to_write and not self.is_writer:
                 raise ValueError(f"the store {self.path!r} is read-only; open it with mode='r+'")
             if self._process != os.getpid():
-                self._table.folder.lock_after_fork()
+                self._version.folder.lock_after_fork()
                 self._process = os.getpid()
-            if not (self._table.can_write if to_write else self._table.can_read):
+            if not (self._version.can_write if to_write else self._version.can_read):
                 self._reopen()
             self._has_written |= to_write
-            return self._table
+            return self._version
 
     def require_names(self) -> None:
         """Raise if the files that this store has written are gone."""
         if self.writes and self._has_written:
-            self._table.folder.require_names()
+            self._version.folder.require_names()
 
     def raise_if_dropped(self) -> None:
         if self.has_dropped_writes:
@@ -178,36 +178,36 @@ class StoreState(Resource):
 
     def prepare(self, queue: Queue) -> None:
         if self._is_open:  # else the lease says so, and names the argument
-            container.prepare(self.table().index, queue)
+            container.prepare(self.version().index, queue)
 
     def lease(self, parameter: Parameter, arguments: Arguments) -> Lease:
         """Return a ws::Store."""
-        table, staging, caller = self.table(), None, arguments.caller
+        version, staging, caller = self.version(), None, arguments.caller
         if self.is_writer and (parameter.writes or parameter.shape is ParamKind.UNKNOWN):
             if self._staging is None:
                 self._staging = Staging(self.queue, self.geometry, self._room)
             staging = self._staging
             staging.add_launcher(self.caller(), caller, self.records)
-        rows = container.lease(table.file.array, _READ, arguments)
-        index = state_of(table.index).lease(caller, changes=False)
-        rest = struct.pack("<2Q", address(table.rows.table), self.geometry.row_bytes)
+        rows = container.lease(version.file.array, _READ, arguments)
+        index = state_of(version.index).lease(caller, changes=False)
+        rest = struct.pack("<2Q", address(version.rows.table), self.geometry.row_bytes)
         parts = rows.view, index.view, staging.view() if staging else NO_STAGING
         return Lease(
             b"".join((*parts, self.record.describe(caller), rest)),
             (self, *rows.resources, *index.resources),
             (self.record, *rows.records, *index.records),
             staging is not None,
-            (rows.holding, staging, table.rows),
+            (rows.holding, staging, version.rows),
         )
 
     def begin_launch(self) -> Sequence[Poller]:
-        if (block := self.block) and block.thread is threading.current_thread():
-            block.calls += 1
+        if (scope := self.scope) and scope.thread is threading.current_thread():
+            scope.calls += 1
         return ()
 
     def explain(self, fault: Fault) -> Exception:
         if fault.cause is Cause.ROW_DAMAGED:
-            return self._table.damaged_row(fault.first, fault.second)
+            return self._version.damaged_row(fault.first, fault.second)
         if fault.cause is Cause.STAGING_FULL:
             return self._full()
         return KernelError(
@@ -220,7 +220,7 @@ class StoreState(Resource):
             return  # Python is exiting in the middle of a write, which is as a crash
         with contextlib.ExitStack() as steps:
             steps.callback(self.write_lock.release)
-            steps.callback(self._table.close)
+            steps.callback(self._version.close)
             staging, self._staging, was_writing = self._staging, None, self.writes
             self._is_open = False
             if not was_writing:
@@ -237,9 +237,9 @@ class StoreState(Resource):
         if threading.current_thread() in self._threads_with_lost_writes:
             raise self._lost("another thread's batch had taken this thread's kernels', and failed")
         # A daemon thread is meant to be cut off by the exit.
-        block = self.block
-        is_awaited = block and block.thread and not block.thread.daemon and not block.was_left
-        if block and is_awaited and block.batch.has_changes:
+        scope = self.scope
+        is_awaited = scope and scope.thread and not scope.thread.daemon and not scope.was_left
+        if scope and is_awaited and scope.batch.has_changes:
             raise self._lost("the store was closed inside a batch")
 
     def _lost(self, cause: str) -> LostWritesError:
@@ -251,11 +251,11 @@ class StoreState(Resource):
     def _reopen(self) -> None:
         """Start again from the same files, wherever they are now, after a failed commit."""
         self.wait_for_views()
-        self._table.folder.require_names()
-        self._table.close()
-        self._table = self._open(self._table.folder.path)
+        self._version.folder.require_names()
+        self._version.close()
+        self._version = self._open(self._version.folder.path)
         with contextlib.suppress(StorageError):  # it frees that batch's room, and can wait
-            self._table.begin_writing()
+            self._version.begin_writing()
 
     def _full(self) -> CapacityError:
         return CapacityError(

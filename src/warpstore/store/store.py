@@ -40,18 +40,18 @@ class Store(Viewable, Closing):
     Get one from Store.create or Store.open. Each write is atomic, and durable when it returns.
     """
 
-    def __init__(self, keeper: StoreState) -> None:
-        if isinstance(keeper, str | bytes | os.PathLike):
+    def __init__(self, state: StoreState) -> None:
+        if isinstance(state, str | bytes | os.PathLike):
             raise TypeError("get a Store from Store.create or Store.open")
         # These load Numba, which a program with no store need not wait for.
         from warpstore.store.reader import Reader
         from warpstore.store.transaction import Transactions
 
-        self._keeper, self._runtime = keeper, keeper.runtime
-        self._writing = Transactions(keeper)
-        self._reading = Reader(keeper, self._writing)
-        self._device, self._lock = keeper.device, keeper.lock
-        keeper.release_with(self)
+        self._state, self._runtime = state, state.runtime
+        self._writing = Transactions(state)
+        self._reading = Reader(state, self._writing)
+        self._device, self._lock = state.device, state.lock
+        state.release_with(self)
 
     @classmethod
     def create(
@@ -103,12 +103,12 @@ class Store(Viewable, Closing):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._keeper.geometry.dtype
+        return self._state.geometry.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
         """Of one row."""
-        return self._keeper.geometry.shape
+        return self._state.geometry.shape
 
     @property
     def tag(self) -> tags.Tag:
@@ -151,13 +151,13 @@ class Store(Viewable, Closing):
     def put(self, keys: Any, rows: Any, *, stream: object = None) -> None:
         """Add the keys, or replace their rows. Of equal keys the last wins."""
         queue = self._begin(stream)
-        parts = inputs.parts(queue, inputs.keys_on_device(queue, keys), rows, self._keeper.geometry)
+        parts = inputs.parts(queue, inputs.keys_on_device(queue, keys), rows, self._state.geometry)
         self._writing.write(lambda batch: batch.put(queue, parts))
 
     def add_at(self, keys: Any, rows: Any, *, stream: object = None) -> None:
         """Add `rows` to those of the keys, in the order given. A new key starts from zeros."""
         queue, adds_as = self._begin(stream), addend(self.dtype)
-        parts = inputs.parts(queue, inputs.keys_on_device(queue, keys), rows, self._keeper.geometry)
+        parts = inputs.parts(queue, inputs.keys_on_device(queue, keys), rows, self._state.geometry)
         self._writing.write(lambda batch: batch.add(queue, parts, adds_as))
 
     def erase(self, keys: Any, *, stream: object = None) -> None:
@@ -172,7 +172,7 @@ class Store(Viewable, Closing):
         This thread's calls inside it see its writes, as do those from a PyTorch backward pass that
         it starts. Other threads' writes wait for it.
         """
-        return self._writing.block(tags.encode(tag))
+        return self._writing.scope(tags.encode(tag))
 
     def commit(self, *, tag: tags.Tag = None) -> None:
         """Wait for the launches on the store, and make their writes, and `tag`, one batch."""
@@ -195,13 +195,13 @@ class Store(Viewable, Closing):
             exception.add_note(str(lost))  # which is why they were never committed
 
     def __repr__(self) -> str:
-        return f"Store({self._keeper.path!r}, dtype={str(self.dtype)!r}, shape={self.shape})"
+        return f"Store({self._state.path!r}, dtype={str(self.dtype)!r}, shape={self.shape})"
 
     def _close(self) -> None:
-        with self._keeper.exclusive():
+        with self._state.exclusive():
             try:
-                self._keeper.raise_errors()
-                self._keeper.require_names()
+                self._state.raise_errors()
+                self._state.require_names()
             except Exception as error:
                 self._finish(error)
                 raise
@@ -209,18 +209,18 @@ class Store(Viewable, Closing):
 
     def _finish(self, earlier: Exception | None) -> None:
         try:
-            self._keeper.release()
+            self._state.release()
         except (LostWritesError, PendingWritesError) as lost:
             if earlier is None:
                 raise
             earlier.add_note(str(lost))
         finally:
-            self._keeper.finish_closing()
+            self._state.finish_closing()
 
     def _begin(self, stream: object) -> Queue:
-        self._keeper.raise_errors()
-        self._keeper.table()
-        return queue_for(self._keeper.device, stream)
+        self._state.raise_errors()
+        self._state.version()
+        return queue_for(self._state.device, stream)
 
     def _chunks(
         self, lo: Any, hi: Any, size: int, stream: object
@@ -235,21 +235,21 @@ class Store(Viewable, Closing):
             del keys, rows  # or two chunks would be on the device at once
 
     def _prepare(self, queue: Queue) -> None:
-        self._keeper.prepare(queue)
+        self._state.prepare(queue)
 
     def _lease(self, parameter: Parameter, arguments: Arguments) -> Lease | None:
         if parameter.shape not in (ParamKind.STORE, ParamKind.UNKNOWN):
             return None
         if arguments.queue.runtime is not self._runtime:
-            raise TypeError(f"the store is on {self._keeper.device.name}")
+            raise TypeError(f"the store is on {self._state.device.name}")
         if parameter.shape is ParamKind.STORE:
-            nbytes = self._keeper.geometry.row_bytes
+            nbytes = self._state.geometry.row_bytes
             parameter.check_elements(self.dtype, "the store", nbytes, "a row of the store")
-        return self._keeper.lease(parameter, arguments)
+        return self._state.lease(parameter, arguments)
 
 
 def state_of(store: Store) -> StoreState:
-    return store._keeper  # noqa: SLF001
+    return store._state  # noqa: SLF001
 
 
 def _absolute(path: str | os.PathLike[str]) -> str:

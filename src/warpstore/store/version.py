@@ -25,13 +25,13 @@ class Version:
     def __init__(self, owner: Resource, path: str, cache_size: int | str, *, writes: bool) -> None:
         queue = owner.queue
         self.can_read = True
-        self.is_in_step = True  # whether the ledger says what the log does
+        self.is_in_step = True  # whether the manifest says what the log does
         self.has_begun = False  # to write
         with contextlib.ExitStack() as on_failure:
             self.folder = folder = Folder(path, writes=writes)
             on_failure.callback(folder.close)
-            self.geometry, self.ledger = folder.geometry, folder.ledger
-            self.size, self.tag = self.ledger.size, self.ledger.tag  # the ledger's run ahead
+            self.geometry, self.manifest = folder.geometry, folder.manifest
+            self.size, self.tag = self.manifest.size, self.manifest.tag  # the manifest's run ahead
             dtype, shape, _ = self.geometry
             self.file = AppendFile(folder.rows, shape, dtype, cache_size, owner)
             on_failure.callback(self.file.close)
@@ -95,7 +95,7 @@ class Version:
     def entries(self, queue: Queue, segment: int) -> Entries:
         """Those of the live slots. If their block is damaged, the index still has them."""
         try:
-            return self.folder.entries(segment)[self.ledger.live(segment)]
+            return self.folder.entries(segment)[self.manifest.live(segment)]
         except CorruptionError:
             return index.entries_in(queue, self.index, segment, self.geometry.slots)
 

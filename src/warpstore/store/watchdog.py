@@ -20,31 +20,31 @@ class Watchdog:
         self._progress: object = None
         self._looked_at = self._idle_seconds = self._cpu_seconds = 0.0
 
-    def has_stalled(self, block: BatchScope) -> bool:
+    def has_stalled(self, scope: BatchScope) -> bool:
         """Tell whether the batch has made no call, and its thread has slept, for too long."""
-        now, progress = time.monotonic(), (block, block.calls)
+        now, progress = time.monotonic(), (scope, scope.calls)
         self._idle_seconds += min(now - self._looked_at, _LONGEST_STEP_SECONDS)
         self._looked_at = now
-        if progress == self._progress and not _waits_for_kernel(block):
+        if progress == self._progress and not _waits_for_kernel(scope):
             if self._idle_seconds < PATIENCE_SECONDS:
                 return False
-            if _cpu_seconds(block) - self._cpu_seconds < _BUSY_SHARE * PATIENCE_SECONDS:
+            if _cpu_seconds(scope) - self._cpu_seconds < _BUSY_SHARE * PATIENCE_SECONDS:
                 return True
-        self._progress, self._idle_seconds, self._cpu_seconds = progress, 0.0, _cpu_seconds(block)
+        self._progress, self._idle_seconds, self._cpu_seconds = progress, 0.0, _cpu_seconds(scope)
         return False
 
 
-def _waits_for_kernel(block: BatchScope) -> bool:
-    assert block.thread
-    frame = sys._current_frames().get(block.thread.ident or 0)  # noqa: SLF001
+def _waits_for_kernel(scope: BatchScope) -> bool:
+    assert scope.thread
+    frame = sys._current_frames().get(scope.thread.ident or 0)  # noqa: SLF001
     return bool(frame and frame.f_globals.get("__name__", "").startswith("warpstore.runtime."))
 
 
-def _cpu_seconds(block: BatchScope) -> float:
+def _cpu_seconds(scope: BatchScope) -> float:
     """Read it from /proc, since asking pthreads about a thread that has ended can crash."""
-    assert block.thread
+    assert scope.thread
     try:
-        status = Path(f"/proc/self/task/{block.thread.native_id}/stat").read_bytes()
+        status = Path(f"/proc/self/task/{scope.thread.native_id}/stat").read_bytes()
     except OSError:
         return 0.0
     user, system = status.rpartition(b")")[2].split()[11:13]
