@@ -1,6 +1,7 @@
 """What a Python kernel is compiled for: the kind, dtype and number of axes of each argument."""
 
 import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -41,23 +42,26 @@ class Argument(NamedTuple):
 # An argument's type, its value as a C++ kernel takes it, and the lengths of its axes.
 Given = tuple[Argument, object, tuple[int, ...]]
 
-_argument = functools.lru_cache(1024)(Argument)
+_argument = functools.cache(Argument)
+_arrays: dict[int, tuple[Argument, tuple[int, ...]]] = {}  # by id, for as long as each lives
 _ARRAY, _POINTER, _VALUE = ParamKind.ARRAY, ParamKind.POINTER, ParamKind.VALUE
 
 
 def describe(value: Any, queue: Queue) -> Given:
     if (kind := type(value)) is Array:
-        handle = handle_of(value)
-        shape = handle.shape
-        return _argument(_ARRAY, handle.dtype, handle.writable, len(shape)), value, shape
+        if not (known := _arrays.get(id(value))):
+            shape, writable = value.shape, handle_of(value).writable
+            known = _arrays[id(value)] = _argument(_ARRAY, value.dtype, writable, len(shape)), shape
+            weakref.finalize(value, _arrays.pop, id(value), None).atexit = False
+        return known[0], value, known[1]
     if (buffer := value if kind is Buffer else queue.share_tensor(value)) is not None:
         shape = buffer.shape
         return _argument(_POINTER, buffer.dtype, is_writable(buffer), len(shape)), buffer, shape
     if isinstance(value, Log):
         return Argument(ParamKind.LOG), value, ()
     if isinstance(value, SkipList):
-        kinds = skiplist.state_of(value).kinds
-        return Argument(ParamKind.SKIP_LIST, kinds.key, value=kinds.value), value, ()
+        dtypes = skiplist.state_of(value).dtypes
+        return Argument(ParamKind.SKIP_LIST, dtypes.key, value=dtypes.value), value, ()
     if isinstance(value, Store):
         writable = store.state_of(value).is_writer
         return Argument(ParamKind.STORE, value.dtype, writable, row=value.shape), value, ()

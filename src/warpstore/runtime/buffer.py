@@ -11,6 +11,7 @@ import numpy as np
 
 from warpstore.backends.protocol import DEFAULT_STREAM, Event, Memory, Stream
 from warpstore.runtime import dlpack
+from warpstore.runtime.memory import Exposed
 from warpstore.runtime.tracing import compilable
 
 if TYPE_CHECKING:
@@ -126,17 +127,20 @@ class Buffer:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        dlpack.type_code(self._dtype)  # refuses before anything is copied or marked as exported
+        """Export it with DLPack. It is shared, unless the consumer asks for a copy on the host."""
+        code, typestr = dlpack.export_type(self._dtype)  # refuses before anything else is done
         device = self._runtime.backend.dlpack_device
-        target = device if dl_device is None else tuple(dl_device)
-        if target == (dlpack.CPU, 0) and (copy or (target != device and copy is None)):
-            return dlpack.lend(self.numpy(), (dlpack.CPU, 0), max_version)
-        if copy or target != device:
-            raise BufferError(f"a Buffer is shared only where it is, on {self._device.name}")
+        if copy or dl_device is not None:
+            target = device if dl_device is None else tuple(dl_device)
+            if target == (dlpack.CPU, 0) and (copy or (target != device and copy is None)):
+                return dlpack.lend(self.numpy(), (dlpack.CPU, 0), max_version)
+            if copy or target != device:
+                raise BufferError(f"a Buffer is shared only where it is, on {self._device.name}")
         self._export(DEFAULT_STREAM if stream is None else stream)
-        return dlpack.lend_memory(
-            self._memory, self._shape, self._dtype, self._writable, device, max_version
-        )
+        if 0 in self._shape:  # its address may be null
+            return dlpack.lend(np.empty(self._shape, self._dtype), device, max_version)
+        array = np.asarray(Exposed(self._memory, self._shape, typestr, self._writable))
+        return dlpack.capsule_for(array, device, code, max_version)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -170,9 +174,10 @@ class Buffer:
         self._memory.exported = True
         if stream != _UNSYNCHRONIZED:
             stream = DEFAULT_STREAM if stream == dlpack.LEGACY_STREAM else stream
-            for source, event in list(self._last_use.items()):
-                if source != stream:
-                    runtime.queue(stream).wait_for(event)
+            if len(self._last_use) != 1 or stream not in self._last_use:
+                for source, event in list(self._last_use.items()):
+                    if source != stream:
+                        runtime.queue(stream).wait_for(event)
 
     def _refuse(self, *operands: object) -> NoReturn:
         raise TypeError(

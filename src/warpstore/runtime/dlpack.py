@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from warpstore import extension_types
-from warpstore.backends.protocol import DEFAULT_STREAM, Memory, Stream
+from warpstore.backends.protocol import DEFAULT_STREAM, Stream
 from warpstore.compiler.parameters import Element, Kind
-from warpstore.runtime.memory import Exposed
 
 CPU, CUDA, CUDA_PINNED, CUDA_MANAGED = 1, 2, 3, 13
 LEGACY_STREAM = 1  # how the exchange protocols spell the default stream
@@ -58,7 +57,7 @@ class _VersionedTensor(ctypes.Structure):
 
 
 _LABEL = struct.Struct("<3iB")  # the fields of a _Tensor from its device to its type code
-_LABEL_OFFSET = _Tensor.device_type.offset
+_TENSOR_OFFSET, _LABEL_OFFSET = _VersionedTensor.tensor.offset, _Tensor.device_type.offset
 _Label = ctypes.c_char * _LABEL.size
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
@@ -166,7 +165,6 @@ def view_on_host(exporter: Any) -> np.ndarray[Any, Any]:
     return np.asarray(_HostBytes(borrowed)).view(dtype)
 
 
-@functools.cache
 def type_code(dtype: np.dtype[Any]) -> int:
     if (code := _CODES.get(dtype.name)) is None:
         raise BufferError(f"DLPack has no type for {dtype}; a Buffer's numpy() gives a copy")
@@ -175,38 +173,24 @@ def type_code(dtype: np.dtype[Any]) -> int:
 
 def lend(array: np.ndarray[Any, Any], device: tuple[int, int], max_version: Any) -> object:
     """Return a capsule for an array whose address is on `device`. NumPy never reads through it."""
-    code = type_code(array.dtype)
-    if extension_types.is_extension(array.dtype):
-        array = array.view(f"u{array.itemsize}")  # NumPy exports only its own types
-    return _relabelled(array, device, code, max_version)
-
-
-def lend_memory(
-    memory: Memory,
-    shape: tuple[int, ...],
-    dtype: np.dtype[Any],
-    writable: bool,
-    device: tuple[int, int],
-    max_version: Any,
-) -> object:
-    """Return a capsule for a contiguous array in a device's memory, which it keeps alive."""
-    if 0 in shape:  # its address may be null
-        return lend(np.empty(shape, dtype), device, max_version)
-    array = np.asarray(Exposed(memory, shape, _exported_as(dtype), writable))
-    return _relabelled(array, device, type_code(dtype), max_version)
+    code, typestr = export_type(array.dtype)
+    return capsule_for(array.view(typestr), device, code, max_version)
 
 
 @functools.cache
-def _exported_as(dtype: np.dtype[Any]) -> str:
-    return f"<u{dtype.itemsize}" if extension_types.is_extension(dtype) else dtype.str
+def export_type(dtype: np.dtype[Any]) -> tuple[int, str]:
+    """Return DLPack's type code, and a NumPy type of the same size that NumPy can export."""
+    is_extension = extension_types.is_extension(dtype)
+    return type_code(dtype), f"<u{dtype.itemsize}" if is_extension else dtype.str
 
 
-def _relabelled(
+def capsule_for(
     array: np.ndarray[Any, Any], device: tuple[int, int], code: int, max_version: Any
 ) -> object:
+    """Have NumPy export an array, and then write the true device and type into the capsule."""
     capsule = array.__dlpack__(max_version=max_version)
     if max_version is not None and max_version[0] >= 1:
-        tensor = _capsule_pointer(capsule, b"dltensor_versioned") + _VersionedTensor.tensor.offset
+        tensor = _capsule_pointer(capsule, b"dltensor_versioned") + _TENSOR_OFFSET
     else:
         tensor = _capsule_pointer(capsule, b"dltensor")
     _Label.from_address(tensor + _LABEL_OFFSET).raw = _LABEL.pack(*device, array.ndim, code)

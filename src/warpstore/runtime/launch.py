@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from warpstore.backends.protocol import Dim3, Event, Launch, Poller, Start, Stream
 from warpstore.errors import KernelError
 from warpstore.runtime import doorbell, observer
-from warpstore.runtime.arguments import Arguments, must_outlive_launch
+from warpstore.runtime.arguments import Arguments
 from warpstore.runtime.buffer import Buffer
 from warpstore.runtime.caller import Caller
 from warpstore.runtime.capture import Capture
@@ -30,7 +30,8 @@ Binder = Callable[[Arguments], None]
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 _LARGEST_BLOCK = (1024, 1024, 64)
 _MOST_BLOCK_THREADS = 1024
-_MOST_UNREAPED_BYTES, _LEAST_HELD_BYTES = 16 << 20, 512 << 10
+# Asking the driver what has ended costs as much as a launch, so it waits for much to free.
+_MOST_UNREAPED_BYTES, _LEAST_HELD_BYTES = 32 << 20, 1 << 20
 _new_work = tuple.__new__  # in half the time of a NamedTuple's own
 _NO_LOCK = contextlib.nullcontext()
 
@@ -136,10 +137,13 @@ class PreparedLaunch:
                     return None
                 packed[position] = lease.view
                 leases.append(lease)
-                if must_outlive_launch(lease):
-                    held.append(container)
+                if not lease.resources or not lease.resources[0].writes:
+                    held.append(container)  # as in must_outlive_launch
             event = self._submit(self._start, packed, caller, leases, buffers, held)
-        self._account(nbytes)
+        runtime = self._queue.runtime
+        runtime.unreaped_bytes += nbytes + _LEAST_HELD_BYTES
+        if runtime.unreaped_bytes >= _MOST_UNREAPED_BYTES:
+            runtime.reap()
         return event
 
     def launch(
@@ -196,7 +200,9 @@ class PreparedLaunch:
             raise
         if afterwards:
             afterwards.close()
-        self._account(_MOST_UNREAPED_BYTES if afterwards else bound.held_bytes)
+        runtime.unreaped_bytes += bound.held_bytes + _LEAST_HELD_BYTES
+        if afterwards or runtime.unreaped_bytes >= _MOST_UNREAPED_BYTES:
+            runtime.reap()
         return event
 
     def _submit(
@@ -222,13 +228,6 @@ class PreparedLaunch:
         if buffers:
             _note_use(buffers, leases, stream, event)
         return event
-
-    def _account(self, nbytes: int) -> None:
-        """Reap now and then. Asking the driver what has ended costs as much as a launch."""
-        runtime = self._queue.runtime
-        runtime.unreaped_bytes += nbytes + _LEAST_HELD_BYTES
-        if runtime.unreaped_bytes >= _MOST_UNREAPED_BYTES:
-            runtime.reap()
 
     def _submit_in_full(
         self,

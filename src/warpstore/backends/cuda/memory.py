@@ -30,6 +30,8 @@ _MOST_UNSORTED = 16
 class Adopted:
     """Memory that `owner` frees."""
 
+    __slots__ = ("__weakref__", "_owner", "address", "exported", "nbytes")
+
     def __init__(self, address: int, nbytes: int, owner: object) -> None:
         self.address, self.nbytes, self.exported, self._owner = address, nbytes, False, owner
 
@@ -85,13 +87,12 @@ class Allocator:
 
     def allocate(self, nbytes: int, stream: Stream) -> CudaMemory:
         with self._lock:
-            if self._unsorted:
-                self._sort()
             if not (spare := self._spare.get(nbytes)):
+                self._sort()
                 self._take_fenced()
                 spare = self._spare.get(nbytes)
             if spare:
-                self._spare_bytes -= _cost(nbytes)
+                self._spare_bytes -= nbytes if nbytes > _LEAST_COST else _LEAST_COST
                 return CudaMemory(spare.pop(), nbytes, self._free)
         for is_retry in (False, True) if nbytes <= self._total else ():
             with self._context, contextlib.suppress(CapacityError):
