@@ -64,11 +64,11 @@ def assert_clean(report):
 
 
 def check_the_upkeep_too(monkeypatch):
-    """The kernels of a skip list's and a store's own work, which no hook sees otherwise."""
+    """Have the checker also check the internal kernels of skip lists and stores."""
 
-    def in_view(self, name, threads, *args, holding=None):
+    def run_checked(self, name, threads, *args, holding=None):
         if threads:
             self.prepare(name, queue.blocks_for(threads), 256)(args, holding)
             self.synchronize()
 
-    monkeypatch.setattr(queue.Queue, "run", in_view)
+    monkeypatch.setattr(queue.Queue, "run", run_checked)

@@ -47,7 +47,7 @@ def finding(first=1, second=2, **changes):
 
 
 class ScriptedEngine:
-    """Runs nothing, and tells of each launch what the test has queued."""
+    """Runs nothing, and reports for each launch what the test has queued."""
 
     def __init__(self, monkeypatch):
         self.queued, self.seen = [], []
@@ -57,10 +57,10 @@ class ScriptedEngine:
         self.queued.append((findings, gaps, error))
 
     @contextmanager
-    def _launch(self, request, settings, tell):
+    def _launch(self, request, settings, on_result):
         self.seen.append((request, settings))
         findings, gaps, error = self.queued.pop(0) if self.queued else ((), (), None)
         yield lambda: None
-        tell(findings, gaps)
+        on_result(findings, gaps)
         if error:
             raise error

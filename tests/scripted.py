@@ -8,9 +8,16 @@ from warpstore import checker
 from warpstore.backends.protocol import Launch
 from warpstore.checker.findings import Access, Finding
 from warpstore.runtime import observer
+from warpstore.runtime.caller import Caller
 
 seen = []
 _results = []
+_RUNTIME = types.SimpleNamespace(
+    backend=types.SimpleNamespace(name="cpu"),
+    errors=types.SimpleNamespace(local=types.SimpleNamespace(caller=Caller(0)), unseen=[]),
+    has_raised_fatal_error=False,
+    reap=lambda: None,
+)
 
 
 def launch(*severities, name="k", line=1, gaps=(), error=None, seed=0, during=lambda: None):
@@ -20,8 +27,7 @@ def launch(*severities, name="k", line=1, gaps=(), error=None, seed=0, during=la
         Finding("unsynchronized", each, "global", 1, (access, access), name, "out", 8, 0)
         for each in severities
     ]
-    runtime = types.SimpleNamespace(backend=types.SimpleNamespace(name="cpu"), is_forked=True)
-    kernel = types.SimpleNamespace(name=name, runtime=runtime)
+    kernel = types.SimpleNamespace(name=name, runtime=_RUNTIME)
     request = observer.Request(
         kernel, Launch((1, 1, 1), (1, 1, 1), [], seed=seed), [], lambda: None
     )
@@ -35,11 +41,11 @@ def race():
 
 
 @contextlib.contextmanager
-def _checked_launch(request, settings, tell):
+def _checked_launch(request, settings, on_result):
     seen.append((request.launch.seed, settings))
     findings, gaps, error = _results
     yield lambda: None
-    tell(findings, gaps)
+    on_result(findings, gaps)
     if error:
         raise error
 

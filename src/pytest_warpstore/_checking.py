@@ -73,8 +73,8 @@ class CheckPlugin:
             pytest.fail("\n".join(failed), pytrace=False)
         for check in checks:
             if self._has_launched or check.report.launches:
-                for doubt in check.doubts:
-                    check.add_gap(doubt)
+                for gap in check.tentative_gaps:
+                    check.add_gap(gap)
                 if check.report.findings or check.report.gaps:
                     last.warn(pytest.PytestWarning(describe(check)))
 

@@ -1,4 +1,4 @@
-"""A launch goes unchecked only where its threads cannot meet."""
+"""Checks are skipped only for accesses that are proven disjoint between threads."""
 
 import math
 import os

@@ -97,7 +97,7 @@ def test_a_fork_does_not_wait_for_the_locks_of_other_threads(program):
     body = """
 import signal
 from warpstore.checker import routing
-from warpstore.checker.plugins import companions
+from warpstore.checker import plugins
 def fork_while_held(lock):
     held, done = threading.Event(), threading.Event()
     def hold():
@@ -108,9 +108,9 @@ def fork_while_held(lock):
     (timer := threading.Timer(30, os.kill, (pid, signal.SIGKILL))).start()
     os.waitpid(pid, 0), timer.cancel(), done.set()
 with ws.check(raises=False) as report:
-    fork_while_held(companions[0].__self__._lock)
+    fork_while_held(plugins.registered[0].__self__._lock)
     if not os.fork():
-        fork_while_held(routing.listeners()[0]._lock), os._exit(0)
+        fork_while_held(routing.recipients()[0]._lock), os._exit(0)
     os.wait()
 show(report)"""
     assert program(body) == ["2 1"]
@@ -184,6 +184,28 @@ try:
 except ws.KernelError as error:
     print(str(error).replace(str(worker.pid), "N"))"""
     assert program(body) == ["a kernel's error was not handled in process N (w): out of range"]
+
+
+def test_an_error_that_one_thread_of_a_worker_handles_hides_no_other(program):
+    body = """
+def work():
+    del sys.modules["warpstore.checker"].engine  # the scripted one
+    dev, cache = ws.device("cpu"), ws.Cache("1MiB", device=ws.device("cpu"))
+    source = '''#include <warpstore.cuh>
+    __global__ void k(ws::Array<const int> y, int i) { y[i]; }'''
+    kernel = dev.compile(source, "k")
+    x, y = (cache.create(name, 4, "int32") for name in ("x.npy", "y.npy"))
+    concurrent.futures.ThreadPoolExecutor(1).submit(kernel.launch, 1, 1, x, 7).result()
+    kernel.launch(1, 1, y, 9)
+    try:
+        y[0].numpy()
+    except IndexError:
+        os._exit(0)
+with ws.check(raises=False, kernels="k") as report:
+    (worker := mp.get_context("fork").Process(target=work)).start(), worker.join()
+for gap in report.gaps: print(gap)"""
+    (gap,) = program(body)
+    assert "no call raised its error: index 7 is out of range" in gap
 
 
 def test_a_worker_that_cannot_report_is_a_gap(program):

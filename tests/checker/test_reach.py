@@ -1,4 +1,4 @@
-"""Accesses that the rewriter must not take to be apart, and kernels that it must not break."""
+"""Accesses that must not be assumed disjoint, and kernels that instrumenting must not break."""
 
 import numpy as np
 import pytest
@@ -7,9 +7,10 @@ from checking import Case, assert_clean
 import warpstore as ws
 from warpstore.backends.cuda.assembler import assemble
 from warpstore.checker import variants
-from warpstore.checker.instrument.kernel import rewrite
+from warpstore.checker.instrument.kernel import instrument
 from warpstore.ptx.printer import render
-from warpstore.runtime.kernel import Kernel, loaded
+from warpstore.runtime.kernel import loaded
+from warpstore.runtime.loaded_kernel import LoadedKernel
 
 pytestmark = pytest.mark.slow
 
@@ -17,24 +18,24 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(autouse=True)
 def assembled_for_a_gpu(monkeypatch):
     """The CPU device takes some PTX that NVIDIA's assembler does not."""
-    load = Kernel._variant
+    load = LoadedKernel.variant
 
     def assembling(kernel, module):
         assemble(render(module), 90)
         return load(kernel, module)
 
-    monkeypatch.setattr(Kernel, "_variant", assembling)
+    monkeypatch.setattr(LoadedKernel, "variant", assembling)
 
 
 def test_arguments_that_share_an_allocation(dev):
     body = "out[T] = in[T ^ 32];  // RACE\n"
     case = Case(dev, body, parameters="const int* in, int* out")
     first, second = dev.zeros(64, "int32"), dev.zeros(64, "int32")
-    with ws.check(raises=False) as apart:
+    with ws.check(raises=False) as separate:
         case.kernel.launch(1, 64, first, second)
     with ws.check(raises=False) as same:
         case.kernel.launch(1, 64, first, first)
-    assert_clean(apart)
+    assert_clean(separate)
     assert case.only(same, "unsynchronized").count == 64
 
 
@@ -105,7 +106,7 @@ def test_a_report_places_both_accesses(dev):
     assert [each.source[:9] for each in write.frames] == ["cells[at]", "if (chose"]
 
 
-def test_a_copy_that_the_compiler_made_up_has_a_line(dev):
+def test_a_copy_that_the_compiler_generated_has_a_line(dev):
     body = """
     struct Big { int words[200]; }* all = reinterpret_cast<Big*>(data);
     all[fixed ? B : 0] = all[4];  // RACE
@@ -137,11 +138,11 @@ def test_dynamic_shared_memory_keeps_its_size(dev, nbytes):
     assert set(case.data.numpy()[:2048]) == {nbytes}
 
 
-@pytest.mark.parametrize("most_quick", [0, 1000])
-def test_barriers_hold_lanes_that_the_checks_have_parted(dev, monkeypatch, most_quick):
+@pytest.mark.parametrize("max_inlined", [0, 1000])
+def test_barriers_hold_lanes_that_diverged_in_the_checks(dev, monkeypatch, max_inlined):
     """Four lanes queue for each word of the input."""
-    monkeypatch.setattr(variants, "MOST_QUICK", most_quick)
-    monkeypatch.setattr(variants, "MOST_QUICK_ON_CPU", most_quick)
+    monkeypatch.setattr(variants, "MAX_INLINED", max_inlined)
+    monkeypatch.setattr(variants, "MAX_INLINED_ON_CPU", max_inlined)
     body = """
     __shared__ int bins[256];
     bins[T] = 0;
@@ -160,7 +161,9 @@ def test_barriers_hold_lanes_that_the_checks_have_parted(dev, monkeypatch, most_
 def test_lanes_that_share_an_atomic_by_their_active_mask(dev, monkeypatch):
     """In the form that a GPU gets."""
     monkeypatch.setattr(
-        variants, "rewrite", lambda *given, lone_lanes: rewrite(*given, lone_lanes=True)
+        variants,
+        "instrument",
+        lambda *given, single_lane_masks: instrument(*given, single_lane_masks=True),
     )
     body = """
     unsigned lanes = __activemask(), below = __popc(lanes & (1u << T % 32) - 1), first = 0;

@@ -1,4 +1,4 @@
-"""Lanes that read the same words of shared memory between meetings of their warp."""
+"""Lanes that read the same words of shared memory between two syncs of their warp."""
 
 import itertools
 

@@ -187,4 +187,4 @@ def test_each_call_in_an_unrolled_loop_keeps_its_own_line():
     }"""
     program = Program(compile_source(source, "k", 90, [], {}, []))
     marks = [program.nodes[n] for n, site in program.sites.items() if site.space == "array"]
-    assert sorted(program.origins.users_frame(n).line for n in marks) == sorted([4, 5, 5, 6, 7] * 2)
+    assert sorted(program.origins.user_frame(n).line for n in marks) == sorted([4, 5, 5, 6, 7] * 2)

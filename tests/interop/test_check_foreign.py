@@ -12,12 +12,12 @@ from checking import assert_clean
 from foreign import assert_races_at, assert_unchecked
 
 import warpstore as ws
-from warpstore.checker import engine, session
+from warpstore.checker import engine, plugins, variants
 from warpstore.checker.adapters import patcher
 from warpstore.checker.adapters.cupy_ptx import find_literal
-from warpstore.checker.adapters.kernels import ForeignKernel, in_ptx, kept, word
+from warpstore.checker.adapters.kernels import ForeignKernel, cached_kernel, escape_path, pack_word
 from warpstore.checker.adapters.launches import divert
-from warpstore.checker.analysis.origins import is_users
+from warpstore.checker.analysis.origins import is_user_file
 from warpstore.checker.options import Options
 from warpstore.checker.supervision import Supervisor
 from warpstore.monkeypatch import swapped
@@ -42,7 +42,7 @@ def library(tmp_path, monkeypatch):
     (tmp_path / "some_adapter.py").write_text(ADAPTER)
     monkeypatch.syspath_prepend(tmp_path)
     patches = patcher.Patcher({"some_library": "some_adapter"})
-    monkeypatch.setattr(session, "companions", [*session.companions, patches.during])
+    monkeypatch.setattr(plugins, "registered", [*plugins.registered, patches.during])
     yield functools.partial(importlib.import_module, "some_library")
     for name in ("some_library", "some_adapter"):
         sys.modules.pop(name, None)
@@ -124,7 +124,9 @@ class Launcher:
 
     def __call__(self, racy=0, describe=None):
         address = self.x._memory.address
-        launch = self.kernel.configure([1], [64], [word(address), word(racy)], 0, 0, False)
+        launch = self.kernel.configure(
+            [1], [64], [pack_word(address), pack_word(racy)], 0, 0, False
+        )
         spans = [Span(address, self.x.nbytes, "x")]
         request = Request(self.kernel, launch, spans, private_shared=True)
 
@@ -205,7 +207,7 @@ def test_a_kernel_whose_state_or_callees_are_out_of_reach_is_refused_once(dev):
 
     for _ in range(2):
         with pytest.raises(ValueError, match="its variable launches is not in the module"):
-            kept(owner, "k", build)
+            cached_kernel(owner, "k", build)
     assert len(attempts) == 1
     ptx = """.version 8.0\n.target sm_75\n.entry k() {
         .reg .b64 %f; any: .callprototype _ (); call %f, (), any; }"""
@@ -223,13 +225,35 @@ def test_a_string_is_found_in_its_file():
 
 def test_any_path_survives_in_ptx():
     path = '/a "b"\\1\n/é.py'
-    assert (unescape(in_ptx(path)), '"' in in_ptx(path)) == (path, False)
+    assert (unescape(escape_path(path)), '"' in escape_path(path)) == (path, False)
 
 
 def test_a_librarys_files_are_told_by_more_than_a_folders_name(tmp_path):
     for name in ("site/triton/language/semantic.py", "ours/triton/language/kernels.py"):
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).touch()
-    assert not is_users(str(tmp_path / "site/triton/language/standard.py"))
-    assert not is_users(importlib.util.find_spec("numba").origin)
-    assert is_users(str(tmp_path / "ours/triton/language/kernels.py"))
+    assert not is_user_file(str(tmp_path / "site/triton/language/standard.py"))
+    assert not is_user_file(importlib.util.find_spec("numba").origin)
+    assert is_user_file(str(tmp_path / "ours/triton/language/kernels.py"))
+
+
+def test_instrumenting_one_kernel_delays_no_launch_of_another(dev, monkeypatch):
+    instrument, reached, resume = variants.instrument, threading.Event(), threading.Event()
+    timed_out = []
+
+    def slow(*arguments, **options):
+        if threading.current_thread() is thread:
+            reached.set()
+            timed_out.append(not resume.wait(60))
+        return instrument(*arguments, **options)
+
+    monkeypatch.setattr(variants, "instrument", slow)
+    first, second = Launcher(dev), Launcher(dev)
+    first.native, first.kernel, _ = kernels_on.__wrapped__(dev)  # it has no variant yet
+    with ws.check() as report:
+        (thread := threading.Thread(target=first)).start()
+        assert reached.wait(60)
+        second()
+        resume.set()
+        thread.join()
+    assert (timed_out, report.launches) == ([False], 2)

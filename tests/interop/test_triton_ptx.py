@@ -78,5 +78,7 @@ def test_a_shuffle_is_a_syncwarp_only_between_a_load_and_a_store(after, syncs):
 
 def test_wgmma_is_no_gap_where_shared_memory_is_private():
     compiled = Compiled(KERNEL.replace("USE", "wgmma.fence.sync.aligned;"), "k", [])
-    gaps = [len(Program(compiled, private).having(Role.UNMODELLED)) for private in (False, True)]
+    gaps = [
+        len(Program(compiled, private).sites_with(Role.UNMODELLED)) for private in (False, True)
+    ]
     assert gaps == [1, 0]

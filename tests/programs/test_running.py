@@ -84,7 +84,7 @@ def test_each_run_has_the_heap_that_it_asks_for(cpu, built):
     assert [run(built(cpu, "endings.cu"), ["hoard"], cpu) for _ in range(2)] == [0, 0]
 
 
-def test_a_lacking_call_is_named(dev, built):
+def test_an_unsupported_call_is_named(dev, built):
     with pytest.raises(ws.DeviceError, match="calls cudaGraphLaunch, which"):
         run(built(dev, "endings.cu"), ["graph"], dev)
 

@@ -1,4 +1,4 @@
-"""From verdicts on pairs of accesses to findings, one for each pair of lines."""
+"""Turns verdicts on pairs of accesses into findings, one for each pair of source lines."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -18,8 +18,8 @@ from warpstore.checker.verdicts.trace import Entries, Pairs
 from warpstore.ptx.names import readable
 from warpstore.runtime.observer import Request, Span
 
-# The fix must serve every race between two lines, so the one that lacks most names the finding.
-# But where the log was cut short, a race may only seem to have no handoff.
+# One fix must cover every race between two lines, so the race that lacks the most synchronisation
+# names the finding. With a truncated log, though, a race may only seem to have no handoff.
 _HANDOFFS = ("missing-release", "missing-acquire", "narrow-scope")
 _BY_NEED = ("missing-lock", "unsynchronized", *_HANDOFFS, "missing-warp-sync")
 _BY_EVIDENCE = ("missing-lock", *_HANDOFFS, "unsynchronized", "missing-warp-sync")
@@ -33,14 +33,15 @@ class Describer:
         self._packing, self._mirror = packing, mirror
         self._spans = spans_of(request)
 
-    def users_memory(self, places: Ints) -> Bools:
+    def is_user_memory(self, places: Ints) -> Bools:
+        """Return which places lie in the launch's arguments or variables."""
         found = np.zeros(len(places), np.bool_)
         for span in self._spans:
             found |= (span.address <= places) & (places < span.address + span.nbytes)
         return found
 
-    def findings(self, verdicts: Iterable[Verdict], whole_log: bool) -> list[Finding]:
-        ranks = ("divergent-barrier", *(_BY_NEED if whole_log else _BY_EVIDENCE))
+    def findings(self, verdicts: Iterable[Verdict], log_is_complete: bool) -> list[Finding]:
+        ranks = ("divergent-barrier", *(_BY_NEED if log_is_complete else _BY_EVIDENCE))
         found = [each for verdict in verdicts for each in self._by_sites(verdict)]
         merged: dict[object, Finding] = {}
         for finding in sorted(found, key=lambda each: (each.severity, ranks.index(each.kind))):
@@ -51,9 +52,9 @@ class Describer:
 
     def _by_sites(self, verdict: Verdict) -> Iterator[Finding]:
         pairs = verdict.pairs
-        keys = pairs.earlier.site * layout.MOST_SITES + pairs.later.site
+        keys = pairs.earlier.site * layout.MAX_SITES + pairs.later.site
         _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)
-        counts = np.bincount(groups, pairs.times, len(firsts))
+        counts = np.bincount(groups, pairs.counts, len(firsts))
         for index, count in zip(firsts.tolist(), counts.tolist(), strict=True):
             yield self._finding(verdict, pairs, index, int(count))
 
@@ -91,7 +92,7 @@ class Describer:
         rank = int(entries.thread[index]) % (
             1 << self._packing.block_shift - self._packing.thread_shift
         )
-        frame = program.origins.users_frame(node)
+        frame = program.origins.user_frame(node)
         block, thread = (
             _unravel(int(entries.block[index]), launch.grid),
             _unravel(rank, launch.block),
@@ -101,6 +102,7 @@ class Describer:
         )
 
     def _locate(self, place: int) -> tuple[str | None, int]:
+        """Return the name of the buffer that holds a place, if known, and the offset in it."""
         space, address = divmod(place, 1 << layout.SPACE_SHIFT)
         if space == Space.ARRAY:
             number, offset = divmod(address, 1 << layout.ARRAY_PLACE_SHIFT)

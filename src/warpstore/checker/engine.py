@@ -1,4 +1,4 @@
-"""One launch, checked."""
+"""Runs one checked launch: instruments the kernel, waits for it, and analyses the result."""
 
 import dataclasses
 import math
@@ -9,40 +9,45 @@ from contextlib import contextmanager
 from warpstore.backends.protocol import Launch
 from warpstore.checker import layout
 from warpstore.checker.analysis.plan import Plan
-from warpstore.checker.budget import MOST_BYTES, SharedLayout, budget, lay_out_shared
+from warpstore.checker.budget import MAX_BYTES, SharedLayout, budget, lay_out_shared
 from warpstore.checker.findings import Finding
 from warpstore.checker.layout import Note, Packing
-from warpstore.checker.settings import LEAST_MEMORY, Settings
+from warpstore.checker.settings import MIN_MEMORY, Settings
 from warpstore.checker.variants import Variant, variant_for
 from warpstore.checker.workspace import Workspace
 from warpstore.errors import CapacityError, CompileError, KernelError
 from warpstore.runtime.observer import Request
 
-_LEAST_TIME_BITS = 8
-# The GPU idles from the end of each checked launch until we notice, and a nap can outlast a kernel.
-_WAKEFUL_SECONDS = 3e-3
+_MIN_TIME_BITS = 8
+# Spin before sleeping: the GPU idles until the wait returns, and a sleep can outlast a kernel.
+_SPIN_SECONDS = 3e-3
 _MORE_MEMORY = "raise the memory option or the granularity, or check a smaller launch"
 _GAPS = {
     Note.SUSPECT_LOST: f"the log of synchronisation filled up; {_MORE_MEMORY}",
     Note.SHADOW_FULL: f"the shadow memory filled up; {_MORE_MEMORY}",
     Note.CLOCK_FULL: "a thread synchronised more often than its clock can count",
     Note.PAIRS_FULL: f"there are races between more than {layout.PAIRS} pairs of instructions",
-    Note.STRAY_SHARED: "an access lay past the end of shared memory",
-    Note.LEFT_WARP: "a word was written after lanes had read it and exited before a __syncwarp",
-    Note.COPIES_FULL: f"a thread had more than {layout.MOST_COPIES} copies under way",
-    Note.ARRAY_UNPLACED: f"it used more than {layout.ARRAYS} arrays, or one past 16 TiB",
+    Note.SHARED_OUT_OF_BOUNDS: "an access lay past the end of shared memory",
+    Note.LANE_EXITED: "a word was written after lanes had read it and exited before a __syncwarp",
+    Note.COPIES_FULL: f"a thread had more than {layout.MAX_COPIES} copies under way",
+    Note.ARRAYS_FULL: f"it used more than {layout.ARRAYS} arrays, or one past 16 TiB",
 }
 
-# What a kernel that never ended may still be writing to.
+# Workspaces of kernels that never finished. They are never freed, since those may still write.
 _abandoned: list[object] = []
 
 
 @contextmanager
 def checked_launch(
-    request: Request, settings: Settings, tell: Callable[[Sequence[Finding], Sequence[str]], None]
+    request: Request,
+    settings: Settings,
+    on_result: Callable[[Sequence[Finding], Sequence[str]], None],
 ) -> Iterator[Callable[[], None]]:
-    """A launch hook. It waits for the kernel, and tells what was found even if the kernel fails."""
-    run = _Run(request, settings)
+    """Yield the call that starts the checked kernel, and wait for the kernel as the block ends.
+
+    `on_result` gets the findings and the gaps, even if the kernel fails.
+    """
+    run = _CheckedLaunch(request, settings)
     try:
         yield run.start
         run.wait()
@@ -50,14 +55,14 @@ def checked_launch(
         if run.started:
             # The kernel's own failure is the one to raise.
             try:
-                tell(*run.analyze(finished=False))
+                on_result(*run.analyze(finished=False))
             finally:
                 raise
         raise
-    tell(*run.analyze(finished=True))
+    on_result(*run.analyze(finished=True))
 
 
-class _Run:
+class _CheckedLaunch:
     def __init__(self, request: Request, settings: Settings) -> None:
         self._request, self._settings = request, settings
         self._runtime = request.kernel.runtime
@@ -67,11 +72,10 @@ class _Run:
         self.started = False
 
     def start(self) -> None:
-        """A kernel that cannot be checked still runs, and the report says so."""
+        """Start the kernel. One that cannot be checked runs unchanged, and leaves a gap."""
         try:
-            with self._runtime.backend.lock:  # threads share the variants of a kernel
-                if self._start_checked():
-                    return
+            if self._start_checked():
+                return
         except (CompileError, CapacityError, ValueError) as error:
             self._checked, self.started = None, False
             self._gaps.append(f"it ran unchecked: {' '.join(str(error).split())}")
@@ -79,14 +83,15 @@ class _Run:
 
     def wait(self) -> None:
         event = self._runtime.queue(self._request.launch.stream).record()
-        wakeful = min(_WAKEFUL_SECONDS, self._deadline - time.monotonic())
-        if not self._runtime.wait([event], self._deadline, spin_seconds=wakeful):
+        spin = min(_SPIN_SECONDS, self._deadline - time.monotonic())
+        if not self._runtime.wait([event], self._deadline, spin_seconds=spin):
             raise KernelError(
                 f"kernel {self._request.kernel.name} timed out after {self._settings.timeout:g} "
                 "s, and holds the GPU until this process ends"
             )
 
     def analyze(self, *, finished: bool) -> tuple[list[Finding], list[str]]:
+        """Return the findings and the gaps, and release the workspace."""
         findings: list[Finding] = []
         gaps = self._gaps + ["it did not run to its end"] * (not finished)
         if self._checked:
@@ -94,8 +99,8 @@ class _Run:
             notes = workspace.notes()
             if {Note.CONTESTED, Note.ACCESS_LOST} <= notes:
                 notes.add(Note.SUSPECT_LOST)
-            if Note.COVER_DOUBTED not in notes:
-                notes.discard(Note.LEFT_WARP)
+            if Note.SUBSUMPTION_UNSOUND not in notes:
+                notes.discard(Note.LANE_EXITED)
             gaps += [gap for note, gap in _GAPS.items() if note in notes]
             if notes & {Note.RACES, Note.SUSPECTS, Note.CONTESTED}:
                 from warpstore.checker.postmortem import analyze
@@ -110,6 +115,7 @@ class _Run:
         return findings, [f"{self._request.kernel.name}: {gap}" for gap in gaps]
 
     def _start_checked(self) -> bool:
+        """Start the instrumented kernel. Return False if the kernel has nothing to check."""
         request, launch, backend = self._request, self._request.launch, self._runtime.backend
         variant, allocations = variant_for(request, self._settings)
         plan = variant.plan
@@ -118,8 +124,8 @@ class _Run:
             return False
         threads, blocks = math.prod(launch.block), math.prod(launch.grid)
         packing = Packing.of(len(plan.program.sites), threads, blocks)
-        too_many = len(plan.program.sites) >= layout.MOST_SITES or blocks > 2**32
-        if too_many or packing.time_bits < _LEAST_TIME_BITS:
+        too_many = len(plan.program.sites) >= layout.MAX_SITES or blocks > 2**32
+        if too_many or packing.time_bits < _MIN_TIME_BITS:
             raise CapacityError("it has too many threads and instructions to number")
         function = variant.function(request)
         shared = lay_out_shared(plan, launch, backend, function.most_shared)
@@ -135,14 +141,14 @@ class _Run:
         return True
 
     def _workspace(self, plan: Plan, allocations: list[range], shared: SharedLayout) -> Workspace:
-        """A device that is short of memory gives what it can."""
+        """Allocate the workspace, halving the memory limit until the device has room."""
         launch, memory = self._request.launch, self._settings.memory
         while True:
             try:
                 planned = budget(plan, launch, allocations, shared, memory)
                 return Workspace(self._runtime.queue(launch.stream), planned)
             except CapacityError:
-                if (memory := (memory or MOST_BYTES) // 2) < LEAST_MEMORY:
+                if (memory := (memory or MAX_BYTES) // 2) < MIN_MEMORY:
                     raise
 
     def _launch(self, run: Callable[[Launch], None], launch: Launch) -> None:

@@ -1,39 +1,61 @@
-"""Kernels that ran to their end and left an error in the device's record, for a call to raise."""
+"""Errors of kernels that have finished, which no call has raised yet."""
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from warpstore.errors import KernelError
 
 if TYPE_CHECKING:
+    from warpstore.runtime.caller import Caller, Failure
     from warpstore.runtime.runtime import Runtime
 
 _MARK = "_came_from_kernel"
 
 
-def waiting_in(runtime: Runtime) -> Exception | None:
-    """Return a device's kernel error that no call has raised, and leave it for the next call."""
-    if runtime.is_forked:
-        return None
-    runtime.errors.poll()
-    return next(iter(runtime.errors.unseen), None)
+def open_runtimes() -> list[Runtime]:
+    registry = sys.modules.get("warpstore.runtime.registry")  # importing it would load NumPy
+    return [each for each in getattr(registry, "runtimes", ()) if not each.is_forked]
 
 
-def collect(*, take: bool) -> list[Exception]:
-    """Return every device's such errors. They are left for later calls, unless `take`."""
-    opening = sys.modules.get("warpstore.runtime.registry")  # it would bring in NumPy
+def poll(runtime: Runtime) -> list[Exception]:
+    """Queue the errors of finished launches. Return the GPU's fatal error, if it is new."""
+    was_raised = runtime.has_raised_fatal_error
+    try:
+        runtime.reap()
+    except KernelError as fatal:
+        runtime.errors.poll()
+        return [] if was_raised else [fatal]
+    return []
+
+
+def unraised() -> list[Exception]:
+    """Return the unraised errors of all threads on all devices, and leave them for later calls."""
+    return [error for each in open_runtimes() for error in (*poll(each), *each.errors.unseen)]
+
+
+def unraised_by(callers: Collection[Caller], *, consume: bool) -> list[Exception]:
+    """Return the unraised errors that are owed to this thread or to one of `callers`.
+
+    With `consume` they count as raised by this thread. Other threads' errors are left alone.
+    """
     errors: list[Exception] = []
-    for runtime in filter(waiting_in, list(getattr(opening, "runtimes", ()))):
-        errors += runtime.errors.unseen
-        if take:
-            runtime.errors.take_unseen()
+    for runtime in open_runtimes():
+        errors += poll(runtime)
+        failures = _pending(runtime, callers)
+        errors += (each.error for each in failures)
+        if failures and consume:
+            try:
+                runtime.errors.raise_errors([each.record for each in failures])
+            except Exception as error:
+                errors.insert(0, error)  # a copy of the first, with the others as notes
     return errors
 
 
 def mark(error: Exception) -> None:
-    """Note that this is a kernel's, which an error such as CapacityError does not show."""
+    """Mark an error as a kernel's, which a type such as CapacityError does not show."""
     vars(error)[_MARK] = True
 
 
@@ -43,3 +65,10 @@ def came_from_kernel(error: BaseException) -> bool:
 
 def first_line(error: BaseException) -> str:
     return str(error).partition("\n")[0] or type(error).__name__
+
+
+def _pending(runtime: Runtime, callers: Collection[Caller]) -> list[Failure]:
+    state = runtime.errors
+    with state.lock:
+        owed = {each.error: each for c in (state.local.caller, *callers) for each in c.pending}
+        return [owed[error] for error in state.unseen if error in owed]

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from warpstore.checker import suppressions
-from warpstore.checker.settings import LEAST_MEMORY, Settings
+from warpstore.checker.settings import MIN_MEMORY, Settings
 from warpstore.sizes import format_size, parse_size
 
 _GRANULARITIES = (1, 2, 4, 8, 16, 32, 64, 128)
@@ -88,8 +88,8 @@ def _granularity(value: object) -> int:
 
 
 def _memory(value: int | str) -> int:
-    if (nbytes := parse_size(value)) < LEAST_MEMORY:
-        raise ValueError(f"memory must be at least {format_size(LEAST_MEMORY)}, not {value}")
+    if (nbytes := parse_size(value)) < MIN_MEMORY:
+        raise ValueError(f"memory must be at least {format_size(MIN_MEMORY)}, not {value}")
     return nbytes
 
 

@@ -7,4 +7,4 @@ AddGap = Callable[[str], None]
 
 # Each plugin is called with a function that adds a gap to the report. The context manager that it
 # returns stays entered while the check is open.
-companions: list[Callable[[AddGap], AbstractContextManager[None]]] = []
+registered: list[Callable[[AddGap], AbstractContextManager[None]]] = []

@@ -1,4 +1,4 @@
-"""What a checked launch found, once it has ended or been given up on."""
+"""Analyses a checked launch's results, after the kernel has finished, trapped or timed out."""
 
 from collections.abc import Iterator
 
@@ -18,7 +18,9 @@ from warpstore.checker.verdicts.trace import Entries, Pairs, Trace
 from warpstore.checker.workspace import Workspace
 from warpstore.runtime.observer import Request
 
-_TOO_MUCH = "too many accesses are ordered only through atomics to settle; check a smaller launch"
+_TOO_MUCH_WORK = (
+    "too many accesses are ordered only through atomics to analyse; check a smaller launch"
+)
 _UNOBSERVED = "plain accesses follow too many atomics to tell which of those they saw"
 
 
@@ -30,16 +32,19 @@ def analyze(
     workspace: Workspace,
     finished: bool,
 ) -> tuple[list[Finding], list[str]]:
-    """A GPU's memory cannot be read after a trap or during a hang, so only the mirror is."""
-    intact = finished or request.kernel.runtime.backend.name == "cpu"
-    records, counts = workspace.certain_races(intact)
-    certain = Pairs.of(records, np.full(len(records), -1), packing)._replace(times=counts)
-    log, whole = workspace.log(intact, finished)
+    """Return the launch's findings and gaps.
+
+    A GPU's memory cannot be read after a trap or during a hang, so then only the mirror is used.
+    """
+    readable = finished or request.kernel.runtime.backend.name == "cpu"
+    records, counts = workspace.certain_races(readable)
+    certain = Pairs.of(records, np.full(len(records), -1), packing)._replace(counts=counts)
+    log, is_complete = workspace.log(readable, finished)
     trace = Trace(log, plan, packing)
     describer = Describer(request, plan.program, packing, workspace.mirror)
-    judge = Judge(trace, describer.users_memory, whole)
+    judge = Judge(trace, describer.is_user_memory, is_complete)
 
-    at_barriers = np.isin(certain.later.site, plan.program.having(Role.BARRIER))
+    at_barriers = np.isin(certain.later.site, plan.program.sites_with(Role.BARRIER))
     verdicts = [Verdict("divergent-barrier", "error", certain.take(at_barriers))]
     suspects = trace.where(layout.SUSPECT)
     parts = [certain.take(~at_barriers), Pairs.of(log[suspects], suspects, packing)]
@@ -51,44 +56,51 @@ def analyze(
             parts.append(escalated)
         verdicts += list(judge.verdicts(Pairs.joined(*parts)))
         racing = [each.pairs.place for each in verdicts if each.severity == "error"]
-        gaps += [_TOO_MUCH] * (not np.isin(partial, np.concatenate(racing)).all())
+        gaps += [_TOO_MUCH_WORK] * (not np.isin(partial, np.concatenate(racing)).all())
     except TooMuchWork:
-        gaps.append(_TOO_MUCH)
+        gaps.append(_TOO_MUCH_WORK)
         verdicts += judge.verdicts(parts[0])
-    if finished and not whole and not plan.releases:
-        told = [each._replace(pairs=_whoever_saw(each.pairs, plan)) for each in verdicts]
+    if finished and not is_complete and not plan.releases:
+        certain_only = [
+            each._replace(pairs=_racing_regardless(each.pairs, plan)) for each in verdicts
+        ]
         lost = any(
-            len(a.pairs.place) < len(b.pairs.place) for a, b in zip(told, verdicts, strict=True)
+            len(a.pairs.place) < len(b.pairs.place)
+            for a, b in zip(certain_only, verdicts, strict=True)
         )
-        verdicts, gaps = told, gaps + [_UNOBSERVED] * lost
+        verdicts, gaps = certain_only, gaps + [_UNOBSERVED] * lost
     verdicts = [each for each in verdicts if settings.warps or each.kind != "missing-warp-sync"]
     verdicts += list(_skipped_barriers(trace, verdicts))
-    return describer.findings(verdicts, whole), gaps
+    return describer.findings(verdicts, is_complete), gaps
 
 
-def _whoever_saw(pairs: Pairs, plan: Plan) -> Pairs:
-    """Those that race whether or not the later thread saw the earlier one's write."""
+def _racing_regardless(pairs: Pairs, plan: Plan) -> Pairs:
+    """Return the pairs that race whether or not the later thread saw the earlier one's write."""
     return pairs.take(~np.isin(pairs.earlier.site, plan.observable) | (pairs.later.kind >> 1 != 0))
 
 
 def _skipped_barriers(trace: Trace, verdicts: list[Verdict]) -> Iterator[Verdict]:
-    """To exit before a barrier is legal, but not by way of the code after it, or with a race."""
-    records = trace.where(layout.STRAGGLER)
+    """Yield the barriers that threads skipped by exiting.
+
+    Exiting before a barrier is legal, unless the thread ran code that follows the barrier, or raced
+    with a thread of its block that stayed.
+    """
+    records = trace.where(layout.EARLY_EXIT)
     barriers = Entries.unpack(trace.log["detail"][records], trace.packing)
-    leavers = trace.entries.take(records)._replace(site=barriers.site, kind=barriers.kind - 8)
-    guilty, last_sites = np.zeros(len(records), np.bool_), trace.entries.site[records]
+    exits = trace.entries.take(records)._replace(site=barriers.site, kind=barriers.kind - 8)
+    divergent, last_sites = np.zeros(len(records), np.bool_), trace.entries.site[records]
     for site in np.unique(last_sites[last_sites > 0]).tolist():
-        guilty |= (last_sites == site) & np.isin(
+        divergent |= (last_sites == site) & np.isin(
             barriers.site, trace.plan.program.barriers_before(site)
         )
     for verdict in verdicts:
         if verdict.kind in ("unsynchronized", "missing-warp-sync") and verdict.severity == "error":
             sides = np.stack([verdict.pairs.earlier.thread, verdict.pairs.later.thread])
-            left = np.isin(sides, leavers.thread)
-            mixed = (left[0] != left[1]) & (
+            exited = np.isin(sides, exits.thread)
+            mixed = (exited[0] != exited[1]) & (
                 verdict.pairs.earlier.block == verdict.pairs.later.block
             )
-            guilty |= np.isin(leavers.thread, sides[:, mixed])
+            divergent |= np.isin(exits.thread, sides[:, mixed])
     zeros = np.zeros(len(records), np.int64)
-    pairs = Pairs(barriers, leavers, zeros, zeros, zeros + 1)
-    yield Verdict("divergent-barrier", "error", pairs.take(guilty))
+    pairs = Pairs(barriers, exits, zeros, zeros, zeros + 1)
+    yield Verdict("divergent-barrier", "error", pairs.take(divergent))

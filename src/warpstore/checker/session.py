@@ -1,17 +1,17 @@
-"""`warpstore.check`."""
+"""`warpstore.check`, and the state of one open check."""
 
 import functools
 import os
 import threading
 import warnings
+import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from warpstore.checker import failures, routing
+from warpstore.checker import failures, plugins, routing
 from warpstore.checker.findings import Finding, Origin
 from warpstore.checker.options import Options, validated
-from warpstore.checker.plugins import companions
 from warpstore.checker.processes import procfs, stragglers
 from warpstore.checker.processes.coordinator import coordinator
 from warpstore.checker.processes.messages import parse_finding
@@ -19,6 +19,9 @@ from warpstore.checker.report import Report, results_of
 from warpstore.checker.text import in_process, printable
 from warpstore.errors import KernelError, RaceError
 from warpstore.runtime import observer
+
+if TYPE_CHECKING:
+    from warpstore.runtime.caller import Caller
 
 
 def check(
@@ -34,16 +37,37 @@ def check(
     memory: int | str | None = None,
     timeout: float | None = None,
 ) -> AbstractContextManager[Report, None]:
-    """Check every launch inside a `with` block for races, and give the report.
+    """Check every kernel launch inside a `with` block for data races.
 
-    That takes in the launches of child processes, and on a GPU those of your own Numba, CuPy and
-    Triton kernels.
+    This covers the launches of child processes, of threads that have no check of their own, and on
+    a GPU those of your own Numba, CuPy and Triton kernels. A checked launch waits for its kernel.
 
-    If `raises`, leaving raises RaceError for errors, or for warnings under `strict`, and otherwise
-    the error of a kernel that failed, if no call has raised it.
-    `stop_at_first` raises RaceError from the launch that found one. `kernels` are globs of the
-    names to check, and `suppress` holds entries such as "scan.cu:12" or "missing-lock queue.cuh".
-    `granularity` and `memory` are in bytes, and `timeout` is in seconds a launch.
+    Args:
+        strict: Treat warnings as errors.
+        raises: Raise or warn as the block ends. If False, only the report has the outcome.
+        kernels: A glob, or several, of the kernel names to check. None checks all kernels.
+        suppress: Findings to leave out, such as "scan.cu:12" or "missing-lock queue.cuh".
+        stop_at_first: Raise RaceError from the first launch that has an error.
+        granularity: The bytes that count as one location: a power of two up to 128. A larger value
+            needs less shadow memory, but can report neighbouring accesses as a race.
+        locks: Infer locks from atomics, and report data that they guard inconsistently.
+        warps: Report races between lanes of one warp, which lack a `__syncwarp`.
+        memory: The most device memory for checking one launch, in bytes or as in "4GiB". It must
+            be at least 1 MiB. None sizes it for each launch, up to 16 GiB.
+        timeout: The seconds after which a checked launch raises KernelError. None sets no limit.
+
+    Returns:
+        A context manager whose value is the Report. The report is final when the block has ended.
+
+    Raises:
+        TypeError: An option has the wrong type.
+        ValueError: An option is out of range, or a `suppress` entry is malformed.
+        RaceError: As the block ends, if the report has an error, or a warning under `strict`.
+        Exception: As the block ends with no race, the error of a failed kernel that no call has
+            raised, such as IndexError or KernelError.
+
+    Warns:
+        RuntimeWarning: As the block ends, if the report has gaps, so a race may have been missed.
     """
     options = validated(
         strict=strict,
@@ -61,61 +85,63 @@ def check(
 
 
 class Stopped(SystemExit):
-    """Ends a program that the command has seen enough of. Its own handlers let this pass."""
+    """Ends a program that `warpstore check` is stopping. `except Exception` does not catch it."""
 
 
 class Check(routing.Router):
-    """One `with` block: its launch hook, and what it has heard from this process and others."""
+    """One `with` block. It observes launches, and collects events from this process and others."""
 
-    # A supervisor also hears of the launches that a check inside it gets, and can set their seed.
+    # A supervisor also records the launches that go to a nested check, and can set their seed.
     supervises = False
     seed: int | None = None
-    # How long the end waits for a child that sleeps.
+    # How long closing waits for a sleeping child process.
     sleep_seconds = 0.0
 
     def __init__(self, options: Options, *, expects_launches: bool = True) -> None:
         self.options = options
         self.report = Report()
         self.thread = 0
-        # What is known of the kernels that failed, with errors that no call has raised.
+        # Messages about failed kernels whose errors no call has raised.
         self.failures: dict[str, None] = {}
-        # Gaps about work that may have held no launch, of which a test with none is not told.
-        self.doubts: dict[str, None] = {}
+        # Gaps about work that may have had no launch. A test that launches nothing omits them.
+        self.tentative_gaps: dict[str, None] = {}
         self._expects_launches = expects_launches
         self._lock = threading.RLock()
         self._running: dict[tuple[int | None, int], tuple[Origin | None, str]] = {}
-        self._waiting_errors: dict[tuple[int | None, str], str] = {}
+        self._child_errors: dict[tuple[int | None, str], list[str]] = {}  # by process and device
+        # The threads that have launched under this check. It answers for their errors.
+        self._callers: weakref.WeakSet[Caller] = weakref.WeakSet()
         self._pid = os.getpid()
         self._earlier_processes = frozenset[int]()
-        self._companions = ExitStack()
+        self._active_plugins = ExitStack()
 
     def __enter__(self) -> Report:
         self.thread, self._pid = threading.get_native_id(), os.getpid()
         self._earlier_processes = procfs.processes()
         with ExitStack() as stack:
-            for companion in companions:
-                stack.enter_context(companion(self.add_gap))
+            for plugin in plugins.registered:
+                stack.enter_context(plugin(self.add_gap))
             coordinator.open(self)
-            self._companions = stack.pop_all()
+            self._active_plugins = stack.pop_all()
         routing.local.append(self)
         observer.installed.append(self)
         return self.report
 
-    def __exit__(self, kind: object, leaving: BaseException | None, traceback: object) -> None:
+    def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:
         if os.getpid() != self._pid:
             self.add_gap(f"this process was forked from {self._pid}, which has the report")
             return
-        self._close(wait=leaving is None or isinstance(leaving, SystemExit))
-        own_error = self._collect_errors(take=leaving is None and self.options.raises)
+        self._close(wait=exception is None or isinstance(exception, SystemExit))
+        kernel_error = self._collect_errors(consume=exception is None and self.options.raises)
         self._add_last_gaps()
-        if leaving is not None:
-            self._annotate(leaving)
+        if exception is not None:
+            self._annotate(exception)
         elif not self.options.raises:
             return
         elif self.failed:
-            raise self._error() from own_error
+            raise self._error() from kernel_error
         elif self.failures:
-            raise own_error or KernelError("; ".join(self.failures))
+            raise kernel_error or KernelError("; ".join(self.failures))
         elif not self.report.complete:
             gaps = printable("; ".join(self.report.gaps))
             warnings.warn(f"the race check is incomplete: {gaps}", RuntimeWarning, stacklevel=2)
@@ -129,8 +155,8 @@ class Check(routing.Router):
             results_of(self.report).add_gap(gap)
 
     def record(self, findings: Sequence[Finding], gaps: Sequence[str]) -> list[Finding]:
-        """Add one launch to the report, and return the findings that are news."""
-        news = []
+        """Add one launch to the report, and return the findings that are new."""
+        added = []
         with self._lock:
             results_of(self.report).launches += 1
             for gap in gaps:
@@ -139,14 +165,20 @@ class Check(routing.Router):
                 if self.suppresses(finding):
                     results_of(self.report).add_suppressed(finding)
                 elif results_of(self.report).add(finding):
-                    news.append(finding)
-        return news
+                    added.append(finding)
+        return added
 
-    def tell(self, kind: str, *details: object) -> None:
-        """Give the check an event of this process."""
-        self.hear(None, kind, details)
+    def note_launch(self, number: int, kernel: str, caller: "Caller") -> None:
+        """Record that a thread of this process is starting a launch."""
+        with self._lock:
+            self._callers.add(caller)
+        self.send_event("began", number, kernel)
 
-    def hear(self, origin: Origin | None, kind: str, details: Sequence[Any]) -> None:
+    def send_event(self, kind: str, *details: object) -> None:
+        """Deliver an event from this process to the check."""
+        self.handle_event(None, kind, details)
+
+    def handle_event(self, origin: Origin | None, kind: str, details: Sequence[Any]) -> None:
         """Act on an event. Its origin is None if it is from this process."""
         pid, where = origin and origin.pid, in_process(origin)
         event: list[Any] = [kind, *details]
@@ -160,19 +192,18 @@ class Check(routing.Router):
                     self.record([parse_finding(each, origin) for each in findings], gaps)
                 case "gap", gap:
                     self.add_gap(gap)
-                case "error waiting", device, message if pid:  # ours are collected at the end
-                    self._waiting_errors[pid, device] = _unseen(where, message)
-                case "error raised", device:
-                    self._waiting_errors.pop((pid, device), None)
-                case "error lost", device, message:
-                    self._waiting_errors.pop((pid, device), None)
-                    self.failures[_unseen(where, message)] = None
+                case "errors unraised", device, messages:
+                    self._child_errors[pid, device] = [
+                        _unraised_message(where, m) for m in messages
+                    ]
+                case "error lost", message:
+                    self.failures[_unraised_message(where, message)] = None
                 case "uncaught", "kernel", message:
                     self.failures[f"a kernel's error was not handled{where}: {message}"] = None
                 case "uncaught", "race", _:
-                    self.doubts[f"a RaceError cut the work short{where}"] = None
+                    self.tentative_gaps[f"a RaceError cut the work short{where}"] = None
                 case "uncaught", _, message:
-                    self.doubts[f"an error cut the work short{where}: {message}"] = None
+                    self.tentative_gaps[f"an error cut the work short{where}: {message}"] = None
 
     def suppresses(self, finding: Finding) -> bool:
         return any(entry.matches(finding) for entry in self.options.suppress)
@@ -188,24 +219,26 @@ class Check(routing.Router):
     def stop_program(self, reason: str, *, stuck: bool = False) -> BaseException:
         """Tell a supervisor to end the program, and return the exception that ends this process.
 
-        `stuck` says that a GPU is left with a kernel that may never end.
+        `stuck` means that a kernel which may never finish is still running on a GPU.
         """
-        self.tell("stop", reason)
+        self.send_event("stop", reason)
         if stuck:
-            self.tell("stuck")
+            self.send_event("stuck")
         return Stopped(1)
 
     def _close(self, *, wait: bool) -> None:
-        """Stop taking launches, after a wait for the processes that the block has started."""
+        """Stop intercepting launches. With `wait`, first wait for the block's child processes."""
         started = functools.partial(coordinator.started_since, self._earlier_processes)
         try:
             left = stragglers.wait(started, self._launching, self.sleep_seconds) if wait else ()
             for pid in left:
-                self.doubts[f"{procfs.describe(pid)} was still at work when the check ended"] = None
+                self.tentative_gaps[
+                    f"{procfs.describe(pid)} was still at work when the check ended"
+                ] = None
         finally:
             observer.installed.remove(self)
             routing.local.remove(self)
-            with self._companions:
+            with self._active_plugins:
                 coordinator.close(self)
 
     def _launching(self) -> set[int]:
@@ -213,13 +246,21 @@ class Check(routing.Router):
         with self._lock:
             return {pid for pid, _ in self._running if pid}
 
-    def _collect_errors(self, *, take: bool) -> Exception | None:
-        """Turn the errors that no call has raised into failures. Return this process's if taken."""
-        own = failures.collect(take=take)
+    def _collect_errors(self, *, consume: bool) -> Exception | None:
+        """Add the unraised errors to `failures`. With `consume`, return this process's first."""
         with self._lock:
-            self.failures |= dict.fromkeys(_unseen("", failures.first_line(each)) for each in own)
-            self.failures |= dict.fromkeys(self._waiting_errors.values())
-        return own[0] if own and take else None
+            callers = list(self._callers)
+        own = (
+            failures.unraised()
+            if self.supervises
+            else failures.unraised_by(callers, consume=consume)
+        )
+        with self._lock:
+            for error in own:
+                self.failures[_unraised_message("", failures.first_line(error))] = None
+            for messages in self._child_errors.values():
+                self.failures |= dict.fromkeys(messages)
+        return own[0] if own and consume else None
 
     def _add_last_gaps(self) -> None:
         for failure in self.failures:
@@ -233,8 +274,8 @@ class Check(routing.Router):
                 where = in_process(origin) or " on another thread"
                 self.add_gap(f"a launch was still running{where} when the check ended")
         if self.report.launches or self._expects_launches:
-            for doubt in self.doubts:
-                self.add_gap(doubt)
+            for gap in self.tentative_gaps:
+                self.add_gap(gap)
         if self._expects_launches and not self.report.launches and self.report.complete:
             self.add_gap(self._why_no_launch())
 
@@ -251,17 +292,18 @@ class Check(routing.Router):
         vars(error)["report"] = self.report
         return error
 
-    def _annotate(self, leaving: BaseException) -> None:
-        has_news = self.report.findings or self.failures
-        if not has_news or getattr(leaving, "report", None) is self.report:
+    def _annotate(self, exception: BaseException) -> None:
+        """Attach the report to an exception that is leaving the block."""
+        has_results = self.report.findings or self.failures
+        if not has_results or getattr(exception, "report", None) is self.report:
             return
-        leaving.add_note(str(self.report))
-        # Python prints no notes on the way out, and would exit with 0.
+        exception.add_note(str(self.report))
+        # Python prints no notes for SystemExit, and would exit with 0.
         is_bad = self.failed or self.failures
-        if isinstance(leaving, SystemExit) and self.options.raises and is_bad:
-            leaving.code = leaving.code or 1
+        if isinstance(exception, SystemExit) and self.options.raises and is_bad:
+            exception.code = exception.code or 1
             warnings.warn(str(self.report), RuntimeWarning, stacklevel=3)
 
 
-def _unseen(where: str, message: str) -> str:
+def _unraised_message(where: str, message: str) -> str:
     return f"a kernel failed{where}, and no call raised its error: {message}"

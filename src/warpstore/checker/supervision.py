@@ -1,4 +1,4 @@
-"""The check of a whole program: its schedules, the ways it can end, and the verdict."""
+"""The check of a whole program: runs it once per schedule, and works out the exit status."""
 
 import signal
 import traceback
@@ -22,57 +22,57 @@ _INTERRUPTED = "the run was interrupted"
 
 
 class Supervisor(Check):
-    """It hears of every launch, also of those that a check inside the program gets."""
+    """A check that records every launch, including those that go to the program's own checks."""
 
     supervises = True
 
     def __init__(
         self, options: Options, say: Callable[[str], None], on_stuck: Callable[[], None]
     ) -> None:
-        """`on_stuck` is called when this process leaves a GPU with a kernel that may never end."""
+        """`say` prints a message. `on_stuck` is called if this process leaves a GPU kernel hung."""
         super().__init__(options._replace(raises=False), expects_launches=False)
-        self._say, self._on_stuck = say, on_stuck
-        self._raced = self._program_failed = self._cut_short = False
+        self._print_message, self._on_stuck = say, on_stuck
+        self._raced = self._program_failed = self._stopped_early = False
         self._main_pid: int | None = None
         self._on_signal: Callable[[int], None] | None = None
-        # The other processes that have stopped themselves, and whether one holds a GPU for good.
+        # The other processes that have stopped themselves, and whether one has hung a GPU.
         self.stoppers: set[int] = set()
         self.is_stuck = False
 
     def run(
         self, prepare: Callable[[], Callable[[], int]], seeds: Iterable[int | None] = (None,)
     ) -> None:
-        """Run the program that `prepare` gives once a seed. None leaves it its own seeds."""
+        """Run the program that `prepare` returns, once per seed. None keeps the program's seeds."""
         try:
             with self._interruptible(), self:
                 program = prepare()
                 for self.seed in seeds:
                     coordinator.update(self)
                     self._run_once(program)
-                    if self._cut_short:
+                    if self._stopped_early:
                         break
         except Stopped:
-            self._cut_short = True
+            self._stopped_early = True
         except KeyboardInterrupt:
-            self._cut(_INTERRUPTED)
+            self._stop_early(_INTERRUPTED)
         except (Error, OSError, ValueError) as error:
-            self._say(str(error))
-            self._cut("the program could not be built or run")
+            self._print_message(str(error))
+            self._stop_early("the program could not be built or run")
         except Exception:
-            # Left to Python, a fault of ours would exit with the status for races.
-            self._say(traceback.format_exc().rstrip())
-            self._cut("the checker failed")
-        self._program_failed |= bool(self.failures) and not self._cut_short
-        if not self.report.launches and not self._cut_short:
-            self._cut("no launch was checked" if self.report.gaps else self._why_no_launch())
+            # An uncaught exception would exit with 1, which is the status for races.
+            self._print_message(traceback.format_exc().rstrip())
+            self._stop_early("the checker failed")
+        self._program_failed |= bool(self.failures) and not self._stopped_early
+        if not self.report.launches and not self._stopped_early:
+            self._stop_early("no launch was checked" if self.report.gaps else self._why_no_launch())
 
-    def __exit__(self, kind: object, leaving: BaseException | None, traceback: object) -> None:
+    def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:
         self._close(wait=False)  # `follow` has waited
-        self._collect_errors(take=False)
+        self._collect_errors(consume=False)
         self._add_last_gaps()
 
     def follow(self, job: Job, step: Callable[[], None]) -> int:
-        """Call `step` and hear the job's events until it ends, and return its exit status."""
+        """Call `step` and handle the job's events until it ends, and return its exit status."""
 
         def step_and_poll() -> None:
             coordinator.poll()
@@ -88,7 +88,7 @@ class Supervisor(Check):
 
     @contextmanager
     def passing_signals_to(self, handler: Callable[[int], None]) -> Iterator[None]:
-        """In this block an interruption calls `handler`, and raises nothing."""
+        """Call `handler` on an interrupt in this block, instead of raising KeyboardInterrupt."""
         self._on_signal = handler
         try:
             yield
@@ -100,42 +100,42 @@ class Supervisor(Check):
             return RACES
         if self._program_failed:
             return PROGRAM_FAILED
-        if self._cut_short or not (self.report.complete or allow_incomplete):
+        if self._stopped_early or not (self.report.complete or allow_incomplete):
             return UNCHECKED
         return CLEAN
 
     def record(self, findings: Sequence[Finding], gaps: Sequence[str]) -> list[Finding]:
-        news = super().record(findings, gaps)
-        for finding in news:
-            self._say(f"found {text.printable(text.headline(finding))}")
-        return news
+        added = super().record(findings, gaps)
+        for finding in added:
+            self._print_message(f"found {text.printable(text.headline(finding))}")
+        return added
 
-    def hear(self, origin: Origin | None, kind: str, details: Sequence[Any]) -> None:
+    def handle_event(self, origin: Origin | None, kind: str, details: Sequence[Any]) -> None:
         if origin and origin.pid == self._main_pid:
             origin = origin._replace(is_main=True)
         where = text.in_process(origin)
         match kind, *details:
             case "say", message:
-                self._say(message)
+                self._print_message(message)
             case "trapped", kernel:
                 self._fail(f"a launch of {kernel} failed{where}")
             case "cut", reason:
-                self._cut(reason)
+                self._stop_early(reason)
             case "stop", reason:
-                self._cut(reason)
+                self._stop_early(reason)
                 self.stoppers |= {origin.pid} if origin else set()
             case ("stuck",) if origin:
                 self.is_stuck = True
             case ("stuck",):
                 self._on_stuck()
             case "uncaught", "race", _:
-                # The program's own check, whose findings are here already. It may be the stricter.
+                # The program's own check, whose findings are here already. It may be stricter.
                 self._raced |= bool(self.report.findings)
                 self._fail(f"the program raised RaceError{where}")
             case "uncaught", "compile", _:
-                self._cut(f"a kernel did not compile{where}")
+                self._stop_early(f"a kernel did not compile{where}")
             case _:
-                super().hear(origin, kind, details)
+                super().handle_event(origin, kind, details)
 
     def _run_once(self, program: Callable[[], int]) -> None:
         schedule = "" if self.seed is None else f" with seed {self.seed}"
@@ -144,31 +144,31 @@ class Supervisor(Check):
         except KernelError as error:
             self._fail(f"the program failed{schedule}: {error}")
         else:
-            if status and not self._cut_short:
+            if status and not self._stopped_early:
                 self._fail(f"the program exited with status {status}{schedule}")
 
     def _fail(self, message: str) -> None:
-        self._say(message)
+        self._print_message(message)
         # After an interruption or an unchecked launch, the fault may not be its own.
-        self._program_failed |= not self._cut_short
+        self._program_failed |= not self._stopped_early
 
-    def _cut(self, reason: str) -> None:
-        self._cut_short = True
+    def _stop_early(self, reason: str) -> None:
+        self._stopped_early = True
         self.add_gap(reason)
 
     @contextmanager
     def _interruptible(self) -> Iterator[None]:
-        """Note the signal, since a program can catch it or exit with any status."""
+        """Record interrupts, since a program can catch one or exit with any status."""
 
         def interrupt(number: int, frame: FrameType | None) -> None:
-            self._cut(_INTERRUPTED)
+            self._stop_early(_INTERRUPTED)
             if self._on_signal is None:
                 raise KeyboardInterrupt
             self._on_signal(number)
 
         numbers = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
-        heeded = [each for each in numbers if signal.getsignal(each) != signal.SIG_IGN]
-        handlers = {number: signal.signal(number, interrupt) for number in heeded}
+        handled = [each for each in numbers if signal.getsignal(each) != signal.SIG_IGN]
+        handlers = {number: signal.signal(number, interrupt) for number in handled}
         try:
             yield
         finally:
@@ -177,6 +177,6 @@ class Supervisor(Check):
 
 
 def schedules(first: int | None, count: int) -> Iterator[int | None]:
-    """With no first seed, the first run is the plain one, in which a script's own seeds hold."""
+    """Yield the seed of each run. A `first` of None keeps a script's own seeds for that run."""
     yield first
     yield from range((first or 0) + 1, (first or 0) + count)

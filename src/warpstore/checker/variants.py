@@ -1,99 +1,137 @@
-"""A kernel's checked forms, by how its arguments share allocations and what a launch proves."""
+"""A kernel's instrumented variants, cached by pointer aliasing and by disjointness proofs.
+
+Threads may launch one kernel at once. Each kernel's cache has its own lock, so that compiling a
+variant delays only the launches of that kernel.
+"""
+
+from __future__ import annotations
 
 import bisect
 import math
+import operator
+import threading
 import weakref
 from functools import cached_property, partial
-from typing import NamedTuple
 
 from warpstore.backends.protocol import Function, Launch
 from warpstore.checker.analysis.disjointness import Proofs
-from warpstore.checker.analysis.plan import Apart, Plan
+from warpstore.checker.analysis.plan import DisjointSites, Plan
 from warpstore.checker.analysis.program import Program
 from warpstore.checker.analysis.provenance import Root
 from warpstore.checker.analysis.sites import Role
-from warpstore.checker.instrument.kernel import rewrite
+from warpstore.checker.instrument.kernel import instrument
 from warpstore.checker.settings import Settings
 from warpstore.runtime.loaded_kernel import LoadedKernel
 from warpstore.runtime.observer import Request, Span
 
-# So few that the largest block fits, and that many blocks are resident.
+# Few enough registers that the largest block fits, and that many blocks are resident.
 _REGISTERS = 64
-# Past these, copies of the quick checks would take too long to compile.
-MOST_QUICK, MOST_QUICK_ON_CPU = 400, 24
+# With more sites than this, inlining the fast-path checks would take too long to compile.
+MAX_INLINED, MAX_INLINED_ON_CPU = 400, 24
 _MATRIX_OPCODES = {"mma", "wmma", "wgmma", "tcgen05", "setmaxnreg"}
 
 
 class Variant:
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    """A plan, and the kernels that have been instrumented by it."""
+
+    def __init__(self, plan: Plan, lock: threading.RLock) -> None:
+        self.plan, self._lock = plan, lock
         self._functions: dict[int, Function] = {}
 
     def function(self, request: Request) -> Function:
+        """Return the instrumented kernel for this launch's block size, compiling it if need be."""
         registers = _REGISTERS
         if self._multiplies_matrices:
             registers = min(
                 65536 // (-(-math.prod(request.launch.block) // 128) * 128) // 8 * 8, 255
             )
-        if registers not in self._functions:
-            on_cpu = request.kernel.runtime.backend.name == "cpu"
-            most_quick = MOST_QUICK_ON_CPU if on_cpu else MOST_QUICK
-            # On an H100, lanes that meet by such a mask between tracked atomics can hang.
-            lone_lanes = bool(self.plan.tracked) and not on_cpu
-            module = rewrite(self.plan, registers, most_quick, lone_lanes=lone_lanes)
-            self._functions[registers] = request.kernel.variant(module)
-        return self._functions[registers]
+        with self._lock:
+            if registers not in self._functions:
+                self._functions[registers] = self._compile(request.kernel, registers)
+            return self._functions[registers]
 
     @cached_property
     def gaps(self) -> list[str]:
         program, gaps = self.plan.program, dict[str, str]()
-        for number in program.having(Role.UNMODELLED):
+        for number in program.sites_with(Role.UNMODELLED):
             instruction = program.sites[number].instruction
             name = ".".join((instruction.opcode, *instruction.modifiers[:2]))
-            frame = program.origins.users_frame(program.nodes[number])
+            frame = program.origins.user_frame(program.nodes[number])
             gaps.setdefault(name, f"{name} is not modelled ({frame.file}:{frame.line})")
         if any("cluster" in each.name for each in program.flow.functions[0].directives):
             gaps["clusters"] = "clusters are not modelled"
         return list(gaps.values())
+
+    def _compile(self, kernel: LoadedKernel, registers: int) -> Function:
+        on_cpu = kernel.runtime.backend.name == "cpu"
+        max_inlined = MAX_INLINED_ON_CPU if on_cpu else MAX_INLINED
+        # On an H100, lanes that sync on an `activemask` between tracked atomics can hang.
+        single_lane = bool(self.plan.tracked) and not on_cpu
+        module = instrument(self.plan, registers, max_inlined, single_lane_masks=single_lane)
+        return kernel.variant(module)
 
     @cached_property
     def _multiplies_matrices(self) -> bool:
         return any(each.opcode in _MATRIX_OPCODES for each in self.plan.program.flow.code)
 
 
-class _Family:
-    """The variants for one way of sharing allocations."""
+class _AliasClass:
+    """The variants for one assignment of pointers to allocations."""
 
-    def __init__(self, program: Program, allocations: dict[Root, int], settings: Settings) -> None:
+    def __init__(
+        self,
+        program: Program,
+        allocations: dict[Root, int],
+        settings: Settings,
+        lock: threading.RLock,
+    ) -> None:
+        self._lock = lock
         self._plan = partial(Plan, program, allocations, settings.granularity, settings.locks)
         unproven = self._plan()
         self._proofs = Proofs(unproven, allocations, settings.granularity)
-        self._variants: dict[Apart, Variant] = {frozenset(): Variant(unproven)}
+        self._variants: dict[DisjointSites, Variant] = {frozenset(): Variant(unproven, lock)}
 
     def variant(self, launch: Launch, addresses: list[range]) -> Variant:
-        if (apart := self._proofs.apart(launch, addresses)) not in self._variants:
-            self._variants[apart] = Variant(self._plan(apart))
-        return self._variants[apart]
+        if (disjoint := self._proofs.disjoint_sites(launch, addresses)) not in self._variants:
+            self._variants[disjoint] = Variant(self._plan(disjoint), self._lock)
+        return self._variants[disjoint]
 
 
-class _Forms(NamedTuple):
-    program: Program
-    families: dict[object, _Family]
+class _KernelCache:
+    """One kernel's analysis and variants."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._program: Program | None = None
+        self._classes: dict[object, _AliasClass] = {}
+
+    def variant(self, request: Request, settings: Settings) -> tuple[Variant, list[range]]:
+        with self._lock:
+            if self._program is None:
+                self._program = Program(request.kernel.compiled, request.private_shared)
+            allocations, addresses = _number_allocations(request, self._program)
+            key = (*allocations.items(), settings.granularity, settings.locks)
+            if key not in self._classes:
+                self._classes[key] = _AliasClass(self._program, allocations, settings, self._lock)
+            return self._classes[key].variant(request.launch, addresses), addresses
 
 
-_forms = weakref.WeakKeyDictionary[LoadedKernel, _Forms]()
+_caches = weakref.WeakKeyDictionary[LoadedKernel, _KernelCache]()
 
 
 def spans_of(request: Request) -> list[Span]:
-    return sorted([*request.spans, *request.kernel.variables.spans.values()])
+    """Return the memory that a launch can reach, by address: its arguments and its variables."""
+    spans = [*request.spans, *request.kernel.variables.spans.values()]
+    return sorted(spans, key=operator.attrgetter("address", "nbytes", "name"))
 
 
 def variant_for(request: Request, settings: Settings) -> tuple[Variant, list[range]]:
-    """With the addresses of the allocations that its plan has numbered."""
-    kernel = request.kernel
-    if kernel not in _forms:
-        _forms[kernel] = _Forms(Program(kernel.compiled, request.private_shared), {})
-    program, families = _forms[kernel]
+    """Return a launch's variant, and the addresses of the allocations that its plan numbers."""
+    return _caches.setdefault(request.kernel, _KernelCache()).variant(request, settings)
+
+
+def _number_allocations(request: Request, program: Program) -> tuple[dict[Root, int], list[range]]:
+    """Return the number of the allocation that each pointer is in, and those allocations."""
     starts, ends = _allocations(spans_of(request))
     numbers: dict[int, int] = {}
     allocations: dict[Root, int] = {}
@@ -101,23 +139,19 @@ def variant_for(request: Request, settings: Settings) -> tuple[Variant, list[ran
         address = _address(request, root)
         if (index := bisect.bisect(starts, address) - 1) >= 0 and address <= ends[index]:
             allocations[root] = numbers.setdefault(index, len(numbers))
-    key = (*allocations.items(), settings.granularity, settings.locks)
-    if key not in families:
-        families[key] = _Family(program, allocations, settings)
-    addresses = [range(starts[index], ends[index]) for index in numbers]
-    return families[key].variant(request.launch, addresses), addresses
+    return allocations, [range(starts[index], ends[index]) for index in numbers]
 
 
 def _allocations(spans: list[Span]) -> tuple[list[int], list[int]]:
-    """Spans that overlap are one."""
+    """Merge overlapping spans, and return their starts and their ends."""
     starts: list[int] = []
     ends: list[int] = []
-    for address, nbytes, _ in spans:
-        if ends and address < ends[-1]:
-            ends[-1] = max(ends[-1], address + nbytes)
-        elif nbytes:
-            starts.append(address)
-            ends.append(address + nbytes)
+    for span in spans:
+        if ends and span.address < ends[-1]:
+            ends[-1] = max(ends[-1], span.address + span.nbytes)
+        elif span.nbytes:
+            starts.append(span.address)
+            ends.append(span.address + span.nbytes)
     return starts, ends
 
 

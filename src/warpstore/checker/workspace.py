@@ -1,4 +1,4 @@
-"""The memory that one checked launch works in, and reading it back."""
+"""The memory of one checked launch: shadow memory, the event log and the host mirror."""
 
 import itertools
 import weakref
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from warpstore.backends.protocol import Backend, Memory
 from warpstore.checker import layout
 from warpstore.checker.analysis.plan import Plan
-from warpstore.checker.budget import Budget, SharedLayout, rest_bytes
+from warpstore.checker.budget import Budget, SharedLayout, cold_bytes
 from warpstore.checker.layout import Note, Packing, Space
 from warpstore.runtime.memory import as_numpy
 from warpstore.runtime.queue import Queue
@@ -19,6 +19,8 @@ _spare_mirrors = weakref.WeakKeyDictionary[Backend, list[tuple[Memory, np.void]]
 
 
 class Workspace:
+    """A kernel also writes its findings to the mirror, in host memory, which survives a trap."""
+
     def __init__(self, queue: Queue, budget: Budget) -> None:
         self._queue = queue
         self._budget, self._capacity = budget, budget.records
@@ -26,16 +28,20 @@ class Workspace:
         self._heads_offset = layout.HEADER_BYTES + -(-8 * budget.table_words // 256) * 256
         self._log_offset = cells * layout.EXTRAS_BYTES
         zeroed = self._heads_offset + cells * layout.HEAD_BYTES
-        rest = self._log_offset + self._capacity * layout.RECORD.itemsize
+        unzeroed = self._log_offset + self._capacity * layout.RECORD.itemsize
         self._zeroed = queue.allocate(zeroed, zeroed=True)
-        self._rest = queue.allocate(rest)
+        self._unzeroed = queue.allocate(unzeroed)
         self._spare = _spare_mirrors.setdefault(queue.runtime.backend, [])
-        self._host, self.mirror = self._spare.pop() if self._spare else _new_mirror(queue)
+        try:
+            self._host, self.mirror = self._spare.pop()
+        except IndexError:
+            self._host, self.mirror = _new_mirror(queue)
         self.mirror["notes"] = self.mirror["arrays"] = 0
         self._nonce = next(_nonces) % 2**32
 
     def config(self, plan: Plan, packing: Packing, shared: SharedLayout, own_bytes: int) -> bytes:
-        start, rest = self._zeroed.address, self._rest.address
+        """Return the packed `Config`, which is the instrumented kernel's last parameter."""
+        start, unzeroed = self._zeroed.address, self._unzeroed.address
         heads, granule = start + self._heads_offset, 1 << plan.granule_shifts[Space.GLOBAL]
         windows = [0] * 3 * layout.WINDOWS
         for index, (addresses, page) in enumerate(self._budget.windows):
@@ -46,42 +52,46 @@ class Workspace:
         return layout.CONFIG.pack(
             *windows,
             *packing.masks,
-            *(start, self._host.address, rest + self._log_offset),
-            *(start + layout.HEADER_BYTES, heads, rest),
+            *(start, self._host.address, unzeroed + self._log_offset),
+            *(start + layout.HEADER_BYTES, heads, unzeroed),
             *(self._budget.table_words - 1, self._budget.first_page, self._budget.pages),
             *(self._capacity, self._budget.tracked_events),
             *(self._nonce, shared.cells, own_bytes, *packing, *plan.granule_shifts),
-            rest_bytes(plan),
+            cold_bytes(plan),
             *(bool(plan.exchanges), plan.keeps_sites, plan.releases),
         )
 
     def release(self) -> None:
-        """The kernel has ended, and all is read."""
+        """Free the mirror for reuse. The kernel must have finished, and its results been read."""
         self._spare.append((self._host, self.mirror))
 
     def notes(self) -> set[Note]:
         return set(map(Note, self.mirror["notes"].nonzero()[0].tolist()))
 
-    def certain_races(self, intact: bool) -> tuple[NDArray[np.void], NDArray[np.int64]]:
-        """With their counts, which are lost with the device's memory."""
+    def certain_races(self, readable: bool) -> tuple[NDArray[np.void], NDArray[np.int64]]:
+        """Return the races that the device proved, and their counts.
+
+        The counts are in device memory, so each is 1 unless that is `readable`.
+        """
         records, counts = self.mirror["pairs"].copy(), np.ones(layout.PAIRS, np.int64)
-        if intact:
+        if readable:
             self._queue.copy_out(counts, self._zeroed.address + layout.PAIR_COUNTS_OFFSET)
-        whole = self._are_whole(records)
-        return records[whole], np.maximum(counts[whole], 1)
+        complete = self._are_complete(records)
+        return records[complete], np.maximum(counts[complete], 1)
 
-    def log(self, intact: bool, finished: bool) -> tuple[NDArray[np.void], bool]:
-        """The records, and whether all the events that were wanted are among them."""
-        records, taken = self.mirror["log"].copy(), np.zeros(1, np.int64)
-        if intact:
-            self._queue.copy_out(taken, self._zeroed.address)
-            records = np.empty(min(int(taken[0]), self._capacity), layout.RECORD)
-            self._queue.copy_out(records, self._rest.address + self._log_offset)
-        if finished and taken[0] <= self._capacity:
-            return records, taken[0] < (self._budget.tracked_events or self._capacity)
-        return records[: np.argmin(np.append(self._are_whole(records), False))], False
+    def log(self, readable: bool, finished: bool) -> tuple[NDArray[np.void], bool]:
+        """Return the log's records, and whether it has every event that was to be logged."""
+        records, appended = self.mirror["log"].copy(), np.zeros(1, np.int64)
+        if readable:
+            self._queue.copy_out(appended, self._zeroed.address)
+            records = np.empty(min(int(appended[0]), self._capacity), layout.RECORD)
+            self._queue.copy_out(records, self._unzeroed.address + self._log_offset)
+        if finished and appended[0] <= self._capacity:
+            return records, appended[0] < (self._budget.tracked_events or self._capacity)
+        return records[: np.argmin(np.append(self._are_complete(records), False))], False
 
-    def _are_whole(self, records: NDArray[np.void]) -> NDArray[np.bool_]:
+    def _are_complete(self, records: NDArray[np.void]) -> NDArray[np.bool_]:
+        """Return which records have a valid checksum, and so were fully written by this launch."""
         words = records.view(np.uint64).reshape(-1, 6)
         sums = words[:, :4] @ np.array([1, 3, 5, 7], np.uint64) + records["kind"]
         return np.asarray(sums + np.uint64(self._nonce << 32) == records["checksum"])

@@ -1,7 +1,7 @@
-"""Brings the launches of Numba, CuPy and Triton to the race checker, while a check is open."""
+"""Adapters that send the launches of Numba, CuPy and Triton to an open check."""
 
+from warpstore.checker import plugins
 from warpstore.checker.adapters.patcher import Patcher
-from warpstore.checker.plugins import companions
 
 # Each adapter is imported only once its library has been.
 _ADAPTERS = {
@@ -12,4 +12,4 @@ _ADAPTERS = {
     "triton.runtime.interpreter": f"{__name__}.triton_interpreter",
 }
 
-companions.append(Patcher(_ADAPTERS).during)
+plugins.registered.append(Patcher(_ADAPTERS).during)

@@ -1,4 +1,6 @@
-"""CuPy's launches. `RawModule.get_function` gives a `RawKernel` too."""
+"""Intercepts CuPy's launches of a `RawKernel`, which `RawModule.get_function` also returns."""
+
+# ruff: noqa: SLF001  (sys._getframe is the cheap way to see who is calling)
 
 import functools
 import struct
@@ -10,7 +12,7 @@ import numpy as np
 
 from warpstore.checker import routing
 from warpstore.checker.adapters import cupy_ptx, gpu
-from warpstore.checker.adapters.kernels import ForeignKernel, kept, word
+from warpstore.checker.adapters.kernels import ForeignKernel, cached_kernel, pack_word
 from warpstore.checker.adapters.launches import divert
 from warpstore.checker.adapters.patcher import Patch
 from warpstore.ptx.names import readable
@@ -23,34 +25,36 @@ def patches() -> list[Patch]:
     import cupy
 
     return [
-        Patch(cupy.RawKernel, "__call__", _diverting),
-        Patch(cupy.ElementwiseKernel, "__call__", _noting_raw_arguments),
+        Patch(cupy.RawKernel, "__call__", _wrap_launch),
+        Patch(cupy.ElementwiseKernel, "__call__", _wrap_elementwise),
     ]
 
 
-def _noting_raw_arguments(call: Callable[..., object]) -> Callable[..., object]:
-    """With no raw argument, each thread has only its own elements and cannot race."""
+def _wrap_elementwise(call: Callable[..., object]) -> Callable[..., object]:
+    """Report kernels with a raw argument as gaps. Without one, threads share no element."""
 
     def launch(kernel: Any, /, *args: Any, **options: Any) -> object:
         # CuPy's compiled code calls kernels of its own, and leaves no frame.
-        is_own = kernel.name.startswith("cupy") or _is_cupys(sys._getframe(1).f_globals)  # noqa: SLF001
-        if not is_own and any(each.raw for each in (*kernel.in_params, *kernel.out_params)):
-            routing.miss(kernel.name, ValueError("it is an ElementwiseKernel with a raw argument"))
+        is_builtin = kernel.name.startswith("cupy") or _is_cupy_module(sys._getframe(1).f_globals)
+        if not is_builtin and any(each.raw for each in (*kernel.in_params, *kernel.out_params)):
+            routing.report_unchecked(
+                kernel.name, ValueError("it is an ElementwiseKernel with a raw argument")
+            )
         return call(kernel, *args, **options)
 
     return launch
 
 
-def _is_cupys(namespace: Mapping[str, object]) -> bool:
+def _is_cupy_module(namespace: Mapping[str, object]) -> bool:
     return str(namespace.get("__name__")).startswith(("cupy.", "cupyx."))
 
 
-def _diverting(call: Callable[..., None]) -> Callable[..., None]:
+def _wrap_launch(call: Callable[..., None]) -> Callable[..., None]:
     def launch(kernel: Any, /, *args: Any, **options: Any) -> None:
         natively = functools.partial(call, kernel, *args, **options)
-        if _is_cupys(sys._getframe(1).f_globals):  # noqa: SLF001
+        if _is_cupy_module(sys._getframe(1).f_globals):
             return natively()
-        function = kernel.kernel  # a source that does not compile is CuPy's to refuse
+        function = kernel.kernel  # first, so that CuPy raises its own compile errors
         name = readable(kernel.name)
         divert(name, lambda: _describe(name, kernel, function, *args, **options), natively)
 
@@ -76,7 +80,7 @@ def _describe(
     device = gpu.device_for(cupy.cuda.runtime.getDevice(), handle)
     # CuPy keeps a module for as long as it is loaded itself, and takes no weak references.
     module = function.module
-    kernel = kept(cupy, (module, raw.name), lambda: _build(device, name, raw, module.ptr))
+    kernel = cached_kernel(cupy, (module, raw.name), lambda: _build(device, name, raw, module.ptr))
     values = [_pack(each) for each in args][: len(kernel.compiled.parameters)]
     shape = ([max(each, 1) for each in extent] for extent in (grid, block))
     cooperative = raw.enable_cooperative_groups
@@ -87,7 +91,7 @@ def _describe(
 
 def _build(device: Device, name: str, raw: Any, module: int) -> ForeignKernel:
     ptx, source = cupy_ptx.with_lines(raw, runtime_of(device).backend.architecture)
-    find = functools.partial(gpu.in_module, device, module)
+    find = functools.partial(gpu.module_variable, device, module)
     return ForeignKernel(device, name, ptx, raw.name, find=find, source=source)
 
 
@@ -96,12 +100,12 @@ def _pack(value: Any) -> bytes:
     from cupy.cuda import MemoryPointer, texture
 
     if value is None:
-        return word(0)
+        return pack_word(0)
     if isinstance(value, cupy.ndarray):  # a `CArray`, which begins with its pointer
         fields = value.data.ptr, value.size, *value.shape, *value.strides
         return struct.pack(f"<Q{len(fields) - 1}q", *fields)
     if isinstance(value, MemoryPointer | texture.TextureObject | texture.SurfaceObject):
-        return word(value.ptr)
+        return pack_word(value.ptr)
     if isinstance(value, int | float | complex | np.generic | np.ndarray):
         array = np.asarray(value)
         if array.size == 1 and not array.dtype.hasobject:
@@ -110,7 +114,7 @@ def _pack(value: Any) -> bytes:
 
 
 def _allocation(name: str, value: Any) -> Span | None:
-    """All of it, since a kernel gets only where a view begins."""
+    """Return an argument's whole allocation, since a kernel gets only the start of a view."""
     import cupy
 
     if isinstance(value, np.ndarray):  # a container's view begins with the address that names it

@@ -1,4 +1,6 @@
-"""A CuPy kernel's source, compiled as CuPy compiles it, but to PTX and with lines."""
+"""Recompiles a CuPy kernel's source to PTX, with CuPy's options and line information."""
+
+# ruff: noqa: SLF001  (CuPy's header list and NVRTC wrapper are private)
 
 import contextlib
 import functools
@@ -9,11 +11,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from warpstore.checker.adapters.kernels import in_ptx
+from warpstore.checker.adapters.kernels import escape_path
 from warpstore.compiler.cuda_cpp import target_for
 from warpstore.ptx.names import readable
 
-# What the compiler is told that the source is called, so that no path goes into the C++.
+# The file name that the compiler sees, so that no path is pasted into the C++.
 _PLACEHOLDER = "__ws_source.cu"
 _NAMES_PLACEHOLDER = re.compile(rf'(?m)^(\s*\.file\s+\d+\s+)"[^"\n]*{re.escape(_PLACEHOLDER)}"')
 _IS_PTX = re.compile(rb"(?m)^\s*\.version\s")
@@ -21,7 +23,7 @@ _CUCOMPLEX = re.compile(r"(?m)^[ \t]*#[ \t]*include[ \t]*<[ \t]*cuComplex\.h[ \t
 
 
 def with_lines(raw: Any, architecture: int) -> tuple[str, tuple[str, str] | None]:
-    """The PTX, and the name and text of a source that is in no file."""
+    """Return the PTX, and the name and text of the source if no file contains it."""
     if raw.file_path is not None:
         data = Path(raw.file_path).read_bytes().rstrip(b"\0")
         if b"\0" in data or not _IS_PTX.search(data):
@@ -34,12 +36,12 @@ def with_lines(raw: Any, architecture: int) -> tuple[str, tuple[str, str] | None
     if state["translate_cucomplex"]:
         source = _with_thrust(source)
     ptx = _compile(source, raw.options, raw.backend, state["name_expressions"], architecture)
-    ptx = _NAMES_PLACEHOLDER.sub(lambda match: f'{match[1]}"{in_ptx(path)}"', ptx)
+    ptx = _NAMES_PLACEHOLDER.sub(lambda match: f'{match[1]}"{escape_path(path)}"', ptx)
     return ptx, None if place else (path, raw.code)
 
 
 def find_literal(text: str, holder: object) -> tuple[str, int] | None:
-    """The Python file that has the text as it stands, and the line on which it begins."""
+    """Return the Python file that contains the text verbatim, and the line where it begins."""
     for path in dict.fromkeys(_likely_files(text, holder)):
         with contextlib.suppress(OSError, UnicodeError):
             before, found, _ = Path(path).read_text("utf-8").partition(text)
@@ -49,11 +51,11 @@ def find_literal(text: str, holder: object) -> tuple[str, int] | None:
 
 
 def _likely_files(*held: object) -> Iterator[str]:
-    """Those of the calls under way, and of modules that have one of these among their globals."""
+    """Yield the files on the call stack, and of modules that have one of `held` as a global."""
     yield from (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
     identities = set(map(id, held))
     for module in list(sys.modules.values()):
-        # Any other way to ask would load a module that is lazy.
+        # An ordinary attribute access would load a lazy module.
         with contextlib.suppress(AttributeError, KeyError):
             scope = object.__getattribute__(module, "__dict__")
             if not identities.isdisjoint(map(id, list(scope.values()))) and scope["__file__"]:
@@ -63,7 +65,7 @@ def _likely_files(*held: object) -> Iterator[str]:
 def _with_thrust(source: str) -> str:
     from cupy._core import core
 
-    headers = "".join(f"#include <{each}>\n" for each in core._cupy_header_list)  # noqa: SLF001
+    headers = "".join(f"#include <{each}>\n" for each in core._cupy_header_list)
     return headers + _CUCOMPLEX.sub("#include <cupy/cuComplex_bridge.h>", source)
 
 
@@ -84,5 +86,5 @@ def _compile(
         ptx = compiler.compile_using_nvcc(source, options, str(target), code_type="ptx")
     else:
         options += (f"-arch=compute_{target}", "--device-as-default-execution-space")
-        ptx, _ = compiler._NVRTCProgram(source, name_expressions=expressions).compile(options)  # noqa: SLF001
+        ptx, _ = compiler._NVRTCProgram(source, name_expressions=expressions).compile(options)
     return str(ptx.decode(errors="replace")).rstrip("\0")

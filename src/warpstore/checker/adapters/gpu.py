@@ -1,4 +1,4 @@
-"""What the adapters ask of the driver."""
+"""The CUDA driver queries that the adapters need."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,7 @@ from warpstore.runtime.queue import runtime_of
 
 
 def device_for(ordinal: int, stream: int) -> Device:
-    """ValueError if a checked launch could not take the place of one on this stream."""
+    """Return the GPU. Raise ValueError if a launch on this stream cannot be checked."""
     status, capturing = cu.cuStreamIsCapturing(stream)
     if capturing or status == cu.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT:
         raise ValueError("it is being captured into a CUDA graph")
@@ -21,24 +21,24 @@ def device_for(ordinal: int, stream: int) -> Device:
     return gpu
 
 
-def address_on(gpu: Device, address: int) -> int:
-    """DeviceError for memory that the GPU cannot reach."""
+def device_pointer(gpu: Device, address: int) -> int:
+    """Return the GPU's pointer to an address. Raise DeviceError if the GPU cannot reach it."""
     attribute = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_POINTER
     with _context(gpu):
         return address and int(call(cu.cuPointerGetAttribute, attribute, address))
 
 
-def in_module(gpu: Device, module: int, name: str) -> range | None:
-    """The addresses of a variable."""
+def module_variable(gpu: Device, module: int, name: str) -> range | None:
+    """Return the address range of a module's variable, or None if there is none."""
     return _variable(gpu, cu.cuModuleGetGlobal, module, name)
 
 
-def in_library(gpu: Device, library: int, name: str) -> range | None:
+def library_variable(gpu: Device, library: int, name: str) -> range | None:
     managed = _variable(gpu, cu.cuLibraryGetManaged, library, name)
     return managed or _variable(gpu, cu.cuLibraryGetGlobal, library, name)
 
 
-def name_of(function: object = None) -> str:
+def kernel_name(function: object = None) -> str:
     name = cu.cuFuncGetName(function)[1] if isinstance(function, int) else None
     return name.decode() if name else "a kernel"
 

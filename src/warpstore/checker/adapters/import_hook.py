@@ -1,4 +1,4 @@
-"""Hearing that a module has been imported, without importing it."""
+"""An import hook that reports when a module has been imported, without importing it."""
 
 import contextlib
 import sys
@@ -10,15 +10,15 @@ from typing import Any
 
 
 class ImportWatcher:
-    """A finder that finds what the others do, and calls `imported` once the module has run."""
+    """A finder that delegates to the others, and calls `imported` once the module has run."""
 
     def __init__(self, names: Collection[str], imported: Callable[[str], None]) -> None:
         self._names, self._imported = names, imported
-        self._asking = threading.local()
+        self._searching = threading.local()
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        # The list is replaced, since an import on another thread may be going through it.
+        # The list is replaced, since an import on another thread may be iterating over it.
         sys.meta_path = [self, *sys.meta_path]
         try:
             yield
@@ -28,22 +28,22 @@ class ImportWatcher:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        # Other finders ask all the rest too, as numba-cuda's does.
-        if name not in self._names or vars(self._asking).get(name):
+        # Other finders, such as numba-cuda's, delegate too, and would recurse into this one.
+        if name not in self._names or vars(self._searching).get(name):
             return None
-        vars(self._asking)[name] = True
+        vars(self._searching)[name] = True
         try:
             finders = (each for each in sys.meta_path if hasattr(each, "find_spec"))
             spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
         finally:
-            del vars(self._asking)[name]
+            del vars(self._searching)[name]
         if spec and spec.loader:
-            spec.loader = _Telling(spec, self._imported)  # type: ignore[assignment]
+            spec.loader = _NotifyingLoader(spec, self._imported)  # type: ignore[assignment]
         return spec
 
 
-class _Telling:
-    """Stands in for a module's loader until the module runs."""
+class _NotifyingLoader:
+    """A proxy for a module's loader, until the module runs."""
 
     def __init__(self, spec: ModuleSpec, imported: Callable[[str], None]) -> None:
         self._spec, self._imported = spec, imported

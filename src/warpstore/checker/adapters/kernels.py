@@ -1,4 +1,4 @@
-"""Another library's kernel, in the form that the checker takes."""
+"""Wraps another library's kernel as a LoadedKernel, so that the checker can instrument it."""
 
 import os
 import re
@@ -23,7 +23,7 @@ _UNSAFE_IN_PATH = re.compile(rb"[^\w /.+-]")
 
 
 class ForeignKernel(LoadedKernel):
-    """Only its checked forms are loaded here. Its library has the kernel itself."""
+    """Only its instrumented variants are loaded here. The library keeps the original."""
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class ForeignKernel(LoadedKernel):
         find: Callable[[str], range | None] = lambda name: None,
         source: tuple[str, str] | None = None,
     ) -> None:
-        """`find` gives the addresses of a variable in the library's module."""
+        """`find` returns the address range of a variable in the library's module."""
         parameters = [Parameter.from_ptx(each) for each in declared_parameters(ptx, entry)]
         module = parser.parse(ptx)
         if any(map(_calls_through_pointer, functions_of(module, entry))):
@@ -57,7 +57,7 @@ class ForeignKernel(LoadedKernel):
         stream: int,
         cooperative: bool,
     ) -> Launch:
-        """As the driver does, this takes from each value as many bytes as its parameter has."""
+        """Return a Launch. As the driver does, truncate each value to its parameter's size."""
         sizes = [each.nbytes for each in self.compiled.parameters]
         if len(values) != len(sizes):
             raise TypeError(f"it has {len(sizes)} parameters, and was given {len(values)}")
@@ -67,15 +67,17 @@ class ForeignKernel(LoadedKernel):
                     f"parameter {position} has {size} bytes, and was given {len(value)}"
                 )
         packed = [value[:size] for value, size in zip(values, sizes, strict=True)]
-        return Launch(_three(grid), _three(block), packed, int(shared), stream, bool(cooperative))
+        return Launch(_dim3(grid), _dim3(block), packed, int(shared), stream, bool(cooperative))
 
 
-# A str is the reason why there is no kernel.
+# A str is the reason why the kernel could not be built.
 _built = weakref.WeakKeyDictionary[object, dict[Hashable, ForeignKernel | str]]()
 
 
-def kept(owner: object, key: Hashable, build: Callable[[], ForeignKernel]) -> ForeignKernel:
-    """Builds it, or fails to, only once while `owner` lives."""
+def cached_kernel(
+    owner: object, key: Hashable, build: Callable[[], ForeignKernel]
+) -> ForeignKernel:
+    """Build a kernel once while `owner` lives. A failure is cached too, and raises ValueError."""
     known = _built.setdefault(owner, {})
     if key not in known:
         try:
@@ -87,12 +89,12 @@ def kept(owner: object, key: Hashable, build: Callable[[], ForeignKernel]) -> Fo
     return kernel
 
 
-def word(value: int) -> bytes:
+def pack_word(value: int) -> bytes:
     return (value % 2**64).to_bytes(8, "little")
 
 
-def in_ptx(path: str) -> str:
-    """A path as `.file` spells it."""
+def escape_path(path: str) -> str:
+    """Escape a path for a PTX `.file` directive."""
     return _UNSAFE_IN_PATH.sub(lambda byte: b"\\%03o" % ord(byte[0]), os.fsencode(path)).decode()
 
 
@@ -104,6 +106,6 @@ def _calls_through_pointer(function: tree.Function) -> bool:
     )
 
 
-def _three(extent: Sequence[int]) -> tuple[int, int, int]:
+def _dim3(extent: Sequence[int]) -> tuple[int, int, int]:
     x, y, z = map(int, (*extent, 1, 1)[:3])
     return x, y, z

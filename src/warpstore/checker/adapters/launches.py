@@ -1,6 +1,5 @@
-"""Another library's launch runs exactly once: checked, or else as that library would run it."""
+"""Runs another library's launch exactly once: checked, or else as that library would run it."""
 
-import contextlib
 from collections.abc import Callable
 
 from warpstore.checker import routing
@@ -11,13 +10,16 @@ from warpstore.runtime import doorbell, observer
 def divert(
     name: str, describe: Callable[[], observer.Request], natively: Callable[[], None]
 ) -> None:
-    """Whatever `describe` raises is a gap, since it reads what its library keeps private."""
+    """Check a launch if an open check selects it, and otherwise call `natively`.
+
+    Any exception from `describe` becomes a gap, since it reads the library's private state.
+    """
     doorbell.answer()
-    if routing.listeners(name):
+    if routing.recipients(name):
         try:
             request = describe()
         except Exception as error:
-            routing.miss(name, error)
+            routing.report_unchecked(name, error)
         else:
             if _run(request, natively):
                 return
@@ -25,24 +27,24 @@ def divert(
 
 
 def _run(request: observer.Request, natively: Callable[[], None]) -> bool:
-    """False if the checker failed before the kernel began. Its failures are gaps already."""
+    """Run the launch. Return False if the checker failed, and left a gap, before it started."""
     began = False
-    refusals: list[Exception] = []
+    native_errors: list[Exception] = []
 
     def unchanged() -> None:
         try:
             natively()
-        except Exception as refusal:
-            refusals.append(refusal)  # it is for the program, and no failure of the check
+        except Exception as error:
+            native_errors.append(error)  # the program's own error, and not the checker's
 
-    # Not by a queue, which would take an error that is waiting for a warpstore call.
+    # Not through a queue, which would raise an error that is meant for the next warpstore call.
     try:
-        with contextlib.ExitStack() as afterwards:
-            afterwards.enter_context(observer.intercept(request._replace(natively=unchanged)))()
+        with observer.intercept(request._replace(natively=unchanged)) as start:
+            start()
             began = True
     except Exception as error:
         if isinstance(error, KernelError | RaceError):
             raise
-    if refusals:
-        raise refusals[0]
+    if native_errors:
+        raise native_errors[0]
     return began

@@ -1,4 +1,4 @@
-"""Numba's launches. Only the last step is replaced, so Numba still copies arrays and raises."""
+"""Intercepts Numba's launches. Only the last step is replaced, so Numba still copies and raises."""
 
 import contextlib
 import functools
@@ -10,7 +10,7 @@ from types import FunctionType
 from typing import Any
 
 from warpstore.checker.adapters import gpu, numba_ptx
-from warpstore.checker.adapters.kernels import ForeignKernel, kept, word
+from warpstore.checker.adapters.kernels import ForeignKernel, cached_kernel, pack_word
 from warpstore.checker.adapters.launches import divert
 from warpstore.checker.adapters.patcher import Patch
 from warpstore.compiler import numba_cuda
@@ -26,43 +26,45 @@ def patches() -> list[Patch]:
     from numba.cuda import dispatcher
 
     return [
-        Patch(dispatcher.CUDADispatcher, "call", _noting_the_dispatcher),
-        Patch(dispatcher._Kernel, "launch", _diverting),  # noqa: SLF001
+        Patch(dispatcher.CUDADispatcher, "call", _wrap_dispatcher),
+        Patch(dispatcher._Kernel, "launch", _wrap_launch),  # noqa: SLF001
     ]
 
 
-def _noting_the_dispatcher(call: Callable[..., object]) -> Callable[..., object]:
-    """A kernel from Numba's disk cache does not know its function."""
+def _wrap_dispatcher(call: Callable[..., object]) -> Callable[..., object]:
+    """Remember the dispatcher, since a kernel from Numba's disk cache lacks its function."""
 
-    def noted(dispatcher: object, *args: object, **options: object) -> object:
+    def wrapper(dispatcher: object, *args: object, **options: object) -> object:
         _calling.dispatcher = dispatcher
         try:
             return call(dispatcher, *args, **options)
         finally:
             _calling.dispatcher = None
 
-    return noted
+    return wrapper
 
 
-def _diverting(method: FunctionType) -> Callable[..., None]:
+def _wrap_launch(method: FunctionType) -> Callable[..., None]:
     def launch(kernel: Any, *args: object, **options: object) -> None:
         dispatcher = getattr(_calling, "dispatcher", None)
         function = getattr(dispatcher or kernel, "py_func", None)
         name = getattr(function, "__name__", "a kernel")
-        whole: Callable[[], None] = functools.partial(method, kernel, *args, **options)
+        original: Callable[[], None] = functools.partial(method, kernel, *args, **options)
         if str(getattr(function, "__module__", "")).startswith("numba."):
-            return whole()
+            return original()
         if "launch" not in method.__code__.co_names:
-            return divert(name, _unknown_version, whole)
+            return divert(name, _unknown_version, original)
 
         def last_step(*given: Any) -> None:
             natively = functools.partial(method.__globals__["launch"], *given)
             divert(name, lambda: _describe(name, kernel, dispatcher, *given), natively)
 
-        # The same code, in which `launch` is ours.
+        # A copy of the method, whose global `launch` is replaced.
         scope = method.__globals__ | {"launch": last_step}
-        ours = FunctionType(method.__code__, scope, None, method.__defaults__, method.__closure__)
-        ours(kernel, *args, **options)
+        patched = FunctionType(
+            method.__code__, scope, None, method.__defaults__, method.__closure__
+        )
+        patched(kernel, *args, **options)
 
     return launch
 
@@ -78,8 +80,8 @@ def _describe(
 
     handle = int(stream.handle)
     device = gpu.device_for(cuda.get_current_device().id, handle)
-    kernel = kept(compiled, device, lambda: _build(device, name, compiled, dispatcher))
-    packed = [word(each) if isinstance(each, int) else _scalar(each) for each in values]
+    kernel = cached_kernel(compiled, device, lambda: _build(device, name, compiled, dispatcher))
+    packed = [pack_word(each) if isinstance(each, int) else _scalar(each) for each in values]
     shape = config.grid, config.block
     launch = kernel.configure(*shape, packed, config.shmem_size or 0, handle, compiled.cooperative)
     # An extension can put anything in an argument's place. With no spans, all is checked.
@@ -90,12 +92,12 @@ def _describe(
 def _build(device: Device, name: str, compiled: Any, dispatcher: Any) -> ForeignKernel:
     ptx, entry = numba_ptx.with_lines(compiled, dispatcher)
     library = int(compiled.library.get_cufunc().module.handle)
-    find = functools.partial(gpu.in_library, device, library)
+    find = functools.partial(gpu.library_variable, device, library)
     return ForeignKernel(device, name, ptx, entry, find=find)
 
 
 def _scalar(value: Any) -> bytes:
-    """A NumPy scalar or one of ctypes."""
+    """Return the bytes of a NumPy or ctypes scalar."""
     return bytes(memoryview(value))
 
 
@@ -106,7 +108,7 @@ def _spans(function: Callable[..., object], compiled: Any, values: Sequence[Any]
 
 
 def _spans_of(name: str, kind: Any, values: Iterator[Any]) -> Iterator[Span]:
-    """Takes an argument's values, as Numba has flattened them."""
+    """Consume one argument's flattened values, and yield the spans of its memory."""
     from numba.cuda import types
 
     if isinstance(kind, types.BaseTuple):
@@ -115,9 +117,9 @@ def _spans_of(name: str, kind: Any, values: Iterator[Any]) -> Iterator[Span]:
     elif isinstance(kind, types.Array):
         _, _, size, itemsize, data, *axes = itertools.islice(values, 5 + 2 * kind.ndim)
         shape, strides = axes[: kind.ndim], axes[kind.ndim :]
-        reaches = [(length - 1) * step for length, step in zip(shape, strides, strict=True)]
-        first = data + sum(each for each in reaches if each < 0)
-        yield Span(first, sum(map(abs, reaches)) + itemsize if size else 0, name)
+        extents = [(length - 1) * step for length, step in zip(shape, strides, strict=True)]
+        first = data + sum(each for each in extents if each < 0)
+        yield Span(first, sum(map(abs, extents)) + itemsize if size else 0, name)
     elif isinstance(kind, types.Record):
         yield Span(next(values), kind.size, name)
     else:

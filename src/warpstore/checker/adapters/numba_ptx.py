@@ -1,4 +1,6 @@
-"""A Numba kernel as one PTX module, with the lines of its Python."""
+"""Builds one PTX module for a Numba kernel, with the line numbers of its Python source."""
+
+# ruff: noqa: SLF001  (Numba keeps a kernel's linked files and compile state private)
 
 import functools
 from pathlib import Path
@@ -12,14 +14,14 @@ from warpstore.runtime.variables import declared_in
 
 
 def with_lines(compiled: Any, dispatcher: Any) -> tuple[str, str]:
-    """The PTX and its entry."""
+    """Return the PTX and the name of its entry."""
     library = compiled.library
     if dispatcher and not compiled.debug and not all("!dbg" in ir for ir in library.llvm_strs):
-        compiled = _again_with_lines(compiled, dispatcher)
-    capability = library._ensure_cc(None)  # noqa: SLF001
+        compiled = _recompile_with_lines(compiled, dispatcher)
+    capability = library._ensure_cc(None)
     texts = [
         *compiled.library.get_asm_strs(),
-        *(_ptx_of(each, capability) for each in library._linking_files),  # noqa: SLF001
+        *(_ptx_of(each, capability) for each in library._linking_files),
         *([_grid_sync(capability)] if library.use_cooperative else []),
     ]
     if len(texts) > 1:
@@ -27,44 +29,45 @@ def with_lines(compiled: Any, dispatcher: Any) -> tuple[str, str]:
     return texts[0], compiled.entry_name
 
 
-def _again_with_lines(compiled: Any, dispatcher: Any) -> Any:
-    """Numba froze the globals that it read. If one has changed since, the lines are given up.
+def _recompile_with_lines(compiled: Any, dispatcher: Any) -> Any:
+    """Return a copy that has line information, or the original if the copy's code differs.
 
-    The user's own compilation is left alone: with lines, Numba cannot link C++ into it.
+    It differs if a global that Numba froze has changed since. The user's own compilation is left
+    alone, because Numba cannot link C++ into a kernel that has line information.
     """
     try:
-        twin = _twin(dispatcher, {})
-        options = twin.targetoptions | {"link": []}
-        again = type(compiled)(twin.py_func, compiled.argument_types, **options)
+        clone = _clone(dispatcher, {})
+        options = clone.targetoptions | {"link": []}
+        recompiled = type(compiled)(clone.py_func, compiled.argument_types, **options)
     except Exception:
         return compiled
-    return again if _essence(again) == _essence(compiled) else compiled
+    return recompiled if _fingerprint(recompiled) == _fingerprint(compiled) else compiled
 
 
-def _twin(dispatcher: Any, twins: dict[int, Any]) -> Any:
-    """A copy that has lines, and calls such copies of the device functions that it names."""
-    if id(dispatcher) in twins:
-        return twins[id(dispatcher)]
+def _clone(dispatcher: Any, clones: dict[int, Any]) -> Any:
+    """Copy a dispatcher with `lineinfo` on, along with the device functions that it names."""
+    if id(dispatcher) in clones:
+        return clones[id(dispatcher)]
     function, options = dispatcher.py_func, dispatcher.targetoptions | {"lineinfo": True}
     scope, originals = function.__globals__.copy(), function.__closure__ or ()
     cells = tuple(CellType() for _ in originals)
     copy = FunctionType(function.__code__, scope, None, function.__defaults__, cells)
-    twin = twins[id(dispatcher)] = type(dispatcher)(copy, options)
+    clone = clones[id(dispatcher)] = type(dispatcher)(copy, options)
 
     def for_copy(value: Any) -> Any:
         # One that was given a signature converts its arguments, and a copy would not.
-        free = type(value) is type(dispatcher) and value._can_compile  # noqa: SLF001
-        return _twin(value, twins) if free and not value.targetoptions["debug"] else value
+        is_generic = type(value) is type(dispatcher) and value._can_compile
+        return _clone(value, clones) if is_generic and not value.targetoptions["debug"] else value
 
     for name in scope.keys() & function.__code__.co_names:
         scope[name] = for_copy(scope[name])
     for cell, original in zip(cells, originals, strict=True):
         cell.cell_contents = for_copy(original.cell_contents)
-    return twin
+    return clone
 
 
-def _essence(compiled: Any) -> list[object]:
-    """The code and its constants, without the names, which differ between compilations."""
+def _fingerprint(compiled: Any) -> list[object]:
+    """Return the code and its constants, without the names, which differ between compilations."""
     module = parser.parse(compiled.library.get_asm_str())
     code = (each for function in module.definitions.values() for each in instructions(function))
     return [
@@ -78,7 +81,7 @@ def _constant(operand: tree.Operand) -> object:
 
 
 def _ptx_of(linked: Any, capability: tuple[int, ...]) -> str:
-    """A path, or code in memory. Lines that are in no file give way to those that call them."""
+    """Return the PTX of a linked file or in-memory source. The latter gets its callers' lines."""
     from numba.cuda import CUSource, PTXSource
 
     if isinstance(linked, str) and linked.endswith(".cu"):

@@ -1,4 +1,4 @@
-"""Libraries are patched from the first open check to the last, and are as they were afterwards."""
+"""Patches libraries when the first check opens, and restores them when the last one closes."""
 
 import contextlib
 import importlib
@@ -16,12 +16,12 @@ from warpstore.monkeypatch import swapped
 class Patch(NamedTuple):
     owner: object  # a class or a module
     name: str
-    wrap: Callable[[Any], object]  # from what is there to what takes its place
+    wrap: Callable[[Any], object]  # takes the original, and returns its replacement
 
 
 class Patcher:
     def __init__(self, adapters: Mapping[str, str]) -> None:
-        """`adapters` gives, for a library, a module whose `patches()` are to be made to it."""
+        """`adapters` maps a library's name to the module whose `patches()` apply to it."""
         self._adapters = adapters
         self._watcher = ImportWatcher(adapters, self._patch)
         self._lock = threading.Lock()
@@ -49,7 +49,7 @@ class Patcher:
                     self._patched = set()
 
     def _after_fork(self) -> None:
-        """A child joins its parent's checks at once, and another thread may have held the lock."""
+        """Replace the lock, which another thread may have held. A child joins checks at once."""
         self._lock = threading.Lock()
 
     def _patch(self, library: str) -> None:

@@ -1,11 +1,12 @@
-"""Loads that Triton makes in threads that have no use for them.
+"""Removes the loads that Triton makes in threads which never use the value.
 
-Where a tensor has fewer elements than its block has threads, several threads hold each. All of
-them load it, and only the first stores it, so `tl.store(p, tl.load(p) + 1)` has reads that race
-with the write and whose values go nowhere. Those are taken out. A read that can reach anything
-stays, since there the race is real.
+If a tensor has fewer elements than its block has threads, several threads hold each element. All of
+them load it and only the first stores it, so `tl.store(p, tl.load(p) + 1)` has dead reads that race
+with the write. Those reads are predicated off. A read whose value can have any effect stays, since
+that race is real.
 
-The threads that need a value are kept as its idle bits: those of `%tid.x` that are 0 in them all.
+This is a backward liveness analysis over threads. The threads that need a value are represented by
+its idle bits: the bits of `%tid.x` that are 0 in all of them.
 """
 
 import functools
@@ -20,19 +21,19 @@ import numpy as np
 from warpstore.checker.analysis.flow import instructions
 from warpstore.checker.analysis.normalization import rewritten
 from warpstore.checker.analysis.sites import sites_of
-from warpstore.checker.instrument.snippets import spell, statements
+from warpstore.checker.instrument.snippets import render_operand, statements
 from warpstore.ptx import tree
 
 _THREADS = np.arange(1024)
 _ALL_BITS, _LANE_BITS = 1023, 31
-_DEEPEST_GUARD = 32
+_MAX_GUARD_DEPTH = 32
 # Each gives its first operand a value that depends only on the others, in the same thread.
 _ARITHMETIC = frozenset(
     """abs add and bfe bfi brev clz copysign cos cvt cvta div ex2 fma lg2 lop3 mad max min mov mul
     neg not or popc prmt rcp rem rsqrt selp setp shf shl shr sin sqrt sub tanh xor""".split()  # noqa: SIM905
 )
-# What Triton works out a thread's part from. Values stay below 2**31, so signs do not matter.
-_OF_THREAD: dict[str, Callable[..., Any]] = {
+# The operations that Triton applies to a thread id. Values stay below 2**31, so have no sign.
+_THREAD_ID_OPS: dict[str, Callable[..., Any]] = {
     "mov": lambda value: value,
     "and": operator.and_,
     "or": operator.or_,
@@ -44,11 +45,11 @@ _OF_THREAD: dict[str, Callable[..., Any]] = {
 
 
 def without_idle_loads(function: tree.Function) -> tree.Function:
-    body = rewritten(function.body or tree.Scope(()), _Needs(function).only_where_needed)
+    body = rewritten(function.body or tree.Scope(()), _Liveness(function).predicate_load)
     return replace(function, body=body)
 
 
-class _Needs:
+class _Liveness:
     def __init__(self, function: tree.Function) -> None:
         code = list(instructions(function))
         counts = Counter(name for each in code for name in tree.names(each.operands[:1]))
@@ -61,15 +62,17 @@ class _Needs:
         self._guarded_out = functools.cache(self._find_guarded_out)
         self._by_thread = functools.cache(self._find_by_thread)
         self._idle: dict[str, int] = defaultdict(lambda: _ALL_BITS)
-        while sum(map(self._pass_back, reversed(code))):
+        while sum(map(self._propagate, reversed(code))):
             pass
 
-    def only_where_needed(self, statement: tree.Statement) -> list[tree.Statement]:
+    def predicate_load(self, statement: tree.Statement) -> list[tree.Statement]:
         if not isinstance(statement, tree.Instruction) or not _is_plain_load(statement):
             return [statement]
         if not (idle := self._idle_in_results(statement)):
             return [statement]
-        also, guard = (".and", f", {spell(statement.guard)}") if statement.guard else ("", "")
+        also, guard = (
+            (".and", f", {render_operand(statement.guard)}") if statement.guard else ("", "")
+        )
         test = statements(f"""
             .reg .b32 %__ws_replica; .reg .pred %__ws_needed;
             mov.u32 %__ws_replica, %tid.x; and.b32 %__ws_replica, %__ws_replica, {idle};
@@ -81,8 +84,8 @@ class _Needs:
         results = (self._idle[name] for name in tree.names(instruction.operands[:1]))
         return functools.reduce(operator.and_, results, _ALL_BITS)
 
-    def _pass_back(self, instruction: tree.Instruction) -> bool:
-        """Marks its sources as needed wherever it matters. True if that is news."""
+    def _propagate(self, instruction: tree.Instruction) -> bool:
+        """Mark an instruction's sources as live where it is. Return whether anything changed."""
         opcode, modifiers, operands = (
             instruction.opcode,
             instruction.modifiers,
@@ -99,25 +102,25 @@ class _Needs:
         if guard := instruction.guard:
             names.append(guard.name)
             idle |= 0 if guard.negated else self._guarded_out(guard.name)
-        news = [name for name in names if self._idle[name] & ~idle]
-        for name in news:
+        changed = [name for name in names if self._idle[name] & ~idle]
+        for name in changed:
             self._idle[name] &= idle
-        return bool(news)
+        return bool(changed)
 
     def _find_guarded_out(self, predicate: str, depth: int = 0) -> int:
-        """The idle bits of the threads in which it can be true, whatever they have loaded."""
+        """Return the idle bits of the threads in which a predicate can be true, for any data."""
         definition = self._definitions.get(predicate)
-        if definition and definition.mnemonic == "and.pred" and depth < _DEEPEST_GUARD:
+        if definition and definition.mnemonic == "and.pred" and depth < _MAX_GUARD_DEPTH:
             parts = [e for e in definition.operands[1:] if isinstance(e, tree.Name)]
             bits = (self._guarded_out(each.name, depth + 1) for each in parts if not each.negated)
             return functools.reduce(operator.or_, bits, 0)
-        holds = self._by_thread(tree.Name(predicate), _DEEPEST_GUARD)
+        holds = self._by_thread(tree.Name(predicate), _MAX_GUARD_DEPTH)
         if holds is None:
             return 0
         return _ALL_BITS & ~int(np.bitwise_or.reduce(_THREADS * (holds != 0)))
 
     def _find_by_thread(self, operand: tree.Operand, depth: int) -> Any:
-        """Its value in each thread. None unless it depends on `%tid.x` alone."""
+        """Return an operand's value in each thread, or None unless it depends on `%tid.x` alone."""
         if isinstance(operand, tree.Integer):
             return operand.value if 0 <= operand.value < 2**31 else None
         if not isinstance(operand, tree.Name) or operand.negated or not depth:
@@ -127,10 +130,10 @@ class _Needs:
         if not (definition := self._definitions.get(operand.name)):
             return None
         operation, _, kind = definition.mnemonic.rpartition(".")
-        if operation not in _OF_THREAD or kind not in ("b32", "u32", "pred"):
+        if operation not in _THREAD_ID_OPS or kind not in ("b32", "u32", "pred"):
             return None
         values = [self._by_thread(each, depth - 1) for each in definition.operands[1:]]
-        return None if any(each is None for each in values) else _OF_THREAD[operation](*values)
+        return None if any(each is None for each in values) else _THREAD_ID_OPS[operation](*values)
 
 
 def _is_plain_load(instruction: tree.Instruction) -> bool:

@@ -1,6 +1,6 @@
-"""Triton moves loaded values between lanes by shuffles, and counts on them as on a `__syncwarp`.
+"""Adds a `__syncwarp` to the shuffles that Triton relies on to order a load before a store.
 
-A row that is loaded, reduced within its warp and stored in place would else race with itself.
+Otherwise a row that is loaded, reduced within its warp and stored in place would race with itself.
 """
 
 from dataclasses import replace
@@ -12,7 +12,7 @@ from warpstore.ptx import tree
 
 
 def with_warp_syncs(function: tree.Function) -> tree.Function:
-    """Only between a load and a store that no barrier parts, since each slows a checked kernel."""
+    """Add syncs only between a load and a store with no barrier between, since each is slow."""
     chosen: set[int] = set()
     loaded, shuffle = False, None
     for instruction in instructions(function):

@@ -1,4 +1,4 @@
-"""Triton's launches. Every way to make one ends in a call of a `CudaLauncher`."""
+"""Intercepts Triton's launches, all of which end in a call of a `CudaLauncher`."""
 
 import ctypes
 import functools
@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from warpstore.checker.adapters import gpu
-from warpstore.checker.adapters.kernels import ForeignKernel, in_ptx, kept, word
+from warpstore.checker.adapters.kernels import ForeignKernel, cached_kernel, escape_path, pack_word
 from warpstore.checker.adapters.launches import divert
 from warpstore.checker.adapters.patcher import Patch
 from warpstore.checker.adapters.redundant_loads import without_idle_loads
@@ -40,13 +40,13 @@ def patches() -> list[Patch]:
     from triton.runtime import Autotuner
 
     return [
-        Patch(CompiledKernel, "run", _noting_the_kernel),
-        Patch(CudaLauncher, "__call__", _diverting),
-        Patch(Autotuner, "_bench", _checking_once),
+        Patch(CompiledKernel, "run", _wrap_run_property),
+        Patch(CudaLauncher, "__call__", _wrap_launch),
+        Patch(Autotuner, "_bench", _wrap_benchmark),
     ]
 
 
-def _noting_the_kernel(run: property) -> property:
+def _wrap_run_property(run: property) -> property:
     def launcher_of(kernel: object) -> object:
         launcher = run.__get__(kernel)
         _kernels[launcher] = weakref.ref(kernel)
@@ -55,8 +55,8 @@ def _noting_the_kernel(run: property) -> property:
     return property(launcher_of)
 
 
-def _checking_once(bench: Callable[..., object]) -> Callable[..., object]:
-    """A candidate's first launch only warms up. The rest run unchecked, so the same one wins."""
+def _wrap_benchmark(bench: Callable[..., object]) -> Callable[..., object]:
+    """Check only each autotuning candidate's warm-up launch, so that the same one wins."""
 
     def benchmark(*args: object, **options: object) -> object:
         _benchmark.launched = set()
@@ -68,7 +68,7 @@ def _checking_once(bench: Callable[..., object]) -> Callable[..., object]:
     return benchmark
 
 
-def _diverting(call: Callable[..., None]) -> Callable[..., None]:
+def _wrap_launch(call: Callable[..., None]) -> Callable[..., None]:
     def launch(launcher: object, *given: Any, **named: Any) -> None:
         natively = functools.partial(call, launcher, *given, **named)
         if (launched := getattr(_benchmark, "launched", None)) is not None:
@@ -78,7 +78,7 @@ def _diverting(call: Callable[..., None]) -> Callable[..., None]:
         if 0 in given[:3]:  # an empty grid
             return natively()
         kernel = _kernels[launcher]() if launcher in _kernels else None
-        name = kernel.name if kernel else gpu.name_of(*given[4:5])
+        name = kernel.name if kernel else gpu.kernel_name(*given[4:5])
         divert(name, lambda: _describe(kernel, given[:3], given[3], given[9:]), natively)
 
     return launch
@@ -98,13 +98,13 @@ def _describe(compiled: Any, grid: Sequence[int], stream: int, args: Sequence[ob
     # Gluon lets its user address shared memory, and so does IR that came from a file.
     function = getattr(compiled.src, "fn", None)
     private_shared = function is not None and not function.is_gluon()
-    kernel = kept(compiled, device, lambda: _build(device, compiled, function))
+    kernel = cached_kernel(compiled, device, lambda: _build(device, compiled, function))
     values, spans = list[bytes](), list[Span]()
     for (name, kind), argument in zip(compiled.src.signature.items(), args, strict=True):
         for part, part_kind, value in _leaves(str(name), kind, argument):
             values.append(_pack(device, part_kind, value))
             spans += _storage(part, value)
-    values += [word(0)] * _SCRATCH_POINTERS
+    values += [pack_word(0)] * _SCRATCH_POINTERS
     block, cooperative = [_WARP_SIZE * metadata.num_warps], metadata.launch_cooperative_grid
     launch = kernel.configure(grid, block, values, metadata.shared, stream, cooperative)
     return Request(kernel, launch, spans, private_shared=private_shared)
@@ -114,9 +114,9 @@ def _build(device: Device, compiled: Any, function: Any) -> ForeignKernel:
     def adapted(item: tree.Item) -> tree.Item:
         if isinstance(item, tree.Function) and item.body:
             return with_warp_syncs(without_idle_loads(item))
-        # Triton's cache goes by a kernel's text, and may name another file that had the same.
+        # Triton's cache is keyed by a kernel's text, so it may name another file with that text.
         if isinstance(item, tree.File) and item.index == 1 and function is not None:
-            return replace(item, path=in_ptx(function.fn.__code__.co_filename))
+            return replace(item, path=escape_path(function.fn.__code__.co_filename))
         return item
 
     module = tree.Module(tuple(map(adapted, parser.parse(compiled.asm["ptx"]).items)))
@@ -135,14 +135,14 @@ def _pack(device: Device, kind: str, value: Any) -> bytes:
     if kind in _FLOATS:
         return _FLOATS[kind](value)
     if not kind.startswith("*"):
-        return word(operator.index(value))
+        return pack_word(operator.index(value))
     if value is None or isinstance(value, int):
-        return word(value or 0)
-    return word(gpu.address_on(device, value.data_ptr()))
+        return pack_word(value or 0)
+    return pack_word(gpu.device_pointer(device, value.data_ptr()))
 
 
 def _storage(name: str, value: Any) -> list[Span]:
-    """All of a tensor's, since a kernel is given strides that it may use as it likes."""
+    """Return a tensor's whole storage, since a kernel can use its strides as it likes."""
     if not hasattr(value, "untyped_storage"):
         return []
     storage = value.untyped_storage()

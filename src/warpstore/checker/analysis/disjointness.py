@@ -15,7 +15,7 @@ import numpy as np
 
 from warpstore.backends.protocol import Dim3, Launch
 from warpstore.checker.analysis.formulas import Formula, Formulas, Grid, Ints, Unknown
-from warpstore.checker.analysis.plan import Apart, Plan
+from warpstore.checker.analysis.plan import DisjointSites, Plan
 from warpstore.checker.analysis.program import EVERY_PHASE, Program
 from warpstore.checker.analysis.provenance import ANYWHERE, SHARED, Root
 
@@ -57,12 +57,12 @@ class Proofs:
         self._allocations = {each: self._sites_in(each) for each in plan.reached if each >= 0}
         self._new_block = partial(_Block, plan.program, granularity)
         self._block = lru_cache(_MAX_SHAPES)(self._new_block)
-        self._shared: dict[tuple[Dim3, int], Apart] = {}
-        self._launches: dict[object, tuple[Apart, list[_Extent]]] = {}
+        self._shared: dict[tuple[Dim3, int], DisjointSites] = {}
+        self._launches: dict[object, tuple[DisjointSites, list[_Extent]]] = {}
         # The parameters that any proof has read: their positions, offsets and sizes.
         self._parameters_read: dict[tuple[int, int, int], None] = {}
 
-    def apart(self, launch: Launch, addresses: Sequence[range]) -> Apart:
+    def disjoint_sites(self, launch: Launch, addresses: Sequence[range]) -> DisjointSites:
         """Return the (site, target) pairs that are proven disjoint in this launch.
 
         `addresses` holds each allocation's range. Two may be adjacent views of one array, so a
@@ -88,7 +88,7 @@ class Proofs:
             else found
         )
 
-    def _prove(self, launch: Launch) -> tuple[Apart, list[_Extent]]:
+    def _prove(self, launch: Launch) -> tuple[DisjointSites, list[_Extent]]:
         """Return the proven pairs, and the extents to test against other allocations.
 
         An early-exit site stays checked, since its check is what detects a skipped barrier.
@@ -121,7 +121,7 @@ class Proofs:
     def _sites_in(self, target: int) -> list[int]:
         return [number for number, targets in self._plan.targets.items() if target in targets]
 
-    def _in_shared(self, block: "_Block", dynamic_bytes: int) -> Apart:
+    def _in_shared(self, block: "_Block", dynamic_bytes: int) -> DisjointSites:
         if SHARED not in self._plan.reached:
             return frozenset()
         phases, sites = self._plan.program.phases, self._sites_in(SHARED)
@@ -133,7 +133,7 @@ class Proofs:
                 proven.difference_update(together)
         return frozenset((number, SHARED) for number in proven)
 
-    def _in_allocations(self, block: "_Block", formulas: Formulas, blocks: Dim3) -> Apart:
+    def _in_allocations(self, block: "_Block", formulas: Formulas, blocks: Dim3) -> DisjointSites:
         if self._sites_in(ANYWHERE):
             return frozenset()
         return frozenset(

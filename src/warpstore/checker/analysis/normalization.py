@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from warpstore.checker.analysis.flow import functions_of, instructions, reachable
-from warpstore.checker.analysis.origins import is_users
+from warpstore.checker.analysis.origins import is_user_file
 from warpstore.checker.analysis.sites import callee_of, sites_of
 from warpstore.ptx import tree
 from warpstore.ptx.paths import unescape
@@ -105,7 +105,9 @@ class _Cloner:
 
     def __init__(self, module: tree.Module, functions: dict[str, tree.Function]) -> None:
         self._functions = functions
-        self._users = {index for index, path in module.files.items() if is_users(unescape(path))}
+        self._users = {
+            index for index, path in module.files.items() if is_user_file(unescape(path))
+        }
         self._clones: list[tree.Function] = []
         self._numbers = itertools.count()
         self._measures: dict[str, tuple[int, bool]] = {}

@@ -32,7 +32,7 @@ def is_ours(path: str) -> bool:
 
 
 @functools.cache
-def is_users(path: str) -> bool:
+def is_user_file(path: str) -> bool:
     """Return whether the file is user code, and not warpstore's or a library's."""
     if is_ours(path) or Path(path).name.startswith("__nv_") or path.startswith("/usr/include/"):
         return False
@@ -49,7 +49,7 @@ class Origins:
 
     def in_our_headers(self, node: int) -> bool:
         """Return whether the node is in warpstore's headers, or in toolkit code that they call."""
-        paths = (path for path, _ in self.lines(node) if is_ours(path) or is_users(path))
+        paths = (path for path, _ in self.lines(node) if is_ours(path) or is_user_file(path))
         return is_ours(next(paths, ""))
 
     def orders_user_data(self, node: int) -> bool:
@@ -61,17 +61,17 @@ class Origins:
 
     def in_toolkit(self, node: int) -> bool:
         lines = self.lines(node)
-        return bool(lines) and not is_users(lines[0][0]) and not self.in_our_headers(node)
+        return bool(lines) and not is_user_file(lines[0][0]) and not self.in_our_headers(node)
 
     def frames(self, node: int) -> tuple[Frame, ...]:
         """Return the inlining stack, innermost first, or the PTX line if it has no line info."""
         frames = tuple(Frame(*each, self._text(*each)) for each in self.lines(node))
         return frames or (self._in_ptx(node),)
 
-    def users_frame(self, node: int) -> Frame:
+    def user_frame(self, node: int) -> Frame:
         """Return the innermost frame in user code, or else the outermost frame."""
         frames = self.frames(node)
-        return next((each for each in frames if is_users(each.file)), frames[-1])
+        return next((each for each in frames if is_user_file(each.file)), frames[-1])
 
     def _in_ptx(self, node: int) -> Frame:
         instruction = self._flow.code[node]
@@ -92,10 +92,14 @@ class Origins:
         lines = [(self._files[each.file], each.line) for each in chain if each.file in self._files]
         lines = [each for each in lines if each[1] and each[0] != GENERATED]
         callers = self._flow.callers.get(self._flow.owners[node].name, [])
-        if depth < 16 and 0 < len(callers) <= 4 and not any(is_users(path) for path, _ in lines):
+        if (
+            depth < 16
+            and 0 < len(callers) <= 4
+            and not any(is_user_file(path) for path, _ in lines)
+        ):
             outer = [self.lines(call, depth + 1) for call in callers]
             if len(callers) > 1:  # the call path is unknown, but may have one user line
-                outer = [list(dropwhile(lambda e: not is_users(e[0]), each)) for each in outer]
+                outer = [list(dropwhile(lambda e: not is_user_file(e[0]), each)) for each in outer]
             if len({tuple(each[:1]) for each in outer}) == 1:
                 lines += outer[0]
         return lines

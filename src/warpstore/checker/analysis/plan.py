@@ -18,7 +18,7 @@ _STRAIGHT_LINE = 64
 
 Class = tuple[bool, Strength]  # an access class: whether it writes, and its strength
 # The (site, target) pairs for which threads are proven to access disjoint bytes.
-Apart = frozenset[tuple[int, int]]
+DisjointSites = frozenset[tuple[int, int]]
 
 
 def _conflict(a: Class, b: Class, target: int) -> bool:
@@ -51,7 +51,7 @@ class Plan:
         allocations: Mapping[Root, int],
         granularity: int,
         locks: bool,
-        disjoint: Apart = frozenset(),
+        disjoint: DisjointSites = frozenset(),
     ) -> None:
         self.program = program
         sites, pointers = program.sites, program.provenance.solve(allocations)
@@ -59,7 +59,7 @@ class Plan:
             number: frozenset([ARRAYS])
             if sites[number].space == "array"
             else pointers.targets(program.nodes[number], sites[number])
-            for number in program.having(Role.ACCESS)
+            for number in program.sites_with(Role.ACCESS)
         }
         # For each site that is checked, the targets in which it can conflict with some site.
         self.checked = self._sharing(self.targets, self.targets, _conflict)
@@ -87,7 +87,7 @@ class Plan:
         observed = self._sharing(senders, self.targets, lambda a, b, target: not b[1])
         self.observable = list(senders if self.releases else observed)
         others = Role.WARP_SYNC, Role.DEPART, *_SYNCHRONIZING
-        self.only_barriers = not (self.tracked or program.copies or program.having(*others))
+        self.only_barriers = not (self.tracked or program.copies or program.sites_with(*others))
         self.exchanges = {
             number for number in self.tracked & self.observing if locks and sites[number].exchanges
         }
@@ -178,16 +178,16 @@ class Plan:
     def _make_tags(self) -> dict[int, int]:
         program, flow = self.program, self.program.flow
         signals, seen = self.observable * self.releases, program.nodes_of(self.observable)
-        warps = program.having(Role.WARP_SYNC)
+        warps = program.sites_with(Role.WARP_SYNC)
         partial_warps = [number for number in warps if not program.sites[number].total]
-        local = program.having(*_SYNCHRONIZING) + partial_warps
-        outward = program.nodes_of(signals + program.having(Role.ARRIVE))
-        fences = program.having(Role.FENCE) if signals else []
+        local = program.sites_with(*_SYNCHRONIZING) + partial_warps
+        outward = program.nodes_of(signals + program.sites_with(Role.ARRIVE))
+        fences = program.sites_with(Role.FENCE) if signals else []
         # Except at an aligned barrier, the thread that it synchronises with may be in any other
         # code.
         propagating = local + fences + (warps if outward or local else [])
         near = flow.before(outward | program.nodes_of(propagating), program.cuts) | seen
-        unaligned = [s for s in program.having(Role.BARRIER) if not program.sites[s].total]
+        unaligned = [s for s in program.sites_with(Role.BARRIER) if not program.sites[s].total]
         relays = program.nodes_of(local + warps + unaligned) if outward else set()
         far = flow.before(outward | relays) | seen
         tags = {}

@@ -39,7 +39,7 @@ class Program:
         self.array_atomics = {
             number for number, site in self.sites.items() if site.space == "array" and site.strength
         }
-        barriers = self.having(Role.BARRIER)
+        barriers = self.sites_with(Role.BARRIER)
         # The nodes that end a phase. A predicated barrier may be skipped, so it ends none.
         self.cuts = self.nodes_of(s for s in barriers if not self.sites[s].instruction.guard)
         self._following = {
@@ -56,8 +56,10 @@ class Program:
     @cached_property
     def phase_groups(self) -> list[int]:
         """The sets of phases, as bit masks, that a block can be in at once if barriers diverge."""
-        others = self.having(Role.NAMED_SYNC, Role.NAMED_ARRIVE)
-        if others or not len(self.having(Role.BARRIER)) == len(self._following) == len(self.cuts):
+        others = self.sites_with(Role.NAMED_SYNC, Role.NAMED_ARRIVE)
+        if others or not len(self.sites_with(Role.BARRIER)) == len(self._following) == len(
+            self.cuts
+        ):
             return [EVERY_PHASE]
         # A barrier is in the phases that it ends, and begins the phase with its own bit.
         ends = {1 << bit: self.phases[each] for bit, each in enumerate(self._following, 1)}
@@ -76,7 +78,7 @@ class Program:
         in_lockstep = len(self.phase_groups) == 1 + len(self._following)
         return len(self._following) > 1 and not in_lockstep
 
-    def having(self, *roles: Role) -> list[int]:
+    def sites_with(self, *roles: Role) -> list[int]:
         return [number for number, site in self.sites.items() if site.role in roles]
 
     def nodes_of(self, sites: Iterable[int]) -> set[int]:
@@ -100,7 +102,7 @@ class Program:
         early-exit site a thread may exit while others go on to a barrier. No barrier then orders
         that access, so it is in every phase.
         """
-        whole, counted = self.having(Role.BARRIER), self.having(Role.NAMED_SYNC)
+        whole, counted = self.sites_with(Role.BARRIER), self.sites_with(Role.NAMED_SYNC)
         barriers = self.nodes_of(whole + counted)
         start = {0} | (set() if 0 in self.cuts else self.flow.after([0], self.cuts))
         # Unaligned barriers can match each other, so they all begin the same phase.
@@ -109,7 +111,7 @@ class Program:
         before_exit = self.flow.before(self.flow.exits, self.cuts)
         diverging = set[int]().union(*(each for each in regions if each & barriers))
         diverging &= before_exit
-        early_exit_sites = {s for s in self.having(Role.ACCESS) if self.nodes[s] in diverging}
+        early_exit_sites = {s for s in self.sites_with(Role.ACCESS) if self.nodes[s] in diverging}
         phases = dict.fromkeys(self.sites, 0)
         for bit, region in enumerate(regions):
             for number, node in self.nodes.items():

@@ -18,7 +18,7 @@ __device__ __forceinline__ Cell cell_at(Self self, u64 place) {
       return {heads + index, heads + cells.count + 2 * index, place};
     }
     if (u32(place) % (1u << kBlockPlaceShift) >= cells.end % (1u << kBlockPlaceShift)) {
-      note(kStrayShared);
+      note(kSharedOutOfBounds);
       return {};
     }
   }

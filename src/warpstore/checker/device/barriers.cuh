@@ -34,7 +34,7 @@ __device__ __noinline__ inline void check_exited_lanes(Self self, u32 absent) {
     const Thread& lane = thread(Thread::address_of(first + __ffs(absent) - 1));
     if (lane.cold().dropped_until > max(lane.warp_floor(), lane.cold().team_floor)) {
       block().has_exited_lanes = true;
-      note(kLeftWarp);
+      note(kLaneExited);
     }
   }
 }
@@ -114,7 +114,7 @@ __device__ __noinline__ inline void log_early_exits(Self self, u32 tag) {
     if (!(other.flags & kExitNotLogged) || other.floor > me.floor) continue;
     other.flags &= ~kExitNotLogged;
     Entry identity = other.self & ~(~0ull << config().time_shift), time = ordered_until(rank);
-    u32 number = append(self, kStraggler, identity | time << config().time_shift, 0, me.entry(tag));
+    u32 number = append(self, kEarlyExit, identity | time << config().time_shift, 0, me.entry(tag));
     if (site_of(identity)) note(number ? kSuspects : kSuspectLost);
   }
 }

@@ -148,7 +148,7 @@ __device__ __forceinline__ Entry check_locked(Self self, Cell cell, Entry head, 
                       extras_of(head) > 1 ? load_volatile(&cell.extras[1]) : 0};
   if (u32 cover = u32(head) >> kCoverShift & 3; cover && cover != kOtherBlock) {
     bool unsure = block().has_exited_lanes || distance(head, access) == kOtherBlock;
-    if (unsure && conflict(entries.front, access)) note(kCoverDoubted);
+    if (unsure && conflict(entries.front, access)) note(kSubsumptionUnsound);
   }
   // The farthest entry that has the access's class and is concurrent with it.
   Entry partner = 0;

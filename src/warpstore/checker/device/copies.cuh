@@ -8,14 +8,14 @@ namespace ws {
 namespace detail {
 namespace checking {
 
-constexpr u32 kMostCopies = 64;
+constexpr u32 kMaxCopies = 64;
 
 // A ring buffer of the copies in flight, in the thread's local memory.
 struct Copies {
   u32 first, end, groups, unused;
   struct {
     u32 address, bytes, tag, group;
-  } ring[kMostCopies];
+  } ring[kMaxCopies];
 };
 
 __device__ __forceinline__ Copies& copies_of(Self self) {
@@ -25,8 +25,8 @@ __device__ __forceinline__ Copies& copies_of(Self self) {
 __device__ __forceinline__ void start_copy(Self self, u32 address, u32 bytes, u32 tag) {
   Copies& copies = copies_of(self);
   check_places(self, thread(self).shared_place(address), bytes, tag);
-  if (copies.end - copies.first == kMostCopies) return note(kCopiesFull);
-  copies.ring[copies.end++ % kMostCopies] = {address, bytes, tag, copies.groups};
+  if (copies.end - copies.first == kMaxCopies) return note(kCopiesFull);
+  copies.ring[copies.end++ % kMaxCopies] = {address, bytes, tag, copies.groups};
 }
 
 // Checks all copies again, and retires all but those in the newest `unfinished` groups.
@@ -34,7 +34,7 @@ __device__ __noinline__ inline void check_copies(Self self, u32 unfinished) {
   Copies& copies = copies_of(self);
 #pragma unroll 1
   for (u32 index = copies.first; index != copies.end; ++index) {
-    auto copy = copies.ring[index % kMostCopies];
+    auto copy = copies.ring[index % kMaxCopies];
     check_places(self, thread(self).shared_place(copy.address), copy.bytes, copy.tag);
     if (copies.groups - copy.group > unfinished) copies.first = index + 1;
   }

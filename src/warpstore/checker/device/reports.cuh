@@ -29,10 +29,10 @@ enum Note : u32 {
   kShadowFull,
   kClockFull,
   kPairsFull,
-  kStrayShared,
-  kLeftWarp,      // a lane with a dropped access exited before its warp's sync
-  kCoverDoubted,  // an access was checked against entries that may subsume such a lane's
-  kArrayUnplaced,
+  kSharedOutOfBounds,
+  kLaneExited,          // a lane with a dropped access exited before its warp's sync
+  kSubsumptionUnsound,  // an access was checked against entries that may subsume such a lane's
+  kArraysFull,
   kCopiesFull,
 };
 
@@ -47,7 +47,7 @@ enum Kind : u32 {
   kArrive,
   kDepart,
   kPassed,     // a full barrier, passed by a thread that may hold a lock
-  kStraggler,  // an early exit, at its ordered_until(); detail: the skipped barrier's entry
+  kEarlyExit,  // an early exit, at its ordered_until(); detail: the skipped barrier's entry
 };
 constexpr u32 kRecentAcquireRecord = 1 << 8;
 

@@ -69,7 +69,7 @@ __device__ __forceinline__ u64 place_array(u64 identity, u64 end) {
     }
     if (seen == identity) return u64(kArray) << kSpaceShift | number << kArrayPlaceShift;
   }
-  note(kArrayUnplaced);
+  note(kArraysFull);
   return 0;
 }
 

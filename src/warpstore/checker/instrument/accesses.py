@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from warpstore.checker import layout
 from warpstore.checker.analysis.sites import Role, Site, no_op_rule
-from warpstore.checker.instrument.snippets import CONFIG, Context, hook, spell
+from warpstore.checker.instrument.snippets import CONFIG, Context, hook, render_operand
 from warpstore.checker.layout import Space
 from warpstore.ptx import tree
 from warpstore.ptx.printer import render_instruction
@@ -22,7 +22,7 @@ class Accesses:
 
     def access(self, number: int, site: Site, inner: str) -> str:
         if number in self._context.plan.program.array_atomics:
-            operands = map(spell, site.instruction.operands[1:])
+            operands = map(render_operand, site.instruction.operands[1:])
             return hook("array_atomic", *operands, self._context.plan.tags[number])
         if number not in self._context.plan.tracked:
             return self._checked(number, site, inner)
@@ -42,12 +42,12 @@ class Accesses:
     def hold(self, number: int, site: Site, inner: str) -> str:
         if not self._context.plan.program.array_atomics:
             return inner
-        return hook("hold_element", spell(site.instruction.operands[1]))
+        return hook("hold_element", render_operand(site.instruction.operands[1]))
 
     def copy_group(self, number: int, site: Site, inner: str) -> str:
         """Instrument a commit or a wait. An mbarrier that tracks copies completes after them."""
         action = site.instruction.modifiers[1]
-        unfinished = spell(site.instruction.operands[0]) if action == "wait_group" else 0
+        unfinished = render_operand(site.instruction.operands[0]) if action == "wait_group" else 0
         commit = hook("commit_copies") * (action != "wait_group")
         wait = hook("check_copies", unfinished) * (action != "commit_group")
         return (commit + wait) * bool(self._context.plan.program.copies) + inner
@@ -57,7 +57,7 @@ class Accesses:
         if number not in self._context.plan.checked:
             return inner
         if site.space == "array":
-            return hook("array", *map(spell, site.instruction.operands[1:]), tag)
+            return hook("array", *map(render_operand, site.instruction.operands[1:]), tag)
         check = self._context.address(site, generic=site.space == "generic")
         if site.space == "shared":
             check += "cvt.u32.u64 %ws_word, %ws_address;"
@@ -108,7 +108,7 @@ class Accesses:
             not plan.tags[number] & layout.SYNC_IN_BLOCK,
         )
         plain_read = not site.writes and not site.strength
-        has_warp_sync = bool(plan.program.having(Role.WARP_SYNC))
+        has_warp_sync = bool(plan.program.sites_with(Role.WARP_SYNC))
         return (
             plain_read
             and barrier_only
@@ -127,7 +127,7 @@ class Accesses:
         operands = site.instruction.operands[
             3 : -1 if "L2::cache_hint" in site.instruction.modifiers else None
         ]
-        count = spell(operands[0]) if operands else str(site.nbytes)
+        count = render_operand(operands[0]) if operands else str(site.nbytes)
         if (declared := self._context.declaration(count)) and declared.type == "pred":
             return f"@!{count} " + hook("global", where, site.nbytes, tag)
         return f"min.u32 %ws_word, {count}, {site.nbytes};" + hook("global", where, "%ws_word", tag)
@@ -150,7 +150,7 @@ class Accesses:
         rule = no_op_rule(site) if observes else layout.NoOp.NEVER
         operand, on_no_op = "mov.b64 %ws_value, 0;", ""
         if rule:
-            result, _, source = map(spell, instruction.operands[:3])
+            result, _, source = map(render_operand, instruction.operands[:3])
             operand, old_value = f"mov.b64 %ws_value, {source};", "%ws_value"
             if site.nbytes == 4:
                 operand = f"mov.b32 %ws_word, {source}; cvt.u64.u32 %ws_value, %ws_word;"

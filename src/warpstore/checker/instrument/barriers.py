@@ -1,7 +1,7 @@
 """The instrumentation of fences and barriers."""
 
 from warpstore.checker.analysis.sites import Role, Site, callee_of
-from warpstore.checker.instrument.snippets import Context, hook, spell
+from warpstore.checker.instrument.snippets import Context, hook, render_operand
 from warpstore.ptx import tree
 from warpstore.ptx.printer import render_instruction
 
@@ -15,7 +15,7 @@ class Barriers:
         program = context.plan.program
         self._whole_warps_only = all(
             program.sites[each].total and program.flow.owners[program.nodes[each]].kind == "entry"
-            for each in program.having(Role.WARP_SYNC)
+            for each in program.sites_with(Role.WARP_SYNC)
         )
 
     def fence(self, number: int, site: Site, inner: str) -> str:
@@ -34,8 +34,8 @@ class Barriers:
 
     def named_sync(self, number: int, site: Site, inner: str) -> str:
         start = int("red" in site.instruction.modifiers)
-        name, count = map(spell, site.instruction.operands[start : start + 2])
-        count = "0" if self._context.plan.program.having(Role.NAMED_ARRIVE) else count
+        name, count = map(render_operand, site.instruction.operands[start : start + 2])
+        count = "0" if self._context.plan.program.sites_with(Role.NAMED_ARRIVE) else count
         details = "%ws_word", "%ws_other", self._context.plan.tags[number]
         return f"""
             mov.b32 %ws_word, {name}; mov.b32 %ws_other, {count};
@@ -44,7 +44,7 @@ class Barriers:
         """
 
     def named_arrive(self, number: int, site: Site, inner: str) -> str:
-        name = spell(site.instruction.operands[0])
+        name = render_operand(site.instruction.operands[0])
         return hook("arrive_named", name, self._context.plan.tags[number]) + _unaligned(
             site.instruction
         )
@@ -52,7 +52,9 @@ class Barriers:
     def warp_sync(self, number: int, site: Site, inner: str) -> str:
         if self._context.quick and self._whole_warps_only:
             return hook("quick_warp", self._context.plan.tags[number])
-        return hook("warp", spell(site.instruction.operands[0]), self._context.plan.tags[number])
+        return hook(
+            "warp", render_operand(site.instruction.operands[0]), self._context.plan.tags[number]
+        )
 
     def mbarrier(self, number: int, site: Site, inner: str) -> str:
         """Instrument an mbarrier's arrive or wait, or redirect `malloc` and `free` to hooks."""
@@ -63,7 +65,7 @@ class Barriers:
         mbarrier = hook("mbarrier", "%ws_address", int(departs), self._context.plan.tags[number])
         if not departs:
             return address + mbarrier + inner
-        return f"{address} {inner} @{spell(site.instruction.operands[0])} {mbarrier}"
+        return f"{address} {inner} @{render_operand(site.instruction.operands[0])} {mbarrier}"
 
 
 def _unaligned(barrier: tree.Instruction) -> str:

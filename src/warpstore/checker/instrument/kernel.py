@@ -19,7 +19,7 @@ from warpstore.checker.instrument.snippets import (
     REGISTERS,
     Context,
     hook,
-    spell,
+    render_operand,
     statements,
 )
 from warpstore.ptx import tree
@@ -30,20 +30,22 @@ _BARRIER_ROLES = Role.BARRIER, Role.NAMED_SYNC, Role.WARP_SYNC, Role.DEPART
 _REGISTER_LIMITS = ("maxnreg", "minnctapersm", "maxnctapersm")
 
 
-def rewrite(plan: Plan, registers: int, most_quick: int, *, lone_lanes: bool) -> tree.Module:
+def instrument(
+    plan: Plan, registers: int, max_inlined: int, *, single_lane_masks: bool
+) -> tree.Module:
     """Return the instrumented module.
 
     The kernel gains a last parameter, a `Config`, and uses at most `registers` per thread.
-    Fast-path checks are inlined if there are at most `most_quick` of them. With `lone_lanes`,
-    `activemask` returns only the calling lane, which PTX always allows.
+    Fast-path checks are inlined if there are at most `max_inlined` of them. With
+    `single_lane_masks`, `activemask` returns only the calling lane, which PTX always allows.
     """
     program, nodes = plan.program, itertools.count()
-    quick = len(plan.checked) + len(program.having(Role.BARRIER, Role.WARP_SYNC)) <= most_quick
+    quick = len(plan.checked) + len(program.sites_with(Role.BARRIER, Role.WARP_SYNC)) <= max_inlined
     sites: dict[int, list[int]] = defaultdict(list)
     for number, node in program.nodes.items():
         sites[node].append(number)
     functions = program.flow.functions
-    if lone_lanes:
+    if single_lane_masks:
         functions = [
             replace(e, body=rewritten(e.body or tree.Scope(()), _single_lane_mask))
             for e in functions
@@ -151,6 +153,6 @@ class _Rewriter:
         if text == original:
             return [statement]
         if guard := statement.guard:
-            skipping = spell(replace(guard, negated=not guard.negated))
+            skipping = render_operand(replace(guard, negated=not guard.negated))
             text = f"@{skipping} bra $ws_skip; {text} $ws_skip:"
         return statements(f"{{ {text} }}")

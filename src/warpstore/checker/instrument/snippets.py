@@ -81,7 +81,7 @@ def _inline(statement: tree.Statement) -> list[tree.Statement]:
     return [statement]
 
 
-def spell(operand: tree.Operand) -> str:
+def render_operand(operand: tree.Operand) -> str:
     return render_instruction(tree.Instruction("", (), (operand,))).strip(" ;")
 
 

@@ -59,8 +59,8 @@ class Coordinator:
             self._withdraw(self._number_of(check))
             for pid in self._unjoined - self._workers.keys():
                 if procfs.has_cuda_context(pid):
-                    doubt = "is older than the check, and its launches on the GPU cannot be seen"
-                    check.doubts[f"{procfs.describe(pid)} {doubt}"] = None
+                    gap = "is older than the check, and its launches on the GPU cannot be seen"
+                    check.tentative_gaps[f"{procfs.describe(pid)} {gap}"] = None
             for pid, gaps in list(self._workers.items()):
                 for gap in gaps:
                     check.add_gap(gap)
@@ -112,7 +112,7 @@ class Coordinator:
                 elif self._checks and not is_late:
                     # A launch can outlast its check, and its race must not be lost.
                     check = self._checks.get(number) or self._checks[max(self._checks)]
-                    check.hear(Origin(pid, name), kind, details)
+                    check.handle_event(Origin(pid, name), kind, details)
 
     def _publish(self, number: int) -> None:
         journal = self._journal = self._journal or Journal()

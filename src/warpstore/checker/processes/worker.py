@@ -10,9 +10,8 @@ import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from warpstore.checker import routing, uncaught
+from warpstore.checker import plugins, routing, uncaught
 from warpstore.checker.findings import Finding
-from warpstore.checker.plugins import companions
 from warpstore.checker.processes import procfs
 from warpstore.checker.processes.journal import Address, Link
 from warpstore.checker.processes.messages import ANY_CHECK, PublishedCheck, parse_checks
@@ -34,7 +33,7 @@ def join(links: Iterable[Link]) -> None:
         routing.inherited.append(_inherited_checks)
         observer.installed.insert(0, routing.Router())
         uncaught.observe(_report_uncaught)
-        for plugin in companions:
+        for plugin in plugins.registered:
             _active_plugins.enter_context(plugin(_add_coverage_gap))
     _announce()
 
@@ -51,14 +50,14 @@ class RemoteCheck(Check):
         )
         self._link, self._number = link, published.number
 
-    def tell(self, kind: str, *details: object) -> None:
+    def send_event(self, kind: str, *details: object) -> None:
         _send(self._link, self._number, kind, *details)
 
     def add_gap(self, gap: str) -> None:
-        self.tell("gap", gap)
+        self.send_event("gap", gap)
 
     def record(self, findings: Sequence[Finding], gaps: Sequence[str]) -> list[Finding]:
-        self.tell("launch", [dataclasses.asdict(each) for each in findings], list(gaps))
+        self.send_event("launch", [dataclasses.asdict(each) for each in findings], list(gaps))
         return super().record(findings, gaps)  # for the RaceError of stop_at_first
 
     def stop_program(self, reason: str, *, stuck: bool = False) -> BaseException:
@@ -122,9 +121,9 @@ def _add_coverage_gap(gap: str) -> None:
 
 
 def _report_uncaught(kind: str, message: str) -> None:
-    for check in routing.listeners():
+    for check in routing.recipients():
         if isinstance(check, RemoteCheck):
-            check.tell("uncaught", kind, message)
+            check.send_event("uncaught", kind, message)
 
 
 def _announce_children() -> None:

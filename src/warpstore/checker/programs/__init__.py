@@ -1,1 +1,1 @@
-"""Whole CUDA programs, run on a Device through a stand-in for the CUDA runtime library."""
+"""Runs whole CUDA programs on a Device, through a stand-in for the CUDA runtime library."""

@@ -1,14 +1,15 @@
-"""The memory that a program has allocated."""
+"""Handles a program's calls that allocate and free memory."""
 
 import bisect
 import enum
 import functools
 import itertools
+from collections.abc import Collection
 from typing import NamedTuple
 
 from warpstore.backends.protocol import Memory
 from warpstore.checker.programs.arena import Arena
-from warpstore.checker.programs.calls import RefusedError, Server, Status, require, serves
+from warpstore.checker.programs.calls import Handler, RefusedError, Status, handles, require
 from warpstore.checker.programs.channel import Channel
 from warpstore.errors import CapacityError, DeviceError
 from warpstore.runtime.observer import Span
@@ -34,14 +35,13 @@ class Allocation(NamedTuple):
     memory: Memory | None  # None for a variable, which its module owns
 
 
-class Allocations(Server):
+class Allocations(Handler):
     def __init__(self, channel: Channel, queue: Queue) -> None:
         super().__init__(channel)
         self._queue = queue
         self._live: dict[int, Allocation] = {}
         self._starts: list[int] = []
         self._spans: dict[int, Span] = {}
-        self._listed: tuple[Span, ...] | None = None
         self._numbers = itertools.count(1)
         self._registered: dict[int, int] = {}
 
@@ -50,15 +50,13 @@ class Allocations(Server):
         return Arena(self._channel, self._queue)
 
     @property
-    def spans(self) -> tuple[Span, ...]:
-        """The same object until an allocation comes or goes. Variables are left out."""
-        if self._listed is None:
-            self._listed = tuple(self._spans.values())
-        return self._listed
+    def spans(self) -> Collection[Span]:
+        """The live allocations, without the modules' variables."""
+        return self._spans.values()
 
     @property
     def shares_memory(self) -> bool:
-        """Whether the program can have memory in common with a running kernel."""
+        """Whether the program can share memory with a running kernel."""
         return "arena" in self.__dict__
 
     def find(self, address: int) -> Allocation | None:
@@ -72,54 +70,54 @@ class Allocations(Server):
         self._live[allocation.span.address] = allocation
         bisect.insort(self._starts, allocation.span.address)
         if allocation.memory:
-            self._spans[allocation.span.address], self._listed = allocation.span, None
+            self._spans[allocation.span.address] = allocation.span
 
     def clear(self) -> None:
-        self._live, self._starts, self._spans, self._listed = {}, [], {}, None
+        self._live, self._starts, self._spans = {}, [], {}
         self._registered.clear()
 
-    @serves("cudaMalloc")
+    @handles("cudaMalloc")
     def malloc(self, result: int, nbytes: int) -> None:
         self._allocate(result, nbytes, Kind.DEVICE, "cudaMalloc")
 
-    @serves("cudaMallocAsync", "cudaMallocFromPoolAsync")
+    @handles("cudaMallocAsync", "cudaMallocFromPoolAsync")
     def malloc_async(self, result: int, nbytes: int) -> None:
         self._allocate(result, nbytes, Kind.DEVICE, "cudaMallocAsync")
 
-    @serves("cudaMallocPitch")
+    @handles("cudaMallocPitch")
     def malloc_pitch(self, result: int, pitch_result: int, width: int, height: int) -> None:
         pitch = width + -width % _PITCH_ALIGNMENT
-        self._give(pitch_result, "Q", pitch % 2**64)
+        self._write_result(pitch_result, "Q", pitch % 2**64)
         self._allocate(result, pitch * height, Kind.DEVICE, "cudaMallocPitch")
 
-    @serves("cudaMallocManaged")
+    @handles("cudaMallocManaged")
     def malloc_managed(self, result: int, nbytes: int) -> None:
         self._allocate(result, nbytes, Kind.MANAGED, "cudaMallocManaged")
 
-    @serves("cudaMallocHost", "cudaHostAlloc")
+    @handles("cudaMallocHost", "cudaHostAlloc")
     def malloc_host(self, result: int, nbytes: int) -> None:
         self._allocate(result, nbytes, Kind.PINNED, "pinned")
 
-    @serves("cudaFree", "cudaFreeAsync")
+    @handles("cudaFree", "cudaFreeAsync")
     def free(self, address: int) -> None:
         self._free(address, Kind.DEVICE, Kind.MANAGED)
 
-    @serves("cudaFreeHost")
+    @handles("cudaFreeHost")
     def free_host(self, address: int) -> None:
         self._free(address, Kind.PINNED)
 
-    @serves("cudaHostRegister")
+    @handles("cudaHostRegister")
     def register(self, address: int, nbytes: int) -> None:
-        """Copies need no pinning here, so it is only noted."""
+        """Record the range. Copies here need no pinning."""
         require(address and nbytes)
         require(not self._is_registered(address), Status.ALREADY_REGISTERED)
         self._registered[address] = nbytes
 
-    @serves("cudaHostUnregister")
+    @handles("cudaHostUnregister")
     def unregister(self, address: int) -> None:
         require(self._registered.pop(address, None), Status.NOT_REGISTERED)
 
-    @serves("cudaHostGetDevicePointer")
+    @handles("cudaHostGetDevicePointer")
     def device_pointer(self, result: int, address: int) -> None:
         if self._is_registered(address):
             raise DeviceError(
@@ -128,12 +126,12 @@ class Allocations(Server):
             )
         found = self.find(address)
         require(found and found.kind is not Kind.DEVICE)
-        self._give(result, "Q", address)
+        self._write_result(result, "Q", address)
 
-    @serves("describePointer")
+    @handles("describePointer")
     def describe(self, result: int, address: int) -> None:
         found = self.find(address)
-        self._give(result, "i", found.kind if found else Kind.UNKNOWN)
+        self._write_result(result, "i", found.kind if found else Kind.UNKNOWN)
 
     def _is_registered(self, address: int) -> bool:
         return any(0 <= address - start < nbytes for start, nbytes in self._registered.items())
@@ -142,7 +140,7 @@ class Allocations(Server):
         require(result)
         require(nbytes <= _LARGEST_BYTES, Status.OUT_OF_MEMORY)
         if not nbytes:
-            return self._give(result, "Q", 0)
+            return self._write_result(result, "Q", 0)
         try:
             if kind is Kind.DEVICE:
                 # Its end must not be the next one's start, or a pointer could mean either.
@@ -154,7 +152,7 @@ class Allocations(Server):
             raise RefusedError(Status.OUT_OF_MEMORY) from None
         name = f"allocation {next(self._numbers)} ({origin}, {format_size(nbytes)})"
         self.add(Allocation(Span(memory.address, nbytes, name), kind, memory))
-        self._give(result, "Q", memory.address)
+        self._write_result(result, "Q", memory.address)
 
     def _free(self, address: int, *kinds: Kind) -> None:
         if address:
@@ -162,4 +160,3 @@ class Allocations(Server):
             require(found and found.memory and found.kind in kinds)
             del self._live[address], self._starts[bisect.bisect_left(self._starts, address)]
             del self._spans[address]
-            self._listed = None

@@ -1,4 +1,4 @@
-"""Memory that has one address in the program, in this process, and in kernels."""
+"""Managed and pinned memory, which has the same address in the program, here, and in kernels."""
 
 import ctypes
 import mmap
@@ -14,10 +14,10 @@ from warpstore.io import memfd
 from warpstore.runtime.queue import Queue
 from warpstore.sizes import host_memory_bytes
 
-# Only what is touched takes memory.
+# The file is sparse, so only pages that are touched take memory.
 _ARENA_BYTES = 1 << 38
 # Far from where Linux puts heaps, libraries and stacks.
-_LOWEST_ADDRESS, _PLACES = 0x2000_0000_0000, 64
+_LOWEST_ADDRESS, _CANDIDATES = 0x2000_0000_0000, 64
 _ATTEMPTS = 8
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -39,7 +39,7 @@ class Arena:
         weakref.finalize(self, _libc.munmap, self._next, _ARENA_BYTES).atexit = False
 
     def allocate(self, nbytes: int) -> Memory:
-        """Zeroed. A page that belongs to nothing follows it."""
+        """Allocate zeroed memory, followed by a page that belongs to no allocation."""
         extent = 1 << (nbytes + 2 * mmap.PAGESIZE - 1).bit_length()
         if nbytes > host_memory_bytes():
             raise CapacityError(f"the host has no room for {nbytes} bytes")
@@ -58,7 +58,7 @@ class Arena:
 
 
 class _Extent:
-    """Goes back to the arena when the device lets go of it."""
+    """A range of the arena, which is released when the device drops its last reference."""
 
     def __init__(self, arena: Arena, address: int, nbytes: int) -> None:
         weakref.finalize(self, arena.release, address, nbytes).atexit = False
@@ -70,7 +70,7 @@ def _map_in_both(channel: Channel) -> int:
         os.ftruncate(descriptor, _ARENA_BYTES)
         access = mmap.PROT_READ | mmap.PROT_WRITE
         for _ in range(_ATTEMPTS):
-            wanted = _LOWEST_ADDRESS + secrets.randbelow(_PLACES) * _ARENA_BYTES
+            wanted = _LOWEST_ADDRESS + secrets.randbelow(_CANDIDATES) * _ARENA_BYTES
             address: int = _libc.mmap(wanted, _ARENA_BYTES, access, mmap.MAP_SHARED, descriptor, 0)
             if address == _MAP_FAILED:
                 continue

@@ -31,7 +31,7 @@ _HEADERS = """
 
 
 def build(sources: Sequence[Path], flags: Sequence[str], folder: Path, device: Device) -> Path:
-    """The program, made in `folder`. Its device code is PTX alone."""
+    """Build the program in `folder`, with only PTX as device code, and return its path."""
     if not sources:
         raise ValueError("a program needs at least one source file")
     for source in sources:
@@ -52,7 +52,7 @@ def build(sources: Sequence[Path], flags: Sequence[str], folder: Path, device: D
 
 
 def library() -> Path:
-    """The stand-in for the CUDA runtime library. It is built once, into the disk cache."""
+    """Return the stand-in for the CUDA runtime library, which is built once into the disk cache."""
     nvcc = _find_nvcc().resolve()
     digest = hashlib.sha256(os.fsencode(f"{nvcc} {nvcc.stat().st_mtime_ns}"))
     for source in (Path(__file__), *sorted(_SOURCES.iterdir())):
@@ -101,7 +101,7 @@ def _find_nvcc() -> Path:
 
 
 def _nvcc(arguments: Sequence[str], scratch: Path, failure: str, cwd: Path | None = None) -> str:
-    """Its output. However it ends, its own children and temporary files go with it."""
+    """Run nvcc and return its output. Its children and temporary files never outlive the call."""
     chosen = os.environ.get("NVCC_CCBIN") or any(
         each.startswith(("-ccbin", "--compiler-bindir")) for each in arguments
     )

@@ -1,4 +1,4 @@
-"""What the servers of a program's calls have in common."""
+"""The base class and helpers for the handlers of a program's CUDA calls."""
 
 import enum
 import struct
@@ -7,8 +7,7 @@ from typing import NewType, TypeVar
 
 from warpstore.checker.programs.channel import Channel
 
-# Of a word that holds a C `int`, only the low half means anything. A parameter of this type gets
-# that half, with its sign.
+# A C `int` fills only the low half of its word. A parameter of this type gets that half, signed.
 Int32 = NewType("Int32", int)
 
 Method = TypeVar("Method", bound=Callable[..., None])
@@ -37,7 +36,7 @@ class Status(enum.IntEnum):
 
 
 class RefusedError(Exception):
-    """The call gives the program this status, as CUDA would."""
+    """Makes the call return this status to the program, as CUDA would."""
 
     def __init__(self, status: Status) -> None:
         self.status = status
@@ -48,10 +47,11 @@ def require(condition: object, status: Status = Status.INVALID_VALUE) -> None:
         raise RefusedError(status)
 
 
-def serves(*names: str, after_failure: bool = False) -> Callable[[Method], Method]:
-    """Marks a method as the server of these calls. It gets as many words as it has parameters.
+def handles(*names: str, after_failure: bool = False) -> Callable[[Method], Method]:
+    """Mark a method as the handler of these calls. It gets one word for each parameter.
 
-    Once a kernel has failed, calls give its error and are not served, unless `after_failure`.
+    Once a kernel has failed, a call returns that error without being handled, unless
+    `after_failure`.
     """
 
     def mark(method: Method) -> Method:
@@ -61,13 +61,13 @@ def serves(*names: str, after_failure: bool = False) -> Callable[[Method], Metho
     return mark
 
 
-class Server:
-    """The base of a class with such methods."""
+class Handler:
+    """The base of a class whose methods are marked with `handles`."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
 
-    def _give(self, pointer: int, layout: str, *values: float | bytes) -> None:
-        """Store a call's result, in a layout of `struct`."""
+    def _write_result(self, pointer: int, layout: str, *values: float | bytes) -> None:
+        """Write a call's result to the program's memory, in a `struct` format."""
         require(pointer)
         self._channel.write(pointer, struct.pack(f"<{layout}", *values))

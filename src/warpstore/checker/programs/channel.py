@@ -1,4 +1,4 @@
-"""warpstore's end of the conversation with a program. The other end is standin/channel.cpp."""
+"""warpstore's end of the socket to a program. The other end is standin/channel.cpp."""
 
 import contextlib
 import enum
@@ -24,7 +24,7 @@ class ProgramGoneError(Exception):
 
 
 class Channel:
-    """Between `next_call` and `finish`, the program does as it is asked."""
+    """Between `next_call` and `finish`, the program is blocked and executes these commands."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
@@ -42,7 +42,7 @@ class Channel:
 
     @contextlib.contextmanager
     def finishing_after(self, seconds: float) -> Iterator[None]:
-        """If the block takes that long, the call succeeds and the program goes on meanwhile."""
+        """Let the call succeed after `seconds`, so that the program runs during the block."""
 
         def succeed() -> None:
             with contextlib.suppress(ProgramGoneError):
@@ -69,7 +69,7 @@ class Channel:
         return any(self._receive(8))
 
     def map(self, address: int, nbytes: int, descriptor: int) -> bool:
-        """Whether the program could map the file at exactly that address."""
+        """Map a file in the program at exactly this address, and return whether that worked."""
         self._send(_COMMAND.pack(_Command.MAP, address, nbytes))
         try:
             socket.send_fds(self._connection, [b"\0"], [descriptor])

@@ -1,20 +1,19 @@
-"""Copying and filling a program's memory."""
+"""Handles a program's calls that copy and fill memory."""
 
-import ctypes
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from warpstore.checker.programs.allocations import Allocations, Kind
-from warpstore.checker.programs.calls import Int32, Server, Status, require, serves
+from warpstore.checker.programs.calls import Handler, Int32, Status, handles, require
 from warpstore.checker.programs.channel import Channel
 from warpstore.checker.programs.modules import Modules
 from warpstore.runtime.queue import Queue
 
 _CHUNK_BYTES = 4 << 20
-# For each cudaMemcpyKind, whether the target and the source are said to be on the device.
-_SAID_ON_DEVICE: dict[int, tuple[bool | None, bool | None]] = {
+# For each cudaMemcpyKind, whether the target and the source are declared to be on the device.
+_DECLARED_ON_DEVICE: dict[int, tuple[bool | None, bool | None]] = {
     0: (False, False),
     1: (True, False),
     2: (False, True),
@@ -24,28 +23,28 @@ _SAID_ON_DEVICE: dict[int, tuple[bool | None, bool | None]] = {
 _DEVICE_TO_DEVICE = Int32(3)
 
 
-class _Place(NamedTuple):
+class _Location(NamedTuple):
     address: int
-    in_program: bool  # else the backend reaches it
+    in_program: bool  # otherwise it is accessed through the queue
 
 
-class Copies(Server):
+class Copies(Handler):
     def __init__(
         self, channel: Channel, queue: Queue, allocations: Allocations, modules: Modules
     ) -> None:
         super().__init__(channel)
         self._queue, self._allocations, self._modules = queue, allocations, modules
 
-    @serves("cudaMemcpy", "cudaMemcpyAsync")
+    @handles("cudaMemcpy", "cudaMemcpyAsync")
     def copy(self, target: int, source: int, nbytes: int, kind: Int32) -> None:
         self.copy_rows(target, nbytes, source, nbytes, nbytes, 1, kind)
 
-    @serves("cudaMemcpyPeer", "cudaMemcpyPeerAsync")
+    @handles("cudaMemcpyPeer", "cudaMemcpyPeerAsync")
     def copy_peer(self, target: int, to: Int32, source: int, origin: Int32, nbytes: int) -> None:
         require(to == origin == 0, Status.INVALID_DEVICE)
         self.copy(target, source, nbytes, _DEVICE_TO_DEVICE)
 
-    @serves("cudaMemcpy2D", "cudaMemcpy2DAsync")
+    @handles("cudaMemcpy2D", "cudaMemcpy2DAsync")
     def copy_rows(
         self,
         target: int,
@@ -56,32 +55,32 @@ class Copies(Server):
         height: int,
         kind: Int32,
     ) -> None:
-        require(kind in _SAID_ON_DEVICE, Status.INVALID_DIRECTION)
+        require(kind in _DECLARED_ON_DEVICE, Status.INVALID_DIRECTION)
         require(width <= min(target_pitch, source_pitch), Status.INVALID_PITCH)
         if not width * height:
             return
         if width == target_pitch == source_pitch:
             width, height = width * height, 1
-        target_said, source_said = _SAID_ON_DEVICE[kind]
-        to = self._locate(target, target_pitch * (height - 1) + width, target_said)
-        origin = self._locate(source, source_pitch * (height - 1) + width, source_said)
+        target_on_device, source_on_device = _DECLARED_ON_DEVICE[kind]
+        to = self._locate(target, target_pitch * (height - 1) + width, target_on_device)
+        origin = self._locate(source, source_pitch * (height - 1) + width, source_on_device)
         for row, offset, nbytes in _pieces(width, height):
             data = self._read(origin, row * source_pitch + offset, nbytes)
             self._write(to, row * target_pitch + offset, data)
 
-    @serves("cudaMemcpyToSymbol", "cudaMemcpyToSymbolAsync")
+    @handles("cudaMemcpyToSymbol", "cudaMemcpyToSymbolAsync")
     def to_symbol(self, symbol: int, source: int, nbytes: int, offset: int, kind: Int32) -> None:
         self.copy(self._within(symbol, offset, nbytes), source, nbytes, kind)
 
-    @serves("cudaMemcpyFromSymbol", "cudaMemcpyFromSymbolAsync")
+    @handles("cudaMemcpyFromSymbol", "cudaMemcpyFromSymbolAsync")
     def from_symbol(self, target: int, symbol: int, nbytes: int, offset: int, kind: Int32) -> None:
         self.copy(target, self._within(symbol, offset, nbytes), nbytes, kind)
 
-    @serves("cudaMemset", "cudaMemsetAsync")
+    @handles("cudaMemset", "cudaMemsetAsync")
     def fill(self, target: int, value: Int32, nbytes: int) -> None:
         self.fill_rows(target, nbytes, value, nbytes, 1)
 
-    @serves("cudaMemset2D", "cudaMemset2DAsync")
+    @handles("cudaMemset2D", "cudaMemset2DAsync")
     def fill_rows(self, target: int, pitch: int, value: Int32, width: int, height: int) -> None:
         require(width <= pitch)
         if not width * height:
@@ -95,38 +94,34 @@ class Copies(Server):
         require(offset + nbytes <= span.nbytes)
         return span.address + offset
 
-    def _locate(self, address: int, nbytes: int, said_on_device: bool | None) -> _Place:
-        """As CUDA does, go by the address. The program's word settles one that both could have."""
+    def _locate(self, address: int, nbytes: int, on_device: bool | None) -> _Location:
+        """Classify an address by its value, as CUDA does. If both could own it, use `on_device`."""
         found = self._allocations.find(address)
-        may_be_own = found is None or (found.kind is Kind.DEVICE and said_on_device is False)
-        if may_be_own and not said_on_device and self._channel.is_mapped(address):
+        may_be_host = found is None or (found.kind is Kind.DEVICE and on_device is False)
+        if may_be_host and not on_device and self._channel.is_mapped(address):
             require(address + nbytes < 2**64 and self._channel.is_mapped(address + nbytes - 1))
-            return _Place(address, in_program=True)
+            return _Location(address, in_program=True)
         require(found and address + nbytes <= found.span.address + found.span.nbytes)
-        # Through the program for memory that it maps too, so that a write is there on return.
-        return _Place(address, in_program=found is not None and found.kind is not Kind.DEVICE)
+        # Shared mappings go through the program, so that it sees a write when the call returns.
+        return _Location(address, in_program=found is not None and found.kind is not Kind.DEVICE)
 
-    def _read(self, place: _Place, offset: int, nbytes: int) -> bytearray:
-        if place.in_program:
-            return self._channel.read(place.address + offset, nbytes)
+    def _read(self, location: _Location, offset: int, nbytes: int) -> bytearray:
+        if location.in_program:
+            return self._channel.read(location.address + offset, nbytes)
         data = bytearray(nbytes)
-        self._queue.copy_out(np.frombuffer(data, np.uint8), place.address + offset)
+        self._queue.copy_out(np.frombuffer(data, np.uint8), location.address + offset)
         return data
 
-    def _write(self, place: _Place, offset: int, data: bytearray) -> None:
-        if place.in_program:
-            self._channel.write(place.address + offset, data)
+    def _write(self, location: _Location, offset: int, data: bytearray) -> None:
+        if location.in_program:
+            self._channel.write(location.address + offset, data)
         else:
-            address = place.address + offset
+            address = location.address + offset
             self._queue.copy_in(address, np.frombuffer(data, np.uint8))
 
 
 def _pieces(width: int, height: int) -> Iterator[tuple[int, int, int]]:
-    """The row, the offset in it, and the size of each."""
+    """Yield the row, the offset in that row, and the size of each chunk."""
     for row in range(height):
         for offset in range(0, width, _CHUNK_BYTES):
             yield row, offset, min(width - offset, _CHUNK_BYTES)
-
-
-def _address_of(data: bytearray) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(data))

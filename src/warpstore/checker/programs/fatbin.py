@@ -32,7 +32,7 @@ def size(header: bytes) -> int:
 
 
 def extract_ptx(data: bytes, architecture: int) -> str:
-    """The newest PTX that the architecture can run, or else the oldest that there is."""
+    """Return the newest PTX that the architecture can run, or else the oldest there is."""
     found = {
         entry.architecture: (entry, body) for entry, body in _entries(data) if entry.kind == _PTX
     }

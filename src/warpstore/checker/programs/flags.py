@@ -1,4 +1,4 @@
-"""A user's flags for nvcc, changed so that it makes PTX with line information and no more."""
+"""Adapts a user's nvcc flags, so that it emits only PTX, with line information."""
 
 import itertools
 import re
@@ -10,7 +10,7 @@ _ARCHITECTURE = {"-arch", "--gpu-architecture", "-gencode", "--generate-code"}
 _REPLACED = {"-code", "--gpu-code", "-compress-mode", "--compress-mode"}
 _REPLACED |= {"-cudart", "--cudart", "-cudadevrt", "--cudadevrt"}
 # Their values are for another tool, and may look like nvcc's own flags.
-_PASSING = re.compile(r"-X\w+|--\w+-options")
+_PASS_THROUGH = re.compile(r"-X\w+|--\w+-options")
 _DROPPED = {
     "-lcudart",
     "-lcudart_static",
@@ -26,16 +26,16 @@ _VERSION = re.compile(r"(?:sm|compute|lto)_(\d+)([af]?)")
 _UNNUMBERED = ("native", "all", "all-major")
 
 # nvcc runs its tools through a shell. It puts paths and macros in double quotes, escapes only the
-# quotes within macros, and passes the rest bare.
-_ACTIVE_IN_PATH = re.compile(r'[$`"\\\n]')
-_ACTIVE_IN_MACRO = re.compile(r"[$`\n]|\\(?!,)")
-_ACTIVE_BARE = re.compile(r"""[$`"'\\\n;&|<>()]""")
-_ACTIVE_AFTER = {"-D": _ACTIVE_IN_MACRO, "-I": _ACTIVE_IN_PATH, "-L": _ACTIVE_IN_PATH}
+# quotes within macros, and passes the rest unquoted.
+_UNSAFE_IN_PATH = re.compile(r'[$`"\\\n]')
+_UNSAFE_IN_MACRO = re.compile(r"[$`\n]|\\(?!,)")
+_UNSAFE_UNQUOTED = re.compile(r"""[$`"'\\\n;&|<>()]""")
+_UNSAFE_AFTER = {"-D": _UNSAFE_IN_MACRO, "-I": _UNSAFE_IN_PATH, "-L": _UNSAFE_IN_PATH}
 
 
 def check_path(path: Path) -> None:
     for form in (path, path.resolve()):
-        _refuse(_ACTIVE_IN_PATH, str(form))
+        _refuse(_UNSAFE_IN_PATH, str(form))
 
 
 def adapt(flags: Sequence[str], architecture: int) -> list[str]:
@@ -51,25 +51,25 @@ def adapt(flags: Sequence[str], architecture: int) -> list[str]:
             value = value if equals else next(remaining, "")
             if name in _ARCHITECTURE and value not in _UNNUMBERED:
                 asked.append(_version(name, value))
-        elif _PASSING.fullmatch(flag):
+        elif _PASS_THROUGH.fullmatch(flag):
             kept += [flag, next(remaining, "")]
         elif flag not in _DROPPED:
             kept.append(flag)
     runnable = [each for each in asked if each[0] <= architecture]
     number, suffix = max(runnable, default=(architecture, ""))
     lines = [] if {"-G", "--device-debug", "-lineinfo"} & set(kept) else ["-lineinfo"]
-    # Features of one architecture alone are of no use on another.
+    # A suffix such as the "a" of sm_90a applies only to that exact architecture.
     return [f"-arch=compute_{number}{suffix * (number == architecture)}", *lines, *kept]
 
 
 def _check_flags(flags: Sequence[str]) -> None:
     for before, flag in itertools.pairwise(["", *flags]):
-        option = before if before in _ACTIVE_AFTER or _PASSING.fullmatch(before) else flag[:2]
-        _refuse(_ACTIVE_AFTER.get(option, _ACTIVE_BARE), flag)
+        option = before if before in _UNSAFE_AFTER or _PASS_THROUGH.fullmatch(before) else flag[:2]
+        _refuse(_UNSAFE_AFTER.get(option, _UNSAFE_UNQUOTED), flag)
 
 
-def _refuse(active: re.Pattern[str], text: str) -> None:
-    if found := active.search(text):
+def _refuse(unsafe: re.Pattern[str], text: str) -> None:
+    if found := unsafe.search(text):
         raise ValueError(
             f"nvcc would let a shell act on the {found[0]!r} in {text!r}; leave that character out"
         )

@@ -1,4 +1,4 @@
-"""A program's launches, and its questions about kernels."""
+"""Handles a program's launches, and its queries about kernels."""
 
 import contextlib
 import ctypes
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from warpstore.backends.protocol import Dim3
 from warpstore.checker import routing
 from warpstore.checker.programs.allocations import Allocations
-from warpstore.checker.programs.calls import Int32, RefusedError, Server, Status, require, serves
+from warpstore.checker.programs.calls import Handler, Int32, RefusedError, Status, handles, require
 from warpstore.checker.programs.channel import Channel
 from warpstore.checker.programs.modules import Modules, ptx_architecture
 from warpstore.checker.programs.properties import Properties
@@ -20,14 +20,14 @@ from warpstore.runtime.launch import PreparedLaunch
 from warpstore.runtime.loaded_kernel import LoadedKernel
 from warpstore.runtime.queue import Queue
 
-# The most that a kernel takes when it is checked. Occupancy is worked out as if it were.
+# Upper bounds for a checked kernel. Occupancy is always computed as if the kernel were checked.
 _CHECKED_REGISTERS = 64
 _CHECKED_THREAD_BYTES, _CHECKED_BLOCK_BYTES = 40, 1024
 # A launch that takes longer may be waiting for the program to write to managed or pinned memory.
-_PATIENCE_SECONDS = 1.0
+_BLOCKING_SECONDS = 1.0
 _WARP_SIZE = 32
 _MAX_DYNAMIC_SHARED = 8  # in cudaFuncAttribute
-# Words in the message of either device.
+# The status for each phrase in a kernel's error message, on either device.
 _FAILURES = {
     "assert": Status.ASSERT,
     "out-of-bounds": Status.ILLEGAL_ADDRESS,
@@ -35,7 +35,7 @@ _FAILURES = {
 }
 
 
-class Launches(Server):
+class Launches(Handler):
     def __init__(
         self,
         channel: Channel,
@@ -50,40 +50,40 @@ class Launches(Server):
         self._modules, self._allocations, self._streams = modules, allocations, streams
         self._attribute = properties.attribute
         self._allowed_shared: dict[int, int] = {}
-        # What every later call gives, once a kernel has failed.
+        # The sticky error that every later call returns, once a kernel has failed.
         self.failure = Status.SUCCESS
 
-    @serves("cudaLaunchKernel", "__cudaLaunchKernel")
+    @handles("cudaLaunchKernel", "__cudaLaunchKernel")
     def launch(self, *words: int) -> None:
         self._launch(words, cooperative=False)
 
-    @serves("cudaLaunchCooperativeKernel")
+    @handles("cudaLaunchCooperativeKernel")
     def launch_cooperative(self, *words: int) -> None:
         self._launch(words, cooperative=True)
 
-    @serves("cudaFuncSetAttribute")
+    @handles("cudaFuncSetAttribute")
     def set_attribute(self, stub: int, attribute: Int32, value: Int32) -> None:
         static = self._modules.kernel(stub).function.static_shared
         if attribute == _MAX_DYNAMIC_SHARED:
             require(0 <= value <= self._attribute("MaxSharedMemoryPerBlockOptin") - static)
             self._allowed_shared[stub] = value
 
-    @serves("describeKernel")
+    @handles("describeKernel")
     def describe(self, result: int, stub: int) -> None:
         kernel = self._modules.kernel(stub)
         function, backend = kernel.function, kernel.runtime.backend
-        sizes = function.most_threads, function.static_shared, self._most_shared(stub)
+        sizes = function.most_threads, function.static_shared, self._max_shared(stub)
         versions = ptx_architecture(kernel), backend.architecture
-        self._give(result, "6Q", *sizes, _CHECKED_REGISTERS, *versions)
+        self._write_result(result, "6Q", *sizes, _CHECKED_REGISTERS, *versions)
 
-    @serves(
+    @handles(
         "cudaOccupancyMaxActiveBlocksPerMultiprocessor",
         "cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags",
     )
     def occupancy(self, result: int, stub: int, threads: Int32, shared: int) -> None:
         require(threads > 0)
         function, blocks = self._modules.kernel(stub).function, 0
-        if threads <= function.most_threads and shared <= self._most_shared(stub):
+        if threads <= function.most_threads and shared <= self._max_shared(stub):
             resident = function.resident_blocks(threads, shared)
             blocks = resident // self._attribute("MultiProcessorCount")
             room = self._attribute("MaxSharedMemoryPerMultiprocessor")
@@ -93,22 +93,22 @@ class Launches(Server):
                 room // (shared + self._overhead(stub, whole_warps)),
             )
             blocks = min(blocks, max(when_checked, 1))
-        self._give(result, "i", blocks)
+        self._write_result(result, "i", blocks)
 
-    @serves("cudaOccupancyAvailableDynamicSMemPerBlock")
+    @handles("cudaOccupancyAvailableDynamicSMemPerBlock")
     def available_shared(self, result: int, stub: int, blocks: Int32, threads: Int32) -> None:
         require(blocks > 0 and threads > 0)
         share = self._attribute("MaxSharedMemoryPerMultiprocessor") // blocks
-        available = min(share - self._overhead(stub, threads), self._most_shared(stub))
-        self._give(result, "Q", max(available, 0))
+        available = min(share - self._overhead(stub, threads), self._max_shared(stub))
+        self._write_result(result, "Q", max(available, 0))
 
     def _overhead(self, stub: int, threads: int) -> int:
-        """The shared memory that a checked block takes, besides what its launch asks for."""
+        """Return the shared memory that a checked block needs beyond what its launch asks for."""
         static = self._modules.kernel(stub).function.static_shared
         reserved = self._attribute("ReservedSharedMemoryPerBlock")
         return static + reserved + _CHECKED_BLOCK_BYTES + threads * _CHECKED_THREAD_BYTES
 
-    def _most_shared(self, stub: int) -> int:
+    def _max_shared(self, stub: int) -> int:
         static = self._modules.kernel(stub).function.static_shared
         default = self._attribute("MaxSharedMemoryPerBlock") - static
         return self._allowed_shared.get(stub, max(default, 0))
@@ -118,8 +118,8 @@ class Launches(Server):
         pointers, shared, stream = words[5:8]
         self._streams.check(stream)
         kernel = self._modules.kernel(stub)
-        if shared > (most := self._most_shared(stub)):
-            why = f"it asks for {shared} bytes of dynamic shared memory, and may have {most}"
+        if shared > (limit := self._max_shared(stub)):
+            why = f"it asks for {shared} bytes of dynamic shared memory, and may have {limit}"
             raise _refusal(kernel, why, Status.INVALID_VALUE)
         packed = self._arguments(kernel, pointers)
 
@@ -130,11 +130,11 @@ class Launches(Server):
         try:
             with contextlib.ExitStack() as stack:
                 if self._allocations.shares_memory:
-                    stack.enter_context(self._channel.finishing_after(_PATIENCE_SECONDS))
+                    stack.enter_context(self._channel.finishing_after(_BLOCKING_SECONDS))
                 launch = PreparedLaunch(
                     self._queue, kernel, grid, block, shared=shared, cooperative=cooperative
                 )
-                launch((), binder=bind)
+                launch.launch((), binder=bind)
                 self._queue.device.synchronize()
         except ValueError as error:
             too_large = "cooperative" in str(error)
@@ -159,12 +159,15 @@ class Launches(Server):
 
 
 def _dim3(first: int, second: int) -> Dim3:
-    """Passed by value, it takes two words."""
+    """Unpack a dim3 that was passed by value, in two words."""
     return first % 2**32, first >> 32, second % 2**32
 
 
 def _refusal(kernel: LoadedKernel, why: str, status: Status) -> RefusedError:
-    """Many programs ignore the status, and their users would think that the kernel was checked."""
+    """Print why a launch was rejected, add a gap, and return the error for the program.
+
+    Many programs ignore the status, and their users would think that the kernel was checked.
+    """
     print(f"warpstore: {kernel.name} was not launched: {why}", file=sys.stderr, flush=True)
-    routing.miss(kernel.name, ValueError(why))
+    routing.report_unchecked(kernel.name, ValueError(why))
     return RefusedError(status)

@@ -6,7 +6,7 @@ from warpstore.backends.cpu.address_space import HEAP_BYTES
 from warpstore.backends.cpu.backend import CpuBackend
 from warpstore.backends.cuda.driver import Context, call
 from warpstore.backends.protocol import Backend
-from warpstore.checker.programs.calls import Int32, Server, Status, require, serves
+from warpstore.checker.programs.calls import Handler, Int32, Status, handles, require
 from warpstore.checker.programs.channel import Channel
 
 # Values of cudaLimit. Those that follow are hints, or concern launches from kernels.
@@ -14,23 +14,23 @@ _STACK, _PRINTF, _HEAP = range(3)
 _DEFAULTS = {_STACK: 1024, _PRINTF: 1 << 20, _HEAP: HEAP_BYTES, 3: 2, 4: 2048, 5: 64, 6: 0}
 
 
-class Limits(Server):
+class Limits(Handler):
     def __init__(self, channel: Channel, backend: Backend) -> None:
         super().__init__(channel)
         self._ordinal = backend.dlpack_device[1]
         self._values = dict(_DEFAULTS)
         self._space = backend.space if isinstance(backend, CpuBackend) else None
-        self._others = set(self._space.heap if self._space else ())
+        self._earlier_blocks = set(self._space.heap if self._space else ())
 
     def reset(self) -> None:
-        """Take back what the program's kernels left in the CPU's heap, for the next run."""
+        """Restore the defaults, and free what kernels left in the CPU device's heap."""
         self._values = dict(_DEFAULTS)
         if self._space:
             self._space.heap_limit = HEAP_BYTES
-            for address in self._space.heap.keys() - self._others:
+            for address in self._space.heap.keys() - self._earlier_blocks:
                 self._space.free(address)
 
-    @serves("cudaDeviceSetLimit")
+    @handles("cudaDeviceSetLimit")
     def set_limit(self, limit: Int32, value: int) -> None:
         require(limit in self._values, Status.UNSUPPORTED_LIMIT)
         if self._space and limit == _HEAP:
@@ -42,7 +42,7 @@ class Limits(Server):
                     require(not cu.cuCtxSetLimit(cu.CUlimit(limit), value)[0])
         self._values[limit] = value
 
-    @serves("cudaDeviceGetLimit")
+    @handles("cudaDeviceGetLimit")
     def get_limit(self, result: int, limit: Int32) -> None:
         require(limit in self._values, Status.UNSUPPORTED_LIMIT)
-        self._give(result, "Q", self._values[limit])
+        self._write_result(result, "Q", self._values[limit])

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from warpstore.checker.programs import fatbin
 from warpstore.checker.programs.allocations import Allocation, Allocations, Kind
-from warpstore.checker.programs.calls import Int32, RefusedError, Server, Status, require, serves
+from warpstore.checker.programs.calls import Handler, Int32, RefusedError, Status, handles, require
 from warpstore.checker.programs.channel import Channel
 from warpstore.compiler.cuda_cpp import Compiled
 from warpstore.compiler.parameters import Parameter
@@ -33,14 +33,14 @@ class _Module:
     kernels: dict[str, LoadedKernel] = field(default_factory=dict)
 
 
-class Modules(Server):
+class Modules(Handler):
     def __init__(self, channel: Channel, device: Device, allocations: Allocations) -> None:
         super().__init__(channel)
         self._device, self._allocations = device, allocations
         self._modules: dict[int, _Module] = defaultdict(_Module)
-        # Kept, since their variables are still listed among the allocations.
+        # Retained, since their variables are still listed among the allocations.
         self._unregistered: list[_Module] = []
-        # By the address that stands for each in the program.
+        # Keyed by the address of the host stub or shadow variable in the program.
         self._kernels: dict[int, tuple[_Module, str]] = {}
         self._variables: dict[int, tuple[_Module, str]] = {}
 
@@ -69,28 +69,28 @@ class Modules(Server):
         raise RefusedError(Status.INVALID_SYMBOL)
 
     def reset(self) -> None:
-        """Give variables their first values again."""
+        """Reinitialise the modules' variables."""
         for module in self._modules.values():
             was_loaded, module.loaded = module.loaded, None
             module.kernels.clear()
             if was_loaded and module.managed:
                 self._load(module)
 
-    @serves("registerCode", after_failure=True)
+    @handles("registerCode", after_failure=True)
     def register_code(self, handle: int, address: int) -> None:
         self._modules[handle].fatbins.append(address)
 
-    @serves("unregisterCode", after_failure=True)
+    @handles("unregisterCode", after_failure=True)
     def unregister_code(self, handle: int) -> None:
-        """Another library may be loaded at the same address."""
+        """Forget a module, since another library may be loaded at the same address."""
         if module := self._modules.pop(handle, None):
             self._unregistered.append(module)
 
-    @serves("registerKernel", after_failure=True)
+    @handles("registerKernel", after_failure=True)
     def register_kernel(self, handle: int, stub: int, name: int, length: int) -> None:
         self._kernels[stub] = self._modules[handle], self._channel.read(name, length).decode()
 
-    @serves("registerVariable", after_failure=True)
+    @handles("registerVariable", after_failure=True)
     def register_variable(
         self, handle: int, shadow: int, name: int, length: int, managed: Int32
     ) -> None:
@@ -99,17 +99,17 @@ class Modules(Server):
         if managed:
             module.managed[shadow] = text
 
-    @serves("loadModule", after_failure=True)
+    @handles("loadModule", after_failure=True)
     def load_module(self, handle: int) -> None:
         self._load(self._modules[handle])
 
-    @serves("cudaGetSymbolAddress")
+    @handles("cudaGetSymbolAddress")
     def symbol_address(self, result: int, symbol: int) -> None:
-        self._give(result, "Q", self.variable(symbol).address)
+        self._write_result(result, "Q", self.variable(symbol).address)
 
-    @serves("cudaGetSymbolSize")
+    @handles("cudaGetSymbolSize")
     def symbol_size(self, result: int, symbol: int) -> None:
-        self._give(result, "Q", self.variable(symbol).nbytes)
+        self._write_result(result, "Q", self.variable(symbol).nbytes)
 
     def _load(self, module: _Module) -> tuple[linking.Slicer, Allocated]:
         if module.loaded is None:
@@ -122,7 +122,7 @@ class Modules(Server):
                 kind = Kind.MANAGED if is_managed(variables.declared[name]) else Kind.DEVICE
                 self._allocations.add(Allocation(span, kind, None))
             for pointer, name in module.managed.items():
-                self._give(pointer, "Q", variables.places[name].address)
+                self._write_result(pointer, "Q", variables.places[name].address)
             module.loaded = slicer, variables
         return module.loaded
 

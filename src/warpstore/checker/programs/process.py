@@ -1,4 +1,4 @@
-"""Serves the calls of one process of a program."""
+"""Dispatches the CUDA calls of one process to their handlers."""
 
 import functools
 import inspect
@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from warpstore.backends.protocol import DEFAULT_STREAM
 from warpstore.checker.programs.allocations import Allocations
-from warpstore.checker.programs.calls import Int32, RefusedError, Server, Status, serves
+from warpstore.checker.programs.calls import Handler, Int32, RefusedError, Status, handles
 from warpstore.checker.programs.channel import Channel
 from warpstore.checker.programs.copies import Copies
 from warpstore.checker.programs.launches import Launches
@@ -20,7 +20,7 @@ from warpstore.runtime.device import Device
 from warpstore.runtime.queue import queue_for, runtime_of
 
 
-class Process(Server):
+class Process(Handler):
     def __init__(self, channel: Channel, device: Device) -> None:
         super().__init__(channel)
         backend, queue = runtime_of(device).backend, queue_for(device, DEFAULT_STREAM)
@@ -30,11 +30,11 @@ class Process(Server):
         self._launches = Launches(channel, queue, modules, allocations, streams, properties)
         copies = Copies(channel, queue, allocations, modules)
         self._limits = Limits(channel, backend)
-        servers = allocations, modules, streams, properties, copies, self._launches, self._limits
+        handlers = allocations, modules, streams, properties, copies, self._launches, self._limits
         self._methods = {
-            name: getattr(server, attribute)
-            for server in (self, *servers)
-            for attribute, method in vars(type(server)).items()
+            name: getattr(handler, attribute)
+            for handler in (self, *handlers)
+            for attribute, method in vars(type(handler)).items()
             for name in getattr(method, "calls", ())
         }
 
@@ -58,18 +58,18 @@ class Process(Server):
         self._channel.finish(status)
 
     def close(self) -> None:
-        """Free the program's memory now, and not when a traceback lets go of this object."""
+        """Free the program's memory now, since a traceback may keep this object alive."""
         self._allocations.clear()
         self._limits.reset()
         self._methods.clear()
 
-    @serves("cudaDeviceReset")
+    @handles("cudaDeviceReset")
     def reset(self) -> None:
         self._allocations.clear()
         self._limits.reset()
         self._modules.reset()
 
-    @serves(
+    @handles(
         "cudaDeviceSynchronize",
         "cudaDeviceSetCacheConfig",
         "cudaDeviceSetSharedMemConfig",
@@ -85,7 +85,7 @@ class Process(Server):
         "cudaProfilerStop",
     )
     def accept(self) -> None:
-        """Earlier work is done by now, and hints change no result."""
+        """Do nothing: earlier work has finished, and hints change no result."""
 
 
 def _decode(function: Callable[..., None], words: Sequence[int]) -> Sequence[int]:
@@ -98,7 +98,7 @@ def _decode(function: Callable[..., None], words: Sequence[int]) -> Sequence[int
 
 @functools.cache
 def _narrow_parameters(function: Callable[..., None]) -> list[bool] | None:
-    """Whether each is an Int32. None if the function takes all the words."""
+    """Return whether each parameter is an Int32, or None if the function takes all the words."""
     declared = inspect.getfullargspec(function)
     types = typing.get_type_hints(function)
     return None if declared.varargs else [types[name] is Int32 for name in declared.args[1:]]

@@ -1,4 +1,4 @@
-"""What a program is told of its device. It sees exactly one."""
+"""Handles a program's queries about its device. A program sees exactly one."""
 
 import functools
 
@@ -10,7 +10,7 @@ from warpstore.backends.cpu.program import MAX_SHARED_BYTES
 from warpstore.backends.cuda.driver import OLDEST_DRIVER, call
 from warpstore.backends.protocol import Backend
 from warpstore.checker.programs.allocations import Allocations
-from warpstore.checker.programs.calls import Int32, Server, Status, require, serves
+from warpstore.checker.programs.calls import Handler, Int32, Status, handles, require
 from warpstore.checker.programs.channel import Channel
 from warpstore.sizes import host_memory_bytes
 
@@ -20,7 +20,7 @@ _ON_EVERY_DEVICE = {
     "MaxThreadsPerMultiProcessor": 1024,
     **dict.fromkeys(["ClusterLaunch", "PageableMemoryAccess", "HostRegisterSupported"], 0),
 }
-# What is left out is zero.
+# Attributes that are not listed are zero.
 _ON_THE_CPU = {
     **dict.fromkeys(["MaxThreadsPerBlock", "MaxBlockDimX", "MaxBlockDimY"], 1024),
     **dict.fromkeys(["MaxGridDimX", "MaxPitch"], 2**31 - 1),
@@ -47,7 +47,7 @@ _ON_THE_CPU = {
 _POOL_HANDLE = 0x100
 
 
-class Properties(Server):
+class Properties(Handler):
     def __init__(self, channel: Channel, backend: Backend, allocations: Allocations) -> None:
         super().__init__(channel)
         self._backend, self._allocations = backend, allocations
@@ -55,7 +55,7 @@ class Properties(Server):
         self._flags = 0
 
     def attribute(self, name: str) -> int:
-        """By its name in cudaDeviceAttr, less the prefix."""
+        """Return an attribute by its name in cudaDeviceAttr, without the prefix."""
         if name in _ON_EVERY_DEVICE:
             return _ON_EVERY_DEVICE[name]
         if self._gpu is not None:
@@ -67,62 +67,62 @@ class Properties(Server):
         version = {"ComputeCapabilityMajor": major, "ComputeCapabilityMinor": minor}
         return (_ON_THE_CPU | version).get(name, 0)
 
-    @serves("cudaDeviceGetAttribute", after_failure=True)
+    @handles("cudaDeviceGetAttribute", after_failure=True)
     def get_attribute(self, result: int, number: Int32, device: Int32) -> None:
         self.set_device(device)
         require(number in _attribute_names())
-        self._give(result, "i", self.attribute(_attribute_names()[number]))
+        self._write_result(result, "i", self.attribute(_attribute_names()[number]))
 
-    @serves("describeDevice", after_failure=True)
+    @handles("describeDevice", after_failure=True)
     def describe(self, device: Int32, name: int, room: int, total: int) -> None:
         self.set_device(device)
-        self._give(name, f"{room - 1}sx", self._backend.description.encode())
-        self._give(total, "Q", self._total_bytes())
+        self._write_result(name, f"{room - 1}sx", self._backend.description.encode())
+        self._write_result(total, "Q", self._total_bytes())
 
-    @serves("cudaMemGetInfo")
+    @handles("cudaMemGetInfo")
     def memory_info(self, free: int, total: int) -> None:
-        """Half is held back, since the checker's shadow memory needs room too."""
+        """Report half the memory as free, since the checker's shadow memory needs room too."""
         used = sum(span.nbytes for span in self._allocations.spans)
-        self._give(free, "Q", max(self._total_bytes() // 2 - used, 0))
-        self._give(total, "Q", self._total_bytes())
+        self._write_result(free, "Q", max(self._total_bytes() // 2 - used, 0))
+        self._write_result(total, "Q", self._total_bytes())
 
-    @serves("cudaGetDeviceCount", after_failure=True)
+    @handles("cudaGetDeviceCount", after_failure=True)
     def count(self, result: int) -> None:
-        self._give(result, "i", 1)
+        self._write_result(result, "i", 1)
 
-    @serves("cudaGetDevice", "cudaChooseDevice", "cudaDeviceCanAccessPeer", after_failure=True)
-    def give_zero(self, result: int) -> None:
-        self._give(result, "i", 0)
+    @handles("cudaGetDevice", "cudaChooseDevice", "cudaDeviceCanAccessPeer", after_failure=True)
+    def return_zero(self, result: int) -> None:
+        self._write_result(result, "i", 0)
 
-    @serves("cudaSetDevice", "cudaInitDevice", after_failure=True)
+    @handles("cudaSetDevice", "cudaInitDevice", after_failure=True)
     def set_device(self, device: Int32) -> None:
         require(device == 0, Status.INVALID_DEVICE)
 
-    @serves("cudaSetDeviceFlags")
+    @handles("cudaSetDeviceFlags")
     def set_flags(self, flags: Int32) -> None:
         self._flags = flags
 
-    @serves("cudaGetDeviceFlags")
+    @handles("cudaGetDeviceFlags")
     def get_flags(self, result: int) -> None:
-        self._give(result, "i", self._flags)
+        self._write_result(result, "i", self._flags)
 
-    @serves("cudaDriverGetVersion", "cudaRuntimeGetVersion", after_failure=True)
+    @handles("cudaDriverGetVersion", "cudaRuntimeGetVersion", after_failure=True)
     def version(self, result: int) -> None:
-        self._give(result, "i", OLDEST_DRIVER)
+        self._write_result(result, "i", OLDEST_DRIVER)
 
-    @serves("cudaDeviceGetDefaultMemPool", "cudaDeviceGetMemPool")
+    @handles("cudaDeviceGetDefaultMemPool", "cudaDeviceGetMemPool")
     def pool(self, result: int, device: Int32) -> None:
         self.set_device(device)
-        self._give(result, "Q", _POOL_HANDLE)
+        self._write_result(result, "Q", _POOL_HANDLE)
 
-    @serves("describeError", after_failure=True)
+    @handles("describeError", after_failure=True)
     def describe_error(self, result: int, room: int, status: Int32, as_name: Int32) -> None:
         describe = cudart.cudaGetErrorName if as_name else cudart.cudaGetErrorString
         try:
             text = describe(cudart.cudaError_t(status))[1]
         except ValueError:
             text = b"unrecognized error code"
-        self._give(result, f"{room - 1}sx", text)
+        self._write_result(result, f"{room - 1}sx", text)
 
     def _total_bytes(self) -> int:
         if self._gpu is None:

@@ -49,7 +49,7 @@ def run(
 
 
 class _Listener:
-    """Any process that the program starts may connect, so it can be a script or a test runner."""
+    """Accepts every process that the program starts, so that can be a script or a test runner."""
 
     def __init__(self, name: str, device: Device) -> None:
         self.kernel_failed = False
@@ -60,7 +60,7 @@ class _Listener:
         self._socket.listen()
 
     def serve(self) -> None:
-        """Serve what comes in a short while."""
+        """Handle the connections and calls that arrive within one poll interval."""
         sockets = {each.fileno(): each for each in (self._socket, *self._processes)}
         waiting = select.poll()
         for descriptor in sockets:
@@ -103,14 +103,14 @@ class _Listener:
 
 
 def _is_open(connection: socket.socket) -> bool:
-    """If not, the process has gone, and another may have its number."""
+    """Return whether the peer is connected. If not, its pid may have been reused."""
     waiting = select.poll()
     waiting.register(connection, select.POLLHUP)
     return not waiting.poll(0)
 
 
 def _environment(standin: Path, socket_name: str) -> dict[str, str]:
-    """Loaded first, the stand-in also takes the calls of a program linked to NVIDIA's library."""
+    """Preload the stand-in, so that it also takes the calls of a program linked to NVIDIA's."""
     environment = {**os.environ, "WARPSTORE_PROGRAM_SOCKET": socket_name}
     leading = {
         "LD_LIBRARY_PATH": str(standin.parent),

@@ -1,9 +1,9 @@
-"""Streams and events. Work is done in the order of the calls, which every stream allows."""
+"""Handles streams and events. Work runs in call order, which is valid for any streams."""
 
 import itertools
 import time
 
-from warpstore.checker.programs.calls import Int32, Server, Status, require, serves
+from warpstore.checker.programs.calls import Handler, Int32, Status, handles, require
 from warpstore.checker.programs.channel import Channel
 
 # The null stream, cudaStreamLegacy and cudaStreamPerThread.
@@ -11,7 +11,7 @@ _DEFAULT_STREAMS = (0, 1, 2)
 _NO_TIMING = 2
 
 
-class Streams(Server):
+class Streams(Handler):
     def __init__(self, channel: Channel) -> None:
         super().__init__(channel)
         self._handles = itertools.count(0x1000, 0x10)
@@ -20,86 +20,86 @@ class Streams(Server):
         self._event_flags: dict[int, int] = {}
         self._event_times: dict[int, float] = {}
 
-    @serves("cudaStreamCreate")
+    @handles("cudaStreamCreate")
     def create(self, result: int) -> None:
         self.create_with_flags(result, Int32(0))
 
-    @serves("cudaStreamCreateWithFlags")
+    @handles("cudaStreamCreateWithFlags")
     def create_with_flags(self, result: int, flags: Int32) -> None:
         self.create_with_priority(result, flags, Int32(0))
 
-    @serves("cudaStreamCreateWithPriority")
+    @handles("cudaStreamCreateWithPriority")
     def create_with_priority(self, result: int, flags: Int32, priority: Int32) -> None:
-        self._give(result, "Q", stream := next(self._handles))
+        self._write_result(result, "Q", stream := next(self._handles))
         self._streams[stream] = flags, priority
 
-    @serves("cudaStreamDestroy")
+    @handles("cudaStreamDestroy")
     def destroy(self, stream: int) -> None:
         require(stream not in _DEFAULT_STREAMS and stream in self._streams, Status.INVALID_HANDLE)
         del self._streams[stream]
 
-    @serves("cudaStreamSynchronize", "cudaStreamQuery", "cudaStreamSetAttribute")
+    @handles("cudaStreamSynchronize", "cudaStreamQuery", "cudaStreamSetAttribute")
     def check(self, stream: int) -> None:
         require(stream in self._streams, Status.INVALID_HANDLE)
 
-    @serves("cudaStreamWaitEvent")
+    @handles("cudaStreamWaitEvent")
     def wait(self, stream: int, event: int) -> None:
         self.check(stream)
         self.check_event(event)
 
-    @serves("cudaStreamGetFlags")
+    @handles("cudaStreamGetFlags")
     def flags(self, stream: int, result: int) -> None:
         self.check(stream)
-        self._give(result, "i", self._streams[stream][0])
+        self._write_result(result, "i", self._streams[stream][0])
 
-    @serves("cudaStreamGetPriority")
+    @handles("cudaStreamGetPriority")
     def priority(self, stream: int, result: int) -> None:
         self.check(stream)
-        self._give(result, "i", self._streams[stream][1])
+        self._write_result(result, "i", self._streams[stream][1])
 
-    @serves("cudaStreamGetId")
+    @handles("cudaStreamGetId")
     def identity(self, stream: int, result: int) -> None:
         self.check(stream)
-        self._give(result, "Q", stream)
+        self._write_result(result, "Q", stream)
 
-    @serves("cudaStreamIsCapturing", "cudaStreamGetDevice")
-    def give_zero(self, stream: int, result: int) -> None:
+    @handles("cudaStreamIsCapturing", "cudaStreamGetDevice")
+    def return_zero(self, stream: int, result: int) -> None:
         self.check(stream)
-        self._give(result, "i", 0)
+        self._write_result(result, "i", 0)
 
-    @serves("cudaDeviceGetStreamPriorityRange")
+    @handles("cudaDeviceGetStreamPriorityRange")
     def priority_range(self, least: int, greatest: int) -> None:
         for result, priority in ((least, 0), (greatest, -1)):
             if result:
-                self._give(result, "i", priority)
+                self._write_result(result, "i", priority)
 
-    @serves("cudaEventCreate")
+    @handles("cudaEventCreate")
     def create_event(self, result: int) -> None:
         self.create_event_with_flags(result, Int32(0))
 
-    @serves("cudaEventCreateWithFlags")
+    @handles("cudaEventCreateWithFlags")
     def create_event_with_flags(self, result: int, flags: Int32) -> None:
-        self._give(result, "Q", event := next(self._handles))
+        self._write_result(result, "Q", event := next(self._handles))
         self._event_flags[event] = flags
 
-    @serves("cudaEventDestroy")
+    @handles("cudaEventDestroy")
     def destroy_event(self, event: int) -> None:
         self.check_event(event)
         del self._event_flags[event]
         self._event_times.pop(event, None)
 
-    @serves("cudaEventRecord", "cudaEventRecordWithFlags")
+    @handles("cudaEventRecord", "cudaEventRecordWithFlags")
     def record(self, event: int, stream: int) -> None:
         self.wait(stream, event)
         if not self._event_flags[event] & _NO_TIMING:
             self._event_times[event] = time.monotonic()
 
-    @serves("cudaEventSynchronize", "cudaEventQuery")
+    @handles("cudaEventSynchronize", "cudaEventQuery")
     def check_event(self, event: int) -> None:
         require(event in self._event_flags, Status.INVALID_HANDLE)
 
-    @serves("cudaEventElapsedTime")
+    @handles("cudaEventElapsedTime")
     def elapsed(self, result: int, start: int, end: int) -> None:
         times = self._event_times
         require(start in times and end in times, Status.INVALID_HANDLE)
-        self._give(result, "f", (times[end] - times[start]) * 1000)
+        self._write_result(result, "f", (times[end] - times[start]) * 1000)

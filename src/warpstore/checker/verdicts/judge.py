@@ -38,10 +38,10 @@ class Verdict(NamedTuple):
 
 
 class Judge:
-    def __init__(self, trace: Trace, users_memory: Callable[[Ints], Bools], whole: bool) -> None:
+    def __init__(self, trace: Trace, is_user_memory: Callable[[Ints], Bools], whole: bool) -> None:
         """Prepare to judge a trace. `whole` says that the log lost no event."""
         self._trace, self._whole = trace, whole
-        self._order = Order(trace, users_memory)
+        self._order = Order(trace, is_user_memory)
         self._locks = Locks(trace)
 
     def verdicts(self, pairs: Pairs) -> Iterator[Verdict]:

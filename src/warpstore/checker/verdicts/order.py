@@ -35,7 +35,7 @@ def _events(trace: Trace) -> happens_before.Events:
         threads = warps << 5 | entries.thread & 31
     columns = {
         # These two kinds hold another thread's entry, so they are not events.
-        "kind": np.where(trace.are(layout.CELL_ENTRY, layout.STRAGGLER), 0, trace.kind),
+        "kind": np.where(trace.are(layout.CELL_ENTRY, layout.EARLY_EXIT), 0, trace.kind),
         "traits": trace.traits,
         "exited_early": trace.exited_early(entries),
         "thread": threads,
@@ -55,9 +55,9 @@ def _events(trace: Trace) -> happens_before.Events:
 
 
 class Order:
-    def __init__(self, trace: Trace, users_memory: Callable[[Ints], Bools]) -> None:
+    def __init__(self, trace: Trace, is_user_memory: Callable[[Ints], Bools]) -> None:
         self._trace = trace
-        self._users_memory = users_memory
+        self._is_user_memory = is_user_memory
         self._events = _events(trace)
         self._as_run: dict[bool, happens_before.Graph] = {}
 
@@ -83,7 +83,7 @@ class Order:
         ours = self._trace.site_traits & OURS != 0
         managed: Bools = ours[pairs.earlier.site] | ours[pairs.later.site]
         managed &= pairs.place >> layout.SPACE_SHIFT == Space.GLOBAL
-        managed[managed] = ~self._users_memory(pairs.place[managed])
+        managed[managed] = ~self._is_user_memory(pairs.place[managed])
         return managed
 
     def graph_of(

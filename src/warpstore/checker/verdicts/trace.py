@@ -67,17 +67,17 @@ class Pairs(NamedTuple):
     later: Entries
     record: Ints  # of the later access, or -1 if the race is certain
     place: Ints
-    times: Ints  # how often the device saw the pair
+    counts: Ints  # how often the device saw the pair
 
     def take(self, which: NDArray[Any]) -> "Pairs":
-        rest = (column[which] for column in (self.record, self.place, self.times))
+        rest = (column[which] for column in (self.record, self.place, self.counts))
         return Pairs(self.earlier.take(which), self.later.take(which), *rest)
 
     @classmethod
     def of(cls, suspects: NDArray[np.void], indices: Ints, packing: Packing) -> "Pairs":
         earlier, later = (Entries.unpack(suspects[name], packing) for name in ("detail", "entry"))
-        place, times = (suspects[name].astype(np.int64) for name in ("place", "count"))
-        return cls(earlier, later, indices, place, times)
+        place, counts = (suspects[name].astype(np.int64) for name in ("place", "count"))
+        return cls(earlier, later, indices, place, counts)
 
     @classmethod
     def joined(cls, *parts: "Pairs") -> "Pairs":
@@ -111,7 +111,7 @@ class Trace:
 
     def exited_early(self, entries: Entries) -> Bools:
         """Return whether each entry's thread then exited without reaching a barrier."""
-        exits = self.entries.take(self.where(layout.STRAGGLER))
+        exits = self.entries.take(self.where(layout.EARLY_EXIT))
         order = np.argsort(exits.thread)
         found = lower_bound(exits.thread[order], entries.thread, 0)
         return np.asarray((found >= 0) & (entries.time >= np.append(exits.time[order], 0)[found]))

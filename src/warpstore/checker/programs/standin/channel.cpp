@@ -149,7 +149,7 @@ Call make_call(const char* name, const Words& words) {
 
 cudaError_t call(const char* name, const Words& words) {
   Channel& state = channel();
-  // As with CUDA itself, a child cannot go on with what its parent began.
+  // As with CUDA itself, a forked child cannot use its parent's context.
   if (state.owner && state.owner != getpid()) return note(cudaErrorInitializationError);
   // A kernel prints from another process, and must not overtake what this one has buffered.
   if (std::strstr(name, "Launch")) std::fflush(stdout);

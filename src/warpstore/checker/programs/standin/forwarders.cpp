@@ -1,5 +1,5 @@
 // Every function of the CUDA runtime that the other files do not define. warpstore serves the
-// call, or names it as one that it lacks.
+// call, or reports it as unsupported.
 //
 // Their arguments are pointers, integers and small structs of integers, which all travel as
 // machine words. A forwarder passes on more words than any call has; the rest are ignored.

@@ -1,4 +1,4 @@
-// The calls that fill a struct, whose layout only the toolkit's headers know, or give a string.
+// The calls that fill a struct, whose layout only the toolkit's headers know, or return a string.
 
 #include <map>
 #include <mutex>
@@ -14,7 +14,7 @@ namespace {
 
 const char* error_text(cudaError_t error, bool as_name) {
   using Texts = std::map<std::pair<cudaError_t, bool>, std::array<char, 256>>;
-  static Texts* const texts = new Texts;  // callers keep the pointers for good
+  static Texts* const texts = new Texts;  // callers keep the pointers forever
   static std::mutex turn;
   std::lock_guard<std::mutex> held(turn);
   auto& text = (*texts)[{error, as_name}];
