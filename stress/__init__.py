@@ -1,1 +1,1 @@
-"""Programs that try warpstore harder than its tests do. See docs/internals/testing.md."""
+"""Stress tests, too long or too large for the test suite. See docs/internals/testing.md."""

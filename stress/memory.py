@@ -22,20 +22,20 @@ class _MallocInfo(ctypes.Structure):
 
 
 def keep_heaps_small() -> None:
-    """Else each thread's heap keeps up to 64 MiB that is free, and not even a trim takes it."""
+    """Make malloc return free memory. By default each thread's heap keeps up to 64 MiB."""
     for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
         _LIBC.mallopt(option, 256 << 10)
 
 
 def malloc_bytes() -> int:
-    """What `malloc` has given out, in its heaps and in mappings. It needs glibc 2.33."""
+    """Return the bytes that `malloc` has allocated, in heaps and mappings. Needs glibc 2.33."""
     _LIBC.mallinfo2.restype = _MallocInfo
     words = _LIBC.mallinfo2().words
     return int(words[7] + words[4])
 
 
 def anonymous_bytes() -> int:
-    """The resident memory that is not the OS cache's."""
+    """Return the anonymous resident memory, which excludes the OS cache."""
     return 1024 * int(_STATUS.read_text().partition("RssAnon:")[2].split()[0])
 
 
@@ -49,7 +49,7 @@ def release_garbage(device: ws.Device) -> None:
 
 
 class GpuPool:
-    """The driver's own counts for the pool that all of warpstore's GPU memory comes from."""
+    """The driver's counters for the pool from which warpstore allocates all its GPU memory."""
 
     def __init__(self, backend: CudaBackend, heap: StreamOrderedPool) -> None:
         self._context, self._pool = backend.context, heap._pool
@@ -75,7 +75,7 @@ class GpuPool:
             call(cu.cuMemPoolSetAttribute, self._pool, peak, cu.cuuint64_t(0))
 
     def unavailable_bytes(self) -> int:
-        """All that is not free on the GPU, once the pool has given back what it keeps spare."""
+        """Trim the pool, and return the bytes of the GPU that are not free."""
         with self._context:
             call(cu.cuMemPoolTrimTo, self._pool, 0)
             total = call(cu.cuDeviceTotalMem, call(cu.cuCtxGetDevice))

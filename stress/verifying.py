@@ -1,4 +1,4 @@
-"""Comparing results with what they should be."""
+"""Assertions that compare results with their expected values."""
 
 from typing import Any
 

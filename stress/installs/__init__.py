@@ -1,1 +1,1 @@
-"""Installs warpstore beside real releases of PyTorch, and tries the two together."""
+"""Installs warpstore with real releases of PyTorch, and tests the two together: `make installs`."""

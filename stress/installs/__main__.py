@@ -9,7 +9,7 @@ from pathlib import Path
 from stress.installs.environment import Environment, StepError
 
 _PROJECT = Path(__file__).parents[2]
-_TRIAL = Path(__file__).with_name("trial.py")
+_SMOKE_TEST = Path(__file__).with_name("smoke.py")
 _RELEASES = ["none", *(f"2.{minor}" for minor in range(9, 17)), "newest"]
 
 
@@ -24,15 +24,17 @@ def main() -> int:
         ):
             with tempfile.TemporaryDirectory(prefix="warpstore-install-") as folder:
                 try:
-                    result = _try(Environment(Path(folder), uv=options.uv), release, first)
+                    result = _install_and_test(
+                        Environment(Path(folder), uv=options.uv), release, first
+                    )
                 except StepError as error:
                     failed, result = True, f"FAILED: {error}"
             print(f"torch {release}, {first} installed first: {result}", flush=True)
     return int(failed)
 
 
-def _try(environment: Environment, release: str, first: str) -> str:
-    """Return the versions that were installed. StepError if anything is wrong."""
+def _install_and_test(environment: Environment, release: str, first: str) -> str:
+    """Return the versions that were installed. Raise StepError if any step fails."""
     ours = f"{_PROJECT}[jit]" if release == "none" else f"{_PROJECT}[jit,pyg]"
     torch = "torch" if release == "newest" else f"torch=={release}.*"
     if first == "torch":
@@ -48,7 +50,7 @@ def _try(environment: Environment, release: str, first: str) -> str:
             environment.install(ours)
     environment.check()
     for order in ["never"] if release == "none" else ["before", "after"]:
-        environment.python(str(_TRIAL), order)
+        environment.python(str(_SMOKE_TEST), order)
     environment.python("-m", "warpstore", "doctor")
     shown = "torch", "cuda-bindings", "nvidia-cuda-nvrtc", "nvidia-nvjitlink", "nvidia-cuda-cccl"
     found = environment.packages()

@@ -22,7 +22,7 @@ class Environment:
         self._run(*self._pip, "install", requirement)
 
     def check(self) -> None:
-        """StepError if some package's requirements are not met."""
+        """Raise StepError if any package's requirements are not met."""
         self._run(*self._pip, "check")
 
     def packages(self) -> dict[str, str]:

@@ -1,1 +1,1 @@
-"""The tests that use a GPU, under NVIDIA's check of every access to memory: `make memcheck`."""
+"""Runs the GPU tests under compute-sanitizer's memcheck: `make memcheck`."""

@@ -6,7 +6,7 @@ import signal
 import sys
 
 import warpstore as ws
-from stress.memcheck import running
+from stress.memcheck import runner
 from stress.memcheck.sanitizer import Sanitizer
 from warpstore.bench.racecheck import find_tool
 
@@ -19,10 +19,10 @@ def main() -> int:
     os.environ["WARPSTORE_DEVICE"] = device.name
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the children end too
     marks = "" if options.slow else "not slow"
-    files = running.collect(options.paths, marks)
+    files = runner.collect(options.paths, marks)
     print(f"{device}; {len(files)} files of tests, {options.jobs} at a time", flush=True)
     sanitizer = Sanitizer(tool, options.patience, options.option)
-    failed = running.run(sanitizer, files, marks, options.jobs)
+    failed = runner.run(sanitizer, files, marks, options.jobs)
     print(f"\nFAILED: {' '.join(failed)}" if failed else "\npassed")
     return int(bool(failed))
 

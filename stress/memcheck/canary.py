@@ -1,4 +1,4 @@
-"""Writes one word past a Buffer. If the sanitizer misses that, its silence means nothing."""
+"""Writes one word past a Buffer, to show that the sanitizer is attached and reports errors."""
 
 import warpstore as ws
 

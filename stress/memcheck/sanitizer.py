@@ -1,4 +1,4 @@
-"""One Python process under `compute-sanitizer`."""
+"""Runs a Python process under `compute-sanitizer`."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ OPTIONS = {
     "error-exitcode": "99",
     # Else an overrun lands in the next allocation. A whole page keeps pinned memory aligned.
     "padding": "4096",
-    # The driver's refusal is how warpstore learns of pageable memory, or of a full GPU.
+    # warpstore detects pageable memory and a full GPU from the driver's error codes.
     "report-api-errors": "no",
     # NVIDIA lists false reports for what the default stream allocates and others use.
     "track-stream-ordered-races": "no",
@@ -36,17 +36,17 @@ class Outcome(NamedTuple):
 
     @property
     def errors(self) -> int:
-        """The summary is missing if the tool was stopped, but not what it had found by then."""
+        """The error count. A stopped tool prints no summary, so single reports are counted too."""
         counts = re.findall(r"(?m)^=+ ERROR SUMMARY: (\d+) error", self.output)
         return max([*map(int, counts), self.output.count("========= Invalid ")])
 
 
 class Sanitizer:
-    def __init__(self, tool: str, patience: float, options: Sequence[str] = ()) -> None:
-        """`options` such as "padding=0" replace those above."""
+    def __init__(self, tool: str, timeout: float, options: Sequence[str] = ()) -> None:
+        """`options`, such as "padding=0", override OPTIONS."""
         chosen = OPTIONS | {name: value for name, _, value in (o.partition("=") for o in options)}
         self._command = [tool, *(f"--{name}={value}" for name, value in chosen.items())]
-        self._patience = patience
+        self._timeout = timeout
         self._running: set[subprocess.Popen[bytes]] = set()
 
     def run(self, arguments: Sequence[str]) -> Outcome:
@@ -60,7 +60,7 @@ class Sanitizer:
         ) as child:
             self._running.add(child)
             try:
-                output, status = child.communicate(timeout=self._patience)[0], child.returncode
+                output, status = child.communicate(timeout=self._timeout)[0], child.returncode
             except subprocess.TimeoutExpired as late:
                 output, status = late.output or b"", None
             finally:

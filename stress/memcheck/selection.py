@@ -1,4 +1,4 @@
-"""A pytest plugin that keeps the tests whose kernels the sanitizer would see and can bear."""
+"""A pytest plugin that selects the tests which can run under the sanitizer and launch on a GPU."""
 
 import pytest
 
@@ -7,11 +7,11 @@ _STARTING_CHILDREN = {"run_script", "start_script", "subprocess"}
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    config.hook.pytest_deselected(items=[each for each in items if not _suits(each)])
-    items[:] = filter(_suits, items)
+    config.hook.pytest_deselected(items=[each for each in items if not _is_selected(each)])
+    items[:] = filter(_is_selected, items)
 
 
-def _suits(item: pytest.Item) -> bool:
+def _is_selected(item: pytest.Item) -> bool:
     if not isinstance(item, pytest.Function) or item.get_closest_marker("no_memcheck"):
         return False
     uses_gpu = "dev" in item.fixturenames or hasattr(item.module, "needs_gpu_and")

@@ -1,1 +1,1 @@
-"""Each part at the size of its benchmark and at ten times that: `make scale`."""
+"""Runs each part at the size of its benchmark, and at ten times that: `make scale`."""

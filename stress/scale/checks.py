@@ -9,7 +9,7 @@ import warpstore as ws
 from stress.scale import keys
 from stress.scale.steps import Plan, Row, Step
 from stress.verifying import require
-from warpstore.bench import textbook
+from warpstore.bench import checker_workloads
 from warpstore.bench.rows import BLOCK_THREADS
 from warpstore.checker.report import Report
 
@@ -18,10 +18,13 @@ ABOUT = "One checked launch each, with its analysis. Every report must be comple
 
 def measure(plan: Plan) -> Iterator[Row]:
     device, threads = plan.device, plan.usual.keys * plan.times
-    sizes, work = textbook.TINY._replace(threads=threads, repeats=1), f"{threads:,} threads"
+    sizes, work = (
+        checker_workloads.TINY._replace(threads=threads, repeats=1),
+        f"{threads:,} threads",
+    )
     for name in ("saxpy", "reduction", "histogram"):
         step, reports = Step(device, name, work, threads), list[Report]()
-        textbook.WORKLOADS[name](device, sizes).trial(_checked(step, reports))
+        checker_workloads.WORKLOADS[name](device, sizes).trial(_checked(step, reports))
         (report,) = reports
         require(report.complete and report.launches == 1 and not report.findings, str(report))
         yield step.row()

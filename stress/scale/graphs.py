@@ -1,4 +1,4 @@
-"""Converting a graph, and searching it."""
+"""Converts a graph, and runs BFS and connected components on it."""
 
 import math
 import shutil
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stress.scale import certificates
+from stress.scale import graph_verification
 from stress.scale.steps import Plan, Row, Step
 from warpstore import graph
 
@@ -27,7 +27,7 @@ def measure(plan: Plan) -> Iterator[Row]:
         np.asarray(np.load(folder / f"{each}.npy", mmap_mode="r"))
         for each in ("offsets", "neighbours")
     )
-    certificates.verify_edges(offsets, neighbours, scale)
+    graph_verification.verify_edges(offsets, neighbours, scale)
     yield step.row()
 
     work = f"{len(neighbours):,} edges"
@@ -40,12 +40,12 @@ def measure(plan: Plan) -> Iterator[Row]:
         step = Step(device, "BFS", work, len(neighbours))
         with step:
             depths = graph.bfs(loaded, source=0, device=device).values
-        certificates.verify_depths(offsets, neighbours, depths)
+        graph_verification.verify_depths(offsets, neighbours, depths)
         yield step.row()
 
         step = Step(device, "components", work, len(neighbours))
         with step:
             labels = graph.cc(loaded, device=device).values
-        certificates.verify_components(offsets, neighbours, depths, labels)
+        graph_verification.verify_components(offsets, neighbours, depths, labels)
         yield step.row()
     shutil.rmtree(folder)

@@ -1,4 +1,4 @@
-"""The host's side of kernels.cu."""
+"""Generates and verifies keys on the device, with kernels.cu."""
 
 from pathlib import Path
 
@@ -19,14 +19,17 @@ def launch(device: ws.Device, name: str, count: int, *arguments: object) -> None
 
 
 def make(device: ws.Device, places: range, total: int, stride: int = 1) -> list[ws.Buffer]:
-    """The numbers at these places of an order of all `total`, and their keys."""
+    """Return the numbers at `places` in a permutation of range(total), and their keys."""
     made = [device.empty(len(places), np.uint64) for _ in range(2)]
     launch(device, "make_keys", len(places), places.start, stride, total, *made)
     return made
 
 
 def verify(numbers: ws.Buffer | None, keys: ws.Buffer, what: str, *, rising: bool = False) -> None:
-    """Of as many keys as there are in all."""
+    """Verify that each key belongs to its number, and if `rising` that the keys ascend.
+
+    `keys` must be the complete set, since every number must be less than its length.
+    """
     wrong = keys.device.zeros(1, np.uint64)
     launch(keys.device, "count_wrong_pairs", len(keys), numbers, keys, rising, wrong)
     require(not wrong.numpy()[0], f"{what}: {wrong.numpy()[0]:,} of {len(keys):,} are wrong")

@@ -1,4 +1,4 @@
-"""The parts by name. As a program it runs one at one size, and prints a line of JSON a step."""
+"""The parts by name. As a program, it runs one part at one size and prints each step as JSON."""
 
 import collections
 import faulthandler
@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import warpstore as ws
-from stress.scale import arrays, checks, executor, graphs, lists, logs, stores
+from stress.scale import arrays, checks, cpu_device, graphs, lists, logs, stores
 from stress.scale.steps import Plan
 from warpstore.bench import suite
 
@@ -16,12 +16,12 @@ PARTS = {
     "array": arrays,
     "skiplist": lists,
     "check": checks,
-    "cpu": executor,
+    "cpu": cpu_device,
     "log": logs,
     "store": stores,
     "graph": graphs,
 }
-MOST_TIMES = 15  # the log's audit counts its words in 32 bits
+MAX_TIMES = 15  # the log's audit counts its words in 32 bits
 
 _WARM_UP = suite.Workload(file_bytes=2 << 20, graph_scale=10, simulated_threads=256, keys=1 << 12)
 
@@ -30,7 +30,7 @@ def _main(name: str, device_name: str, times: str, folder: str, patience: str) -
     faulthandler.enable()
     faulthandler.dump_traceback_later(float(patience), exit=True)
     device, measure = ws.device(device_name), PARTS[name].measure
-    # So that compiling is in no step.
+    # Warm up, so that no step includes compile time.
     with tempfile.TemporaryDirectory(dir=folder) as small:
         usual = _WARM_UP if device.name == "cpu" or name == "cpu" else suite.ON_CPU
         if name == "skiplist" and device.name != "cpu":

@@ -1,4 +1,4 @@
-"""What a part is given, and how the time and the memory of its steps are taken."""
+"""A part's parameters, and the measurement of each step's time and memory."""
 
 import threading
 import time
@@ -15,22 +15,22 @@ _SAMPLING_SECONDS = 0.005
 class Plan(NamedTuple):
     device: ws.Device
     usual: Workload
-    times: int  # the usual size
-    folder: Path  # which a part's two sizes share
+    times: int  # the multiple of the usual size
+    folder: Path  # shared by a part's two sizes
 
 
 class Row(NamedTuple):
     name: str
     work: str
-    need: float  # in any unit: what the time has to grow with
+    need: float  # the amount of work, in any unit
     seconds: float
-    host_bytes: int  # the process's most
-    added_host_bytes: int  # over what it held as the step began
-    gpu_bytes: int | None  # the most of warpstore's pool
+    host_bytes: int  # the process's peak
+    added_host_bytes: int  # that peak, less what it held as the step began
+    gpu_bytes: int | None  # the peak of warpstore's pool
 
 
 class Step:
-    """The sum of its `with` blocks. Preparing and verifying go between them."""
+    """Accumulates over its `with` blocks. Prepare and verify between them."""
 
     def __init__(self, device: ws.Device, name: str, work: str, need: float) -> None:
         self._device, self._title = device, (name, work, need)
@@ -65,7 +65,7 @@ class Step:
         return Row(*self._title, self._seconds, self._host_peak, added, gpu)
 
     def _sample(self) -> None:
-        """Linux's own peak counts the OS cache's mapped pages too."""
+        """Sample the peak of anonymous memory. Linux's own peak includes mapped file pages."""
         has_ended = False
         while not has_ended:
             has_ended = self._ended.wait(_SAMPLING_SECONDS)

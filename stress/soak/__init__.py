@@ -1,1 +1,1 @@
-"""Every part at once, from several threads, for minutes: `make soak`."""
+"""Runs every part at once, from several threads, for minutes: `make soak`."""

@@ -1,4 +1,4 @@
-"""Race checks that are open on several threads at once, each of which must get its own verdict."""
+"""Race checks that are open on several threads at once. Each must get only its own findings."""
 
 import numpy as np
 
@@ -27,7 +27,7 @@ def check_launches(turn: Turn) -> None:
 
 
 def _reverse(turn: Turn, *, fixed: bool) -> None:
-    """Compiled anew each time, so that kernels come and go too."""
+    """Compile and check a new kernel each time, so that kernels are loaded and unloaded too."""
     defines = {"THREADS": BLOCK_THREADS, "FIXED": int(fixed)}
     kernel = turn.device.compile(_REVERSE, "checked_reverse", defines=defines)
     words = turn.words(-(-turn.count() // BLOCK_THREADS), BLOCK_THREADS)

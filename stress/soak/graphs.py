@@ -1,4 +1,4 @@
-"""The four algorithms on a random edge list, beside SciPy."""
+"""The four graph algorithms on a random edge list, compared with SciPy."""
 
 from typing import Any
 

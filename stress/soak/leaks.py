@@ -1,4 +1,4 @@
-"""What the process holds while nothing is open, and whether that keeps growing."""
+"""Leak detection: measures what the process holds while nothing is open, and whether it grows."""
 
 import contextlib
 import gc
@@ -22,8 +22,8 @@ _PROCESS = Path("/proc/self")
 class Gauge(NamedTuple):
     name: str
     read: Callable[[], int]
-    # Allocators and pools grow to their busiest moment and stay there, so a gauge with slack leaks
-    # only if it grows by more than that in each period. One with none must not grow at all.
+    # Allocators and pools stay at their high-water mark, so a gauge with slack leaks only if it
+    # grows by more than that in each phase. One with none must not grow at all.
     slack: int = 0
 
     def leaks(self, readings: list[int]) -> bool:
@@ -32,8 +32,8 @@ class Gauge(NamedTuple):
         return all(b - a > self.slack for a, b in itertools.pairwise(readings))
 
 
-class Watch:
-    """Made before the device is used, so that it sees all pinned memory."""
+class LeakDetector:
+    """Create it before the device is used, so that it sees all pinned memory."""
 
     def __init__(self, device: ws.Device, *, shared_gpu: bool) -> None:
         self._device = device
@@ -47,7 +47,9 @@ class Watch:
             *_pinned_gauges(device),
             Gauge("Python threads", threading.active_count),
             Gauge("all threads", lambda: len(list((_PROCESS / "task").iterdir())), 2),
-            Gauge("descriptors of files and rings", lambda: sum(map(_is_ours, _descriptors()))),
+            Gauge(
+                "descriptors of files and rings", lambda: sum(map(_is_file_or_ring, _descriptors()))
+            ),
             Gauge("all descriptors", lambda: len(_descriptors()), 4),
         ]
         self._readings: dict[Gauge, list[int]] = {gauge: [] for gauge in self._gauges}
@@ -58,7 +60,7 @@ class Watch:
             readings.append(gauge.read())
 
     def report(self) -> bool:
-        """Prints the readings, and gives whether anything leaks."""
+        """Print the readings, and return whether anything leaks."""
         print(f"\n{'with all closed':34}{'before':>16}{'half way':>16}{'after':>16}{'slack':>13}")
         for gauge, readings in self._readings.items():
             figures = "".join(f"{each:16,}" for each in readings)
@@ -90,7 +92,7 @@ def _pinned_gauges(device: ws.Device) -> list[Gauge]:
 
 
 def _tracking(device: ws.Device, *calls: str) -> Callable[[], int]:
-    """The bytes that these calls of the backend give from now on, for as long as they live."""
+    """Wrap these backend calls. Return a function that sums their allocations still alive."""
     backend, alive = device._runtime.backend, weakref.WeakSet[Memory]()
 
     def tracked(call: Callable[..., Memory]) -> Callable[..., Memory]:
@@ -113,6 +115,6 @@ def _descriptors() -> list[str]:
     return targets
 
 
-def _is_ours(target: str) -> bool:
-    """A GPU's driver opens devices, pipes and sockets when it likes."""
+def _is_file_or_ring(target: str) -> bool:
+    """Return whether a descriptor is a file or an io_uring, and so is not the GPU driver's."""
     return "io_uring" in target or (target.startswith("/") and not target.startswith("/dev/"))

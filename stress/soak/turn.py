@@ -1,4 +1,4 @@
-"""What a job is given each time that it runs."""
+"""The context of one run of a job: its device, random numbers, folder and counters."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import warpstore as ws
 from warpstore.runtime.kernel import own_kernel
 
 if TYPE_CHECKING:
-    from stress.soak.sharing import Shared
+    from stress.soak.shared_containers import Shared
 
 T = TypeVar("T")
 Words = NDArray[np.uint32]
@@ -32,7 +32,7 @@ class Turn:
     size: int  # about how many rows, keys or threads a call takes
     worker: int
     random: np.random.Generator
-    folder: Path  # empty, and this turn's own
+    folder: Path  # empty, and private to this run
     shared: Shared
     done: Counter[str]
 
@@ -46,11 +46,11 @@ class Turn:
         return self.random.integers(0, 2**32, shape, np.uint32)
 
     def anywhere(self, array: NDArray[Any]) -> Any:
-        """The array, on the host or on the device."""
+        """Return the array on the host or on the device, at random."""
         return self.device.asarray(array) if self.choose([False, True]) else array
 
     def launch(self, name: str, count: int, *arguments: object) -> None:
-        """One of kernels.cu."""
+        """Launch a kernel of kernels.cu with at least `count` threads."""
         given = [self.device.asarray(a) if isinstance(a, np.ndarray) else a for a in arguments]
         kernel = own_kernel(self.device, _SOURCE, name)
         kernel.launch(-(-count // BLOCK_THREADS), BLOCK_THREADS, count, *given)
@@ -58,5 +58,5 @@ class Turn:
 
 
 def last_of_each(keys: NDArray[Any]) -> NDArray[np.intp]:
-    """Where each distinct key stands last, which is the place that wins a write."""
+    """Return the index of each distinct key's last occurrence, which wins in a batch write."""
     return len(keys) - 1 - np.unique(keys[::-1], return_index=True)[1]

@@ -9,16 +9,16 @@ from logs import Call, Script
 
 import warpstore as ws
 from warpstore.bench import (
-    costs,
+    cache_overhead,
+    checker_workloads,
     logs,
     racecheck,
     reports,
     rows,
     skiplists,
-    start,
+    startup,
     stores,
     suite,
-    textbook,
     timing,
 )
 from warpstore.cli import main
@@ -28,10 +28,10 @@ from warpstore.cli import main
 def small(monkeypatch, tmp_path):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setattr(timing, "TRIALS", 1)
-    monkeypatch.setattr(costs, "_IDLE_SECONDS", 0.01)
+    monkeypatch.setattr(cache_overhead, "_IDLE_SECONDS", 0.01)
     for name in ("ON_CPU", "ON_GPU"):
         monkeypatch.setattr(suite, name, suite.Workload(1 << 20, 12, 256, 2048))
-    monkeypatch.setattr(textbook, "ON_GPU", textbook.TINY)
+    monkeypatch.setattr(checker_workloads, "ON_GPU", checker_workloads.TINY)
     monkeypatch.setattr(racecheck, "find_tool", lambda gpu: None)
 
 
@@ -144,11 +144,11 @@ def test_a_stale_row_in_a_store_stops_the_benchmark(cpu, tmp_path):
 def test_a_wrong_row_or_a_failure_in_a_new_process_stops_the_benchmark(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     script = "rows = memoryview(b'rows')"
-    assert start._trial(script, b"rows", tmp_path) > 0
+    assert startup._trial(script, b"rows", tmp_path) > 0
     with pytest.raises(ws.Error, match="wrong result: the rows"):
-        start._trial(script, b"rowz", tmp_path)
+        startup._trial(script, b"rowz", tmp_path)
     with pytest.raises(ws.Error, match="a new process failed: no context"):
-        start._trial("raise SystemExit('no context')", b"", tmp_path)
+        startup._trial("raise SystemExit('no context')", b"", tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from stress.memcheck import running
+from stress.memcheck import runner
 from stress.memcheck.sanitizer import Sanitizer
 
 # In the sanitizer's place. It runs nothing, and what it does depends on the file's name.
@@ -24,7 +24,7 @@ def test_only_a_clean_run_of_a_working_tool_passes(tmp_path, monkeypatch, capsys
     monkeypatch.setenv("CANARY", canary)
     wrong = ["bad.py", "failing.py", "hanging.py"] if canary else []
     files = {name: [f"{name}::test"] for name in ["clean.py", *wrong]}
-    failed = running.run(Sanitizer(str(tool), 2), files, "", 4)
+    failed = runner.run(Sanitizer(str(tool), 2), files, "", 4)
     assert sorted(failed) == (wrong or ["the canary"])
     assert ("MEMCHECK ERRORS: 7" in capsys.readouterr().out) == bool(wrong)
 
@@ -32,7 +32,7 @@ def test_only_a_clean_run_of_a_working_tool_passes(tmp_path, monkeypatch, capsys
 @pytest.mark.slow
 def test_tests_that_are_marked_or_start_children_or_need_no_device_are_left_out(monkeypatch):
     monkeypatch.chdir(Path(__file__).parents[2])
-    files = running.collect(["tests/log/test_failures.py", "tests/log/test_kills.py"], "")
+    files = runner.collect(["tests/log/test_failures.py", "tests/log/test_kills.py"], "")
     chosen = " ".join(files["tests/log/test_failures.py"])
     assert "::test_short_and_interrupted_writes" in chosen
     assert "::test_a_slow_sync" not in chosen

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from stress.scale import __main__ as command
-from stress.scale import certificates, executor, keys
+from stress.scale import cpu_device, graph_verification, keys
 from stress.scale.parts import PARTS
 from stress.scale.steps import Plan, Step
 from stress.verifying import WrongResultError
@@ -18,7 +18,7 @@ TINY = Workload(file_bytes=1 << 18, graph_scale=6, simulated_threads=256, keys=2
 
 @pytest.mark.parametrize("name", PARTS)
 def test_each_part_runs(dev, tmp_path, monkeypatch, name):
-    monkeypatch.setattr(executor, "_LAUNCHES", 1)
+    monkeypatch.setattr(cpu_device, "_LAUNCHES", 1)
     rows = list(PARTS[name].measure(Plan(dev, TINY, 2, tmp_path)))
     assert len(rows) >= 3
     assert all(row.seconds > 0 and row.host_bytes > 0 for row in rows)
@@ -48,9 +48,9 @@ def test_one_wrong_edge_depth_or_label_is_found(dev, tmp_path):
     offsets, edges = (np.load(folder / f"{name}.npy") for name in ("offsets", "neighbours"))
     depths, labels = graph.bfs(folder, device=dev).values, graph.cc(folder, device=dev).values
     for spoilt, verify in [
-        (edges, lambda: certificates.verify_edges(offsets, edges, 6)),
-        (depths, lambda: certificates.verify_depths(offsets, edges, depths)),
-        (labels, lambda: certificates.verify_components(offsets, edges, depths, labels)),
+        (edges, lambda: graph_verification.verify_edges(offsets, edges, 6)),
+        (depths, lambda: graph_verification.verify_depths(offsets, edges, depths)),
+        (labels, lambda: graph_verification.verify_components(offsets, edges, depths, labels)),
     ]:
         verify()
         spoilt[9] += 1

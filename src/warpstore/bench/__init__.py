@@ -1,1 +1,1 @@
-"""Benchmarks. Each checks its results, and runs its peer in the same run."""
+"""Benchmarks. Each verifies its results, and measures a baseline, its "peer", in the same run."""

@@ -47,7 +47,7 @@ class _Row(NamedTuple):
 
 
 def write(path: Path, results: Sequence[Result]) -> None:
-    """Figures with no peer are left out."""
+    """Draw the chart to a file. Figures with no peer are left out."""
     panels = [
         (f"{name}: {conditions}", [_row(f, f.peer_value) for f in figures if f.peer_value])
         for name, conditions, figures in results
@@ -61,7 +61,7 @@ def write(path: Path, results: Sequence[Result]) -> None:
 
 
 def redraw(json_path: str, chart_path: str, *globs: str) -> None:
-    """Draws what `bench --json` saved. Globs pick figures by their "WORK against PEER"."""
+    """Draw a chart from a `bench --json` file. Globs select figures by "WORK against PEER"."""
     results = read_json(Path(json_path))
     titles = {each: f"{each.work} against {each.peer}" for r in results for each in r.figures}
     picked: set[str] = set()
@@ -74,19 +74,19 @@ def redraw(json_path: str, chart_path: str, *globs: str) -> None:
     write(Path(chart_path), [result for result in results if result.figures])
 
 
-def _row(figure: Figure | Cost, theirs: float) -> _Row:
+def _row(figure: Figure | Cost, peer_value: float) -> _Row:
     ours, peer = format_number(figure.value), (figure.peer or "").rstrip(",")
     stopped = isinstance(figure, Cost) and figure.peer_stopped
-    detail = f"{ours} {figure.unit}, against {peer}: {'over ' * stopped}{format_number(theirs)}"
+    detail = f"{ours} {figure.unit}, against {peer}: {'over ' * stopped}{format_number(peer_value)}"
     if isinstance(figure, Cost):
-        bar = figure.bar and theirs / figure.bar
-        return _Row(figure.work, detail, theirs / figure.value, bar, stopped)
-    bars = filter(None, (figure.bar, figure.least and figure.least / theirs))
+        bar = figure.bar and peer_value / figure.bar
+        return _Row(figure.work, detail, peer_value / figure.value, bar, stopped)
+    bars = filter(None, (figure.bar, figure.least and figure.least / peer_value))
     return _Row(figure.work, detail, figure.ratio, max(bars, default=None), stopped)
 
 
 class _Scale:
-    """Linear from zero, or for large ratios logarithmic, where lengths count from the peer."""
+    """A linear axis from zero, or for large ratios a logarithmic one whose bars start at 1."""
 
     def __init__(self, rows: Sequence[_Row]) -> None:
         ratios = [1, *(row.ratio for row in rows), *(row.bar for row in rows if row.bar)]

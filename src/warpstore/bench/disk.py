@@ -1,4 +1,4 @@
-"""Random pages of a file that is not in the OS cache, beside the best that the host does alone."""
+"""Random reads and writes of a file that is not in the OS cache, against the host's fastest I/O."""
 
 import contextlib
 import os
@@ -13,14 +13,14 @@ from warpstore.arrays.cache import Cache
 from warpstore.arrays.formats import npy
 from warpstore.bench import host_io, rows, timing
 from warpstore.bench.gathers import PAGE_SIZE
-from warpstore.bench.host_io import Way
+from warpstore.bench.host_io import IoMethod
 from warpstore.bench.rows import BLOCK_THREADS, WORD, blocks_for
 from warpstore.bench.timing import Figure, in_turns, require, seconds_of, shortlist, timed
 from warpstore.runtime.device import Device
 from warpstore.sizes import format_size
 
 _PAGE_WORDS = PAGE_SIZE // WORD.itemsize
-_MOST_SCATTERS = 3  # each takes many seconds
+_MAX_SCATTER_ROUNDS = 3  # each takes many seconds
 _CHECKED_PAGES = 4096
 
 
@@ -31,7 +31,7 @@ def measure(device: Device, folder: Path, file_bytes: int) -> Iterator[Figure]:
 
 
 def _reads(device: Device, path: Path, file_bytes: int) -> Iterator[Figure]:
-    """A sixteenth of the file in each trial, through a cache that it fills."""
+    """Read a sixteenth of the file in each trial, through a cache of that size."""
     rows.write_file(path, file_bytes, PAGE_SIZE, aligned=True)
     random, count = np.random.default_rng(0), file_bytes // 16 // PAGE_SIZE
     out, pages = device.zeros((count, _PAGE_WORDS), WORD), host_io.page_aligned(count)
@@ -49,17 +49,17 @@ def _reads(device: Device, path: Path, file_bytes: int) -> Iterator[Figure]:
         rows.check(out, indices)
         return seconds
 
-    def theirs(way: Way) -> float:
+    def theirs(method: IoMethod) -> float:
         indices = draw()
-        seconds = seconds_of(lambda: way.move(path, _positions(indices), pages, False))
+        seconds = seconds_of(lambda: method.transfer(path, _positions(indices), pages, False))
         rows.check(device.asarray(pages), device.asarray(indices))
         return seconds
 
-    ways = shortlist(theirs, host_io.ways_to_read())
-    way, best, (direct, auto) = in_turns(
-        timing.TRIALS, theirs, ways, lambda: ours("direct"), lambda: ours("auto")
+    methods = shortlist(theirs, host_io.read_methods())
+    method, best, (direct, auto) = in_turns(
+        timing.TRIALS, theirs, methods, lambda: ours("direct"), lambda: ours("auto")
     )
-    peer, rate = f"the host, {way}", count / best / 1e3
+    peer, rate = f"the host, {method}", count / best / 1e3
     yield Figure(
         'random 4 KiB rows, io="direct"', "k rows/s", count / direct / 1e3, peer, rate, 0.9
     )
@@ -68,7 +68,7 @@ def _reads(device: Device, path: Path, file_bytes: int) -> Iterator[Figure]:
 
 
 class _Scatter:
-    """Every page of a new file, in a random order."""
+    """Writes every page of a new file, in random order."""
 
     def __init__(self, device: Device, path: Path, nbytes: int) -> None:
         self._device, self._path = device, path
@@ -93,10 +93,10 @@ class _Scatter:
             array.flush()
             return time.perf_counter() - start
 
-    def theirs(self, way: Way) -> float:
+    def theirs(self, method: IoMethod) -> float:
         with self._new_file():
             return seconds_of(
-                lambda: way.move(self._path, _positions(self._order), self._pages, True)
+                lambda: method.transfer(self._path, _positions(self._order), self._pages, True)
             )
 
     @contextlib.contextmanager
@@ -117,13 +117,15 @@ class _Scatter:
 
 
 def _scatter(device: Device, path: Path, nbytes: int) -> Figure:
-    """The host's ways are tried on a smaller file, since the slow ones take a minute."""
-    ways = shortlist(_Scatter(device, path, nbytes // 4).theirs, host_io.ways_to_write())
+    """Time a scatter. The host's methods are tried on a smaller file, as some take a minute."""
+    methods = shortlist(_Scatter(device, path, nbytes // 4).theirs, host_io.write_methods())
     whole = _Scatter(device, path, nbytes)
-    turns = min(timing.TRIALS, _MOST_SCATTERS)
-    way, theirs, (ours,) = in_turns(turns, whole.theirs, ways, whole.ours)
+    rounds = min(timing.TRIALS, _MAX_SCATTER_ROUNDS)
+    method, theirs, (ours,) = in_turns(rounds, whole.theirs, methods, whole.ours)
     work = f"scatter of {format_size(nbytes)} through an eighth of that, then flush"
-    return Figure(work, "GB/s", nbytes / ours / 1e9, f"the host, {way}", nbytes / theirs / 1e9, 0.7)
+    return Figure(
+        work, "GB/s", nbytes / ours / 1e9, f"the host, {method}", nbytes / theirs / 1e9, 0.7
+    )
 
 
 def _positions(indices: rows.Indices) -> rows.Indices:

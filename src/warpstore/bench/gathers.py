@@ -1,4 +1,4 @@
-"""Rows of a file in the OS cache: gathered, read by a user's kernel, and gathered again."""
+"""Gathers and user kernels on a file that is in the OS cache, with a cold cache and a warm one."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -18,7 +18,7 @@ PAGE_SIZE = 4096
 _SMALL_ROW = 512
 _ODD_ROW = 400  # 100 floats, as in a table of word vectors: some rows cross pages
 _CACHED_REPEATS = 10  # the launches overlap, as in a training loop
-_WAYS = {"x[i]": "kIndex", "cursor": "kCursor", "pin": "kPin", "read": "kRead"}
+_METHODS = {"x[i]": "kIndex", "cursor": "kCursor", "pin": "kPin", "read": "kRead"}
 _SUMS = {
     "a run for each warp": "sum_runs",
     "grid-stride, x[i] of 16 B": "sum_strided<uint4>",
@@ -31,7 +31,7 @@ Work = Callable[[], object]
 
 
 def measure(device: Device, folder: Path, file_bytes: int) -> Iterator[Figure]:
-    """The cache is an eighth of the file."""
+    """Run the benchmark with a cache that is an eighth of the file."""
     path = folder / "rows.npy"
     rows.write_file(path, file_bytes, PAGE_SIZE)
     with Cache(file_bytes // 8, page_size=PAGE_SIZE, device=device) as cache:
@@ -43,12 +43,12 @@ def measure(device: Device, folder: Path, file_bytes: int) -> Iterator[Figure]:
         yield from bench.small_rows(_ODD_ROW, 2)
         yield from bench.first_touch()
         yield from bench.cached_rows()
-        yield from bench.crowded()
+        yield from bench.full_gpu()
     path.unlink()
 
 
 def empty_cache(array: Array) -> None:
-    """Make the cache cold and keep the file's mapping warm, which reopening would not."""
+    """Make the cache cold. Unlike reopening the file, this keeps its mapping faulted in."""
     cache = page_cache_of(array)
     cache.device.synchronize()
     with cache.idle():
@@ -78,8 +78,8 @@ class Gathers:
         yield Figure("cold gather, 4 KiB rows", "GB/s", rate, "pinned copy", self._bus.rate(), 0.95)
 
     def user_kernels(self) -> Iterator[Figure]:
-        for name, way in _WAYS.items():
-            rate = self._cold_pages(functools.partial(self._copy_pages, way))
+        for name, method in _METHODS.items():
+            rate = self._cold_pages(functools.partial(self._copy_pages, method))
             work = f"kernel, cold 4 KiB pages by {name}"
             yield Figure(work, "GB/s", rate, "pinned copy", self._bus.rate(), 0.7)
 
@@ -96,10 +96,10 @@ class Gathers:
             return seconds
 
         bar: float | None = 0.85
-        for way, name in _SUMS.items():
+        for method, name in _SUMS.items():
             rate = self._table.nbytes / median_seconds(functools.partial(trial, name)) / 1e9
             yield Figure(
-                f"sequential sum, {way}", "GB/s", rate, "pinned copy", self._bus.rate(), bar
+                f"sequential sum, {method}", "GB/s", rate, "pinned copy", self._bus.rate(), bar
             )
             bar = None
 
@@ -119,7 +119,7 @@ class Gathers:
             bar = None
 
     def first_touch(self) -> Iterator[Figure]:
-        """As a new process meets the file: the system has yet to map its pages, for either side."""
+        """Time a gather as in a new process, where neither side has faulted in its mapping."""
 
         def prepare(on_host: Indices, _: Buffer, out: Buffer) -> Work:
             for array in (self._small, self._large):
@@ -158,8 +158,8 @@ class Gathers:
         theirs = rate(lambda at, out: plain.launch(grid, BLOCK_THREADS, table, at, count, out))
         yield Figure("cached gather, 512 B rows", "GB/s", ours, "plain device memory", theirs, 0.85)
 
-    def crowded(self) -> Iterator[Figure]:
-        """With the GPU so full that the file would not fit in what is left."""
+    def full_gpu(self) -> Iterator[Figure]:
+        """Time a gather with the GPU so full that the file would not fit in its free memory."""
         if self._table.nbytes < 8 * _SPARE_BYTES:
             return  # no GPU works with so little left
         torch, bus = peers.import_torch(), self._bus.rate()
@@ -179,15 +179,15 @@ class Gathers:
         offset = self._path.stat().st_size - self._table.nbytes
         return self._cache.open(self._path, dtype=WORD, offset=offset, shape=table.shape)
 
-    def _copy_pages(self, way: str, _: Indices, pages: Buffer, out: Buffer) -> Work:
-        launch, count = rows.kernel(self._device, f"copy_pages<{way}>").launch, len(pages)
+    def _copy_pages(self, method: str, _: Indices, pages: Buffer, out: Buffer) -> Work:
+        launch, count = rows.kernel(self._device, f"copy_pages<{method}>").launch, len(pages)
         return lambda: launch(blocks_for(count * 32), BLOCK_THREADS, self._large, pages, count, out)
 
     def _cold_gather(self) -> float:
         return self._cold_pages(lambda _, indices, out: lambda: self._large.take(indices, out=out))
 
     def _cold_pages(self, prepare: rows.Prepare) -> float:
-        """Twice as many pages as the cache holds, so that half of the loads evict."""
+        """Read twice as many pages as the cache holds, so that half of the loads evict a page."""
 
         def cold(on_host: Indices, indices: Buffer, out: Buffer) -> Work:
             empty_cache(self._large)

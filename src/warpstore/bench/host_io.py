@@ -1,4 +1,4 @@
-"""The host alone, reading and writing pages of a file in each way that might be the fastest."""
+"""The host baseline for random I/O: reads and writes pages by each method that may be fastest."""
 
 import contextlib
 import functools
@@ -25,7 +25,7 @@ _sched_yield = intrinsics.libc("sched_yield")
 Positions = NDArray[np.int64]
 
 
-class Way(NamedTuple):
+class IoMethod(NamedTuple):
     threads: int
     direct: bool = False
     depth: int = 0  # of each thread's io_uring, if it has one
@@ -37,15 +37,15 @@ class Way(NamedTuple):
         )
         return f"{self.threads} x {how}{', O_DIRECT' * self.direct}"
 
-    def move(
+    def transfer(
         self, path: Path, positions: Positions, pages: NDArray[np.uint32], writes: bool
     ) -> None:
-        """Page k of `pages` is at positions[k]. Writes are synced."""
+        """Read or write page k of `pages` at file offset positions[k]. Writes are synced."""
         bounds = np.linspace(0, len(positions), self.threads + 1, dtype=int)
         with contextlib.ExitStack() as stack:
             jobs = []
             for first, end in itertools.pairwise(bounds):
-                # A descriptor each, or the threads would fight over its count of references.
+                # One descriptor per thread, or they would contend on its reference count.
                 descriptor = os.open(path, os.O_RDWR | os.O_DIRECT * self.direct)
                 stack.callback(os.close, descriptor)
                 loop = self._loop(descriptor, stack)
@@ -69,13 +69,13 @@ class Way(NamedTuple):
         return functools.partial(_by_calls, descriptor)
 
 
-def ways_to_read() -> list[Way]:
+def read_methods() -> list[IoMethod]:
     rings = [(1, 32), (1, 256), (4, 32), (4, 64), (14, 9), (14, 128)]
-    return [Way(n, True) for n in (16, 64)] + [Way(n, True, depth) for n, depth in rings]
+    return [IoMethod(n, True) for n in (16, 64)] + [IoMethod(n, True, depth) for n, depth in rings]
 
 
-def ways_to_write() -> list[Way]:
-    return [Way(1), Way(4), Way(16, mapped=True), Way(4, True, 64)]
+def write_methods() -> list[IoMethod]:
+    return [IoMethod(1), IoMethod(4), IoMethod(16, mapped=True), IoMethod(4, True, 64)]
 
 
 def drop_from_os_cache(path: Path) -> None:
@@ -102,7 +102,7 @@ def _by_calls(descriptor: int, writes: bool, positions: Positions, memory: int) 
 
 @jit
 def _by_copying(mapping: NDArray[np.uint8], writes: bool, positions: Positions, memory: int) -> int:
-    """It only writes."""
+    """Copy pages into a mapping. It is used only for writes."""
     for index, position in enumerate(positions):
         target = np.int64(mapping.ctypes.data) + position
         intrinsics.copy(target, memory + index * PAGE_SIZE, PAGE_SIZE)
@@ -113,12 +113,12 @@ def _by_copying(mapping: NDArray[np.uint8], writes: bool, positions: Positions, 
 def _by_ring(
     ring: int, depth: int, descriptor: int, writes: bool, positions: Positions, memory: int
 ) -> int:
-    asked = done = moved = 0
+    submitted = done = moved = 0
     while done < len(positions):
-        while asked < min(done + depth, len(positions)):
-            page = memory + asked * PAGE_SIZE
-            uring.push(ring, writes, descriptor, positions[asked], PAGE_SIZE, page, 1)
-            asked += 1
+        while submitted < min(done + depth, len(positions)):
+            page = memory + submitted * PAGE_SIZE
+            uring.push(ring, writes, descriptor, positions[submitted], PAGE_SIZE, page, 1)
+            submitted += 1
         uring.submit(ring)
         tag, nbytes = uring.pop(ring)
         if not tag:

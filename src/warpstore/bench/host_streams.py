@@ -1,4 +1,4 @@
-"""The host alone, writing and reading a file from end to end in each way that might be fastest."""
+"""The host baseline for sequential I/O, by each method that may be the fastest."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ _pwrite, _fdatasync = intrinsics.libc("pwrite"), intrinsics.libc("fdatasync")
 
 
 class Stream(NamedTuple):
-    """Its methods give seconds."""
+    """One method of sequential I/O. Each call returns the seconds that it took."""
 
     threads: int
     direct: bool
@@ -30,20 +30,20 @@ class Stream(NamedTuple):
         return f"{self.threads} thread{'s' * (self.threads > 1)}{', O_DIRECT' * self.direct}"
 
     def write(self, path: Path, nbytes: int) -> float:
-        """A new file, synced. Its size is set first, so that the writes need not take turns."""
+        """Write and sync a new file. It is sized first, so that the writes are not serialised."""
         remove(path)
         with self._opened(path) as descriptor:
             os.ftruncate(descriptor, nbytes)
-            seconds = self._move(descriptor, nbytes, writes=True)
+            seconds = self._transfer(descriptor, nbytes, writes=True)
             return seconds + seconds_of(lambda: os.fdatasync(descriptor))
 
     def read(self, path: Path) -> float:
         with self._opened(path) as descriptor:
-            return self._move(descriptor, path.stat().st_size, writes=False)
+            return self._transfer(descriptor, path.stat().st_size, writes=False)
 
     def sync_a_page(self, path: Path, rounds: int) -> float:
-        """The mean, for a page that the file has already, which is the quickest to sync."""
-        page = _noise(PAGE_SIZE).ctypes
+        """Return the mean time to overwrite and sync one page, which is the quickest sync."""
+        page = _random_bytes(PAGE_SIZE).ctypes
         remove(path)
         with self._opened(path) as descriptor:
             _write_and_sync(descriptor, page.data, 1)
@@ -58,9 +58,9 @@ class Stream(NamedTuple):
         finally:
             os.close(descriptor)
 
-    def _move(self, descriptor: int, nbytes: int, *, writes: bool) -> float:
-        """Each thread uses one buffer again and again."""
-        buffers = [_noise(_CHUNK) for _ in range(self.threads)]
+    def _transfer(self, descriptor: int, nbytes: int, *, writes: bool) -> float:
+        """Transfer the file in chunks. Each thread reuses one buffer."""
+        buffers = [_random_bytes(_CHUNK) for _ in range(self.threads)]
         call = os.pwritev if writes else os.preadv
 
         def share(thread: int) -> int:
@@ -78,12 +78,12 @@ STREAMS = [Stream(threads, direct) for direct in (False, True) for threads in (1
 
 
 def remove(path: Path) -> None:
-    """Each trial starts so, whoever's file it is, since a disk can be slow after a deletion."""
+    """Delete a file and sync. Every trial starts so, since a disk can be slow after a deletion."""
     path.unlink(missing_ok=True)
     os.sync()
 
 
-def _noise(nbytes: int) -> NDArray[np.uint8]:
+def _random_bytes(nbytes: int) -> NDArray[np.uint8]:
     buffer = contiguous(nbytes)
     buffer[:] = np.frombuffer(np.random.default_rng(0).bytes(nbytes), np.uint8)
     return buffer

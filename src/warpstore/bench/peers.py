@@ -1,4 +1,4 @@
-"""What people use today to get rows of a file onto a device, and the bus's own limit."""
+"""The baselines: the usual ways to get rows of a file onto a device, and the bus's bandwidth."""
 
 import functools
 import mmap
@@ -24,7 +24,7 @@ Table = np.ndarray[Any, Any]
 
 
 class PinnedCopy:
-    """Measured again beside each figure, since a shared machine's bus varies by the second."""
+    """A copy from pinned memory. It is timed with each figure, since a shared bus varies."""
 
     def __init__(self, device: Device, nbytes: int) -> None:
         self._device = device
@@ -33,7 +33,7 @@ class PinnedCopy:
         self._words[:] = np.arange(len(self._words), dtype=WORD)
 
     def rate(self) -> float:
-        """GB/s."""
+        """Return the bandwidth in GB/s."""
         device, source = self._device, self._source
         target = device.zeros(len(self._words), WORD)
         copy = functools.partial(queue_for(device).copy_in, address(target), self._words)
@@ -47,7 +47,7 @@ def mapping(path: Path, row_bytes: int) -> Table:
 
 
 def in_rows(table: Table, row_bytes: int) -> Table:
-    """As many whole rows as its words make."""
+    """View a table as rows of `row_bytes`, without any partial last row."""
     count, words = table.nbytes // row_bytes, row_bytes // WORD.itemsize
     return table.reshape(-1)[: count * words].reshape(count, words)
 
@@ -64,7 +64,7 @@ def import_torch() -> Any:
 
 
 def host_gathers(device: Device, table: Callable[[], Table], count: int) -> dict[str, Prepare]:
-    """Ways to gather `count` rows of a mapped table, by name. The first is the usual one."""
+    """Return the ways to gather `count` rows of a mapped table, by name, the usual one first."""
     if device.name == "cpu":
         return {"np.take": functools.partial(_take, table)}
     torch = import_torch()

@@ -1,11 +1,11 @@
-// The C++ twins of the kernels in twins.py. A warp gathers a row.
+// The C++ versions of the kernels in python_kernels.py. A warp gathers a row.
 #include <warpstore.cuh>
 
 using u64 = unsigned long long;
 
-enum Way { kIndex, kCursor, kRead };
+enum Method { kIndex, kCursor, kRead };
 
-template <Way way>
+template <Method method>
 __global__ void gather(ws::Array<const unsigned> x, const long long* rows, u64 count,
                        unsigned width, unsigned* out) {
   u64 warp = (u64(blockIdx.x) * blockDim.x + threadIdx.x) / 32;
@@ -13,9 +13,9 @@ __global__ void gather(ws::Array<const unsigned> x, const long long* rows, u64 c
   if (warp >= count) return;
   u64 first = rows[warp] * width;
   out += warp * width;
-  if constexpr (way == kIndex) {
+  if constexpr (method == kIndex) {
     for (unsigned k = lane; k < width; k += 32) out[k] = x[first + k];
-  } else if constexpr (way == kCursor) {
+  } else if constexpr (method == kCursor) {
     auto cursor = x.cursor();
     for (unsigned k = lane; k < width; k += 32) out[k] = cursor[first + k];
   } else {

@@ -53,7 +53,7 @@ def by_read(x: Any, rows: Any, out: Any) -> None:
         x.read(rows[warp] * x.shape[1], out[warp])
 
 
-_WAYS = {
+_METHODS = {
     "x[i, j]": (by_index, "kIndex"),
     "cursor": (by_cursor, "kCursor"),
     "read": (by_read, "kRead"),
@@ -61,7 +61,7 @@ _WAYS = {
 
 
 def measure(device: Device, folder: Path, file_bytes: int) -> Iterator[Figure]:
-    """The cache is an eighth of the file."""
+    """Run the benchmark with a cache that is an eighth of the file."""
     path = folder / "rows.npy"
     rows.write_file(path, file_bytes, PAGE_SIZE, aligned=True)
     offset = path.stat().st_size - file_bytes
@@ -70,10 +70,12 @@ def measure(device: Device, folder: Path, file_bytes: int) -> Iterator[Figure]:
             shape = -1, row_bytes // rows.WORD.itemsize
             with cache.open(path, dtype=rows.WORD, offset=offset, shape=shape) as x:
                 rate = (_cached if cached else _cold)(x, cache.capacity // row_bytes, row_bytes)
-                for way, (kernel, twin) in _WAYS.items():
+                for method, (kernel, cpp_method) in _METHODS.items():
                     ours = rate(functools.partial(_in_python, kernel))
-                    theirs = rate(functools.partial(_in_cpp, twin))
-                    work = f"Python, {'cached' if cached else 'cold'} {row_bytes} B rows by {way}"
+                    theirs = rate(functools.partial(_in_cpp, cpp_method))
+                    work = (
+                        f"Python, {'cached' if cached else 'cold'} {row_bytes} B rows by {method}"
+                    )
                     yield Figure(work, "GB/s", ours, "C++", theirs, _BAR)
     path.unlink()
 
@@ -82,13 +84,13 @@ def _in_python(kernel: Any, x: Array, indices: Buffer, out: Buffer) -> None:
     kernel[blocks_for(32 * len(indices)), BLOCK_THREADS](x, indices, out)
 
 
-def _in_cpp(way: str, x: Array, indices: Buffer, out: Buffer) -> None:
-    kernel, count = own_kernel(out.device, _SOURCE, f"gather<{way}>"), len(indices)
+def _in_cpp(method: str, x: Array, indices: Buffer, out: Buffer) -> None:
+    kernel, count = own_kernel(out.device, _SOURCE, f"gather<{method}>"), len(indices)
     kernel[blocks_for(32 * count), BLOCK_THREADS](x, indices, count, x.shape[1], out)
 
 
-def _cached(x: Array, room: int, row_bytes: int) -> Callable[[Gather], float]:
-    count = room // 8 * 7
+def _cached(x: Array, capacity: int, row_bytes: int) -> Callable[[Gather], float]:
+    count = capacity // 8 * 7
     empty_cache(x)
     x.take(slice(count))
     x.stats(reset=True)
@@ -105,17 +107,17 @@ def _cached(x: Array, room: int, row_bytes: int) -> Callable[[Gather], float]:
     return rate
 
 
-def _cold(x: Array, room: int, row_bytes: int) -> Callable[[Gather], float]:
-    for start in range(0, len(x), room):
-        x.take(slice(start, start + room))  # faults the mapping in, which the first would pay for
+def _cold(x: Array, capacity: int, row_bytes: int) -> Callable[[Gather], float]:
+    for start in range(0, len(x), capacity):
+        x.take(slice(start, start + capacity))  # so that no trial pays for page faults
 
     def rate(gather: Gather) -> float:
         def prepare(_: Indices, indices: Buffer, out: Buffer) -> Callable[[], None]:
             empty_cache(x)
             return functools.partial(gather, x, indices, out)
 
-        found = rows.rate(device_of(x), prepare, len(x), 2 * room, row_bytes)
-        require(x.stats().misses >= 2 * room, "a cold read found its page in the cache")
+        found = rows.rate(device_of(x), prepare, len(x), 2 * capacity, row_bytes)
+        require(x.stats().misses >= 2 * capacity, "a cold read found its page in the cache")
         return found
 
     return rate

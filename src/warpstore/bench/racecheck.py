@@ -1,4 +1,4 @@
-"""The checker's peer: the same workloads, in a child process under `compute-sanitizer`."""
+"""The checker's baseline: the same workloads in a child process, under `compute-sanitizer`."""
 
 import faulthandler
 import os
@@ -12,10 +12,10 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from warpstore.bench import textbook
+from warpstore.bench import checker_workloads
 from warpstore.runtime.device import Device, device
 
-LIMIT = 5.0  # seconds a workload
+LIMIT = 5.0  # seconds per workload
 _PREPARING_SECONDS = 60.0
 
 
@@ -33,7 +33,7 @@ def find_tool(gpu: Device) -> str | None:
 
 
 def time_workloads(tool: str, gpu: Device, names: Sequence[str]) -> dict[str, Timing]:
-    """One run of each. Starting is slow, so a child goes on until a workload ends it."""
+    """Time one run of each. Startup is slow, so one child continues until a workload ends it."""
     timings: dict[str, Timing] = {}
     while waiting := [name for name in names if name not in timings]:
         output = _run_child(tool, gpu, waiting)
@@ -77,8 +77,8 @@ def _run_child(tool: str, gpu: Device, names: Sequence[str]) -> str:
 
 
 @contextmanager
-def _ending_the_process_after(seconds: float) -> Iterator[None]:
-    """This watchdog needs no GIL, which a call into the driver may be holding."""
+def _watchdog(seconds: float) -> Iterator[None]:
+    """End the process if the block overruns. It needs no GIL, which a driver call may hold."""
     faulthandler.dump_traceback_later(seconds, exit=True)
     try:
         yield
@@ -89,11 +89,11 @@ def _ending_the_process_after(seconds: float) -> Iterator[None]:
 def _main(device_name: str, limit: str, *names: str) -> None:
     gpu = device(device_name)
     for name in names:
-        prepare = textbook.WORKLOADS[name]
+        prepare = checker_workloads.WORKLOADS[name]
         # The tool patches a kernel at its first launch, which counts as compiling.
-        prepare(gpu, textbook.TINY).trial(nullcontext())
-        seconds = prepare(gpu, textbook.sizes_for(gpu)._replace(repeats=1)).trial(
-            _ending_the_process_after(float(limit))
+        prepare(gpu, checker_workloads.TINY).trial(nullcontext())
+        seconds = prepare(gpu, checker_workloads.sizes_for(gpu)._replace(repeats=1)).trial(
+            _watchdog(float(limit))
         )
         print(f"\ntimed {name}: {seconds}", flush=True)
 

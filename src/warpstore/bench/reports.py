@@ -1,4 +1,4 @@
-"""Figures saved as JSON, and where they may go."""
+"""Saves and loads figures as JSON, and validates the output paths."""
 
 import dataclasses
 import json
@@ -19,7 +19,7 @@ class Result(NamedTuple):
 
 
 def check_destinations(json_path: Path | None, chart_path: Path | None) -> None:
-    """Before the measuring, so that a slip does not cost a run."""
+    """Raise ValueError for a bad output path. Call it before measuring, to fail early."""
     for path in filter(None, (json_path, chart_path)):
         if problem := _why_unwritable(path):
             raise ValueError(f"cannot write {path}: {problem}")

@@ -9,7 +9,7 @@ __device__ unsigned word_at(u64 index) { return unsigned(index) * 2654435761u + 
 
 __device__ u64 thread_index() { return u64(blockIdx.x) * blockDim.x + threadIdx.x; }
 
-// Counts the wrong words, and spoils the rest so that the next run has to write them.
+// Counts the wrong words, and zeroes them all so that the next run has to write them.
 extern "C" __global__ void check_rows(unsigned* out, const long long* rows, u64 words,
                                       unsigned row_words, u64* wrong) {
   u64 at = thread_index();
@@ -18,7 +18,7 @@ extern "C" __global__ void check_rows(unsigned* out, const long long* rows, u64 
   out[at] = 0;
 }
 
-// What check_rows expects.
+// Writes what check_rows expects.
 extern "C" __global__ void fill_rows(unsigned* out, const long long* rows, u64 words,
                                      unsigned row_words) {
   u64 at = thread_index();
@@ -37,9 +37,9 @@ extern "C" __global__ void gather_plain(const uint4* __restrict__ table, const l
 }
 
 // Kernels as a user would write them: a warp copies a page, by each of the four ways to read.
-enum Way { kIndex, kCursor, kPin, kRead };
+enum Method { kIndex, kCursor, kPin, kRead };
 
-template <Way way>
+template <Method method>
 __global__ void copy_pages(ws::Array<const unsigned> x, const long long* pages, u64 count,
                            unsigned* out) {
   u64 warp = thread_index() / 32;
@@ -47,12 +47,12 @@ __global__ void copy_pages(ws::Array<const unsigned> x, const long long* pages, 
   if (warp >= count) return;
   u64 first = pages[warp] * kPageWords;
   out += warp * kPageWords;
-  if constexpr (way == kIndex) {
+  if constexpr (method == kIndex) {
     for (unsigned k = lane; k < kPageWords; k += 32) out[k] = x[first + k];
-  } else if constexpr (way == kCursor) {
+  } else if constexpr (method == kCursor) {
     auto cursor = x.cursor();
     for (unsigned k = lane; k < kPageWords; k += 32) out[k] = cursor[first + k];
-  } else if constexpr (way == kPin) {
+  } else if constexpr (method == kPin) {
     auto page = x.pin(first);
     for (unsigned k = lane; k < page.size(); k += 32) out[k] = page[k];
   } else {
@@ -78,7 +78,7 @@ extern "C" __global__ void sum_runs(ws::Array<const unsigned> x, u64* total) {
 __device__ u64 sum_of(unsigned word) { return word; }
 __device__ u64 sum_of(uint4 words) { return u64(words.x) + words.y + words.z + words.w; }
 
-// And here the whole grid strides over the array.
+// A grid-stride sum.
 template <class Words>
 __global__ void sum_strided(ws::Array<const Words> x, u64* total) {
   u64 sum = 0;

@@ -20,7 +20,7 @@ _SOURCE = Path(__file__).with_suffix(".cu")
 _WRITE_WORDS = 1 << 22
 
 Indices = NDArray[np.int64]
-# Given the rows on the host and on the device, and the output: the work to time.
+# Takes the row indices on the host and on the device, and the output. Returns the work to time.
 Prepare = Callable[[Indices, Buffer, Buffer], Callable[[], object]]
 
 
@@ -32,7 +32,7 @@ def words_from(start: int, count: int) -> NDArray[np.uint32]:
 
 
 def write_file(path: Path, nbytes: int, row_bytes: int, *, aligned: bool = False) -> None:
-    """With the header that np.save writes, or `aligned` with the one that Cache.create does."""
+    """Write the file with np.save's header, or if `aligned` with that of Cache.create."""
     shape = (nbytes // row_bytes, row_bytes // WORD.itemsize)
     words = nbytes // WORD.itemsize
     with path.open("wb") as file:
@@ -56,7 +56,7 @@ def blocks_for(threads: int) -> int:
 
 
 def check(out: Buffer, rows: Buffer) -> None:
-    """That `out` holds these rows of the file. It is then spoilt."""
+    """Verify that `out` holds these rows of the file, and then zero it."""
     wrong, words, row_words = (
         out.device.zeros(1, np.uint64),
         out.nbytes // WORD.itemsize,
@@ -70,7 +70,7 @@ def check(out: Buffer, rows: Buffer) -> None:
 def rate(
     device: Device, prepare: Prepare, among: int, count: int, row_bytes: int, repeats: int = 1
 ) -> float:
-    """GB/s of reading `count` distinct rows of the first `among`, drawn anew for each trial."""
+    """Return the GB/s of reading `count` of the first `among` rows, redrawn for each trial."""
     random = np.random.default_rng(0)
     row_words = row_bytes // WORD.itemsize
     out = device.zeros((count, row_words), WORD)

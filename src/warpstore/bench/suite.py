@@ -1,4 +1,4 @@
-"""The benchmarks by name, at the size that suits the device."""
+"""The benchmarks by name, each at the size that suits the device."""
 
 import contextlib
 import dataclasses
@@ -11,16 +11,16 @@ from typing import NamedTuple
 
 from warpstore import scratch
 from warpstore.bench import (
-    costs,
+    cache_overhead,
+    checker_overhead,
+    cpu_device,
     disk,
-    executor,
     gathers,
+    graphs,
     logs,
     skiplists,
-    slowdowns,
-    start,
+    startup,
     stores,
-    traversal,
 )
 from warpstore.bench.timing import Cost, Figure
 from warpstore.errors import StorageError
@@ -45,11 +45,12 @@ def workload(device: Device) -> Workload:
 
 
 def conditions(name: str, device: Device) -> str:
+    """Describe the hardware and the sizes under which a benchmark runs."""
     cores = len(os.sched_getaffinity(0))
     if name == "cpu":
         return "one core"
     if name == "check":
-        return slowdowns.conditions(device)
+        return checker_overhead.conditions(device)
     if name == "start":
         return f"{device}, which this process has open; warm code caches, a .npy in the OS cache"
     if name == "calls":
@@ -71,67 +72,70 @@ def conditions(name: str, device: Device) -> str:
 
 def _array(device: Device) -> Iterator[Figure | Cost]:
     sizes = workload(device)
-    with _room_for(sizes.file_bytes) as folder:
-        yield from _barred(gathers.measure(device, folder, sizes.file_bytes), device)
-        yield from costs.measure(device, folder, sizes.file_bytes // 8)
+    with _scratch_folder(sizes.file_bytes) as folder:
+        yield from _drop_bars_on_cpu(gathers.measure(device, folder, sizes.file_bytes), device)
+        yield from cache_overhead.measure(device, folder, sizes.file_bytes // 8)
 
 
 def _loader(device: Device) -> Iterator[Figure | Cost]:
     from warpstore.bench import loaders
 
     file_bytes = workload(device).file_bytes
-    with _room_for(file_bytes) as folder:
-        yield from _barred(loaders.measure(device, folder, file_bytes), device)
+    with _scratch_folder(file_bytes) as folder:
+        yield from _drop_bars_on_cpu(loaders.measure(device, folder, file_bytes), device)
 
 
 def _jit(device: Device) -> Iterator[Figure | Cost]:
     from warpstore.bench import python_kernels
 
     file_bytes = workload(device).file_bytes
-    with _room_for(file_bytes) as folder:
-        yield from _barred(python_kernels.measure(device, folder, file_bytes), device)
+    with _scratch_folder(file_bytes) as folder:
+        yield from _drop_bars_on_cpu(python_kernels.measure(device, folder, file_bytes), device)
 
 
 def _calls(device: Device) -> Iterator[Figure | Cost]:
     from warpstore.bench import calls
 
     nbytes = workload(device).file_bytes // 32
-    with _room_for(4 * nbytes) as folder:
-        yield from _barred(calls.measure(device, folder, max(nbytes // 512, 1024)), device)
+    with _scratch_folder(4 * nbytes) as folder:
+        yield from _drop_bars_on_cpu(
+            calls.measure(device, folder, max(nbytes // 512, 1024)), device
+        )
 
 
 def _graph(device: Device) -> Iterator[Figure | Cost]:
     sizes = workload(device)
-    with _room_for(sizes.file_bytes) as folder:
-        yield from _barred(traversal.measure(device, folder, sizes.graph_scale), device)
+    with _scratch_folder(sizes.file_bytes) as folder:
+        yield from _drop_bars_on_cpu(graphs.measure(device, folder, sizes.graph_scale), device)
 
 
 def _disk(device: Device) -> Iterator[Figure | Cost]:
     sizes = workload(device)
-    with _room_for(sizes.file_bytes) as folder:
-        yield from _barred(disk.measure(device, folder, sizes.file_bytes), device)
+    with _scratch_folder(sizes.file_bytes) as folder:
+        yield from _drop_bars_on_cpu(disk.measure(device, folder, sizes.file_bytes), device)
 
 
 def _log(device: Device) -> Iterator[Figure | Cost]:
     nbytes = workload(device).file_bytes // 8
-    with _room_for(nbytes) as folder:
-        yield from _barred(logs.measure(device, folder, nbytes), device)
+    with _scratch_folder(nbytes) as folder:
+        yield from _drop_bars_on_cpu(logs.measure(device, folder, nbytes), device)
 
 
 def skiplist(device: Device, mixes: skiplists.Mixes | None = None) -> Iterator[Figure | Cost]:
-    return _barred(
+    return _drop_bars_on_cpu(
         skiplists.measure(device, workload(device).keys, mixes or skiplists.Mixes()), device
     )
 
 
 def _store(device: Device) -> Iterator[Figure | Cost]:
     keys = workload(device).keys
-    with _room_for(2 * keys * stores.LARGEST_ROW) as folder:
-        yield from _barred(stores.measure(device, folder, keys), device)
+    with _scratch_folder(2 * keys * stores.LARGEST_ROW) as folder:
+        yield from _drop_bars_on_cpu(stores.measure(device, folder, keys), device)
 
 
 @contextlib.contextmanager
-def _room_for(file_bytes: int) -> Iterator[Path]:
+def _scratch_folder(file_bytes: int) -> Iterator[Path]:
+    """Yield a temporary folder, or raise StorageError if its disk lacks room for the files."""
     place = scratch.directory()
     if shutil.disk_usage(place).free < (needed := file_bytes * 5 // 4):
         reason = f"the benchmark needs {format_size(needed)}; set TMPDIR to a place with room"
@@ -140,8 +144,8 @@ def _room_for(file_bytes: int) -> Iterator[Path]:
         yield Path(folder)
 
 
-def _barred(figures: Iterator[Figure | Cost], device: Device) -> Iterator[Figure | Cost]:
-    """The bars are about a GPU and its bus."""
+def _drop_bars_on_cpu(figures: Iterator[Figure | Cost], device: Device) -> Iterator[Figure | Cost]:
+    """Remove the targets on the CPU device, since they are set for a GPU and its bus."""
     for figure in figures:
         if device.name != "cpu":
             yield figure
@@ -152,12 +156,12 @@ def _barred(figures: Iterator[Figure | Cost], device: Device) -> Iterator[Figure
 
 
 def _cpu(device: Device) -> Iterator[Figure]:
-    return executor.measure(workload(device).simulated_threads)
+    return cpu_device.measure(workload(device).simulated_threads)
 
 
 def _start(device: Device) -> Iterator[Cost]:
     with scratch.folder() as folder:
-        yield from start.measure(device, Path(folder))
+        yield from startup.measure(device, Path(folder))
 
 
 BENCHMARKS: dict[str, Callable[[Device], Iterator[Figure | Cost]]] = {
@@ -171,6 +175,6 @@ BENCHMARKS: dict[str, Callable[[Device], Iterator[Figure | Cost]]] = {
     "jit": _jit,
     "loader": _loader,
     "cpu": _cpu,
-    "check": slowdowns.measure,
+    "check": checker_overhead.measure,
     "start": _start,
 }

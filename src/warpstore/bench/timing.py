@@ -1,4 +1,4 @@
-"""Figures, and how they are timed."""
+"""The results of benchmarks, and the helpers that time them."""
 
 import contextlib
 import functools
@@ -12,19 +12,21 @@ from warpstore.errors import Error
 
 TRIALS = 5
 
-Way = TypeVar("Way")  # for the host to do the work alone
+Method = TypeVar("Method")  # one way for the host to do the work without warpstore
 
 
 @dataclass(frozen=True)
 class Figure:
+    """A rate, of which more is better. `bar` and `least` are its targets."""
+
     work: str
-    unit: str  # of a rate, so that more is better
+    unit: str
     value: float
     peer: str
     peer_value: float
-    bar: float | None = None  # the least ratio that counts as met
+    bar: float | None = None  # the minimum ratio to the peer
     ceiling: float | None = None
-    least: float | None = None  # a bar on the value itself
+    least: float | None = None  # the minimum value
 
     @property
     def ratio(self) -> float:
@@ -33,12 +35,12 @@ class Figure:
 
 @dataclass(frozen=True)
 class Cost:
-    """A figure of which less is better."""
+    """A measurement of which less is better. `bar` is its target."""
 
     work: str
     unit: str
     value: float
-    bar: float | None = None  # the most that counts as met
+    bar: float | None = None  # the maximum value
     peer: str | None = None
     peer_value: float | None = None  # None if the peer failed
     peer_stopped: bool = False  # at a time limit, so that its true value is higher
@@ -54,7 +56,7 @@ def require(correct: object, what: str) -> None:
 
 
 def median_seconds(trial: Callable[[], float]) -> float:
-    """`trial` prepares, times and checks one run. The first, which compiles, is not counted."""
+    """Return the median of TRIALS timed runs, after one that warms up and compiles."""
     return statistics.median([trial() for _ in range(1 + TRIALS)][1:])
 
 
@@ -71,26 +73,35 @@ def seconds_of(work: Callable[[], object]) -> float:
     return timed(work, lambda: None)
 
 
-def shortlist(trial: Callable[[Way], float], ways: Sequence[Way]) -> list[Way]:
-    """The two fastest, since one trial of each may be unlucky."""
-    tried = {}
-    for way in ways:
+def shortlist(trial: Callable[[Method], float], methods: Sequence[Method]) -> list[Method]:
+    """Return the two fastest methods, since a single trial of each may be unlucky."""
+    seconds = {}
+    for method in methods:
         with contextlib.suppress(OSError):  # such as no io_uring, or no O_DIRECT
-            tried[way] = trial(way)
-    require(tried, "the host could not use the file in any of its ways")
-    return sorted(tried, key=lambda way: tried[way])[:2]
+            seconds[method] = trial(method)
+    require(seconds, "every method of host I/O failed on the file")
+    return sorted(seconds, key=lambda method: seconds[method])[:2]
 
 
 def in_turns(
-    turns: int, theirs: Callable[[Way], float], ways: Sequence[Way], *ours: Callable[[], float]
-) -> tuple[Way, float, list[float]]:
-    """The best way, its median seconds, and ours. A disk's speed drifts, so all take turns."""
-    trials: list[Callable[[], float]] = [*(functools.partial(theirs, way) for way in ways), *ours]
+    rounds: int,
+    theirs: Callable[[Method], float],
+    methods: Sequence[Method],
+    *ours: Callable[[], float],
+) -> tuple[Method, float, list[float]]:
+    """Interleave the trials of the host's methods with ours, since a disk's speed drifts.
+
+    Return the host's best method, its median seconds, and the median seconds of each of `ours`.
+    """
+    trials: list[Callable[[], float]] = [
+        *(functools.partial(theirs, method) for method in methods),
+        *ours,
+    ]
     seconds: list[list[float]] = [[] for _ in trials]
-    for turn in range(turns):
-        # Back and forth, so that none always follows the same other.
-        for which in range(len(trials))[:: -1 if turn % 2 else 1]:
+    for round_ in range(rounds):
+        # Reverse every other round, so that no trial always follows the same one.
+        for which in range(len(trials))[:: -1 if round_ % 2 else 1]:
             seconds[which].append(trials[which]())
     medians = [statistics.median(each) for each in seconds]
-    best = min(medians[: len(ways)])
-    return ways[medians.index(best)], best, medians[len(ways) :]
+    best = min(medians[: len(methods)])
+    return methods[medians.index(best)], best, medians[len(methods) :]

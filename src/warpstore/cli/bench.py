@@ -1,4 +1,4 @@
-"""`warpstore bench`."""
+"""The `warpstore bench` command."""
 
 from pathlib import Path
 from typing import Annotated
@@ -43,13 +43,13 @@ def bench(
     ops_per_thread: Ops = 16,
     device: DeviceName = None,
 ) -> None:
-    """Measure warpstore beside its peers, and check every result.
+    """Measure warpstore against its baselines, and verify every result.
 
-    A bar is the figure that warpstore aims for, and missing one leaves the exit status 0. The files
-    go to TMPDIR, and on a GPU take up to 20 GiB.
+    A bar is the target that warpstore aims for. The exit status is 0 even if one is missed.
+    Temporary files go to TMPDIR, and take up to 20 GiB on a GPU.
     """
     import warpstore as ws
-    from warpstore.bench import packages, reports, skiplists, suite
+    from warpstore.bench import reports, requirements, skiplists, suite
 
     for name in names or ():
         if name not in suite.BENCHMARKS:
@@ -58,7 +58,7 @@ def bench(
     benchmarks = suite.BENCHMARKS | {"skiplist": lambda dev: suite.skiplist(dev, mixes)}
     reports.check_destinations(json, plot)
     dev = ws.device(device)
-    packages.require_for(names or suite.BENCHMARKS, dev)
+    requirements.require_for(names or suite.BENCHMARKS, dev)
     results: list[reports.Result] = []
     for name in dict.fromkeys(names or suite.BENCHMARKS):
         result = reports.Result(name, suite.conditions(name, dev), [])
@@ -66,7 +66,7 @@ def bench(
             progress(f"Measuring {name}", 0, 0)
             result.figures.extend(benchmarks[name](dev))
         show([(name, result.conditions)])
-        show((figure.work, _compare(figure)) for figure in result.figures)
+        show((figure.work, _format_figure(figure)) for figure in result.figures)
         results.append(result)
         if json is not None:
             reports.write_json(json, results)  # now, since a later benchmark may fail
@@ -76,7 +76,7 @@ def bench(
         chart.write(plot, results)
 
 
-def _compare(figure: Figure | Cost) -> str:
+def _format_figure(figure: Figure | Cost) -> str:
     text = f"{format_number(figure.value):>7} {figure.unit}"
     if isinstance(figure, Cost):
         if figure.peer is not None:

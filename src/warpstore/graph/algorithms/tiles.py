@@ -1,4 +1,4 @@
-"""The host's side of tiles.cuh, and what else the algorithms share."""
+"""The host side of tiles.cuh, and the types and helpers that the algorithms share."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +14,7 @@ from warpstore.runtime.kernel import Kernel, own_kernel
 
 TILE_EDGES = 4096
 BLOCK_THREADS = 128
-PAGE_SIZE = 512  # that suits the walk
+PAGE_SIZE = 512  # of the cache that holds the edges
 
 _RESIDENT_WARPS = 4096  # about what a large GPU runs at once
 _FOLDER = Path(__file__).parent
@@ -30,14 +30,16 @@ PerEdge = Array | Buffer
 
 
 class Run(NamedTuple):
+    """An algorithm's result and its statistics."""
+
     values: NDArray[Any]  # one for each vertex
-    edges: int  # that a speed is counted over
+    edges: int  # the count from which edges per second are computed
     passes: int
     seconds: float  # of the passes, without compiling or copying the vertices in and out
 
 
 class Tiles:
-    """A graph's offsets on a device, and which vertices each tile of edges belongs to."""
+    """A graph's offsets on a device, and the first vertex of each tile of edges."""
 
     def __init__(self, offsets: Offsets, device: Device) -> None:
         # The last edge ends the list, so that each tile's vertices end at the next entry.
@@ -48,6 +50,7 @@ class Tiles:
         self.first_vertex = device.asarray(first_vertex)
 
     def walk_all(self, kernel: Kernel, *arguments: object) -> None:
+        """Launch a kernel over every tile. The tiles follow `arguments` as its parameters."""
         if self.count:
             tiles = self.offsets, self.first_vertex, self.count
             kernel.launch(blocks_to_walk(self.count, arguments), BLOCK_THREADS, *arguments, *tiles)
@@ -58,17 +61,17 @@ def blocks_for(threads: int) -> int:
 
 
 def blocks_to_walk(tiles: int, arguments: Sequence[object]) -> int:
-    """A warp for each tile, unless they would push each other's pages out of a small cache."""
+    """Return a grid with one warp per tile, or fewer if they would thrash a small cache."""
     if arrays := [each for each in arguments if isinstance(each, Array)]:
         tile_bytes = TILE_EDGES * sum(each.dtype.itemsize for each in arrays)
-        room = page_cache_of(arrays[0]).slots.data.nbytes // (2 * tile_bytes)
-        tiles = min(tiles, max(room, 1)) if room < _RESIDENT_WARPS else tiles
+        max_warps = page_cache_of(arrays[0]).slots.data.nbytes // (2 * tile_bytes)
+        tiles = min(tiles, max(max_warps, 1)) if max_warps < _RESIDENT_WARPS else tiles
     return blocks_for(32 * tiles)
 
 
-def kernel_for(device: Device, source: str, name: str, *reading: PerEdge) -> Kernel:
-    """The kernel `name`, with the types of what it is `reading` as its template arguments."""
-    types = ", ".join(map(_type_of, reading))
+def kernel_for(device: Device, source: str, name: str, *inputs: PerEdge) -> Kernel:
+    """Return the kernel `name`, with the types of its `inputs` as template arguments."""
+    types = ", ".join(map(_type_of, inputs))
     return own_kernel(device, _FOLDER / source, f"{name}<{types}>" if types else name)
 
 

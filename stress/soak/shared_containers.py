@@ -15,7 +15,7 @@ from stress.verifying import require, require_equal
 
 _TABLE_WIDTH = 100
 _LOG_PARTITIONS, _LOG_THREADS = 4, 64
-_LOG_CAPACITY = 4 << 20  # for 65,536 turns
+_LOG_CAPACITY = 4 << 20  # for 65,536 jobs
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Shared:
     cache: ws.Cache
     table_path: Path
     table: Words  # what that file holds
-    reader: ws.Array  # and the file, open
+    reader: ws.Array  # that file, opened
     counts: ws.Array
     counted: NDArray[np.uint32]  # what each worker has added to `counts`
     log: ws.Log
@@ -34,7 +34,7 @@ class Shared:
 
 @contextlib.contextmanager
 def opened(device: ws.Device, size: int, workers: int, folder: Path) -> Iterator[Shared]:
-    """At the end it verifies what the workers have made of them together."""
+    """Open the containers. As the block ends, verify the combined writes of all workers."""
     table = np.random.default_rng(0).integers(0, 2**32, (4 * size, _TABLE_WIDTH), np.uint32)
     np.save(table_path := folder / "table.npy", table)
     counted, cache_bytes = np.zeros((workers, 64 * size), np.uint32), max(512 * size, 32 << 10)

@@ -1,4 +1,4 @@
-"""Verifying results on an undirected graph on all cores, since solving again takes minutes."""
+"""Verifies results on an undirected graph in parallel, since solving it again takes minutes."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stress.verifying import require, require_equal
-from warpstore.bench import traversal
+from warpstore.bench import graphs
 from warpstore.graph.progress import threads
 from warpstore.graph.rmat import rmat
 from warpstore.native.decorators import jit
@@ -20,7 +20,7 @@ _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
 def verify_edges(offsets: Array, neighbours: Array, scale: int) -> None:
-    """By a sum of hashes, which no order changes."""
+    """Compare the stored edges with the generated ones, by an order-independent sum of hashes."""
     edges = rmat(scale)
     given = _sum_of_parts(edges.count, lambda first, end: _hash_pairs(edges.read(first, end)))
     stored = _sum_of_parts(len(offsets) - 1, lambda *part: _hash_rows(offsets, neighbours, *part))
@@ -28,17 +28,19 @@ def verify_edges(offsets: Array, neighbours: Array, scale: int) -> None:
 
 
 def verify_depths(offsets: Array, neighbours: Array, depths: Array) -> None:
-    """From vertex 0. They are right if each other is one more than its neighbours' least."""
+    """Verify a BFS from vertex 0: every other depth is one more than its neighbours' minimum."""
     require(depths.min() >= -1 and depths.max() < 255, "a depth is out of range")
     small = depths.astype(np.uint8)  # more of these stay in the processor's caches
-    wrong = _sum_of_parts(len(depths), lambda *part: _wrong(offsets, neighbours, small, *part))
+    wrong = _sum_of_parts(
+        len(depths), lambda *part: _count_wrong_depths(offsets, neighbours, small, *part)
+    )
     require(not wrong, f"{wrong:,} depths of a BFS")
 
 
 def verify_components(offsets: Array, neighbours: Array, depths: Array, labels: Array) -> None:
-    """Vertex 0's is what `depths` reached, and the few others are searched here."""
+    """Verify the labels. `depths` gives vertex 0's component, and the rest are searched here."""
     roots = np.zeros(len(depths), np.uint32)
-    traversal._label(offsets, neighbours, roots, depths.copy(), np.empty_like(roots))
+    graphs.label_components(offsets, neighbours, roots, depths.copy(), np.empty_like(roots))
     require_equal(labels, roots, "the components")
 
 
@@ -74,12 +76,14 @@ def _hash_rows(offsets: Array, neighbours: Array, first: int, end: int) -> np.ui
 
 
 @jit
-def _wrong(offsets: Array, neighbours: Array, depths: Array, first: int, end: int) -> int:
-    """255 is unreached."""
+def _count_wrong_depths(
+    offsets: Array, neighbours: Array, depths: Array, first: int, end: int
+) -> int:
+    """Count the wrong depths in a range of vertices. A depth of 255 means unreached."""
     count = 0
     for vertex in range(first, end):
-        least = 255
+        nearest = 255
         for at in range(offsets[vertex], offsets[vertex + 1]):
-            least = min(least, int(depths[neighbours[at]]))
-        count += depths[vertex] != (min(least + 1, 255) if vertex else 0)
+            nearest = min(nearest, int(depths[neighbours[at]]))
+        count += depths[vertex] != (min(nearest + 1, 255) if vertex else 0)
     return count

@@ -1,9 +1,9 @@
-"""The lines that the scale run prints."""
+"""Formats the table that the scale test prints."""
 
 from stress.scale.steps import Row
 
 _MIB = 1 << 20
-_LEAST_BYTES = 16 * _MIB  # to have a ratio that is more than noise
+_MIN_BYTES = 16 * _MIB  # below this, a ratio would be noise
 _LINE = "{:29}{:29}{:>6}{:>10}{:>7}{:>10}{:>10}{:>7}{:>10}{:>7}"
 
 HEADING = _LINE.format(
@@ -20,8 +20,8 @@ def line(row: Row, usual: Row | None) -> str:
     need = seconds = added = gpu = ""
     if usual:
         need, seconds = _ratio(row.need, usual.need), _ratio(row.seconds, usual.seconds)
-        if row.added_host_bytes >= _LEAST_BYTES:
-            added = _ratio(row.added_host_bytes, max(usual.added_host_bytes, _LEAST_BYTES))
+        if row.added_host_bytes >= _MIN_BYTES:
+            added = _ratio(row.added_host_bytes, max(usual.added_host_bytes, _MIN_BYTES))
         gpu = _ratio(row.gpu_bytes, usual.gpu_bytes)
     return _LINE.format(
         *(row.name, row.work, need, f"{row.seconds:.4f}", seconds),

@@ -1,4 +1,4 @@
-"""The CPU device beside Numba's CUDA simulator, on the same grids, compile time aside."""
+"""The CPU device against Numba's CUDA simulator, on the same grids, without compile time."""
 
 import functools
 import os
@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from warpstore.bench import simulated
-from warpstore.bench.simulated import BLOCK_THREADS
+from warpstore.bench import numba_simulator
+from warpstore.bench.numba_simulator import BLOCK_THREADS
 from warpstore.bench.timing import Figure, median_seconds, require, timed
 from warpstore.runtime.device import device
 from warpstore.runtime.kernel import own_kernel
 
-_SOURCE = Path(__file__).with_suffix(".cu")
+SOURCE = Path(__file__).with_suffix(".cu")
 
 
 def measure(threads: int) -> Iterator[Figure]:
@@ -29,10 +29,10 @@ def measure(threads: int) -> Iterator[Figure]:
 
 def _trial(work: str, threads: int) -> float:
     cpu = device("cpu")
-    *given, expected = simulated.inputs(work, threads)
+    *given, expected = numba_simulator.inputs(work, threads)
     x, out = map(cpu.asarray, given)
     arguments = (2.0, x, out, threads) if work == "saxpy" else (x, out)
-    launch = own_kernel(cpu, _SOURCE, work).launch
+    launch = own_kernel(cpu, SOURCE, work).launch
     run = functools.partial(launch, threads // BLOCK_THREADS, BLOCK_THREADS, *arguments)
     seconds = timed(run, cpu.synchronize)
     require(np.array_equal(out.numpy(), expected), work)
@@ -41,7 +41,7 @@ def _trial(work: str, threads: int) -> float:
 
 def _simulator_seconds(work: str, threads: int) -> float:
     done = subprocess.run(
-        [sys.executable, "-P", simulated.__file__, work, str(threads)],
+        [sys.executable, "-P", numba_simulator.__file__, work, str(threads)],
         env=os.environ | {"NUMBA_ENABLE_CUDASIM": "1"},
         capture_output=True,
         text=True,

@@ -74,7 +74,7 @@ def _trial(script: str, expected: bytes, folder: Path) -> float:
 
 
 def _environment(folder: Path) -> dict[str, str]:
-    """With this copy of the package, and with bytecode, as an installed one has."""
+    """Return variables that select this copy of the package, with bytecode as if installed."""
     environment = dict(os.environ)
     paths = str(Path(__file__).parents[2]), environment.get("PYTHONPATH")
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))

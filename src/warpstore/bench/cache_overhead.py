@@ -1,4 +1,4 @@
-"""What a cache costs while it does nothing, and what it takes to open a very large file."""
+"""The CPU use of an idle cache, and the time to open a very large file."""
 
 import time
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ def measure(device: Device, folder: Path, cache_bytes: int) -> Iterator[Cost]:
         array = cache.open(path)
         yield Cost("opening a sparse 1 TiB file", "s", time.perf_counter() - start, 1)
         require((array[-1].numpy() == 7).all(), "the last row of a sparse file")
-        time.sleep(0.1)  # for the threads to notice that the work has ended
+        time.sleep(0.1)  # lets the service threads back off
         start = time.process_time()
         time.sleep(_IDLE_SECONDS)
         share = (time.process_time() - start) / _IDLE_SECONDS

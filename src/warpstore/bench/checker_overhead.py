@@ -1,4 +1,4 @@
-"""How many times longer launches take under the checker, and under NVIDIA's racecheck."""
+"""The slowdown of launches under the checker, and under NVIDIA's racecheck."""
 
 import dataclasses
 import statistics
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import NamedTuple
 
-from warpstore.bench import racecheck, textbook
+from warpstore.bench import checker_workloads, racecheck
 from warpstore.bench.timing import Cost, median_seconds, require
 from warpstore.checker.options import Options
 from warpstore.checker.session import Check
@@ -38,21 +38,25 @@ def conditions(device: Device) -> str:
 
 
 def time_workload(device: Device, name: str) -> Times:
-    """The median seconds of one of `textbook.WORKLOADS`."""
-    work, launches, trial = textbook.WORKLOADS[name](device, textbook.sizes_for(device))
+    """Return a workload's median seconds, unchecked and checked."""
+    work, launches, trial = checker_workloads.WORKLOADS[name](
+        device, checker_workloads.sizes_for(device)
+    )
 
     def checked() -> float:
         check = Check(Options(raises=False))
         seconds, report = trial(check), check.report
-        sound = report.complete and not report.findings and report.launches == launches
-        require(sound, f"{work} should check clean and complete in {launches} launches: {report}")
+        is_clean = report.complete and not report.findings and report.launches == launches
+        require(
+            is_clean, f"{work} should check clean and complete in {launches} launches: {report}"
+        )
         return seconds
 
     return Times(work, median_seconds(lambda: trial(nullcontext())), median_seconds(checked))
 
 
 def measure(device: Device) -> Iterator[Cost]:
-    ours = {name: time_workload(device, name) for name in textbook.WORKLOADS}
+    ours = {name: time_workload(device, name) for name in checker_workloads.WORKLOADS}
     tool = racecheck.find_tool(device)
     theirs = racecheck.time_workloads(tool, device, list(ours)) if tool else {}
     costs = [_cost(times, theirs.get(name)) for name, times in ours.items()]

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from warpstore import scratch
+from warpstore.bench.graphs import reference_depths
 from warpstore.bench.timing import require
-from warpstore.bench.traversal import reference_depths
 from warpstore.graph.algorithms.bfs import bfs
 from warpstore.graph.sources import load
 from warpstore.runtime.buffer import Buffer
@@ -29,8 +29,8 @@ class Sizes(NamedTuple):
     threads: int
     matrix_side: int
     graph_scale: int
-    locking_blocks: int
-    # Runs that are queued together, so that the wait for a short kernel does not pass for its time.
+    lock_blocks: int
+    # How many runs are queued together, so that the wait does not dominate a short kernel's time.
     repeats: int
 
 
@@ -128,7 +128,7 @@ def search(device: Device, sizes: Sizes) -> Workload:
         with context:
             entered = time.perf_counter()
             found = bfs(graph.offsets, neighbours, source, device)
-            # Copying the vertices in and out is no launch, and would flatter the checker.
+            # Copying the vertices in and out is not a launch, and would understate the slowdown.
             copying = time.perf_counter() - entered - found.seconds
         seconds = time.perf_counter() - start - copying
         require(np.array_equal(found.values, expected), "the depths of a BFS")
@@ -139,7 +139,7 @@ def search(device: Device, sizes: Sizes) -> Workload:
 
 
 def spin_lock(device: Device, sizes: Sizes) -> Workload:
-    blocks, lock = sizes.locking_blocks, device.zeros(1, np.int32)
+    blocks, lock = sizes.lock_blocks, device.zeros(1, np.int32)
     launch = _launcher(device, "count_under_lock", blocks * _BLOCK_THREADS)
     before, after = np.array([[0], [blocks]], np.int32)
     work = f"spin lock, {blocks:,} blocks"

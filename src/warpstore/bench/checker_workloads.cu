@@ -1,6 +1,6 @@
 // Ordinary race-free kernels, on which the checker's slowdown is measured. Sizes divide evenly.
 
-constexpr int kBlockThreads = 256;  // these four are shared with textbook.py
+constexpr int kBlockThreads = 256;  // these four are shared with checker_workloads.py
 constexpr int kRadius = 3;
 constexpr int kTile = 16;
 constexpr int kBins = 256;

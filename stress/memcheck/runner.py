@@ -1,4 +1,4 @@
-"""A process for each file of tests, since one bad access ends CUDA for all that follow it."""
+"""Runs each test file in its own process, since one bad access ends CUDA for the whole process."""
 
 import re
 import subprocess
@@ -14,7 +14,7 @@ _SHOWN_CHARACTERS = 1500
 
 
 def collect(paths: Sequence[str], marks: str) -> dict[str, list[str]]:
-    """The tests of each file."""
+    """Return the selected tests of each file."""
     command = [sys.executable, *_PYTEST, "--collect-only", "-m", marks, *paths]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
@@ -27,7 +27,7 @@ def collect(paths: Sequence[str], marks: str) -> dict[str, list[str]]:
 
 
 def run(sanitizer: Sanitizer, files: dict[str, list[str]], marks: str, jobs: int) -> list[str]:
-    """Prints each outcome as it comes, and gives the names of those that failed."""
+    """Print each outcome as it arrives, and return the names of the runs that failed."""
     failed, pool = [], ThreadPoolExecutor(jobs)
     try:
         names = {pool.submit(sanitizer.run, ["-m", "stress.memcheck.canary"]): "the canary"}
@@ -61,6 +61,6 @@ def _canary_problem(outcome: Outcome) -> str:
 
 
 def _excerpt(outcome: Outcome) -> str:
-    """The tool's first words and pytest's last."""
+    """Return the start of the sanitizer's output and the end of pytest's."""
     own = "\n".join(re.findall(r"={9} [^\n=]*[^\n= ]$", outcome.output, re.M))
     return f"{own[:_SHOWN_CHARACTERS]}\n...\n{outcome.output[-_SHOWN_CHARACTERS:]}"

@@ -1,4 +1,4 @@
-"""The threads, each on a stream of its own, and the jobs that they take in turn."""
+"""The worker threads, each with its own stream, and the jobs that they run."""
 
 import contextlib
 import itertools
@@ -16,7 +16,16 @@ from typing import Any
 import numpy as np
 
 import warpstore as ws
-from stress.soak import arrays, checks, graphs, lists, logs, python_kernels, sharing, stores
+from stress.soak import (
+    arrays,
+    checks,
+    graphs,
+    lists,
+    logs,
+    python_kernels,
+    shared_containers,
+    stores,
+)
 from stress.soak.turn import Turn
 from warpstore.bench.peers import import_torch
 
@@ -31,13 +40,13 @@ JOBS: list[Job] = [
     lists.in_the_shared_list,
     logs.append_and_reopen,
     python_kernels.scan_the_shared_table,
-    sharing.read_and_add,
+    shared_containers.read_and_add,
     stores.in_a_private_store,
     stores.in_the_shared_store,
 ]
 
 
-class Crew:
+class WorkerPool:
     def __init__(self, device: ws.Device, size: int, workers: int, seed: int, folder: Path) -> None:
         self._device, self._size, self._seed, self._folder = device, size, seed, folder
         self._streams = [_new_stream(device) for _ in range(workers)]
@@ -46,13 +55,13 @@ class Crew:
         self.failed = False
 
     def run(self, seconds: float, first: Iterable[Job] = JOBS) -> None:
-        """The `first` jobs, and then any until the time is up. It leaves nothing open."""
+        """Run the `first` jobs, and then random ones until the time is up. Leave nothing open."""
         waiting = queue.SimpleQueue[Job]()
         for job in first:
             waiting.put(job)
-        deadline, tallies = time.monotonic() + seconds, [Counter[str]() for _ in self._streams]
+        deadline, counters = time.monotonic() + seconds, [Counter[str]() for _ in self._streams]
 
-        def work(worker: int, shared: sharing.Shared) -> None:
+        def work(worker: int, shared: shared_containers.Shared) -> None:
             with self._streams[worker]():
                 while not self.failed:
                     number = next(self._numbers)
@@ -63,25 +72,25 @@ class Crew:
                         if time.monotonic() >= deadline:
                             return
                         job = JOBS[random.integers(len(JOBS))]
-                    with self._reporting(f"turn {number}"), self._new_folder() as own:
-                        done = tallies[worker]
+                    with self._reporting(f"job {number}"), self._new_folder() as own:
+                        done = counters[worker]
                         job(Turn(self._device, self._size, worker, random, own, shared, done))
-                        done["turns"] += 1
+                        done["jobs"] += 1
 
         with (
-            self._reporting("what the workers share"),
+            self._reporting("the shared containers"),
             self._new_folder() as folder,
-            sharing.opened(self._device, self._size, len(tallies), folder) as shared,
+            shared_containers.opened(self._device, self._size, len(counters), folder) as shared,
         ):
             threads = [
                 threading.Thread(target=work, args=(worker, shared), daemon=True)
-                for worker in range(len(tallies))
+                for worker in range(len(counters))
             ]
             for thread in threads:
                 thread.start()
             for thread in threads:
                 thread.join()
-        self.done += sum(tallies, Counter[str]())
+        self.done += sum(counters, Counter[str]())
 
     @contextlib.contextmanager
     def _new_folder(self) -> Iterator[Path]:
@@ -98,7 +107,7 @@ class Crew:
 
 
 def _new_stream(device: ws.Device) -> Callable[[], contextlib.AbstractContextManager[Any]]:
-    """PyTorch's current stream is the only one that every call follows."""
+    """Return a context that selects a new PyTorch stream, which every warpstore call follows."""
     if device.name == "cpu":
         return contextlib.nullcontext
     torch = import_torch()

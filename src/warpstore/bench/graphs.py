@@ -1,4 +1,4 @@
-"""BFS and CC through the cache, beside the same kernels on pinned host and device memory."""
+"""BFS and connected components through the cache, against pinned host and device memory."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -61,9 +61,9 @@ def measure(device: Device, folder: Path, scale: int) -> Iterator[Figure]:
 
 
 def reference_roots(offsets: NDArray[np.int64], edges: NDArray[np.uint32]) -> NDArray[np.uint32]:
-    """For an undirected graph: a search from each vertex that no lower one has reached."""
+    """Return the smallest vertex of each vertex's component, in an undirected graph."""
     roots = np.empty(len(offsets) - 1, np.uint32)
-    _label(offsets, edges, roots, np.full(len(roots), -1, np.int32), np.empty_like(roots))
+    label_components(offsets, edges, roots, np.full(len(roots), -1, np.int32), np.empty_like(roots))
     return roots
 
 
@@ -71,19 +71,19 @@ def reference_depths(
     offsets: NDArray[np.int64], edges: NDArray[np.uint32], source: int
 ) -> NDArray[np.int32]:
     depths = np.full(len(offsets) - 1, -1, np.int32)
-    _reference(offsets, edges, source, depths, np.empty(len(depths), np.uint32))
+    _bfs(offsets, edges, source, depths, np.empty(len(depths), np.uint32))
     return depths
 
 
 @jit
-def _reference(
+def _bfs(
     offsets: NDArray[np.int64],
     edges: NDArray[np.uint32],
     source: int,
     depths: NDArray[np.int32],
     queue: NDArray[np.uint32],
 ) -> int:
-    """Gives how many vertices it reached, which are in `queue`."""
+    """Search from `source`. Return how many vertices were reached; they are left in `queue`."""
     depths[source], queue[0] = 0, source
     head, tail = 0, 1
     while head < tail:
@@ -98,14 +98,15 @@ def _reference(
 
 
 @jit
-def _label(
+def label_components(
     offsets: NDArray[np.int64],
     edges: NDArray[np.uint32],
     roots: NDArray[np.uint32],
     depths: NDArray[np.int32],
     queue: NDArray[np.uint32],
 ) -> None:
+    """Set `roots` for every vertex whose depth is still negative, by repeated searches."""
     for vertex in range(len(roots)):
         if depths[vertex] < 0:
-            for position in range(_reference(offsets, edges, vertex, depths, queue)):
+            for position in range(_bfs(offsets, edges, vertex, depths, queue)):
                 roots[queue[position]] = vertex

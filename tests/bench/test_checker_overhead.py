@@ -7,7 +7,7 @@ import pytest
 from racing import ScriptedEngine, finding
 
 import warpstore as ws
-from warpstore.bench import racecheck, slowdowns, textbook, timing
+from warpstore.bench import checker_overhead, checker_workloads, racecheck, timing
 from warpstore.cli import main
 
 pytestmark = pytest.mark.slow
@@ -26,9 +26,9 @@ def stand_in(folder, body):
     return str(tool)
 
 
-@pytest.mark.parametrize("name", textbook.WORKLOADS)
+@pytest.mark.parametrize("name", checker_workloads.WORKLOADS)
 def test_a_workload_is_right_and_makes_the_launches_it_claims(dev, name):
-    workload = textbook.WORKLOADS[name](dev, textbook.TINY)
+    workload = checker_workloads.WORKLOADS[name](dev, checker_workloads.TINY)
     with ws.check(strict=True) as report:
         workload.trial(nullcontext())
     assert (report.launches, report.complete) == (workload.launches, True)
@@ -37,9 +37,9 @@ def test_a_workload_is_right_and_makes_the_launches_it_claims(dev, name):
 @pytest.mark.parametrize("gaps", [(), ["a bound was hit"]])
 def test_a_report_that_is_not_clean_and_complete_stops_it(cpu, monkeypatch, gaps):
     ScriptedEngine(monkeypatch).queue(*([] if gaps else [finding()]), gaps=gaps)
-    monkeypatch.setattr(textbook, "require", lambda correct, what: None)
+    monkeypatch.setattr(checker_workloads, "require", lambda correct, what: None)
     with pytest.raises(ws.Error, match="should check clean and complete"):
-        slowdowns.time_workload(cpu, "saxpy")
+        checker_overhead.time_workload(cpu, "saxpy")
 
 
 def test_the_peers_child_times_each_workload(cpu, tmp_path):
@@ -54,7 +54,7 @@ def test_a_workload_at_the_limit_is_stopped_and_the_next_goes_on(cpu, tmp_path):
 from warpstore.bench import racecheck
 for name in program[6:]:
     if name == "matmul":
-        with racecheck._ending_the_process_after(0.01):
+        with racecheck._watchdog(0.01):
             while True: pass
     print(f"timed {name}: 0.5", flush=True)"""
     timings = racecheck.time_workloads(stand_in(tmp_path, body), cpu, ["scan", "matmul", "bfs"])
@@ -70,11 +70,13 @@ def test_a_peer_that_fails_says_why(cpu, tmp_path):
 
 def test_the_figures_beside_their_peers(cpu, monkeypatch, capsys, tmp_path):
     pytest.importorskip("matplotlib")
-    theirs = dict.fromkeys(textbook.WORKLOADS, racecheck.Timing(100))
+    theirs = dict.fromkeys(checker_workloads.WORKLOADS, racecheck.Timing(100))
     theirs["scan"] = racecheck.Timing(25600, stopped=True)
     monkeypatch.setattr(racecheck, "find_tool", lambda gpu: "tool")
     monkeypatch.setattr(racecheck, "time_workloads", lambda *_: theirs)
-    monkeypatch.setattr(slowdowns, "time_workload", lambda _, name: slowdowns.Times(name, 2, 8))
+    monkeypatch.setattr(
+        checker_overhead, "time_workload", lambda _, name: checker_overhead.Times(name, 2, 8)
+    )
     with pytest.raises(SystemExit):
         main(["bench", "check", "--device", "cpu", "--plot", str(tmp_path / "chart.svg")])
     assert "against racecheck" in (tmp_path / "chart.svg").read_text()

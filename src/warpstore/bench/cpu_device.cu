@@ -1,4 +1,4 @@
-// The same two kernels as in simulated.py.
+// The same two kernels as in numba_simulator.py.
 constexpr int kBlockThreads = 256;
 
 extern "C" __global__ void saxpy(float a, const float* x, float* y, int count) {

@@ -1,4 +1,4 @@
-"""The peer of the CPU device. Run as a program, since Numba picks its simulator at import."""
+"""The CPU device's baseline. It runs as a program, since Numba picks its simulator at import."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ BLOCK_THREADS = 256
 
 
 def main(work: str, count: int) -> None:
-    """Prints the seconds that one launch took."""
+    """Print the seconds that one launch takes."""
     # Its Python threads share the GIL, and pass it fastest on one core.
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     # numba-cuda, if it is installed, still uses this name.
@@ -50,7 +50,7 @@ def main(work: str, count: int) -> None:
 
 
 def inputs(work: str, count: int) -> tuple[np.ndarray[Any, Any], ...]:
-    """The input, the output as it starts, and the output as it should end. All sums are exact."""
+    """Return the input, the initial output and the expected output. All sums are exact."""
     x = np.random.default_rng(0).integers(1, 100, count).astype(np.float32)
     if work == "saxpy":
         return x, np.ones(count, np.float32), 2 * x + 1

@@ -1,4 +1,4 @@
-"""Uses each compiler, with PyTorch imported `before` warpstore, `after` it, or `never`."""
+"""A smoke test of each compiler, with PyTorch imported `before`, `after` or `never`."""
 
 import ctypes
 import importlib

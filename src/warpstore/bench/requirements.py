@@ -16,7 +16,7 @@ _WITH_TORCH_ON_A_GPU = ("calls", "array", "skiplist", "loader")
 
 
 def require_for(names: Iterable[str], device: Device) -> None:
-    """Before the first benchmark, so that the last does not find a package missing."""
+    """Raise if a package is missing. Call it before the first benchmark, to fail early."""
     for name in names:
         for package in _ON_ANY_DEVICE.get(name, ()):
             require(package, "bench", f"the {name} benchmark")
