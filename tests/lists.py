@@ -22,7 +22,7 @@ C_TYPES = {
 
 
 def script(calls, keys, values=0):
-    """A row for each thread. The arguments broadcast, and with one axis a thread makes one call."""
+    """Return a row for each thread. The arguments broadcast. With one axis, a row is one call."""
     columns = np.broadcast_arrays(*map(np.atleast_1d, (calls, keys, values)))
     steps = np.zeros(columns[0].shape, STEP)
     steps["call"], steps["key"], steps["value"] = columns
@@ -34,7 +34,7 @@ def bits(numbers, dtype):
 
 
 def start(index, steps, *, block=64, timed=False, kernel=None, stream=None):
-    """The Buffer of the script as it was played. Errors are left for the next call."""
+    """Launch the script, and return its Buffer. Errors are left for the next call."""
     dev, types = index._device, ", ".join(C_TYPES[str(each)] for each in index._dtypes)
     kernel = kernel or own_kernel(dev, PLAYER, f"play<{types}>")
     played, clock = dev.asarray(steps), dev.zeros(1, "uint32") if timed else None
@@ -47,25 +47,25 @@ def play(index, calls, keys, values=0, **options):
     return played.reshape(np.broadcast(*map(np.atleast_1d, (calls, keys, values))).shape)
 
 
-def settle(index):
+def compact(index):
     with index._state.idle():
         index._state.compact()
     return index
 
 
-def refuse_to_settle(monkeypatch):
+def refuse_to_compact(monkeypatch):
     def refuse(*args, **options):
         raise ws.CapacityError("no room")
 
     monkeypatch.setattr(state.ListState, "compact", refuse)
 
 
-def half_settled(dev, keys, *, capacity, **kinds):
-    """Every other key is in the run, and the rest are nodes. A key's value is the key."""
-    index, keys = ws.SkipList(capacity=capacity, device=dev, **kinds), np.asarray(keys)
+def half_compacted(dev, keys, *, capacity, **dtypes):
+    """Return a list with every other key in the run and the rest as nodes. Values equal keys."""
+    index, keys = ws.SkipList(capacity=capacity, device=dev, **dtypes), np.asarray(keys)
     is_set = index._dtypes.value is None
     index.insert(keys[::2], None if is_set else keys[::2])
-    settle(index).insert(keys[1::2], None if is_set else keys[1::2])
+    compact(index).insert(keys[1::2], None if is_set else keys[1::2])
     return index
 
 
@@ -81,23 +81,23 @@ def _scramble(word):
     return word ^ word >> 13
 
 
-def top_of(node):
+def top_level(node):
     top = 0
     while top < 15 and (node + _scramble((node // 4 + (top + 1) * 0x9E3779B9) % 2**32)) % 4 == 0:
         node, top = node // 4, top + 1
     return top
 
 
-def assert_sound(index, *, interrupted=False):
-    """As the last kernel left it, since none of this settles the list."""
+def assert_valid(index, *, interrupted=False):
+    """Check the list as the last kernel left it, without compacting it."""
     size, (run, pool, *_) = len(index), index._state._parts
-    settled = _sound_run(run, whole_tiers=not interrupted)
-    linked = _sound_nodes(pool, index._state._counts(), whole_towers=not interrupted)
-    assert not settled & linked
-    assert len(settled) + len(linked) == size
+    in_run = _valid_run(run, whole_bitmap=not interrupted)
+    linked = _valid_nodes(pool, index._state._counts(), whole_towers=not interrupted)
+    assert not in_run & linked
+    assert len(in_run) + len(linked) == size
 
 
-def _sound_run(run, *, whole_tiers):
+def _valid_run(run, *, whole_bitmap):
     layers, fanout = run.layers.numpy(), 32 // run.dtypes.key.itemsize
     keys, end, stride = layers[run.first_key :][: run.count], len(layers), 1
     assert (keys[1:] > keys[:-1]).all()
@@ -106,22 +106,22 @@ def _sound_run(run, *, whole_tiers):
         expected[: run.count // stride] = keys[stride - 1 :: stride]
         assert np.array_equal(layers[end - len(expected) : end], expected)
         end, stride = end - len(expected), stride * fanout
-    sizes = [(run.count >> 5 * tier) + 1 for tier in (1, 2, 3)]
-    tiers = np.split(run.tombstones.numpy(), np.cumsum(sizes))
-    flags = [np.unpackbits(each.view("u1"), bitorder="little").astype(bool) for each in tiers]
-    for words, above in zip(tiers, flags[1:], strict=False):
+    sizes = [(run.count >> 5 * level) + 1 for level in (1, 2, 3)]
+    levels = np.split(run.tombstones.numpy(), np.cumsum(sizes))
+    flags = [np.unpackbits(each.view("u1"), bitorder="little").astype(bool) for each in levels]
+    for words, above in zip(levels, flags[1:], strict=False):
         full, said = words == 0xFFFFFFFF, above[: len(words)]
-        assert np.array_equal(said, full if whole_tiers else full & said)
+        assert np.array_equal(said, full if whole_bitmap else full & said)
     assert not flags[0][run.count :].any()
     return set(keys[~flags[0][: run.count]].tolist())
 
 
-def _sound_nodes(pool, counts, *, whole_towers):
+def _valid_nodes(pool, counts, *, whole_towers):
     control, towers = pool.control.numpy(), pool.towers.numpy().reshape(-1, 12).tolist()
     nodes = pool.nodes.numpy()[: counts.taken + 1]
     keys, links = nodes["key"].tolist(), nodes["links"].tolist()
     links[0] = control[pools._HEAD :].view("u4")[:16].tolist()
-    tops = [15, *map(top_of, range(1, len(nodes)))]
+    tops = [15, *map(top_level, range(1, len(nodes)))]
 
     def link(node, level):
         assert level <= tops[node]
@@ -139,14 +139,14 @@ def _sound_nodes(pool, counts, *, whole_towers):
         assert unmarked <= present
         if whole_towers or not level:
             assert unmarked == {node for node in present if tops[node] >= level}
-    spares = []
-    for stack in control[pools._STACKS :].tolist():
+    free = []
+    for stack in control[pools._FREE_LISTS :].tolist():
         node = stack % 2**32
         while node:
-            spares.append(node)
+            free.append(node)
             assert link(node, 0) & 1
-            assert len(spares) <= len(nodes)
+            assert len(free) <= len(nodes)
             node = link(node, 0) >> 1
-    assert len(set(spares)) == len(spares) == counts.taken - counts.linked
+    assert len(set(free)) == len(free) == counts.taken - counts.linked
     assert len(present) == counts.linked - counts.marked
     return {keys[node] for node in present}

@@ -62,7 +62,7 @@ def _kernels(given: ws.Buffer) -> Iterator[Row]:
     yield step.row()
 
     values = device.zeros(count, np.uint64)
-    with (step := _step("settle, and a find a thread", given)):
+    with (step := _step("compact, and a find a thread", given)):
         find.launch(blocks_for(count), BLOCK_THREADS, index, given, count, values)
     keys.verify(values, given, "a kernel's finds")
     yield step.row()

@@ -5,11 +5,11 @@ import shutil
 import numpy as np
 import pytest
 from checking import assert_clean, check_the_upkeep_too
-from lists import Call, assert_sound, half_settled, items, play
+from lists import Call, assert_valid, half_compacted, items, play
 
 import warpstore as ws
 from warpstore.compiler.cuda_cpp import INCLUDE_DIR
-from warpstore.primitives import radix_sort
+from warpstore.primitives import scan
 from warpstore.skiplist import state
 
 pytestmark = pytest.mark.slow
@@ -37,27 +37,27 @@ SMALL = {"key": "uint32", "value": "uint32"}
 
 def test_every_call_is_clean(dev):
     rng = np.random.default_rng(0)
-    index = half_settled(dev, np.arange(0, 24, 2), capacity=1000)
+    index = half_compacted(dev, np.arange(0, 24, 2), capacity=1000)
     crowded = ws.SkipList(capacity=5, device=dev)
     with ws.check(strict=True, raises=False) as report:
         for block in (4, 48):
             play(index, rng.integers(1, 7, (48, 6)), rng.integers(0, 24, (48, 6)), 1, block=block)
-        play(crowded, Call.INSERT, np.arange(40) % 5, block=8)  # where spares go round
+        play(crowded, Call.INSERT, np.arange(40) % 5, block=8)  # where freed nodes are reused
     assert_clean(report)
-    assert_sound(index)
+    assert_valid(index)
 
 
-def test_the_batch_calls_and_the_upkeep_are_clean(dev, monkeypatch):
+def test_the_batch_calls_and_the_compaction_are_clean(dev, monkeypatch):
     if dev.name == "cpu":
         pytest.skip("twenty checked kernels take the CPU device half a minute to translate")
     check_the_upkeep_too(monkeypatch)
     monkeypatch.setattr(state, "_FEWEST_CHANGES", 60)
-    keys, index = np.arange(40) * 7 % 25, half_settled(dev, np.arange(9), capacity=0, **SMALL)
+    keys, index = np.arange(40) * 7 % 25, half_compacted(dev, np.arange(9), capacity=0, **SMALL)
     with ws.check(strict=True, raises=False) as report:
         index.assign(keys, 1)
         index.apply(np.arange(40) % 3, keys, 1)
         index.insert(np.arange(200)[::-1] // 2, 1)
-        monkeypatch.setattr(radix_sort, "_SHORT_ROW", 0)
+        monkeypatch.setattr(scan, "_SHORT_ROW", 0)
         index.erase(dev.asarray(keys))
         index.insert(np.arange(10000)[::-1] % 100, 1)
         index.find(keys), index.lower_bound(keys)
@@ -81,10 +81,10 @@ def test_without_the_release_that_publishes_a_node_there_is_a_race(dev, tmp_path
     assert bool(report.findings) == weak
 
 
-@pytest.mark.parametrize("key", [0, 1, 2], ids=["settled", "linked", "new"])
+@pytest.mark.parametrize("key", [0, 1, 2], ids=["in the run", "linked", "new"])
 def test_a_value_hands_over_what_was_written_before_it(dev, key):
     for is_early in (False, True):
-        index, data = half_settled(dev, [0, 1], capacity=3, **SMALL), dev.zeros(8, "int32")
+        index, data = half_compacted(dev, [0, 1], capacity=3, **SMALL), dev.zeros(8, "int32")
         with ws.check(strict=True, raises=False) as report:
             dev.compile(HANDOVER, "k").launch(2, 1, index, data, key, is_early)
         assert (bool(report.findings), report.complete, report.launches) == (is_early, True, 1)

@@ -1,4 +1,5 @@
-// Each thread makes the calls of its row of a script, and writes what came of them beside them.
+// Each thread makes the calls of its row of a script, and writes what came of them beside
+// them.
 #include <warpstore.cuh>
 
 using namespace ws::detail;
@@ -14,13 +15,13 @@ struct Step {
 
 template <class Key, class Value>
 __device__ bool make(ws::SkipList<Key, Value> index, Call call, Key& key, u64& word) {
-  Value value = thing_of<Value>(word);
+  Value value = from_word<Value>(word);
   bool ok = true;
   if (call == kInsert) ok = index.insert(key, value);
   if (call == kAssign) index.assign(key, value);
   if (call == kFind) ok = index.find(key, value);
   if (call == kLowerBound) ok = index.lower_bound(key, key, value);
-  word = word_of(value);
+  word = to_word(value);
   return ok;
 }
 
@@ -34,7 +35,7 @@ template <class Key, class Value>
 __device__ void play_row(ws::SkipList<Key, Value> index, Step* row, u32 length, u32* clock) {
   for (Step* step = row; step < row + length; ++step) {
     if (step->call == kNothing) continue;
-    Key key = thing_of<Key>(step->key);
+    Key key = from_word<Key>(step->key);
     if (clock) step->start = atomicAdd(clock, 1);
     if (step->call == kErase)
       step->ok = index.erase(key);
@@ -43,7 +44,7 @@ __device__ void play_row(ws::SkipList<Key, Value> index, Step* row, u32 length, 
     else
       step->ok = make(index, step->call, key, step->value);
     if (clock) __threadfence(), step->end = atomicAdd(clock, 1);
-    step->key = word_of(key);
+    step->key = to_word(key);
   }
 }
 

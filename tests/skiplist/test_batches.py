@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from lists import assert_sound, half_settled, items, settle
+from lists import assert_valid, compact, half_compacted, items
 
 import warpstore as ws
-from warpstore.primitives import radix_sort
+from warpstore.primitives import scan
 from warpstore.runtime.queue import Queue
 from warpstore.skiplist import key_types
 
@@ -21,7 +21,7 @@ def random_keys(dtype, count, seed=0):
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The names of the upkeep's kernels, and their threads."""
+    """The names of the internal kernels, and their threads."""
     seen, run = [], Queue.run
 
     def recording(self, name, threads, *args, **options):
@@ -47,14 +47,14 @@ def test_every_key_type_is_kept_in_order(dev, dtype):
     assert np.array_equal(found, above < len(expected))
     assert np.array_equal(held, np.append(expected, dtype.type(0))[above])
     assert np.array_equal(index.contains(asked), np.isin(asked, keys))
-    assert_sound(index)
+    assert_valid(index)
 
 
 @pytest.mark.parametrize("count", [300, 7000], ids=["linked", "merged"])
 def test_of_equal_keys_the_first_is_inserted_and_the_last_assigned(dev, count, monkeypatch):
-    monkeypatch.setattr(radix_sort, "_SHORT_ROW", 2)
+    monkeypatch.setattr(scan, "_SHORT_ROW", 2)
     keys = np.random.default_rng(0).integers(0, 100, count)
-    index, model = half_settled(dev, np.arange(40), capacity=0), {k: k for k in range(40)}
+    index, model = half_compacted(dev, np.arange(40), capacity=0), {k: k for k in range(40)}
     index.erase([2, 3])
     del model[2], model[3]
     added = index.insert(keys, 100 + np.arange(count)).numpy()
@@ -64,7 +64,7 @@ def test_of_equal_keys_the_first_is_inserted_and_the_last_assigned(dev, count, m
     model.update(zip((keys + 50).tolist(), range(count), strict=True))
     assert items(index) == sorted(model.items())
     assert sorted(keys[index.erase(keys).numpy()]) == sorted(set(keys))
-    assert_sound(index)
+    assert_valid(index)
 
 
 @pytest.mark.parametrize("dtype", ["uint32", "uint64"])
@@ -74,19 +74,19 @@ def test_runs_that_end_at_the_edges_of_their_layers(dev, dtype):
         keys = (largest - 2 * np.arange(count, dtype=dtype))[::-1]
         index = ws.SkipList(key=dtype, value=None, device=dev)
         index.insert(keys)
-        assert_sound(settle(index))
+        assert_valid(compact(index))
         assert index.contains(keys).numpy().all()
         assert np.array_equal(index.lower_bound(keys - 1)[0], keys)
         assert index.erase([0, largest]).numpy().tolist() == [False, count > 0]
         assert largest not in index
 
 
-def test_a_range_begins_and_ends_anywhere_among_struck_keys_and_nodes(dev):
+def test_a_range_begins_and_ends_anywhere_among_tombstones_and_nodes(dev):
     rng, index = np.random.default_rng(0), ws.SkipList(key="int32", value=None, device=dev)
     index.insert(np.arange(0, 40000, 2))
-    index.erase(struck := 2 * rng.choice(20000, 400))
+    index.erase(erased := 2 * rng.choice(20000, 400))
     index.insert(linked := rng.choice(40000, 400))
-    expected = np.union1d(np.setdiff1d(np.arange(0, 40000, 2), struck), linked)
+    expected = np.union1d(np.setdiff1d(np.arange(0, 40000, 2), erased), linked)
     for lo, hi in [(64, 128), (63, 65), (9, 9), (50, 20), (16383, 39999), (-5, 16385)]:
         assert np.array_equal(index.range(lo, hi)[0], expected[(lo <= expected) & (expected < hi)])
     assert index._state._counts().tombstones
@@ -97,7 +97,9 @@ def test_sorted_keys_are_not_sorted_again(dev, launches):
     index.insert(np.arange(5000) // 2 * 999_983, 1)
     assert len(index) == 2500
     assert sum(threads for _, threads in launches) < 8 * 5000
-    assert "radix_sort.move_by_digit" not in dict(launches)
+    assert "primitives/radix_sort.scatter_by_digit" not in dict(launches)
+    index.insert(np.arange(5000)[::-1], 1)
+    assert "primitives/radix_sort.scatter_by_digit" in dict(launches)
 
 
 def test_small_calls_do_not_pass_over_a_large_list(dev, launches):
@@ -112,17 +114,17 @@ def test_small_calls_do_not_pass_over_a_large_list(dev, launches):
 
 
 def test_apply_runs_equal_keys_together(dev):
-    rng, index = np.random.default_rng(0), half_settled(dev, np.arange(10), capacity=0)
+    rng, index = np.random.default_rng(0), half_compacted(dev, np.arange(10), capacity=0)
     ops, keys = rng.integers(0, 3, 3000), rng.integers(0, 20, 3000)
     values, ok = (each.numpy() for each in index.apply(ops, keys, keys))
     assert np.array_equal(values, np.where(ok & (ops == ws.Op.FIND), keys, 0))
-    assert_sound(index)
+    assert_valid(index)
     change = np.bincount(keys, ok * np.array([1, -1, 0])[ops])
     assert np.array_equal(index.contains(range(20)), (np.arange(20) < 10) + change)
 
 
 def test_numpy_reads_a_saved_list(dev, tmp_path):
-    index = half_settled(dev, [5, -3, 9], capacity=3, key="int64", value="float32")
+    index = half_compacted(dev, [5, -3, 9], capacity=3, key="int64", value="float32")
     index.save(tmp_path / "list.npz")
     with np.load(tmp_path / "list.npz") as file:
         assert (file["keys"].tolist(), file["values"].tolist()) == ([-3, 5, 9], [-3.0, 5.0, 9.0])
@@ -177,7 +179,7 @@ def test_tensors_on_a_side_stream_with_work_pending(dev):
 
 
 def test_a_limit_gives_the_first_keys_of_a_range(dev):
-    index = half_settled(dev, np.arange(600), capacity=600)
+    index = half_compacted(dev, np.arange(600), capacity=600)
     index.erase(np.arange(10, 200, 3))
     keys = index.range()[0].numpy()
     for lo, hi, limit in [

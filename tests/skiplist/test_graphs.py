@@ -7,7 +7,7 @@ import weakref
 import numpy as np
 import pytest
 from cuda_graphs import capturing, overwrite
-from lists import assert_sound, half_settled, items, settle
+from lists import assert_valid, compact, half_compacted, items
 
 import warpstore as ws
 from warpstore.runtime.resource import Resource
@@ -53,14 +53,14 @@ def wait_until(dev, condition):
 
 @pytest.mark.parametrize("dtype", ["uint64", "int64", "int16"])
 def test_lookups_are_replayed_with_new_keys_on_the_list_as_it_is_then(dev, dtype):
-    index, keys = half_settled(dev, [10, 20, 30], capacity=3), dev.zeros(3, dtype)
+    index, keys = half_compacted(dev, [10, 20, 30], capacity=3), dev.zeros(3, dtype)
     with capturing(dev) as graph:
         results = *index.find(keys), index.contains(keys), *index.lower_bound(keys)
     changes = [
         lambda: None,
         lambda: index.insert([5, 25], [6, 26]),
         lambda: index.erase([20]),
-        lambda: settle(index),
+        lambda: compact(index),
         lambda: index.reserve(50_000),
         lambda: index.assign(np.arange(3000), 7),
         lambda: index.erase(np.arange(2990)),
@@ -77,7 +77,7 @@ def test_lookups_are_replayed_with_new_keys_on_the_list_as_it_is_then(dev, dtype
 
 
 def test_what_replayed_erases_change_is_seen_by_every_call(dev, tmp_path):
-    index, keys = half_settled(dev, np.arange(10), capacity=10), dev.zeros(2, "int64")
+    index, keys = half_compacted(dev, np.arange(10), capacity=10), dev.zeros(2, "int64")
     with capturing(dev) as graph:
         erased = index.erase(keys)
     assert len(index) == 10
@@ -86,12 +86,12 @@ def test_what_replayed_erases_change_is_seen_by_every_call(dev, tmp_path):
         graph.replay()
         assert len(index) == 8 - first
         assert lists_of(erased) == [[True, True]]
-        settle(index)
+        compact(index)
     overwrite(keys, [6, 0])
     graph.replay()
     index.save(tmp_path / "list")
     assert items(ws.SkipList.load(tmp_path / "list", device=dev)) == [(7, 7), (8, 8), (9, 9)]
-    assert_sound(index)
+    assert_valid(index)
 
 
 def test_the_last_replay_is_seen_after_its_graph_has_gone(dev):
@@ -103,7 +103,7 @@ def test_the_last_replay_is_seen_after_its_graph_has_gone(dev):
     wait_until(dev, lambda: not state_of(index).is_captured)
     index.insert([100], 1)
     assert len(index) == 5
-    assert_sound(index)
+    assert_valid(index)
 
 
 def test_a_replayed_kernel_changes_the_list_wherever_it_has_moved(dev):
@@ -116,13 +116,13 @@ def test_a_replayed_kernel_changes_the_list_wherever_it_has_moved(dev):
         model |= dict.fromkeys(batch.tolist(), 1) | {key: key for key in new.tolist()}
         model.pop(4 * turn - 4, None)
         assert items(index) == sorted(model.items())
-        assert_sound(index)
+        assert_valid(index)
         index.reserve(len(model) + 4)
 
 
 @pytest.mark.parametrize("call", [len, lambda x: x.capacity, lambda x: x.erase([ABSENT])])
 def test_a_call_between_replays_gives_back_the_room_of_erased_keys(dev, call):
-    index = half_settled(dev, np.arange(32), capacity=64)
+    index = half_compacted(dev, np.arange(32), capacity=64)
     swap = capture_swap(dev, index, 32)
     for turn in range(40):  # through more nodes than the pool has
         swap(32 * turn + 32 + np.arange(32), 32 * turn + np.arange(32))
@@ -144,10 +144,21 @@ def test_a_replay_that_finds_no_room_raises_and_works_after_reserve(dev):
 
 
 def test_a_capture_after_a_warm_up_has_the_room_that_is_left(dev):
-    index = half_settled(dev, np.arange(4), capacity=4)
+    index = half_compacted(dev, np.arange(4), capacity=4)
     index.erase(np.arange(4))
     capture_swap(dev, index, 4)(range(10, 14))
     assert lists_of(index.range()[0]) == [[10, 11, 12, 13]]
+
+
+def test_a_kernel_that_is_captured_after_a_lookup_has_the_room_that_is_left(dev):
+    index, kernel = half_compacted(dev, np.arange(4), capacity=4), dev.compile(SWAP, "k")
+    keys = dev.asarray(np.arange(10, 14, dtype="uint64"))
+    index.erase(np.arange(4))
+    with capturing(dev) as graph:
+        found = index.contains(keys)
+        kernel.launch(1, 4, index, keys, keys)
+    graph.replay()
+    assert (lists_of(found), len(index)) == ([[False] * 4], 4)
 
 
 def test_a_python_kernel_is_replayed(dev):
@@ -166,7 +177,7 @@ def test_a_python_kernel_is_replayed(dev):
     for given in ([2, 3], [3, 2]):
         overwrite(keys, given)
         graph.replay()
-        settle(index)
+        compact(index)
     assert items(index) == [(1, 1), (2, 3), (3, 2)]
 
 
@@ -180,7 +191,7 @@ def test_a_python_kernel_is_replayed(dev):
     ],
 )
 def test_a_bad_key_in_a_replay_reaches_python(dev, call, key, given, bad, message):
-    index, keys = half_settled(dev, [0, 1, 2], capacity=3, key=key), dev.zeros(2, given)
+    index, keys = half_compacted(dev, [0, 1, 2], capacity=3, key=key), dev.zeros(2, given)
     with capturing(dev) as graph:
         found = getattr(index, call)(keys)
     overwrite(keys, [2, bad])
@@ -194,7 +205,7 @@ def test_a_bad_key_in_a_replay_reaches_python(dev, call, key, given, bad, messag
 
 
 def test_calls_that_cannot_be_captured_leave_the_capture_and_the_list_alone(dev, tmp_path):
-    index, keys = half_settled(dev, [1, 2], capacity=2), dev.asarray(np.array([2, 3], "uint64"))
+    index, keys = half_compacted(dev, [1, 2], capacity=2), dev.asarray(np.array([2, 3], "uint64"))
     floats = ws.SkipList(key="float32", device=dev)
     index.save(tmp_path / "list")
     calls = [
@@ -225,11 +236,11 @@ def test_calls_that_cannot_be_captured_leave_the_capture_and_the_list_alone(dev,
 
 
 def test_a_graph_keeps_a_dropped_list_and_none_of_its_old_runs(dev):
-    index, keys = half_settled(dev, [1, 2], capacity=2), dev.asarray(np.array([2, 3], "uint64"))
+    index, keys = half_compacted(dev, [1, 2], capacity=2), dev.asarray(np.array([2, 3], "uint64"))
     with capturing(dev) as graph:
         found = index.contains(keys)
     old_run, state = weakref.ref(state_of(index)._parts.run), weakref.ref(state_of(index))
-    settle(index)
+    compact(index)
     del index
     wait_until(dev, lambda: not old_run())
     graph.replay()
@@ -248,7 +259,7 @@ def test_ctrl_c_while_the_graphs_are_updated_leaves_them_with_the_new_view(dev, 
 
     monkeypatch.setattr(state, "update_graphs", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        settle(index)
+        compact(index)
     swap(range(4))
     assert len(index) == 4
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from histories import Event, assert_linearizable, is_linearizable
-from lists import Call, assert_sound, half_settled, items, script, start
+from lists import Call, assert_valid, half_compacted, items, script, start
 
 import warpstore as ws
 
@@ -37,17 +37,19 @@ extern "C" __global__ void k(ws::SkipList<int, int> index, int keys, int turns, 
 @pytest.mark.parametrize("seeds", np.arange(64).reshape(4, -1).tolist(), ids=lambda s: str(s[0]))
 @pytest.mark.slow
 def test_histories_are_linearizable(dev, seeds):
-    """A crew of threads shares four keys, and the next crew's keys are their neighbours."""
-    crews, overlaps = 2 if dev.name == "cpu" else 24, 0
+    """A group of threads shares four keys, and the next group's keys are their neighbours."""
+    groups, overlaps = 2 if dev.name == "cpu" else 24, 0
     for seed in seeds:
         rng, seeded = np.random.default_rng(seed), ws.device(dev.name, seed=seed)
-        shape = crews * 12, 16
-        keys = rng.integers(0, 4, shape) + 4 * rng.permutation(shape[0])[:, None] % (4 * crews)
+        shape = groups * 12, 16
+        keys = rng.integers(0, 4, shape) + 4 * rng.permutation(shape[0])[:, None] % (4 * groups)
         steps = script(rng.choice(CALLS, shape), keys, 1000 + np.arange(keys.size).reshape(shape))
-        index = half_settled(seeded, rng.permutation(4 * crews)[: 3 * crews], capacity=keys.size)
+        index = half_compacted(
+            seeded, rng.permutation(4 * groups)[: 3 * groups], capacity=keys.size
+        )
         before = dict(items(index))
         played = start(index, steps, block=int(rng.choice([1, 4, 32])), timed=True).numpy()
-        assert_sound(index)
+        assert_valid(index)
         overlaps += assert_linearizable(played, before, dict(items(index)))
     assert overlaps > len(seeds) * keys.size // 10
 
@@ -72,9 +74,9 @@ def test_an_impossible_history_is_refused(calls, last):
 def test_a_walk_sees_every_key_that_stays(dev, seed):
     seeded, (blocks, turns) = ws.device(dev.name, seed=seed), (4, 12)
     blocks *= 1 if dev.name == "cpu" else 64
-    kinds = {"key": "int32", "value": "int32"}
-    index = half_settled(seeded, np.arange(61), capacity=blocks * 32 * turns, **kinds)
+    dtypes = {"key": "int32", "value": "int32"}
+    index = half_compacted(seeded, np.arange(61), capacity=blocks * 32 * turns, **dtypes)
     faults = dev.zeros(1, "int32")
     seeded.compile(SCANS, "k").launch(blocks, 32, index, 61, turns, faults)
     assert faults.numpy()[0] == 0
-    assert_sound(index)
+    assert_valid(index)

@@ -2,14 +2,14 @@
 
 import numpy as np
 import pytest
-from lists import PLAYER, Call, assert_sound, bits, items, play, script, start
+from lists import PLAYER, Call, assert_valid, bits, items, play, script, start
 
 import warpstore as ws
 from warpstore.runtime.kernel import own_kernel
 
 UNLIKE_TIMES = [np.datetime64("3000-01-01"), np.datetime64(1, "ns")]
 APART = [[time] for time in UNLIKE_TIMES]
-UNFIT = [
+BAD_KEYS = [
     ("uint64", [-1], ValueError, "key -1 does not fit uint64"),
     ("uint64", [2**64], ValueError, "does not fit"),
     ("uint64", [2**63, -1], ValueError, "key -1"),
@@ -41,7 +41,7 @@ UNFIT = [
 ]
 
 
-@pytest.mark.parametrize(("dtype", "keys", "error", "message"), UNFIT)
+@pytest.mark.parametrize(("dtype", "keys", "error", "message"), BAD_KEYS)
 def test_a_key_that_does_not_fit_is_refused(dev, dtype, keys, error, message):
     index = ws.SkipList(key=dtype, device=dev)
     for given in [keys, dev.asarray(keys)] if type(keys) is np.ndarray else [keys]:
@@ -104,7 +104,7 @@ def test_nan_in_a_kernel_is_an_error(dev, call):
     index = ws.SkipList(key="float32", value="int32", capacity=9, device=dev)
     with pytest.raises(ws.KernelError, match="NaN for a key"):
         play(index, call, bits(np.nan, "float32"))
-    assert_sound(index)
+    assert_valid(index)
     assert len(index) == 0
 
 
@@ -214,11 +214,12 @@ def test_a_mistake_changes_nothing(dev, value, call, error, message):
 
 
 @pytest.mark.parametrize(
-    "kinds", [{"key": "int16"}, {"key": None}, {"key": "S8"}, {"value": "int16"}, {"value": object}]
+    "dtypes",
+    [{"key": "int16"}, {"key": None}, {"key": "S8"}, {"value": "int16"}, {"value": object}],
 )
-def test_types_that_a_list_cannot_hold(dev, kinds):
+def test_types_that_a_list_cannot_hold(dev, dtypes):
     with pytest.raises(TypeError):
-        ws.SkipList(device=dev, **kinds)
+        ws.SkipList(device=dev, **dtypes)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
-from lists import Call, assert_sound, bits, items, play
+from lists import Call, assert_valid, bits, items, play
 
 import warpstore as ws
 from warpstore.skiplist import state
@@ -56,7 +56,7 @@ def machine(dev, key, value, path):
             return (*pairs[at], True) if at < len(pairs) else (0, nothing, False)
 
         def one_at_a_time(self, call, k, v):
-            """Gives what the call does, and the value that it finds."""
+            """Return what the call does, and the value that it finds."""
             had, old = k in self.model, self.model.get(k, nothing)
             if call == Call.ASSIGN or (call == Call.INSERT and not had):
                 self.model[k] = v
@@ -130,7 +130,7 @@ def machine(dev, key, value, path):
 
         @invariant()
         def agrees(self):
-            assert_sound(self.index)
+            assert_valid(self.index)
             assert len(self.index) == len(self.model)
 
         def teardown(self):
@@ -144,7 +144,7 @@ def machine(dev, key, value, path):
     [("uint64", "uint64"), ("int32", "float64"), ("float32", "int32"), ("float64", None)],
 )
 def test_any_calls_match_a_sorted_dict(dev, folder_in_memory, monkeypatch, key, value):
-    # So that batches of a few keys go both ways, and the list settles often.
+    # So that batches of a few keys go both ways, and the list compacts often.
     monkeypatch.setattr(state, "_FEWEST_CHANGES", 6)
     path = folder_in_memory / "list.npz"
     run_state_machine_as_test(machine(dev, key, value, path), settings=SETTINGS)

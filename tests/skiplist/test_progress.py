@@ -11,13 +11,13 @@ from lists import (
     PLAYER,
     STEP,
     Call,
-    assert_sound,
+    assert_valid,
+    compact,
     items,
     play,
-    refuse_to_settle,
+    refuse_to_compact,
     script,
-    settle,
-    top_of,
+    top_level,
 )
 
 import warpstore as ws
@@ -30,7 +30,7 @@ ATOMIC = re.compile(r"(?m)^\s*(?:(?:ld|st)\.(?:acquire|release|relaxed)|atom|red
 OTHERS = 4
 
 # The run has 0 to 31, and the nodes have multiples of 100.
-TALL = next(node for node in itertools.count(4) if top_of(node) >= 4)
+TALL = next(node for node in itertools.count(4) if top_level(node) >= 4)
 NODES = 100 * np.arange(1, TALL)
 NEW = int(NODES[len(NODES) // 2]) + 50
 I, A, E, F = Call.INSERT, Call.ASSIGN, Call.ERASE, Call.FIND  # noqa: E741
@@ -49,13 +49,13 @@ def stoppable(dev):
 def prepared(dev):
     index = ws.SkipList(capacity=len(NODES) + 40, device=dev)
     index.insert(range(32), 7)
-    settle(index).erase(range(1, 32))
+    compact(index).erase(range(1, 32))
     index.insert(NODES, 7)
     return index
 
 
 def run(index, own, others, stop_at, *, locks=0, patience=10**6):
-    """Gives the played script and the stage. The others go through their calls from each start."""
+    """Return the played script and the stage. The others go through their calls from each start."""
     dev, length = index._device, max(len(own), len(others))
     steps, stage = np.zeros((32 + OTHERS, length), STEP), np.zeros(1, STAGE)
     steps[0, : len(own)] = script(*zip(*own, strict=True)).ravel()
@@ -87,7 +87,7 @@ def test_others_finish_while_a_thread_stands_at_each_atomic_step(dev, own):
         index = prepared(dev)
         played, stage = run(index, own, others, stop_at)
         assert not stage["blocked"], stop_at
-        assert_sound(index)
+        assert_valid(index)
         assert_linearizable(played, before, dict(items(index)))
         if stage["steps"] < stop_at:
             break
@@ -102,27 +102,27 @@ def test_the_same_calls_under_a_lock_are_seen_to_block(dev):
 @pytest.mark.parametrize("slack", [0, 10])
 def test_a_thread_that_stops_with_the_last_node_blocks_nobody(dev, monkeypatch, slack):
     monkeypatch.setattr(state, "_FEWEST_CHANGES", slack)
-    overdrafts = 0
+    uses_of_the_reserve = 0
     for stop_at in itertools.count(1):
         index = ws.SkipList(capacity=1, device=dev)
         played, stage = run(index, [(I, 5)], [(I, 5)], stop_at)
         assert (stage["blocked"], played["ok"].sum()) == (0, 1)
-        assert_sound(index)
-        overdrafts += index._state._counts().taken > 1
+        assert_valid(index)
+        uses_of_the_reserve += index._state._counts().taken > 1
         with monkeypatch.context() as patched:
-            refuse_to_settle(patched)
+            refuse_to_compact(patched)
             assert not play(index, I, 5)["ok"].any()
-            assert_sound(index)
+            assert_valid(index)
         assert index.insert([5, 6], 1).numpy().tolist() == [False, True]
-        assert_sound(index)
+        assert_valid(index)
         if stage["steps"] < stop_at:
             break
-    assert overdrafts
+    assert uses_of_the_reserve
 
 
 @pytest.mark.parametrize("ranges", [1, 2, 4, 16])
-def test_keys_that_come_in_turns_from_several_ranges_all_get_short_cuts(ranges):
-    """`assert_sound` holds the device to these heights."""
-    tops = np.array([top_of(node) for node in range(4096)])
+def test_keys_that_come_round_robin_from_several_ranges_all_get_upper_levels(ranges):
+    """`assert_valid` holds the device to these heights."""
+    tops = np.array([top_level(node) for node in range(4096)])
     assert ((tops.reshape(-1, 256) >= 4).sum(axis=1) == 1).all()
     assert np.diff(np.flatnonzero(tops.reshape(-1, ranges).T.ravel())).max() < 50

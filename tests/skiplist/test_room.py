@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 from lists import (
     Call,
-    assert_sound,
-    half_settled,
+    assert_valid,
+    compact,
+    half_compacted,
     items,
     play,
-    refuse_to_settle,
+    refuse_to_compact,
     script,
-    settle,
     start,
 )
 from support import full_grid, interrupting, run_script
@@ -48,25 +48,25 @@ def allocate_at_most(monkeypatch, elements):
 
 
 @pytest.mark.parametrize("order", ["random", "ascending", "descending"])
-def test_a_crowd_fills_an_empty_list_exactly(dev, order):
+def test_many_threads_fill_an_empty_list_exactly(dev, order):
     keys = np.arange(full_grid(dev))
     keys = {"random": np.random.default_rng(0).permutation(keys), "ascending": keys}.get(
         order, keys[::-1]
     )
     index = ws.SkipList(capacity=len(keys), device=dev)
     assert play(index, Call.INSERT, keys, keys)["ok"].all()
-    assert_sound(index)
+    assert_valid(index)
     assert index._state.nbytes <= 33 * len(keys) + 70_000
     assert np.array_equal(play(index, Call.FIND, keys)["value"], keys)
     assert index._state.nbytes <= 20 * len(keys) + 70_000
 
 
 @pytest.mark.parametrize("distinct", [1, 50, 1000])
-def test_a_crowd_that_inserts_the_same_keys_needs_room_for_each_once(dev, distinct):
+def test_threads_that_insert_the_same_keys_need_room_for_each_once(dev, distinct):
     keys = np.arange(full_grid(dev) // 4) * 7 % distinct
     index = ws.SkipList(capacity=distinct, device=dev)
     played = play(index, Call.INSERT, keys, np.arange(len(keys)))
-    assert_sound(index)
+    assert_valid(index)
     winners = played[played["ok"] == 1]
     assert items(index) == sorted(zip(winners["key"], winners["value"], strict=True))
     assert len(winners) == distinct
@@ -74,7 +74,7 @@ def test_a_crowd_that_inserts_the_same_keys_needs_room_for_each_once(dev, distin
 
 def test_keys_that_are_there_take_no_memory(dev):
     keys = np.arange(100)
-    index = half_settled(dev, keys, capacity=100)
+    index = half_compacted(dev, keys, capacity=100)
     before = index.capacity, index._state.nbytes, index._state._counts()
     assert not play(index, [[Call.INSERT] * 5], keys[:, None])["ok"].any()
     play(index, Call.ASSIGN, keys, 1)
@@ -84,11 +84,11 @@ def test_keys_that_are_there_take_no_memory(dev):
 
 @pytest.mark.parametrize("call", [Call.INSERT, Call.ASSIGN])
 def test_a_full_list_raises_stays_valid_and_takes_more_after_reserve(dev, call):
-    index, keys = half_settled(dev, np.arange(20), capacity=100), np.arange(700)
+    index, keys = half_compacted(dev, np.arange(20), capacity=100), np.arange(700)
     played = start(index, script(call, keys, keys))
     with pytest.raises(ws.CapacityError, match=r"capacity of 100 keys.*reserve\(\)"):
         dev.synchronize()
-    assert_sound(index)
+    assert_valid(index)
     assert len(index) == 100
     if call == Call.INSERT:
         won = keys[played.numpy()["ok"].ravel() == 1].tolist()
@@ -100,7 +100,7 @@ def test_a_full_list_raises_stays_valid_and_takes_more_after_reserve(dev, call):
 
 
 def test_while_an_error_is_on_record_the_list_reads_as_empty_and_does_not_change(dev):
-    index = half_settled(dev, [1, 2], capacity=2)
+    index = half_compacted(dev, [1, 2], capacity=2)
     calls = [Call.INSERT, Call.ERASE, Call.ERASE, Call.FIND, Call.LOWER_BOUND, *[Call.ASSIGN] * 2]
     played = start(index, script([calls], [[3, 1, 2, 1, 1, 1, 2]]))
     with pytest.raises(ws.CapacityError):
@@ -109,16 +109,16 @@ def test_while_an_error_is_on_record_the_list_reads_as_empty_and_does_not_change
     assert items(index) == [(1, 1), (2, 2)]
 
 
-def test_upkeep_does_not_swallow_the_error_of_another_list(dev, monkeypatch):
+def test_a_compaction_does_not_swallow_the_error_of_another_list(dev, monkeypatch):
     fresh = ws.device(dev.name, seed=1)  # which has loaded no kernel
     index, small = ws.SkipList(capacity=2000, device=fresh), ws.SkipList(capacity=1, device=dev)
     play(index, Call.INSERT, np.arange(2000))
-    settle = state.ListState.compact
+    real = state.ListState.compact
 
     def after_an_overflow(self, **options):
         start(small, script(Call.INSERT, [1, 2]))
         small._state.wait_for_launches()
-        settle(self, **options)
+        real(self, **options)
 
     monkeypatch.setattr(state.ListState, "compact", after_an_overflow)
     with pytest.raises(ws.CapacityError, match="capacity of 1 keys"):
@@ -147,16 +147,18 @@ def test_apply_takes_room_for_its_inserts_alone_and_gives_it_back(dev):
 
 
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("settles", [True, False])
-def test_the_spares_that_a_crowd_leaves_are_no_more_room(dev, monkeypatch, seed, settles):
+@pytest.mark.parametrize("compacts", [True, False])
+def test_the_free_nodes_that_racing_inserts_leave_are_no_more_room(
+    dev, monkeypatch, seed, compacts
+):
     index = ws.SkipList(capacity=2, device=ws.device(dev.name, seed=seed))
     index.apply(ws.Op.INSERT, np.zeros(1000, int), 1)
-    if not settles:
-        refuse_to_settle(monkeypatch)
+    if not compacts:
+        refuse_to_compact(monkeypatch)
     play(index, Call.INSERT, 7, 1)
-    assert_sound(index)
+    assert_valid(index)
     assert items(index) == [(0, 1), (7, 1)]
-    if settles:
+    if compacts:
         with pytest.raises(ws.CapacityError):
             play(index, Call.INSERT, 8, 1)
 
@@ -182,7 +184,7 @@ def test_on_a_tight_device_an_emptied_list_goes_on_with_the_nodes_that_it_has(de
 
 def test_endless_inserts_and_erases_stay_within_the_capacity(dev):
     """Nothing here waits for the launches, so each must find the last one's nodes free."""
-    index = half_settled(dev, np.arange(50), capacity=450)
+    index = half_compacted(dev, np.arange(50), capacity=450)
     nbytes, kept = index._state.nbytes, []
     for turn in range(20):
         keys = 100 + 400 * turn + np.arange(400)[:, None]
@@ -205,7 +207,7 @@ def test_batches_grow_the_list_and_use_its_memory_again(dev):
 
 
 def test_a_list_goes_with_its_last_reference(dev):
-    index = half_settled(dev, np.arange(10), capacity=100)
+    index = half_compacted(dev, np.arange(10), capacity=100)
     play(index, Call.INSERT, np.arange(20))
     held = weakref.ref(index._state._parts.pool.nodes._memory)
     gc.disable()
@@ -220,7 +222,7 @@ def test_a_list_goes_with_its_last_reference(dev):
 @pytest.mark.parametrize("failure", [ws.CapacityError, KeyboardInterrupt])
 def test_a_merge_that_fails_at_any_step_loses_nothing(dev, monkeypatch, failure):
     monkeypatch.setattr(state, "_FEWEST_CHANGES", 20)
-    index, allocate = half_settled(dev, np.arange(20), capacity=20), Queue.empty
+    index, allocate = half_compacted(dev, np.arange(20), capacity=20), Queue.empty
     before, left = items(index), [0]
 
     def failing(self, *args, **options):
@@ -235,31 +237,31 @@ def test_a_merge_that_fails_at_any_step_loses_nothing(dev, monkeypatch, failure)
             index.assign(np.arange(1000)[::-1], 99)
             break
         except failure:
-            assert_sound(index)
+            assert_valid(index)
             assert items(index) == before
     left[0] = 0
     assert items(index) == [(key, 99) for key in range(1000)]
 
 
-def test_ctrl_c_just_as_a_settled_list_takes_over_loses_nothing(dev, monkeypatch):
+def test_ctrl_c_just_as_a_compacted_list_takes_over_loses_nothing(dev, monkeypatch):
     def interrupt(self, name, value):
         object.__setattr__(self, name, value)
         if name == "_parts":
             raise KeyboardInterrupt
 
-    index = half_settled(dev, np.arange(20), capacity=20)
+    index = half_compacted(dev, np.arange(20), capacity=20)
     with monkeypatch.context() as patched:
         patched.setattr(state.ListState, "__setattr__", interrupt)
         with pytest.raises(KeyboardInterrupt):
-            settle(index)
+            compact(index)
     assert len(index) == 20
-    assert_sound(index)
+    assert_valid(index)
 
 
 def test_on_a_full_device_a_list_can_still_be_read(dev, monkeypatch):
     index = ws.SkipList(device=dev)
     index.insert(np.arange(3000), 5)
-    refuse_to_settle(monkeypatch)
+    refuse_to_compact(monkeypatch)
     index.erase(np.arange(1, 3000))
     assert index.insert(np.zeros(1100, int), 6).numpy().sum() == 0
     assert (index.find(0)[0].numpy(), items(index)) == (5, [(0, 5)])
@@ -269,7 +271,7 @@ def test_on_a_full_device_a_list_can_still_be_read(dev, monkeypatch):
 
 
 def test_a_queue_is_emptied_from_the_front(dev):
-    """Past enough struck keys to fill words on three tiers."""
+    """Past enough erased keys to fill words on three levels."""
     keys = np.arange(0, 80000, 2)
     queue = ws.SkipList(key="uint32", value=None, capacity=50000, device=dev)
     queue.insert(keys)
@@ -278,11 +280,11 @@ def test_a_queue_is_emptied_from_the_front(dev):
     dev.compile(QUEUE, "k").launch(2, 1, queue, taken, 17000)
     assert np.array_equal(np.sort(taken, None), np.union1d(keys, odd)[:34000])
     assert (np.diff(taken.numpy().astype(int)) > 0).all()
-    assert_sound(queue)
+    assert_valid(queue)
 
 
 def test_a_walk_sees_what_its_own_visitor_erases(dev):
-    index = half_settled(dev, [0, 3, 2, 1, 4, 5, 7, 6], capacity=8, key="uint32", value=None)
+    index = half_compacted(dev, [0, 3, 2, 1, 4, 5, 7, 6], capacity=8, key="uint32", value=None)
     dev.compile(THINNING, "k").launch(1, 1, index)
     assert index.range()[0].numpy().tolist() == [0, 2, 4, 6]
 
@@ -299,10 +301,10 @@ def test_a_kernel_that_is_stopped_anywhere_leaves_a_valid_list(cpu, seed):
       }
     }"""
     dev = ws.device("cpu", seed=seed)
-    index = half_settled(dev, np.arange(80), capacity=1000, key="uint32", value=None)
+    index = half_compacted(dev, np.arange(80), capacity=1000, key="uint32", value=None)
     with pytest.raises(ws.KernelError, match="trap"):
         dev.compile(source, "k").launch(1, 64, index, seed % 3)
-    assert_sound(index, interrupted=True)
+    assert_valid(index, interrupted=True)
     present = np.flatnonzero(index.contains(range(100)))
     assert np.array_equal(index.range()[0], present)
     assert index.insert(range(100)).numpy().sum() == 100 - len(present)

@@ -1,4 +1,4 @@
-"""The skip list, beside sorting an array and searching it."""
+"""Measures the skip list against sorting an array and searching it."""
 
 import functools
 import re
@@ -48,22 +48,22 @@ class _Peer(NamedTuple):
     name: str
     rate: float
 
-    def beside(self, work: str, count: int, seconds: float, least: float | None = None) -> Figure:
+    def compare(self, work: str, count: int, seconds: float, least: float | None = None) -> Figure:
         return Figure(work, "M/s", count / seconds / 1e6, self.name, self.rate, least=least)
 
 
 class _Workload:
-    """Distinct random keys, whose values are their places, and the same keys in another order."""
+    """Distinct random keys with their positions for values, and the same keys in another order."""
 
     def __init__(self, device: Device, dtype: str, count: int) -> None:
         self.device, self.dtype, self.count = device, dtype, count
         random = np.random.default_rng(count)
         drawn = np.sort(random.integers(0, np.iinfo(dtype).max, count * 9 // 8, dtype, True))
         self.keys = random.permutation(drawn[:-1][drawn[:-1] != drawn[1:]])[:count]
-        self.places = random.permutation(count)
+        self.positions = random.permutation(count)
         self.order = np.argsort(self.keys)
         self.on_device, self.asked, self.values = map(
-            device.asarray, (self.keys, self.keys[self.places], np.arange(count, dtype=dtype))
+            device.asarray, (self.keys, self.keys[self.positions], np.arange(count, dtype=dtype))
         )
         self.sorting, self.searching = self._peers()
 
@@ -84,7 +84,8 @@ class _Workload:
         signed = self.keys.view(self.dtype.removeprefix("u"))
         library: Any = np if self.device.name == "cpu" else peers.import_torch()
         keys, asked = (
-            library.from_dlpack(self.device.asarray(each)) for each in (signed, signed[self.places])
+            library.from_dlpack(self.device.asarray(each))
+            for each in (signed, signed[self.positions])
         )
         in_order = library.sort(keys) if library is np else library.sort(keys).values
         require((in_order[library.searchsorted(in_order, asked)] == asked).all(), "the peer's")
@@ -130,7 +131,7 @@ def _batches(load: _Workload, share: float) -> Iterator[Figure]:
 
     def find(index: SkipList) -> float:
         seconds, (values, found) = load.time(lambda: index.find(load.asked))
-        require(found.numpy().all() and np.array_equal(values, load.places), "a batch of finds")
+        require(found.numpy().all() and np.array_equal(values, load.positions), "a batch of finds")
         return seconds
 
     def erase() -> float:
@@ -149,7 +150,7 @@ def _batches(load: _Workload, share: float) -> Iterator[Figure]:
     for name, trial in trials.items():
         peer = load.sorting if name == "insert" else load.searching
         work = f"batch {name}, {8 * load.keys.itemsize}-bit keys"
-        yield peer.beside(work, load.count, median_seconds(trial), share * _BATCH_BARS[name])
+        yield peer.compare(work, load.count, median_seconds(trial), share * _BATCH_BARS[name])
 
 
 def _launch(load: _Workload, name: str, threads: int, *args: object) -> float:
@@ -173,29 +174,29 @@ def _inserts_in_a_kernel(load: _Workload, name: str, keys: Keys) -> Figure:
         return seconds
 
     work = f"an insert a thread, {len(keys):,} {name} keys"
-    return load.sorting.beside(work, len(keys), median_seconds(trial), 100)
+    return load.sorting.compare(work, len(keys), median_seconds(trial), 100)
 
 
 def _finds_in_a_kernel(load: _Workload) -> Iterator[Figure | Cost]:
     def trial(index: SkipList) -> float:
         values = load.device.zeros(load.count, np.uint64)
         seconds = _launch(load, "find_each", load.count, index, load.asked, load.count, values)
-        require(np.array_equal(values, load.places), "a kernel's finds")
+        require(np.array_equal(values, load.positions), "a kernel's finds")
         return seconds
 
-    # The first launch after the inserts pays for settling the list.
+    # The first launch after the inserts pays for the compaction.
     first = median_seconds(lambda: trial(_built_by_a_kernel(load, load.on_device)[0]))
-    yield load.searching.beside("a find a thread, first launch", load.count, first, 1200)
+    yield load.searching.compare("a find a thread, first launch", load.count, first, 1200)
     index, _ = _built_by_a_kernel(load, load.on_device)
     linked = state_of(index).nbytes
     later = median_seconds(functools.partial(trial, index))
-    yield load.searching.beside("a find a thread, later launches", load.count, later, 1200)
-    for state, nbytes in ("as a kernel built it", linked), ("settled", state_of(index).nbytes):
+    yield load.searching.compare("a find a thread, later launches", load.count, later, 1200)
+    for state, nbytes in ("as a kernel built it", linked), ("compacted", state_of(index).nbytes):
         yield Cost(f"memory, {state}", "B a key", nbytes / load.count, 40)
 
 
 def _mix(load: _Workload, shares: Sequence[int], ops_per_thread: int, key_range: int) -> Figure:
-    """Half of the keys are there at the start."""
+    """Time one launch of mixed operations. Half of the keys are there at the start."""
     random = np.random.default_rng(key_range)
     ops = np.repeat(np.array(Op, np.uint8), shares)[random.integers(0, 100, load.count)]
     keys = random.integers(0, key_range, load.count)
@@ -216,4 +217,4 @@ def _mix(load: _Workload, shares: Sequence[int], ops_per_thread: int, key_range:
         return seconds
 
     work = f"mix {'/'.join(map(str, shares))}, {key_range:,} keys, {ops_per_thread} a thread"
-    return load.searching.beside(work, load.count, median_seconds(trial))
+    return load.searching.compare(work, load.count, median_seconds(trial))

@@ -1,4 +1,4 @@
-"""One column of a batch, such as its keys, as users give it on the host."""
+"""One column of a batch, such as its keys, and the limit on its length."""
 
 import math
 from typing import Any
@@ -11,13 +11,14 @@ MOST_KEYS = 2_000_000_000  # a position in a batch, or a skip list's link, has 3
 
 
 class Column(Caster):
-    """Casts one column of a batch."""
+    """Casts one column of a batch on the host."""
 
     def cast(self, given: Any) -> NDArray[Any]:
         check_length(getattr(given, "shape", ()))
         return super().cast(given)
 
     def limits(self) -> tuple[int, int]:
+        """Return the least and the greatest number of an integer column."""
         assert self.number
         return self.number.least, self.number.greatest
 

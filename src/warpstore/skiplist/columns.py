@@ -1,4 +1,4 @@
-"""Keys, operations and the ends of ranges, as users give them on the host."""
+"""Casts keys, operations and the ends of ranges on the host."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ class KeyColumn(Column):
         super().__init__("key", dtype, is_key=True)
 
     def bounds(self, low: Any, high: Any) -> Bounds:
-        """A number beyond the keys' own range is no key, but is as good an end as any."""
+        """Cast the ends of a range. Unlike a key, an end may lie beyond the dtype's range."""
         lowest, highest = self._end(low), self._end(high)
         if low is not None and lowest is None:
             return Bounds(0, 0)
@@ -27,7 +27,7 @@ class KeyColumn(Column):
         return Bounds(low, high)
 
     def _end(self, given: Any) -> Any:
-        """The least key that is not less, or None. A float is first rounded, as a key would be."""
+        """Return the least key that is not less, or None. A float is first rounded, as a key is."""
         if given is None:
             return None
         if is_on_device(given) and hasattr(given, "item"):

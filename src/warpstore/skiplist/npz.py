@@ -1,4 +1,4 @@
-"""A saved list: an .npz file, as docs/reference/skiplist-format.md lays it out. Needs no device."""
+"""Reads and writes a saved list, the .npz file of docs/reference/skiplist-format.md."""
 
 import contextlib
 import errno
@@ -43,11 +43,11 @@ _HEADER_READERS = {
 }
 
 _Shape = tuple[int, ...]
-_Check = Callable[[_Shape, np.dtype[Any]], str | None]  # gives the reason to refuse an array
+_Check = Callable[[_Shape, np.dtype[Any]], str | None]  # returns the reason to refuse an array
 
 
 def write(path: datafile.Path, keys: NDArray[Any], values: NDArray[Any] | None) -> None:
-    """Replaces `path` whole and durably, or leaves it as it was. A set has no values."""
+    """Replace `path` atomically and durably, or leave it as it was. A set has no values."""
     path = os.fsdecode(path)
     problem = _keys_problem(keys.shape, keys.dtype) or _nan_problem(keys)
     members: dict[str, Any] = {"skiplist_version": np.uint32(VERSION), "keys": keys}
@@ -70,27 +70,27 @@ def write(path: datafile.Path, keys: NDArray[Any], values: NDArray[Any] | None) 
 
 
 def read(path: datafile.Path) -> tuple[NDArray[Any], NDArray[Any] | None]:
-    """The keys and the values, in the file's order and the host's byte order."""
+    """Return the keys and the values, in the file's order and the host's byte order."""
     with _Stream(DataFile(path)) as stream:
         archive = _Archive(stream)
         if _VERSION in archive.names:
             archive.check_header(_VERSION, _version_problem)
             version = int(archive.array(_VERSION))
             if version < 1:
-                raise archive.refusal(f"there is no version {version}")
+                raise archive.format_error(f"there is no version {version}")
             if version > VERSION:
                 problem = f"it is of version {version}, and this warpstore reads up to {VERSION}"
-                raise archive.refusal(f"{problem}; upgrade warpstore", UnsupportedError)
+                raise archive.format_error(f"{problem}; upgrade warpstore", UnsupportedError)
         # Values under another name must not pass for a set.
         if _KEYS not in archive.names or not set(archive.names) <= set(_MEMBERS):
             found = [name.removesuffix(".npy") for name in archive.names]
-            raise archive.refusal(f"it must hold 'keys', and 'values' for a map, not {found}")
+            raise archive.format_error(f"it must hold 'keys', and 'values' for a map, not {found}")
         (count,) = archive.check_header(_KEYS, _keys_problem)
         if is_map := _VALUES in archive.names:
             archive.check_header(_VALUES, functools.partial(_values_problem, count=count))
         keys = archive.array(_KEYS)
         if nan_problem := _nan_problem(keys):
-            raise archive.refusal(nan_problem)
+            raise archive.format_error(nan_problem)
         return keys, archive.array(_VALUES) if is_map else None
 
 
@@ -109,7 +109,7 @@ def _keys_problem(shape: _Shape, dtype: np.dtype[Any]) -> str | None:
 
 
 def _nan_problem(keys: NDArray[Any]) -> str | None:
-    # Any NaN is the least, and finding it so takes no second array.
+    # argmin returns the first NaN, if there is one, and needs no second array.
     if keys.dtype.kind == "f" and keys.size and np.isnan(keys[least := keys.argmin()]):
         return f"key {least} is NaN, which has no place in an order"
     return None
@@ -127,7 +127,7 @@ def _values_problem(shape: _Shape, dtype: np.dtype[Any], count: int) -> str | No
 
 
 def _description_problem(dtype: np.dtype[Any]) -> str | None:
-    """NumPy writes some dtypes that it cannot read back."""
+    """Refuse the dtypes that NumPy writes but cannot read back."""
     try:
         npy.descr_to_dtype(npy.dtype_to_descr(dtype))
     except (TypeError, ValueError):
@@ -164,8 +164,8 @@ class _Stream(io.RawIOBase):
         return data
 
     def write(self, data: Any) -> int:
-        # A ZipFile that Ctrl-C left open writes when it is collected. By then the file's place in
-        # the table may be another's.
+        # A ZipFile that Ctrl-C left open writes when it is collected. By then the file's slot in
+        # the file table may be another's.
         if not self.closed:
             self.file.write(self._position, data)
         self._position += len(data)
@@ -173,7 +173,7 @@ class _Stream(io.RawIOBase):
         return len(data)
 
     def flush(self) -> None:
-        """Nothing is buffered, so there is nothing to refuse once it is closed."""
+        """Do nothing, even once it is closed, since nothing is buffered."""
 
     def close(self) -> None:
         if not self.closed:
@@ -187,39 +187,39 @@ class _Archive:
     def __init__(self, stream: _Stream) -> None:
         self._stream = stream
         if stream.read(len(_ZIP_MAGIC)) != _ZIP_MAGIC:
-            raise self.refusal("it is not an .npz file" if stream.file.size else "it is empty")
-        with self._blaming(0, "it is cut short, or its zip directory is wrong"):
+            raise self.format_error("it is not an .npz file" if stream.file.size else "it is empty")
+        with self._reporting_damage(0, "it is cut short, or its zip directory is wrong"):
             self._zip = zipfile.ZipFile(stream)
         self.names = self._zip.namelist()
         self._check_directory()
 
     def check_header(self, name: str, check: _Check) -> _Shape:
         with self._open(name) as member:
-            verdict = _shape_or_problem(member, self._zip.getinfo(name), check)
-            if isinstance(verdict, tuple):
-                return verdict
+            outcome = _shape_or_problem(member, self._zip.getinfo(name), check)
+            if isinstance(outcome, tuple):
+                return outcome
             while member.read(_CHUNK):  # so that a wrong CRC, the likelier cause, comes first
                 pass
-        raise self.refusal(verdict)
+        raise self.format_error(outcome)
 
     def array(self, name: str) -> NDArray[Any]:
-        """Its header has been checked."""
+        """Read a member whose header has been checked."""
         with self._open(name) as member:
             array = npy.read_array(member, allow_pickle=False)
         return array.astype(array.dtype.newbyteorder("="), copy=False)
 
-    def refusal(self, problem: str, kind: type[FormatError] = FormatError) -> FormatError:
+    def format_error(self, problem: str, kind: type[FormatError] = FormatError) -> FormatError:
         return kind(f"cannot load a list from {self._stream.file.path!r}: {problem}")
 
     def _check_directory(self) -> None:
-        """No CRC covers it, and one wrong length there would hide the entries that follow."""
+        """Check the directory, which no CRC covers. One wrong length could hide later entries."""
         end = 0
         for entry in sorted(self._zip.infolist(), key=lambda each: each.header_offset):
             self._check_adjacent(end, entry.header_offset)
             end = self._check_entry(entry)
         self._check_adjacent(end, self._zip.start_dir)
         if len(set(self.names)) < len(self.names):
-            raise self.refusal("two of its members have the same name")
+            raise self.format_error("two of its members have the same name")
 
     def _check_adjacent(self, end: int, next_start: int) -> None:
         if not 0 <= next_start - end <= _LONGEST_DESCRIPTOR:
@@ -227,14 +227,14 @@ class _Archive:
             raise self._damage(offset, "its zip directory does not match its members")
 
     def _check_entry(self, entry: zipfile.ZipInfo) -> int:
-        """Gives the position at which the member ends."""
+        """Check a member's entry, and return the position at which the member ends."""
         name, start = entry.filename, entry.header_offset
         if entry.flag_bits & _ENCRYPTED or entry.compress_type not in _MOST_GROWTH:
             problem = f"{name!r} is encrypted, or compressed in a way that NumPy does not use"
-            raise self.refusal(problem, UnsupportedError)
+            raise self.format_error(problem, UnsupportedError)
         if entry.file_size > entry.compress_size * _MOST_GROWTH[entry.compress_type]:
             raise self._damage(start, f"{name!r} claims more bytes than the file holds")
-        with self._blaming(start, f"in {name!r}"):
+        with self._reporting_damage(start, f"in {name!r}"):
             self._zip.open(entry).close()  # which compares its name with the member's own
             self._stream.seek(start)
             lengths: tuple[int, int] = _LOCAL_HEADER.unpack(self._stream.read(_LOCAL_HEADER.size))
@@ -243,16 +243,19 @@ class _Archive:
     @contextlib.contextmanager
     def _open(self, name: str) -> Iterator[IO[bytes]]:
         entry = self._zip.getinfo(name)
-        with self._blaming(entry.header_offset, f"in {name!r}"), self._zip.open(entry) as member:
+        with (
+            self._reporting_damage(entry.header_offset, f"in {name!r}"),
+            self._zip.open(entry) as member,
+        ):
             yield member
 
     @contextlib.contextmanager
-    def _blaming(self, offset: int, where: str) -> Iterator[None]:
+    def _reporting_damage(self, offset: int, where: str) -> Iterator[None]:
         try:
             yield
         except NotImplementedError as error:
             problem = f"it needs a feature that warpstore lacks: {error}"
-            raise self.refusal(problem, UnsupportedError) from None
+            raise self.format_error(problem, UnsupportedError) from None
         except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError) as error:
             # zipfile takes some failed reads for a bad file.
             cause = f"{where}: {str(error) or 'it ends early'}"

@@ -12,11 +12,11 @@ from warpstore.runtime.queue import Queue
 from warpstore.skiplist.key_types import Dtypes
 
 _GROUP_BYTES = 32
-_TIERS = 4
+_TOMBSTONE_LEVELS = 4
 
 
 class Run:
-    """Room for `count` keys. Whoever makes it fills them in and then calls `build_layers`."""
+    """Room for `count` sorted keys. Its maker writes them, and then calls `build_layers`."""
 
     def __init__(self, queue: Queue, dtypes: Dtypes, count: int) -> None:
         self.dtypes = dtypes
@@ -29,7 +29,7 @@ class Run:
         self.first_key = sum(sizes[1:])
         self.layers = queue.empty(sum(sizes), f"u{dtypes.key.itemsize}")
         self.values = None if dtypes.value is None else queue.empty(count, dtypes.value)
-        words = sum((count >> 5 * tier) + 1 for tier in range(1, _TIERS + 1))
+        words = sum((count >> 5 * level) + 1 for level in range(1, _TOMBSTONE_LEVELS + 1))
         self.tombstones = queue.zeros(words, np.uint32)
         addresses = map(address, (self.layers, self.values, self.tombstones))
         numbers = count, self._depth, self.first_key, dtypes.value_bytes
@@ -48,6 +48,7 @@ class Run:
         return self._view
 
     def build_layers(self, queue: Queue) -> None:
+        """Build the search tree above the keys."""
         queue.run(
             "skiplist/merge.build_layers", self.first_key + self._fanout, self.view(), holding=self
         )

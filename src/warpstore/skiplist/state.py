@@ -63,7 +63,6 @@ class ListState(Resource):
         """With a `parent`, users' kernels only read it, and the parent updates the graphs."""
         super().__init__(device, parent)
         self.dtypes, self.capacity, self._has_parent = dtypes, capacity, parent is not None
-        self.kinds = dtypes
         self.record = self.runtime.errors.new_record(self, "a skip list")
         with self.queue as queue:
             run = Run(queue, dtypes, 0)
@@ -149,7 +148,10 @@ class ListState(Resource):
             or self.has_open_view
         ):
             return False
-        if (running := self.launches()) and set(running).difference(self.launches(queue.stream)):
+        elsewhere = self.runtime.in_flight.events(
+            lambda work: work.stream != queue.stream and any(map(self._is_in, work.leases))
+        )
+        if not all(event.done() for event in elsewhere):
             return False
         self._is_maintained, self._adding_stream = False, queue.stream
         pool.limit = max(pool.limit, upper.nodes + count)
@@ -183,7 +185,7 @@ class ListState(Resource):
         if self._is_maintained and not wanted:
             return
         counts, size, (run, pool, *_) = self._counts(), self._size(), self._parts
-        self._is_maintained, self._upper = False, None
+        self._is_maintained, self._upper, self._adding_stream = False, None, None
         self.capacity = _grown(self.capacity, size)
         room, free = _room(self.capacity, size, wanted), pool.free_nodes(counts)
         if (
@@ -262,16 +264,21 @@ class ListState(Resource):
         """Wait for the stream's earlier launches, which come first anyway, and for any replays."""
         self.runtime.refuse_if_forked()
         self.runtime.wait(self.launches(queue.stream))
-        if waits_for_replays := self.is_captured:
+        if waits_for_replays := self._may_be_replayed(queue):
             # During a capture there is no way to wait for replays.
             if self.is_in_use or not (everything := self.queue.record_all_streams()):
                 return
             self.runtime.wait([everything])
         with self.lock:
-            if not self.is_in_use and (waits_for_replays or not self.is_captured):
+            if not self.is_in_use and (waits_for_replays or not self._may_be_replayed(queue)):
                 self.raise_errors()
                 with self._keeping_graphs_in_step():
                     self.maintain()
+
+    def _may_be_replayed(self, queue: Queue) -> bool:
+        """Return whether any graph has the list, other than one that `queue` is still capturing."""
+        graphs = self.runtime.captures.using(self._is_in)
+        return bool(graphs) and graphs != [queue.capture()]
 
     @contextlib.contextmanager
     def _keeping_graphs_in_step(self) -> Iterator[None]:

@@ -16,7 +16,7 @@ class Ordered {
   static_assert(sizeof(Key) == 4 || sizeof(Key) == 8, "a key is a number of 4 or 8 bytes");
 
  public:
-  // False if the key was not there.
+  // Removes a key. Returns false if it was not there.
   __device__ bool erase(Key key) const {
     u64 word;
     return begin(key, word) && map().erase(word);
@@ -28,7 +28,7 @@ class Ordered {
   }
 
  protected:
-  // With the types as constants, so that the code for the others falls away.
+  // Returns the map with its types as constants, so that the code for other types is dropped.
   __device__ __forceinline__ Map map() const {
     Map typed = map_;
     typed.run.key_type = KeyType::of<Key>();
@@ -36,12 +36,13 @@ class Ordered {
     return typed;
   }
 
+  // Encodes a call's key. Returns false, having reported it, for NaN.
   __device__ __forceinline__ bool begin(Key key, u64& word) const {
-    if (KeyType::of<Key>().is_nan(word_of(key))) {
+    if (KeyType::of<Key>().is_nan(to_word(key))) {
       Faults(map_.faults).report(Cause::kNanKey);
       return false;
     }
-    word = KeyType::of<Key>().encode(word_of(key));
+    word = KeyType::of<Key>().encode(to_word(key));
     // Releases and acquires alone would let two threads each insert a key and miss the other's.
     fence_in_one_order();
     return true;
@@ -52,7 +53,7 @@ class Ordered {
     u64 word;
     if (!begin(lowest, word)) return;
     map().for_each_from(word, [&](u64 key, u64 value) -> bool {
-      return visit(thing_of<Key>(KeyType::of<Key>().decode(key)), value);
+      return visit(from_word<Key>(KeyType::of<Key>().decode(key)), value);
     });
   }
 
@@ -73,46 +74,48 @@ class SkipList : public detail::Ordered<Key, sizeof(Value)> {
   using __ws_element = Key;
   using __ws_value = Value;
 
-  // False, with nothing changed, if the key was there.
+  // Adds a key. Returns false, with nothing changed, if it was there.
   __device__ bool insert(Key key, const Value& value) const {
     Word word;
-    return this->begin(key, word) && this->map().add(word, detail::word_of(value), false);
+    return this->begin(key, word) && this->map().add(word, detail::to_word(value), false);
   }
 
   // Inserts the key, or replaces its value.
   __device__ void assign(Key key, const Value& value) const {
     Word word;
-    if (this->begin(key, word)) this->map().add(word, detail::word_of(value), true);
+    if (this->begin(key, word)) this->map().add(word, detail::to_word(value), true);
   }
 
-  // These two leave their outputs alone if they give false.
+  // Reads a key's value. Returns false, with `value` unchanged, if the key is not there.
   [[nodiscard]] __device__ bool find(Key key, Value& value) const {
     Word word, found;
     if (!this->begin(key, word) || !this->map().find(word, found)) return false;
-    value = detail::thing_of<Value>(found);
+    value = detail::from_word<Value>(found);
     return true;
   }
 
-  // The first key that is not less than `lowest`.
+  // Reads the first key that is not less than `lowest`, and its value. Returns false, with both
+  // unchanged, if there is none.
   [[nodiscard]] __device__ bool lower_bound(Key lowest, Key& key, Value& value) const {
     bool found = false;
-    for_each_from(lowest, [&](Key first, const Value& its) {
-      key = first, value = its, found = true;
+    for_each_from(lowest, [&](Key first, const Value& first_value) {
+      key = first, value = first_value, found = true;
       return false;
     });
     return found;
   }
 
-  // Calls `visit(key, value)` on rising keys until it gives false. It may change the list.
+  // Calls `visit(key, value)` on ascending keys until it returns false. It may change the list.
   template <class Visit>
   __device__ void for_each_from(Key lowest, Visit&& visit) const {
     this->visit_from(lowest, [&](Key key, Word word) {
-      Value value = detail::thing_of<Value>(word);
+      Value value = detail::from_word<Value>(word);
       return visit(key, value);
     });
   }
 };
 
+// A set. Its calls are those of the map, without the values.
 template <class Key>
 class SkipList<Key, void> : public detail::Ordered<Key, 0> {
   using Word = detail::u64;

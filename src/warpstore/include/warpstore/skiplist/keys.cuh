@@ -1,4 +1,4 @@
-// Keys as unsigned words in the same order, and arrays whose words have 4 or 8 bytes.
+// An order-preserving encoding of keys as unsigned words, and arrays of 4- or 8-byte words.
 #pragma once
 
 #include "../values.cuh"
@@ -42,7 +42,7 @@ struct KeyType {
   }
 };
 
-// Words of no bytes are a set's values.
+// A set's values have no bytes, and read as zero.
 __device__ __forceinline__ u64 word_at(const void* words, u32 bytes, u64 index) {
   if (!bytes) return 0;
   return bytes == 4 ? static_cast<const u32*>(words)[index] : static_cast<const u64*>(words)[index];
@@ -53,14 +53,14 @@ __device__ __forceinline__ void set_word(void* words, u32 bytes, u64 index, u64 
   if (bytes == 8) static_cast<u64*>(words)[index] = word;
 }
 
-template <class Thing>
-__device__ __forceinline__ u64 word_of(const Thing& thing) {
-  return bits_as<typename WordOf<sizeof(Thing)>::Type>(thing);
+template <class T>
+__device__ __forceinline__ u64 to_word(const T& value) {
+  return bits_as<typename WordOf<sizeof(T)>::Type>(value);
 }
 
-template <class Thing>
-__device__ __forceinline__ Thing thing_of(u64 word) {
-  return bits_as<Thing>(static_cast<typename WordOf<sizeof(Thing)>::Type>(word));
+template <class T>
+__device__ __forceinline__ T from_word(u64 word) {
+  return bits_as<T>(static_cast<typename WordOf<sizeof(T)>::Type>(word));
 }
 
 }  // namespace detail

@@ -1,14 +1,15 @@
-// The settled keys: a sorted array under a dense search layer. The host side is skiplist/run.py.
+// The keys as of the last compaction: a sorted array under a static search tree. The host side is
+// skiplist/run.py.
 //
 // Invariants
 // - The keys and the layers do not change while any kernel has the list.
-// - Erasing strikes a key out, for good: if it is inserted again it goes among the linked nodes.
-// - A bit on a higher tier says that all of a word on the tier below is struck. It may be late.
-// - A value may be read or written just after its key was struck, as in linked.cuh.
+// - Erasing a key sets its tombstone bit, for good. If it is inserted again, it gets a node.
+// - A bit on a higher level of the bitmap says that a word on the level below is full. It may lag.
+// - A value may be read or written just after its key's tombstone was set, as in linked.cuh.
 //
 // Pairs
-// - Each read of a tier acquires the `strike` that set its bits, so a thread that goes on to the
-//   nodes does so after the erase. A read of a value acquires the store of an `assign`.
+// - Each read of the bitmap acquires the `set_tombstone` that set its bits, so a thread that goes
+//   on to the nodes does so after the erase. A read of a value acquires the store of an `assign`.
 #pragma once
 
 #include "keys.cuh"
@@ -17,14 +18,14 @@ namespace ws {
 namespace detail {
 
 constexpr u32 kGroupBytes = 32;  // the entries that a search reads of each layer: one sector
-constexpr u32 kTiers = 4;
+constexpr u32 kTombstoneLevels = 4;
 
 struct Run {
   // From the root down to the keys themselves. An entry is the last key under it, and each layer is
-  // filled up with at least one word of all ones, so that a search needs no bounds.
+  // padded with at least one word of all ones, so that a search needs no bounds.
   void* layers;
   void* values;
-  u32* tiers;  // a bit for each struck key, then a bit for each word of those, and so on
+  u32* tombstones;  // a bit for each key, then a bit for each word of those, and so on
   u32 count;
   u32 depth;      // the layers above the keys
   u32 first_key;  // the words that they take
@@ -37,8 +38,8 @@ struct Run {
     return ((u64(count) >> fanout_bits() * (above_keys + 1)) + 1) << fanout_bits();
   }
 
-  // The position of the first key that is not less, struck or not, or `count`.
-  __device__ __forceinline__ u32 first_from(u64 key, bool& equal) const {
+  // Returns the position of the first key that is not less, erased or not, or `count`.
+  __device__ __forceinline__ u32 lower_bound(u64 key, bool& equal) const {
     return key_type.bytes == 4 ? descend<u32>(key, equal) : descend<u64>(key, equal);
   }
 
@@ -55,29 +56,31 @@ struct Run {
     if (value_bytes == 8) store_release(static_cast<u64*>(values) + at, value);
   }
 
-  __device__ bool is_struck(u32 at) const { return load_acquire(tiers + at / 32) >> at % 32 & 1; }
+  __device__ bool has_tombstone(u32 at) const {
+    return load_acquire(tombstones + at / 32) >> at % 32 & 1;
+  }
 
-  // False if another thread was first.
-  __device__ bool strike(u32 at) const {
-    for (u32 tier = 0; tier < kTiers; ++tier, at /= 32) {
-      u32 bit = 1u << at % 32, old = fetch_or(tier_at(tier) + at / 32, bit);
+  // Returns false if another thread was first.
+  __device__ bool set_tombstone(u32 at) const {
+    for (u32 level = 0; level < kTombstoneLevels; ++level, at /= 32) {
+      u32 bit = 1u << at % 32, old = fetch_or(level_at(level) + at / 32, bit);
       if (old & bit) return false;
       if (~(old | bit)) break;
     }
     return true;
   }
 
-  // The first position from `at` on that is not struck, or `count`. A queue that is emptied from
-  // the front would otherwise take longer with every key.
-  __device__ u32 skip_struck(u32 at) const {
-    for (u32 tier = 0; u64(at) << 5 * tier < count;) {
-      u32 clear = ~load_acquire(tier_at(tier) + at / 32) >> at % 32;
+  // Returns the first position from `at` on with no tombstone, or `count`. Without the higher
+  // levels, a queue that is emptied from the front would take longer with every key.
+  __device__ u32 skip_tombstones(u32 at) const {
+    for (u32 level = 0; u64(at) << 5 * level < count;) {
+      u32 clear = ~load_acquire(level_at(level) + at / 32) >> at % 32;
       if (clear) {
         at += __ffs(clear) - 1;
-        if (!tier) return min(at, count);
-        at *= 32, --tier;
-      } else if (tier + 1 < kTiers) {
-        at = at / 32 + 1, ++tier;
+        if (!level) return min(at, count);
+        at *= 32, --level;
+      } else if (level + 1 < kTombstoneLevels) {
+        at = at / 32 + 1, ++level;
       } else {
         at = (at / 32 + 1) * 32;
       }
@@ -86,9 +89,9 @@ struct Run {
   }
 
  private:
-  __device__ u32* tier_at(u32 tier) const {
-    u32* words = tiers;
-    for (u32 below = 1; below <= tier; ++below) words += (count >> 5 * below) + 1;
+  __device__ u32* level_at(u32 level) const {
+    u32* words = tombstones;
+    for (u32 below = 1; below <= level; ++below) words += (count >> 5 * below) + 1;
     return words;
   }
 

@@ -1,8 +1,8 @@
 // The one traversal of the linked nodes, which also unlinks the marked ones that it meets.
 //
 // Invariants
-// - Keys rise strictly along level 0, and a key is in the list while its node is on level 0 with
-//   that link unmarked. Keys never fall along the other levels, which are only short cuts.
+// - Keys ascend strictly along level 0, and a key is in the list while its node is on level 0 with
+//   that link unmarked. Keys never descend along the other levels, which only speed up searches.
 // - A marked link never changes again. A node is marked from the top down, so a search that starts
 //   anew because of a mark unlinks that node before it could step down from it.
 //
@@ -17,7 +17,7 @@ namespace ws {
 namespace detail {
 
 // Where a key belongs on one level.
-class Place {
+class Position {
  public:
   u32 level = 0;
   u32 before = kHead;
@@ -28,7 +28,7 @@ class Place {
   __device__ void start(const NodePool& pool, u32 floor = 0) {
     level = max(load_relaxed(&pool.control->top), floor);
     before = kHead;
-    trail_ = {};
+    path_ = {};
   }
 
   __device__ __forceinline__ void seek(const NodePool& pool, u64 key) {
@@ -36,12 +36,12 @@ class Place {
     resume(pool, key, 0);
   }
 
-  // From where the last search ended, which may be stale by now, down to `floor`.
+  // Searches from where the last search ended, which may be stale by now, down to `floor`.
   __device__ __forceinline__ void resume(const NodePool& pool, u64 key, u32 floor) {
-    // When a crowd fills a gap, walking on is linear and the top is not. The doubling ends the
-    // search even where the upper levels are missing.
-    u32 most_steps = kFirstPatience, steps = 0;
-    // One read a turn, whether the lane steps along or down, so that a warp waits once a turn.
+    // When many threads fill one gap, walking on takes linear time, so the search restarts from the
+    // top after some steps. Doubling their number ends it even where the upper levels are missing.
+    u32 most_steps = kFirstStepLimit, steps = 0;
+    // Each iteration makes one read, whether the lane steps along or down, so a warp waits once.
     for (u32 node = before;;) {
       u64 node_key = pool.nodes[node].key;
       u32 next = load_acquire(pool.link(node, level));
@@ -71,28 +71,28 @@ class Place {
     }
   }
 
-  // To where the search left the level above, or to the head if that is forgotten.
+  // Goes to where the search left the level above, or to the head if that is forgotten.
   __device__ void step_up() {
     ++level;
-    before = trail_.low;
-    trail_ = {trail_.low >> 32 | trail_.high << 32, trail_.high >> 32};
+    before = path_.low;
+    path_ = {path_.low >> 32 | path_.high << 32, path_.high >> 32};
   }
 
  private:
-  static constexpr u32 kFirstPatience = 24;
+  static constexpr u32 kFirstStepLimit = 24;
 
   __device__ void step_down() {
     --level;
-    trail_ = {trail_.low << 32 | before, trail_.high << 32 | trail_.low >> 32};
+    path_ = {path_.low << 32 | before, path_.high << 32 | path_.low >> 32};
   }
 
-  // Gives what `before` links to afterwards.
+  // Unlinks a marked node, and returns what `before` links to afterwards.
   __device__ u32 unlink(const NodePool& pool, u32 node, u32 next) const {
     u32 seen = compare_swap(pool.link(before, level), node << 1, next & ~kMark);
     return seen == node << 1 ? next & ~kMark : seen;
   }
 
-  u128 trail_ = {};  // `before` on the four levels above, in registers
+  u128 path_ = {};  // `before` on the four levels above, in registers
 };
 
 }  // namespace detail
