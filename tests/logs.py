@@ -1,7 +1,12 @@
 """Scripts for the kernel `play` of log/player.cu, and a model of what they do to a log."""
 
+import contextlib
 import enum
 import functools
+import itertools
+import os
+import sys
+import threading
 import time
 from pathlib import Path
 
@@ -55,8 +60,8 @@ class Script:
         return self.memory[self.places[step, thread] :][: self._room[step, thread]].tobytes()
 
     def start(self, log, grid=None, block=None, *, finished=None):
-        """`finished` follows the kernel as it runs. Errors are left for the next call."""
-        dev = log._keeper.device
+        """Launch the script. `finished` counts its calls. Errors are left for the next call."""
+        dev = log._state.device
         block = block or np.gcd(self.threads, 64) if self.threads > 64 else block or self.threads
         columns = self.calls, self.partitions, self.nbytes, self.places
         script = dev.asarray(np.stack(columns, axis=-1, dtype="int64"))
@@ -70,12 +75,12 @@ class Script:
         return self
 
     def results(self):
-        """What each call gave. `record` then has what was peeked and popped."""
+        """Return each call's result. `record` then has what was peeked and popped."""
         self.memory = self._memory.numpy()
         return self._results.numpy()
 
     def expect(self, thread, stack, capacity):
-        """For a thread that has its partition to itself: each call's result, record and stack."""
+        """Yield each call's result, record and stack, for a thread alone on its partition."""
         for step in range(self.steps):
             call, record = self.calls[step, thread], self.record(step, thread)
             nbytes = int(self.nbytes[step, thread])
@@ -93,7 +98,7 @@ class Script:
             yield result, record, stack
 
     def states(self, thread, stack, capacity, durability):
-        """The stack at first and after each call, and which of these a return makes durable."""
+        """Return the stack at first and after each call, and which of these are made durable."""
         states, durable = [stack], []
         for step, (result, _, after) in enumerate(self.expect(thread, stack, capacity)):
             states.append(after)
@@ -104,7 +109,7 @@ class Script:
 
 
 def append(log, nbytes, *, threads=None, commit=False, seed=0):
-    """One record from each thread. Gives them."""
+    """Append one record from each thread, and return the records."""
     calls = [[Call.APPEND], [Call.COMMIT]][: 1 + commit]
     script = Script(calls, np.broadcast_to(nbytes, threads or log.partitions), seed=seed)
     assert script.start(log).results().all()
@@ -113,19 +118,56 @@ def append(log, nbytes, *, threads=None, commit=False, seed=0):
 
 
 def wait_for_mark(log):
-    while log._keeper._writer._journal.is_lagging:
+    while log._state._writer._journal.has_deferred_mark:
         time.sleep(1e-3)
+
+
+def interrupted(call, number):
+    """Raise Ctrl-C on the nth entry to a function of the log's. Return whether there was one."""
+    entries = itertools.count()
+
+    def trace(frame, event, argument):
+        name = frame.f_globals.get("__name__", "")
+        if name.startswith(("warpstore.log", "warpstore.service")) and next(entries) == number:
+            raise KeyboardInterrupt
+
+    sys.settrace(trace)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(None)
+    return False
+
+
+@contextlib.contextmanager
+def held_sync(system, path):
+    """Hold up each sync of a file until the block ends. Yield an event that the first one sets."""
+    has_begun, may_end, status = threading.Event(), threading.Event(), path.stat()
+
+    def fdatasync(real, descriptor):
+        if os.path.samestat(os.fstat(descriptor), status):
+            has_begun.set()
+            may_end.wait()
+        return real(descriptor)
+
+    system.replace("fdatasync", fdatasync)
+    try:
+        yield has_begun
+    finally:
+        may_end.set()
 
 
 def contents(log):
     return [log.read(partition).tobytes() for partition in range(log.partitions)]
 
 
-_buffers = [contiguous(frames.BUFFER_BYTES) for _ in range(2)]
+_buffers, _buffers_lock = [contiguous(frames.BUFFER_BYTES) for _ in range(2)], threading.Lock()
 
 
 def stored(path):
-    """What opening the file would give, found with no device and no change to it."""
+    """Return what opening the file would recover, with no device and no change to the file."""
     file = DataFile(path)
     try:
         replay = Replay(file)
@@ -136,7 +178,8 @@ def stored(path):
                 stacks[partition][kept:] = _buffers[index][place:][:nbytes].tobytes()
             return lambda: None
 
-        replay.run([each.ctypes.data for each in _buffers], receive)
+        with _buffers_lock:
+            replay.run([each.ctypes.data for each in _buffers], receive)
     finally:
         file.close()
     return [bytes(stack[:size]) for stack, size in zip(stacks, replay.sizes, strict=True)]

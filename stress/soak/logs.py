@@ -37,7 +37,7 @@ def append_and_reopen(turn: Turn) -> None:
 
 
 def append(turn: Turn, log: ws.Log, threads: int) -> Words:
-    """Gives a column of words for each partition."""
+    """Append a word from each thread, and return a column of them for each partition."""
     words, done = turn.words(threads), turn.device.zeros(threads, bool)
     turn.launch("append", threads, log, words, turn.choose([False, True]), done)
     require(done.numpy().all(), "an append or a commit gave false")

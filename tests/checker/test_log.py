@@ -37,7 +37,7 @@ def test_slots_that_are_used_again_are_clean(dev, path):
     with ws.Log.create(path, partitions=4, device=dev) as log, ws.check(raises=False) as report:
         dev.compile(CHURN, "k").launch(4, 1, log, 140)
         dev.synchronize()
-        assert log._keeper.feed.answered > ring_consumer.SLOTS
+        assert log._state.ring.answered > ring_consumer.SLOTS
     assert_clean(report)
 
 
@@ -57,11 +57,11 @@ def test_two_threads_on_one_partition_of_a_thread_log_race(dev, path):
         ("store_release(top", "store_relaxed(top"),
     ],
 )
-def test_a_weaker_gate_is_found(dev, path, tmp_path, strong, weak):
+def test_a_weaker_lock_is_found(dev, path, tmp_path, strong, weak):
     headers = shutil.copytree(INCLUDE_DIR, tmp_path / "include")
-    gate = headers / "warpstore" / "gate.cuh"
-    assert strong in gate.read_text()
-    gate.write_text(gate.read_text().replace(strong, weak))
+    header = headers / "warpstore" / "gate.cuh"
+    assert strong in header.read_text()
+    header.write_text(header.read_text().replace(strong, weak))
     kernel = dev.compile(CHURN, "k", include_dirs=[headers] * bool(strong))
     with ws.Log.create(
         path, partitions=1, kind="shared", durability="on_commit", device=dev

@@ -10,11 +10,11 @@ def path(tmp_path):
 
 
 @pytest.fixture(params=["own", "thread"])
-def fed(request, dev, monkeypatch):
-    """`dev`. On the CPU device, with the scheduler as the log's writer and with a GPU's thread."""
+def ring_dev(request, dev, monkeypatch):
+    """`dev`. On the CPU device, with the scheduler as the ring's consumer and with a thread."""
     if request.param == "thread":
         if dev.name != "cpu":
-            pytest.skip("a GPU's own way is the thread")
+            pytest.skip("a GPU always uses the thread")
         monkeypatch.setattr(ring, "needs_thread", lambda backend: True)
     return dev
 

@@ -32,7 +32,7 @@ def write(path, script, options, shared):
 
 
 def kill_once(path, options, rng):
-    """Gives the number of calls that had returned."""
+    """Return the number of calls that had returned."""
     before = stored(path) if path.exists() else [b""] * THREADS
     script, shared = Script.random(rng.integers(1 << 32), STEPS, THREADS, 200), mmap.mmap(-1, 4096)
     finished = np.frombuffer(shared, "int32")[:THREADS]

@@ -10,7 +10,7 @@ from logs import DURABILITIES, KINDS, Call, Script, append, contents, stored
 from power import Medium, Recorder
 
 import warpstore as ws
-from warpstore.log.format import ANCHORS, BLOCK, FRONT
+from warpstore.log.format import BLOCK, FRONT, SUPERBLOCKS
 
 PARTITIONS, CAPACITY = 3, 1 << 20
 
@@ -33,7 +33,7 @@ class Promise(NamedTuple):
 
 
 class Life:
-    """Does things to a log, and knows what has been promised at each moment."""
+    """Does things to a log, and knows what has been marked_size at each moment."""
 
     def __init__(self, system, path, dev, **options):
         self.path, self.dev, self.durability = path, dev, options["durability"]
@@ -69,7 +69,7 @@ class Life:
         self._settle()
 
     def call(self, name):
-        """One of the host's, which are atomic across partitions."""
+        """Make a host call, which is atomic across partitions."""
         if name == "clear":
             self.stacks = [b""] * PARTITIONS
         self.recorder.take_note = lambda: Promise([[each] for each in self.durable], (self.stacks,))
@@ -102,17 +102,17 @@ def live(system, path, dev, **options):
 
 
 def purpose(medium, previous):
-    """Of a sync, by what it comes after."""
+    """Return a sync's purpose, judged by what it follows."""
     last = medium.pending[-1] if medium.pending else None
     is_mark = previous == "commit"
     if last is None or last.call == "ftruncate":
-        return "cut" if previous == "second anchor" else "growth"
-    if last.position in ANCHORS and is_mark:
+        return "cut" if previous == "second superblock" else "growth"
+    if last.position in SUPERBLOCKS and is_mark:
         return "mark"
-    if last.position in ANCHORS:
-        return "second anchor" if previous == "first anchor" else "first anchor"
+    if last.position in SUPERBLOCKS:
+        return "second superblock" if previous == "first superblock" else "first superblock"
     frame = next(each for each in medium.pending if each.position >= FRONT and any(each.data))
-    epochs = {medium.synced[at : at + 8] for at in ANCHORS}
+    epochs = {medium.synced[at : at + 8] for at in SUPERBLOCKS}
     return "commit" if frame.data[:8] in epochs else "compaction"
 
 
@@ -161,7 +161,7 @@ def recoveries(life, system, dev, path):
             )
             recorder.add("returned")
             script.start(log).results()
-            log._keeper.discard()
+            log._state.discard()
             yield from moments(start, recorder.events)
 
 
@@ -170,8 +170,8 @@ def recoveries(life, system, dev, path):
 @pytest.mark.parametrize("durability", DURABILITIES)
 def test_a_power_cut_at_each_system_call(dev, system, path, kind, durability):
     life = live(system, path, dev, kind=kind, durability=durability)
-    anchors = [each.data for each in life.recorder.events if each.position == BLOCK]
-    starts = [int.from_bytes(each[8:16], "little") for each in anchors]
+    superblocks = [each.data for each in life.recorder.events if each.position == BLOCK]
+    starts = [int.from_bytes(each[8:16], "little") for each in superblocks]
     assert any(a > b == FRONT for a, b in itertools.pairwise(starts))  # so it has been compacted
     assert not list(breaches(life.moments(), path))
 
@@ -186,7 +186,7 @@ def test_a_power_cut_at_each_system_call_of_recovery(dev, system, path):
 
 @pytest.mark.usefixtures("little_slack")
 @pytest.mark.parametrize(
-    "sync", ["commit", "compaction", "growth", "first anchor", "second anchor"]
+    "sync", ["commit", "compaction", "growth", "first superblock", "second superblock"]
 )
 def test_no_sync_can_be_left_out(dev, system, path, sync):
     life = live(system, path, dev, durability="on_commit")
@@ -199,7 +199,7 @@ def test_a_frame_from_before_a_crash_never_joins_a_new_one(dev, system, path, sk
     life = Life(system, path, dev, durability="on_commit")
     life.play(Script(Call.APPEND, [300_000, 0, 0]))
     life.log.commit()
-    life.log._keeper.discard()
+    life.log._state.discard()
     with path.open("r+b") as file:
         file.write(life.first.synced + bytes(BLOCK))  # the commit was never marked
     life.first, life.stacks = Medium(path.read_bytes()), [b""] * PARTITIONS
@@ -207,7 +207,7 @@ def test_a_frame_from_before_a_crash_never_joins_a_new_one(dev, system, path, sk
     life.call("open")
     life.play(Script(Call.APPEND, [246_000, 0, 0], seed=1))
     life.call("commit")
-    life.log._keeper.discard()
+    life.log._state.discard()
     assert any(breaches(life.moments(skipped), path)) == bool(skipped)
 
 
@@ -222,7 +222,7 @@ def test_a_new_log_is_on_the_disk_whole_or_not_at_all(dev, disk, overwrite):
         assert stored(disk.crash() / "x.log") == [b"", b""]
 
 
-def test_opening_syncs_a_name_that_a_killed_maker_did_not(dev, disk, monkeypatch):
+def test_opening_syncs_a_name_that_a_killed_creator_did_not(dev, disk, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", lambda descriptor: None)
         ws.Log.create(disk.folder / "x.log", partitions=2, device=dev).close()
@@ -231,10 +231,10 @@ def test_opening_syncs_a_name_that_a_killed_maker_did_not(dev, disk, monkeypatch
         assert append(log, 5) == stored(disk.crash() / "x.log")
 
 
-def test_an_append_to_a_shared_partition_is_synced_when_it_returns(fed, system, path):
+def test_an_append_to_a_shared_partition_is_synced_when_it_returns(ring_dev, system, path):
     """Whichever thread has sent it."""
     script = Script(Call.APPEND, np.full((4, 96), 8))
-    with ws.Log.create(path, partitions=2, kind="shared", device=fed) as log:
+    with ws.Log.create(path, partitions=2, kind="shared", device=ring_dev) as log:
         first, recorder = (
             Medium(path.read_bytes()),
             Recorder(system, lambda: script.finished.copy()),

@@ -10,7 +10,7 @@ from logs import Call, Script, append, contents, stored
 
 import warpstore as ws
 from warpstore.log import frames
-from warpstore.log.format import ANCHORS, BLOCK, FRONT
+from warpstore.log.format import BLOCK, FRONT, SUPERBLOCKS
 
 VERSION_1 = Path(__file__).with_name("version1")
 
@@ -30,13 +30,13 @@ def sealed(fields):
     return body + struct.pack("<Q", crc32c(body))
 
 
-def anchor(start=FRONT, end=FRONT, closed=0, size=0):
+def superblock(start=FRONT, end=FRONT, closed=0, size=0):
     return sealed(struct.pack("<5Q", 77, start, end, closed, size))
 
 
 def head(*, version=1, partitions=2, capacity=100, **fields):
     description = struct.pack("<8sIHHQQ", b"WARPSLOG", version, 0, 1, partitions, capacity)
-    return sealed(description) + 2 * anchor(**fields)
+    return sealed(description) + 2 * superblock(**fields)
 
 
 def frame(index, *changes, synced=None, commits=1, epoch=77):
@@ -89,7 +89,7 @@ def test_the_format_is_as_its_page_says(dev, path):
         image = path.read_bytes()
         (size,) = struct.unpack_from("<Q", image, BLOCK + 32)
         assert size in (0, len(image))
-        assert image[BLOCK:FRONT] == anchor(end=ends[0], size=size) + anchor(end=ends[1])
+        assert image[BLOCK:FRONT] == superblock(end=ends[0], size=size) + superblock(end=ends[1])
     assert path.read_bytes() == head(end=ends[0], closed=1) + first + second + third
 
 
@@ -169,16 +169,16 @@ def test_a_lost_frame_that_a_later_one_calls_synced_is_damage(path, gap):
     assert damage_in(path, image) == FRONT + BLOCK
 
 
-def test_a_lost_frame_that_the_anchor_calls_synced_is_damage(path):
+def test_a_lost_frame_that_the_superblock_calls_synced_is_damage(path):
     assert damage_in(path, head(end=FRONT + BLOCK) + flipped(GOOD, 41)) == FRONT
 
 
-def test_one_anchor_is_enough_after_a_crash(path):
+def test_one_superblock_is_enough_after_a_crash(path):
     image = head() + GOOD
-    for position in ANCHORS:
+    for position in SUPERBLOCKS:
         path.write_bytes(flipped(image, position))
         assert stored(path) == [b"good", b""]
-    assert damage_in(path, flipped(flipped(image, ANCHORS[0]), ANCHORS[1])) == BLOCK
+    assert damage_in(path, flipped(flipped(image, SUPERBLOCKS[0]), SUPERBLOCKS[1])) == BLOCK
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""A log whose disk, writer or kernel lets it down."""
+"""A log whose disk, consumer thread or kernel fails."""
 
 import contextlib
 import errno
@@ -23,7 +23,7 @@ def tmp_path(folder_in_memory):
     return folder_in_memory
 
 
-def fails_for_good(log, kind, message):
+def fails_permanently(log, kind, message):
     for call in (log.sizes, log.commit, log.clear, lambda: append(log, 1), log.close):
         with pytest.raises(kind, match=message):
             call()
@@ -32,31 +32,31 @@ def fails_for_good(log, kind, message):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("call", ["pwrite", "fdatasync"])
-def test_a_failure_releases_the_kernel_and_is_for_good(fed, system, path, kind, call):
-    threads = full_grid(fed) // 8
-    log = ws.Log.create(path, partitions=threads, capacity=64, kind=kind, device=fed)
+def test_a_failure_releases_the_kernel_and_is_permanent(ring_dev, system, path, kind, call):
+    threads = full_grid(ring_dev) // 8
+    log = ws.Log.create(path, partitions=threads, capacity=64, kind=kind, device=ring_dev)
     first = append(log, 8)
     system.fail(call, errno.ENOSPC)
     script = Script(Call.APPEND, np.full((2, threads), 8), seed=1).start(log)
     with pytest.raises(ws.StorageError, match="No space") as caught:
-        fed.synchronize()
+        ring_dev.synchronize()
     assert (caught.value.errno, caught.value.filename) == (errno.ENOSPC, str(path))
     assert not script.results().any()
     system.restore()
-    fails_for_good(log, ws.StorageError, "No space")
+    fails_permanently(log, ws.StorageError, "No space")
     assert [each[:8] for each in stored(path)] == first
 
 
-def test_threads_at_a_gate_do_not_each_try_a_failed_disk(fed, system, path):
-    options = {"kind": "shared", "durability": "on_commit", "device": fed}
+def test_threads_at_a_lock_do_not_each_try_a_failed_disk(ring_dev, system, path):
+    options = {"kind": "shared", "durability": "on_commit", "device": ring_dev}
     log = ws.Log.create(path, partitions=1, capacity="5MiB", **options)
     append(log, 5 << 20)
     system.fail("pwrite", errno.EIO)
     Script(np.full(1024, Call.COMMIT)).start(log)
     with pytest.raises(ws.StorageError):
-        fed.synchronize()
-    assert log._keeper.feed._tickets() < 4 * (5 << 20) // ring_consumer.SLOT_BYTES
-    fails_for_good(log, ws.StorageError, "Input/output")
+        ring_dev.synchronize()
+    assert log._state.ring._tickets() < 4 * (5 << 20) // ring_consumer.SLOT_BYTES
+    fails_permanently(log, ws.StorageError, "Input/output")
 
 
 def life(dev, path):
@@ -107,11 +107,11 @@ def test_each_call_fails_in_turn(dev, system, disk, monkeypatch, call):
 def test_short_and_interrupted_writes_are_continued(dev, system, path):
     turns = itertools.count()
 
-    def grudging(real, descriptor, memory, nbytes, position):
+    def reluctant(real, descriptor, memory, nbytes, position):
         return real(descriptor, memory, 4096, position) if next(turns) % 2 else -errno.EINTR
 
     with ws.Log.create(path, partitions=9, device=dev) as log:
-        system.replace("pwrite", grudging)
+        system.replace("pwrite", reluctant)
         assert append(log, 4000) == stored(path)
 
 
@@ -120,7 +120,7 @@ def test_a_file_cut_short_while_open(dev, path):
     append(log, 4)
     path.write_bytes(path.read_bytes()[:13000])
     Script(Call.APPEND, 4).start(log)
-    fails_for_good(log, ws.StorageError, "cut short while open")
+    fails_permanently(log, ws.StorageError, "cut short while open")
 
 
 @pytest.mark.parametrize("by_kernel", [False, True])
@@ -128,24 +128,24 @@ def test_changes_that_make_no_sense_never_reach_the_file(dev, path, by_kernel):
     log = ws.Log.create(path, partitions=1, durability="on_commit", device=dev)
     first = append(log, 4, commit=True)
     append(log, 40)
-    log._keeper.stacks.set(Column.KEPT, np.array([20]))
+    log._state.partitions.set(Column.KEPT, np.array([20]))
     Script(Call.COMMIT if by_kernel else Call.NOTHING).start(log)
     with pytest.raises(ws.KernelError, match="make no sense"):
         log.commit()
-    fails_for_good(log, ws.KernelError, "make no sense")
+    fails_permanently(log, ws.KernelError, "make no sense")
     assert stored(path) == first
 
 
 @pytest.fixture
-def impatient(dev, monkeypatch):
+def short_timeout(dev, monkeypatch):
     monkeypatch.setattr(ring, "needs_thread", lambda backend: True)
     monkeypatch.setattr(backoff, "HOST_PATIENCE_SECONDS", 0.5)
     return dev
 
 
 @pytest.mark.no_memcheck("it gives kernels a time limit of under a second")
-def test_a_slow_sync_is_progress(impatient, system, path):
-    with ws.Log.create(path, partitions=2, device=impatient) as log:
+def test_a_slow_sync_is_progress(short_timeout, system, path):
+    with ws.Log.create(path, partitions=2, device=short_timeout) as log:
         append(log, 1)
         system.replace("fdatasync", lambda real, descriptor: time.sleep(1.2) or 0)
         append(log, 1, threads=1)
@@ -156,16 +156,16 @@ def test_a_slow_sync_is_progress(impatient, system, path):
 @pytest.mark.parametrize("nbytes", [10, 5 << 20])
 @pytest.mark.no_memcheck("it gives kernels a time limit of under a second")
 def test_a_kernel_gives_up_on_a_silent_host_and_the_log_goes_on(
-    impatient, path, monkeypatch, kind, nbytes
+    short_timeout, path, monkeypatch, kind, nbytes
 ):
-    with ws.Log.create(path, partitions=2, capacity="6MiB", kind=kind, device=impatient) as log:
+    with ws.Log.create(path, partitions=2, capacity="6MiB", kind=kind, device=short_timeout) as log:
         first = append(log, 3)
         with monkeypatch.context() as patch:
-            log._keeper.feed.stop()
+            log._state.ring.stop()
             patch.setattr(ring.RingBuffer, "_start", lambda self: None)
             script = Script(Call.APPEND, nbytes).start(log)
             with pytest.raises(ws.KernelError, match="service threads"):
-                impatient.synchronize()
+                short_timeout.synchronize()
         assert not script.results().any()
         assert stored(path) == first
         append(log, 5)
@@ -173,18 +173,18 @@ def test_a_kernel_gives_up_on_a_silent_host_and_the_log_goes_on(
 
 
 @pytest.mark.no_memcheck("it gives kernels a time limit of under a second")
-def test_a_sync_that_is_stuck_keeps_the_log_from_starting_over(impatient, system, path):
-    may_go_on, errors = threading.Event(), impatient._runtime.errors
+def test_a_sync_that_is_stuck_holds_up_the_repair(short_timeout, system, path):
+    may_go_on, errors = threading.Event(), short_timeout._runtime.errors
 
     def stuck(real, descriptor):
         errors.abort()
         return 0 if may_go_on.wait(60) else -errno.EIO
 
-    with ws.Log.create(path, partitions=1, device=impatient) as log:
+    with ws.Log.create(path, partitions=1, device=short_timeout) as log:
         system.replace("fdatasync", stuck)
         Script(Call.APPEND, 4).start(log)
         with pytest.raises(ws.KernelError, match="interrupted"):
-            impatient.synchronize()
+            short_timeout.synchronize()
         with pytest.raises(ws.KernelError, match="still stuck"):
             append(log, 4)
         system.restore()
@@ -205,7 +205,7 @@ extern "C" __global__ void die(ws::Log log, int* committed, int fuse) {
     for (int at = 0; at < bytes; at += 3) {
       record[at] = bytes, record[at + 1] = threadIdx.x, record[at + 2] = turn;
     }
-    if (!log.append(errors, bytes)) return;
+    if (!log.append(record, bytes)) return;
     if (turn % 4 == 3 && log.commit()) committed[threadIdx.x] = turn + 1;
   }
 }"""
@@ -229,7 +229,7 @@ def test_a_kernel_that_dies_leaves_whole_records_and_all_that_it_committed(
             last = append(log, 8, commit=True, seed=1)
             assert stored(path) == contents(log)
             lost = pytest.raises(ws.StorageError, match="were lost")
-            with lost if log._keeper._dropped_bytes else contextlib.nullcontext():
+            with lost if log._state._dropped_bytes else contextlib.nullcontext():
                 log.close()
         for data, start, end in zip(stored(path), first, last, strict=True):
             assert (data[:8], data[-8:]) == (start, end)

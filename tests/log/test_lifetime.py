@@ -3,14 +3,13 @@
 import errno
 import gc
 import itertools
-import sys
 import threading
 import time
 import weakref
 
 import numpy as np
 import pytest
-from logs import Call, Script, append, contents, stored
+from logs import Call, Script, append, contents, interrupted, stored
 from support import interrupting, run_script
 from system import holdings
 
@@ -104,11 +103,11 @@ def test_records_that_compile_and_one_that_does_not(dev):
         dev.compile(source % "x", "k")
 
 
-def test_a_closed_log_holds_nothing(fed, path):
-    ws.Log.create(path, partitions=1, durability="on_commit", device=fed).close()
+def test_a_closed_log_holds_nothing(ring_dev, path):
+    ws.Log.create(path, partitions=1, durability="on_commit", device=ring_dev).close()
     before, threads = holdings(), threading.active_count()
-    with ws.Log.open(path, device=fed) as log:
-        memory = weakref.ref(log._keeper.stacks._words)
+    with ws.Log.open(path, device=ring_dev) as log:
+        memory = weakref.ref(log._state.partitions._words)
         append(log, 4)
     assert memory() is None
     assert not holdings() - before
@@ -140,25 +139,6 @@ def test_a_collected_log_is_committed_even_if_another_fails(dev, system, tmp_pat
         dev.synchronize()
     with ws.Log.open(paths[0], device=dev) as log:
         assert (contents(log), stored(paths[2])) == (records[0], records[2])
-
-
-def interrupted(call, number):
-    """Ctrl-C on entry to that one of the log's own functions. False if there were fewer."""
-    entries = itertools.count()
-
-    def trace(frame, event, argument):
-        name = frame.f_globals.get("__name__", "")
-        if name.startswith(("warpstore.log", "warpstore.service")) and next(entries) == number:
-            raise KeyboardInterrupt
-
-    sys.settrace(trace)
-    try:
-        call()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(None)
-    return False
 
 
 @pytest.mark.parametrize("name", ["commit", "clear", "close"])
@@ -200,7 +180,7 @@ def test_ctrl_c_waits_for_the_writes_of_a_large_commit(dev, system, path):
 
     options = {"capacity": "4MiB", "durability": "on_commit", "device": dev}
     with ws.Log.create(path, partitions=2, **options) as log:
-        records, stacks = append(log, 4 << 20), log._keeper.stacks
+        records, stacks = append(log, 4 << 20), log._state.partitions
         move, stacks.move = stacks.move, fetch
         system.replace("pwrite", slow)
         with pytest.raises(KeyboardInterrupt):

@@ -31,20 +31,22 @@ def stored_or_none(path, image):
 
 
 @pytest.mark.parametrize("durability", DURABILITIES)
-def test_no_cut_or_zeroed_tail_of_a_killed_log_loses_a_commit_in_silence(fed, path, durability):
-    with ws.Log.create(path, partitions=2, durability=durability, device=fed) as log:
+def test_no_cut_or_zeroed_tail_of_a_killed_log_loses_a_commit_in_silence(
+    ring_dev, path, durability
+):
+    with ws.Log.create(path, partitions=2, durability=durability, device=ring_dev) as log:
         for seed in range(5):
             append(log, 9, seed=seed)
             if durability == "on_commit":
                 log.commit()
-        image, whole, end = path.read_bytes(), contents(log), log._keeper._writer.end
+        image, whole, end = path.read_bytes(), contents(log), log._state._writer.end
     assert stored_or_none(path, image) == whole
     for size in (*range(FRONT, end, BLOCK // 2), end - 8):
         assert stored_or_none(path, image[:size]) is None
         assert stored_or_none(path, image[:size].ljust(len(image), b"\0")) is None
     before = path.read_bytes()
     with pytest.raises(ws.CorruptionError):
-        ws.Log.open(path, device=fed)
+        ws.Log.open(path, device=ring_dev)
     assert path.read_bytes() == before
 
 
@@ -64,7 +66,7 @@ def test_kernels_that_never_pause_leave_a_size_that_shows_any_cut(
         events, file_bytes = list(recorder.events), path.stat().st_size
     marked = [each for each in events if each.position == BLOCK]
     assert len({each.data[32:40] for each in marked}) <= 3
-    assert file_bytes <= 1_000_000 + marks.MOST_LAG
+    assert file_bytes <= 1_000_000 + marks.MOST_UNMARKED_BYTES
     rng, synced = np.random.default_rng(0), 0
     for event in events:
         if event in marked and event.data[32:40] == medium.cached()[BLOCK + 32 : BLOCK + 40]:
@@ -81,10 +83,10 @@ def test_kernels_that_never_pause_leave_a_size_that_shows_any_cut(
 
 
 def test_a_thread_that_is_stopped_first_writes_its_mark(dev, system, path, monkeypatch):
-    """Any kernel's error stops it."""
+    """A repair stops it."""
 
     def fdatasync(real, descriptor):
-        log._keeper.feed._words[ring_consumer.SHIFT // 8] = 0
+        log._state.ring._words[ring_consumer.GENERATION // 8] = 0
         return 0
 
     monkeypatch.setattr(ring, "needs_thread", lambda backend: True)
@@ -92,7 +94,7 @@ def test_a_thread_that_is_stopped_first_writes_its_mark(dev, system, path, monke
         append(log, 4)
         system.replace("fdatasync", fdatasync)
         assert Script(Call.APPEND, 4).start(log).results().all()
-        log._keeper.feed.stop()
+        log._state.ring.stop()
         image = path.read_bytes()
     assert stored_or_none(path, image[: FRONT + BLOCK].ljust(len(image), b"\0")) is None
 
@@ -119,16 +121,16 @@ def hide_as_fuse_does(path):
 
 
 @pytest.mark.parametrize("harm", [delete, replace, hide_as_nfs_does, hide_as_fuse_does])
-def test_a_kernel_is_not_acknowledged_into_a_deleted_file(fed, path, harm, monkeypatch):
+def test_a_kernel_is_not_acknowledged_into_a_deleted_file(ring_dev, path, harm, monkeypatch):
     if harm not in (delete, replace):
         nfs = deletion.SILLY_RENAME_FILE_SYSTEMS[0]
         monkeypatch.setattr(deletion, "_file_system_type", lambda descriptor: nfs)
-    ws.Log.create(path, partitions=1, device=fed).close()
-    log = ws.Log.open(path, device=fed)
+    ws.Log.create(path, partitions=1, device=ring_dev).close()
+    log = ws.Log.open(path, device=ring_dev)
     append(log, 4)
     harm(path)
     script = Script(Call.APPEND, 4).start(log)
-    for call in (fed.synchronize, log.commit, log.close):
+    for call in (ring_dev.synchronize, log.commit, log.close):
         with pytest.raises(ws.StorageError, match="deleted or replaced while open") as caught:
             call()
     assert (caught.value.errno, caught.value.filename) == (errno.ENOENT, str(path))
@@ -150,7 +152,7 @@ def test_a_log_with_nothing_to_commit_may_be_dropped_after_its_file(dev, path):
     log = ws.Log.create(path, partitions=1, device=dev)
     append(log, 4)
     path.unlink()
-    log._keeper.release()
+    log._state.release()
     with pytest.raises(ValueError, match="is closed"):
         log.sizes()
 
@@ -161,11 +163,11 @@ def test_the_type_of_a_file_system_is_what_stat_says(path):
         assert deletion._file_system_type(file.fileno()) == int(printed, 16)
 
 
-def test_a_log_that_is_moved_goes_on(fed, path, monkeypatch):
+def test_a_log_that_is_moved_goes_on(ring_dev, path, monkeypatch):
     nfs = deletion.SILLY_RENAME_FILE_SYSTEMS[0]
     monkeypatch.setattr(deletion, "_file_system_type", lambda descriptor: nfs)
     (folder := path.with_name("elsewhere")).mkdir()
-    with ws.Log.create(path, partitions=1, device=fed) as log:
+    with ws.Log.create(path, partitions=1, device=ring_dev) as log:
         append(log, 4)
         path.rename(folder / ".nfs")
         append(log, 4)

@@ -32,10 +32,12 @@ def split(data, records):
 
 @pytest.mark.parametrize("durability", DURABILITIES)
 @pytest.mark.parametrize("partitions", [1, 3, 40])
-def test_appends_never_interleave_and_keep_each_threads_order(fed, path, durability, partitions):
+def test_appends_never_interleave_and_keep_each_threads_order(
+    ring_dev, path, durability, partitions
+):
     nbytes = np.random.default_rng(0).integers(6, 30, (5, 192))
     options = {"capacity": 1 << 15, "kind": "shared", "durability": durability, "overwrite": True}
-    for dev in seeded(fed):
+    for dev in seeded(ring_dev):
         with ws.Log.create(path, partitions=partitions, device=dev, **options) as log:
             script = Script(Call.APPEND, nbytes)
             assert script.start(log).results().all()
@@ -50,11 +52,11 @@ def test_appends_never_interleave_and_keep_each_threads_order(fed, path, durabil
 
 
 @pytest.mark.parametrize("durability", DURABILITIES)
-def test_each_record_is_popped_once_or_left(fed, path, durability):
+def test_each_record_is_popped_once_or_left(ring_dev, path, durability):
     rng = np.random.default_rng(0)
     calls = rng.choice([Call.APPEND, Call.APPEND, Call.POP, Call.PEEK, Call.COMMIT], (12, 128))
     options = {"capacity": 400, "kind": "shared", "durability": durability, "overwrite": True}
-    for dev in seeded(fed):
+    for dev in seeded(ring_dev):
         with ws.Log.create(path, partitions=2, device=dev, **options) as log:
             script = Script(calls, 7, rng.integers(2, size=calls.shape))
             results = script.start(log).results()

@@ -69,7 +69,7 @@ class _Run:
         return Log.open(self.path, device=self.device)
 
     def audit(self, log: Log) -> None:
-        """Of a thread log."""
+        """Check every word of a thread log."""
         copy = self.device.empty(self.total_bytes // WORD.itemsize, WORD)
         right, block = self.device.zeros(1, WORD), min(BLOCK_THREADS, self.threads)
         kernel = own_kernel(self.device, _SOURCE, "audit")
@@ -81,7 +81,7 @@ class _Run:
             self.audit(log)
 
     def compare(self, log: Log) -> None:
-        """Each partition has its threads' records, whole, in any order."""
+        """Check that each partition has its threads' records, whole, in any order."""
         words = self.record_bytes // WORD.itemsize
         offsets = np.arange(0, self._words_each, words)
         for partition in range(log.partitions):
@@ -113,17 +113,17 @@ def _commits(runs: list[_Run]) -> Iterator[Figure]:
         run.audit_file()
         return seconds
 
-    def theirs(way: Stream) -> float:
-        return way.write(runs[0].path, nbytes)
+    def theirs(stream: Stream) -> float:
+        return stream.write(runs[0].path, nbytes)
 
     trials = (functools.partial(ours, run) for run in runs)
-    way, best, medians = in_turns(timing.TRIALS, theirs, shortlist(theirs, STREAMS), *trials)
+    stream, best, medians = in_turns(timing.TRIALS, theirs, shortlist(theirs, STREAMS), *trials)
     for run, seconds in zip(runs, medians, strict=True):
         work = (
             f"{run.threads:,} threads append {format_size(nbytes)} "
             f"in {run.record_bytes} B records, one commit"
         )
-        peer = f"the host writing and syncing, {way}"
+        peer = f"the host writing and syncing, {stream}"
         yield Figure(work, "GB/s", nbytes / seconds / 1e9, peer, nbytes / best / 1e9, 0.95)
 
 
@@ -145,18 +145,20 @@ def _reopening(run: _Run) -> Iterator[Cost]:
             run.audit(log)
         return seconds
 
-    def theirs(cold: bool, way: Stream) -> float:
+    def theirs(cold: bool, stream: Stream) -> float:
         prepare(cold)
-        return way.read(run.path)
+        return stream.read(run.path)
 
     for cold in (True, False):
         peer = functools.partial(theirs, cold)
-        ways = shortlist(peer, [each for each in STREAMS if cold or not each.direct])
-        way, best, (seconds,) = in_turns(timing.TRIALS, peer, ways, functools.partial(ours, cold))
+        streams = shortlist(peer, [each for each in STREAMS if cold or not each.direct])
+        stream, best, (seconds,) = in_turns(
+            timing.TRIALS, peer, streams, functools.partial(ours, cold)
+        )
         work = f"reopening {format_size(run.total_bytes)}, {'cold' if cold else 'in the OS cache'}"
         # A log is written past the OS cache, so it is cold unless another program has read it.
         bar = round(2e3 * best, 1) if cold else None
-        yield Cost(work, "ms", seconds * 1e3, bar, f"reading it, {way},", best * 1e3)
+        yield Cost(work, "ms", seconds * 1e3, bar, f"reading it, {stream},", best * 1e3)
 
 
 def _kinds(run: _Run) -> Figure:
@@ -188,16 +190,16 @@ def _loops(device: Device, path: Path, rounds: int) -> Iterator[Cost]:
         run.audit_file()
         return seconds / rounds
 
-    def theirs(way: Stream) -> float:
-        return way.sync_a_page(path, rounds)
+    def theirs(stream: Stream) -> float:
+        return stream.sync_a_page(path, rounds)
 
     blocks = 32, 256, 1024
     trials = (functools.partial(ours, threads) for threads in blocks)
-    way, best, medians = in_turns(timing.TRIALS, theirs, shortlist(theirs, _ALONE), *trials)
+    stream, best, medians = in_turns(timing.TRIALS, theirs, shortlist(theirs, _ALONE), *trials)
     bar = round(1.5e6 * best, 1)
     for threads, seconds in zip(blocks, medians, strict=True):
         work = f"one block of {threads:,} appends 16 B each and commits, in a loop"
-        peer = f"a 4 KiB write and fdatasync, {way},"
+        peer = f"a 4 KiB write and fdatasync, {stream},"
         yield Cost(
             work, "µs", seconds * 1e6, bar if threads <= BLOCK_THREADS else None, peer, best * 1e6
         )
@@ -209,15 +211,15 @@ def _always(run: _Run, rounds: int) -> Iterator[Figure]:
     def ours() -> float:
         with run.create(durability="always") as log:
             seconds = run.append(log)
-            feed = state_of(log).feed
-            assert feed
-            syncs.append(feed.batches)
+            ring = state_of(log).ring
+            assert ring
+            syncs.append(ring.batches)
             state_of(log).discard()
         run.audit_file()
         return seconds
 
-    def theirs(way: Stream) -> float:
-        return way.sync_a_page(run.path, rounds)
+    def theirs(stream: Stream) -> float:
+        return stream.sync_a_page(run.path, rounds)
 
     _, best, (seconds,) = in_turns(timing.TRIALS, theirs, shortlist(theirs, _ALONE), ours)
     work, peer = f"{run.threads:,} threads append 16 B, each durably", "a sync for each"

@@ -1,1 +1,1 @@
-"""Partitions of bytes that kernels write and that survive a crash."""
+"""Durable logs: partitions of bytes on a device, backed by a write-ahead log file."""

@@ -1,19 +1,19 @@
-"""Starting a new epoch that has only what is live, in native code, so that kernels need no Python.
+"""Compaction: rewriting the live contents as a new epoch, in native code that needs no Python.
 
 The new frames go to the front of the file if they fit before the old ones, and else behind them.
-The old epoch stays whole until both anchors name the new one.
+The old epoch stays whole until both superblocks name the new one.
 """
 
 from warpstore.io import file_table
 from warpstore.log import frames, windows
-from warpstore.log.format import ANCHORS, BLOCK, FRONT
+from warpstore.log.format import BLOCK, FRONT, SUPERBLOCKS
 from warpstore.log.frames import MOST_PIECES, PIECE_BYTES
-from warpstore.log.journal import DAMAGED, append_batch, journal_at, plan, resize, set_anchors
+from warpstore.log.journal import DAMAGED, append_batch, journal_at, plan, resize, set_superblocks
 from warpstore.native import intrinsics
 from warpstore.native.decorators import jit
 from warpstore.native.intrinsics import copy, load64, store64, widen
 
-_FIRST_ANCHOR = ANCHORS[0]
+_FIRST_SUPERBLOCK = SUPERBLOCKS[0]
 _SIZE, _FAILED_AT = file_table.SIZE, file_table.FAILED_AT
 _WINDOW_BYTES = windows.WINDOW.itemsize
 _calloc, _free, _memset = map(intrinsics.libc, ("calloc", "free", "memset"))
@@ -28,6 +28,7 @@ def _begin_epoch(address: int, start: int) -> None:
 
 @jit
 def rewind(address: int, start: int) -> None:
+    """Reset the in-memory state to that of an empty journal at `start`."""
     journal = journal_at(address)
     journal.start = journal.end = journal.committed = start
     _memset(journal.sizes, 0, 8 * journal.partitions)
@@ -36,9 +37,9 @@ def rewind(address: int, start: int) -> None:
 
 @jit
 def _adopt_epoch(address: int) -> None:
-    """Blocks that are already in the file are quicker to sync, so some are left for use."""
+    """Switch the superblocks to the new epoch. Keep some spare blocks, which sync faster."""
     journal = journal_at(address)
-    set_anchors(address, _FIRST_ANCHOR, False)
+    set_superblocks(address, _FIRST_SUPERBLOCK, False)
     if load64(journal.file + _SIZE) > journal.end + 4 * journal.slack:
         resize(address, journal.end + journal.slack)
 
@@ -50,7 +51,7 @@ def clear(address: int) -> None:
 
 
 @jit
-def _gather(address: int, sizes: int, places: int, window: int, pieces: int) -> None:
+def _read_contents(address: int, sizes: int, places: int, window: int, pieces: int) -> None:
     """Read each partition's bytes to its place in memory."""
     journal, end = journal_at(address), journal_at(address).end
     windows.window_at(window).buffer = journal.buffer
@@ -59,7 +60,7 @@ def _gather(address: int, sizes: int, places: int, window: int, pieces: int) -> 
         base = journal.end
         journal.failure = windows.read(address, window, base, end)
         count = 0 if journal.failure else windows.follow(address, window, pieces)
-        if not journal.failure and (count == windows.NONSENSE or journal.end == base):
+        if not journal.failure and (count == windows.INVALID or journal.end == base):
             store64(journal.file + _FAILED_AT, journal.end)
             journal.failure = DAMAGED
         for index in range(count):
@@ -91,7 +92,7 @@ def compact_if_due(address: int) -> None:
 
 @jit
 def compact(address: int) -> None:
-    """At the end of a commit. With no memory for it, it is left for a later one."""
+    """Compact at the end of a commit. If there is no memory for it, a later commit tries again."""
     journal = journal_at(address)
     if not journal.live:
         clear(address)
@@ -111,7 +112,7 @@ def compact(address: int) -> None:
     # A full frame wastes less than a thirty-second of itself, and the first and last two blocks.
     fits = FRONT + journal.live + journal.live // 32 + 4 * BLOCK <= journal.start
     start = FRONT if fits else journal.end
-    _gather(address, sizes, places, memory, pieces)
+    _read_contents(address, sizes, places, memory, pieces)
     _begin_epoch(address, start)
     _rewrite(address, sizes, kept, places, pieces)
     _free(memory)

@@ -1,4 +1,4 @@
-"""From kernels' messages to the journal's entries, in native code.
+"""The ring buffer's consumer, which turns kernels' messages into journal entries in native code.
 
 A message, from include/warpstore/commit.cuh, is a run of changes. Each is a unit that has a
 partition, the length kept and a count of new bytes, and then those bytes in whole units. A kernel
@@ -8,17 +8,17 @@ can write anything there, so all of it is checked.
 from warpstore.log import marks
 from warpstore.log.compaction import compact_if_due
 from warpstore.log.format import MOST_PARTITIONS, PARTITION_BITS
-from warpstore.log.journal import GARBLED, append_batch, enter, journal_at, resume, size_of
+from warpstore.log.journal import MALFORMED, append_batch, enter, journal_at, resume, size_of
 from warpstore.native.decorators import c_function, jit
 from warpstore.native.intrinsics import copy, load64
-from warpstore.service.ring_consumer import COMMIT, GO_ON, IDLE, UNIT_BYTES
+from warpstore.service.ring_consumer import COMMIT, CONTINUE, IDLE, UNIT_BYTES
 
 _LENGTH_MASK = (1 << 64 - PARTITION_BITS) - 1
 
 
 @jit
 def _take_slot(address: int, slot: int, end: int) -> None:
-    """A feed's batch of slots always fits a batch of frames."""
+    """Add a slot's changes to the batch of frames, which has room for a whole batch of slots."""
     journal = journal_at(address)
     while slot < end and not journal.failure:
         if journal.remaining:
@@ -36,18 +36,19 @@ def _take_slot(address: int, slot: int, end: int) -> None:
 
 
 @c_function
-def consume(address: int, slot: int, nbytes: int, then: int) -> int:
+def consume(address: int, slot: int, nbytes: int, action: int) -> int:
+    """Take one slot, write the batch if it ends here, and return the journal's status."""
     journal = journal_at(address)
-    if then == IDLE:
-        marks.catch_up(address)
+    if action == IDLE:
+        marks.write_deferred(address)
         return 0
     resume(address)
     _take_slot(address, slot, slot + nbytes)
-    if then == COMMIT and journal.remaining:
-        journal.failure = GARBLED
-    if then != GO_ON:
-        append_batch(address, then == COMMIT)
-    if then == COMMIT:
+    if action == COMMIT and journal.remaining:
+        journal.failure = MALFORMED
+    if action != CONTINUE:
+        append_batch(address, action == COMMIT)
+    if action == COMMIT:
         marks.mark_or_defer(address)
         compact_if_due(address)
     return int(journal.failure)

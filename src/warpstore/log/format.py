@@ -1,4 +1,4 @@
-"""The three blocks that start a log's file. See docs/reference/log-format.md."""
+"""A log file's header: its description and two superblocks. See docs/reference/log-format.md."""
 
 import struct
 from typing import NamedTuple
@@ -12,14 +12,14 @@ from warpstore.io.datafile import DataFile
 MAGIC = b"WARPSLOG"
 VERSION = 1
 BLOCK = 4096
-ANCHORS = BLOCK, 2 * BLOCK
+SUPERBLOCKS = BLOCK, 2 * BLOCK
 FRONT = 3 * BLOCK  # where frames can start
 PARTITION_BITS = 28
 MOST_PARTITIONS = 1 << PARTITION_BITS
 LARGEST_CAPACITY = 1 << 35
 
 _DESCRIPTION = struct.Struct("<8sIHHQQ")
-_ANCHOR = struct.Struct("<5q")
+_SUPERBLOCK = struct.Struct("<5q")
 
 
 class Description(NamedTuple):
@@ -37,7 +37,7 @@ class Description(NamedTuple):
         return "always" if self.always_durable else "on_commit"
 
 
-class Anchor(NamedTuple):
+class Superblock(NamedTuple):
     epoch: int
     start: int
     end: int  # of the frames that had been synced when it was written
@@ -45,14 +45,14 @@ class Anchor(NamedTuple):
     size: int = 0  # that the file has at least
 
 
-class Head(NamedTuple):
+class Header(NamedTuple):
     description: Description
-    anchor: Anchor
+    superblock: Superblock
     spare: int  # the position of the copy that was not used
 
 
-class _EitherError(UnsupportedError, CorruptionError):
-    """Where damage cannot be told from a file of another kind. Catch it by either base."""
+class _AmbiguousError(UnsupportedError, CorruptionError):
+    """Damage that cannot be told from a file of another kind. Either base class catches it."""
 
 
 def damage(
@@ -64,41 +64,46 @@ def damage(
 
 
 def new_head(description: Description, epoch: int) -> bytes:
-    anchor = _sealed(_ANCHOR.pack(*Anchor(epoch, FRONT, FRONT, closed=False)))
-    return _sealed(_DESCRIPTION.pack(MAGIC, VERSION, *description)) + 2 * anchor
+    superblock = _sealed(_SUPERBLOCK.pack(*Superblock(epoch, FRONT, FRONT, closed=False)))
+    return _sealed(_DESCRIPTION.pack(MAGIC, VERSION, *description)) + 2 * superblock
 
 
 def is_log(head: bytes) -> bool:
-    """Even one whose magic number is damaged or cut short."""
+    """Return whether these bytes start a log, even one whose magic number is damaged or cut."""
     return MAGIC.startswith(head[: len(MAGIC)]) or any(
-        _is_sealed(head[at : at + BLOCK]) for at in ANCHORS
+        _is_sealed(head[at : at + BLOCK]) for at in SUPERBLOCKS
     )
 
 
-def read_head(file: DataFile) -> Head:
+def read_header(file: DataFile) -> Header:
     """Read and check the first three blocks, and update the file's `size`."""
     head = file.read(0, FRONT)
-    file.refresh_size()  # after the anchors, which a running writer updates once the file has grown
+    # After reading the superblocks, which a running writer updates once the file has grown.
+    file.refresh_size()
     size = file.size
     description = _describe(file.path, head)
-    intact = [at for at in ANCHORS if _is_sealed(head[at : at + BLOCK])]
+    intact = [at for at in SUPERBLOCKS if _is_sealed(head[at : at + BLOCK])]
     if not intact:
-        raise damage(file.path, BLOCK, "neither anchor matches its checksum")
-    anchor = Anchor(*_ANCHOR.unpack_from(head, intact[0]))
-    spare = sum(ANCHORS) - intact[0]
-    # Anchors are written only while the file is longer than this, so no crash has torn one.
-    if anchor.closed and size == anchor.end and spare not in intact:
-        raise damage(file.path, spare, "an anchor does not match its checksum")
-    if not FRONT <= anchor.start <= anchor.end or anchor.start % BLOCK or anchor.end % BLOCK:
-        raise damage(file.path, intact[0], "an anchor makes no sense")
-    if size < (least := max(anchor.end, anchor.size)):
+        raise damage(file.path, BLOCK, "neither superblock matches its checksum")
+    superblock = Superblock(*_SUPERBLOCK.unpack_from(head, intact[0]))
+    spare = sum(SUPERBLOCKS) - intact[0]
+    # Superblocks are written only while the file is longer than this, so no crash has torn one.
+    if superblock.closed and size == superblock.end and spare not in intact:
+        raise damage(file.path, spare, "a superblock does not match its checksum")
+    if (
+        not FRONT <= superblock.start <= superblock.end
+        or superblock.start % BLOCK
+        or superblock.end % BLOCK
+    ):
+        raise damage(file.path, intact[0], "a superblock makes no sense")
+    if size < (least := max(superblock.end, superblock.size)):
         raise damage(file.path, size, f"it is cut short, from at least {least} bytes")
-    return Head(description, anchor, spare)
+    return Header(description, superblock, spare)
 
 
 def _describe(path: str, head: bytes) -> Description:
     if MAGIC.startswith(head):
-        raise damage(path, len(head), "it is cut short" if head else "it is empty", _EitherError)
+        raise damage(path, len(head), "it is cut short" if head else "it is empty", _AmbiguousError)
     if not is_log(head):
         raise UnsupportedError(f"{path!r} is not a warpstore log")
     magic, version, *fields = _DESCRIPTION.unpack_from(head.ljust(BLOCK, b"\0"))
@@ -107,9 +112,11 @@ def _describe(path: str, head: bytes) -> Description:
         newer = f"it is of format version {version}, and this warpstore reads version {VERSION}"
         if intact:
             raise UnsupportedError(f"cannot open the log {path!r}: {newer}; upgrade warpstore")
-        raise damage(path, 0, f"its first block does not match its checksum; {newer}", _EitherError)
+        raise damage(
+            path, 0, f"its first block does not match its checksum; {newer}", _AmbiguousError
+        )
     if len(head) < FRONT:
-        raise damage(path, len(head), "it is cut short inside its head")
+        raise damage(path, len(head), "it is cut short inside its header")
     if not intact:
         raise damage(path, 0, "its first block does not match its checksum")
     shared, always_durable, partitions, capacity = fields

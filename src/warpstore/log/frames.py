@@ -1,4 +1,4 @@
-"""Frames, made and checked in native code. See docs/reference/log-format.md."""
+"""Building and checking the journal's frames in native code. See docs/reference/log-format.md."""
 
 import numpy as np
 
@@ -24,12 +24,12 @@ HEADER = np.dtype(
         ("ends_commit", "<u4"),
     ]
 )
-# An entry is a partition under an amount: of bytes to append, or if it CUTS, of bytes to keep.
+# An entry packs a partition and an amount: the bytes to append, or with CUTS, the bytes to keep.
 ENTRY_BYTES = 8
 CUTS = -(1 << 63)
 # Bytes to put after the first `kept` of a partition, and their place in a buffer.
 PIECE = np.dtype([("partition", "u4"), ("nbytes", "u4"), ("kept", "i8"), ("place", "i8")])
-# Frames in the making. The table has the open frame's entries, which go after its data.
+# Frames being built. The table has the open frame's entries, which go after its data.
 BATCH = np.dtype(
     [
         ("buffer", "i8"),
@@ -63,9 +63,9 @@ def used_bytes(data_bytes: int, entries: int) -> int:
 
 @inlined
 def _limit(address: int, position: int) -> int:
-    """Of the open frame's length, in a batch that will be written at `position`.
+    """Return the open frame's greatest length, in a batch that will be written at `position`.
 
-    No frame crosses a multiple of the longest, since a disk takes aligned writes faster.
+    No frame crosses a multiple of LONGEST_FRAME, since a disk takes aligned writes faster.
     """
     closed_bytes: int = batch_at(address).closed_bytes
     return LONGEST_FRAME - (position + closed_bytes) % LONGEST_FRAME
@@ -85,7 +85,7 @@ def has_room(address: int, position: int, nbytes: int) -> bool:
 
 
 @inlined
-def _enter(address: int, bits: int) -> None:
+def _add_entry(address: int, bits: int) -> None:
     batch = batch_at(address)
     entry_at(address + _TABLE + batch.entries * ENTRY_BYTES).bits = bits
     batch.entries += 1
@@ -93,17 +93,17 @@ def _enter(address: int, bits: int) -> None:
 
 @inlined
 def add(address: int, position: int, partition: int, cut_to: int, nbytes: int) -> int:
-    """A cut, unless that is negative, and an append, for which the batch has room.
+    """Add a cut, unless `cut_to` is negative, and an append. The batch must have room.
 
-    Gives the place in the buffer for the new bytes.
+    Return the place in the buffer for the new bytes.
     """
     batch = batch_at(address)
     if not _fits(address, position, nbytes):
         _close_frame(address, _limit(address, position))
     if cut_to >= 0:
-        _enter(address, CUTS | cut_to << PARTITION_BITS | partition)
+        _add_entry(address, CUTS | cut_to << PARTITION_BITS | partition)
     if nbytes:
-        _enter(address, nbytes << PARTITION_BITS | partition)
+        _add_entry(address, nbytes << PARTITION_BITS | partition)
     place: int = batch.closed_bytes + HEADER_BYTES + batch.data_bytes
     batch.data_bytes += padded(nbytes)
     if nbytes % 4:
@@ -126,7 +126,7 @@ def _close_frame(address: int, length: int) -> None:
 
 @jit
 def close_batch(address: int) -> int:
-    """Gives the length of its frames, of which there is at least one. The batch starts again."""
+    """Close the open frame, return the length of all the batch's frames, and empty the batch."""
     batch = batch_at(address)
     _close_frame(address, (used_bytes(batch.data_bytes, batch.entries) + BLOCK - 1) & -BLOCK)
     nbytes: int = batch.closed_bytes
@@ -136,7 +136,7 @@ def close_batch(address: int) -> int:
 
 @jit
 def seal(buffer: int, nbytes: int, epoch: int, position: int, synced: int, commits: bool) -> None:
-    """Finish a closed batch, once its entries' bytes are in place."""
+    """Fill in a closed batch's headers and checksums, once its entries' bytes are in place."""
     place = 0
     while place < nbytes:
         header = header_at(buffer + place)
@@ -148,7 +148,7 @@ def seal(buffer: int, nbytes: int, epoch: int, position: int, synced: int, commi
 
 @jit
 def intact_length(frame: int, room: int, epoch: int, position: int) -> int:
-    """Zero unless the bytes are a whole frame that was written to this place in this epoch."""
+    """Return the length of a whole frame of this epoch and position, and otherwise zero."""
     header = header_at(frame)
     length = widen(header.length)
     if header.epoch != epoch or header.position != position:

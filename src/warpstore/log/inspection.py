@@ -1,4 +1,4 @@
-"""What a log's file holds, with every frame verified. Needs no device, and changes nothing."""
+"""Describing and verifying a log's file. It needs no device, and changes nothing."""
 
 import errno
 
@@ -14,7 +14,7 @@ _TRIES = 4
 
 
 def describe(file: DataFile) -> list[tuple[str, str]] | None:
-    """Labels and values, or None for a file of another kind. CorruptionError if it is damaged."""
+    """Return labels and values, or None if it is no log. Raise CorruptionError if it is damaged."""
     if not is_log(file.read(0, FRONT)):
         return None
     replay = _replay(file)
@@ -33,16 +33,16 @@ def describe(file: DataFile) -> list[tuple[str, str]] | None:
 
 
 def _replay(file: DataFile) -> Replay:
-    """It takes no lock, so a writer can make the file look damaged, but not twice alike."""
-    last_complaint = None
+    """Replay with no lock. A writer can make the file look damaged, so an error must repeat."""
+    last_message = None
     for _ in range(_TRIES):
         try:
             replay = Replay(file)
             replay.run()
         except (CorruptionError, StorageError) as error:
-            if str(error) == last_complaint:
+            if str(error) == last_message:
                 raise
-            last_complaint = str(error)
+            last_message = str(error)
         else:
             return replay
     raise StorageError(errno.EBUSY, "it is being written too fast to be read", file.path)

@@ -1,10 +1,12 @@
-"""The frames of a log's file as native code writes them, and the sizes that they add up to.
+"""The journal: a write-ahead log of frames, and the partition sizes that it adds up to.
+
+It is native code, so that kernels can commit with no Python.
 
 Invariants
-- Nothing from `start` to `end` is written again while an anchor on the disk names their epoch.
-- A sync stands between a write to one anchor and a write to the other, so one is always whole.
-- All that an anchor names was synced before it was written.
-- The file is never cut below the size that an anchor on the disk gives.
+- Nothing from `start` to `end` is written again while a superblock on the disk names their epoch.
+- A sync separates a write to one superblock from a write to the other, so one is always whole.
+- All that a superblock names was synced before it was written.
+- The file is never cut below the size that a superblock on the disk gives.
 - After the first failure, nothing more is written.
 """
 
@@ -13,7 +15,7 @@ import numpy as np
 from warpstore.io import checksum, deletion, file_table, syscalls
 from warpstore.io.statuses import WRITING, is_disk_full
 from warpstore.log import frames
-from warpstore.log.format import ANCHORS, BLOCK, Anchor
+from warpstore.log.format import BLOCK, SUPERBLOCKS, Superblock
 from warpstore.log.frames import ENTRY_BYTES, LONGEST_ENTRY, PIECE_BYTES
 from warpstore.native import intrinsics
 from warpstore.native.decorators import inlined, jit
@@ -26,7 +28,7 @@ JOURNAL = np.dtype(
             "file",  # its record in the table of files
             "partitions",
             "capacity",
-            "sizes",  # the address of each partition's, after the entries up to `end`
+            "sizes",  # the address of the partitions' sizes, as of `end`
             "live",  # the bytes that entries for just those contents would take
             "epoch",
             "start",
@@ -36,16 +38,16 @@ JOURNAL = np.dtype(
             # For a writer:
             "next_epoch",
             "slack",  # the dead bytes that are not worth a compaction
-            "batch",  # for native code's own commits
+            "batch",  # for kernels' commits and compaction
             "buffer",  # the batch's
             "zeros",
             "written",  # the end of the blocks that are not a hole
             "probe",  # for deletion.is_deleted
-            "resume_at",  # the anchor that the first write starts with, and zero after that
+            "resume_at",  # the superblock to write first when reopening, then zero
             # For marks.py:
-            "promised",  # the size in the first anchor
-            "may_lag",
-            "is_lagging",
+            "marked_size",  # the size in the first superblock
+            "may_defer_marks",
+            "has_deferred_mark",
             "mark_lock",
             # The change that a kernel's message is in the middle of:
             "partition",
@@ -56,12 +58,12 @@ JOURNAL = np.dtype(
 journal_at = intrinsics.record_at(JOURNAL)
 
 # Statuses, beside those of io/statuses.py.
-DAMAGED, GARBLED, DELETED = 1, 2, 3
+DAMAGED, MALFORMED, DELETED = 1, 2, 3
 SHRUNK = -(1 << 63)  # ws::detail::kShrunk
 MOST_ZEROS = 1 << 20
 
-_anchor_at = intrinsics.record_at(np.dtype([(name, "<i8") for name in Anchor._fields]))
-_ANCHOR_SUM = sum(ANCHORS)
+_superblock_at = intrinsics.record_at(np.dtype([(name, "<i8") for name in Superblock._fields]))
+_SUPERBLOCK_SUM = sum(SUPERBLOCKS)
 _SIZE = file_table.SIZE
 _SMALL_WRITE = 64 << 10
 _memset = intrinsics.libc("memset")
@@ -74,14 +76,14 @@ def _cost(size: int) -> int:
 
 @inlined
 def size_of(address: int, partition: int) -> int:
-    """-1 if there is no such partition."""
+    """Return a partition's size, or -1 if there is no such partition."""
     journal = journal_at(address)
     return load64(journal.sizes + 8 * partition) if partition < journal.partitions else -1
 
 
 @inlined
 def apply(address: int, partition: int, kept: int, nbytes: int) -> bool:
-    """Count a change, unless it cannot follow those before."""
+    """Apply a change to the sizes. Return False if it cannot follow those before."""
     journal, size = journal_at(address), size_of(address, partition)
     if not (0 <= kept <= size and 0 <= nbytes <= min(LONGEST_ENTRY, journal.capacity - kept)):
         return False
@@ -92,17 +94,17 @@ def apply(address: int, partition: int, kept: int, nbytes: int) -> bool:
 
 @inlined
 def enter(address: int, batch: int, partition: int, kept: int, nbytes: int) -> int:
-    """Add a change to the batch, and give the place for its bytes. One that is garbled gives 0."""
+    """Add a change to the batch and return the place for its bytes, or fail the journal."""
     cut_to = kept if kept < size_of(address, partition) else -1
     if apply(address, partition, kept, nbytes):
         return frames.add(batch, journal_at(address).end, partition, cut_to, nbytes)
-    journal_at(address).failure = GARBLED
+    journal_at(address).failure = MALFORMED
     return 0
 
 
 @jit
 def planned_bytes(sizes: int, kept: int, partitions: int) -> int:
-    """Those of the entries that `plan` would make, or a few less."""
+    """Return the bytes of the entries that `plan` would make, or slightly fewer."""
     nbytes = 0
     for offset in range(0, 8 * partitions, 8):
         if load64(kept + offset) != load64(sizes + offset):
@@ -116,7 +118,7 @@ def plan(
 ) -> tuple[int, int]:
     """Fill a batch with entries that take partitions from `kept` to `sizes`, which are addresses.
 
-    `kept` follows along. Gives the number of pieces, and the partition to go on from.
+    It advances `kept`. Return the number of pieces, and the partition to continue from.
     """
     journal, count = journal_at(address), 0
     for partition in range(first, journal.partitions):
@@ -146,7 +148,7 @@ def write(address: int, position: int, nbytes: int, memory: int) -> None:
 
 @jit
 def write_frames(address: int, position: int, nbytes: int, buffer: int, commits: bool) -> None:
-    """A closed batch. Several threads may each write one, to its own place before `end`."""
+    """Write a closed batch. Several threads may each write one, to its own place before `end`."""
     journal = journal_at(address)
     frames.seal(buffer, nbytes, journal.epoch, position, journal.committed, commits)
     write(address, position, nbytes, buffer)
@@ -154,10 +156,10 @@ def write_frames(address: int, position: int, nbytes: int, buffer: int, commits:
 
 @jit
 def finish(address: int, commits: bool) -> None:
-    """After the writes up to `end`.
+    """Follow the writes up to `end` with a sync, if they end a commit.
 
-    A sync that lengthens the file takes nearly twice as long, so a small write that does so lays
-    zeros for those to come.
+    A sync that lengthens the file takes nearly twice as long, so a small write that does so also
+    preallocates zeros for later commits.
     """
     journal = journal_at(address)
     if journal.end > journal.written and not journal.failure:
@@ -206,35 +208,42 @@ def resize(address: int, size: int) -> None:
 
 
 @jit
-def write_anchor(address: int, position: int, closed: bool, size: int) -> None:
-    """Write one anchor, with no sync. The batch must be empty, since this uses its buffer."""
+def write_superblock(address: int, position: int, closed: bool, size: int) -> None:
+    """Write one superblock, with no sync. The batch must be empty, since this uses its buffer."""
     journal = journal_at(address)
     block = journal.buffer
     _memset(block, 0, BLOCK)
-    anchor = _anchor_at(block)
-    anchor.epoch, anchor.start, anchor.end = journal.epoch, journal.start, journal.committed
-    anchor.closed, anchor.size = closed, size
+    superblock = _superblock_at(block)
+    superblock.epoch, superblock.start, superblock.end = (
+        journal.epoch,
+        journal.start,
+        journal.committed,
+    )
+    superblock.closed, superblock.size = closed, size
     checksum.seal(block, BLOCK)
     write(address, position, BLOCK, block)
-    journal.promised, journal.is_lagging = size, False
+    journal.marked_size, journal.has_deferred_mark = size, False
 
 
 @jit
-def set_anchors(address: int, first: int, closed: bool) -> None:
-    """Both copies, starting with the one at `first`. The other must be whole."""
+def set_superblocks(address: int, first: int, closed: bool) -> None:
+    """Write and sync both copies, starting with the one at `first`. The other must be whole."""
     sync(address)
-    for position in (first, _ANCHOR_SUM - first):
-        write_anchor(address, position, closed, 0)
+    for position in (first, _SUPERBLOCK_SUM - first):
+        write_superblock(address, position, closed, 0)
         sync(address)
 
 
 @jit
-def set_anchors_and_cut(address: int, first: int, closed: bool) -> None:
-    """While one may be torn, the file is too long to pass for a log that was closed cleanly."""
+def set_superblocks_and_cut(address: int, first: int, closed: bool) -> None:
+    """Write both superblocks, then cut the file at `end`.
+
+    While one may be torn, the file is too long to pass for a log that was closed cleanly.
+    """
     journal = journal_at(address)
     if load64(journal.file + _SIZE) == journal.end:
         resize(address, journal.end + BLOCK)
-    set_anchors(address, first, closed)
+    set_superblocks(address, first, closed)
     resize(address, journal.end)
 
 
@@ -243,6 +252,6 @@ def resume(address: int) -> None:
     """Before the first write since a replay, mark the log as open and drop any torn tail."""
     journal = journal_at(address)
     if journal.resume_at:
-        set_anchors_and_cut(address, journal.resume_at, False)
+        set_superblocks_and_cut(address, journal.resume_at, False)
         sync(address)
         journal.resume_at = 0

@@ -1,9 +1,10 @@
-"""A log, as Python sees it."""
+"""The public Log class."""
 
 from __future__ import annotations
 
 import operator
 import os
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -14,6 +15,7 @@ from warpstore.runtime.arguments import Arguments
 from warpstore.runtime.closing import Closing
 from warpstore.runtime.container import Lease
 from warpstore.runtime.device import Device, as_device
+from warpstore.runtime.queue import Queue, queue_for
 from warpstore.runtime.shapes import parse_dtype
 from warpstore.runtime.tracing import compilable
 from warpstore.runtime.views import Viewable
@@ -26,17 +28,19 @@ Path = str | os.PathLike[str]
 
 @compilable
 class Log(Viewable, Closing):
-    """A stack of bytes for each partition, which kernels take as a `ws::Log`.
+    """A durable stack of bytes for each partition, which kernels take as a `ws::Log`.
 
-    Get one from Log.create or Log.open. Each call first waits for the launches on the log.
+    Get one from Log.create or Log.open. Each call first waits for the launches and graph replays
+    that use the log, and raises their errors. Kernels on a log can be captured in a CUDA graph, but
+    these calls cannot.
     """
 
-    def __init__(self, keeper: LogState) -> None:
-        if isinstance(keeper, str | bytes | os.PathLike):
+    def __init__(self, state: LogState) -> None:
+        if isinstance(state, str | bytes | os.PathLike):
             raise TypeError("get a Log from Log.create or Log.open")
-        self._keeper, self._runtime = keeper, keeper.runtime
-        self._device, self._lock = keeper.device, keeper.lock
-        keeper.release_with(self)
+        self._state, self._runtime = state, state.runtime
+        self._device, self._lock = state.device, state.lock
+        state.release_with(self)
 
     @classmethod
     def create(
@@ -50,49 +54,109 @@ class Log(Viewable, Closing):
         overwrite: bool = False,
         device: Device | str | None = None,
     ) -> Self:
-        """An empty log with `capacity` bytes for each partition.
+        """Create an empty log. Its file appears whole or not at all, and keeps these settings.
 
-        `kind` is "thread" or "shared", and `durability` is "always" or "on_commit".
+        Args:
+            path: The file to create.
+            partitions: The number of partitions, from 1 to 2**28.
+            capacity: The bytes that each partition can hold, as a number or like "1MiB". All of it
+                is allocated on the device.
+            kind: "thread" if one thread at a time uses each partition, or "shared" if many may.
+            durability: "always" if a kernel's change is on the disk when its call returns, or
+                "on_commit" if it is only after a commit.
+            overwrite: Whether to replace a file that exists.
+            device: A Device or its name. None is the default device.
+
+        Returns:
+            The open log.
+
+        Raises:
+            TypeError, ValueError: A setting is invalid.
+            FileExistsError: The file exists, and `overwrite` is false.
+            StorageError: The file cannot be written, or the one to replace has a writer.
+            CapacityError: The device has no room for the partitions.
+            DeviceError: A CUDA graph is being captured.
         """
-        # It loads Numba, which a program with no log need not wait for.
+        # Imported late: it loads Numba, which a program with no log should not wait for.
         from warpstore.log import open
 
         description = open.describe(partitions, capacity, kind, durability)
-        with open.create(os.fsdecode(path), description, overwrite, as_device(device)) as keeper:
-            return cls(keeper)
+        queue_for(device := as_device(device)).refuse_capture("Log.create()")
+        with open.create(os.fsdecode(path), description, overwrite, device) as state:
+            return cls(state)
 
     @classmethod
     def open(cls, path: Path, *, device: Device | str | None = None) -> Self:
         """Open a log as it was closed, or after a crash with all that had been acknowledged.
 
         A file that cannot be written is opened for reading, and any change to it is an error.
+
+        Args:
+            path: The log's file.
+            device: A Device or its name. None is the default device.
+
+        Returns:
+            The open log.
+
+        Raises:
+            FileNotFoundError: There is no such file.
+            StorageError: The file cannot be read, or has another writer.
+            CorruptionError: The file is damaged.
+            FormatError: The file is not a log, or is of a newer format.
+            CapacityError: The device has no room for the partitions.
+            DeviceError: A CUDA graph is being captured.
         """
         from warpstore.log import open
 
-        with open.recover(os.fsdecode(path), as_device(device)) as keeper:
-            return cls(keeper)
+        queue_for(device := as_device(device)).refuse_capture("Log.open()")
+        with open.recover(os.fsdecode(path), device) as state:
+            return cls(state)
 
     @property
     def partitions(self) -> int:
-        return self._keeper.description.partitions
+        """The number of partitions."""
+        return self._state.description.partitions
 
     @property
     def capacity(self) -> int:
         """The bytes that a partition can hold."""
-        return self._keeper.description.capacity
+        return self._state.description.capacity
 
     def sizes(self) -> NDArray[np.int64]:
-        """The bytes in each partition, committed or not."""
-        with self._keeper.idle():
-            return self._keeper.begin_call().sizes()
+        """Return the size of each partition, including what is not committed.
+
+        Returns:
+            A NumPy array with a count of bytes for each partition.
+
+        Raises:
+            ValueError: The log is closed.
+            StorageError: An earlier write or sync failed.
+            DeviceError: A CUDA graph is being captured.
+        """
+        with self._idle("Log.sizes()"):
+            return self._state.begin_call().sizes()
 
     def read(self, partition: int, dtype: DTypeLike = "uint8") -> NDArray[Any]:
-        """A copy of a partition's bytes, committed or not, oldest first."""
+        """Copy a partition to the host, including what is not committed.
+
+        Args:
+            partition: Its index, from 0.
+            dtype: The type to view the bytes as.
+
+        Returns:
+            A flat NumPy array, with the oldest bytes first.
+
+        Raises:
+            IndexError: There is no such partition.
+            ValueError: Its size is not a multiple of the dtype's, or the log is closed.
+            StorageError: An earlier write or sync failed.
+            DeviceError: A CUDA graph is being captured.
+        """
         partition, dtype = operator.index(partition), parse_dtype(dtype)
         if not 0 <= partition < self.partitions:
             raise IndexError(f"partition {partition} is out of range for {self!r}")
-        with self._keeper.idle():
-            data = self._keeper.begin_call().read(partition)
+        with self._idle("Log.read()"):
+            data = self._state.begin_call().read(partition)
         if len(data) % dtype.itemsize:
             raise ValueError(
                 f"partition {partition} has {len(data)} bytes, which is no whole number of {dtype}"
@@ -100,42 +164,72 @@ class Log(Viewable, Closing):
         return np.frombuffer(data, dtype)
 
     def commit(self) -> None:
-        """Return when every partition is on the disk."""
-        with self._keeper.idle():
-            self._keeper.commit()
+        """Write every partition's changes to the disk, atomically, and wait for the sync.
+
+        Raises:
+            StorageError: A write or sync failed, now or earlier, or the file was deleted. Open the
+                log again to recover all that was acknowledged.
+            ValueError: The log is closed, or a view of it is open.
+            DeviceError: A CUDA graph is being captured.
+        """
+        with self._idle("Log.commit()"):
+            self._state.commit()
 
     def clear(self) -> None:
-        """Empty all partitions or, in a crash, none. It is on the disk when this returns."""
-        with self._keeper.idle():
-            self._keeper.clear()
+        """Empty every partition, atomically, and wait until that is on the disk.
+
+        Raises:
+            StorageError: The log is read-only, a write or sync failed, or the file was deleted.
+            ValueError: The log is closed, or a view of it is open.
+            DeviceError: A CUDA graph is being captured.
+        """
+        with self._idle("Log.clear()"):
+            self._state.clear()
 
     def close(self) -> None:
-        """Commit, mark the file as closed, and free the log's memory."""
-        with self._keeper.exclusive():
+        """Commit, mark the file as closed, and free the log's memory. Closing twice does nothing.
+
+        A CUDA graph that uses the log keeps its memory. Later replays change nothing, and make the
+        next call raise KernelError.
+
+        Raises:
+            StorageError: The commit failed. The log is closed all the same.
+            KernelError: A kernel had failed. The log is committed and closed all the same.
+            ValueError: A view of the log is open. The log stays open.
+            DeviceError: A graph uses the log, and a capture is under way. The log stays open.
+        """
+        with self._state.exclusive():
             try:
-                self._keeper.raise_errors()
+                self._state.raise_errors()
             except Exception:
-                self._finish()
+                self._release()
                 raise
-            self._finish()
+            self._release()
 
     def __repr__(self) -> str:
-        return f"Log({self._keeper.path!r}, partitions={self.partitions})"
+        return f"Log({self._state.path!r}, partitions={self.partitions})"
 
-    def _finish(self) -> None:
+    def _idle(self, call: str) -> AbstractContextManager[None]:
+        queue_for(self._device).refuse_capture(call)
+        return self._state.idle()
+
+    def _release(self) -> None:
         try:
-            self._keeper.release(is_explicit=True)
+            self._state.release(is_explicit=True)
         finally:
-            if not self._keeper.writes:  # else Ctrl-C came, and it stays open
-                self._keeper.finish_closing()
+            if not self._state.writes:  # after Ctrl-C it stays open
+                self._state.finish_closing()
+
+    def _prepare(self, queue: Queue) -> None:
+        self._state.prepare(queue)
 
     def _lease(self, parameter: Parameter, arguments: Arguments) -> Lease | None:
         if parameter.shape not in (ParamKind.LOG, ParamKind.UNKNOWN):
             return None
         if arguments.queue.runtime is not self._runtime:
             raise TypeError(f"the log is on {self._device.name}")
-        return self._keeper.lease(arguments.caller)
+        return self._state.lease(arguments)
 
 
 def state_of(log: Log) -> LogState:
-    return log._keeper  # noqa: SLF001
+    return log._state  # noqa: SLF001

@@ -1,4 +1,4 @@
-"""The two ways to get a log: from a new file, and from one that exists."""
+"""Creating a log, and recovering one from its file."""
 
 import contextlib
 import errno
@@ -19,6 +19,7 @@ _READ_ONLY = errno.EROFS, errno.EACCES, errno.EPERM
 
 
 def describe(partitions: int, capacity: int | str, kind: str, durability: str) -> Description:
+    """Check the arguments of Log.create, and return them as the file stores them."""
     if isinstance(partitions, bool) or not hasattr(partitions, "__index__"):
         raise TypeError(f"partitions is a whole number, not {partitions!r}")
     if not 1 <= (partitions := operator.index(partitions)) <= MOST_PARTITIONS:
@@ -37,18 +38,19 @@ def describe(partitions: int, capacity: int | str, kind: str, durability: str) -
 def create(
     path: str, description: Description, overwrite: bool, device: Device
 ) -> Iterator[LogState]:
-    """The file gets its name if the block succeeds."""
+    """Yield a new log. Its file gets its name if the block succeeds."""
     file_spec = FileSpec(path, FRONT, {0: new_head(description, new_epoch())})
     with contextlib.ExitStack() as on_failure:
         runtime_of(device).raise_errors()
         with created([file_spec], overwrite=overwrite) as (file,):
             on_failure.callback(file.close)
-            yield _hand_over(LogState(device, file, is_new=True), on_failure)
+            yield _transfer_file(LogState(device, file, is_new=True), on_failure)
         on_failure.pop_all()
 
 
 @contextlib.contextmanager
 def recover(path: str, device: Device) -> Iterator[LogState]:
+    """Yield the log in a file, read-only if it cannot be written. A failed block closes it."""
     with contextlib.ExitStack() as on_failure:
         runtime_of(device).raise_errors()  # which closes a log that has been collected
         file = DataFile(path)
@@ -64,16 +66,16 @@ def recover(path: str, device: Device) -> Iterator[LogState]:
         else:
             on_failure.callback(file.remove_writer)
             file.require_name(path)
-            # Its maker may have been killed before it synced the name.
+            # Its creator may have been killed before it synced the name.
             with contextlib.suppress(PermissionError):
                 sync_folder(Path(path).resolve().parent)
-        keeper = LogState(device, file, is_new=False, read_only_errno=read_only_errno)
-        yield _hand_over(keeper, on_failure)
+        state = LogState(device, file, is_new=False, read_only_errno=read_only_errno)
+        yield _transfer_file(state, on_failure)
         on_failure.pop_all()
 
 
-def _hand_over(keeper: LogState, on_failure: contextlib.ExitStack) -> LogState:
-    """From here on, the file is the keeper's to close."""
+def _transfer_file(state: LogState, on_failure: contextlib.ExitStack) -> LogState:
+    """Make the state responsible for closing the file."""
     on_failure.pop_all()
-    on_failure.callback(keeper.discard)
-    return keeper
+    on_failure.callback(state.discard)
+    return state

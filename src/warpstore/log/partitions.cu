@@ -8,20 +8,20 @@ struct Piece {
   u64 kept, place;
 };
 
-template <bool kIntoStacks>
-__global__ void move(Stacks stacks, const Piece* pieces, u64 count, u32* frames) {
+template <bool kIntoPartitions>
+__global__ void move(PartitionLayout layout, const Piece* pieces, u64 count, u32* frames) {
   u64 index = thread_in_grid() / 32;
   if (index >= count) return;
   Piece piece = pieces[index];
-  Stack stack = stacks[piece.partition];
-  u32* data = frames + piece.place / 4;
+  PartitionData data = layout[piece.partition];
+  u32* words = frames + piece.place / 4;
   u64 end = piece.kept + piece.bytes;
 #pragma unroll 4
   for (u32 word = lane_id(); 4 * word < piece.bytes; word += 32) {
-    if constexpr (kIntoStacks) {
-      stack.set_word_at(piece.kept + 4 * word, end, data[word]);
+    if constexpr (kIntoPartitions) {
+      data.set_word_at(piece.kept + 4 * word, end, words[word]);
     } else {
-      data[word] = stack.word_at(piece.kept + 4 * word, end);
+      words[word] = data.word_at(piece.kept + 4 * word, end);
     }
   }
 }

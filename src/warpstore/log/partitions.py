@@ -20,8 +20,8 @@ from warpstore.service import pinned
 
 _WORD = np.dtype(np.uint32)
 _WARP, _BLOCK_THREADS = 32, 256
-# Bytes. New memory takes longer to fault in than to fill, but pinned memory is kept for good.
-_WORTH_PINNING = range(1 << 20, (32 << 20) + 1)
+# Bytes. Fresh memory takes longer to fault in than to fill, but pinned memory is never freed.
+_PINNED_SIZES = range(1 << 20, (32 << 20) + 1)
 
 
 class Column(enum.IntEnum):
@@ -30,12 +30,12 @@ class Column(enum.IntEnum):
     SIZES = 0
     KEPT = 1
     TOPS = 2  # this and the rest in a shared log only
-    SETTLED = 3
-    TURNS = 4
+    STABLE_SIZES = 3
+    COMMITS = 4
 
 
 class Partitions:
-    """Each call but `move` waits for its work. No kernel may be using the log."""
+    """The data and counters. Each call but `move` is synchronous. No kernel may be using them."""
 
     def __init__(self, queue: Queue, description: Description) -> None:
         self._queue, self._description = queue, description
@@ -53,7 +53,7 @@ class Partitions:
         queue.kernel("log/partitions.move<false>")
 
     def describe(self) -> bytes:
-        """A ws::detail::Partitions."""
+        """Return a ws::detail::Partitions."""
         columns = (self._address(each) if each in self._columns else 0 for each in Column)
         return self._layout() + struct.pack(
             "<7Q", self._count, self._description.capacity, *columns
@@ -70,23 +70,23 @@ class Partitions:
         self._wait()
 
     def set_committed_sizes(self, sizes: NDArray[np.int64]) -> None:
-        for column in self._columns[: Column.SETTLED]:
+        for column in self._columns[: Column.STABLE_SIZES]:
             self.set(column, sizes)
 
-    def note_settled(self) -> None:
-        """Before a launch that may be stopped at any instruction."""
+    def save_stable_sizes(self) -> None:
+        """Save the sizes for `repair`, before a launch that may be stopped at any instruction."""
         if self._description.shared:
-            self.set(Column.SETTLED, self.sizes())
+            self.set(Column.STABLE_SIZES, self.sizes())
 
     def repair(self) -> tuple[bool, int]:
-        """After such a stop, open the gates and cut off any holes.
+        """After a kernel was stopped, unlock the partitions and cut off any holes.
 
         Return whether that was needed, and the bytes of finished appends that went with the holes.
         """
         if not self._description.shared:
             return False, 0
         sizes, tops = self.sizes(), self.get(Column.TOPS)
-        whole = np.where(sizes == tops, sizes, self.get(Column.SETTLED))
+        whole = np.where(sizes == tops, sizes, self.get(Column.STABLE_SIZES))
         self.set(Column.SIZES, whole)
         self.set(Column.TOPS, whole)
         return not np.array_equal(sizes, tops), int(np.maximum(sizes - whole, 0).sum())
@@ -100,12 +100,12 @@ class Partitions:
 
     @contextlib.contextmanager
     def sizes_and_kept(self) -> Iterator[NDArray[np.int64]]:
-        """The first two columns, as rows that are good until the block ends."""
+        """Yield the first two columns, as rows that are valid until the block ends."""
         nbytes = 2 * 8 * self._count
-        with contextlib.ExitStack() as loans:
-            if nbytes in _WORTH_PINNING:
+        with contextlib.ExitStack() as stack:
+            if nbytes in _PINNED_SIZES:
                 size = 1 << (nbytes - 1).bit_length()
-                (memory,) = loans.enter_context(pinned.borrowed(self._queue, size, 1))
+                (memory,) = stack.enter_context(pinned.borrowed(self._queue, size, 1))
                 both = as_numpy(memory, np.int64)[: 2 * self._count]
             else:
                 both = np.empty(2 * self._count, np.int64)
@@ -121,19 +121,21 @@ class Partitions:
         data = np.empty(nbytes, np.uint8)
         if nbytes:
             target = self._queue.allocate(-(-nbytes // 4) * 4)
-            self.move(pieces, target, into_stacks=False)
+            self.move(pieces, target, into_partitions=False)
             self._queue.copy_out(data, target.address)
         return data
 
-    def move(self, pieces: Pieces, memory: Memory, *, into_stacks: bool) -> Callable[[], object]:
-        """Between the partitions and places in `memory`. It gives a call that waits for the end."""
+    def move(
+        self, pieces: Pieces, memory: Memory, *, into_partitions: bool
+    ) -> Callable[[], object]:
+        """Start copying pieces to or from `memory`, and return a function that waits for it."""
         if not len(pieces):
             return self._wait
         if self._pieces.nbytes < pieces.nbytes:
             self._pieces = self._queue.allocate(pieces.nbytes)
         self._queue.copy_in(self._pieces.address, pieces)
         numbers = Address(self._pieces.address), len(pieces), Address(memory.address)
-        name = f"log/partitions.move<{str(into_stacks).lower()}>"
+        name = f"log/partitions.move<{str(into_partitions).lower()}>"
         blocks = -(-len(pieces) * _WARP // _BLOCK_THREADS)
         keep_alive = [self._words, self._pieces, memory]
         launch = self._queue.prepare(name, blocks, _BLOCK_THREADS, internal=True)
@@ -146,7 +148,7 @@ class Partitions:
         return wait
 
     def _layout(self) -> bytes:
-        """A ws::detail::Partitions."""
+        """Return a ws::detail::PartitionLayout."""
         return struct.pack("<3Q", address(self._words), self._words_each, self._group_shift)
 
     def _address(self, column: Column) -> int:

@@ -1,4 +1,4 @@
-"""Reading a log's file: telling a torn tail from damage, and what is left. Needs no device."""
+"""Recovery: replaying a log's file, and telling a torn tail from damage. It needs no device."""
 
 import contextlib
 import functools
@@ -15,23 +15,23 @@ from warpstore.io.datafile import DataFile
 from warpstore.io.parallel import overlapped
 from warpstore.limits import usable_cores
 from warpstore.log import compaction, frames, windows
-from warpstore.log.format import BLOCK, Anchor, damage, read_head
+from warpstore.log.format import BLOCK, Superblock, damage, read_header
 from warpstore.log.journal import JOURNAL
 
 Pieces = NDArray[np.void]
-# Is given pieces that do not overlap, and the index of the buffer with their bytes. It starts to
-# copy them, and gives a call that waits for that.
+# Takes pieces that do not overlap, and the index of the buffer for their bytes. It starts to copy
+# them, and returns a function that waits for the copy.
 Mover = Callable[[Pieces, int], Callable[[], object]]
 
 _MOST_READERS = 14
 
 
 class Replay:
-    """The head of a log's file, and once it has `run`, where the journal stands."""
+    """The header of a log's file and, after `run`, the state of its journal."""
 
     def __init__(self, file: DataFile) -> None:
         self.file = file
-        self.description, self.anchor, self.spare_anchor = read_head(file)
+        self.description, self.anchor, self.spare_superblock = read_header(file)
         self.file_bytes = file.size
         self.sizes = np.zeros(self.description.partitions, np.int64)
         self._limit = self.anchor.end if self.anchor.closed else self.file_bytes & -BLOCK
@@ -46,12 +46,15 @@ class Replay:
 
     @property
     def buffers_wanted(self) -> int:
-        """One for each reader, and one that is being copied from."""
+        """The buffers that `run` can use: one for each reader, and one being copied from."""
         count = max(len(self._bases(self._limit)), 1)
         return min(count, 2 * usable_cores(), _MOST_READERS) + 1
 
     def run(self, buffers: Sequence[int] = (), receive: Mover | None = None) -> None:
-        """`buffers` are the addresses of two or more of frames.BUFFER_BYTES, for `receive`."""
+        """Replay up to the last whole commit, and pass the data to `receive`.
+
+        `buffers` are the addresses of two or more buffers of frames.BUFFER_BYTES.
+        """
         own = [
             contiguous(frames.BUFFER_BYTES) for _ in range(0 if buffers else self.buffers_wanted)
         ]
@@ -66,17 +69,17 @@ class Replay:
         self._is_replaying = False
 
     def run_again(self) -> None:
-        """For a writer: back to its last commit. If that is cut short, it can be called again."""
+        """Return a writer to its last commit. If this is interrupted, it can be called again."""
         if not self._is_replaying:
             start, self._limit = int(self.journal.start), int(self.journal.committed)
-            self.anchor = Anchor(int(self.journal.epoch), start, self._limit, closed=False)
+            self.anchor = Superblock(int(self.journal.epoch), start, self._limit, closed=False)
         self.run()
 
     def _bases(self, limit: int) -> range:
         return range(self.anchor.start, limit, windows.SPAN)
 
     def _follow(self, limit: int, buffers: Sequence[int], receive: Mover | None) -> int:
-        """Gives the most that any frame, past a break or not, says had been synced."""
+        """Apply the frames, and return the greatest `synced` of any, even one past a gap."""
         compaction.rewind(self.address, self.anchor.start)
         views = np.zeros(len(buffers), windows.WINDOW)
         views["buffer"] = buffers
@@ -106,6 +109,6 @@ class Replay:
 
     def _pieces(self, window: int, room: Pieces) -> Pieces:
         count = windows.follow(self.address, window, room.ctypes.data)
-        if count == windows.NONSENSE:
+        if count == windows.INVALID:
             raise damage(self.file.path, self.journal.end, "a frame makes no sense")
         return room[:count]

@@ -1,4 +1,4 @@
-"""Replaying a journal in native code, a window of the file at a time. Needs no device.
+"""Replaying a journal in native code, a window of the file at a time. It needs no device.
 
 A window has the frames that start in it, so its buffer reaches a frame's length further. Windows
 are read and checked in any order, by any thread, and followed in order.
@@ -33,12 +33,12 @@ WINDOW = np.dtype(
     ]
 )
 window_at = intrinsics.record_at(WINDOW)
-NONSENSE = -1
+INVALID = -1
 
 
 @jit
 def read(address: int, window_address: int, base: int, limit: int) -> int:
-    """Gives a status."""
+    """Read a window and find its intact frames. Return a status."""
     journal, window = journal_at(address), window_at(window_address)
     nbytes = min(limit - base, BUFFER_BYTES)
     status = syscalls.transfer_blocks(journal.file, READING, base, nbytes, window.buffer)
@@ -58,7 +58,7 @@ def read(address: int, window_address: int, base: int, limit: int) -> int:
 
 @jit
 def follow(address: int, window_address: int, pieces: int) -> int:
-    """Apply the frames from the journal's `end` on, as far as they go. Gives a count of pieces."""
+    """Apply the frames from the journal's `end` on. Return a count of pieces, or INVALID."""
     journal, window, count = journal_at(address), window_at(window_address), 0
     while 0 <= journal.end - window.base < SPAN:
         start = journal.end - window.base
@@ -67,7 +67,7 @@ def follow(address: int, window_address: int, pieces: int) -> int:
             break
         data_bytes, entries = widen(header.data_bytes), widen(header.entries)
         if frames.used_bytes(data_bytes, entries) > length or data_bytes % 4:
-            return NONSENSE
+            return INVALID
         place, table = start + HEADER_BYTES, start + HEADER_BYTES + data_bytes
         for index in range(entries):
             bits = frames.entry_at(window.buffer + table + index * ENTRY_BYTES).bits
@@ -75,13 +75,13 @@ def follow(address: int, window_address: int, pieces: int) -> int:
             kept = amount if bits & CUTS else size_of(address, partition)
             nbytes = 0 if bits & CUTS else amount
             if not apply(address, partition, kept, nbytes):
-                return NONSENSE
+                return INVALID
             piece = frames.piece_at(pieces + count * PIECE_BYTES)
             piece.partition, piece.kept, piece.nbytes = partition, kept, nbytes
             piece.place = place
             place, count = place + frames.padded(nbytes), count + 1
         if place != table:
-            return NONSENSE
+            return INVALID
         journal.end += length
         if header.ends_commit:
             journal.committed = journal.end

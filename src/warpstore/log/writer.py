@@ -1,4 +1,4 @@
-"""What Python does to a log's file, while native code is at rest. Needs no device."""
+"""Python's writes to a log's file, while the ring buffer's consumer is idle. It needs no device."""
 
 import collections
 import functools
@@ -14,7 +14,7 @@ from warpstore.io import datafile, deletion, file_table, read_mode
 from warpstore.io.buffers import contiguous
 from warpstore.io.parallel import overlapped
 from warpstore.log import compaction, frames, journal, marks
-from warpstore.log.format import ANCHORS, BLOCK, FRONT, damage
+from warpstore.log.format import BLOCK, FRONT, SUPERBLOCKS, damage
 from warpstore.log.replay import Mover, Replay
 
 SLACK = 4 << 20
@@ -23,12 +23,12 @@ _MOST_WRITERS = 6
 
 
 def new_epoch() -> int:
-    """Random, so that neither a frame left by a crash nor a user's record passes for its own."""
+    """Return a random epoch, so that no stale frame or user's record passes for one of its own."""
     return secrets.randbits(62)
 
 
 class Writer:
-    """It leaves a file that is not new unchanged until there is something to write."""
+    """Commits, clears and closes. An existing file is unchanged until there is a write."""
 
     def __init__(self, replay: Replay, *, is_new: bool = False) -> None:
         self._replay, self._file = replay, replay.file
@@ -40,7 +40,7 @@ class Writer:
         self._journal.next_epoch, self._journal.slack = new_epoch(), SLACK
         self._probe = deletion.new_probe(self._file.descriptor)
         self._journal.probe, self._journal.written = self._probe.ctypes.data, self._file.size
-        self._journal.resume_at = 0 if is_new else replay.spare_anchor
+        self._journal.resume_at = 0 if is_new else replay.spare_superblock
         read_mode.open_direct(self._file)
 
     @property
@@ -62,44 +62,48 @@ class Writer:
             return damage(self._file.path, position, "a frame changed while the log was open")
         if status == journal.DELETED:
             return deletion.deleted_error(self._file.path)
-        if status == journal.GARBLED:
+        if status == journal.MALFORMED:
             return KernelError(
                 f"the log {self._file.path!r} was given changes that make no sense, and has kept "
                 "none of them; threads may have raced on a partition, which ws.check would show"
             )
         return datafile.failure(status)
 
+    def failure(self) -> Exception | None:
+        """Return the error that has stopped all writes, if any."""
+        return self.explain(int(self._journal.failure)) if self._journal.failure else None
+
     def raise_failure(self) -> None:
         if self._journal.failure:
             raise self.explain(int(self._journal.failure))
 
-    def let_marks_lag(self) -> None:
-        """For a log whose own thread will write them when kernels pause."""
-        self._journal.may_lag = True
+    def allow_deferred_marks(self) -> None:
+        """Let kernels' commits defer their marks, for a thread to write when they pause."""
+        self._journal.may_defer_marks = True
 
     def require_name(self) -> None:
         """Fail the log and raise if its file was deleted."""
-        marks.catch_up(self.address)
+        marks.write_deferred(self.address)
         journal.require_name(self.address)
         self.raise_failure()
 
     def begin(self) -> None:
-        """Get ready to write. The first time, this drops any torn tail for good."""
-        marks.catch_up(self.address)
+        """Get ready to write. The first time, this truncates any torn tail."""
+        marks.write_deferred(self.address)
         journal.resume(self.address)
         self.raise_failure()
 
-    def start_over(self) -> None:
-        """Forget a commit that was left unfinished, as reopening would."""
+    def roll_back(self) -> None:
+        """Discard an unfinished commit, as reopening would."""
         self._batch[["closed_bytes", "data_bytes", "entries"]] = self._journal.remaining = 0
         self._replay.run_again()
-        self._journal.resume_at = self._replay.spare_anchor
+        self._journal.resume_at = self._replay.spare_superblock
         self.begin()
 
     def close(self) -> None:
         if self.has_begun:
             self.begin()
-            journal.set_anchors_and_cut(self.address, ANCHORS[0], True)
+            journal.set_superblocks_and_cut(self.address, SUPERBLOCKS[0], True)
             self.raise_failure()
 
     def clear(self) -> None:
@@ -109,10 +113,10 @@ class Writer:
         self.require_name()
 
     def prepare(self, nbytes: int) -> int:
-        """For a commit of at least so many bytes. Gives the number of buffers that it can use."""
+        """Prepare for a commit of at least `nbytes`, and return how many buffers it can use."""
         self.begin()
         count, end = -(-nbytes // frames.BUFFER_BYTES), (self._journal.end + nbytes) & -BLOCK
-        # Writes that lengthen a file take turns.
+        # The OS serialises writes that lengthen a file.
         if count > 1 and end > self._file.get(file_table.SIZE):
             journal.resize(self.address, end)
         return min(count, _MOST_WRITERS)
@@ -124,7 +128,7 @@ class Writer:
         buffers: Sequence[int],
         fetch: Mover,
     ) -> None:
-        """One commit, of all that differs. `fetch` puts the bytes of pieces into a buffer."""
+        """Write and sync all that differs as one commit. `fetch` copies pieces into a buffer."""
         writes = self._writes(sizes, kept, buffers, fetch)
         collections.deque(overlapped(writes, len(buffers)), maxlen=0)
         journal.finish(self.address, True)
@@ -137,7 +141,7 @@ class Writer:
         self.raise_failure()
 
     def shrink(self) -> None:
-        """Leave no dead bytes. The contents may have to go behind the old ones to get in front."""
+        """Remove all dead bytes. Reaching the front of the file may take two compactions."""
         for _ in range(2):
             compaction.compact(self.address)
             self.raise_failure()

@@ -1,1 +1,1 @@
-"""The queues between kernels and the host, and the threads that serve them."""
+"""Request channels and ring buffers from kernels to the host, and the threads that serve them."""

@@ -1,4 +1,4 @@
-"""How a thread waits for kernels, which cannot wake it: it spins, then looks ever less often."""
+"""Backoff for host threads that poll for kernels' requests, since no kernel can wake them."""
 
 import numpy as np
 
@@ -7,12 +7,12 @@ from warpstore.native import intrinsics
 from warpstore.native.decorators import jit
 from warpstore.native.intrinsics import load32, store32
 
-HOST_PATIENCE_SECONDS = 10.0  # for a thread that is neither at work nor answering
+HOST_PATIENCE_SECONDS = 10.0  # until a kernel gives up on a thread that is idle and silent
 SPIN_NS = 2_000_000
 SCANS_PER_YIELD = 64
 
 _SHORTEST_SLEEP_NS, _LONGEST_SLEEP_NS = 50_000, 25_000_000
-_SLEEP_PER_IDLE = 16  # a request is delayed by at most this part of the quiet before it
+_SLEEP_PER_IDLE = 16  # a request is delayed by at most 1/16 of the idle time before it
 _CLOCK_MONOTONIC = 1
 _clock_gettime = intrinsics.libc("clock_gettime")
 
@@ -27,15 +27,16 @@ def nanoseconds(time: Timespec) -> int:
 
 
 @jit
-def doze(alarm: int, seen: int, idle_ns: int, time: Timespec) -> int:
-    """Sleep unless the alarm has rung since it was `seen`. Gives the time since it last did."""
+def sleep_with_backoff(wake_word: int, seen: int, idle_ns: int, time: Timespec) -> int:
+    """Sleep unless the word has changed from `seen`. Return the idle time since the last wake."""
     sleep_ns = min(max(idle_ns // _SLEEP_PER_IDLE, _SHORTEST_SLEEP_NS), _LONGEST_SLEEP_NS)
     time[0], time[1] = 0, sleep_ns
-    futex.sleep(alarm, seen, time.ctypes.data)
-    return idle_ns + sleep_ns if load32(alarm) == seen else 0
+    futex.sleep(wake_word, seen, time.ctypes.data)
+    return idle_ns + sleep_ns if load32(wake_word) == seen else 0
 
 
 @jit
-def ring(alarm: int) -> None:
-    store32(alarm, load32(alarm) + 1)
-    futex.wake(alarm)
+def wake(wake_word: int) -> None:
+    """End the sleep and reset the backoff. Racing callers may add 1 in all, which is enough."""
+    store32(wake_word, load32(wake_word) + 1)
+    futex.wake(wake_word)

@@ -1,4 +1,4 @@
-"""Answering requests. Native code: it makes no CUDA call and never needs the GIL.
+"""Request dispatch, in native code that makes no CUDA call and never needs the GIL.
 
 A kernel can write anything into a mailbox, so each field is read once and checked.
 """
@@ -19,11 +19,11 @@ from warpstore.service.layout import (
     COMPLETION,
     DOORBELLS,
     EXTENT_BYTES,
+    HEARTBEAT,
     LAST_REQUEST,
     MAILBOX_BYTES,
     MAILBOXES,
     MOST_EXTENTS,
-    PULSE,
     QUEUES,
     READ,
     SERVED,
@@ -42,7 +42,7 @@ from warpstore.service.layout import (
 
 _EINVAL = errno.EINVAL
 # The processor's own prefetcher takes over after this much of a run.
-_EXPECTED_BYTES = 1024
+_PREFETCH_BYTES = 1024
 _EXTENTS_AHEAD = 4
 _CLOCK_MONOTONIC_COARSE = 6  # which takes a few nanoseconds to read
 _clock_gettime = intrinsics.libc("clock_gettime")
@@ -51,7 +51,7 @@ _sched_yield = intrinsics.libc("sched_yield")
 
 @jit
 def next_request(service: int, channel: int, end: int) -> int:
-    """The first channel from `channel` on whose doorbell has rung, or `end`."""
+    """Return the first channel from `channel` on whose doorbell has rung, or `end`."""
     doorbells, taken = load64(service + DOORBELLS), load64(service + TAKEN)
     while channel < end and load32(doorbells + 4 * channel) == load32(taken + 4 * channel):
         channel += 1
@@ -65,7 +65,7 @@ def _count(doorbell: int) -> int:
 
 @inlined
 def _extent(mailbox: int, index: int) -> tuple[int, int, int, int]:
-    """Its volume, offset, length and place."""
+    """Return an extent's volume, offset, length and place in the staging area."""
     extent = mailbox + index * EXTENT_BYTES
     both = load32(extent + 12)
     return both & 0xFFFF, load64(extent), load32(extent + 8), (both >> 16) * STAGING_UNIT
@@ -82,14 +82,14 @@ def _staging(service: int, channel: int) -> int:
 
 
 @inlined
-def _expect(mailbox: int, index: int, staging: int) -> None:
+def _prefetch(mailbox: int, index: int, staging: int) -> None:
     volume, offset, nbytes, place = _extent(mailbox, index)
-    extents.prefetch_read(volume, offset, min(nbytes, _EXPECTED_BYTES), staging + place)
+    extents.prefetch_read(volume, offset, min(nbytes, _PREFETCH_BYTES), staging + place)
 
 
 @jit
 def _take(service: int, queue: int, channel: int, following: int) -> None:
-    """Random rows miss the processor's caches, so it asks ahead, on into the next request."""
+    """Start a channel's request. It prefetches, into the next request too, for random rows."""
     doorbells = load64(service + DOORBELLS)
     doorbell = load32(doorbells + 4 * channel)
     store32(load64(service + TAKEN) + 4 * channel, doorbell)
@@ -110,9 +110,9 @@ def _take(service: int, queue: int, channel: int, following: int) -> None:
             nbytes, index = nbytes + other[2], index + 1
         ahead = index - 1 + min(count, _EXTENTS_AHEAD)
         if request == READ and ahead < count:
-            _expect(mailbox, ahead, staging)
+            _prefetch(mailbox, ahead, staging)
         elif request == READ and ahead - count < following_count:
-            _expect(_mailbox(service, following), ahead - count, _staging(service, following))
+            _prefetch(_mailbox(service, following), ahead - count, _staging(service, following))
 
         parts = (1 << index) - (1 << first)
         if load32(load64(service + ABORT)):
@@ -143,27 +143,27 @@ def _answer_if_done(service: int, channel: int) -> bool:
 
 @jit
 def _answer_waiting(service: int, thread: int, queue: int) -> int:
-    """Those of the thread's requests whose jobs are done."""
-    own = load64(service + THREADS) + thread * THREAD_BYTES
-    waiting, finished = load64(own + WAITING), jobs.advance(queue)
+    """Answer the thread's requests whose jobs are done, and return how many jobs finished."""
+    words = load64(service + THREADS) + thread * THREAD_BYTES
+    waiting, finished = load64(words + WAITING), jobs.advance(queue)
     share = load64(service + CHANNELS_PER_THREAD)
     for index in range(share):
         if waiting >> index & 1 and _answer_if_done(service, thread * share + index):
             waiting ^= 1 << index
-    store64(own + WAITING, waiting)
+    store64(words + WAITING, waiting)
     return finished
 
 
 @jit
 def is_waiting(service: int, thread: int) -> bool:
-    """Whether the thread has requests that the disk has yet to finish."""
+    """Return whether the thread has requests that the disk has yet to finish."""
     return load64(load64(service + THREADS) + thread * THREAD_BYTES + WAITING) != 0
 
 
 @jit
 def step(service: int, thread: int) -> int:
-    """Serve one thread's channels, and say how many requests were taken and jobs finished."""
-    own = load64(service + THREADS) + thread * THREAD_BYTES
+    """Serve one thread's channels, and return the count of requests taken and jobs finished."""
+    words = load64(service + THREADS) + thread * THREAD_BYTES
     queue = load64(service + QUEUES) + thread * QUEUE_BYTES
     share = load64(service + CHANNELS_PER_THREAD)
     end = (thread + 1) * share
@@ -171,25 +171,25 @@ def step(service: int, thread: int) -> int:
     channel = next_request(service, thread * share, end)
     while channel < end:
         following = next_request(service, channel + 1, end)
-        store32(own + PULSE, load32(own + PULSE) + 2 | 1)
-        _clock_gettime(_CLOCK_MONOTONIC_COARSE, own + LAST_REQUEST)
+        store32(words + HEARTBEAT, load32(words + HEARTBEAT) + 2 | 1)
+        _clock_gettime(_CLOCK_MONOTONIC_COARSE, words + LAST_REQUEST)
         _take(service, queue, channel, following if following < end else channel)
         if not _answer_if_done(service, channel):
-            store64(own + WAITING, load64(own + WAITING) | 1 << channel % share)
+            store64(words + WAITING, load64(words + WAITING) | 1 << channel % share)
         if jobs.is_full(queue):
             _answer_waiting(service, thread, queue)  # or answers would wait for the whole round
         work += 1
         channel = following
-    if load64(own + WAITING):
+    if load64(words + WAITING):
         work += _answer_waiting(service, thread, queue)
-    if load32(own + PULSE) & 1 and not load64(own + WAITING):
-        store32(own + PULSE, load32(own + PULSE) + 1)
+    if load32(words + HEARTBEAT) & 1 and not load64(words + WAITING):
+        store32(words + HEARTBEAT, load32(words + HEARTBEAT) + 1)
     return work
 
 
 @c_function
 def poll(service: int) -> int:
-    """For a scheduler that stands in for the one service thread.
+    """Serve every channel, for the CPU device's scheduler, which has no service threads.
 
     It waits for the disk, so that a seed repeats its run.
     """

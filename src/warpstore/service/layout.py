@@ -10,7 +10,7 @@ from warpstore.io.jobs import QUEUE_BYTES, WAIT_GROUP_BYTES
 from warpstore.limits import usable_cores
 
 # Byte offsets of the header's int64 words. The first nine are addresses.
-ABORT = 0  # the error record's flag
+ABORT = 0  # the device's abort flag
 DOORBELLS = 8  # a u32 for each channel
 SERVED = 16  # a u32 for each channel: the last doorbell that was answered
 MAILBOXES = 24
@@ -24,7 +24,7 @@ CHANNELS_PER_THREAD = 80  # at most 64
 STAGING_BYTES = 88  # of each of a channel's two areas
 STAGING_STRIDE = 96
 STOPPING = 104
-LAUNCHES = 128  # a u32 that the sentinel sleeps on
+LAUNCHES = 128  # a u32: the futex that the monitor thread sleeps on
 
 # ws::detail::Mailbox and ws::detail::Extent.
 MOST_EXTENTS = 32
@@ -36,8 +36,8 @@ STAGING_UNIT = 16
 READ, WRITE, SYNC, ADVISE = range(4)  # ws::detail::Request
 
 # A thread's words. The first is ws::detail::Pulse.
-PULSE = 0
-LAST_REQUEST = 16  # a struct timespec: when it last took one
+HEARTBEAT = 0
+LAST_REQUEST = 16  # a struct timespec: when it last took a request
 PARKED = 64  # a u32
 WAITING = 72  # a mask of its channels whose jobs are under way
 THREAD_BYTES = 128
@@ -70,11 +70,11 @@ class Geometry:
 
     @property
     def staging_stride(self) -> int:
-        """Not a power of two, or the areas' busy first pages would share a few cache sets."""
+        """Bytes between channels' areas. A power of two would crowd a few cache sets."""
         return 2 * self.staging_bytes + _PAGE
 
     def regions(self) -> tuple[dict[int, int], int]:
-        """The offset of each region, by its word in the header, and the size of the whole."""
+        """Return the offset of each region, by its word in the header, and the total size."""
         sizes = {
             DOORBELLS: 4 * self.channels,
             SERVED: 4 * self.channels,

@@ -1,4 +1,7 @@
-"""Pinned memory is used again and never freed, since freeing it waits for every kernel."""
+"""A pool of pinned host memory, which is never freed, since that would wait for every kernel.
+
+Any thread may call it with no lock: each change to the pool is one atomic list operation.
+"""
 
 import contextlib
 from collections import defaultdict
@@ -8,26 +11,26 @@ from warpstore.backends.protocol import Memory
 from warpstore.io.buffers import contiguous
 from warpstore.runtime.queue import Queue
 
-_spare: dict[tuple[object, int], list[Memory]] = defaultdict(list)
-_every: list[Memory] = []
+_spare: dict[tuple[object, int], list[Memory]] = defaultdict(list)  # by runtime and size
+_allocated: list[Memory] = []
 
 
 def take(queue: Queue, nbytes: int) -> Memory:
-    """It holds whatever its last user left."""
+    """Return a buffer from the pool, or a new one. It holds whatever its last user left."""
     with contextlib.suppress(IndexError):
         return _spare[queue.runtime, nbytes].pop()
     pages = contiguous(nbytes)
-    _every.append(memory := queue.pin(pages.ctypes.data, nbytes, pages))
+    _allocated.append(memory := queue.pin(pages.ctypes.data, nbytes, pages))
     return memory
 
 
-def give_back(queue: Queue, memory: Memory) -> None:
+def release(queue: Queue, memory: Memory) -> None:
     _spare[queue.runtime, memory.nbytes].append(memory)
 
 
 @contextlib.contextmanager
 def borrowed(queue: Queue, nbytes: int, count: int) -> Iterator[list[Memory]]:
-    """After Ctrl-C they are not used again, since a kernel or a thread may still be at them."""
+    """Yield buffers for a block. Ctrl-C leaks them, since a kernel or thread may still use them."""
     taken: list[Memory] = []
     try:
         taken.extend(take(queue, nbytes) for _ in range(count))
@@ -37,4 +40,4 @@ def borrowed(queue: Queue, nbytes: int, count: int) -> Iterator[list[Memory]]:
         raise
     finally:
         for memory in taken:
-            give_back(queue, memory)
+            release(queue, memory)

@@ -1,4 +1,4 @@
-"""A device's service: its channels, and the threads that run while anything uses them."""
+"""A device's I/O service: its request channels, and the thread pool that serves them."""
 
 import ctypes
 import functools
@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warpstore.backends.protocol import Poller
+from warpstore.errors import KernelError
 from warpstore.io import futex, gc_pause, jobs, sigbus
 from warpstore.io.job_queue import JobQueue, queue_depth_for
 from warpstore.runtime.memory import as_numpy
@@ -21,21 +22,26 @@ from warpstore.service import backoff, dispatch, layout, threads
 from warpstore.service.layout import Geometry
 
 _CHANNEL_STATE_BYTES = 32  # ws::detail::ChannelState
-_SETTLE_SECONDS = 2.0
-# For so long after it is woken the sentinel polls at its fastest, and a launch need not wake it.
+_DRAIN_SECONDS = 2.0
+# For this long after a wake-up, the monitor polls at its fastest and a launch need not wake it.
 _AWAKE_SECONDS = 500e-6
-_HELPERS = 128  # threads in all, where io_uring is forbidden
-_MOST_HELPERS_A_QUEUE = 32
+_POOL_THREADS = 128  # in total, where io_uring is forbidden
+_MOST_POOL_THREADS_PER_QUEUE = 32
 _POLL = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
 
 
 class Service:
-    """All the caches of a device share it, so it has a lock of its own."""
+    """Serves the page faults and write-backs of all a device's caches. Any thread may call it.
+
+    Its threads run while it has users. The lock guards the users, threads and job queues, and
+    neither a launch nor a wait for the threads' I/O takes it. With no threads, the CPU device's
+    scheduler polls the service during a kernel.
+    """
 
     def __init__(self, runtime: Runtime, geometry: Geometry, *, threaded: bool) -> None:
         self._runtime = runtime
         self._geometry = geometry
-        # With no threads, kernels step the service themselves, so none may run beside a call.
+        # With no threads, kernels poll the service, so none may run during a call.
         self._lock = threading.RLock() if threaded else runtime.backend.lock
         self._threaded = threaded
         self._poll = 0 if threaded else dispatch.poll()
@@ -52,7 +58,7 @@ class Service:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._host))
         self._words = as_numpy(self._host, np.uint32)
         self._header = as_numpy(self._host, np.int64)
-        # The last state is room for the time that requests have lately taken.
+        # One extra state holds the recent latency of requests.
         state_bytes = (geometry.channels + 1) * _CHANNEL_STATE_BYTES
         self._states = runtime.side_queue.allocate(state_bytes, zeroed=True)
         runtime.side_queue.wait()
@@ -75,7 +81,7 @@ class Service:
         wait_groups[:, jobs.STATUSES // 8] = mailboxes + layout.STATUSES
 
     def describe(self) -> bytes:
-        """A ws::detail::Service."""
+        """Return a ws::detail::Service."""
         geometry = self._geometry
         return struct.pack(
             "<7Q4I",
@@ -91,69 +97,83 @@ class Service:
         )
 
     def add_user(self, user: object) -> None:
+        """Register a user, and start the threads if it is the first."""
         with self._lock:
             self._users.add(user)
             try:
                 if self._threaded and not self._running:
-                    self._stop()  # any threads that an interrupted start or stop left behind
+                    # An interrupted start or stop may have left threads on the channels.
+                    if not self._stop():
+                        raise KernelError("a service thread is stuck in the system; try again")
                     self._start()
             except BaseException:
                 self.remove_user(user)
                 raise
 
     def remove_user(self, user: object) -> None:
+        """Unregister a user, and stop the threads if it was the last."""
         with self._lock:
             self._users.discard(user)
             if not self._users:
                 self._stop()
 
     def open_queues(self, drives: set[int]) -> None:
-        """For files that are not in the OS cache. Until then, each read waits for the last."""
-        self._leave_parents_queues()
+        """Give each thread a job queue, for uncached files on these drives.
+
+        Without one, a thread makes its reads one at a time. Only a user may call this.
+        """
+        self._abandon_inherited_queues()
         if len(self._queues) == (count := self._geometry.threads) and drives <= self._drives:
             return
         with self._lock:
             for words in self._records(layout.QUEUES, jobs.QUEUE_BYTES, count)[len(self._queues) :]:
-                self._queues.append(JobQueue(words, min(_HELPERS // count, _MOST_HELPERS_A_QUEUE)))
+                self._queues.append(
+                    JobQueue(words, min(_POOL_THREADS // count, _MOST_POOL_THREADS_PER_QUEUE))
+                )
             self._drives |= drives
             share = sum(map(queue_depth_for, self._drives)) // count
             for queue in self._queues:
                 queue.limit(share)
 
     def begin_launch(self) -> Sequence[Poller]:
+        """Wake the monitor thread, or with no threads, return what the scheduler must poll."""
         if not self._threaded:
             sigbus.install()
-            self._leave_parents_queues()
+            self._abandon_inherited_queues()
             return [Poller(self._poll, self._host.address)]
         if (now := time.monotonic()) > self._awake_until:
             sigbus.install()
-            self._leave_parents_queues()
-            self._wake_sentinel()
+            self._abandon_inherited_queues()
+            self._wake_monitor()
             self._awake_until = now + _AWAKE_SECONDS
         return ()
 
     def drain(
-        self, volumes: Collection[int] | None = None, seconds: float = _SETTLE_SECONDS
+        self, volumes: Collection[int] | None = None, seconds: float = _DRAIN_SECONDS
     ) -> bool:
-        """Wait for the requests so far, on these volumes or on any, which nobody may wait for.
+        """Wait for the requests so far on these volumes, or on any, such as abandoned ones.
 
-        False if one is stuck in the system, so that its file must stay open.
+        Return False if one is stuck in the system. Its file must then stay open.
         """
         if not self._threaded:
             with self._lock:
-                self._leave_parents_queues()
+                self._abandon_inherited_queues()
                 _POLL(self._poll)(self._host.address)
         served = self._per_channel(layout.SERVED)
-        before = served.copy()
         doorbells = self._per_channel(layout.DOORBELLS).copy()
-        unanswered = doorbells != before
+
+        def is_pending() -> NDArray[np.bool_]:
+            # By sequence number: a request can be posted before the last is counted as served.
+            return (served - doorbells).view(np.int32) < 0
+
+        unanswered = is_pending()
         if volumes is not None and unanswered.any():
             mailboxes = self._records(layout.MAILBOXES, layout.MAILBOX_BYTES, len(served))
             named = mailboxes[:, 1 : 2 * layout.MOST_EXTENTS : 2] >> 32 & 0xFFFF
             asked = np.arange(layout.MOST_EXTENTS) < doorbells[:, None] % 64
             unanswered &= (np.isin(named, list(volumes)) & asked).any(axis=1)
         deadline = time.monotonic() + seconds
-        while (unanswered & (served == before)).any():
+        while (unanswered & is_pending()).any():
             if time.monotonic() > deadline:
                 return False
             time.sleep(1e-4)
@@ -180,23 +200,25 @@ class Service:
         words = self._header[self._offsets[region] // 8 :][: count * record_bytes // 8]
         return words.reshape(count, -1)
 
-    def _leave_parents_queues(self) -> None:
+    def _abandon_inherited_queues(self) -> None:
+        """In a forked child, drop the parent's job queues."""
         if self._process != os.getpid():
-            self._process = os.getpid()
-            while self._queues:
-                self._queues.pop().abandon()
+            with self._lock:
+                while self._queues and self._process != os.getpid():
+                    self._queues.pop().abandon()
+                self._process = os.getpid()  # last, since other threads read it with no lock
 
     def _per_channel(self, region: int) -> np.ndarray[tuple[int], np.dtype[np.uint32]]:
         return self._words[self._offsets[region] // 4 :][: self._geometry.channels]
 
-    def _wake_sentinel(self) -> None:
-        backoff.ring(self._host.address + layout.LAUNCHES)
+    def _wake_monitor(self) -> None:
+        backoff.wake(self._host.address + layout.LAUNCHES)
 
     def _start(self) -> None:
         address = self._host.address
         loops = [functools.partial(threads.work, address, n) for n in range(self._geometry.threads)]
-        loops.append(functools.partial(threads.watch, address))
-        # Stopped, each loop returns at once. That compiles it here, before a kernel waits for it.
+        loops.append(functools.partial(threads.monitor, address))
+        # While stopped, each loop returns at once. This compiles it before a kernel waits for it.
         self._header[layout.STOPPING // 8] = 1
         for loop in loops:
             loop(np.zeros(2, np.int64))
@@ -211,17 +233,19 @@ class Service:
                 thread.start()
         self._running = True
 
-    def _stop(self) -> None:
+    def _stop(self) -> bool:
+        """Join the threads and close the queues. Return False if a thread is stuck."""
         self._running = False
         self._header[layout.STOPPING // 8] = 1
-        deadline = time.monotonic() + _SETTLE_SECONDS
+        deadline = time.monotonic() + _DRAIN_SECONDS
         while any(thread.is_alive() for thread in self._threads):
             if time.monotonic() > deadline:
                 # Stuck in the system. New users get another service, and this one is leaked.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
-                _services.pop(self._runtime, None)
-                return
-            self._wake_sentinel()
+                if _services.get(self._runtime) is self:
+                    del _services[self._runtime]
+                return False
+            self._wake_monitor()
             for index in range(self._geometry.threads):
                 parked = self._offsets[layout.THREADS] + index * layout.THREAD_BYTES + layout.PARKED
                 self._words[parked // 4] = 0
@@ -229,19 +253,21 @@ class Service:
             time.sleep(1e-4)
         self._threads.clear()
         self._drives.clear()
-        self._leave_parents_queues()
+        self._abandon_inherited_queues()
         while self._queues:
             self._queues.pop().close()
+        return True
 
 
 _services: dict[Runtime, Service] = {}
 
 
 def service_for(runtime: Runtime) -> Service:
+    """Return a device's service, which the first call creates."""
     if not (service := _services.get(runtime)):
-        stepped = runtime.backend.is_emulated
-        geometry = Geometry.for_cpu() if stepped else Geometry.for_gpu()
+        is_polled = runtime.backend.is_emulated
+        geometry = Geometry.for_cpu() if is_polled else Geometry.for_gpu()
         with runtime.backend.lock:
             if not (service := _services.get(runtime)):
-                service = _services[runtime] = Service(runtime, geometry, threaded=not stepped)
+                service = _services[runtime] = Service(runtime, geometry, threaded=not is_polled)
     return service

@@ -1,15 +1,21 @@
-"""The loops of the service threads.
+"""The loops of the service's thread pool.
 
-A kernel cannot wake a thread, so someone has to poll. Workers do while they have work, and then
-park. One sentinel watches the parked workers' doorbells, less often the longer nothing happens.
-A worker that parks just as its doorbell rings is woken by the sentinel's next look.
+A kernel cannot wake a host thread, so some thread must poll. Workers poll while they have work, and
+then park. One monitor thread polls the parked workers' doorbells, with a backoff while idle. A
+worker that parks just as its doorbell rings is woken by the monitor's next scan.
 """
 
 from warpstore.io import futex
 from warpstore.native import intrinsics
 from warpstore.native.decorators import jit
 from warpstore.native.intrinsics import load32, load64, store32
-from warpstore.service.backoff import SCANS_PER_YIELD, SPIN_NS, Timespec, doze, nanoseconds
+from warpstore.service.backoff import (
+    SCANS_PER_YIELD,
+    SPIN_NS,
+    Timespec,
+    nanoseconds,
+    sleep_with_backoff,
+)
 from warpstore.service.dispatch import is_waiting, next_request, step
 from warpstore.service.layout import (
     CHANNELS,
@@ -21,13 +27,14 @@ from warpstore.service.layout import (
     THREADS,
 )
 
-_SLOW_DISK_NAP_MICROSECONDS = 100
+_SLOW_DISK_SLEEP_MICROSECONDS = 100
 _usleep = intrinsics.libc("usleep")
 _sched_yield = intrinsics.libc("sched_yield")
 
 
 @jit
 def work(service: int, thread: int, time: Timespec) -> None:
+    """Serve one thread's channels until the service stops and its jobs are done."""
     parked = load64(service + THREADS) + thread * THREAD_BYTES + PARKED
     empty_scans = quiet_since = 0
     while not load64(service + STOPPING) or is_waiting(service, thread):
@@ -39,7 +46,7 @@ def work(service: int, thread: int, time: Timespec) -> None:
             if now - quiet_since < SPIN_NS:
                 _sched_yield(0)
             elif is_waiting(service, thread):
-                _usleep(_SLOW_DISK_NAP_MICROSECONDS)
+                _usleep(_SLOW_DISK_SLEEP_MICROSECONDS)
             else:
                 store32(parked, 1)
                 futex.sleep(parked, 1, 0)
@@ -48,7 +55,8 @@ def work(service: int, thread: int, time: Timespec) -> None:
 
 
 @jit
-def watch(service: int, time: Timespec) -> None:
+def monitor(service: int, time: Timespec) -> None:
+    """Wake parked workers that have requests, until the service stops."""
     share = load64(service + CHANNELS_PER_THREAD)
     idle_ns = 0
     while not load64(service + STOPPING):
@@ -62,4 +70,4 @@ def watch(service: int, time: Timespec) -> None:
                 store32(parked, 0)
                 futex.wake(parked)
                 idle_ns = 0
-        idle_ns = doze(service + LAUNCHES, launches, idle_ns, time)
+        idle_ns = sleep_with_backoff(service + LAUNCHES, launches, idle_ns, time)

@@ -43,10 +43,10 @@ struct alignas(16) Extent {
 struct alignas(128) Mailbox {
   Extent extents[32];
   int statuses[32];
-  u64 completion;  // the doorbell that is answered, under a mask of the extents that failed
+  u64 completion;  // a mask of the failed extents << 32 | the doorbell that is answered
 };
 
-// A read that was left for a later holder to finish.
+// A prefetch that was left for the channel's next holder to finish.
 struct Parked {
   const void* owner;  // null if there is none
   u64 epoch;
@@ -59,8 +59,8 @@ struct alignas(32) ChannelState {
   Parked parked;
 };
 
-struct alignas(128) Pulse {
-  u32 beats;  // odd while the thread has a request in hand
+struct alignas(128) Heartbeat {
+  u32 beats;  // odd while the thread is serving a request
 };
 
 struct Service {
@@ -68,15 +68,15 @@ struct Service {
   u32* recent_wait_ns;
   u32* doorbells;
   Mailbox* mailboxes;
-  Pulse* pulses;
+  Heartbeat* heartbeats;
   char* staging;
-  u64 patience_ns;
+  u64 timeout_ns;
   u32 channels;
   u32 channels_per_thread;
   u32 staging_bytes;  // of each area. The outgoing one follows the incoming one
   u32 staging_stride;
 
-  // One of `choices` channels, which are spread over the service threads.
+  // Returns one of `choices` channels, which are spread over the service threads.
   __device__ u32 pick(u32 choices, u32 salt) const {
     return noise_below(thread_noise(salt), choices) * (channels / choices);
   }
@@ -86,7 +86,7 @@ class Channel {
  public:
   static constexpr u64 kLost = ~0ull;
 
-  // Tries the channel that the leader names. Never waits.
+  // Tries to lock the channel that the leader names, without waiting.
   __device__ Channel(const Service& service, Team team, u32 index)
       : service_(service), team_(team), index_(kNone) {
     if (team.leads()) {
@@ -114,17 +114,18 @@ class Channel {
     return service_.staging + u64(index_) * service_.staging_stride + place_bytes;
   }
 
-  // Whether this holder has given up on a request, so that the host may yet use the channel.
+  // Returns whether this holder has abandoned a request, so that the host may still use the
+  // channel.
   __device__ bool is_lost() const { return team_.any(team_.leads() && state().unanswered); }
 
-  // Whether answer() would return at once.
+  // Returns whether answer() would return at once.
   __device__ bool is_answered() const {
     auto& completion = service_.mailboxes[index_].completion;
     return team_.any(team_.leads() && (!state().unanswered ||
                                        u32(acquire_from_host(&completion)) == state().doorbell));
   }
 
-  // Asks for the extent of each lane that `asks`. The last request must have been answered.
+  // Requests the extent of each lane that `asks`. The last request must have been answered.
   __device__ void post(Request request, bool asks, Extent wanted) const {
     Team askers = team_.those(asks);
     if (asks) extent(askers.rank()) = wanted;
@@ -136,14 +137,14 @@ class Channel {
     }
   }
 
-  // The mask of the last request's extents that failed, or kLost and an error on record.
+  // Waits for the last request. Returns a mask of its failed extents, or kLost after an error.
   __device__ u64 answer(const Faults& faults, bool just_posted) const {
     u64 failures = team_.leads() ? await(service_, faults, index_, just_posted) : 0;
     team_.sync();
     return team_.from_leader(failures);
   }
 
-  // Each lane that `asks` has its extent served, or gets false and an error on record.
+  // Posts a request and waits. A lane that `asks` gets false, and an error recorded, on failure.
   [[nodiscard]] __device__ bool exchange(const Faults& faults, Request request, bool asks,
                                          Extent wanted) const {
     if (is_lost()) return false;
@@ -164,34 +165,34 @@ class Channel {
 
  private:
   static constexpr u32 kNone = ~0u;
-  static constexpr u32 kShortestNapNs = 500;
-  static constexpr u32 kLongestNapNs = 200'000;
+  static constexpr u32 kShortestSleepNs = 500;
+  static constexpr u32 kLongestSleepNs = 200'000;
 
-  // Polls share the bus with the data, so the first nap is half of what requests have lately
-  // taken, and each later one a part of the time so far.
+  // Polls share the bus with the data, so the first sleep is half of the recent latency, and each
+  // later one a fraction of the time so far.
   __device__ __noinline__ static u64 await(const Service& service, const Faults& faults, u32 index,
                                            bool just_posted) {
     ChannelState* state = &service.states[index];
     const u64* completion = &service.mailboxes[index].completion;
     u32 doorbell = state->doorbell;
-    u32 nap_ns = just_posted ? load_relaxed(service.recent_wait_ns) / 2 : 0;
+    u32 sleep_ns = just_posted ? load_relaxed(service.recent_wait_ns) / 2 : 0;
     u32 waited_ns = 0;
     for (Wait wait;;) {
-      bool look = wait.nap(nap_ns);
-      waited_ns = min(waited_ns + nap_ns, 4 * kLongestNapNs);
+      bool checks_progress = wait.nap(sleep_ns);
+      waited_ns = min(waited_ns + sleep_ns, 4 * kLongestSleepNs);
       u64 answer = acquire_from_host(completion);
       if (u32(answer) == doorbell) {
-        if (just_posted) store_relaxed(service.recent_wait_ns, min(waited_ns, kLongestNapNs));
+        if (just_posted) store_relaxed(service.recent_wait_ns, min(waited_ns, kLongestSleepNs));
         state->unanswered = 0;
         return answer >> 32;
       }
-      if (look) {
-        u32 beats = load_from_host(&service.pulses[index / service.channels_per_thread].beats);
-        bool silent = wait.stalled(beats, beats & 1, service.patience_ns);
+      if (checks_progress) {
+        u32 beats = load_from_host(&service.heartbeats[index / service.channels_per_thread].beats);
+        bool silent = wait.stalled(beats, beats & 1, service.timeout_ns);
         if (silent) faults.give_up(Cause::kHostSilent);
         if (silent || faults.aborted()) return kLost;
       }
-      nap_ns = max(waited_ns / 4, kShortestNapNs);
+      sleep_ns = max(waited_ns / 4, kShortestSleepNs);
     }
   }
 

@@ -1,7 +1,7 @@
-// Where a log's bytes are in GPU memory. The host side is log/partitions.py.
+// The layout of a log's bytes in GPU memory. The host side is log/partitions.py.
 //
 // Partitions lie in groups whose 4-byte words are interleaved, so that neighbouring threads'
-// appends coalesce. A shared log's groups are of one.
+// appends coalesce. In a shared log, each partition is its own group.
 #pragma once
 
 #include "atomics.cuh"
@@ -14,10 +14,11 @@ constexpr bool kIsPointer = false;
 template <class Target>
 constexpr bool kIsPointer<Target*> = true;
 
-// Calls on different bytes may run together, even within a word.
-class Stack {
+// One partition's bytes. Calls on different bytes may run together, even within a word.
+class PartitionData {
  public:
-  __device__ Stack(u32* words, u32 group_shift) : words_(words), group_shift_(group_shift) {}
+  __device__ PartitionData(u32* words, u32 group_shift)
+      : words_(words), group_shift_(group_shift) {}
 
   template <class Value>
   __device__ void put(u64 at, const Value& value) const {
@@ -42,24 +43,25 @@ class Stack {
   }
 
   // These are static, since a call would put `this` in local memory.
-  __device__ __noinline__ static void put(Stack stack, u64 at, const void* source, u64 bytes) {
+  __device__ __noinline__ static void put(PartitionData data, u64 at, const void* source,
+                                          u64 bytes) {
     auto* from = static_cast<const u8*>(source);
     u64 end = at + bytes;
 #pragma unroll 1
-    for (; at % 4 && at < end; ++at) stack.byte(at) = *from++;
+    for (; at % 4 && at < end; ++at) data.byte(at) = *from++;
     bool aligned = reinterpret_cast<u64>(from) % 4 == 0;
     for (; at + 4 <= end; at += 4, from += 4) {
-      stack.word(at / 4) = aligned ? *reinterpret_cast<const AnyWord*>(from)
-                                   : from[0] | from[1] << 8 | from[2] << 16 | u32(from[3]) << 24;
+      data.word(at / 4) = aligned ? *reinterpret_cast<const AnyWord*>(from)
+                                  : from[0] | from[1] << 8 | from[2] << 16 | u32(from[3]) << 24;
     }
 #pragma unroll 1
-    for (; at < end; ++at) stack.byte(at) = *from++;
+    for (; at < end; ++at) data.byte(at) = *from++;
   }
 
-  __device__ __noinline__ static void get(Stack stack, u64 at, void* target, u64 bytes) {
+  __device__ __noinline__ static void get(PartitionData data, u64 at, void* target, u64 bytes) {
     auto* to = static_cast<u8*>(target);
     for (u64 end = at + bytes; at < end; at += 4, to += 4) {
-      u32 value = stack.word_at(at, end);
+      u32 value = data.word_at(at, end);
       if (at + 4 <= end && reinterpret_cast<u64>(to) % 4 == 0) {
         *reinterpret_cast<AnyWord*>(to) = value;
       } else {
@@ -68,8 +70,8 @@ class Stack {
     }
   }
 
-  // The four bytes from `at`, with zeros from `end` on. It reads the whole of the words that they
-  // are in. With no branches, the loads of several calls overlap.
+  // Returns the four bytes from `at`, with zeros from `end` on. It reads the whole words that they
+  // are in. It has no branches, so the loads of several calls overlap.
   __device__ u32 word_at(u64 at, u64 end) const {
     u32 skipped = at % 4, wanted = at < end ? min(end - at, 4ull) : 0;
     u32 low = wanted ? word(at / 4) : 0, high = skipped + wanted > 4 ? word(at / 4 + 1) : 0;
@@ -102,14 +104,14 @@ class Stack {
   u32 group_shift_;
 };
 
-struct Stacks {
+struct PartitionLayout {
   u32* words;
   u64 words_each;
   u32 group_shift;
 
-  __device__ Stack operator[](u64 partition) const {
+  __device__ PartitionData operator[](u64 partition) const {
     u64 in_group = partition & ((1u << group_shift) - 1);
-    return Stack(words + (partition - in_group) * words_each + in_group, group_shift);
+    return PartitionData(words + (partition - in_group) * words_each + in_group, group_shift);
   }
 };
 

@@ -27,11 +27,11 @@ def follows_the_model(log, script, *shape):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("durability", DURABILITIES)
-def test_random_calls_match_the_model_across_reopening(fed, path, kind, durability):
-    options = {"kind": kind, "durability": durability, "device": fed}
+def test_random_calls_match_the_model_across_reopening(ring_dev, path, kind, durability):
+    options = {"kind": kind, "durability": durability, "device": ring_dev}
     ws.Log.create(path, partitions=50, capacity=101, **options).close()
     for seed in range(3):
-        with ws.Log.open(path, device=fed) as log:
+        with ws.Log.open(path, device=ring_dev) as log:
             stacks = follows_the_model(log, Script.random(seed, 40, 50))
             if durability == "always":
                 assert stored(path) == stacks
@@ -59,22 +59,22 @@ def test_a_record_fits_whole_or_changes_nothing(dev, path, kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("by_kernel", [False, True])
-def test_records_longer_than_any_frame_or_queue(fed, path, kind, by_kernel):
+def test_records_longer_than_any_frame_or_queue(ring_dev, path, kind, by_kernel):
     sizes = [5_000_001, 0, 300_000, 4097]
-    options = {"kind": kind, "durability": "on_commit", "device": fed}
+    options = {"kind": kind, "durability": "on_commit", "device": ring_dev}
     with ws.Log.create(path, partitions=4, capacity="5MiB", **options) as log:
         first = append(log, 3, commit=True)
         rest = append(log, sizes, commit=by_kernel, seed=1)
         whole = [a + b for a, b in zip(first, rest, strict=True)]
         assert stored(path) == (whole if by_kernel else first)
-    with ws.Log.open(path, device=fed) as log:
+    with ws.Log.open(path, device=ring_dev) as log:
         assert contents(log) == whole
 
 
 def test_a_warps_words_are_interleaved(dev, path):
     with ws.Log.create(path, partitions=64, capacity=8, device=dev) as log:
         records = np.frombuffer(b"".join(append(log, 8)), "uint32").reshape(2, 32, 2)
-        words = log._keeper.stacks._words.numpy()
+        words = log._state.partitions._words.numpy()
     assert np.array_equal(words, records.transpose(0, 2, 1).ravel())
 
 
