@@ -19,7 +19,7 @@ ROWS = (256, 1024)
 SCATTERED = np.arange(0, 256, 2)
 
 
-def way_of(x):
+def read_mode_of(x):
     return x._opened().files[0].get(file_table.READ_MODE)
 
 
@@ -59,7 +59,7 @@ def test_direct_reads_go_deep_through_io_uring(served, system, path):
         assert max(batches) > 1
         if has_direct(path):
             descriptor = x._opened().files[0].get(file_table.DIRECT_DESCRIPTOR)
-            assert way_of(x) == file_table.DIRECT
+            assert read_mode_of(x) == file_table.DIRECT
             assert fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT
 
 
@@ -143,7 +143,7 @@ def test_auto_copies_a_cached_file_with_no_system_call(dev, system, path, python
     system.fail("pread", errno.EIO)
     with ws.Cache("32KiB", device=dev) as cache:
         x = cache.open(path)
-        assert way_of(x) == file_table.MAPPED
+        assert read_mode_of(x) == file_table.MAPPED
         assert same_bytes(x[:20], data[:20])
 
 
@@ -152,13 +152,13 @@ def test_auto_queues_a_cold_file_and_maps_it_once_it_is_warm(dev, path, monkeypa
     evict(path)
     with ws.Cache("32KiB", device=dev) as cache:
         x = cache.open(path)
-        assert way_of(x) == file_table.BUFFERED
+        assert read_mode_of(x) == file_table.BUFFERED
         assert same_bytes(x[1000:1020], data[1000:1020])
         assert cache._pool._service._queues
         path.read_bytes()
         monkeypatch.setattr(read_mode, "_REFRESH_SECONDS", 0)
         assert same_bytes(x[:20], data[:20])
-        assert way_of(x) == file_table.MAPPED
+        assert read_mode_of(x) == file_table.MAPPED
 
 
 def test_auto_goes_past_the_os_cache_for_more_than_it_can_hold(dev, tmp_path, monkeypatch):
@@ -171,9 +171,9 @@ def test_auto_goes_past_the_os_cache_for_more_than_it_can_hold(dev, tmp_path, mo
     monkeypatch.setattr(read_mode, "memory_bytes", lambda: data.nbytes * 3 // 4)
     with ws.Cache("32KiB", device=dev) as cache:
         parts = [cache.open(each) for each in paths]
-        assert way_of(parts[0]) == file_table.BUFFERED
+        assert read_mode_of(parts[0]) == file_table.BUFFERED
         whole = cache.concatenate(parts)
-        assert way_of(whole) == file_table.DIRECT
+        assert read_mode_of(whole) == file_table.DIRECT
         assert same_bytes(whole[4090:4100], data[4090:4100])
 
 
@@ -190,7 +190,7 @@ def test_another_users_file_is_not_judged_by_mincore(dev, path, monkeypatch, col
         with monkeypatch.context() as patch:
             patch.setattr(os, "access", lambda *arguments, **options: False)
             x = cache.open(path)
-        assert way_of(x) == (file_table.BUFFERED if cold else file_table.MAPPED)
+        assert read_mode_of(x) == (file_table.BUFFERED if cold else file_table.MAPPED)
         assert same_bytes(x[1000:1020], data[1000:1020])
 
 

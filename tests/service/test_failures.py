@@ -1,4 +1,4 @@
-"""The service, when the file, the system or its own threads let it down."""
+"""The service, when a file, the system or its own threads fail."""
 
 import contextlib
 import errno

@@ -48,7 +48,7 @@ def test_a_child_shares_no_page_that_direct_io_touches(dev, system, path):
     assert set(safe) == {True}
     bounced = job_queue.JobQueue(np.zeros(16, np.int64), 1)
     bounced.close()
-    assert is_wiped_on_fork(bounced._bounces.ctypes.data)
+    assert is_wiped_on_fork(bounced._bounce_buffers.ctypes.data)
 
 
 def test_a_parent_and_its_child_read_directly_at_once(cpu, path):

@@ -66,9 +66,8 @@ class DataFile:
         self._mapped_bytes = 0
         self.map(self.size)
         _by_number[self._number] = self
-        file_table.put(
-            file_table.RECORDS_USED, max(file_table.get(file_table.RECORDS_USED), self._number + 1)
-        )
+        used = file_table.words(file_table.RECORDS_USED, 8)
+        np.maximum(used, self._number + 1, out=used)  # in one step, so that no thread lowers it
 
     def get(self, field: int) -> int:
         """Return a word of the file's record. `field` is an offset from `file_table`."""

@@ -9,7 +9,7 @@ import gc
 import os
 from collections.abc import Iterator
 
-_pauses: list[None] = []  # at most one entry: the pause that disabled the collector
+_pauses: set[object] = set()  # those that disabled the collector. Threads can race to do so
 
 
 @contextlib.contextmanager
@@ -17,12 +17,14 @@ def paused() -> Iterator[None]:
     if not gc.isenabled():
         yield
         return
+    token = object()
     try:
-        _pauses.append(None)
+        _pauses.add(token)
         gc.disable()
         yield
     finally:
-        _resume()
+        gc.enable()
+        _pauses.discard(token)
 
 
 def _resume() -> None:
