@@ -1,6 +1,7 @@
 """What the tests of the store share."""
 
 import contextlib
+import os
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ SMALL = {"cache": "32KiB", "staging": "1MiB"}
 
 
 def shrink_segments(setter=setattr):
-    """Segments of 16 KiB and no slack, so that a few hundred rows are cleaned and snapshot."""
+    """Use segments of 16 KiB and no slack, so that a few hundred rows cause compactions."""
     setter(store_format, "SEGMENT_BYTES", 1)
     setter(compaction, "SLACK", 0)
     setter(manifest, "FEWEST_CHANGE_BYTES", 256)
@@ -42,7 +43,7 @@ def as_dict(keys, rows):
 
 
 def fill(store, keys, seed=0):
-    """Gives what it has put."""
+    """Put random rows, and return them by key."""
     store.put(keys := np.asarray(keys, "uint64"), rows := noise(store, len(keys), seed))
     return as_dict(keys, rows)
 
@@ -55,7 +56,7 @@ def items(store):
 
 
 def stored(path):
-    """The verified contents and the encoded tag, with no device."""
+    """Return the verified contents and the encoded tag, with no device."""
     with contextlib.closing(Folder(str(path), writes=False)) as folder:
         inspection.verify(folder, lambda *progress: None)
         geometry, found, rows = folder.geometry, {}, Path(path, "rows").read_bytes()
@@ -67,12 +68,18 @@ def stored(path):
         return found, folder.manifest.tag
 
 
+def flip(file, position):
+    with file.open("r+b") as opened:
+        byte = os.pread(opened.fileno(), 1, position)[0]
+        os.pwrite(opened.fileno(), bytes([byte ^ 4]), position)
+
+
 def folder_bytes(path):
     return sum(each.stat().st_size for each in path.iterdir())
 
 
 def play(store, calls, keys, rows=None, *, block=32, stream=None):
-    """A thread for each line of `keys`. Gives Buffers: the rows after the calls, and results."""
+    """Run a thread for each line of `keys`. Return the rows after the calls, and the results."""
     dev = store._state.device
     keys = np.asarray(keys, "uint64")
     keys = keys.reshape(len(keys), -1)

@@ -47,7 +47,7 @@ def test_other_threads_read_whole_batches(store):
         assert len(watching.result()) > 1
 
 
-def test_threads_take_turns_to_write(store):
+def test_threads_write_one_at_a_time(store):
     def add(_):
         with store.batch():
             store.put([0], store.get([0])[0].numpy() + 1)

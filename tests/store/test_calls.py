@@ -22,9 +22,11 @@ from warpstore.store import inputs
     ],
 )
 @pytest.mark.slow
-def test_rows_of_any_type_come_back(dev, path, small_segments, dtype, shape):
+def test_rows_of_any_type_come_back(dev, path, small_segments, monkeypatch, dtype, shape):
     with create(path, dev, shape, dtype) as store:
         wanted = fill(store, [0, 2**64 - 1, 2**32 - 1]) | fill(store, range(1, 70), seed=1)
+        monkeypatch.setattr("warpstore.store.write_batch.SMALL_BYTES", 0)
+        wanted |= fill(store, range(60, 80), seed=2)
         assert items(store) == wanted
     with reopen(path, dev, mode="r") as store:
         assert (store.dtype, store.shape, items(store)) == (np.dtype(dtype), shape, wanted)
@@ -68,6 +70,29 @@ def test_keys_have_any_shape_and_integer_type(store, dev):
     assert found[1].numpy().tolist() == [[True], [False], [True]]
     assert np.array_equal(found[0].numpy()[:, 0], [rows[0, 0], 0 * rows[0, 0], rows[1, 2]])
     assert [each.shape for each in (*store.get(7), *store.get([]))] == [(16,), (), (0, 16), (0,)]
+
+
+@pytest.mark.parametrize("most_fused", [0, 1000], ids=["three kernels", "one"])
+def test_get_takes_any_integer_keys_and_an_out(dev, path, monkeypatch, most_fused):
+    monkeypatch.setattr("warpstore.store.reader.MOST_FUSED", most_fused)
+    with create(path, dev, (1001,), "uint8") as store:
+        wanted = fill(store, range(0, 120, 2))
+        for dtype in ("int8", "uint16", "int32", "uint64"):
+            out = dev.asarray(noise(store, 140, seed=1))
+            rows, found = store.get(dev.asarray(np.arange(140, dtype=dtype) % 125), out=out)
+            keys = (np.arange(140, dtype=dtype) % 125).tolist()
+            assert rows is out
+            assert out.numpy().tobytes() == b"".join(wanted.get(key, bytes(1001)) for key in keys)
+            assert found.numpy().tolist() == [key in wanted for key in keys]
+        for keys, given, error, message in (
+            (dev.asarray(np.array([2, -5], "int16")), None, ValueError, "key -5 does not fit"),
+            (dev.zeros(1, "float32"), None, TypeError, "keys are uint64"),
+            ([1], out, ValueError, "out has the shape"),
+            ([1], dev.zeros((1, 1001), "int8"), TypeError, "out holds int8"),
+            ([1], np.zeros(3).tolist(), TypeError, "out must be a Buffer"),
+        ):
+            with pytest.raises(error, match=message):
+                store.get(keys, out=given)
 
 
 def test_rows_on_the_host_are_cast(dev, path):

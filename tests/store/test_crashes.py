@@ -72,7 +72,7 @@ def cuts(media, events, rng):
 
 
 def steps(store):
-    """Every kind of write, with enough overwriting that segments are cleaned and used again."""
+    """Every kind of write, with enough overwriting that segments are compacted and reused."""
     rng = np.random.default_rng(0)
 
     def several(tag):
@@ -200,7 +200,7 @@ def test_a_full_disk_fails_the_batch_and_leaves_room_to_erase(dev, path, quota):
     assert stored(path)[0] == wanted
 
 
-def test_a_batch_stands_if_only_the_cleaning_after_it_fails(dev, path, system):
+def test_a_batch_stands_if_only_the_compaction_after_it_fails(dev, path, system):
     with create(path, dev) as store:
         fill(store, range(4000))
         system.fail("pwrite", errno.ENOSPC, path / "rows")
@@ -211,6 +211,7 @@ def test_a_batch_stands_if_only_the_cleaning_after_it_fails(dev, path, system):
 
 def test_a_write_that_fails_in_the_background_fails_its_batch(dev, path, system, monkeypatch):
     monkeypatch.setattr("warpstore.arrays.append_file._PIECE_BYTES", 8192)
+    monkeypatch.setattr("warpstore.store.write_batch.SMALL_BYTES", 0)
     with create(path, dev) as store:
         wanted = fill(store, range(999))
         system.fail("pwrite", errno.ENOSPC, path / "rows")

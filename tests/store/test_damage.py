@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from stores import GET, create, fill, items, noise, play, reopen, stored
+from stores import GET, PUT, create, fill, flip, items, noise, play, reopen, stored
 
 import warpstore as ws
 from warpstore.io.datafile import DataFile
@@ -20,12 +20,6 @@ from warpstore.store.format import Partition
 def wanted(store):
     """Key k is in slot k. Two segments are full, and the third is the tail."""
     return fill(store, range(600))
-
-
-def flip(file, position):
-    with file.open("r+b") as opened:
-        byte = os.pread(opened.fileno(), 1, position)[0]
-        os.pwrite(opened.fileno(), bytes([byte ^ 4]), position)
 
 
 def rewrite(path, partition, edit):
@@ -50,6 +44,19 @@ def test_a_damaged_row_is_an_error_wherever_it_is_read_until_it_is_replaced(stor
         assert caught.value.offset == 70 * 64
     wanted |= fill(store, [70], seed=1)
     assert items(store) == wanted
+
+
+@pytest.mark.parametrize("most_fused", [0, 9])
+def test_out_is_not_left_with_a_damaged_row(store, path, dev, wanted, monkeypatch, most_fused):
+    monkeypatch.setattr("warpstore.store.reader.MOST_FUSED", most_fused)
+    flip(path / "rows", 70 * 64)
+    play(store, PUT, [900])
+    out = dev.asarray(noise(store, 2))
+    with pytest.raises(ws.CorruptionError, match="key 70"):
+        store.get([1, 70], out=out)
+    assert out.numpy().tobytes() == wanted[1] + bytes(64)
+    store.commit()  # the error has not cost the staged write
+    assert len(store) == 601
 
 
 def test_a_kernel_is_not_given_a_damaged_row(store, path, dev, wanted):
@@ -81,7 +88,7 @@ def test_a_write_that_the_disk_lost_does_not_bring_the_old_row_back(store, path,
         again.get([5])
 
 
-def test_keys_that_are_damaged_while_open_are_mended_from_the_index(store, path, wanted):
+def test_keys_that_are_damaged_while_open_are_rebuilt_from_the_index(store, path, wanted):
     flip(path / "keys", 5)
     store.erase(np.arange(1, 600, 2))
     store.compact()

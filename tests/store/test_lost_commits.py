@@ -100,7 +100,7 @@ def test_calls_that_write_nothing_change_no_byte(history, path, dev):
     assert (path / "rows").stat().st_size < len(after["rows"])
 
 
-def test_a_store_with_no_witness_is_not_called_intact_if_its_log_may_be_cut(path, dev):
+def test_a_store_with_no_commit_counter_is_not_called_intact_if_its_log_may_be_cut(path, dev):
     """Its writer kept no marks either, so a failed commit could have left the same files."""
     with tarfile.open(Path(__file__).with_name("version1.tar.xz")) as archive:
         images = {name: archive.extractfile(f"crashed/{name}").read() for name in NAMES}
@@ -120,14 +120,26 @@ def test_a_store_with_no_witness_is_not_called_intact_if_its_log_may_be_cut(path
         assert images_of(path) == cut
 
 
-def test_a_store_with_a_witness_is_intact_after_a_kill_in_its_first_batch(store, path):
+def test_a_store_with_a_commit_counter_is_intact_after_a_kill_in_its_first_batch(store, path):
     with store.batch():
         fill(store, range(600))
         copy = laid_out(path.with_name("copy"), images_of(path))
     assert ("state", "intact; left by a crash") in inspection.describe(str(copy), lambda *_: None)
 
 
-def test_the_witness_takes_no_sync(store, path, system):
+def test_room_at_the_end_of_the_rows_is_no_sign_of_a_cut_log(dev, path):
+    with create(path, dev, (1024,)) as store:
+        fill(store, range(40))
+        images = images_of(path)
+    assert len(images["rows"]) > 40 * 4096
+    images["keys"] = bytes(len(images["keys"]))  # its commit counter was torn
+    images["log"] = images["log"].rstrip(b"\0")
+    images["log"] += bytes(-len(images["log"]) % BLOCK)
+    copy = laid_out(path.with_name("copy"), images)
+    assert ("state", "intact; left by a crash") in inspection.describe(str(copy), lambda *_: None)
+
+
+def test_the_commit_counter_takes_no_sync(store, path, system):
     fill(store, [1])
     synced = []
     system.replace("fdatasync", lambda real, file: synced.append(os.fstat(file).st_ino) or 0)
@@ -141,7 +153,7 @@ def test_an_old_stores_files_beside_the_log_that_replaced_it(history, path, dev)
 
 
 def test_a_power_cut_after_a_store_is_replaced_twice(history, path, dev, monkeypatch):
-    """Until `keys` is synced, the disk may keep the first store's witness."""
+    """Until `keys` is synced, the disk may keep the first store's commit counter."""
 
     def fsync(descriptor):
         if os.path.samestat(os.fstat(descriptor), (path / "keys").stat()):

@@ -13,7 +13,7 @@ from warpstore.io import read_mode
 from warpstore.log import writer
 from warpstore.store import compaction
 from warpstore.store.format import Geometry
-from warpstore.store.manifest import Manifest, Outcome, Tail
+from warpstore.store.manifest import Edit, Manifest, Tail
 
 
 def data_bytes(path):
@@ -63,12 +63,12 @@ def test_at_full_size_the_shares_add_up_to_the_bound(row_bytes, keys):
 def test_the_last_slots_are_kept_apart():
     manifest = Manifest(geometry := Geometry.new("uint32", ()))
     end = geometry.most_segments * geometry.slots
-    manifest.enter(Outcome([], [range(end - 3, end)], [np.array([end - 1], "u4")], Tail(), b""))
+    manifest.apply(Edit([], [range(end - 3, end)], [np.array([end - 1], "u4")], Tail(), b""))
     assert (manifest.size, manifest.ends()) == (2, (end - 1, geometry.most_segments))
 
 
 @pytest.mark.slow
-def test_cleaning_ends_where_padding_eats_what_it_gains(dev, path, small_segments):
+def test_compaction_ends_where_padding_eats_what_it_gains(dev, path, small_segments):
     with create(path, dev, (257,), "uint8") as store:
         wanted, rng = fill(store, range(300)), np.random.default_rng(0)
         for seed in range(9):

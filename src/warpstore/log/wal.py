@@ -1,4 +1,4 @@
-"""A log that Python writes and no kernel sees. It needs no device, and holds no contents."""
+"""A write-ahead log that only the host uses. It keeps no copy of its contents in memory."""
 
 import contextlib
 import os
@@ -23,6 +23,8 @@ from warpstore.native.intrinsics import copy, load64, widen
 
 Bytes = NDArray[np.uint8]
 
+_SMALL_COMMIT_BYTES = BUFFER_BYTES // 2  # which one native call writes and syncs
+
 
 class Change(NamedTuple):
     data: bytes
@@ -42,7 +44,7 @@ class WriteAheadLog:
 
     @classmethod
     def create(cls, path: str, contents: Sequence[bytes], *, overwrite: bool) -> None:
-        """The file appears with these partitions in it, or not at all."""
+        """Create a log with these partitions. The file appears whole or not at all."""
         description = Description(False, False, len(contents), LARGEST_CAPACITY)
         file_spec = FileSpec(path, FRONT, {0: new_head(description, new_epoch())})
         with contextlib.ExitStack() as stack, created([file_spec], overwrite=overwrite) as (file,):
@@ -68,7 +70,7 @@ class WriteAheadLog:
         return int(self._replay.sizes[partition])
 
     def replay(self) -> list[Bytes]:
-        """Each partition as of the last whole commit. It comes before any other call."""
+        """Return each partition as of the last whole commit. Call it before anything else."""
         contents = [np.empty(0, np.uint8) for _ in range(self.partitions)]
         buffers = [contiguous(BUFFER_BYTES) for _ in range(self._replay.buffers_wanted)]
 
@@ -91,6 +93,12 @@ class WriteAheadLog:
             self.has_failed = True
             writer = Writer(self._replay)
             writer.begin()
+            # For each partition: its size after a commit, how much of it stays, and the address at
+            # which its byte 0 would be.
+            self._sizes, self._kept, self._starts = np.zeros((3, self.partitions), np.int64)
+            self._pieces = np.empty(frames.MOST_PIECES, frames.PIECE)
+            arrays = self._sizes, self._kept, self._starts, self._pieces
+            self._addresses = [each.ctypes.data for each in arrays]
             self._writer, self.has_failed = writer, False
         return self._writer
 
@@ -99,14 +107,18 @@ class WriteAheadLog:
     ) -> None:
         """Write and sync all the changes, then call `confirm`. If either raises, undo them."""
         writer = self.begin_writing()
-        sizes, kept = self._replay.sizes.copy(), self._replay.sizes.copy()
-        starts = np.zeros(len(sizes), np.int64)  # where byte 0 of each partition would be
+        sizes, kept, starts = self._sizes, self._kept, self._starts
+        sizes[:] = kept[:] = old_sizes = self._replay.sizes.tolist()
+        joined = np.frombuffer(b"".join([each.data for each in changes.values()]), np.uint8)
+        offset = joined.ctypes.data
         for partition, (data, replaces, start) in changes.items():
-            first = start if replaces else self.size(partition)
-            kept[partition] = journal.SHRUNK | first if first < sizes[partition] else first
-            sizes[partition] = first + len(data)
-            starts[partition] = np.frombuffer(data, np.uint8).ctypes.data - first
-        if not (nbytes := journal.planned_bytes(sizes.ctypes.data, kept.ctypes.data, len(sizes))):
+            first = start if replaces else old_sizes[partition]
+            kept[partition] = journal.SHRUNK | first if first < old_sizes[partition] else first
+            sizes[partition], starts[partition] = first + len(data), offset - first
+            offset += len(data)
+        if not (
+            nbytes := journal.planned_bytes(self._addresses[0], self._addresses[1], len(sizes))
+        ):
             return
 
         def fetch(pieces: Pieces, index: int) -> Callable[[], None]:
@@ -114,9 +126,13 @@ class WriteAheadLog:
 
         end, self.has_failed = writer.end, True
         try:
-            count = writer.prepare(nbytes)
-            self._buffers += (contiguous(BUFFER_BYTES) for _ in range(len(self._buffers), count))
-            writer.commit(sizes, kept, [each.ctypes.data for each in self._buffers[:count]], fetch)
+            if nbytes <= _SMALL_COMMIT_BYTES:
+                _commit_in_place(writer.address, *self._addresses)
+                writer.raise_failure()
+            else:
+                count = writer.prepare(nbytes)
+                self._buffers += map(contiguous, [BUFFER_BYTES] * (count - len(self._buffers)))
+                writer.commit(sizes, kept, [e.ctypes.data for e in self._buffers[:count]], fetch)
             confirm()
         except BaseException as error:
             # Its frames may be whole, and a caller who tried again would then have them twice.
@@ -129,7 +145,7 @@ class WriteAheadLog:
         self.has_failed = False
 
     def after_commit(self) -> None:
-        """Mark the commit and compact. It stands even if the log then `has_failed`."""
+        """Write the high-water mark, and compact if due. A failure does not undo the commit."""
         writer, self.has_failed = self.begin_writing(), True
         with contextlib.suppress(Error):
             writer.after_commit()
@@ -149,7 +165,7 @@ class WriteAheadLog:
 def _mover(
     pieces: Pieces, starts: NDArray[np.int64], buffer: Bytes, *, into_frames: bool
 ) -> Callable[[], None]:
-    """As a replay.Mover, but it is done at once."""
+    """Copy the pieces at once, and return the no-op that a replay.Mover gives to wait on."""
     _move(pieces.ctypes.data, len(pieces), starts.ctypes.data, buffer.ctypes.data, into_frames)
     return lambda: None
 
@@ -163,3 +179,13 @@ def _move(pieces: int, count: int, starts: int, buffer: int, into_frames: bool) 
             copy(buffer + piece.place, place, widen(piece.nbytes))
         else:
             copy(place, buffer + piece.place, widen(piece.nbytes))
+
+
+@jit
+def _commit_in_place(address: int, sizes: int, kept: int, starts: int, pieces: int) -> None:
+    """Write and sync a commit through the journal's own buffer."""
+    state, partition = journal.journal_at(address), 0
+    while partition < state.partitions and not state.failure:
+        count, partition = journal.plan(address, state.batch, sizes, kept, partition, pieces)
+        _move(pieces, count, starts, state.buffer, True)
+        journal.append_batch(address, partition == state.partitions)

@@ -6,7 +6,7 @@ static __global__ void number(const void* batch, u32 count, u64* keys, u32* orde
   if (at < count) keys[at] = static_cast<const u64*>(batch)[at], order[at] = at;
 }
 
-// The last of each key. With `flags`, only where its flag is the `wanted` one.
+// Sets the bit of each key's last position. With `flags`, only if its flag is the `wanted` one.
 static __global__ void mark_lasts(const u64* keys, const u32* order, u32 count, const bool* flags,
                                   bool wanted, u32* bits) {
   u64 at = thread_in_grid();

@@ -34,7 +34,7 @@ _holds = weakref.WeakKeyDictionary[threading.Thread, _Hold]()
 
 
 def hold_backward() -> bool:
-    """Run this thread's backward passes on the thread itself. False if PyTorch is not loaded."""
+    """Run this thread's backward passes on the thread itself. Return False with no PyTorch."""
     if not (autograd := _autograd()):
         return False
     hold = _Hold(autograd.is_multithreading_enabled())
@@ -53,7 +53,7 @@ def release_backward(thread: threading.Thread) -> None:
 
 
 def is_worker_of(thread: threading.Thread) -> bool:
-    """Tell whether the caller is a worker that runs a backward pass which `thread` started."""
+    """Return whether the caller is a worker that runs a backward pass which `thread` started."""
     if not (_is_foreign(threading.current_thread()) and (autograd := _autograd())):
         return False
     if sys.modules["torch"]._C._current_graph_task_id() < 0:  # noqa: SLF001
@@ -91,7 +91,7 @@ def _autograd() -> Any:
 
 
 def _is_foreign(thread: threading.Thread) -> bool:
-    """Tell whether native code started the thread."""
+    """Return whether native code started the thread."""
     return isinstance(thread, threading._DummyThread)  # noqa: SLF001
 
 

@@ -13,7 +13,7 @@ from warpstore.store.write_batch import WriteBatch
 
 
 class BatchScope(Scope):
-    """Were its end missed, later writes would join a batch that nobody will commit."""
+    """Its end is seen even after Ctrl-C, or later writes would join a batch that never commits."""
 
     batch: WriteBatch
 
@@ -27,6 +27,7 @@ class BatchScope(Scope):
         self.failure: BaseException | None = None
         self.thread: threading.Thread | None = None
         self.calls = 0
+        self.is_committed = False
         self.has_outside_writes = False  # made while the generator that opened it was suspended
         self._holds_backward = False
 
@@ -57,7 +58,7 @@ class BatchScope(Scope):
         self._end(self, exception)
 
     def note_call(self, *, writes: bool = False) -> None:
-        """Count a call of its own. PyTorch may have been imported since the last."""
+        """Count a call inside it, and hold backward passes if PyTorch has been imported since."""
         self.calls += 1
         if not self._holds_backward and self.thread is threading.current_thread():
             self._holds_backward = autograd.hold_backward()
@@ -76,7 +77,7 @@ class BatchScope(Scope):
 
 
 def _generators() -> Iterator[int]:
-    """Identify the generators that are running on this thread, innermost first."""
+    """Yield the ids of the generators that are running on this thread, innermost first."""
     frames = autograd.stack_of(inspect.currentframe())
     return (id(each) for each in frames if each.f_code.co_flags & inspect.CO_GENERATOR)
 

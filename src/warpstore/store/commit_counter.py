@@ -17,7 +17,7 @@ _FIELDS = struct.Struct("<8sQ")
 
 
 def read(keys: DataFile) -> int | None:
-    """Return the count of commits, or None if the last page is no intact witness."""
+    """Return the count of commits, or None if the last page is not an intact counter."""
     data = keys.read(keys.size - PAGE, PAGE) if keys.size >= PAGE else b""
     if len(data) < PAGE or not data.startswith(_MAGIC):
         return None
@@ -26,7 +26,7 @@ def read(keys: DataFile) -> int | None:
 
 
 def write(keys: DataFile, position: int, commits: int) -> None:
-    """Write the page if the disk takes it. No batch depends on it, so none syncs for its sake."""
+    """Write the page, ignoring any failure. No batch depends on it, so it causes no sync."""
     page = np.frombuffer(bytearray(_FIELDS.pack(_MAGIC, commits).ljust(PAGE, b"\0")), np.uint8)
     checksum.seal(page.ctypes.data, PAGE)
     needs_sync = keys.get(file_table.UNSYNCED)

@@ -20,7 +20,7 @@ from warpstore.store.manifest import Manifest
 
 @contextlib.contextmanager
 def creating(path: str, geometry: Geometry, *, overwrite: bool) -> Iterator[None]:
-    """The store is there once its log is. A new one is removed again if the block fails."""
+    """Create the files, the log last. A new store is removed again if the block fails."""
     with contextlib.ExitStack() as on_failure:
         try:
             _lay_out(Path(path), geometry, overwrite, on_failure)
@@ -54,9 +54,9 @@ def _lay_out(
             with locking(str(folder)):
                 locks.callback(FileLock(descriptor, str(folder)).release)
         sync_names(folder)
-        # The count goes on from an old store's witness, which a crash may leave beside the new log.
+        # Count on from an old store's commit counter, which a crash may leave beside the new log.
         with contextlib.closing(DataFile(folder / KEYS)) as keys, naming(keys.path):
-            os.fsync(keys.descriptor)  # or the disk may have a witness that has been cut off
+            os.fsync(keys.descriptor)  # or the disk may keep a counter that has been cut off
             contents = Manifest.first_contents(geometry, commit_counter.read(keys) or 0)
         WriteAheadLog.create(str(folder / LOG), contents, overwrite=overwrite)
         for descriptor in descriptors:
@@ -65,7 +65,7 @@ def _lay_out(
 
 
 def _refuse_unless_free(folder: Path, overwrite: bool) -> None:
-    """An empty folder is free, and so is what a crash has left of a store in the making."""
+    """Raise unless the folder is empty, has an unfinished store, or may be overwritten."""
     names = {each.name for each in folder.iterdir() if not is_temporary(each.name)}
     names -= {name for name in names & {ROWS, KEYS} if not (folder / name).stat().st_size}
     if not names - {"lost+found"}:
@@ -80,7 +80,7 @@ def _refuse_unless_free(folder: Path, overwrite: bool) -> None:
 
 
 def _is_store(folder: Path) -> bool:
-    """Of any version, and even if it is damaged."""
+    """Return whether the folder has a store, of any version, even a damaged one."""
     if os.path.lexists(folder / LOG):
         try:
             with contextlib.closing(DataFile(folder / LOG)) as file:

@@ -32,7 +32,7 @@ class Folder:
         with contextlib.ExitStack() as on_failure:
             if not os.path.lexists(Path(path, LOG)):
                 raise _why_no_log(path)
-            if os.path.lexists(Path(path, ROWS)):  # else the log may tell of a newer format
+            if os.path.lexists(Path(path, ROWS)):  # else the log may show a newer format
                 self.rows = self._open(ROWS, on_failure)
             log_file = self._open(LOG, on_failure)
             self.log = WriteAheadLog(log_file)
@@ -46,12 +46,12 @@ class Folder:
             self._check_commit_counter()
             self._check_sizes()
             self._stamps = [] if writes else self._read_stamps()
-            if writes:  # its maker may have been killed before it synced the names
+            if writes:  # its creator may have been killed before it synced the names
                 sync_names(Path(path))
             self._closing = on_failure.pop_all()
 
     def entries(self, segment: int) -> Entries:
-        """One for each slot that has been filled."""
+        """Return a segment's entries, one for each slot that has been filled."""
         if segment == self.manifest.tail.segment:
             return self.manifest.tail.entries()
         entries, position = np.empty(self.geometry.slots, ENTRY), self._block_at(segment)
@@ -62,7 +62,7 @@ class Folder:
         return entries
 
     def seal(self, segment: int, parts: tuple[Entries, ...]) -> int:
-        """Write a full segment's entries, and give their checksum."""
+        """Write a full segment's entries, and return their checksum."""
         nbytes, position = self.geometry.slots * ENTRY.itemsize, self._block_at(segment)
         padding = np.zeros(self.geometry.block_bytes - nbytes, np.uint8)
         pieces = [each.view(np.uint8) for each in (*parts, padding) if len(each)]
@@ -75,17 +75,17 @@ class Folder:
 
     @property
     def blocks_size(self) -> int:
-        """The bytes in the file of keys before its witness, once writing has begun."""
+        """The bytes in the file of keys before its commit counter, once writing has begun."""
         return self.keys.size - PAGE
 
     def resize_blocks(self, size: int) -> None:
-        """Give the blocks this much room, and put the witness after them."""
+        """Resize the blocks to this many bytes, and write the commit counter after them."""
         commit_counter.write(self.keys, size, self.manifest.commits)
         if size != self.blocks_size:
             self.keys.resize(size + PAGE)
 
     def after_commit(self) -> None:
-        """Leave proof of the commit, and compact the log. The commit stands whatever fails."""
+        """Write the commit counter, and mark and compact the log. No failure undoes the commit."""
         commit_counter.write(self.keys, self.blocks_size, self.manifest.commits)
         self.log.after_commit()
 
@@ -107,8 +107,8 @@ class Folder:
             reason = "the store was changed after this process was forked; open it again"
             raise StorageError(errno.ESTALE, reason, self.path)
 
-    def doubt(self) -> str | None:
-        """Say why a store with no witness may have lost batches, if its files suggest so.
+    def suspected_loss(self) -> str | None:
+        """Say why a store with no commit counter may have lost batches, if its files suggest so.
 
         A killed writer mostly leaves zeros after its log. But one whose large batch failed to
         commit leaves just what a cut does, so this is no proof of damage.
@@ -123,18 +123,21 @@ class Folder:
         unnamed = self.rows.size - geometry.rows_size(slots)
         if unnamed <= 0 or not any(log.read(log.size - BLOCK, BLOCK)):
             return None
+        is_short = unnamed <= geometry.rows_size(geometry.slots)
+        if is_short and not self.rows.read(self.rows.size - unnamed, unnamed).strip(b"\0"):
+            return None  # the file has only grown ahead of its rows
         return (
             f"its log may have been cut short: no commit names the last {format_size(unnamed)} of "
             "rows, and its writer kept no count of commits to show that they are one failed batch"
         )
 
     def needed_sizes(self) -> tuple[int, int]:
-        """Of the files of rows and of keys."""
+        """Return the least sizes of the files of rows and of keys."""
         slots, blocks = self.manifest.ends()
         return self.geometry.rows_size(slots), self._block_at(blocks)
 
     def close(self) -> None:
-        """No native call may be under way."""
+        """Mark the log as closed, and close the files. No native call may be under way."""
         self._is_open = False
         with self._closing:
             # Every batch is on the disk either way, and the log then reads as after a crash.
@@ -167,7 +170,7 @@ class Folder:
         return [str(Path(f"/proc/self/fd/{each.descriptor}").readlink().parent) for each in files]
 
     def _read_stamps(self) -> list[object]:
-        """Collect what any writer changes. Its anchors differ even if the clock has not ticked."""
+        """Return what any writer changes. The log's anchors differ even within a clock tick."""
         statuses = [os.fstat(each.descriptor) for each in self.files.values()]
         anchors = self.files[LOG].read(0, FRONT)
         return [anchors, *((each.st_size, each.st_mtime_ns) for each in statuses)]
@@ -220,7 +223,7 @@ def _why_no_log(path: str) -> Exception:
 
 @contextlib.contextmanager
 def locking(path: str) -> Iterator[None]:
-    """A refusal names the store."""
+    """Make a refusal of a file's lock in the block name the store instead."""
     try:
         yield
     except StorageError as error:

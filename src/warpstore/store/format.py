@@ -90,7 +90,7 @@ class Geometry(NamedTuple):
 
     @property
     def block_bytes(self) -> int:
-        """Of a segment in the file of keys."""
+        """The size of a segment's block in the file of keys."""
         return _whole_pages(self.slots * ENTRY.itemsize)
 
     @property
@@ -102,11 +102,11 @@ class Geometry(NamedTuple):
         return NOWHERE // self.slots
 
     def rows_size(self, slots: int) -> int:
-        """Of a file that holds the first `slots`."""
+        """Return the size of a file of rows that holds the first `slots`."""
         return _whole_pages(slots * self.row_bytes)
 
     def fresh_slot(self, slot: int) -> int:
-        """The first from `slot` on that shares no page with any before `slot`."""
+        """Return the first slot from `slot` on that shares no page with any before `slot`."""
         return -(-self.rows_size(slot) // self.row_bytes)
 
     def __str__(self) -> str:

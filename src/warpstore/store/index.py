@@ -1,4 +1,4 @@
-"""From keys to places. A place is a slot, under the checksum of the row that is there."""
+"""The index from keys to places. A place is a row's slot and its checksum, in one word."""
 
 import contextlib
 import functools
@@ -9,9 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from warpstore.compiler.parameters import Parameter
 from warpstore.io.parallel import overlapped
 from warpstore.limits import usable_cores
+from warpstore.runtime import container
+from warpstore.runtime.arguments import Address, Arguments
 from warpstore.runtime.buffer import Buffer
+from warpstore.runtime.container import Container, Lease
 from warpstore.runtime.queue import Queue
 from warpstore.runtime.resource import Resource
 from warpstore.skiplist.skiplist import SkipList, list_within, state_of
@@ -25,15 +29,26 @@ _KEYS_AT_ONCE = 1 << 25  # on the host, while loading
 _MOST_READERS = 8
 
 
-class Located(NamedTuple):
-    slots: Buffer  # NOWHERE for a key that is missing
-    sums: Buffer
-    found: Buffer
-
-
 class Step(NamedTuple):
+    """One call's change to the index."""
+
     keys: Buffer  # distinct
     places: Buffer | None  # None erases them
+    only_replaces: bool = False  # whether all the keys are in the index already
+
+
+class IndexArgument(Container):
+    """The index as a kernel's argument. The kernel may replace values, but not change the keys."""
+
+    def __init__(self, index: SkipList) -> None:
+        self._state = state_of(index)
+        self._lock = self._state.lock
+
+    def __repr__(self) -> str:
+        return "a store's index"
+
+    def _lease(self, parameter: Parameter, arguments: Arguments) -> Lease:
+        return self._state.lease(arguments.caller, changes=False)
 
 
 class Pending:
@@ -46,43 +61,57 @@ class Pending:
 
     @property
     def erasures(self) -> int:
-        return sum(len(keys) for keys, places in self.steps if places is None)
+        return sum(len(keys) for keys, places, _ in self.steps if places is None)
 
     def overlay(self, queue: Queue) -> SkipList | None:
-        """An erased key's place is NOWHERE."""
-        for keys, places in self.steps[self._overlaid :]:
+        """Return the changes as a list, in which an erased key's place is NOWHERE."""
+        for keys, places, _ in self.steps[self._overlaid :]:
             if self._overlay is None:
                 self._overlay = SkipList(device=queue.device)
             self._overlay.assign(keys, NOWHERE if places is None else places, stream=queue.stream)
-            _confirm(queue, self._overlay)
+            _finish(queue, self._overlay)
             self._overlaid += 1
         return self._overlay
 
 
 def load(owner: Resource, folder: Folder) -> SkipList:
-    """It reads no row, and no segment that has none alive."""
+    """Build the index from the entries of the segments with live rows. It reads no row."""
     index, queue = list_within(owner), owner.queue
     for keys, places in _live(folder):
         index.assign(keys, places, stream=queue.stream)
-        _confirm(queue, index)
+        _finish(queue, index)
     if repeated := folder.manifest.size - len(index):
         raise damage(folder.path, KEYS, 0, f"{repeated:,} of its keys are there twice")
     return index
 
 
-def locate(queue: Queue, index: SkipList, overlay: SkipList | None, keys: Buffer) -> Located:
-    """While an error is on record it finds nothing, so the caller checks for one afterwards."""
-    places, found = index.find(keys, stream=queue.stream)
+def key_type(keys: Buffer) -> int:
+    """Return the description of the keys' dtype that read.cu takes."""
+    dtype = keys.dtype
+    return -dtype.itemsize if dtype.kind == "i" else dtype.itemsize
+
+
+def find_slots(
+    queue: Queue, index: SkipList, pending: Pending | None, keys: Buffer, status: Address | None
+) -> tuple[Buffer, Buffer]:
+    """Start finding the keys' slots and checksums. A missing key's slot is NOWHERE.
+
+    Keys that may be negative need a `status`. Nothing is found while an error is on record, so the
+    caller raises errors afterwards.
+    """
+    overlay = None if pending is None else pending.overlay(queue)
     newer = (None, None) if overlay is None else overlay.find(keys, stream=queue.stream)
     count = math.prod(keys.shape)
     slots, sums = queue.empty(count, np.uint32), queue.empty(count, np.uint32)
-    queue.run("store/rows.resolve", count, places, found, *newer, count, slots, sums)
-    return Located(slots, sums, found)
+    given = IndexArgument(index), keys, key_type(keys), count, *newer
+    queue.run("store/read.find_slots", count, *given, slots, sums, status)
+    return slots, sums
 
 
 def keys_between(
     queue: Queue, index: SkipList, pending: Pending | None, lo: Any, hi: Any, limit: int | None
 ) -> Buffer:
+    """Return the first keys with `lo <= key < hi`, as an open batch would leave them."""
     overlay = None if pending is None else pending.overlay(queue)
     if pending is None or overlay is None:
         return index.range(lo, hi, limit=limit, stream=queue.stream)[0]
@@ -98,7 +127,7 @@ def keys_between(
 
 
 def entries_in(queue: Queue, index: SkipList, segment: int, slots: int) -> Entries:
-    """Those of one segment, by slot. It goes through all the keys."""
+    """Rebuild one segment's live entries, in slot order, by scanning the whole index."""
     found, lo = [np.empty((2, 0), np.uint64)], 0
     while len((pair := index.range(lo, limit=_KEYS_AT_ONCE, stream=queue.stream))[0]):
         both = np.stack([queue.read(each) for each in pair if each is not None])
@@ -111,21 +140,30 @@ def entries_in(queue: Queue, index: SkipList, segment: int, slots: int) -> Entri
 
 
 def apply(queue: Queue, index: SkipList, pending: Pending) -> None:
-    for keys, places in pending.steps:
+    """Make a batch's changes to the index, which no kernel may be using, and wait for them."""
+    for keys, places, only_replaces in pending.steps:
         if places is None:
             index.erase(keys, stream=queue.stream)
+        elif only_replaces:
+            given = IndexArgument(index), keys, places, len(keys)
+            queue.run("store/rows.replace_places", len(keys), *given)
         else:
             index.assign(keys, places, stream=queue.stream)
-    _confirm(queue, index)
+    _finish(queue, index)
 
 
-def _confirm(queue: Queue, index: SkipList) -> None:
-    """A list takes no change while any kernel's error is on record."""
-    queue.synchronize()
+def _finish(queue: Queue, index: SkipList) -> None:
+    """Wait for changes to a list, raise if an error has stopped them, and compact it if due.
+
+    Compacting it now means that no read changes its view.
+    """
+    queue.wait()
     state_of(index).raise_errors()
+    container.prepare(index, queue)
 
 
 def _live(folder: Folder) -> Iterator[tuple[Words, Words]]:
+    """Yield the live keys and their places, in parts."""
     counts, slots = folder.manifest.counts, folder.geometry.slots
     segments = np.flatnonzero(counts)
     parts = np.cumsum(counts[segments]) // _KEYS_AT_ONCE

@@ -16,7 +16,7 @@ from warpstore.store.format import KEYS, LOG, ROWS, VERSION, damage
 
 
 def describe(path: str, progress: Callable[[str, int, int], None]) -> list[tuple[str, str]]:
-    """Labels and values. CorruptionError if it is damaged."""
+    """Verify a store, and return its labelled facts. Raise CorruptionError if it is damaged."""
     with contextlib.closing(Folder(path, writes=False)) as folder:
         verify(folder, progress)
         manifest, geometry = folder.manifest, folder.geometry
@@ -29,7 +29,7 @@ def describe(path: str, progress: Callable[[str, int, int], None]) -> list[tuple
             ("tag", tags.abridged(manifest.tag)),
             ("live rows", format_size(manifest.size * geometry.row_bytes)),
             ("folder", format_size(nbytes)),
-            ("state", folder.doubt() or f"intact; {ending}"),
+            ("state", folder.suspected_loss() or f"intact; {ending}"),
         ]
 
 

@@ -1,4 +1,4 @@
-"""What a store's log says: which slots are live, and what their keys add up to. Needs no device."""
+"""The manifest in a store's log: which slots are live, and the blocks' checksums."""
 
 import struct
 from collections.abc import Sequence
@@ -33,15 +33,16 @@ class Tail(NamedTuple):
     filled: int = 0  # slots
 
     def entries(self, first_part: int = 0) -> Entries:
-        return np.concatenate([np.empty(0, ENTRY), *self.parts[first_part:]])
+        # As bytes, since NumPy copies a structured dtype field by field.
+        return np.frombuffer(b"".join(each.tobytes() for each in self.parts[first_part:]), ENTRY)
 
 
-class Outcome(NamedTuple):
-    """What a batch has done to the slots."""
+class Edit(NamedTuple):
+    """One batch's changes to the manifest."""
 
     sealed: Sequence[tuple[int, int]]  # a segment, and the checksum of its entries
-    born: Sequence[range]
-    dead: Sequence[Slots]
+    filled: Sequence[range]
+    freed: Sequence[Slots]
     tail: Tail
     tag: bytes
 
@@ -53,7 +54,7 @@ class Manifest:
         self.tail, self.tag = Tail(), b""
         self.counts = np.zeros(0, np.int64)  # of each segment's live slots
         self.sums = np.zeros(0, _WORD)
-        self._bits = self._room = np.zeros(0, np.uint8)
+        self._bits = self._bit_storage = np.zeros(0, np.uint8)
         self._change_bytes = 0
 
     @staticmethod
@@ -78,40 +79,40 @@ class Manifest:
         return int(self.counts.sum())
 
     def used(self) -> NDArray[np.bool_]:
-        """Of each segment. The others are free."""
+        """Return a mask of the segments that are not free."""
         used: NDArray[np.bool_] = self.counts > 0
         if self.tail.segment != NOWHERE:
             used[self.tail.segment] = True
         return used
 
     def live(self, segment: int) -> NDArray[np.intp]:
-        """Its live slots, counted from its first."""
+        """Return a segment's live slots, counted from its first."""
         nbytes = self.geometry.slots // 8
         bits = np.unpackbits(self._bits[segment * nbytes :][:nbytes], bitorder="little")
         return np.flatnonzero(bits.view(bool))
 
     def ends(self) -> tuple[int, int]:
-        """The slots that the file of rows must hold, and the blocks that the file of keys must."""
+        """Return how many slots the file of rows must hold, and how many blocks that of keys."""
         if not len(held := np.flatnonzero(self.counts)):
             return 0, 0
         slots = held[-1] * self.geometry.slots + self.live(held[-1])[-1] + 1
         return int(slots), int(held[held != self.tail.segment].max(initial=-1)) + 1
 
-    def enter(self, outcome: Outcome, *, snapshot: bool = False) -> dict[int, Change]:
-        """Gives what the log must commit to say the same."""
-        sealed, born, dead, tail, tag = outcome
-        last = max((run[-1] // self.geometry.slots for run in born), default=-1)
+    def apply(self, edit: Edit, *, snapshot: bool = False) -> dict[int, Change]:
+        """Apply an edit, and return the changes that the log must commit to match."""
+        sealed, filled, freed, tail, tag = edit
+        last = max((run[-1] // self.geometry.slots for run in filled), default=-1)
         self._resize(max(len(self.counts), last + 1))
-        pairs = [*sealed, *((run.start, len(run)) for run in born)]
-        counts = len(sealed), len(born), sum(map(len, dead))
-        record = np.concatenate([np.array(counts, _WORD), np.array(pairs, _WORD).ravel(), *dead])
-        if not self._apply(record):
+        pairs = [*sealed, *((run.start, len(run)) for run in filled)]
+        counts = len(sealed), len(filled), sum(map(len, freed))
+        record = np.concatenate([np.array(counts, _WORD), np.array(pairs, _WORD).ravel(), *freed])
+        if not self._replay(record):
             raise AssertionError("the store's index and its log disagree")
 
         old = self.tail
-        goes_on = tail.segment == old.segment
-        entries = tail.entries(len(old.parts) if goes_on else 0)
-        changes: dict[int, Change] = {Partition.TAIL: Change(entries.tobytes(), not goes_on)}
+        is_same_tail = tail.segment == old.segment
+        entries = tail.entries(len(old.parts) if is_same_tail else 0)
+        changes: dict[int, Change] = {Partition.TAIL: Change(entries.tobytes(), not is_same_tail)}
         self.tail, self.tag = tail, tag
         self._change_bytes += record.nbytes
         most = max(_CHANGES_PER_SNAPSHOT * self._bits.nbytes, FEWEST_CHANGE_BYTES)
@@ -137,13 +138,13 @@ class Manifest:
         sums, bits = np.split(snapshot, [known * _WORD.itemsize])
         self.sums[:known], self._bits[: len(bits)] = sums.view(_WORD), bits
         self.counts[:known] = np.bitwise_count(bits.reshape(known, slots // 8)).sum(axis=1)
-        _require(self._apply(changes.view(_WORD)))
+        _require(self._replay(changes.view(_WORD)))
         self.tail, self._change_bytes = Tail(last, (entries.copy(),), len(entries)), len(changes)
         _require(last == NOWHERE or bool((self.live(last) < len(entries)).all()))
 
-    def _apply(self, words: Slots) -> bool:
+    def _replay(self, words: Slots) -> bool:
         shift = self.geometry.slots.bit_length() - 1
-        return _apply(words, self._bits, self.counts, self.sums, shift)
+        return _replay_records(words, self._bits, self.counts, self.sums, shift)
 
     def _resize(self, segments: int) -> None:
         if segments == len(self.counts):
@@ -151,10 +152,10 @@ class Manifest:
         added = max(segments - len(self.counts), 0)
         self.counts = np.pad(self.counts[:segments], (0, added))
         self.sums = np.pad(self.sums[:segments], (0, added))
-        if (nbytes := segments * self.geometry.slots // 8) > len(self._room):
-            self._room = np.zeros(2 * nbytes, np.uint8)
-            self._room[: len(self._bits)] = self._bits
-        self._bits = self._room[:nbytes]
+        if (nbytes := segments * self.geometry.slots // 8) > len(self._bit_storage):
+            self._bit_storage = np.zeros(2 * nbytes, np.uint8)
+            self._bit_storage[: len(self._bits)] = self._bits
+        self._bits = self._bit_storage[:nbytes]
 
 
 def _require(sensible: bool) -> None:
@@ -163,22 +164,22 @@ def _require(sensible: bool) -> None:
 
 
 @jit
-def _apply(words: Slots, bits: Bytes, counts: Any, sums: Slots, shift: int) -> bool:
-    """Records, end to end. False if one cannot follow those before it."""
+def _replay_records(words: Slots, bits: Bytes, counts: Any, sums: Slots, shift: int) -> bool:
+    """Apply a sequence of records. Return False if one contradicts those before it."""
     at, limit = 0, 8 * len(bits)
     while at < len(words):
         if at + _COUNTS > len(words):
             return False
-        born = at + _COUNTS + 2 * widen(words[at])
-        dead = born + 2 * widen(words[at + 1])
-        end = dead + widen(words[at + 2])
+        filled = at + _COUNTS + 2 * widen(words[at])
+        freed = filled + 2 * widen(words[at + 1])
+        end = freed + widen(words[at + 2])
         if end > len(words):
             return False
-        for pair in range(at + _COUNTS, born, 2):
+        for pair in range(at + _COUNTS, filled, 2):
             if words[pair] >= len(sums):
                 return False
             sums[words[pair]] = words[pair + 1]
-        for pair in range(born, dead, 2):
+        for pair in range(filled, freed, 2):
             slot, stop = widen(words[pair]), widen(words[pair]) + widen(words[pair + 1])
             while slot < stop:
                 count = min(8 - (slot & 7), stop - slot)  # those in this byte
@@ -188,7 +189,7 @@ def _apply(words: Slots, bits: Bytes, counts: Any, sums: Slots, shift: int) -> b
                 bits[slot >> 3] |= mask
                 counts[slot >> shift] += count
                 slot += count
-        for index in range(dead, end):
+        for index in range(freed, end):
             slot = widen(words[index])
             if slot >= limit or not bits[slot >> 3] >> (slot & 7) & 1:
                 return False

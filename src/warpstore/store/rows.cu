@@ -1,9 +1,9 @@
-// A batch's rows: choosing them, adding them up, and their places.
+// Writing a batch: choosing each key's row, adding rows up, and their entries and places.
 #include <warpstore/store.cuh>
 
 #include "../arrays/addends.cuh"
 
-constexpr u32 kNowhere = ~0u;
+using namespace ws::detail;
 
 // Each key's last row, with a thread for each word.
 template <class Word>
@@ -63,20 +63,50 @@ static __global__ void make_places(const Entry* entries, u32 count, const SlotRu
       RowPlace{u32(runs[run].first_slot + at - runs[run].first_row), entries[at].sum}.word();
 }
 
-// What the index says of each key, unless a batch that is still open has a `newer` place for it.
-static __global__ void resolve(const u64* places, bool* found, const u64* newer,
-                               const bool* is_newer, u32 count, u32* slots, u32* sums) {
-  u64 at = thread_in_grid();
-  if (at >= count) return;
-  u64 word = newer && is_newer[at] ? newer[at] : found[at] ? places[at] : kNowhere;
-  RowPlace place = RowPlace::of(word);
-  slots[at] = place.slot, sums[at] = place.sum, found[at] = place.slot != kNowhere;
+// The part of a small batch that goes to one run of slots. The layout is shared with rows.py.
+struct SmallRun {
+  // These three are in host memory.
+  char* packed;
+  Entry* entries;
+  u32* old_slots;
+  u32 first, count;  // among the batch's distinct keys
+  u32 first_slot, row_bytes, word_bytes;
+  u32 key_threads;  // which come first in the grid. Each of the others copies a word
+};
+
+template <class Word>
+__device__ void copy_word(char* target, const char* source) {
+  *reinterpret_cast<Word*>(target) = *reinterpret_cast<const Word*>(source);
 }
 
-// `damaged` ends up as one more than the position of some row that is.
-static __global__ void verify(const void* keys, const void* rows, u32 count, u32 row_bytes,
-                              const u32* table, const bool* found, const u32* sums, u32* damaged) {
+// pack, make_entries, make_places and the lookup of the old slots, all in one. With no `order`, the
+// rows are already one to a key.
+static __global__ void encode(Map index, const u64* keys, const u32* lasts, const u32* order,
+                              const void* rows, const u32* table, u64* places, SmallRun run) {
+  u32 thread = thread_in_grid(), byte = (thread - run.key_threads) * run.word_bytes;
+  bool has_key = thread < run.key_threads;
+  u32 at = has_key ? thread : byte / run.row_bytes;
+  if (at >= run.count) return;
+  u32 group = run.first + at;
+  u64 source = order ? order[lasts[group]] : group;
+  const char* row = static_cast<const char*>(rows) + source * run.row_bytes;
+  if (has_key) {
+    u64 key = keys[group], old;
+    u32 sum = Checksum{table}.of(key, row, run.row_bytes);
+    run.entries[at] = {u32(key), u32(key >> 32), sum};
+    run.old_slots[at] = as_index(index).find(key, old) ? RowPlace::of(old).slot : kNowhere;
+    places[group] = RowPlace{run.first_slot + at, sum}.word();
+  } else if (run.word_bytes == 16) {
+    copy_word<u128>(run.packed + byte, row + byte % run.row_bytes);
+  } else if (run.word_bytes == 4) {
+    copy_word<u32>(run.packed + byte, row + byte % run.row_bytes);
+  } else {
+    copy_word<u8>(run.packed + byte, row + byte % run.row_bytes);
+  }
+}
+
+// Gives new places to keys that are all in the index, which takes no node.
+static __global__ void replace_places(Map index, const u64* keys, const u64* places, u32 count) {
   u64 at = thread_in_grid();
-  if (at >= count || !found[at]) return;
-  if (sum_of(keys, rows, row_bytes, table, at) != sums[at]) max_relaxed(damaged, at + 1);
+  if (at < count) as_index(index).add(keys[at], places[at], true);
 }

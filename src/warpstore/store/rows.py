@@ -1,7 +1,7 @@
-"""Launching rows.cu."""
+"""Launching the kernels in rows.cu, which turn a batch's rows into what the files hold."""
 
 import itertools
-import math
+import struct
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,64 +10,89 @@ from warpstore.primitives.unique import Groups
 from warpstore.runtime.buffer import Buffer, address
 from warpstore.runtime.queue import Queue
 from warpstore.store.format import ENTRY, Geometry
-from warpstore.store.index import Located
+from warpstore.store.index import IndexArgument
 
 _CASTAGNOLI = 0x82F63B78
 _WORDS = {16: "u128", 4: "u32", 1: "u8"}
+_SMALL_RUN = struct.Struct("<3Q6I")
+_ENCODE_THREADS = 64  # of a block. Small ones spread the checksums over the multiprocessors
 
 
-class Rows:
+class RowKernels:
     def __init__(self, queue: Queue, geometry: Geometry) -> None:
         self._geometry, self._nbytes = geometry, geometry.row_bytes
-        self.table = queue.upload(_checksum_table())
+        self.crc_table = queue.upload(_crc_table())
         queue.synchronize()
 
     def empty(self, queue: Queue, shape: tuple[int, ...]) -> Buffer:
+        """Return a Buffer for the rows of keys that have this shape."""
         return queue.empty(shape + self._geometry.shape, self._geometry.dtype)
 
-    def last_of_each(self, queue: Queue, groups: Groups, rows: Buffer) -> Buffer:
-        packed = self.empty(queue, groups.keys.shape)
-        size = next(each for each in _WORDS if not (address(rows) | self._nbytes) % each)
-        self._by_the_word(queue, f"pack<{_WORDS[size]}>", size, groups, rows, packed)
+    def pack(self, queue: Queue, groups: Groups, rows: Buffer) -> Buffer:
+        """Return the last row of each group."""
+        packed, size = self.empty(queue, groups.keys.shape), self._word_bytes(rows)
+        self._run_by_word(queue, f"pack<{_WORDS[size]}>", size, groups, rows, packed)
         return packed
 
     def add(self, queue: Queue, groups: Groups, rows: Buffer, sums: Buffer, addend: str) -> None:
+        """Add each group's rows to its row of `sums`."""
         dtype = self._geometry.dtype
         size = dtype.itemsize // (2 if dtype.kind == "c" else 1)
-        self._by_the_word(queue, f"add<{addend}>", size, groups, rows, sums)
+        self._run_by_word(queue, f"add<{addend}>", size, groups, rows, sums)
 
     def entries(self, queue: Queue, keys: Buffer, rows: Buffer) -> Buffer:
+        """Return each key with the checksum of its row."""
         count, entries = len(keys), queue.empty(len(keys), ENTRY)
-        queue.run(
-            "store/rows.make_entries", count, keys, rows, count, self._nbytes, self.table, entries
-        )
+        given = keys, rows, count, self._nbytes, self.crc_table
+        queue.run("store/rows.make_entries", count, *given, entries)
         return entries
 
     def places(self, queue: Queue, entries: Buffer, runs: Sequence[range]) -> Buffer:
-        """Of rows that are dealt to these slots."""
+        """Return the places of rows that fill these runs of slots in order."""
         firsts = itertools.accumulate(map(len, runs), initial=0)
         pairs = [(first, run.start) for first, run in zip(firsts, runs, strict=False)]
         count, places = len(entries), queue.empty(len(entries), np.uint64)
-        table = queue.upload(np.array(pairs, np.uint32))
-        queue.run("store/rows.make_places", count, entries, count, table, len(runs), places)
+        starts = queue.upload(np.array(pairs, np.uint32))
+        queue.run("store/rows.make_places", count, entries, count, starts, len(runs), places)
         return places
 
-    def find_damage(self, queue: Queue, keys: Buffer, rows: Buffer, located: Located) -> int | None:
-        """The position of a row that does not match its checksum."""
-        count, damaged = math.prod(keys.shape), queue.zeros(1, np.uint32)
-        given = keys, rows, count, self._nbytes, self.table, located.found, located.sums
-        queue.run("store/rows.verify", count, *given, damaged)
-        return position - 1 if (position := int(queue.read(damaged)[0])) else None
+    def encode(
+        self,
+        queue: Queue,
+        index: IndexArgument,
+        chosen: Groups | tuple[Buffer, None, None],
+        rows: Buffer,
+        places: Buffer,
+        first: int,
+        run: range,
+        outputs: tuple[int, int, int],
+    ) -> None:
+        """Encode the keys from the `first` on, which go to one run of slots, and wait for that.
 
-    def _by_the_word(
+        `outputs` are the pinned addresses for their rows, their entries and their old slots.
+        """
+        size, count = self._word_bytes(rows), len(run)
+        key_blocks = -(-count // _ENCODE_THREADS)
+        blocks = key_blocks - (-count * self._nbytes // (size * _ENCODE_THREADS))
+        plan = _SMALL_RUN.pack(
+            *outputs, first, count, run.start, self._nbytes, size, key_blocks * _ENCODE_THREADS
+        )
+        launch = queue.prepare("store/rows.encode", blocks, _ENCODE_THREADS, internal=True)
+        queue.runtime.wait([launch((index, *chosen, rows, self.crc_table, places, plan))])
+
+    def _word_bytes(self, rows: Buffer) -> int:
+        alignment = address(rows) | self._nbytes
+        return 1 if alignment % 4 else 4 if alignment % 16 else 16
+
+    def _run_by_word(
         self, queue: Queue, name: str, size: int, groups: Groups, rows: Buffer, target: Buffer
     ) -> None:
         words, given = target.nbytes // size, (rows, groups.lasts, groups.order)
         queue.run(f"store/rows.{name}", words, *given, words, self._nbytes // size, target)
 
 
-def _checksum_table() -> np.ndarray:
-    """For ws::detail::Checksum."""
+def _crc_table() -> np.ndarray:
+    """Return the slicing-by-4 table of ws::detail::Checksum."""
     remainders, table = np.arange(256, dtype=np.uint32), []
     for _ in range(4):
         for _ in range(8):

@@ -1,37 +1,33 @@
-"""The slots that a batch takes and gives up, before the log knows of them. Needs no device."""
+"""The slots that a batch takes and frees, before it is committed. Needs no device."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from warpstore.errors import CapacityError
 from warpstore.store.folder import Folder
 from warpstore.store.format import ENTRY, NOWHERE
-from warpstore.store.manifest import Entries, Outcome, Slots, Tail
+from warpstore.store.manifest import Edit, Entries, Manifest, Slots, Tail
 
 
 class SlotAllocator:
-    """It takes only pages that hold no committed row, so dropping it undoes it."""
+    """It takes only pages that hold no committed row, so there is nothing to undo."""
 
     def __init__(self, folder: Folder) -> None:
         self._folder, self._geometry = folder, folder.geometry
         self._tail = folder.manifest.tail
-        used = folder.manifest.used()
-        beyond = range(len(used), self._geometry.most_segments)
-        # The lowest first, which keeps the files short.
-        self._free = itertools.chain(map(int, np.flatnonzero(~used)), beyond)
+        self._free_segments = _free_segments(folder.manifest)
         self._sealed: list[tuple[int, int]] = []
-        self._born: list[range] = []
-        self._dead: list[Slots] = []
+        self._filled: list[range] = []
+        self._freed: list[Slots] = []
 
     @property
     def segments_taken(self) -> int:
-        """The room for its rows, to the next whole segment."""
-        return -(-sum(map(len, self._born)) // self._geometry.slots)
+        """The room for its rows, rounded up to whole segments."""
+        return -(-sum(map(len, self._filled)) // self._geometry.slots)
 
-    def allot(self, count: int) -> list[range]:
-        """Runs of slots for so many rows. `fill` comes next."""
+    def allocate(self, count: int) -> list[range]:
+        """Return runs of slots for so many rows. Call `fill` on them before allocating again."""
         runs, slots, (segment, _, filled) = [], self._geometry.slots, self._tail
         while count:
             if segment == NOWHERE:
@@ -43,6 +39,7 @@ class SlotAllocator:
         return runs
 
     def fill(self, runs: Sequence[range], entries: Entries) -> None:
+        """Record the runs' entries, and write those of each segment that becomes full."""
         slots = self._geometry.slots
         for run in runs:
             segment, first = divmod(run.start, slots)
@@ -50,20 +47,22 @@ class SlotAllocator:
                 self._seal()
                 self._tail = Tail(segment)
             own, entries = entries[: len(run)], entries[len(run) :]
-            self._extend(first, own if first + len(run) == slots else own.copy())
+            self._extend(
+                first, own if first + len(run) == slots else own.view(np.uint8).copy().view(ENTRY)
+            )
             if self._tail.filled == slots:
                 self._seal()
-        self._born += runs
+        self._filled += runs
 
-    def drop(self, slots: Slots) -> None:
-        self._dead.append(slots)
+    def free(self, slots: Slots) -> None:
+        self._freed.append(slots)
 
-    def give_up_tail(self) -> None:
-        """All of its live rows must be dropped too."""
+    def drop_tail(self) -> None:
+        """Stop filling the tail segment. All of its live slots must be freed too."""
         self._tail = Tail()
 
-    def outcome(self, tag: bytes) -> Outcome:
-        return Outcome(self._sealed, self._born, self._dead, self._tail, tag)
+    def edit(self, tag: bytes) -> Edit:
+        return Edit(self._sealed, self._filled, self._freed, self._tail, tag)
 
     def _extend(self, first: int, entries: Entries) -> None:
         segment, parts, filled = self._tail
@@ -77,9 +76,16 @@ class SlotAllocator:
             self._tail = Tail()
 
     def _take_segment(self) -> int:
-        if (segment := next(self._free, None)) is None:
+        if (segment := next(self._free_segments, None)) is None:
             raise CapacityError(
                 f"the store {self._folder.path!r} has no slot left: it has 2**32 for its rows, old "
                 "and new; use smaller batches, or compact() it"
             )
         return segment
+
+
+def _free_segments(manifest: Manifest) -> Iterator[int]:
+    """Yield the lowest first, which keeps the files short."""
+    used = manifest.used()
+    yield from np.flatnonzero(~used).tolist()
+    yield from range(len(used), manifest.geometry.most_segments)

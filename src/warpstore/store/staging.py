@@ -19,7 +19,7 @@ NO_STAGING = bytes(40)
 
 
 def room_in(size: int | str, geometry: Geometry) -> int:
-    """The writes that fit."""
+    """Return how many writes fit in a staging area of this size."""
     each = geometry.row_bytes + BYTES_BESIDE_A_ROW
     if not (room := parse_size(size) // each):
         raise ValueError(f"staging={size!r} is too small for one write, which takes {each:,} B")
@@ -27,7 +27,7 @@ def room_in(size: int | str, geometry: Geometry) -> int:
 
 
 class Staging:
-    """For one batch. It is counted and read only while no kernel is using it."""
+    """One batch's staging area. The host reads it only while no kernel is using it."""
 
     def __init__(self, queue: Queue, geometry: Geometry, room: int) -> None:
         self._queue = queue
@@ -38,6 +38,7 @@ class Staging:
         # The failures of each launcher and of the store, before their first launch of the batch.
         self._failures: dict[Caller | ErrorRecord, int] = {}
         self.launchers: set[threading.Thread] = set()  # since it was last seen to be empty
+        self.is_captured = False  # whether one of them is a graph, which any thread may replay
 
     @property
     def has_failed(self) -> bool:
@@ -46,7 +47,7 @@ class Staging:
         return bool(self.launchers) and any(e.failures != n for e, n in self._failures.items())
 
     def view(self) -> bytes:
-        """A ws::detail::Staging."""
+        """Return a ws::detail::Staging."""
         parts = self._tickets, self._keys, self._erases, self._rows
         return struct.pack("<5Q", *map(address, parts), len(self._keys))
 
@@ -55,15 +56,17 @@ class Staging:
     ) -> None:
         if not self.launchers:
             self._failures.clear()
+            self.is_captured = False
         sources: list[Caller | ErrorRecord] = [caller, *records]
         for each in sources:
             self._failures.setdefault(each, each.failures)
         self.launchers.add(thread)
+        self.is_captured |= caller.parent is not None
 
     def count(self) -> int:
-        """The writes that kernels have made, or tried to."""
+        """Return how many writes kernels have made, or tried to."""
         return int(self._queue.read(self._tickets)[0]) if self.launchers else 0
 
     def contents(self, count: int) -> tuple[Buffer, Buffer, Buffer]:
-        """Their keys, whether each erases, and their rows."""
+        """Return the writes' keys, whether each erases, and their rows."""
         return subarray(self._keys, 0, (count,)), self._erases, self._rows

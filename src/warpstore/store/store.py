@@ -1,4 +1,4 @@
-"""A store, as Python sees it."""
+"""The public Store."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from numpy.typing import DTypeLike
 from warpstore.arrays.addends import addend
 from warpstore.arrays.cache import pages_in
 from warpstore.compiler.parameters import Parameter, ParamKind
-from warpstore.errors import LostWritesError, PendingWritesError
+from warpstore.errors import PendingWritesError
 from warpstore.runtime.arguments import Arguments
 from warpstore.runtime.buffer import Buffer
 from warpstore.runtime.closing import Closing
 from warpstore.runtime.container import Lease
 from warpstore.runtime.device import Device, as_device
-from warpstore.runtime.queue import Queue, queue_for, runtime_of
+from warpstore.runtime.queue import Queue, destination, queue_for, runtime_of
 from warpstore.runtime.tracing import compilable
 from warpstore.runtime.views import Viewable
 from warpstore.store import inputs, tags
@@ -35,9 +35,10 @@ Size = int | str
 
 @compilable
 class Store(Viewable, Closing):
-    """Rows on disk under uint64 keys, in order, which kernels take as a `ws::Store<T>`.
+    """A durable, ordered table of rows on disk under uint64 keys.
 
     Get one from Store.create or Store.open. Each write is atomic, and durable when it returns.
+    Kernels take it as a `ws::Store<T>`.
     """
 
     def __init__(self, state: StoreState) -> None:
@@ -46,10 +47,11 @@ class Store(Viewable, Closing):
         # These load Numba, which a program with no store need not wait for.
         from warpstore.store.reader import Reader
         from warpstore.store.transaction import Transactions
+        from warpstore.store.write_batch import WriteBatch
 
         self._state, self._runtime = state, state.runtime
-        self._writing = Transactions(state)
-        self._reading = Reader(state, self._writing)
+        self._transactions, self._batch_class = Transactions(state), WriteBatch
+        self._reader = Reader(state, self._transactions)
         self._device, self._lock = state.device, state.lock
         state.release_with(self)
 
@@ -65,14 +67,32 @@ class Store(Viewable, Closing):
         overwrite: bool = False,
         device: Device | str | None = None,
     ) -> Self:
-        """An empty store in the folder `path`, whose rows have this dtype and shape.
+        """Create an empty store, and open it for writing.
 
-        `cache` is the device's memory for rows, and `staging` for kernels' writes until a commit.
+        Args:
+            path: A new or empty folder.
+            dtype: The type of the rows' elements.
+            shape: The shape of one row, which takes from 4 B to 64 KiB.
+            cache: The device memory for cached rows, in bytes or as text such as "1GiB".
+            staging: The device memory for kernels' writes until a commit. It is allocated when a
+                kernel first needs it.
+            overwrite: Whether to replace a store that is already there.
+            device: The device, or its name. None is the default device.
+
+        Returns:
+            The open store.
+
+        Raises:
+            FileExistsError: The folder is not empty, and is not a store that may be overwritten.
+            ValueError, TypeError: The rows' type or shape, or a size, is not supported.
+            StorageError: The old store is open, or the files cannot be written.
+            CapacityError: The device has no room for the cache.
         """
         from warpstore.store.creation import creating
         from warpstore.store.staging import room_in
 
         geometry, device = Geometry.new(dtype, shape), as_device(device)
+        queue_for(device).refuse_capture("Store.create()")
         room_in(staging, geometry)
         # This also closes a store that has been collected, and fails before one is overwritten.
         device.empty(pages_in(cache, PAGE) * PAGE, np.uint8)
@@ -89,39 +109,84 @@ class Store(Viewable, Closing):
         staging: Size = "256MiB",
         device: Device | str | None = None,
     ) -> Self:
-        """A store as it was closed, or after a crash with every batch that had been acknowledged.
+        """Open a store. After a crash it has every batch that had been acknowledged.
 
-        It has one writer, or with `mode="r"` any number of readers.
+        Args:
+            path: The store's folder. No file in it changes until the first write.
+            mode: "r+" for the one writer, or "r" for any number of readers.
+            cache: The device memory for cached rows, in bytes or as text such as "1GiB".
+            staging: The device memory for kernels' writes until a commit. It is allocated when a
+                kernel first needs it.
+            device: The device, or its name. None is the default device.
+
+        Returns:
+            The open store.
+
+        Raises:
+            FileNotFoundError: There is no such folder.
+            FormatError: It is not a store, or is of a newer format.
+            CorruptionError: Its keys or its log are damaged, or a file is missing or cut short.
+            StorageError: A writer has it open, or this is a writer and a reader has.
+            CapacityError: The device has no room for the cache or the index.
         """
         from warpstore.store.state import StoreState
 
         if mode not in ("r", "r+"):
             raise ValueError(f"mode must be 'r' or 'r+', not {mode!r}; create() makes a new store")
         device = as_device(device)
+        queue_for(device).refuse_capture("Store.open()")
         runtime_of(device).raise_errors()
         return cls(StoreState(device, _absolute(path), cache, staging, is_writer=mode == "r+"))
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The type of the rows' elements."""
         return self._state.geometry.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of one row."""
+        """The shape of one row."""
         return self._state.geometry.shape
 
     @property
     def tag(self) -> tags.Tag:
-        """That of the last batch that had one, or None."""
-        return tags.decode(self._reading.state().tag)
+        """The tag of the last batch that had one, or None."""
+        return tags.decode(self._reader.current().tag)
 
     def __len__(self) -> int:
-        return self._reading.state().size
+        """Return the number of keys."""
+        return self._reader.current().size
 
-    def get(self, keys: Any, *, stream: object = None) -> tuple[Buffer, Buffer]:
-        """The rows, with zeros for a missing key, and whether each key was found."""
-        queue = self._begin(stream)
-        return self._reading.get(queue, inputs.keys_on_device(queue, keys))
+    def get(self, keys: Any, *, out: Any = None, stream: object = None) -> tuple[Buffer, Buffer]:
+        """Read the keys' rows, and wait until their checksums have been verified.
+
+        It can be captured in a CUDA graph, with keys on the GPU. Each replay then reads the last
+        committed rows, and a later call raises its errors. A damaged row reads as a missing one.
+
+        Args:
+            keys: Non-negative integers of any shape, on the host or the device.
+            out: A contiguous Buffer or tensor on the device to hold the rows. After an error it may
+                have been partly written, but never with a damaged row.
+            stream: The stream to work on. None is PyTorch's current stream if PyTorch is using the
+                GPU, and else the default stream.
+
+        Returns:
+            The rows, of the shape `keys.shape + store.shape`, with zeros for a missing key; and
+            whether each key was found.
+
+        Raises:
+            ValueError, TypeError: A key or `out` does not fit, or the store is closed.
+            CorruptionError: A row does not match its checksum.
+            StorageError: A read failed.
+        """
+        queue, (dtype, shape, _) = queue_for(self._device, stream), self._state.geometry
+        self._runtime.begin_call()
+        keys = inputs.keys_to_read(queue, keys)
+        shape = keys.shape + shape
+        rows = queue.empty(shape, dtype) if out is None else destination(queue, out, shape, dtype)
+        found = queue.empty(keys.shape, bool)
+        self._reader.get(queue, keys, rows, found, self)
+        return rows, found
 
     @overload
     def range(
@@ -136,55 +201,160 @@ class Store(Viewable, Closing):
     def range(
         self, lo: Any = None, hi: Any = None, *, chunk: int | None = None, stream: object = None
     ) -> tuple[Buffer, Buffer] | Iterator[tuple[Buffer, Buffer]]:
-        """The keys with `lo <= key < hi` in order, and their rows. None leaves an end open.
+        """Read the keys with `lo <= key < hi` in order, and their rows.
 
-        With `chunk` it gives an iterator of such pairs, each of at most that many keys.
+        Args:
+            lo: The least key, or None for no bound.
+            hi: The key to stop before, or None for no bound.
+            chunk: The most keys to read at a time, or None for all at once.
+            stream: The stream to work on. None is PyTorch's current stream if PyTorch is using the
+                GPU, and else the default stream.
+
+        Returns:
+            The keys and their rows, or with `chunk` an iterator of such pairs. Each pair reads the
+            store as it is at that time.
+
+        Raises:
+            ValueError, TypeError: A bound or `chunk` does not fit, or the store is closed.
+            CorruptionError: A row does not match its checksum.
+            DeviceError: The stream is being captured into a CUDA graph.
         """
-        queue = self._begin(stream)
+        queue = self._begin("range()", stream)
         inputs.check_bounds(lo, hi)
         if chunk is None:
-            return self._reading.range(queue, lo, hi, None)
+            return self._reader.range(queue, lo, hi, None)
         if (chunk := operator.index(chunk)) < 1:
             raise ValueError(f"a chunk has at least one key, not {chunk}")
         return self._chunks(lo, hi, chunk, stream)
 
     def put(self, keys: Any, rows: Any, *, stream: object = None) -> None:
-        """Add the keys, or replace their rows. Of equal keys the last wins."""
-        queue = self._begin(stream)
-        parts = inputs.parts(queue, inputs.keys_on_device(queue, keys), rows, self._state.geometry)
-        self._writing.write(lambda batch: batch.put(queue, parts))
+        """Add the keys, or replace their rows. Of equal keys the last wins.
+
+        Outside `batch()` it is a batch of its own, and is on the disk when it returns.
+
+        Args:
+            keys: Non-negative integers of any shape, on the host or the device.
+            rows: A row for each key, so of the shape `keys.shape + store.shape`. On the host they
+                are cast; on the device they must have the store's dtype.
+            stream: The stream to work on. None is PyTorch's current stream if PyTorch is using the
+                GPU, and else the default stream.
+
+        Raises:
+            ValueError, TypeError: An argument does not fit, the store is closed or read-only, or
+                kernels' writes are pending. Nothing has changed.
+            CapacityError: The store or the device is full.
+            StorageError: A write or a sync failed. The store stays open, without this batch.
+            DeviceError: The stream is being captured into a CUDA graph.
+        """
+        queue = self._begin("put()", stream)
+        parts = inputs.parts(queue, inputs.keys_to_write(queue, keys), rows, self._state.geometry)
+        self._transactions.write(self._batch_class.put, queue, parts)
 
     def add_at(self, keys: Any, rows: Any, *, stream: object = None) -> None:
-        """Add `rows` to those of the keys, in the order given. A new key starts from zeros."""
-        queue, adds_as = self._begin(stream), addend(self.dtype)
-        parts = inputs.parts(queue, inputs.keys_on_device(queue, keys), rows, self._state.geometry)
-        self._writing.write(lambda batch: batch.add(queue, parts, adds_as))
+        """Add `rows` to those of the keys, in the order given. A new key starts from zeros.
+
+        Outside `batch()` it is a batch of its own, and is on the disk when it returns.
+
+        Args:
+            keys: Non-negative integers of any shape, on the host or the device.
+            rows: A row for each key, so of the shape `keys.shape + store.shape`. On the host they
+                are cast; on the device they must have the store's dtype.
+            stream: The stream to work on. None is PyTorch's current stream if PyTorch is using the
+                GPU, and else the default stream.
+
+        Raises:
+            ValueError, TypeError: An argument does not fit, the store is closed or read-only, or
+                kernels' writes are pending. Nothing has changed.
+            CorruptionError: A key's present row does not match its checksum.
+            CapacityError: The store or the device is full.
+            StorageError: A write or a sync failed. The store stays open, without this batch.
+            DeviceError: The stream is being captured into a CUDA graph.
+        """
+        queue, adds_as = self._begin("add_at()", stream), addend(self.dtype)
+        parts = inputs.parts(queue, inputs.keys_to_write(queue, keys), rows, self._state.geometry)
+        self._transactions.write(self._batch_class.add, queue, parts, adds_as)
 
     def erase(self, keys: Any, *, stream: object = None) -> None:
-        """A key that is missing is no error."""
-        queue = self._begin(stream)
-        keys = inputs.flat(inputs.keys_on_device(queue, keys))
-        self._writing.write(lambda batch: batch.erase(queue, keys))
+        """Remove the keys. One that is missing is no error.
+
+        Outside `batch()` it is a batch of its own, and is on the disk when it returns.
+
+        Args:
+            keys: Non-negative integers of any shape, on the host or the device.
+            stream: The stream to work on. None is PyTorch's current stream if PyTorch is using the
+                GPU, and else the default stream.
+
+        Raises:
+            ValueError, TypeError: An argument does not fit, the store is closed or read-only, or
+                kernels' writes are pending. Nothing has changed.
+            StorageError: A write or a sync failed. The store stays open, without this batch.
+            DeviceError: The stream is being captured into a CUDA graph.
+        """
+        queue = self._begin("erase()", stream)
+        keys = inputs.flat(inputs.keys_to_write(queue, keys))
+        self._transactions.write(self._batch_class.erase, queue, keys)
 
     def batch(self, *, tag: tags.Tag = None) -> AbstractContextManager[None]:
-        """A `with` block whose writes, and `tag`, are committed together at its end or not at all.
+        """Group the writes in a `with` block, to be committed at its end or not at all.
 
         This thread's calls inside it see its writes, as do those from a PyTorch backward pass that
-        it starts. Other threads' writes wait for it.
+        it starts. Other threads and kernels see the last commit, and other threads' writes wait.
+
+        Args:
+            tag: An int, a str or bytes of at most 4,096 bytes, to commit with the writes.
+
+        Returns:
+            A context manager for one `with` block. An exception that leaves it discards the batch.
+
+        Raises:
+            ValueError: The store is closed or read-only, kernels' writes are pending, or this
+                thread has a batch open.
+            StorageError: A write or a sync failed. The store stays open, without this batch.
+            DeviceError: The stream is being captured into a CUDA graph.
         """
-        return self._writing.scope(tags.encode(tag))
+        return self._transactions.scope(tags.encode(tag))
 
     def commit(self, *, tag: tags.Tag = None) -> None:
-        """Wait for the launches on the store, and make their writes, and `tag`, one batch."""
-        self._writing.commit(tags.encode(tag))
+        """Wait for the launches and replays on the store, and commit their writes as one batch.
+
+        Inside `batch()` it adds them to that batch. If it fails, they are discarded.
+
+        Args:
+            tag: An int, a str or bytes of at most 4,096 bytes, to commit with the writes.
+
+        Raises:
+            ValueError: The store is closed or read-only.
+            KernelError: A kernel has failed since the batch's first launch.
+            CapacityError: The writes did not fit in the staging area.
+            StorageError: A write or a sync failed. The store stays open, without this batch.
+            DeviceError: The stream is being captured into a CUDA graph.
+        """
+        self._state.refuse_capture("commit()")
+        self._transactions.commit(tags.encode(tag))
 
     def compact(self) -> None:
-        """Shrink the folder to little more than its live rows and their keys."""
-        self._writing.compact()
+        """Shrink the folder to little more than its live rows and their keys.
+
+        Raises:
+            ValueError: The store is closed or read-only, kernels' writes are pending, or this
+                thread has a batch open.
+            StorageError: A write or a sync failed. No row is lost.
+            DeviceError: The stream is being captured into a CUDA graph.
+        """
+        self._state.refuse_capture("compact()")
+        self._transactions.compact()
 
     def close(self) -> None:
-        """Wait for the launches on the store. If their writes are pending, it closes and raises."""
-        self._writing.alone("close()", self._close)
+        """Wait for the launches on the store, and close it. Closing it again does nothing.
+
+        A later replay of a CUDA graph that uses it reads zeros, writes nothing and is an error.
+
+        Raises:
+            ValueError: This thread has a batch open. Or kernels' writes were pending, and then the
+                store is closed without them.
+            StorageError: Writes were lost, or its files were deleted. The store is closed.
+        """
+        self._transactions.close()
 
     def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:
         try:
@@ -197,45 +367,25 @@ class Store(Viewable, Closing):
     def __repr__(self) -> str:
         return f"Store({self._state.path!r}, dtype={str(self.dtype)!r}, shape={self.shape})"
 
-    def _close(self) -> None:
-        with self._state.exclusive():
-            try:
-                self._state.raise_errors()
-                self._state.require_names()
-            except Exception as error:
-                self._finish(error)
-                raise
-            self._finish(None)
-
-    def _finish(self, earlier: Exception | None) -> None:
-        try:
-            self._state.release()
-        except (LostWritesError, PendingWritesError) as lost:
-            if earlier is None:
-                raise
-            earlier.add_note(str(lost))
-        finally:
-            self._state.finish_closing()
-
-    def _begin(self, stream: object) -> Queue:
+    def _begin(self, name: str, stream: object) -> Queue:
+        """Begin a call that cannot be captured, and return its queue."""
+        queue = queue_for(self._device, stream)
+        queue.refuse_capture(name)
         self._state.raise_errors()
         self._state.version()
-        return queue_for(self._state.device, stream)
+        return queue
 
     def _chunks(
         self, lo: Any, hi: Any, size: int, stream: object
     ) -> Iterator[tuple[Buffer, Buffer]]:
         while True:
-            queue = self._begin(stream)
-            keys, rows = self._reading.range(queue, lo, hi, size)
+            queue = self._begin("range()", stream)
+            keys, rows = self._reader.range(queue, lo, hi, size)
             if not len(keys):
                 return
             lo = int(queue.read(keys, len(keys) - 1)[0]) + 1
             yield keys, rows
             del keys, rows  # or two chunks would be on the device at once
-
-    def _prepare(self, queue: Queue) -> None:
-        self._state.prepare(queue)
 
     def _lease(self, parameter: Parameter, arguments: Arguments) -> Lease | None:
         if parameter.shape not in (ParamKind.STORE, ParamKind.UNKNOWN):
@@ -245,7 +395,8 @@ class Store(Viewable, Closing):
         if parameter.shape is ParamKind.STORE:
             nbytes = self._state.geometry.row_bytes
             parameter.check_elements(self.dtype, "the store", nbytes, "a row of the store")
-        return self._state.lease(parameter, arguments)
+        writes = parameter.writes or parameter.shape is ParamKind.UNKNOWN
+        return self._state.lease(arguments, writes=writes)
 
 
 def state_of(store: Store) -> StoreState:
@@ -253,7 +404,7 @@ def state_of(store: Store) -> StoreState:
 
 
 def _absolute(path: str | os.PathLike[str]) -> str:
-    """The files may have to be opened again, after the program has changed its folder."""
+    """Return the path in a form that survives a change of directory, for reopening."""
     if not (text := os.fsdecode(path)):
         raise ValueError("a store's path cannot be empty")
     return str(Path(text).absolute())

@@ -1,4 +1,4 @@
-"""What a batch saves beside its rows."""
+"""Tags: the small value, such as a step's number, that a batch commits with its rows."""
 
 import operator
 from typing import Any
@@ -11,7 +11,7 @@ _LONGEST_SHOWN = 100
 
 
 def encode(tag: Any) -> bytes:
-    """A letter for its type, and its bytes. None is empty."""
+    """Return a letter for the tag's type and then its bytes, or nothing for None."""
     if tag is None:
         return b""
     if isinstance(tag, str):
@@ -29,7 +29,7 @@ def encode(tag: Any) -> bytes:
 
 
 def decode(encoded: bytes) -> Tag:
-    """ValueError if it is no tag."""
+    """Return the tag, or raise ValueError if these bytes are not one."""
     match encoded[:1], encoded[1:]:
         case b"", _:
             return None

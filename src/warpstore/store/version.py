@@ -11,63 +11,83 @@ from warpstore.runtime.error_record import ErrorRecord
 from warpstore.runtime.queue import Queue
 from warpstore.runtime.resource import Resource
 from warpstore.skiplist.skiplist import state_of
-from warpstore.store import index
+from warpstore.store import index, inputs
 from warpstore.store.folder import Folder
 from warpstore.store.format import LOG, ROWS, damage
-from warpstore.store.index import Located, Pending
+from warpstore.store.index import Pending
 from warpstore.store.manifest import Entries
-from warpstore.store.rows import Rows
+from warpstore.store.rows import RowKernels
+from warpstore.store.status import Status
 
 
 class Version:
-    """A commit that fails midway is not undone in memory. The files are opened again instead."""
+    """A commit that fails midway is not undone in memory. The files are reopened instead."""
 
     def __init__(self, owner: Resource, path: str, cache_size: int | str, *, writes: bool) -> None:
-        queue = owner.queue
+        self._owner = owner
         self.can_read = True
-        self.is_in_step = True  # whether the manifest says what the log does
+        self.matches_log = True  # false while the manifest is ahead of the log, or may be
         self.has_begun = False  # to write
         with contextlib.ExitStack() as on_failure:
             self.folder = folder = Folder(path, writes=writes)
             on_failure.callback(folder.close)
             self.geometry, self.manifest = folder.geometry, folder.manifest
-            self.size, self.tag = self.manifest.size, self.manifest.tag  # the manifest's run ahead
-            dtype, shape, _ = self.geometry
-            self.file = AppendFile(folder.rows, shape, dtype, cache_size, owner)
+            # What readers see. The manifest's own change before the commit is durable.
+            self.size, self.tag = self.manifest.size, self.manifest.tag
+            dtype, shape, slots = self.geometry
+            self.file = AppendFile(folder.rows, shape, dtype, slots, cache_size, owner)
             on_failure.callback(self.file.close)
-            self.rows = Rows(queue, self.geometry)
+            self.kernels = RowKernels(owner.queue, self.geometry)
             self.index = index.load(owner, folder)
+            self._index_record = state_of(self.index).record
             if writes and not folder.log.was_closed:
                 self._sync_log()
             on_failure.pop_all()
 
     @property
     def can_write(self) -> bool:
-        return self.is_in_step and not self.folder.log.has_failed
+        return self.matches_log and not self.folder.log.has_failed
 
     @property
     def records(self) -> Sequence[ErrorRecord]:
         """The error records of its index and its rows."""
-        index = [state_of(self.index).record] if hasattr(self, "index") else []
-        return *index, *self.file.pool.records
+        return self._index_record, *self.file.cache.records
 
     def raise_errors(self) -> None:
-        self.file.pool.runtime.raise_errors(self.records)
+        self._owner.runtime.raise_errors(self.records)
 
-    def fetch(self, queue: Queue, keys: Buffer, pending: Pending | None) -> tuple[Buffer, Located]:
-        """Start reading rows. The caller holds the runtime's lock, and then calls `verify`."""
-        overlay = None if pending is None else pending.overlay(queue)
-        located = index.locate(queue, self.index, overlay, keys)
-        rows = self.rows.empty(queue, keys.shape)
-        self.file.take(located.slots, rows, queue)
-        return rows, located
+    def read(
+        self,
+        queue: Queue,
+        keys: Buffer,
+        pending: Pending | None,
+        rows: Buffer,
+        found: Buffer,
+        status: Status,
+    ) -> None:
+        """Start filling `rows` and `found`. The caller holds the lock or the write lock.
 
-    def verify(self, queue: Queue, keys: Buffer, rows: Buffer, located: Located) -> None:
-        position = self.rows.find_damage(queue, keys, rows, located)
-        self.raise_errors()  # a read that failed is no damage
-        if position is not None:
-            key, slot = (queue.read(each, position, 1)[0] for each in (keys, located.slots))
-            raise self.damaged_row(int(key) % 2**64, int(slot))
+        It must then wait, raise the launches' errors, and call `check_read`.
+        """
+        slots, sums = index.find_slots(queue, self.index, pending, keys, status.address)
+        self.file.take(slots, rows, queue)
+        given = keys, index.key_type(keys), len(slots), slots, sums, self.kernels.crc_table
+        results = rows, self.geometry.row_bytes, found, status.address
+        queue.run("store/read.verify", len(slots), *given, *results)
+
+    def check_read(self, queue: Queue, keys: Buffer, status: Status) -> None:
+        """Raise if a finished read has met a negative key or a damaged row."""
+        if status.has_negative_key:
+            inputs.check_keys(queue, keys)
+        if damaged := status.damage:
+            position, slot = damaged
+            raise self.damaged_row(int(queue.read(keys, position, 1)[0]), slot)
+
+    def publish(self, pending: Pending, size: int, tag: bytes) -> None:
+        """Show a committed batch to readers. The lock is held, and no kernel is reading."""
+        index.apply(self._owner.queue, self.index, pending)
+        self.size, self.tag = size, tag
+        self._owner.update_graphs()
 
     def damaged_row(self, key: int, slot: int) -> CorruptionError:
         what = f"the row of the key {key} does not match its checksum"
@@ -76,7 +96,7 @@ class Version:
     def begin_writing(self) -> None:
         """Drop what a crash or a failed batch has left. No file changes before this call.
 
-        What the log calls dead must be so on the disk, before any of it is written or cut.
+        The log is synced first, so that what it calls dead is dead on the disk before it is reused.
         """
         self.folder.log.begin_writing()
         if not self.has_begun:
@@ -86,26 +106,28 @@ class Version:
 
     def trim(self, rows_size: int = 0, keys_size: int = 0) -> None:
         """Cut off what is dead and lies past these sizes."""
+        if self.folder.rows.size <= rows_size and self.folder.blocks_size <= keys_size:
+            return
         rows, keys = map(max, self.folder.needed_sizes(), (rows_size, keys_size))
         if self.folder.rows.size > rows:
-            self.file.resize(rows)
+            self.file.shrink(rows)
         if self.folder.blocks_size > keys:
             self.folder.resize_blocks(keys)
 
     def entries(self, queue: Queue, segment: int) -> Entries:
-        """Those of the live slots. If their block is damaged, the index still has them."""
+        """Return a segment's live entries, from the index if their block is damaged."""
         try:
             return self.folder.entries(segment)[self.manifest.live(segment)]
         except CorruptionError:
             return index.entries_in(queue, self.index, segment, self.geometry.slots)
 
     def close(self) -> None:
-        """Also frees the device's memory, since a table that replaces this one needs it."""
-        self.can_read = self.is_in_step = False
+        """Close the files, and free the device's memory for a Version that may replace this."""
+        self.can_read = self.matches_log = False
         try:
             self.file.close()
         finally:
-            if not self.file.pool.has_leaked:
+            if not self.file.cache.has_leaked:
                 self.folder.close()
                 with contextlib.suppress(AttributeError):
                     del self.index
@@ -118,4 +140,4 @@ class Version:
         try:
             datafile.sync([self.folder.files[LOG]])
         except StorageError:
-            self.is_in_step = False
+            self.matches_log = False

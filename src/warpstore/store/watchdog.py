@@ -1,4 +1,4 @@
-"""Telling a batch that is busy from one whose thread may be waiting for the caller."""
+"""Deadlock detection: telling a busy batch from one whose thread may be waiting for us."""
 
 import os
 import sys
@@ -10,21 +10,21 @@ from warpstore.store.batch_scope import BatchScope
 PATIENCE_SECONDS = 30.0
 
 _BUSY_SHARE = 0.05  # of one core. A loop that sleeps and polls uses less
-_LONGEST_STEP_SECONDS = 1.0  # between looks. After a longer one, the process was suspended
+_LONGEST_STEP_SECONDS = 1.0  # between polls. After a longer one, the process was suspended
 
 
 class Watchdog:
-    """For one caller that waits for open batches."""
+    """The state of one caller that waits for open batches."""
 
     def __init__(self) -> None:
         self._progress: object = None
-        self._looked_at = self._idle_seconds = self._cpu_seconds = 0.0
+        self._polled_at = self._idle_seconds = self._cpu_seconds = 0.0
 
     def has_stalled(self, scope: BatchScope) -> bool:
-        """Tell whether the batch has made no call, and its thread has slept, for too long."""
+        """Return whether the batch has made no call, and its thread has slept, for too long."""
         now, progress = time.monotonic(), (scope, scope.calls)
-        self._idle_seconds += min(now - self._looked_at, _LONGEST_STEP_SECONDS)
-        self._looked_at = now
+        self._idle_seconds += min(now - self._polled_at, _LONGEST_STEP_SECONDS)
+        self._polled_at = now
         if progress == self._progress and not _waits_for_kernel(scope):
             if self._idle_seconds < PATIENCE_SECONDS:
                 return False
@@ -41,7 +41,7 @@ def _waits_for_kernel(scope: BatchScope) -> bool:
 
 
 def _cpu_seconds(scope: BatchScope) -> float:
-    """Read it from /proc, since asking pthreads about a thread that has ended can crash."""
+    """Return the thread's CPU time from /proc. Asking pthreads can crash if it has ended."""
     assert scope.thread
     try:
         status = Path(f"/proc/self/task/{scope.thread.native_id}/stat").read_bytes()

@@ -1,4 +1,4 @@
-"""One atomic batch. Its rows go to the disk as they come, and count once the log names them."""
+"""One atomic batch. Its rows go to the disk as they come, and count once the log has committed."""
 
 import contextlib
 import threading
@@ -8,139 +8,211 @@ import numpy as np
 
 from warpstore.errors import CapacityError, StorageError
 from warpstore.io import datafile
+from warpstore.primitives import unique
 from warpstore.primitives.columns import MOST_KEYS
 from warpstore.primitives.unique import Groups, Sorted
 from warpstore.runtime.buffer import Buffer
+from warpstore.runtime.memory import as_numpy
 from warpstore.runtime.queue import Queue
+from warpstore.service import pinned
 from warpstore.store import index
-from warpstore.store.format import NOWHERE
-from warpstore.store.index import Pending, Step
+from warpstore.store.format import ENTRY, NOWHERE, PAGE
+from warpstore.store.index import IndexArgument, Pending, Step
+from warpstore.store.inputs import Keys
+from warpstore.store.manifest import Slots
 from warpstore.store.slot_allocator import SlotAllocator
+from warpstore.store.status import Status
 from warpstore.store.version import Version
+
+# Up to so many bytes of rows, one kernel writes all that the files need to pinned memory.
+SMALL_BYTES = 2 << 20
+
+_PINNED_BYTES = 4 << 20  # for those rows, their padding, their entries and their old slots
 
 
 class WriteBatch:
-    """There is one at a time. After an exception it can only be abandoned."""
+    """A store has one at a time, under its write lock. After an exception it must be abandoned."""
 
     def __init__(self, version: Version) -> None:
         self.version, self.pending = version, Pending()
         self.size, self.tag = version.size, version.tag
         self.launchers: set[threading.Thread] = set()  # of the kernels whose writes it has
+        self.has_changes = False
         self._allocator = SlotAllocator(version.folder)
         self._file_sizes: tuple[int, int] | None = None  # before its first row
-        self.has_changes = False
 
     @property
     def segments_taken(self) -> int:
         return self._allocator.segments_taken
 
-    def put(self, queue: Queue, parts: Iterable[tuple[Buffer, Buffer]]) -> None:
+    def put(self, queue: Queue, parts: Iterable[tuple[Keys, Buffer]]) -> None:
         for keys, rows in parts:
-            self._put(queue, Sorted(queue, keys).groups(), rows)
+            groups = unique.group(queue, keys)
+            self._append(queue, groups.keys, rows, groups)
 
-    def add(self, queue: Queue, parts: Iterable[tuple[Buffer, Buffer]], addend: str) -> None:
+    def add(self, queue: Queue, parts: Iterable[tuple[Keys, Buffer]], addend: str) -> None:
+        version = self.version
         for keys, rows in parts:
-            groups = Sorted(queue, keys).groups()
-            with self.version.file.pool.lock:
-                sums, located = self.version.fetch(queue, groups.keys, self.pending)
-            self.version.verify(queue, groups.keys, sums, located)
-            self.version.rows.add(queue, groups, rows, sums, addend)
+            groups = unique.group(queue, keys)
+            sums = version.kernels.empty(queue, groups.keys.shape)
+            found = queue.empty(groups.keys.shape, bool)
+            with Status(queue) as status:
+                version.read(queue, groups.keys, self.pending, sums, found, status)
+                queue.wait()
+                version.raise_errors()
+                version.check_read(queue, groups.keys, status)
+            version.kernels.add(queue, groups, rows, sums, addend)
             self._append(queue, groups.keys, sums)
 
-    def erase(self, queue: Queue, keys: Buffer) -> None:
-        self._erase(queue, Sorted(queue, keys).groups().keys)
+    def erase(self, queue: Queue, keys: Keys) -> None:
+        self._erase(queue, unique.group(queue, keys).keys)
 
     def put_or_erase(self, queue: Queue, keys: Buffer, erases: Buffer, rows: Buffer) -> None:
-        """For each key, whichever came last."""
+        """Apply each key's last write, which is a put or an erase."""
         everything = Sorted(queue, keys)
         self._erase(queue, everything.groups(erases, wanted=True).keys)
-        self._put(queue, everything.groups(erases, wanted=False), rows)
+        puts = everything.groups(erases, wanted=False)
+        self._append(queue, puts.keys, rows, puts)
 
     def evacuate(self, queue: Queue, segments: Sequence[int]) -> None:
-        """Move their rows, each with its old checksum, so that any damage stays in sight."""
+        """Move the segments' live rows, with their old checksums, so that damage still shows."""
         version, self.has_changes = self.version, True
         if version.manifest.tail.segment in segments:
-            self._allocator.give_up_tail()
+            self._allocator.drop_tail()
         size = version.geometry.slots
         slots = np.concatenate([each * size + version.manifest.live(each) for each in segments])
         if len(slots):
             entries = np.concatenate([version.entries(queue, each) for each in segments])
             keys = queue.upload(entries["key"])
-            rows = version.rows.empty(queue, keys.shape)
+            rows = version.kernels.empty(queue, keys.shape)
             version.file.take(queue.upload(slots), rows, queue)
-            runs = self._allot(len(keys))
+            runs = self._allocate(len(keys))
             with version.file.writing(runs, rows, queue):
-                places = self._enter(queue, runs, queue.upload(entries))
-            self.pending.steps.append(Step(keys, places))
-            self._allocator.drop(slots.astype(np.uint32))
+                places = self._fill(queue, runs, queue.upload(entries))
+            self.pending.steps.append(Step(keys, places, only_replaces=True))
+            self._allocator.free(slots.astype(np.uint32))
 
     def commit(self, queue: Queue, *, snapshot: bool = False) -> None:
-        """The log comes last, so that whatever else raises leaves the files without the batch."""
+        """Sync the rows and keys, commit the log, and only then show the batch to readers.
+
+        If the index cannot take the batch, the log's commit is undone.
+        """
         version, folder = self.version, self.version.folder
         folder.require_names()
         if not (self.has_changes or snapshot or self.tag != version.tag):
             return
         version.begin_writing()
-        self.version.raise_errors()
-        version.is_in_step = False
-        changes = version.manifest.enter(self._allocator.outcome(self.tag), snapshot=snapshot)
+        version.raise_errors()
+        version.matches_log = False
+        changes = version.manifest.apply(self._allocator.edit(self.tag), snapshot=snapshot)
         try:
             datafile.sync([folder.rows, folder.keys] if self.has_changes else [])
         except StorageError:
             version.can_read = False  # a file that has failed a sync refuses reads too
             raise
-        with version.file.pool.idle():
-            version.can_read = False
-            index.apply(queue, version.index, self.pending)
-            folder.log.commit(changes, folder.require_names)
-            version.size, version.tag = self.size, self.tag
-            version.can_read = version.is_in_step = True
+        # The lock is taken after the log's sync, and kept until the commit can no longer be undone.
+        with contextlib.ExitStack() as held:
+            is_index_changed = False
+
+            def publish() -> None:
+                nonlocal is_index_changed
+                folder.require_names()
+                held.enter_context(version.file.cache.exclusive())
+                version.raise_errors()
+                is_index_changed = True
+                version.publish(self.pending, self.size, self.tag)
+
+            try:
+                folder.log.commit(changes, publish)
+            except BaseException:
+                version.can_read &= not is_index_changed
+                raise
+            version.matches_log = True
         folder.after_commit()
 
     def abandon(self) -> None:
-        """Give back the room that it took, as a full disk has need of."""
+        """Cut the files back to their earlier sizes, since the disk may be full."""
         version = self.version
         if self._file_sizes and version.can_write:
             with contextlib.suppress(StorageError):
                 version.trim(*self._file_sizes)
 
-    def _put(self, queue: Queue, groups: Groups, rows: Buffer) -> None:
-        if len(groups.keys):
-            self._append(queue, groups.keys, self.version.rows.last_of_each(queue, groups, rows))
-
     def _erase(self, queue: Queue, keys: Buffer) -> None:
-        if erased := self._drop(queue, keys):
+        if erased := self._free(self._current_slots(queue, keys)):
             self.pending.steps.append(Step(keys, None))
             self.size, self.has_changes = self.size - erased, True
 
-    def _append(self, queue: Queue, keys: Buffer, rows: Buffer) -> None:
-        runs = self._allot(len(keys))
-        with self.version.file.writing(runs, rows, queue):
-            places = self._enter(queue, runs, self.version.rows.entries(queue, keys, rows))
-            self.size += len(keys) - self._drop(queue, keys)
-            if self.size > MOST_KEYS:
-                raise CapacityError(f"a store holds at most {MOST_KEYS:,} keys")
-        self.pending.steps.append(Step(keys, places))
+    def _append(
+        self, queue: Queue, keys: Buffer, rows: Buffer, groups: Groups | None = None
+    ) -> None:
+        """Write a row for each distinct key: the last of its group, if there are `groups`."""
+        if not (count := len(keys)):
+            return
+        version, runs = self.version, self._allocate(count)
+        if count <= unique.MOST_ON_HOST and count * version.geometry.row_bytes <= SMALL_BYTES:
+            places, old_slots = self._write_small(queue, groups or (keys, None, None), rows, runs)
+            if self.pending.steps:  # which the kernel did not look at
+                old_slots = self._current_slots(queue, keys)
+        else:
+            rows = version.kernels.pack(queue, groups, rows) if groups else rows
+            with version.file.writing(runs, rows, queue):
+                places = self._fill(queue, runs, version.kernels.entries(queue, keys, rows))
+                old_slots = self._current_slots(queue, keys)
+        added = count - self._free(old_slots)
+        self.size += added
+        if self.size > MOST_KEYS:
+            raise CapacityError(f"a store holds at most {MOST_KEYS:,} keys")
+        self.pending.steps.append(Step(keys, places, only_replaces=not added))
 
-    def _allot(self, count: int) -> list[range]:
+    def _write_small(
+        self,
+        queue: Queue,
+        chosen: Groups | tuple[Buffer, None, None],
+        rows: Buffer,
+        runs: Sequence[range],
+    ) -> tuple[Buffer, Slots]:
+        """Write each run with one launch. Return the keys' new places and committed slots."""
+        version, count, first = self.version, len(chosen[0]), 0
+        places, argument = queue.empty(count, np.uint64), IndexArgument(version.index)
+        with pinned.borrowed(queue, _PINNED_BYTES, 1) as (memory,):
+            host, base = as_numpy(memory, np.uint8), memory.address
+            entries_at = SMALL_BYTES + 2 * PAGE
+            slots_at = entries_at + count * ENTRY.itemsize
+            entries = host[entries_at:slots_at].view(ENTRY)
+            for run in runs:
+                start = base + run.start * version.geometry.row_bytes % PAGE
+                outputs = start, base + entries_at, base + slots_at + 4 * first
+                version.kernels.encode(queue, argument, chosen, rows, places, first, run, outputs)
+                version.raise_errors()
+                version.file.write(run, host)
+                self._allocator.fill([run], entries[: len(run)])
+                first += len(run)
+            return places, host[slots_at : slots_at + 4 * count].view(np.uint32).copy()
+
+    def _allocate(self, count: int) -> list[range]:
+        """Return runs of slots for so many rows, which the file is then ready to take."""
+        version = self.version
         if not self._file_sizes:
-            self.version.begin_writing()
-            self._file_sizes = self.version.folder.rows.size, self.version.folder.blocks_size
+            version.begin_writing()
+            self._file_sizes = version.folder.rows.size, version.folder.blocks_size
         self.has_changes = True
-        return self._allocator.allot(count)
+        runs = self._allocator.allocate(count)
+        version.file.reserve(runs)
+        return runs
 
-    def _enter(self, queue: Queue, runs: Sequence[range], entries: Buffer) -> Buffer:
-        """Gives their places, which are then ready for any stream."""
-        places = self.version.rows.places(queue, entries, runs)
+    def _fill(self, queue: Queue, runs: Sequence[range], entries: Buffer) -> Buffer:
+        """Record the runs' entries, and return their places, which any stream may then use."""
+        places = self.version.kernels.places(queue, entries, runs)
         self._allocator.fill(runs, queue.read(entries))
         return places
 
-    def _drop(self, queue: Queue, keys: Buffer) -> int:
-        """The rows that these keys have now. Gives their number."""
-        if not len(keys):
-            return 0
-        located = index.locate(queue, self.version.index, self.pending.overlay(queue), keys)
-        slots = queue.read(located.slots)
+    def _current_slots(self, queue: Queue, keys: Buffer) -> Slots:
+        slots, _ = index.find_slots(queue, self.version.index, self.pending, keys, None)
+        found = queue.read(slots)
         self.version.raise_errors()
-        self._allocator.drop(slots := slots[slots != NOWHERE])
+        return found
+
+    def _free(self, slots: Slots) -> int:
+        """Free the slots that are not NOWHERE, and return how many there were."""
+        self._allocator.free(slots := slots[slots != NOWHERE])
         return len(slots)

@@ -4,10 +4,12 @@
 //
 // Invariants
 // - The index, and the pages that it names, do not change while any kernel has the store. Other
-//   pages may be changing, so a read never fetches ahead.
+//   pages may be changing, so there is no read-ahead.
 // - Each write takes a ticket, and is the only one to touch that entry of the staging area. Of
 //   equal keys the host keeps the highest ticket, so a thread's later write beats its earlier one.
-// - A write that is refused takes a ticket too, so the host knows that the batch is not whole.
+// - A write that is refused takes a ticket too, so the host knows that the batch is incomplete.
+// - A graph may be replayed after the store is closed. It then touches only `faults` and the
+//   staging area's ticket counter, which the graph keeps alive.
 //
 // Nothing here acquires: only the host reads the staging area, once the kernels have ended.
 #pragma once
@@ -20,13 +22,21 @@
 namespace ws {
 namespace detail {
 
-// A value of the index.
+constexpr u32 kNowhere = ~0u;  // in place of a slot
+
+// A value of the index: where a key's row is, and its checksum.
 struct RowPlace {
   u32 slot, sum;
 
   __device__ static RowPlace of(u64 word) { return {u32(word), u32(word >> 32)}; }
   __device__ u64 word() const { return u64(sum) << 32 | slot; }
 };
+
+// The same map, with the index's types known to the compiler.
+__device__ __forceinline__ Map as_index(Map map) {
+  map.run.key_type = KeyType::of<u64>(), map.run.value_bytes = sizeof(u64);
+  return map;
+}
 
 struct Staging {
   u64* tickets;  // null if the store takes no writes
@@ -44,12 +54,15 @@ struct Table {
   Checksum checksum;
   u64 row_bytes;
 
-  __device__ __forceinline__ bool get(u64 key, char* row) const {
-    Map typed = index;
-    typed.run.key_type = KeyType::of<u64>(), typed.run.value_bytes = sizeof(u64);
+  __device__ __forceinline__ bool find(u64 key, RowPlace& place) const {
     u64 word;
-    if (typed.find(key, word)) {
-      RowPlace place = RowPlace::of(word);
+    if (faults.is_set() || !as_index(index).find(key, word)) return false;
+    place = RowPlace::of(word);
+    return true;
+  }
+
+  __device__ __forceinline__ bool get(u64 key, char* row) const {
+    if (RowPlace place; find(key, place)) {
       copy_alone<false, false>(*rows.state, place.slot * row_bytes, row_bytes, row);
       if (Checksum(checksum).of(key, row, row_bytes) == place.sum) return true;
       Faults(faults).report(Cause::kRowDamaged, key, place.slot);
@@ -90,13 +103,14 @@ class Store {
   static constexpr int __ws_shape = 5;
   using __ws_element = Element;
 
-  // The last committed row. False, and zeros, if the key is missing or an error is on record.
+  // Copies the last committed row. Returns false, with zeros, if the key is missing or an error is
+  // on record.
   [[nodiscard]] __device__ bool get(Key key, Value* row) const {
     return table_.get(key, reinterpret_cast<char*>(row));
   }
 
-  // These two take effect at the host's commit(). False if the write could not be staged, and then
-  // commit() discards the whole batch and raises.
+  // These two take effect at the host's commit(). They return false if the write could not be
+  // staged, and then commit() discards the whole batch and raises.
   [[nodiscard]] __device__ bool put(Key key, const Value* row) const {
     return stage(key, row, false);
   }
