@@ -26,7 +26,7 @@ def measure(plan: Plan) -> Iterator[Row]:
     cache, versions = max(count * _ROW_WORDS // 2, 32 << 10), device.zeros(size, WORD)
 
     def launch(name: str, given: ws.Buffer, *rest: ws.Buffer) -> None:
-        kernel, words = own_kernel(device, stores._SOURCE, name), size * _ROW_WORDS
+        kernel, words = own_kernel(device, stores.SOURCE, name), size * _ROW_WORDS
         kernel.launch(blocks_for(words), BLOCK_THREADS, given, versions, _ROW_WORDS, words, *rest)
 
     step = Step(device, "durable put", work, count)

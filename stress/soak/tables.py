@@ -12,7 +12,7 @@ _KEYS_A_WORKER = 1 << 48
 
 
 class Table:
-    """Keys go by their numbers. No two workers have keys in the same range."""
+    """Keys are identified by their positions. Each worker has its own range of keys."""
 
     def __init__(self, turn: Turn, dtype: DTypeLike, shape: tuple[int, ...] = ()) -> None:
         self._turn = turn
@@ -22,7 +22,7 @@ class Table:
         self.present = np.zeros(len(self.keys), bool)
 
     def draw(self) -> NDArray[np.int64]:
-        """Small batches take other paths than large ones do."""
+        """Return random keys' positions: sometimes few, since small batches take other paths."""
         count = self._turn.count() // self._turn.choose([1, 1, 64]) + 1
         return self._turn.random.integers(0, len(self.keys), count)
 

@@ -1,7 +1,7 @@
 """RocksDB and LMDB, through their Python packages, at their best for whole batches.
 
-Each batch is sorted first, which both repay, and no Python code runs for a single key. Their rows
-start and end on the host, so they are spared the copies to and from a GPU.
+Each batch is sorted first, which makes both faster, and no Python code runs for a single key. Their
+rows start and end on the host, so they are spared the copies to and from a GPU.
 """
 
 import collections
@@ -17,17 +17,17 @@ from warpstore.bench.rows import WORD
 Keys = NDArray[np.uint64]
 Rows = NDArray[np.uint32]
 
-_ROOM = 1 << 40
+_MAP_BYTES = 1 << 40
 
 
 class Peer(Protocol):
     name: str
 
     def put(self, keys: Keys, rows: Rows) -> None:
-        """Atomic, and durable when it returns. The keys are distinct."""
+        """Write distinct keys atomically, and return when they are durable."""
 
-    def settle(self) -> None:
-        """Whatever upkeep makes reads faster. It is not timed."""
+    def compact(self) -> None:
+        """Do any maintenance that makes reads faster. It is not timed."""
 
     def get(self, keys: Keys) -> Rows: ...
 
@@ -40,17 +40,17 @@ class Lmdb:
     def __init__(self, path: Path) -> None:
         import lmdb
 
-        self._database: Any = lmdb.open(str(path), map_size=_ROOM, sync=True, meminit=False)
+        self._database: Any = lmdb.open(str(path), map_size=_MAP_BYTES, sync=True, meminit=False)
 
     def put(self, keys: Keys, rows: Rows) -> None:
         with self._database.begin(write=True) as transaction:
             transaction.cursor().putmulti(zip(*_in_order(keys, rows), strict=True))
 
-    def settle(self) -> None:
-        """It has none."""
+    def compact(self) -> None:
+        """Do nothing, since LMDB has no compaction."""
 
     def get(self, keys: Keys) -> Rows:
-        """A cursor's getmulti is slower than this."""
+        """Read key by key, which is faster than a cursor's getmulti."""
         order = np.argsort(keys)
         with self._database.begin() as transaction:
             return _as_asked(map(transaction.get, _as_bytes(keys[order])), order)
@@ -81,7 +81,7 @@ class RocksBatches:
         collections.deque(map(batch.put, *_in_order(keys, rows)), maxlen=0)
         self._database.write(batch, durably)
 
-    def settle(self) -> None:
+    def compact(self) -> None:
         self._database.flush()
         self._database.compact_range(None, None)
 
@@ -111,7 +111,7 @@ PEERS: list[Callable[[Path], Peer]] = [Lmdb, RocksBatches, RocksFiles]
 
 
 def _as_bytes(keys: Keys) -> list[bytes]:
-    """Big-endian, so that their order is that of the numbers."""
+    """Return the keys as big-endian bytes, which sort as the numbers do."""
     return keys.astype(">u8").view("V8").tolist()  # type: ignore[no-any-return]
 
 

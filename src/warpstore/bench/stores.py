@@ -25,7 +25,7 @@ from warpstore.store.store import Store
 
 LARGEST_ROW = 512
 
-_SOURCE = Path(__file__).with_suffix(".cu")
+SOURCE = Path(__file__).with_suffix(".cu")
 _BATCHES = 16
 _WARMING_PASSES = 2  # of overwriting, after which the folder is at its bound
 _FEWEST_CACHE_BYTES = 32 << 10
@@ -45,7 +45,7 @@ _PLANS = _Plan(64, 3, _BATCHES, 20), _Plan(LARGEST_ROW, 1, _BATCHES // 8, None)
 
 
 class _Load:
-    """A table of keys by their numbers, and the version of the row that each should have."""
+    """Numbered keys, and the version of the row that each should have."""
 
     def __init__(self, device: Device, folder: Path, count: int, row_bytes: int) -> None:
         self.device, self.path, self.count, self.row_bytes = (
@@ -95,7 +95,7 @@ class _Load:
     def open(self) -> Store:
         return Store.open(self.path, cache=self.cache, device=self.device)
 
-    def audit(self, store: Store) -> None:
+    def verify_all(self, store: Store) -> None:
         require(len(store) == self.count, "the number of a store's keys")
         for numbers in self.batches:
             self.get(store, numbers)
@@ -105,13 +105,13 @@ class _Load:
 
     def _launch(self, name: str, numbers: Numbers, keys: Buffer, *rest: Buffer) -> None:
         versions, words = self.device.asarray(self.versions[numbers]), len(numbers) * self.words
-        own_kernel(self.device, _SOURCE, name).launch(
+        own_kernel(self.device, SOURCE, name).launch(
             -(-words // BLOCK_THREADS), BLOCK_THREADS, keys, versions, self.words, words, *rest
         )
 
 
 class _Rates(NamedTuple):
-    """In millions of rows a second."""
+    """A peer's rates, in millions of rows a second."""
 
     name: str
     put: float
@@ -135,18 +135,20 @@ def _puts(
 ) -> Iterator[Figure]:
     nbytes = load.count * load.row_bytes
 
-    def theirs(way: Stream, nbytes: int = nbytes) -> float:
+    def theirs(method: Stream, nbytes: int = nbytes) -> float:
         _remove_folder(load.path)
-        return way.write(plain, nbytes)
+        return method.write(plain, nbytes)
 
     def ours() -> float:
         remove(plain)
         return load.fill()
 
     load.fill(2)  # so that no timed call compiles
-    ways = shortlist(functools.partial(theirs, nbytes=nbytes * 64 // load.row_bytes), STREAMS)[:1]
-    way, best, (seconds,) = in_turns(min(timing.TRIALS, plan.loads), theirs, ways, ours)
-    work, disk = f"durable put, {load.row_bytes} B rows", f"the host writing and syncing, {way}"
+    methods = shortlist(functools.partial(theirs, nbytes=nbytes * 64 // load.row_bytes), STREAMS)[
+        :1
+    ]
+    method, best, (seconds,) = in_turns(min(timing.TRIALS, plan.loads), theirs, methods, ours)
+    work, disk = f"durable put, {load.row_bytes} B rows", f"the host writing and syncing, {method}"
     yield Figure(work, "GB/s", nbytes / seconds / 1e9, disk, nbytes / best / 1e9, 0.6)
     for rank, peer in enumerate(sorted(peers, key=lambda each: -each.put)):
         bar = None if rank else plan.times_the_peer
@@ -158,7 +160,9 @@ def _puts(
 def _gets(load: _Load, peers: list[_Rates], fewer: str) -> Iterator[Figure]:
     Stream(4, direct=False).read(load.path / "rows")
     with load.open() as store:
-        load.audit(store)  # which faults the mapping in, as the peers' own writes have theirs
+        load.verify_all(
+            store
+        )  # which faults the mapping in, as the peers' writes have done for theirs
         seconds = timing.median_seconds(lambda: load.get(store, load.sample(load.count)))
     work = f"random get, {load.row_bytes} B rows"
     best = {
@@ -198,7 +202,7 @@ def _reopening(load: _Load) -> Cost:
 
     seconds = timing.median_seconds(trial)
     with load.open() as store:
-        load.audit(store)
+        load.verify_all(store)
     return Cost(f"reopening after that, cold, {load.row_bytes} B rows", "s", seconds, 3)
 
 
@@ -215,7 +219,7 @@ def _peer_rates(load: _Load, kind: Callable[[Path], Peer], path: Path, batches: 
         for numbers in load.batches[:batches]:
             keys, rows = (each.numpy() for each in load.make(numbers))
             seconds += seconds_of(functools.partial(peer.put, keys, rows))
-        peer.settle()
+        peer.compact()
         millions = load.batch_size / 1e6
         rates = _Rates(peer.name, batches * millions / seconds, millions / min(get(), get()))
     _remove_folder(path)
@@ -223,7 +227,7 @@ def _peer_rates(load: _Load, kind: Callable[[Path], Peer], path: Path, batches: 
 
 
 def _bytes_written() -> int:
-    """By all of this process's system calls."""
+    """Return the bytes that this process's system calls have written."""
     found = re.search(r"wchar: (\d+)", Path("/proc/self/io").read_text())
     assert found
     return int(found[1])
