@@ -15,6 +15,7 @@ from warpstore.runtime.arguments import Arguments
 from warpstore.runtime.caller import Caller
 from warpstore.runtime.container import Container, Lease
 from warpstore.runtime.kernel import Kernel, LaunchCache
+from warpstore.runtime.launch import PreparedLaunch
 from warpstore.runtime.loaded_kernel import LoadedKernel
 from warpstore.runtime.queue import queue_for
 from warpstore.runtime.runtime import Runtime
@@ -48,6 +49,10 @@ class _Form(NamedTuple):
     cooperative: bool
 
 
+class _LastLaunch(threading.local):
+    last: Any = None, None, None  # what it was made for, the launch, and its tail
+
+
 @compilable
 class PythonKernel(Kernel):
     """A kernel with no code of its own. Each launch goes to the form for its device and types."""
@@ -61,6 +66,7 @@ class PythonKernel(Kernel):
                 raise TypeError(f"a kernel's parameters are positional, and {each} is not")
         self._dispatcher = numba_cuda.load().jit(function, device=True, lineinfo=True)
         self._forms: dict[tuple[object, ...], _Form] = {}
+        self._thread = _LastLaunch()
         functools.update_wrapper(self, function, updated=())
 
     def launch(
@@ -75,22 +81,23 @@ class PythonKernel(Kernel):
         queue = queue_for(home_of(args), stream)
         if len(args) != len(self._defaults):
             args = self._with_defaults(args)
-        arguments, values = [], list[object]()
-        lengths: tuple[int, ...] = ()
+        key: list[object] = [queue, grid, block, shared, cooperative]
+        values: list[object] = []
         for value in args:
             try:
-                argument, value, its_lengths = describe(value, queue)
+                described, value = describe(value, queue)
             except (TypeError, ValueError) as error:
                 kind = TypeError if isinstance(error, TypeError) else ValueError
                 raise kind(f"argument {len(values) + 1} of {self._name}: {error}") from None
-            arguments.append(argument)
+            key.append(described)
             values.append(value)
-            lengths += its_lengths
-        form = self._forms.get(key := (queue.runtime, *arguments))
-        if form is None:
-            form = self._forms[key] = self._compile(queue.runtime, tuple(arguments))
-        values.append(form.tails.get(lengths))
-        form.launches.get(queue, grid, block, shared, cooperative or form.cooperative)(values)
+        # Most launches are like the last, and comparing is quicker than hashing.
+        last_key, launch, tail = self._thread.last
+        if not (type(grid) is type(block) is type(shared) is int and key == last_key):
+            launch, tail = self._prepare(*key)
+            self._thread.last = key, launch, tail
+        values.append(tail)
+        launch(values)
 
     def __repr__(self) -> str:
         return f"Kernel({self._name!r})"
@@ -106,6 +113,14 @@ class PythonKernel(Kernel):
             expected = format_count(len(self._defaults), "argument", "arguments")
             raise TypeError(f"{self._name} takes {expected}, not {len(args)}")
         return *args, *defaults
+
+    def _prepare(self, queue: Any, *rest: Any) -> tuple[PreparedLaunch, "_Tail"]:
+        grid, block, shared, cooperative, *described = rest
+        arguments = tuple(argument for argument, _ in described)
+        if not (form := self._forms.get(key := (queue.runtime, *arguments))):
+            form = self._forms[key] = self._compile(queue.runtime, arguments)
+        launch = form.launches.get(queue, grid, block, shared, cooperative or form.cooperative)
+        return launch, form.tails.get(tuple(n for _, lengths in described for n in lengths))
 
     def _compile(self, runtime: Runtime, arguments: tuple[Argument, ...]) -> _Form:
         from warpstore.jit.compilation import build

@@ -31,6 +31,7 @@ class Argument(NamedTuple):
     ndim: int = 0  # of memory or an Array, whose lengths come with each launch
     row: tuple[int, ...] = ()  # of a Store
     value: np.dtype[Any] | None = None  # of a SkipList
+    has_value: bool = False  # since NumPy takes None for equal to float64
 
     def parameter(self, nbytes: int) -> Parameter:
         if self.shape is ParamKind.VALUE:
@@ -39,41 +40,45 @@ class Argument(NamedTuple):
         return Parameter(nbytes, self.shape, Element.of(self.dtype), self.writable, value)
 
 
-# An argument's type, its value as a C++ kernel takes it, and the lengths of its axes.
-Given = tuple[Argument, object, tuple[int, ...]]
+# An argument's type, and the lengths of its axes.
+Described = tuple[Argument, tuple[int, ...]]
 
 _argument = functools.cache(Argument)
-_arrays: dict[int, tuple[Argument, tuple[int, ...]]] = {}  # by id, for as long as each lives
+_arrays: dict[int, Described] = {}  # by id, for as long as each lives
 _ARRAY, _POINTER, _VALUE = ParamKind.ARRAY, ParamKind.POINTER, ParamKind.VALUE
 
 
-def describe(value: Any, queue: Queue) -> Given:
+def describe(value: Any, queue: Queue) -> tuple[Described, object]:
+    """Return what a kernel is compiled for, and the value as a C++ kernel takes it."""
     if (kind := type(value)) is Array:
         if not (known := _arrays.get(id(value))):
             shape, writable = value.shape, handle_of(value).writable
             known = _arrays[id(value)] = _argument(_ARRAY, value.dtype, writable, len(shape)), shape
             weakref.finalize(value, _arrays.pop, id(value), None).atexit = False
-        return known[0], value, known[1]
+        return known, value
     if (buffer := value if kind is Buffer else queue.share_tensor(value)) is not None:
         shape = buffer.shape
-        return _argument(_POINTER, buffer.dtype, is_writable(buffer), len(shape)), buffer, shape
+        return (_argument(_POINTER, buffer.dtype, is_writable(buffer), len(shape)), shape), buffer
     if isinstance(value, Log):
-        return Argument(ParamKind.LOG), value, ()
+        return (Argument(ParamKind.LOG), ()), value
     if isinstance(value, SkipList):
         dtypes = skiplist.state_of(value).dtypes
-        return Argument(ParamKind.SKIP_LIST, dtypes.key, value=dtypes.value), value, ()
+        has_value = dtypes.value is not None
+        argument = Argument(
+            ParamKind.SKIP_LIST, dtypes.key, value=dtypes.value, has_value=has_value
+        )
+        return (argument, ()), value
     if isinstance(value, Store):
         writable = store.state_of(value).is_writer
-        return Argument(ParamKind.STORE, value.dtype, writable, row=value.shape), value, ()
+        return (Argument(ParamKind.STORE, value.dtype, writable, row=value.shape), ()), value
     if hasattr(value, "__dlpack__"):
         lent = dlpack.borrow(value, queue.stream)
         return (
             Argument(_POINTER, lent.known_dtype(), lent.writable, len(lent.shape)),
-            value,
             lent.shape,
-        )
+        ), value
     scalar = _as_scalar(value)
-    return _argument(_VALUE, scalar.dtype), scalar.tobytes(), ()
+    return (_argument(_VALUE, scalar.dtype), ()), scalar.tobytes()
 
 
 def home_of(values: Sequence[Any]) -> Device:

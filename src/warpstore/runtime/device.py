@@ -3,7 +3,7 @@
 import operator
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from numpy.typing import DTypeLike
@@ -32,6 +32,7 @@ class Device:
         self._runtime, self._seed = runtime, seed
         kind, ordinal = runtime.backend.dlpack_device
         self._gpu_ordinal = ordinal if kind == DLPACK_CUDA else -1
+        self._current_stream: Callable[[int], Stream] | None = None  # once PyTorch uses the GPU
         self._queues: dict[Stream, Queue] = {}
         self._own_kernels: dict[tuple[Path, str], Kernel] = {}
 

@@ -168,8 +168,10 @@ class ErrorRecord:
     def read(self) -> Report:
         fields = self._slot.fields.copy()
         if not fields["cause"]:
-            closed = f"a CUDA graph was replayed after {self.name} had been closed"
-            return Report(KernelError(f"{closed}, so it read zeros and wrote nothing"), 0, [])
+            what = f"{self.name} had been closed, so it read zeros and wrote nothing"
+            if not self.is_closed:
+                what = f"one of its containers had been closed, so it did not write {self.name}"
+            return Report(KernelError(f"a CUDA graph was replayed after {what}"), 0, [])
         stopped = [index for index in fields["stopped"].tolist() if index]
         return Report(self._explain(fields), int(fields["sequence"]), stopped)
 

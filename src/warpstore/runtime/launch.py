@@ -78,6 +78,12 @@ class PreparedLaunch:
         packed, containers, buffers, nbytes = [], [], [], 0
         for position, value in enumerate(args):
             slot, kind = slots[position], type(value)
+            if isinstance(value, Container):
+                if not value._has_renew:
+                    break
+                packed.append(b"")
+                containers.append((value, position))
+                continue
             if (
                 slot.is_pointer
                 and kind is not Buffer
@@ -97,9 +103,6 @@ class PreparedLaunch:
                 packed.append(value.to_bytes(slot.nbytes, "little"))
             elif kind is bytes and slot.is_struct and len(value) == slot.nbytes:
                 packed.append(value)
-            elif isinstance(value, Container) and value._has_renew:
-                packed.append(b"")
-                containers.append((value, position))
             elif (plain := slot.pack_plain(value)) is not None:
                 packed.append(plain)
             else:

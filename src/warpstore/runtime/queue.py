@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -53,12 +53,15 @@ def queue_for(device: Device, stream: object = None) -> Queue:
 
     None is PyTorch's current stream if PyTorch is using the GPU, and else the default stream.
     """
-    handle = DEFAULT_STREAM if stream is None else stream_handle(stream)
-    if (ordinal := device._gpu_ordinal) < 0:
+    if device._runtime.is_forked:  # where PyTorch and the driver would fail less clearly
+        device._runtime.refuse_if_forked()
+    if stream is not None:
+        handle = stream_handle(stream)
+        handle = handle if device._gpu_ordinal >= 0 else DEFAULT_STREAM
+    elif current := device._current_stream or _find_current_stream(device):
+        handle = current(device._gpu_ordinal)
+    else:
         handle = DEFAULT_STREAM
-    elif stream is None and getattr(sys.modules.get("torch.cuda"), "_initialized", False):
-        # As Triton asks for it. The public call builds a Stream object each time.
-        handle = sys.modules["torch"]._C._cuda_getCurrentRawStream(ordinal)
     if not (queue := device._queues.get(handle)):
         if len(device._queues) >= _MOST_CACHED:
             device._queues.clear()
@@ -278,7 +281,7 @@ class Queue:
         """Return the calling thread if nothing stands in the way of repeating a launch."""
         runtime = self.runtime
         errors = runtime.errors
-        if runtime.is_forked or self._backend.is_emulated:
+        if self._backend.is_emulated or runtime.is_forked:
             return None
         caller = errors.local.caller
         doorbell.answer()
@@ -363,6 +366,13 @@ class Queue:
     def _observe_copy(self, source: int, target: int, nbytes: int) -> None:
         if observer.installed:
             self.observe(Action.COPY, [Span(source, nbytes, "")], [Span(target, nbytes, "")])
+
+
+def _find_current_stream(device: Device) -> Callable[[int], Stream] | None:
+    if device._gpu_ordinal >= 0 and getattr(sys.modules.get("torch.cuda"), "_initialized", False):
+        # As Triton asks for it. The public call builds a Stream object each time.
+        device._current_stream = sys.modules["torch"]._C._cuda_getCurrentRawStream
+    return device._current_stream
 
 
 def _never() -> bool:

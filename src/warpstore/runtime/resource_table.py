@@ -96,7 +96,7 @@ class ResourceTable:
             return
         self.due.append(resource)
         if resource.writes:
-            self.flush_soon(resource, functools.partial(self.release, resource))
+            self.flush_soon(resource, functools.partial(self._release_alone, resource))
         elif not self._runtime.is_forked and not _interrupts_a_call(beyond="weakref"):
             with acquired([*resource.locks, self._runtime.backend.lock]) as has_locks:
                 if has_locks:
@@ -107,7 +107,7 @@ class ResourceTable:
     def flush_soon(self, resource: Resource, close: Callable[[], None]) -> None:
         """Call `close` once the resource's launches are done. A failure goes to the next call.
 
-        It is for the callback of a weakref.finalize.
+        It is for the callback of a weakref.finalize. `close` runs with the resource's outer locks.
         """
         self._to_flush.append(_Dropped(resource, close, time.monotonic() + _PATIENCE_SECONDS))
         if not _interrupts_a_call(beyond="weakref"):
@@ -115,6 +115,10 @@ class ResourceTable:
         # Only while it is needed, since Python ignores a Ctrl-C that lands in such a callback.
         if self._to_flush and self._after_collection not in gc.callbacks:
             gc.callbacks.append(self._after_collection)
+
+    def _release_alone(self, resource: Resource) -> None:
+        with resource.exclusive():
+            self.release(resource)
 
     def _after_collection(self, phase: str, statistics: object) -> None:
         if phase == "stop" and not (sys.is_finalizing() or _interrupts_a_call(beyond=__name__)):
@@ -141,8 +145,8 @@ class ResourceTable:
             with contextlib.ExitStack() as stack:
                 for lock in resource.locks[:-1]:
                     stack.enter_context(lock)
-                stack.enter_context(resource.exclusive())
-                self._runtime.reap()
+                with resource.exclusive():
+                    self._runtime.reap()
                 with errors.held_back():
                     dropped.close()
         except KeyboardInterrupt:
