@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from logs import DURABILITIES, KINDS, append, contents, held_sync, stored
-from support import same_bytes, saved
+from logs import DURABILITIES, KINDS, Call, Script, append, contents, held_sync, stored
+from support import pick, same_bytes, saved
 
 import warpstore as ws
 
@@ -93,3 +93,18 @@ def test_an_arrays_error_stops_appends_between_calls(
         copy.launch(1, 1, x, log, 5, done)
         assert done.numpy().all()
         assert stored(path) == contents(log) == [data[np.array([0, 0, 5])].tobytes()]
+
+
+def test_only_the_logs_own_error_keeps_a_second_view_from_opening(dev, cache, path, array_path):
+    """The check for an abandoned commit must wait for the kernels of the first view."""
+    saved(array_path, 10)
+    x = cache.open(array_path)
+    with ws.Log.create(path, partitions=1, device=dev) as log, log.view():
+        with pytest.raises(IndexError, match="index 10"):
+            pick(x, [10]).numpy()
+        with log.view():
+            pass
+        with pytest.raises(IndexError, match="partition 1"):
+            Script(Call.SIZE, 0, 1).start(log).results()
+        with pytest.raises(ValueError, match="a view of that is open"), log.view():
+            pass
