@@ -1,1 +1,1 @@
-"""Devices, buffers and kernels, over a `cuda` and a `cpu` backend."""
+"""Queues, devices, buffers, kernels and their errors, over the `cuda` and `cpu` backends."""

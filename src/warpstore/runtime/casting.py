@@ -198,7 +198,7 @@ class Caster:
         return cast
 
     def _bytes(self, array: NDArray[Any]) -> NDArray[Any]:
-        """Plain void takes bytes, and the types of ml_dtypes, which np.save writes as void."""
+        """Cast to plain void, which takes bytes and the types of ml_dtypes (np.save writes those as void)."""
         size = self.dtype.itemsize
         if self.dtype.kind == "V":
             if array.dtype.kind == "S":
@@ -295,7 +295,7 @@ def _holds_records(given: object) -> bool:
 
 
 def _fields_line_up(given: tuple[str, ...], wanted: tuple[str, ...]) -> bool:
-    """Names may differ, but a name that both have must be in the same place."""
+    """Check the names of fields. They may differ, but one that both have must keep its place."""
     if len(given) != len(wanted):
         return False
     return all(its == ours or its not in wanted for its, ours in zip(given, wanted, strict=True))

@@ -1,4 +1,4 @@
-"""The `with` block of whatever kernels can be using."""
+"""The context manager of containers that can be closed."""
 
 from abc import ABC, abstractmethod
 from typing import Self

@@ -29,7 +29,7 @@ _TRIAL = 'extern "C" __global__ void trial(int* out) { out[threadIdx.x] = 3 * th
 
 
 def diagnose(device_name: str | None) -> list[Finding]:
-    """ValueError if `device_name` is not the name of a device."""
+    """Check the machine. Raise ValueError if `device_name` is not the name of a device."""
     return [
         *_driver_and_gpus(),
         *check_installation(),
@@ -84,7 +84,7 @@ def _call(function: Any, *arguments: object) -> Any:
 
 
 def _trial(device_name: str | None) -> Finding:
-    """Compiles and runs a kernel, which is the only proof that the parts work together."""
+    """Compile and run a kernel, which is the only proof that the parts work together."""
     advice = "Close the gaps above, or choose another device with --device or WARPSTORE_DEVICE."
     try:
         device = open_device(device_name)

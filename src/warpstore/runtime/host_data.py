@@ -45,7 +45,7 @@ def is_integer(number: object) -> bool:
 
 
 def as_array(given: Any) -> NDArray[Any]:
-    """As np.asarray, but refuse masked elements, and never turn integers into floats."""
+    """Convert as np.asarray does, but refuse masked elements and keep integers exact."""
     given = unwrap(given, "elements")
     if isinstance(given, np.ndarray):
         return given

@@ -14,7 +14,7 @@ _Real = float | np.floating
 
 
 def pack_scalar(value: object, element: Element) -> bytes | None:
-    """None for the wrong type of value. ValueError for one that does not fit."""
+    """Pack a value. Return None if its type is wrong, and raise ValueError if it does not fit."""
     kind = element.kind
     if kind is Kind.OPAQUE:
         if isinstance(value, np.generic) and not value.dtype.hasobject:

@@ -30,7 +30,7 @@ class Scope(ABC):
         self.offered: Callable[[], object] = lambda: None
 
     def watch(self) -> Callable[[], bool]:
-        """For `__enter__`: whether its `with` statement, if it has one, has been left."""
+        """Return a call that says whether the `with` statement was left. Use it in `__enter__`."""
         held = self.offered if self.offered() else lambda: True
         return lambda: held() is None
 

@@ -23,7 +23,7 @@ def parse_shape(shape: Any) -> tuple[int, ...]:
 
 
 def parse_dtype(given: DTypeLike) -> np.dtype[Any]:
-    """A dtype whose bytes a kernel can use as they are. It may be given as PyTorch's."""
+    """Return a dtype whose bytes a kernel can use as they are. It may be given as PyTorch's."""
     if type(given).__module__ == "torch":
         given = str(given).removeprefix("torch.")
     dtype = extension_types.lookup(given)

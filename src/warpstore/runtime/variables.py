@@ -129,7 +129,7 @@ class Borrowed(Variables):
     def __init__(
         self, runtime: Runtime, variables: list[tree.Variable], find: Callable[[str], range | None]
     ) -> None:
-        """`find` gives a variable's addresses. One that it does not know keeps its first value."""
+        """Look the variables up with `find`. One that it does not know keeps its first value."""
         super().__init__(runtime)
         self._places: dict[str, Span] = {}
         self._constants = {each.name for each in variables if each.space == "const"}

@@ -59,7 +59,7 @@ class StreamOrderedPool:
             call(cu.cuStreamSynchronize, stream)  # which is when the pool gives memory back
 
     def trim(self) -> None:
-        """The driver does so itself at each wait."""
+        """Do nothing, since the driver trims the pool at each wait."""
 
 
 class _Freed(NamedTuple):
@@ -69,7 +69,7 @@ class _Freed(NamedTuple):
 
 
 class BlockCache:
-    """cuMemFree waits for every kernel, so freed blocks are kept, and used again.
+    """A heap that keeps freed blocks for reuse, since cuMemFree waits for every kernel.
 
     They go back to the driver when there are too many and the GPU is idle, or when it is full.
     The collector may call `free` from inside any method, so `free` never waits for the lock.
@@ -116,7 +116,7 @@ class BlockCache:
             self._shrink(self._kept)
 
     def _block_size(self, nbytes: int) -> int:
-        """Eight sizes to each power of two, so that similar requests share blocks."""
+        """Round up to one of eight sizes a power of two, so that similar requests share blocks."""
         step = max(_SMALLEST_BLOCK, 1 << nbytes.bit_length() >> 4)
         return nbytes if nbytes > self._kept else max(-(-nbytes // step), 1) * step
 

@@ -37,7 +37,7 @@ _EXCEPTIONS: dict[str, type[Exception]] = {
 
 
 def call(function: Any, *arguments: object) -> Any:
-    """The call's one result, if it has any."""
+    """Call the driver, raise if that fails, and return its one result if it has any."""
     status, *results = function(*arguments)
     if status:
         raise failure(status, function.__name__)
@@ -57,7 +57,7 @@ def failure(status: Any, during: str) -> Exception:
 
 
 def count_gpus() -> int:
-    """Zero on a machine with no driver or no GPU. DeviceError if they are there but unusable."""
+    """Return zero if there is no driver or GPU, and raise DeviceError if they are unusable."""
     try:
         (status,) = cu.cuInit(0)
     except RuntimeError:

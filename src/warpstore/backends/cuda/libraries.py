@@ -14,7 +14,7 @@ MOST_UNUSED = 256
 
 
 class Library:
-    """It stays loaded for as long as this lives."""
+    """A module, which stays loaded for as long as this object lives."""
 
     def __init__(self, handle: Any) -> None:
         self.handle = handle
