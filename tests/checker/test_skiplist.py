@@ -10,7 +10,7 @@ from lists import Call, assert_valid, half_compacted, items, play
 import warpstore as ws
 from warpstore.compiler.cuda_cpp import INCLUDE_DIR
 from warpstore.primitives import scan
-from warpstore.skiplist import state
+from warpstore.skiplist import batches, state
 
 pytestmark = pytest.mark.slow
 
@@ -47,6 +47,16 @@ def test_every_call_is_clean(dev):
     assert_valid(index)
 
 
+def test_a_small_batch_in_several_blocks_is_clean(dev):
+    index, keys = ws.SkipList(device=dev, **SMALL), dev.asarray(np.arange(300) % 7)
+    with ws.check(strict=True, raises=False) as report:
+        index.assign(keys, 1)
+        assert index.contains(keys).numpy().all()
+        with pytest.raises(ValueError, match="does not fit"):
+            index.contains(dev.asarray(np.array([-1, -2])))
+    assert_clean(report)
+
+
 def test_the_batch_calls_and_the_compaction_are_clean(dev, monkeypatch):
     if dev.name == "cpu":
         pytest.skip("twenty checked kernels take the CPU device half a minute to translate")
@@ -55,6 +65,8 @@ def test_the_batch_calls_and_the_compaction_are_clean(dev, monkeypatch):
     keys, index = np.arange(40) * 7 % 25, half_compacted(dev, np.arange(9), capacity=0, **SMALL)
     with ws.check(strict=True, raises=False) as report:
         index.assign(keys, 1)
+        monkeypatch.setattr(batches, "_MOST_IN_ONE_LAUNCH", 0)
+        index.assign(keys + 5, 1)
         index.apply(np.arange(40) % 3, keys, 1)
         index.insert(np.arange(200)[::-1] // 2, 1)
         monkeypatch.setattr(scan, "_SHORT_ROW", 0)

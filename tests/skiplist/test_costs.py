@@ -8,6 +8,7 @@ from lists import Call, assert_valid, items, play, script, start
 
 import warpstore as ws
 from warpstore.runtime import observer
+from warpstore.runtime.launch import PreparedLaunch
 from warpstore.runtime.observer import Action
 from warpstore.skiplist import batches, state
 from warpstore.skiplist.skiplist import state_of
@@ -58,6 +59,23 @@ def test_a_lookup_that_checks_its_keys_is_one_launch_and_one_wait(dev, index):
     index.contains(keys)
     waiting = collections.Counter({Action.HOST_WAIT: 1})
     assert operations(index.contains, keys) == one_launch(1) + waiting
+
+
+def test_repeated_calls_skip_the_full_checks_and_still_compact(dev, index, monkeypatch):
+    monkeypatch.setattr(dev._runtime.backend, "is_emulated", False)  # only a GPU repeats launches
+    checked, launch = [], PreparedLaunch.launch
+    monkeypatch.setattr(PreparedLaunch, "launch", lambda *args: checked.append(1) or launch(*args))
+    version, is_quick = state_of(index).view_version, []
+    for turn in range(26):
+        keys = dev.asarray(np.arange(50, dtype="uint64") + 5000 + 50 * turn)
+        checked.clear()
+        index.assign(keys, keys)
+        (values, _), erased = index.find(keys), index.erase(keys)
+        is_quick.append(not checked)
+        assert np.array_equal(values, keys)
+        assert erased.numpy().all()
+    assert sum(is_quick) >= 16
+    assert (state_of(index).view_version, len(index)) == (version + 1, 2000)
 
 
 def test_small_batches_alone_lead_to_compactions(dev, index):

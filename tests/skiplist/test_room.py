@@ -335,9 +335,12 @@ def test_kernels_on_two_streams_have_the_list_at_once(dev):
       for (int naps = 0; naps < 1000000 && !*met; ++naps, __nanosleep(10000))
         *met = set.contains(1 - own);
     }"""
-    kernel, index = dev.compile(source, "k"), ws.SkipList(key="uint32", value=None, capacity=2)
+    kernel, index = dev.compile(source, "k"), ws.SkipList(key="uint32", value=None, capacity=3)
     met = [dev.zeros(1, bool) for _ in range(2)]
-    for own, stream in enumerate([torch.cuda.Stream(), torch.cuda.Stream()]):
+    streams = torch.cuda.Stream(), torch.cuda.Stream()
+    index.insert([7], stream=streams[0])  # which is no reason to wait for that stream's kernel
+    assert len(index) == 1
+    for own, stream in enumerate(streams):
         kernel.launch(1, 1, index, own, met[own], stream=stream)
-    assert len(index) == 2
+    assert len(index) == 3
     assert all(each.numpy()[0] for each in met)

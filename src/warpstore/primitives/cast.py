@@ -104,9 +104,6 @@ def to_device(
     return _through_host(queue, buffer, column, shape)
 
 
-fit = to_device
-
-
 def _shared(queue: Queue, given: Any) -> Buffer | None:
     """Return data that is on a device as a Buffer, and None for data on the host."""
     if (buffer := queue.share_tensor(given)) is None:

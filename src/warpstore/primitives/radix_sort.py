@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from warpstore.primitives.scan import Ranks as Ranks
 from warpstore.primitives.scan import scan_rows
 from warpstore.runtime.buffer import Buffer
 from warpstore.runtime.queue import BLOCK_THREADS, Queue

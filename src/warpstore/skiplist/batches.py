@@ -12,6 +12,7 @@ from warpstore.primitives.cast import Input
 from warpstore.primitives.columns import MOST_KEYS
 from warpstore.runtime.arguments import Arguments
 from warpstore.runtime.buffer import Buffer
+from warpstore.runtime.caller import Caller
 from warpstore.runtime.container import Container, Lease
 from warpstore.runtime.queue import BLOCK_THREADS, Queue, blocks_for
 from warpstore.skiplist.merge import Batch
@@ -112,6 +113,8 @@ def _publish(queue: Queue, results: Results, event: Event) -> None:
 class _Argument(Container):
     """The list as an argument of a batch kernel. This one only reads it, as it is."""
 
+    _changes = False
+
     def __init__(self, state: ListState, batch: tuple[int, int] | None = None) -> None:
         """`batch` is the most keys that the kernel can add and erase, if that is known."""
         self._state, self._batch, self._lock = state, batch, state.lock
@@ -120,19 +123,31 @@ class _Argument(Container):
         return f"a SkipList with {self._state.dtypes}"
 
     def _lease(self, parameter: Parameter, arguments: Arguments) -> Lease:
-        return self._state.lease(arguments.caller, changes=False)
+        return self._state.lease(arguments.caller, changes=self._changes, batch=self._batch)
+
+    def _renew(self, parameter: Parameter, caller: Caller) -> Lease | None:
+        state = self._state
+        if state.record.only_caller is not caller or not self._is_ready():
+            return None
+        return state.lease(caller, changes=self._changes, batch=self._batch)
+
+    def _prepare(self, queue: Queue) -> None:
+        if not self._is_ready():
+            self._state.maintain_if_idle(queue)
+
+    def _is_ready(self) -> bool:
+        return True
 
 
 class _Reader(_Argument):
-    def _prepare(self, queue: Queue) -> None:
-        self._state.prepare_to_read(queue)
+    def _is_ready(self) -> bool:
+        return self._state.is_ready_to_read
 
 
 class _Writer(_Argument):
-    def _lease(self, parameter: Parameter, arguments: Arguments) -> Lease:
-        return self._state.lease(arguments.caller, changes=True, batch=self._batch)
+    _changes = True
 
 
 class _Eraser(_Writer):
-    def _prepare(self, queue: Queue) -> None:
-        self._state.prepare_to_erase(queue)
+    def _is_ready(self) -> bool:
+        return self._state.is_ready_to_erase

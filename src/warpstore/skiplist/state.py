@@ -55,7 +55,7 @@ class _UpperBounds(NamedTuple):
 
 
 class ListState(Resource):
-    """A method that takes no lock itself needs `idle`, unless it says that the lock is enough."""
+    """The state behind a SkipList. Its methods are grouped by when they may be called."""
 
     def __init__(
         self, device: Device, dtypes: Dtypes, capacity: int, parent: Resource | None = None
@@ -84,25 +84,26 @@ class ListState(Resource):
         """A number that changes whenever the view for kernels that only read does."""
         return self._parts.version
 
-    # Before a launch
+    # Before a launch, while others may be running
 
-    def prepare_to_read(self, queue: Queue) -> None:
-        """Compact the list if that may be due, so that searches are fast."""
-        if not self._is_maintained and self._may_need_compaction():
-            self._maintain_if_idle(queue)
+    @property
+    def is_ready_to_read(self) -> bool:
+        """False if a compaction may be due, which would make searches faster."""
+        return self._is_maintained or not self._may_need_compaction()
 
-    def prepare_to_erase(self, queue: Queue) -> None:
-        """Compact the list if that may be due, and let the capacity grow before the size falls."""
+    @property
+    def is_ready_to_erase(self) -> bool:
+        """Also False if the capacity may have to grow, which it must before the size falls."""
         upper = self._upper
         if upper and upper.size <= self.capacity:
-            self.prepare_to_read(queue)
-        elif not self._is_maintained:
-            self._maintain_if_idle(queue)
+            return self.is_ready_to_read
+        return self._is_maintained
 
     def prepare(self, queue: Queue) -> None:
         """Give a user's kernel the room that the capacity leaves."""
         if self._has_parent:
-            self.prepare_to_read(queue)
+            if not self.is_ready_to_read:
+                self.maintain_if_idle(queue)
         elif not self._is_maintained or self._has_writing_graph:
             # Kernels that take nodes at the same time must agree on the pool's limit.
             if (stream := self._adding_stream) is not None:
@@ -110,17 +111,35 @@ class ListState(Resource):
                 with self.lock:
                     if not self.launches(self._adding_stream):
                         self._adding_stream = None
-            self._maintain_if_idle(queue)
+            self.maintain_if_idle(queue)
 
     def prepare_replays(self, queue: Queue) -> None:
         """After a batch, give the graphs that can insert the room that the capacity leaves."""
         if self._has_writing_graph and not queue.is_capturing:
             self.prepare(queue)
 
+    def maintain_if_idle(self, queue: Queue) -> None:
+        """Maintain the list, unless other streams are using it.
+
+        It waits for the stream's earlier launches, which come first anyway, and for any replays.
+        """
+        self.runtime.refuse_if_forked()
+        self.runtime.wait(self.launches(queue.stream))
+        if waits_for_replays := self._may_be_replayed(queue):
+            # During a capture there is no way to wait for replays.
+            if self.is_in_use or not (everything := self.queue.record_all_streams()):
+                return
+            self.runtime.wait([everything])
+        with self.lock:
+            if not self.is_in_use and (waits_for_replays or not self._may_be_replayed(queue)):
+                self.raise_errors()
+                with self._keeping_graphs_in_step():
+                    self.maintain()
+
     def lease(
         self, caller: Caller, *, changes: bool, batch: tuple[int, int] | None = None
     ) -> Lease:
-        """Return a ws::detail::Map. The lock is enough.
+        """Return a ws::detail::Map. The lock is held.
 
         `batch` is the most keys that the launch can add and erase, if that is known.
         """
@@ -136,7 +155,7 @@ class ListState(Resource):
         return Lease(view, (self,), (self.record,), changes, parts, may_change=True)
 
     def make_room_without_waiting(self, queue: Queue, count: int) -> bool:
-        """Set nodes aside for a batch on `queue`, if the bounds allow. The lock is enough."""
+        """Set nodes aside for a batch on `queue`, if the bounds allow. The lock is held."""
         upper, pool = self._upper, self._parts.pool
         if (
             upper is None
@@ -157,7 +176,7 @@ class ListState(Resource):
         pool.limit = max(pool.limit, upper.nodes + count)
         return True
 
-    # With the list idle
+    # Inside `idle`
 
     @contextlib.contextmanager
     def idle(self, queue: Queue | None = None) -> Iterator[None]:
@@ -206,6 +225,7 @@ class ListState(Resource):
         self._is_maintained = True
 
     def reserve(self, capacity: int) -> None:
+        """Raise the capacity, once the memory for it is there."""
         self.maintain(max(capacity - self._size(), 0))
         self.capacity = max(self.capacity, capacity)
 
@@ -259,21 +279,6 @@ class ListState(Resource):
     def _may_need_compaction(self) -> bool:
         upper = self._upper
         return upper is None or self.is_worth_merging(upper.changes)
-
-    def _maintain_if_idle(self, queue: Queue) -> None:
-        """Wait for the stream's earlier launches, which come first anyway, and for any replays."""
-        self.runtime.refuse_if_forked()
-        self.runtime.wait(self.launches(queue.stream))
-        if waits_for_replays := self._may_be_replayed(queue):
-            # During a capture there is no way to wait for replays.
-            if self.is_in_use or not (everything := self.queue.record_all_streams()):
-                return
-            self.runtime.wait([everything])
-        with self.lock:
-            if not self.is_in_use and (waits_for_replays or not self._may_be_replayed(queue)):
-                self.raise_errors()
-                with self._keeping_graphs_in_step():
-                    self.maintain()
 
     def _may_be_replayed(self, queue: Queue) -> bool:
         """Return whether any graph has the list, other than one that `queue` is still capturing."""
