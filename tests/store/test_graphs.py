@@ -1,5 +1,6 @@
 """Kernels on a store, and its get, in CUDA graphs."""
 
+import contextlib
 import errno
 import gc
 
@@ -144,6 +145,42 @@ def test_a_replay_after_closing_reads_zeros_and_writes_nothing(dev, store, path)
     get.assert_nothing_found()
     assert not done.numpy().any()
     assert stored(path)[0] == wanted
+
+
+@pytest.mark.parametrize("ending", ["closed", "cannot reopen"])
+def test_a_replay_that_cannot_read_writes_to_no_other_container(dev, store, path, system, ending):
+    source = """#include <warpstore.cuh>
+    __global__ void copy(ws::Store<const unsigned> from, ws::Store<unsigned> to, bool* done) {
+      unsigned row[16];
+      (void)from.get(1, row);
+      *done = to.put(1, row);
+    }"""
+
+    def fail_and_delete(real, descriptor):
+        (path / "keys").unlink(missing_ok=True)
+        return -errno.EIO
+
+    copy, done = dev.compile(source, "copy"), dev.asarray(np.ones(1, bool))
+    fill(store, [1])
+    with create(path.with_name("other"), dev) as other:
+        with capturing(dev) as graph:
+            copy.launch(1, 1, store, other, done)
+        if ending == "cannot reopen":
+            system.replace("fdatasync", fail_and_delete)
+            with pytest.raises(ws.StorageError):
+                fill(store, [2])
+            system.restore()
+        else:
+            store.close()
+        graph.replay()
+        with pytest.raises(ws.KernelError, match="had been closed"):
+            dev.synchronize()
+        assert not done.numpy().any()
+        with pytest.raises(ws.KernelError, match="discarded"):
+            other.commit()
+        assert not len(other)
+    with contextlib.suppress(ws.StorageError):
+        store.close()
 
 
 def test_a_graph_keeps_a_store_that_was_dropped(dev, store, path):

@@ -51,7 +51,7 @@ class StoreState(Resource):
         super().__init__(device)
         self.path, self.is_writer = path, is_writer
         self._cache_size, self._process = cache, os.getpid()
-        self.record = self._new_record()
+        self.record = self.runtime.errors.new_record(self, f"the store {path!r}")
         self._staging: Staging | None = None  # until a kernel that may write is given the store
         self._threads_with_lost_writes = weakref.WeakSet[threading.Thread]()
         self.scope: BatchScope | None = None  # the `with store.batch()` that is open
@@ -231,13 +231,13 @@ class StoreState(Resource):
         try:
             super().update_graphs()
         except BaseException:
-            self._suspend_graphs()
+            self._stop_graphs()
             raise
 
     def reopen_for_graphs(self) -> None:
         """Recover from a failed commit at once if a graph has the store, since no replay can."""
         if not self._version.can_read and self.is_captured:
-            with contextlib.suppress(Error):  # the replays then fail, until a later call succeeds
+            with contextlib.suppress(Error):  # which has stopped the graphs
                 self.version()
 
     def explain(self, fault: Fault) -> Exception:
@@ -288,6 +288,7 @@ class StoreState(Resource):
             staging, self._staging, was_writing = self._staging, None, self.writes
             self._is_open = False
             self.detach_graphs()
+            self._stop_graphs()
             if not was_writing:
                 return
             if staging and (count := staging.count()):
@@ -317,24 +318,20 @@ class StoreState(Resource):
         self.wait_for_launches()
         try:
             self._version.folder.require_names()
-            self._version.can_read = False
-        finally:
+            self._version.close()
+            self._version = self._open(self._version.folder.path)
+        except BaseException:
             if not self._version.can_read:
-                self._suspend_graphs()
-        self._version.close()
-        self._version = self._open(self._version.folder.path)
+                self._stop_graphs()
+            raise
         self.update_graphs()
         with contextlib.suppress(StorageError):  # it frees the failed batch's room, and can wait
             self._version.begin_writing()
 
-    def _suspend_graphs(self) -> None:
-        """Make replays fail as after closing, until `update_graphs` gives them the new record."""
-        if self.is_captured:
-            self.detach_graphs()
-            self.record = self._new_record()
-
-    def _new_record(self) -> ErrorRecord:
-        return self.runtime.errors.new_record(self, f"the store {self.path!r}")
+    def _stop_graphs(self) -> None:
+        """Make each later replay that uses the store find no row, write nowhere, and fail."""
+        for capture in self.runtime.captures.using(self._is_in):
+            self.runtime.errors.stop_for_good(capture.caller)
 
     def _lost_writes_error(self, cause: str) -> LostWritesError:
         return LostWritesError(errno.EIO, f"writes were lost: {cause}", self.path)
