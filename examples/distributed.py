@@ -56,7 +56,7 @@ def main(folder: Path) -> None:
         make_files(folder)
     dist.barrier()
     train(folder, device)
-    dist.barrier()  # or a thread of gloo's may still want Python while that exits
+    dist.barrier()  # or a gloo thread may still need the interpreter while it exits
     dist.destroy_process_group()
 
 

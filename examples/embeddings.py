@@ -1,4 +1,4 @@
-"""Training an embedding table four times the size of its cache, which goes on if it is killed.
+"""Training an embedding table four times the size of its cache, which resumes if it is killed.
 
     python examples/embeddings.py FOLDER [STEPS]
 

@@ -22,7 +22,7 @@ NODES, WIDTH, DEGREE, EPOCHS = 512, 16, 3, 4
 
 
 class OneHop(BaseSampler):
-    """The seeds, and after them the neighbours of each."""
+    """A sampler that returns the seeds, followed by the neighbours of each."""
 
     def __init__(self, neighbours: torch.Tensor) -> None:
         self.neighbours = neighbours

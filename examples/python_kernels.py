@@ -20,7 +20,7 @@ FIND = np.dtype([("row", "i8"), ("score", "f4")], align=True)
 
 @ws.jit
 def score(vectors, query, scores):
-    """A block takes a row."""
+    """Score one row in each block."""
     parts = cuda.shared.array(THREADS, np.float32)
     row, t = cuda.blockIdx.x, cuda.threadIdx.x
     parts[t] = 0

@@ -1,4 +1,4 @@
-"""One long kernel that goes on from where it was killed.
+"""One long kernel that resumes from where it was killed.
 
     python examples/resume.py FILE [ROUNDS]
 

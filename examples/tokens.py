@@ -1,9 +1,9 @@
-"""Training a language model on windows of a token file, and going on from a checkpoint.
+"""Training a language model on windows of a token file, and resuming from a checkpoint.
 
     python examples/tokens.py FOLDER [STEPS]
 
 FOLDER/train.bin holds uint16 tokens in the layout of nanoGPT; a small one is made up if it is not
-there. A run that goes on from the checkpoint gets the same batches as one that never stopped.
+there. A run that resumes from the checkpoint gets the same batches as one that never stopped.
 """
 
 import sys

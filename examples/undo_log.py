@@ -39,7 +39,7 @@ extern "C" __global__ void transfer(ws::Array<long long> accounts, ws::Log log,
   for (int k = 0; k < count; ++k) accounts.store(indices[k], accounts[indices[k]] + changes[k]);
 }
 
-// It leaves the log as it is, so that after any failure in here the next try has all of it.
+// It leaves the log as it is, so that after any failure in here a retry has all of it.
 extern "C" __global__ void roll_back(ws::Array<long long> accounts, ws::Log log) {
   Undo undos[3];
   int count = log.size() / sizeof(Undo);
@@ -50,7 +50,7 @@ extern "C" __global__ void roll_back(ws::Array<long long> accounts, ws::Log log)
 
 
 def parties(batch: int) -> np.ndarray:
-    """The payers and the payees. No account is in a batch twice."""
+    """Return the payers and the payees. No account is in a batch twice."""
     return np.random.default_rng(batch).choice(ACCOUNTS, (2, THREADS), replace=False)
 
 
@@ -75,7 +75,7 @@ def main(folder: Path, batches: int) -> None:
         for batch in range(int(accounts[-1].numpy()), batches):
             transfer.launch(BLOCKS, BLOCK_THREADS, accounts, log, *map(dev.asarray, parties(batch)))
             accounts.flush()
-            log.clear()  # from here on the batch counts
+            log.clear()  # this commits the batch
             print(f"batches done: {batch + 1}", flush=True)
         print(f"total: {accounts[:ACCOUNTS].numpy().sum()}")
 

@@ -11,7 +11,7 @@ __global__ void sum_rows(ws::Array<const float> x, const long long* rows, int co
   sums[i] = sum;
 }
 
-// Gives a cudaError_t.
+// Returns a cudaError_t.
 extern "C" int row_sums(const void* view, size_t view_bytes, const long long* rows, int count,
                         float* sums, cudaStream_t stream) {
   ws::Array<const float> x;

@@ -203,7 +203,7 @@ def test_a_walk_is_a_value_like_a_range(dev):
     assert out.numpy().tolist() == [1234, 34, 1234]
 
 
-def test_an_unsigned_index_that_has_wrapped_is_told_as_it_is(cache, path, dev):
+def test_an_unsigned_index_that_has_wrapped_is_reported_as_unsigned(cache, path, dev):
     saved(path, (300, 70))
     x, out = cache.open(path), dev.zeros((1, 2), "uint32")
     for at in [(2**64 - 1, 0, 0), (0, 0, 2**64 - 1)]:

@@ -30,7 +30,7 @@ def hypotenuse(a, b):
     return math.sqrt(squared(a) + squared(b))
 
 
-def test_both_forms_of_launch_and_a_form_for_each_set_of_types(dev):
+def test_both_forms_of_launch_and_a_compilation_for_each_set_of_types(dev):
     x, out = dev.asarray(np.arange(100, dtype="float32")), dev.zeros(100, "float32")
     assert isinstance(scale, ws.Kernel)
     scale[2, 32](x, out)
@@ -177,7 +177,7 @@ def test_the_seed_is_that_of_the_arguments_device(cpu):
     assert order(1) == order(1) != order(2)
 
 
-def test_the_cpu_device_names_the_python_line_of_a_stray_access(cpu):
+def test_the_cpu_device_names_the_python_line_of_an_out_of_bounds_access(cpu):
     line = scale.__wrapped__.__code__.co_firstlineno + 3
     with pytest.raises(ws.KernelError, match=f"(?s)out-of-bounds.*test_jit_dialect.py:{line}"):
         scale[1, 32](cpu.zeros(32, "float32"), cpu.zeros(31, "float32"))
@@ -233,7 +233,7 @@ def test_a_function_that_cannot_be_a_kernel_says_why_and_where(dev):
         ("if out[0]: out[0] = 1", "a float16 stands for a bool"),
     ],
 )
-def test_numbas_own_stumbles_are_explained(dev, tmp_path, body, cause):
+def test_numbas_internal_errors_are_explained(dev, tmp_path, body, cause):
     (file := tmp_path / "k.py").write_text(f"def k(out):\n {body}\n")
     scope = {"buffer": (out := dev.zeros(1, "float16")), "__name__": __name__}
     exec(compile(file.read_text(), file, "exec"), scope)
@@ -261,7 +261,7 @@ def test_a_wrapper_has_its_own_parameters(dev):
     assert out.numpy()[0] == -2
 
 
-def test_the_cpu_device_spells_a_faults_file_as_it_is(cpu, tmp_path):
+def test_the_cpu_device_reports_a_faults_file_name_unchanged(cpu, tmp_path):
     (file := tmp_path / "é.py").write_text("def k(out):\n out[1 << 40] = 1\n")
     exec(compile(file.read_text(), file, "exec"), scope := {"__name__": __name__})
     with pytest.raises(ws.KernelError, match=r"é\.py:2"):

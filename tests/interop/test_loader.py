@@ -7,6 +7,7 @@ import os
 import numpy as np
 import pytest
 from blocking import blocked
+from cuda_graphs import capturing
 
 import warpstore as ws
 
@@ -185,7 +186,7 @@ def test_bad_arguments(ids, opened):
 
 @pytest.fixture
 def cut_at(cache, path):
-    """A loader of a row a batch, whose file loses the rows from `row` on until it is mended."""
+    """A loader of a row a batch, whose file loses the rows from `row` on until it is restored."""
     data = np.arange(1, 6 * 1024 + 1, dtype="i4").reshape(6, -1)
 
     def cut_at(row):
@@ -210,15 +211,39 @@ def test_no_state_is_given_after_a_failed_read(cut_at, dev):
 
 
 def test_a_batch_is_fetched_again_if_another_call_took_its_error(cut_at, dev, monkeypatch):
-    loader, data, mend = cut_at(1)
+    loader, data, restore = cut_at(1)
     batches = iter(loader)
     with monkeypatch.context() as patch:
         patch.setattr(dev._runtime.errors, "poll", lambda: None)  # as if it were still running
         first = next(batches)
     with pytest.raises(ws.StorageError, match="cut short"):
         dev.synchronize()
-    mend()
+    restore()
     assert flat([first, *batches]) == data.tolist()
+
+
+@pytest.mark.parametrize("delivered", [1, 2], ids=["middle", "last"])
+def test_a_capture_is_refused_and_stays_valid(dev, ids, delivered):
+    loader, indices = Loader(ids, 8), dev.asarray(np.arange(2))
+    batches = iter(loader)
+    list(itertools.islice(batches, delivered)), ids[indices].numpy()
+    with capturing(dev) as graph:
+        for call in (loader.state_dict, batches.__next__):
+            with pytest.raises(ws.DeviceError, match="cannot be captured"):
+                call()
+        rows = ids[indices]
+    graph.replay()
+    assert rows.numpy().tolist() == [0, 1]
+
+
+def test_the_state_waits_for_the_newest_of_two_loops(ids, monkeypatch):
+    loader, fetches, waited = Loader(ids, 4), [], []
+    fetcher, start = loader._prefetcher, loader._prefetcher.start
+    monkeypatch.setattr(fetcher, "start", lambda *a: fetches.append(start(*a)) or fetches[-1])
+    next(left := iter(loader)), next(iter(loader)), next(left)
+    monkeypatch.setattr(fetcher, "_wait_and_raise_errors", waited.append)
+    loader.state_dict()
+    assert [each.sequence for each in waited] == [fetches[2].sequence]
 
 
 @pytest.fixture

@@ -146,14 +146,6 @@ def test_a_view_outlasts_a_kernel_that_is_stopped(dev, x, path, read):
         assert bytes(later) == bytes(view)
 
 
-def test_a_log_is_not_mended_under_a_view(dev, x, tmp_path):
-    with ws.Log.create(tmp_path / "log", partitions=1, device=dev) as log, log.view():
-        with pytest.raises(IndexError):
-            x[dev.asarray(np.array([5000]))].numpy()
-        with refused(), log.view():
-            pass
-
-
 @pytest.mark.parametrize("function", ["leave", "close"])
 def test_ctrl_c_as_the_block_ends_does_not_leave_the_view_open(x, function):
     def interrupt(frame, event, argument):

@@ -40,7 +40,7 @@ def containers(dev, cache, path):
 
 @pytest.fixture(params=["bytes", "cupy"])
 def launch(request, dev):
-    """A kernel that warpstore cannot tell the containers of."""
+    """A kernel whose containers warpstore does not know."""
     if request.param == "bytes":
         kernel = dev.load_ptx(loaded(dev.compile(SOURCE, "use")).compiled.ptx, "use")
         return lambda *views, first: kernel[1, 32](*map(bytes, views), first)

@@ -1,4 +1,4 @@
-"""warpstore beside Numba, CuPy, Triton, PyTorch and PyTorch Geometric, all of them optional."""
+"""Adapters for PyTorch and PyTorch Geometric, both of which are optional."""
 
 import typing as _typing
 

@@ -16,14 +16,24 @@ pyg = require("torch_geometric.data.feature_store", "pyg", "FeatureStore")
 
 class _Attr(pyg.TensorAttr):  # type: ignore[misc,name-defined]
     def is_set(self, key: str) -> bool:
-        """PyG's own compares with `!=`, which fails on a NumPy index."""
+        """Compare by identity. PyG uses `!=`, which fails on a NumPy index."""
         return getattr(self, key) is not pyg._FieldStatus.UNSET  # noqa: SLF001
 
 
 class FeatureStore(pyg.FeatureStore):  # type: ignore[misc,name-defined]
-    """`store[group, name, None] = array` adds an Array. Its rows come as tensors on its device.
+    """A PyTorch Geometric feature store whose features are Arrays, and so may stay on disk.
 
-    The group is a node type, or None in a homogeneous graph.
+    PyG's loaders take it as `(store, graph_store)`. A group is a node type, or None in a
+    homogeneous graph.
+
+    - `store[group, name, None] = array` adds or replaces an Array.
+    - `store[group, name, index]` returns rows as a tensor on the Array's device, or all of them for
+      None. The next warpstore call raises a failed read.
+    - `store[group, name, index] = rows` writes rows to the Array.
+    - `del store[group, name]` removes the Array, which stays open.
+
+    These raise KeyError for a missing name, TypeError for a tensor in place of an Array or for a
+    dtype that no tensor can hold, and DeviceError in a forked worker that cannot use the device.
     """
 
     def __init__(self) -> None:
@@ -31,10 +41,30 @@ class FeatureStore(pyg.FeatureStore):  # type: ignore[misc,name-defined]
         self._arrays: dict[tuple[Any, str], Array] = {}
 
     def get_all_tensor_attrs(self) -> list[Any]:
+        """List the Arrays in the store.
+
+        Returns:
+            A TensorAttr with the group and the name of each.
+        """
         return [pyg.TensorAttr(*key) for key in self._arrays]
 
     def update_tensor(self, tensor: Any, *args: Any, **kwargs: Any) -> bool:
-        """As `put_tensor`. PyG's own would first remove the Array that it is to write to."""
+        """Write rows to an Array, or replace the Array, as `put_tensor` does.
+
+        Args:
+            tensor: The rows, or an Array if the index is None.
+            *args: The group, the name and the index, or a TensorAttr.
+            **kwargs: The same, as `group_name`, `attr_name` and `index`.
+
+        Returns:
+            True.
+
+        Raises:
+            KeyError: There is no such Array to write to.
+            TypeError: An Array came with an index, or rows came without one.
+            ValueError: The Array is read-only or closed.
+        """
+        # PyG's version would first remove the Array that it is to write to.
         return bool(self.put_tensor(tensor, *args, **kwargs))
 
     def __reduce__(self) -> NoReturn:

@@ -1,4 +1,4 @@
-"""Which samples a loader's batches hold. The permutation is sampler.cu."""
+"""The order of a loader's samples. sampler.cu computes the permutation."""
 
 import hashlib
 import struct
@@ -11,7 +11,7 @@ from warpstore.runtime.queue import BLOCK_THREADS, Queue, blocks_for
 
 
 class Order(NamedTuple):
-    """What all ranks agree on. Rank r has places r, r + world_size, ... of an epoch's order."""
+    """The settings that all ranks share. Rank r gets positions r, r + world_size, ..."""
 
     samples: int
     batch_size: int
@@ -23,17 +23,16 @@ class Order(NamedTuple):
     world_size: int
 
     @property
-    def share(self) -> int:
-        """The samples of an epoch on each rank."""
-        share = self.samples // self.world_size
-        return share - share % self.batch_size if self.drop_last else share
+    def samples_per_rank(self) -> int:
+        count = self.samples // self.world_size
+        return count - count % self.batch_size if self.drop_last else count
 
     @property
     def batches(self) -> int:
-        return -(-self.share // self.batch_size)
+        return -(-self.samples_per_rank // self.batch_size)
 
     def part(self, queue: Queue, epoch: int, rank: int, which: range) -> Buffer:
-        """The numbers of the samples that come at `which` in a rank's share."""
+        """Return the indices of the samples at the positions `which` of a rank's shard."""
         digest = hashlib.sha256(struct.pack("<2Q", self.seed, epoch)).digest()
         key = int.from_bytes(digest[:8], "little")
         first = which.start * self.world_size + rank

@@ -1,10 +1,11 @@
-"""What the adapters for PyTorch ask of an Array."""
+"""The check that the PyTorch adapters make on an Array."""
 
 from warpstore.arrays.array import Array, handle_of
 from warpstore.runtime import dlpack
 
 
 def check_has_tensor_rows(array: Array) -> None:
+    """Raise unless the array is open, has rows, and has a dtype that a tensor can hold."""
     handle_of(array)
     if not array.shape:
         raise ValueError(f"{array!r} has no axes, and so no rows")

@@ -1,4 +1,4 @@
-"""An Array in a Python kernel."""
+"""Numba's type and operations for an Array in a Python kernel."""
 
 import functools
 import operator
@@ -7,11 +7,11 @@ from typing import Any
 from numba.cuda import cgutils, types
 
 from warpstore.jit import casts, elements
-from warpstore.jit.call_sites import SIZE, WORD, Site, Value, attribute, builtin, method, model
-from warpstore.jit.elements import Dtype, check_integer, cpp_type, refuse, scalar_type
+from warpstore.jit.call_sites import SIZE, WORD, CallSite, Value, attribute, builtin, method, model
+from warpstore.jit.elements import Dtype, check_integer, cpp_type, scalar_type, typing_error
 
 _CURSOR_BYTES = 128  # as in python.cuh
-_ATOMICS = {"add": 1, "min": 1, "max": 1, "exchange": 1, "cas": 2}  # and their operands
+_ATOMICS = {"add": 1, "min": 1, "max": 1, "exchange": 1, "cas": 2}  # each one's number of operands
 
 
 class ArrayType(types.Type):  # type: ignore[misc]
@@ -54,7 +54,7 @@ def _dtype(kind: ArrayType) -> Any:
 def _flat(kind: ArrayType) -> Any:
     flat = ArrayType(kind.element, 1, kind.writable, True, kind.cursor)
 
-    def emit(site: Site, array: Value) -> Any:
+    def emit(site: CallSite, array: Value) -> Any:
         fields, lengths = site.fields(array), site.tuple([types.intp], [_count(site, array)])
         return site.make(flat, view=fields.view, lengths=lengths, cursor=fields.cursor)
 
@@ -64,7 +64,7 @@ def _flat(kind: ArrayType) -> Any:
 @builtin(ArrayType, len)
 def _len(kind: ArrayType) -> Any:
     if not kind.ndim:
-        raise refuse("an Array with no axes has no length")
+        raise typing_error("an Array with no axes has no length")
     return types.intp, lambda site, array: _lengths(site, array)[0]
 
 
@@ -72,8 +72,8 @@ def _len(kind: ArrayType) -> Any:
 def _cursor(kind: ArrayType) -> Any:
     cursor = ArrayType(kind.element, kind.ndim, kind.writable, kind.flat, True)
 
-    def emit(site: Site, array: Value) -> Any:
-        fields, memory = site.fields(array), site.room(_CURSOR_BYTES)
+    def emit(site: CallSite, array: Value) -> Any:
+        fields, memory = site.fields(array), site.alloca(_CURSOR_BYTES)
         site.run(f"start_cursor({site.view(array)}, {site.address(memory)})")
         return site.make(cursor, view=fields.view, lengths=fields.lengths, cursor=memory)
 
@@ -84,7 +84,7 @@ def _cursor(kind: ArrayType) -> Any:
 def _get(kind: ArrayType, index: Any) -> Any:
     _check_index(kind, index)
 
-    def emit(site: Site, array: Value, index: Value) -> Any:
+    def emit(site: CallSite, array: Value, index: Value) -> Any:
         action = f"{site.result(kind.element)} = {_accessor(site, array)}[at]"
         return _at(site, array, index, action)
 
@@ -95,7 +95,7 @@ def _get(kind: ArrayType, index: Any) -> Any:
 def _set(kind: ArrayType, index: Any, value: Any) -> Any:
     _check_change(kind, index, value)
 
-    def emit(site: Site, array: Value, index: Value, value: Value) -> Any:
+    def emit(site: CallSite, array: Value, index: Value, value: Value) -> Any:
         element = casts.checked(site, array, value, kind.element)
         return _at(site, array, index, f"{_accessor(site, array)}.store(at, {element})")
 
@@ -104,13 +104,13 @@ def _set(kind: ArrayType, index: Any, value: Any) -> Any:
 
 def _atomic(name: str, kind: ArrayType, index: Any, *operands: Any) -> Any:
     if len(operands) != (count := _ATOMICS[name]):
-        raise refuse(f"atomic_{name} takes {count + 1} arguments, not {len(operands) + 1}")
+        raise typing_error(f"atomic_{name} takes {count + 1} arguments, not {len(operands) + 1}")
     _check_change(kind, index, *operands)
-    only_moves = name in ("exchange", "cas") and kind.element.itemsize <= 8
-    if not (only_moves or elements.has_arithmetic(kind.element)):
-        raise refuse(f"there is no atomic_{name} for {kind.element}")
+    needs_no_arithmetic = name in ("exchange", "cas") and kind.element.itemsize <= 8
+    if not (needs_no_arithmetic or elements.has_arithmetic(kind.element)):
+        raise typing_error(f"there is no atomic_{name} for {kind.element}")
 
-    def emit(site: Site, array: Value, index: Value, *operands: Value) -> Any:
+    def emit(site: CallSite, array: Value, index: Value, *operands: Value) -> Any:
         cast = casts.checked_either_sign if name == "add" else casts.checked
         values = ", ".join(cast(site, array, each, kind.element, "value") for each in operands)
         call = f"{_accessor(site, array)}.atomic_{name}(at, {values})"
@@ -126,7 +126,7 @@ def _copy(name: str, kind: ArrayType, start: Any, other: Any, mask: Any = types.
     check_integer(mask, "a mask")
     elements.check_memory(other, kind.element, f"the array of a {name}", written=name == "read")
 
-    def emit(site: Site, array: Value, start: Value, other: Value, *mask: Value) -> Any:
+    def emit(site: CallSite, array: Value, start: Value, other: Value, *mask: Value) -> Any:
         data, count = site.elements(other, cpp_type(kind.element))
         operands = [site.value(start, SIZE), site.value(count, SIZE), data]
         operands += [casts.checked_either_sign(site, array, each, WORD, "mask") for each in mask]
@@ -139,7 +139,7 @@ def _on_range(name: str, kind: ArrayType, *given: Any) -> Any:
     for each in given:
         check_integer(each, f"an argument of {name}")
 
-    def emit(site: Site, array: Value, *values: Value) -> Any:
+    def emit(site: CallSite, array: Value, *values: Value) -> Any:
         operands = ", ".join(site.value(each, SIZE) for each in values)
         return site.run(f"{site.view(array)}.{name}({operands})")
 
@@ -159,7 +159,7 @@ def _check_index(kind: ArrayType, index: Any) -> None:
     for each in parts:
         check_integer(each, "an index of an Array")
     if len(parts) != kind.ndim:
-        raise refuse(
+        raise typing_error(
             f"an Array takes one index an axis, here {kind.ndim} and not {len(parts)}; "
             "x.flat[i] takes one for all"
         )
@@ -167,7 +167,7 @@ def _check_index(kind: ArrayType, index: Any) -> None:
 
 def _check_writable(kind: ArrayType) -> None:
     if not kind.writable:
-        raise refuse("the Array is read-only; open it with mode='r+'")
+        raise typing_error("the Array is read-only; open it with mode='r+'")
 
 
 def _check_change(kind: ArrayType, index: Any, *values: Any) -> None:
@@ -177,22 +177,22 @@ def _check_change(kind: ArrayType, index: Any, *values: Any) -> None:
         elements.check_fits(each, kind.element, "an element of this Array")
 
 
-def _lengths(site: Site, array: Value) -> list[Any]:
+def _lengths(site: CallSite, array: Value) -> list[Any]:
     return list(cgutils.unpack_tuple(site.builder, site.fields(array).lengths, array.type.ndim))
 
 
-def _count(site: Site, array: Value) -> Any:
+def _count(site: CallSite, array: Value) -> Any:
     return functools.reduce(site.builder.mul, _lengths(site, array), cgutils.intp_t(1))
 
 
-def _accessor(site: Site, array: Value) -> str:
+def _accessor(site: CallSite, array: Value) -> str:
     if array.type.cursor:
         return f"cursor({site.view(array)}, {site.address(site.fields(array).cursor)})"
     return site.view(array)
 
 
-def _at(site: Site, array: Value, index: Value, action: str) -> Any:
-    """Runs `action` with `at` as the flat index, if each axis has its part of `index`."""
+def _at(site: CallSite, array: Value, index: Value, action: str) -> Any:
+    """Emit `action` with `at` as the flat index, guarded by a bounds check on each axis."""
     parts = [index]
     if isinstance(index.type, types.BaseTuple):
         members = cgutils.unpack_tuple(site.builder, index.ir, len(index.type))
@@ -201,6 +201,6 @@ def _at(site: Site, array: Value, index: Value, action: str) -> Any:
     for axis, (part, length) in enumerate(zip(parts, _lengths(site, array), strict=True)):
         bound = site.value(Value(types.intp, length), SIZE)
         which = "kFlat" if array.type.flat else axis
-        steps.append(f"step({view}, at, {site.integer(part)}, {bound}, {which})")
-    steps.append(f"is_inside({view}, at)")
+        steps.append(f"index_axis({view}, at, {site.integer(part)}, {bound}, {which})")
+    steps.append(f"assume_in_bounds({view}, at)")
     return site.run(f"u64 at = 0; if ({' && '.join(steps)}) {action}")

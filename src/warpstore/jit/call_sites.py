@@ -1,7 +1,7 @@
 """Calls from Numba's code into the C++ headers.
 
-Each place that calls gets a C++ function of its own, on a line of its own, since PTX names an
-inlined function's caller by position alone. Every operand goes by address, which inlining undoes.
+Each call site gets a C++ function of its own, on a line of its own, since PTX names an
+inlined function's caller by position alone. Operands are passed by address; inlining undoes that.
 """
 
 import hashlib
@@ -20,14 +20,14 @@ from numba.cuda.lowering import BaseLower
 from numba.cuda.typing import signature
 from numba.cuda.typing.templates import AbstractTemplate, AttributeTemplate, bound_function
 
-from warpstore.jit.elements import Dtype, cpp_type, numba_type, refuse
+from warpstore.jit.elements import Dtype, cpp_type, numba_type, typing_error
 
 BOOL, WORD, SIZE = np.dtype(np.bool_), np.dtype(np.uint32), np.dtype(np.uint64)
 ADDRESS = ir.IntType(8).as_pointer()
 
 
 class Shim(NamedTuple):
-    """It travels among the files that Numba links with a function, and with all that call it."""
+    """A generated C++ function. As one of Numba's link files, it propagates to all callers."""
 
     line: str
 
@@ -37,8 +37,8 @@ class Value(NamedTuple):
     ir: Any
 
 
-class Site:
-    """Builds one line of C++. The methods that take values give expressions for that line."""
+class CallSite:
+    """Builds one line of C++. Methods that take values return expressions for that line."""
 
     def __init__(self, context: Any, builder: Any) -> None:
         self.context, self.builder = context, builder
@@ -62,8 +62,8 @@ class Site:
     def view(self, container: Value) -> str:
         return f"(*{self.address(self.fields(container).view, container.type.cpp)})"
 
-    def room(self, nbytes: int) -> Any:
-        """Zeroed memory that lasts as long as the calling function."""
+    def alloca(self, nbytes: int) -> Any:
+        """Allocate zeroed memory in the calling function's stack frame."""
         words = ir.ArrayType(ir.IntType(64), -(-nbytes // 8))
         memory = cgutils.alloca_once_value(self.builder, words(None))
         memory.align = 16
@@ -83,7 +83,7 @@ class Site:
         return self.context.unpack_value(self.builder, kind, self._typed(kind, memory, offset))
 
     def value(self, value: Value, dtype: Dtype) -> str:
-        self.put(value, dtype, memory := self.room(dtype.itemsize))
+        self.put(value, dtype, memory := self.alloca(dtype.itemsize))
         return f"*{self.address(memory, cpp_type(dtype))}"
 
     def integer(self, value: Value) -> str:
@@ -91,13 +91,13 @@ class Site:
         return self.value(value, np.dtype(np.int64 if signed else np.uint64))
 
     def elements(self, array: Value, cpp: str) -> tuple[str, Value]:
-        """Where an array's elements are, and how many."""
+        """Return the address of an array's elements, and their count."""
         fields = self.context.make_array(array.type)(self.context, self.builder, array.ir)
         return self.address(fields.data, cpp), Value(types.intp, fields.nitems)
 
     def result(self, dtype: Dtype) -> str:
-        """A variable that starts as zero, for `run` to give."""
-        memory = self.room(dtype.itemsize)
+        """Declare a variable that starts as zero, and whose value `run` returns."""
+        memory = self.alloca(dtype.itemsize)
         expression = f"*{self.address(memory, cpp_type(dtype))}"
         self._results[expression] = Value(dtype, memory)
         return expression
@@ -107,7 +107,7 @@ class Site:
         self._conditions.append(condition)
 
     def run(self, statements: str) -> Any:
-        """Gives None, the one result, or a tuple of them in the order of their making."""
+        """Emit the call. Return None, the one result, or a tuple of them in declaration order."""
         if self._conditions:
             statements = f"if (!({' && '.join(self._conditions)})) return; {statements}"
         module = self.builder.module
@@ -141,17 +141,17 @@ class Site:
 
 
 def _location() -> Any:
-    """Numba does not tell a call its line, but the lowering that made the call is below it."""
+    """Return the source location being lowered. Numba does not pass it, so search the stack."""
     frames = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
     return next(each.loc for each in frames if isinstance(each, BaseLower))
 
 
-# Given the types of a call's arguments, the type of its result and what emits it from their values.
+# Takes a call's argument types. Returns its result type, and a function that emits its code.
 Operation = Callable[..., tuple[Any, Callable[..., Any]]]
 
 
 def model(owner: type, more: Callable[[Any], list[tuple[str, Any]]] = lambda kind: []) -> None:
-    """A value of the type is a struct: a pointer to its container's view, and `more` fields."""
+    """Register a type's data model: a pointer to its container's view, and `more` fields."""
 
     class Model(models.StructModel):  # type: ignore[misc]
         def __init__(self, manager: Any, kind: Any) -> None:
@@ -161,13 +161,15 @@ def model(owner: type, more: Callable[[Any], list[tuple[str, Any]]] = lambda kin
 
 
 def method(owner: type, name: str) -> Callable[[Operation], Operation]:
+    """Register an operation as a method of a Numba type."""
+
     def register(operation: Operation) -> Operation:
         key = f"warpstore.{owner.__name__}.{name}"
 
         def resolve(template: Any, receiver: Any, given: Any, keywords: Any) -> Any:
             if keywords:
-                raise refuse(f"the arguments of {name} are positional")
-            return signature(_typed(operation, name, receiver, *given), *given)
+                raise typing_error(f"the arguments of {name} are positional")
+            return signature(_result_type(operation, name, receiver, *given), *given)
 
         members = {"key": owner, f"resolve_{name}": bound_function(key)(resolve)}
         typing_registry.register_attr(type(key, (AttributeTemplate,), members))
@@ -178,13 +180,13 @@ def method(owner: type, name: str) -> Callable[[Operation], Operation]:
 
 
 def builtin(owner: type, function: Any) -> Callable[[Operation], Operation]:
-    """For `len`, or an operator whose first operand is the container."""
+    """Register `len`, or an operator whose first operand is the container."""
 
     def register(operation: Operation) -> Operation:
         def generic(template: Any, given: Any, keywords: Any) -> Any:
             if not given or not isinstance(given[0], owner):
                 return None
-            return signature(_typed(operation, function.__name__, *given), *given)
+            return signature(_result_type(operation, function.__name__, *given), *given)
 
         members = {"key": function, "generic": generic}
         typing_registry.register_global(function)(type("Builtin", (AbstractTemplate,), members))
@@ -195,12 +197,14 @@ def builtin(owner: type, function: Any) -> Callable[[Operation], Operation]:
 
 
 def attribute(owner: type, name: str) -> Callable[[Operation], Operation]:
+    """Register an operation as an attribute of a Numba type."""
+
     def register(operation: Operation) -> Operation:
         members = {"key": owner, f"resolve_{name}": lambda template, kind: operation(kind)[0]}
         typing_registry.register_attr(type(name, (AttributeTemplate,), members))
         lowering_registry.lower_getattr(owner, name)(
             lambda context, builder, kind, value: operation(kind)[1](
-                Site(context, builder), Value(kind, value)
+                CallSite(context, builder), Value(kind, value)
             )
         )
         return operation
@@ -208,17 +212,17 @@ def attribute(owner: type, name: str) -> Callable[[Operation], Operation]:
     return register
 
 
-def _typed(operation: Operation, name: str, *given: Any) -> Any:
+def _result_type(operation: Operation, name: str, *given: Any) -> Any:
     try:
         inspect.signature(operation).bind(*given)
     except TypeError as error:
-        raise refuse(f"{name}: {error}") from None
+        raise typing_error(f"{name}: {error}") from None
     return operation(*given)[0]
 
 
 def _lower(key: Any, owner: type, operation: Operation) -> None:
     def lower(context: Any, builder: Any, call: Any, values: Any) -> Any:
         _, emit = operation(*call.args)
-        return emit(Site(context, builder), *map(Value, call.args, values))
+        return emit(CallSite(context, builder), *map(Value, call.args, values))
 
     lowering_registry.lower(key, owner, types.VarArg(types.Any))(lower)

@@ -1,7 +1,7 @@
-"""The casting rule of runtime/casting.py, for the numbers that a kernel gives to a container.
+"""The casting rule of runtime/casting.py, for the numbers that a kernel passes to a container.
 
 A cast that the types make safe costs nothing. Any other gets a check, which skips the call and
-puts an error on record if the number does not fit. The checks are in python.cuh.
+reports an error if the number does not fit. The checks are in python.cuh.
 """
 
 from typing import Any
@@ -10,26 +10,30 @@ import numpy as np
 from llvmlite import ir
 from numba.cuda import types
 
-from warpstore.jit.call_sites import Site, Value
+from warpstore.jit.call_sites import CallSite, Value
 from warpstore.jit.elements import Dtype, dtype_of, numba_type
 from warpstore.runtime import cast_checks
 from warpstore.runtime.number_types import NumberType, number_type
 
 
-def checked(site: Site, container: Value, value: Value, dtype: Dtype, noun: str = "value") -> str:
+def checked(
+    site: CallSite, container: Value, value: Value, dtype: Dtype, noun: str = "value"
+) -> str:
     """Return the C++ expression for `value` as `dtype`. The call runs only if the value fits."""
     check(site, container, value, dtype, noun)
     return site.value(value, dtype)
 
 
-def checked_key(site: Site, container: Value, key: Value, dtype: Dtype) -> str:
-    """As `checked`, but an integer fits a float only if the float is exactly that number."""
+def checked_key(site: CallSite, container: Value, key: Value, dtype: Dtype) -> str:
+    """Return the C++ expression for a key. An integer fits a float key only if it is exact."""
     check(site, container, key, dtype, "key", exact_integers=True)
     return site.value(key, dtype)
 
 
-def checked_either_sign(site: Site, container: Value, value: Value, dtype: Dtype, noun: str) -> str:
-    """As `checked`, but a negative number of a size that fits an unsigned `dtype` may wrap.
+def checked_either_sign(
+    site: CallSite, container: Value, value: Value, dtype: Dtype, noun: str
+) -> str:
+    """Return the C++ expression for a value that may be negative, and wrap, in an unsigned type.
 
     That is how an addend subtracts, and how -1 or `~bits` is a mask.
     """
@@ -43,7 +47,7 @@ def checked_either_sign(site: Site, container: Value, value: Value, dtype: Dtype
 
 
 def check(
-    site: Site,
+    site: CallSite,
     container: Value,
     value: Value,
     dtype: Dtype,
@@ -70,7 +74,7 @@ def check(
         else:
             test = "is_exact" if exact_integers and source.is_integer else "stays_finite"
             fits = f"{test}({wide}, {site.value(part, narrow)})"
-        site.require(f"({fits} || refuse_cast({site.view(container)}, {wide}, {code}ull))")
+        site.require(f"({fits} || report_lossy_cast({site.view(container)}, {wide}, {code}ull))")
 
 
 def _in_range(number: str, source: NumberType, target: NumberType) -> str:
@@ -103,7 +107,7 @@ def _is_difference(value: Any, known: dict[int, bool]) -> bool:
     return known[id(value)]
 
 
-def _parts(site: Site, value: Value) -> list[Value]:
+def _parts(site: CallSite, value: Value) -> list[Value]:
     if not isinstance(value.type, types.Complex):
         return [value]
     number = site.context.make_complex(site.builder, value.type, value.ir)
@@ -112,5 +116,5 @@ def _parts(site: Site, value: Value) -> list[Value]:
 
 def _describe(dtype: Dtype | None) -> NumberType:
     number = None if dtype is None else number_type(dtype)
-    assert number  # else check_fits has refused it
+    assert number  # else check_fits has rejected it
     return number

@@ -1,4 +1,4 @@
-"""A Python function to PTX."""
+"""Compiles a Python function to PTX."""
 
 import linecache
 import re
@@ -37,24 +37,27 @@ class Built(NamedTuple):
 
 
 def build(dispatcher: Any, arguments: Sequence[Argument], architecture: int) -> Built:
+    """Compile a kernel for one set of argument types, or raise CompileError."""
     function, target = dispatcher.py_func, cuda_cpp.target_for(architecture)
     toolkit.path_of(toolkit.NVVM)  # Numba would not say what is missing
     try:
-        with numba_cuda.compiling_for(target), coding_exceptions(), _any_source():
+        with numba_cuda.compiling_for(target), coding_exceptions(), _without_source_parsing():
             result = dispatcher.compile_device(tuple(map(entry.type_of, arguments)))
             if (returned := result.signature.return_type) != types.none:
                 raise CompileError(f"a kernel returns nothing, and this returns {returned}")
             if result.library.referenced_objects:  # no launch would wait for the work on one
                 raise CompileError(NO_GLOBAL_MEMORY)
-            modules = [entry.joint(result, arguments), *sorted(set(result.library.llvm_strs))]
+            modules = [entry.trampoline(result, arguments), *sorted(set(result.library.llvm_strs))]
         symbol = "python_" + re.sub(r"\W", "_", function.__name__, flags=re.A)
         ptx = _link(symbol, arguments, result.library, modules, target)
-    except Exception as error:  # Numba meets some code that it cannot compile with any kind
+    except Exception as error:  # Numba may raise any type for code that it cannot compile
         cause = None if isinstance(error, DIAGNOSED) else error
         raise CompileError(f"{function.__name__} did not compile:\n{explain(error)}") from cause
     *declared, tail = declared_parameters(ptx, symbol)
     parameters = [a.parameter(d.nbytes) for a, d in zip(arguments, declared, strict=True)]
-    compiled = Compiled(ptx, symbol, [*parameters, Parameter.from_ptx(tail)], _unsaved(function))
+    compiled = Compiled(
+        ptx, symbol, [*parameters, Parameter.from_ptx(tail)], _source_text(function)
+    )
     return Built(compiled, result.library.use_cooperative)
 
 
@@ -69,8 +72,8 @@ def _link(
     sources += sorted(_linked_sources(library, modules))
     if library.use_cooperative:
         sources.append((GENERATED, numba_cuda.GRID_SYNC.read_text()))
-        for theirs, ours in numba_cuda.GRID_CALLS.items():
-            modules = [each.replace(f'@"{theirs}"', f'@"{ours}"') for each in modules]
+        for numba_name, own_name in numba_cuda.GRID_CALLS.items():
+            modules = [each.replace(f'@"{numba_name}"', f'@"{own_name}"') for each in modules]
 
     def link() -> bytes:
         return _compile_and_link(sources, modules, target).encode()
@@ -84,7 +87,7 @@ def _link(
 
 
 def _compile_and_link(sources: list[tuple[str, str]], modules: list[str], target: int) -> str:
-    """The compilers may be from different releases, since other packages pin some of them."""
+    """Return the PTX. The tools may be of different releases, since other packages pin some."""
     known = (each for each in reversed(nvrtc.architectures()) if each <= target)
     target = next(each for each in known if nvvm.supports(each) and linker.supports(each))
     modules, options = list(map(llvm_replace, modules)), [f"-arch=compute_{target}", "-opt=3"]
@@ -100,7 +103,7 @@ def _compile_and_link(sources: list[tuple[str, str]], modules: list[str], target
 
 
 def _linked_sources(library: Any, modules: list[str]) -> Iterator[tuple[str, str]]:
-    """Numba's own C++, as for float16, and what `cuda.declare_device` was given."""
+    """Yield Numba's own C++, as for float16, and the sources of `cuda.declare_device`."""
     files = [each for each in library._linking_files if not isinstance(each, Shim)]  # noqa: SLF001
     if any("numba_attempt_nocopy_reshape" in each for each in modules):
         files.append(str(_NUMBA / "reshape_funcs.cu"))
@@ -115,13 +118,13 @@ def _toolchain() -> str:
     return " ".join([cuda_cpp.toolchain_identity(), *map(toolkit.identity, components)])
 
 
-def _any_source() -> AbstractContextManager[None]:
-    """Numba parses the source to find the `def`, but it may be gone, edited or not parse alone."""
+def _without_source_parsing() -> AbstractContextManager[None]:
+    """Stop Numba from parsing the source, which may be gone, edited or invalid on its own."""
     return swapped(lowering, "get_func_def_lineno", lambda each: each.__code__.co_firstlineno)
 
 
-def _unsaved(function: Any) -> tuple[str, str] | None:
-    """A notebook's cell is in no file."""
+def _source_text(function: Any) -> tuple[str, str] | None:
+    """Return the function's file name and text. A notebook's cell is in no file on disk."""
     name = function.__code__.co_filename
     lines = linecache.getlines(name, function.__globals__)
     return (name, "".join(lines)) if lines else None

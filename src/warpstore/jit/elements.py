@@ -1,4 +1,4 @@
-"""One element as NumPy, Numba and C++ each spell it."""
+"""Element types in NumPy, Numba and C++, and the checks on them."""
 
 from typing import Any
 
@@ -24,12 +24,12 @@ _NUMBERS = {
     "float32": "float",
     "float64": "double",
 }
-REFUSAL = "warpstore: "
+ERROR_MARKER = "warpstore: "
 
 
-def refuse(reason: str) -> Exception:
-    """Marked, so that it can be picked out of Numba's list of all that it tried."""
-    error: Exception = TypingError(REFUSAL + reason)
+def typing_error(reason: str) -> Exception:
+    """Return an error with a marker, by which it is found among the overloads that Numba tried."""
+    error: Exception = TypingError(ERROR_MARKER + reason)
     return error
 
 
@@ -45,18 +45,18 @@ def numba_type(dtype: Dtype) -> Any:
     try:
         return numpy_support.from_dtype(dtype)
     except (NumbaError, NotImplementedError):
-        raise refuse(f"Numba has no type for {dtype}") from None
+        raise typing_error(f"Numba has no type for {dtype}") from None
 
 
 def scalar_type(dtype: Dtype) -> Any:
-    """Numba holds a record by reference, and there is no memory for one to stay in."""
+    """Return a value's Numba type. Records and strings are rejected, since they need memory."""
     if dtype.fields is not None or dtype.kind in "SU":
-        raise refuse(f"a value cannot be of {dtype}; go through an array of that dtype")
+        raise typing_error(f"a value cannot be of {dtype}; go through an array of that dtype")
     return numba_type(dtype)
 
 
 def dtype_of(kind: Any) -> Dtype | None:
-    """Of a scalar's or a record's Numba type."""
+    """Return the dtype of a scalar's or a record's Numba type, or None for any other."""
     kind = types.unliteral(kind)
     if isinstance(kind, types.Record | types.NPDatetime | types.NPTimedelta):
         dtype: Dtype = numpy_support.as_dtype(kind)
@@ -65,24 +65,24 @@ def dtype_of(kind: Any) -> Dtype | None:
 
 
 def check_fits(given: Any, dtype: Dtype, what: str) -> None:
-    """Refuse a type that can never fit. casts.py checks the values of the others."""
+    """Reject a type that can never fit. casts.py checks the values of the others."""
     wanted, given = scalar_type(dtype), types.unliteral(given)
     numbers = types.Number | types.Boolean
     both_numbers = isinstance(given, numbers) and isinstance(wanted, numbers)
     loses_part = isinstance(given, types.Complex) and not isinstance(wanted, types.Complex)
     if given != wanted and (not both_numbers or loses_part):
-        raise refuse(f"{what} is {dtype}, not {given}")
+        raise typing_error(f"{what} is {dtype}, not {given}")
 
 
 def check_integer(given: Any, what: str) -> None:
     if not isinstance(given, types.Integer):
-        raise refuse(f"{what} is an integer, not {given}")
+        raise typing_error(f"{what} is an integer, not {given}")
 
 
 def check_memory(given: Any, dtype: Dtype | None, what: str, *, written: bool) -> None:
     if not isinstance(given, types.Array) or given.layout != "C":
-        raise refuse(f"{what} is a contiguous array, not {given}")
+        raise typing_error(f"{what} is a contiguous array, not {given}")
     if dtype is not None and given.dtype != numba_type(dtype):
-        raise refuse(f"{what} must hold {dtype}, not {given.dtype}")
+        raise typing_error(f"{what} must hold {dtype}, not {given.dtype}")
     if written and not given.mutable:
-        raise refuse(f"{what} is read-only")
+        raise typing_error(f"{what} is read-only")

@@ -1,4 +1,4 @@
-"""The C++ kernel around a Python function, and the function in Numba's IR that joins the two."""
+"""The C++ kernel around a Python function, and the trampoline in LLVM IR that joins the two."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -10,7 +10,7 @@ from numba.cuda.np.arrayobj import populate_array
 
 from warpstore.compiler.parameters import ParamKind
 from warpstore.jit.arrays import ArrayType
-from warpstore.jit.call_sites import ADDRESS, Shim, Site
+from warpstore.jit.call_sites import ADDRESS, CallSite, Shim
 from warpstore.jit.elements import cpp_type, numba_type
 from warpstore.jit.logs import LogType
 from warpstore.jit.signature import Argument
@@ -18,7 +18,7 @@ from warpstore.jit.skiplists import SkipListType
 from warpstore.jit.stores import StoreType
 
 _BODY = "__ws_body"
-# In a source that names either.
+# Each is included only if the source names its type.
 _HEADERS = {"__half": "cuda_fp16.h", "__nv_bfloat16": "cuda_bf16.h"}
 
 
@@ -39,6 +39,7 @@ def type_of(argument: Argument) -> Any:
 
 
 def source(name: str, arguments: Sequence[Argument], shims: Iterable[Shim]) -> str:
+    """Return the C++ source of the kernel and its shims."""
     declared = [f"{_declared(each)} a{n}" for n, each in enumerate(arguments)]
     passed = [f"{'&' * (e.shape is not ParamKind.POINTER)}a{n}" for n, e in enumerate(arguments)]
     declared.append(f"Tail<{sum(each.ndim for each in arguments)}> tail")
@@ -59,15 +60,15 @@ def source(name: str, arguments: Sequence[Argument], shims: Iterable[Shim]) -> s
     return "".join(f"#include <{each}>\n" for each in (*headers, "warpstore/python.cuh")) + code
 
 
-def joint(result: Any, arguments: Sequence[Argument]) -> str:
-    """It makes Numba's values from the kernel's parameters, and gives the code of an exception."""
+def trampoline(result: Any, arguments: Sequence[Argument]) -> str:
+    """Return IR that calls the function with the kernel's parameters, and returns its status."""
     context, description = result.target_context, result.fndesc
-    module = context.create_module("joint")
+    module = context.create_module("trampoline")
     shape = ir.FunctionType(ir.IntType(32), [ADDRESS] * (len(arguments) + 1))
     body = ir.Function(module, shape, _BODY)
     builder = ir.IRBuilder(body.append_basic_block())
     site, all_lengths = (
-        Site(context, builder),
+        CallSite(context, builder),
         builder.bitcast(body.args[-1], cgutils.intp_t.as_pointer()),
     )
     lengths = (builder.load(cgutils.gep(builder, all_lengths, n)) for n in itertools.count())
@@ -89,7 +90,7 @@ def _declared(argument: Argument) -> str:
     return "void*" if argument.shape is ParamKind.POINTER else str(type_of(argument).cpp)
 
 
-def _value(site: Site, argument: Argument, address: Any, lengths: list[Any]) -> Any:
+def _value(site: CallSite, argument: Argument, address: Any, lengths: list[Any]) -> Any:
     context, builder, kind = site.context, site.builder, type_of(argument)
     if argument.shape is ParamKind.VALUE:
         return site.get(argument.dtype, address)

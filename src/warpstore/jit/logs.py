@@ -1,4 +1,4 @@
-"""A Log in a Python kernel."""
+"""Numba's type and operations for a Log in a Python kernel."""
 
 import functools
 from typing import Any
@@ -7,8 +7,8 @@ import numpy as np
 from numba.cuda import cgutils, types
 
 from warpstore.jit import casts, elements
-from warpstore.jit.call_sites import BOOL, SIZE, Site, Value, attribute, method, model
-from warpstore.jit.elements import Dtype, check_integer, cpp_type, dtype_of, refuse
+from warpstore.jit.call_sites import BOOL, SIZE, CallSite, Value, attribute, method, model
+from warpstore.jit.elements import Dtype, check_integer, cpp_type, dtype_of, typing_error
 
 _INTP = np.dtype(np.int64)
 _RECORD = "a number, a tuple of numbers, a record or a contiguous array"
@@ -17,9 +17,9 @@ _RECORD = "a number, a tuple of numbers, a record or a contiguous array"
 class LogType(types.Type):  # type: ignore[misc]
     cpp = "ws::Log"
 
-    def __init__(self, chosen: bool = False) -> None:
-        self.chosen = chosen
-        super().__init__("Log.partition()" if chosen else "Log")
+    def __init__(self, is_partition: bool = False) -> None:
+        self.is_partition = is_partition
+        super().__init__("Log.partition()" if is_partition else "Log")
 
 
 model(LogType, lambda kind: [("partition", types.uint64)])
@@ -34,7 +34,7 @@ def _partitions(kind: LogType) -> Any:
 def _partition(kind: LogType, index: Any) -> Any:
     check_integer(index, "a partition")
 
-    def emit(site: Site, log: Value, index: Value) -> Any:
+    def emit(site: CallSite, log: Value, index: Value) -> Any:
         number = site.context.cast(site.builder, index.ir, index.type, types.uint64)
         return site.make(LogType(True), view=site.fields(log).view, partition=number)
 
@@ -48,8 +48,8 @@ def _append(kind: LogType, record: Any) -> Any:
     members = list(record) if isinstance(record, types.BaseTuple) else [record]
     layout = _layout([dtype_of(each) for each in members], f"a log takes {_RECORD}, not {record}")
 
-    def emit(site: Site, log: Value, record: Value) -> Any:
-        values, memory = [record.ir], site.room(layout.itemsize)
+    def emit(site: CallSite, log: Value, record: Value) -> Any:
+        values, memory = [record.ir], site.alloca(layout.itemsize)
         if isinstance(record.type, types.BaseTuple):
             values = cgutils.unpack_tuple(site.builder, record.ir, len(members))
         for value, (dtype, offset) in zip(
@@ -62,8 +62,8 @@ def _append(kind: LogType, record: Any) -> Any:
     return types.boolean, emit
 
 
-def _take(name: str, kind: LogType, wanted: Any) -> Any:
-    """Into an array or a record, or as a value of a type or a tuple of types."""
+def _pop_or_peek(name: str, kind: LogType, wanted: Any) -> Any:
+    """Type `pop` or `peek`, which fills an array or a record, or returns values of given types."""
     if isinstance(wanted, types.Array | types.Record):
         return _in_place(name, wanted)
     several = isinstance(wanted, types.BaseTuple)
@@ -73,8 +73,8 @@ def _take(name: str, kind: LogType, wanted: Any) -> Any:
     layout = _layout([dtype_of(each) for each in members], why)
     taken = types.BaseTuple.from_types(members) if several else members[0]
 
-    def emit(site: Site, log: Value, wanted: Value) -> Any:
-        memory = site.room(layout.itemsize)
+    def emit(site: CallSite, log: Value, wanted: Value) -> Any:
+        memory = site.alloca(layout.itemsize)
         call = f"{_log(site, log)}.{name}(*{site.address(memory, cpp_type(layout))})"
         enough = site.run(f"{site.result(BOOL)} = {call}")
         values = [site.get(dtype, memory, offset) for dtype, offset in _fields(layout)]
@@ -88,7 +88,7 @@ def _plain(name: str, result: Dtype, kind: LogType, *counts: Any) -> Any:
     for each in counts:
         check_integer(each, f"the argument of {name}")
 
-    def emit(site: Site, log: Value, *counts: Value) -> Any:
+    def emit(site: CallSite, log: Value, *counts: Value) -> Any:
         operands = ", ".join(casts.checked(site, log, each, SIZE, "count") for each in counts)
         return site.run(f"{site.result(result)} = {_log(site, log)}.{name}({operands})")
 
@@ -96,7 +96,7 @@ def _plain(name: str, result: Dtype, kind: LogType, *counts: Any) -> Any:
 
 
 for _name in ("peek", "pop"):
-    method(LogType, _name)(functools.partial(_take, _name))
+    method(LogType, _name)(functools.partial(_pop_or_peek, _name))
 method(LogType, "drop")(lambda kind, nbytes: _plain("drop", BOOL, kind, nbytes))
 method(LogType, "clear")(lambda kind: _plain("clear", BOOL, kind))
 method(LogType, "commit")(lambda kind: _plain("commit", BOOL, kind))
@@ -108,7 +108,7 @@ def _in_place(name: str, other: Any) -> Any:
     if isinstance(other, types.Array):
         elements.check_memory(other, None, f"the array of {name}", written=name != "append")
 
-    def emit(site: Site, log: Value, other: Value) -> Any:
+    def emit(site: CallSite, log: Value, other: Value) -> Any:
         if isinstance(other.type, types.Record):
             data, nbytes = site.address(other.ir), str(other.type.size)
         else:
@@ -120,17 +120,17 @@ def _in_place(name: str, other: Any) -> Any:
     return types.boolean, emit
 
 
-def _log(site: Site, log: Value) -> str:
-    if not log.type.chosen:
+def _log(site: CallSite, log: Value) -> str:
+    if not log.type.is_partition:
         return site.view(log)
-    chosen = Value(types.uint64, site.fields(log).partition)
-    return f"{site.view(log)}.partition({site.value(chosen, SIZE)})"
+    index = Value(types.uint64, site.fields(log).partition)
+    return f"{site.view(log)}.partition({site.value(index, SIZE)})"
 
 
-def _layout(dtypes: list[Dtype | None], refusal: str) -> Dtype:
-    """As C lays out a struct."""
+def _layout(dtypes: list[Dtype | None], message: str) -> Dtype:
+    """Return the dtype of a C struct with these members."""
     if not dtypes or any(each is None or each.fields is not None for each in dtypes):
-        raise refuse(refusal)
+        raise typing_error(message)
     return np.dtype([("", each) for each in dtypes], align=True)
 
 

@@ -1,4 +1,4 @@
-"""A Store in a Python kernel."""
+"""Numba's type and operations for a Store in a Python kernel."""
 
 import math
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 from numba.cuda import cgutils, types
 
 from warpstore.jit import casts, elements
-from warpstore.jit.call_sites import BOOL, SIZE, Site, Value, attribute, method, model
-from warpstore.jit.elements import Dtype, check_integer, cpp_type, refuse
+from warpstore.jit.call_sites import BOOL, SIZE, CallSite, Value, attribute, method, model
+from warpstore.jit.elements import Dtype, check_integer, cpp_type, typing_error
 
 
 class StoreType(types.Type):  # type: ignore[misc]
@@ -32,9 +32,9 @@ def _get(kind: StoreType, key: Any, row: Any = None) -> Any:
         return _with_row("get", kind, key, row)
     check_integer(key, "a key")
     if kind.row:
-        raise refuse(f"get needs an array to put a row of the shape {kind.row} in")
+        raise typing_error(f"get needs an array to put a row of the shape {kind.row} in")
 
-    def emit(site: Site, store: Value, key: Value) -> Any:
+    def emit(site: CallSite, store: Value, key: Value) -> Any:
         found, value = site.result(BOOL), site.result(kind.element)
         return site.run(f"{found} = {site.view(store)}.get({_key(site, store, key)}, &{value})")
 
@@ -48,7 +48,7 @@ def _put(kind: StoreType, key: Any, row: Any) -> Any:
         return _with_row("put", kind, key, row)
     elements.check_fits(row, kind.element, "a row of this store")
 
-    def emit(site: Site, store: Value, key: Value, row: Value) -> Any:
+    def emit(site: CallSite, store: Value, key: Value, row: Value) -> Any:
         operands = f"{_key(site, store, key)}, &{casts.checked(site, store, row, kind.element)}"
         return site.run(f"{site.result(BOOL)} = {site.view(store)}.put({operands})")
 
@@ -59,20 +59,20 @@ def _put(kind: StoreType, key: Any, row: Any) -> Any:
 def _erase(kind: StoreType, key: Any) -> Any:
     _check_change(kind, key)
 
-    def emit(site: Site, store: Value, key: Value) -> Any:
+    def emit(site: CallSite, store: Value, key: Value) -> Any:
         call = f"{site.view(store)}.erase({_key(site, store, key)})"
         return site.run(f"{site.result(BOOL)} = {call}")
 
     return types.boolean, emit
 
 
-def _key(site: Site, store: Value, key: Value) -> str:
+def _key(site: CallSite, store: Value, key: Value) -> str:
     return casts.checked_key(site, store, key, SIZE)
 
 
 def _check_change(kind: StoreType, key: Any) -> None:
     if not kind.writable:
-        raise refuse("the Store is read-only; open it with mode='r+'")
+        raise typing_error("the Store is read-only; open it with mode='r+'")
     check_integer(key, "a key")
 
 
@@ -80,11 +80,11 @@ def _with_row(name: str, kind: StoreType, key: Any, row: Any) -> Any:
     check_integer(key, "a key")
     elements.check_memory(row, kind.element, "a row of this store", written=name == "get")
 
-    def emit(site: Site, store: Value, key: Value, row: Value) -> Any:
+    def emit(site: CallSite, store: Value, key: Value, row: Value) -> Any:
         data, count = site.elements(row, cpp_type(kind.element))
         wanted = math.prod(kind.row)
-        misfits = site.builder.icmp_signed("!=", count.ir, cgutils.intp_t(wanted))
-        with cgutils.if_unlikely(site.builder, misfits):
+        is_wrong_size = site.builder.icmp_signed("!=", count.ir, cgutils.intp_t(wanted))
+        with cgutils.if_unlikely(site.builder, is_wrong_size):
             why = f"{name} takes an array of {wanted} elements, which is a row of this store"
             site.fail(ValueError, why)
         call = f"{site.view(store)}.{name}({_key(site, store, key)}, {data})"

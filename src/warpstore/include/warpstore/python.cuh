@@ -1,4 +1,4 @@
-// What the code that is generated for a Python kernel needs. The generator is interop/jit.
+// Support for the code that jit/ generates for a Python kernel.
 #pragma once
 
 #include "array.cuh"
@@ -17,36 +17,36 @@ struct alignas(kAlignment) Opaque {
 };
 
 constexpr int kFlat = -1;
-constexpr u64 kMostAxes = 64;
+constexpr u64 kMaxAxes = 64;
 
 // The top bit of the second word tells the host to print the index as unsigned.
 template <bool kSigned>
-__device__ __noinline__ void report_stray(const ArrayState& array, u64 place, u64 length,
-                                          int axis) {
+__device__ __noinline__ void report_out_of_range(const ArrayState& array, u64 place, u64 length,
+                                                 int axis) {
   u64 index = kSigned && (long long)(place) < 0 ? place - length : place;
   u64 flag = u64(!kSigned) << 63;
   if (axis == kFlat) {
     array.faults.report(Cause::kOutOfRange, index, length | flag);
   } else {
-    array.faults.report(Cause::kAxisOutOfRange, index, (length * kMostAxes + axis) | flag);
+    array.faults.report(Cause::kAxisOutOfRange, index, (length * kMaxAxes + axis) | flag);
   }
 }
 
-// Takes one more axis into the flat index `at`. False, and an error, if it has no such index.
+// Folds one more axis into the flat index `at`. Reports an index out of range, and returns false.
 template <class Element, class Index>
-__device__ __forceinline__ bool step(const Array<Element>& array, u64& at, Index index, u64 length,
-                                     int axis) {
+__device__ __forceinline__ bool index_axis(const Array<Element>& array, u64& at, Index index,
+                                           u64 length, int axis) {
   constexpr bool kSigned = Index(-1) < 0;
   u64 place = kSigned && (long long)(index) < 0 ? index + length : index;
   at = at * length + place;
   if (place >= length)
-    report_stray<kSigned>(*reinterpret_cast<const Pages&>(array).state, place, length, axis);
+    report_out_of_range<kSigned>(*reinterpret_cast<const Pages&>(array).state, place, length, axis);
   return place < length;
 }
 
-// After the steps. It saves the array's own check, and the registers that go with that.
+// Follows index_axis, so that the compiler drops the array's own bounds check and its registers.
 template <class Element>
-__device__ __forceinline__ bool is_inside(const Array<Element>& array, u64 at) {
+__device__ __forceinline__ bool assume_in_bounds(const Array<Element>& array, u64 at) {
   u64 size = array.size();
   __builtin_assume(at < size);
   return true;
@@ -89,9 +89,10 @@ __device__ __forceinline__ const Faults& faults_of(const Log& log) {
   return reinterpret_cast<const LogState* const&>(log)->faults;
 }
 
-// Always false. `check` is the code by which the host knows the line and the types.
+// Returns false. `check` is the code by which the host looks up the line and the types.
 template <class Container, class Given>
-__device__ __forceinline__ bool refuse_cast(const Container& container, Given given, u64 check) {
+__device__ __forceinline__ bool report_lossy_cast(const Container& container, Given given,
+                                                  u64 check) {
   faults_of(container).report(Cause::kLossyCast, bits_as<u64>(given), check);
   return false;
 }
@@ -115,7 +116,7 @@ __device__ __forceinline__ const Cursor<Element>& cursor(const Array<Element>& a
   return *static_cast<Cursor<Element>*>(memory);
 }
 
-// Python's loop cannot be a callback, so each turn of it searches from the last turn's key.
+// Python's loop cannot be a callback, so each iteration searches again from the previous key.
 template <class Key>
 struct Walk {
   Key key;
@@ -138,7 +139,8 @@ struct Walk {
 template <u64 kLengths>
 struct Tail {
   Faults faults;
-  long long lengths[kLengths + 1];  // of the axes of all its arrays, and a spare
+  long long
+      lengths[kLengths + 1];  // of the axes of all its arrays, and one so that it is never empty
 };
 
 }  // namespace python
