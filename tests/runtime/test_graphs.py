@@ -1,5 +1,6 @@
 """CUDA graphs, as the runtime sees them. Each container's own cases are with its tests."""
 
+import contextlib
 import gc
 import time
 import weakref
@@ -125,3 +126,33 @@ def test_a_launch_on_the_default_stream_does_not_spoil_cupys_capture(dev, torch)
     stream.end_capture().launch(stream)
     stream.synchronize()
     assert b.numpy().tolist() == [2] * 4
+
+
+def test_a_graph_with_a_closed_container_writes_no_other(dev, cache, path, tmp_path):
+    source = """#include <warpstore.cuh>
+      __global__ void both(ws::Log log, ws::Array<int> y) { y.store(0, log.append(1) ? 1 : -1); }"""
+    both, y = dev.compile(source, "both"), cache.create(path, 1, "int32")
+    with ws.Log.create(tmp_path / "log", partitions=1, device=dev) as log, capturing(dev) as graph:
+        both.launch(1, 1, log, y)
+    graph.replay()
+    with pytest.raises(ws.KernelError, match="had been closed"):
+        dev.synchronize()
+    assert y[0].numpy() == 0
+    with contextlib.suppress(ws.StorageError):  # which says that a write was lost
+        y.close()
+
+
+def test_an_array_that_is_dropped_or_closed_during_a_capture_is_flushed(dev, cache, tmp_path):
+    data = saved(tmp_path / "x.npy", 10)
+    x, indices = cache.open(tmp_path / "x.npy"), dev.asarray(np.array([3]))
+    y, z = (cache.create(tmp_path / f"{name}.npy", 4, "int32") for name in "yz")
+    y[:] = z[:] = 7
+    with capturing(dev) as graph:
+        x[indices]
+        del y
+        z.close()
+        rows = x[indices]
+    gc.collect()
+    graph.replay()
+    assert rows.numpy() == data[3]
+    assert all(np.load(tmp_path / f"{name}.npy").tolist() == [7] * 4 for name in "yz")

@@ -123,3 +123,44 @@ def test_many_threads_fail_and_work_side_by_side(dev, cache, tmp_path):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
+
+
+def test_rows_from_another_threads_failed_gather_are_not_stored(dev, cache, x, tmp_path, other):
+    y = cache.create(tmp_path / "y.npy", 1, "uint32")
+    y[:] = 9
+    rows, first = other(fail_quietly, x), dev.zeros(1, "int64")
+    with pytest.raises(IndexError, match="index 10"):
+        y[first] = rows
+    assert y[0].numpy() == 9
+    with pytest.raises(IndexError):
+        other(dev.synchronize)
+
+
+def test_indices_that_threads_share_carry_no_error(dev, cache, x, tmp_path, other):
+    data = saved(tmp_path / "y.npy", 20)
+    y, indices = cache.open(tmp_path / "y.npy"), dev.asarray(np.array([15]))
+    other(x.take, indices)
+    assert y[indices].numpy() == data[15]
+    with pytest.raises(IndexError):
+        other(dev.synchronize)
+
+
+def test_a_call_waits_for_the_thread_that_has_taken_its_errors_signal(dev, x, monkeypatch):
+    errors, is_collecting, has_returned = dev._runtime.errors, threading.Event(), threading.Event()
+    with monkeypatch.context() as patch:
+        patch.setattr(errors, "poll", lambda: None)
+        out = fail_quietly(x)
+
+    def slowly(record, collect=errors._collect):
+        if not is_collecting.is_set():
+            is_collecting.set()
+            has_returned.wait(0.3)
+        collect(record)
+
+    monkeypatch.setattr(errors, "_collect", slowly)
+    (thread := threading.Thread(target=errors.poll)).start()
+    is_collecting.wait()
+    with pytest.raises(IndexError):
+        out.numpy()
+    has_returned.set()
+    thread.join()

@@ -36,6 +36,7 @@ class Slot:
         self.is_struct = self.is_value and kind is Kind.OPAQUE
         is_word = is_untyped and parameter.nbytes == _POINTER_BYTES and kind is not Kind.OPAQUE
         self.is_pointer = is_word or parameter.shape is ParamKind.POINTER
+        self.writes = parameter.writes or is_untyped
         is_integer = self.is_value and kind in (Kind.INT, Kind.UINT)
         self.integers = range(1 << 8 * parameter.nbytes - 1 if is_integer else 0)  # that surely fit
         self.dtypes: set[object] = set()  # that a pointer has been seen to take
@@ -57,15 +58,16 @@ class Arguments:
 
     __slots__ = (
         *("queue", "caller", "is_captured", "packed", "containers", "leases"),
-        *("buffers", "holding", "held_bytes", "spans"),
+        *("outputs", "inputs", "holding", "held_bytes", "spans"),
     )
 
     def __init__(self, queue: Queue, caller: Caller, is_captured: bool = False) -> None:
         self.queue, self.caller, self.is_captured = queue, caller, is_captured
         self.packed: list[bytes] = []
         self.containers: list[tuple[Container, Parameter, int]] = []  # with their positions
-        self.leases: list[Lease] = []  # of those containers
-        self.buffers: list[Buffer] = []
+        self.leases: list[Lease] = []  # of those containers, and then any that are inherited
+        self.outputs: list[Buffer] = []  # those that the kernel may write
+        self.inputs: list[Buffer] = []
         self.holding: list[object] = []
         self.held_bytes = 0
         # What the kernel can reach, and whether it may write it. Only an observer needs them.
@@ -128,7 +130,7 @@ class Arguments:
             slot.dtypes.add(buffer._dtype)
         if buffer._filled is not None and buffer._filled[0] != queue.stream:
             queue.wait_for(buffer._filled[1])
-        self.buffers.append(buffer)
+        (self.outputs if slot.writes else self.inputs).append(buffer)
         self.holding.append(memory)
         self.held_bytes += memory.nbytes
         if self.spans is not None:

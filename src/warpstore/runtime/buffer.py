@@ -40,7 +40,7 @@ class Buffer:
         self._writable, self._is_borrowed = writable, is_borrowed  # from another library
         self._filled: tuple[Stream, Event] | None = None
         self._last_use: dict[Stream, Event] = {}
-        self._records: Sequence[ErrorRecord] = ()  # of the containers that it last met
+        self._records: Sequence[ErrorRecord] = ()  # of the launch that last wrote it
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -66,7 +66,8 @@ class Capture:
         If a view may change, the kernel reads its parameters from a block that `update` can write.
         """
         # As in PyTorch, the user keeps other libraries' tensors alive. A graph reuses their memory.
-        self.holding += (each._memory for each in bound.buffers if not each._is_borrowed)
+        buffers = bound.outputs + bound.inputs
+        self.holding += (each._memory for each in buffers if not each._is_borrowed)
         addresses = [0] * len(bound.packed)
         if any(lease.may_change for lease in bound.leases):
             function, offsets = request.kernel.indirect

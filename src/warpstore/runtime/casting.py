@@ -198,7 +198,7 @@ class Caster:
         return cast
 
     def _bytes(self, array: NDArray[Any]) -> NDArray[Any]:
-        """Cast to plain void, which takes bytes and the types of ml_dtypes (np.save writes those as void)."""
+        """Cast to plain void, which takes bytes and the types of ml_dtypes."""
         size = self.dtype.itemsize
         if self.dtype.kind == "V":
             if array.dtype.kind == "S":

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 MOST_CALLERS = 4096
 SOUND, FAILED, CLOSED = 0, 2, 3  # values of a record's state and of a stop word
 
-_LISTED_CALLERS = 32
+_LISTED_CALLERS = 128
 _RECORD = np.dtype(
     {
         "names": [
@@ -29,7 +29,7 @@ _RECORD = np.dtype(
             *("first", "second", "block", "thread", "used_after_close"),
         ],
         "formats": [*[f"{_LISTED_CALLERS}u4"] * 2, "u4", "u4", "u8", "u8", "3u4", "3u4", "u4"],
-        "itemsize": 384,
+        "itemsize": 1152,
     }
 )
 _FLAGS = struct.Struct("<2I2Q8x")  # ws::detail::FaultFlags
@@ -155,14 +155,22 @@ class ErrorRecord:
     def has_report(self) -> bool:
         return bool(self._slot.fields["cause"] or self._slot.fields["used_after_close"])
 
+    def is_reporting(self) -> bool:
+        """Say whether a kernel has begun a report, which the host may not see yet."""
+        self._table.queue.copy_out(state := np.empty(1, np.uint32), self._slot.flags_address)
+        return state[0] not in (SOUND, CLOSED)
+
     def list_callers(self, callers: list[Caller]) -> None:
         """Set whom a failure stops. Each keeps its place, since a kernel may be reading them."""
-        listed, wanted = self._slot.fields["callers"], {each.index for each in callers}
+        threads_first = sorted(callers, key=lambda each: each.parent is not None)
+        wanted = {each.index for each in threads_first[:_LISTED_CALLERS]}
+        listed = self._slot.fields["callers"]
         present = listed.tolist()
-        missing = sorted(wanted.difference(present))
-        for place, index in enumerate(present):
-            if index not in wanted and (index or missing):
-                listed[place] = missing.pop() if missing else 0
+        if wanted | {0} != {*present, 0}:
+            missing = sorted(wanted.difference(present))
+            for place, index in enumerate(present):
+                if index not in wanted and (index or missing):
+                    listed[place] = missing.pop() if missing else 0
         self.callers = callers
 
     def read(self) -> Report:

@@ -52,7 +52,7 @@ class ErrorState:
         self._records = weakref.WeakSet[ErrorRecord]()
         self._uncleared: list[ErrorRecord] = []
         self._callers = weakref.WeakValueDictionary[int, Caller]()
-        self._has_stopped_any = False
+        self._has_stopped_any = self._is_polling = False
         self._unseen: list[Failure] = []
         self.count = 0  # changes whenever a record fails or is cleared
         # Failures to flush dropped containers, which go to whichever thread calls next.
@@ -103,9 +103,11 @@ class ErrorState:
 
     def poll(self) -> None:
         """Queue the errors that kernels have reported so far. It waits for none of them."""
-        if not self._words[_FAILED]:
+        # Another thread may have taken the signal, and not yet have delivered the error.
+        if not (self._words[_FAILED] or self._is_polling):
             return
         with self.lock:
+            was_polling, self._is_polling = self._is_polling, True
             try:
                 self._words[_FAILED] = 0
                 for record in list(self._records):
@@ -113,6 +115,8 @@ class ErrorState:
             except BaseException:
                 self._words[_FAILED] = 1
                 raise
+            finally:
+                self._is_polling = was_polling
 
     def add(self, error: Exception, record: ErrorRecord, callers: Iterable[Caller]) -> None:
         """Queue an error that the host has found in finished launches."""
@@ -130,25 +134,22 @@ class ErrorState:
                 # Whoever has no launch left is dropped, unless one of them has just failed.
                 busy = self._runtime.callers_using(record)
                 self._collect(record)
-                if not any(each.group == record.group for each in self._uncleared):
-                    callers = list({*busy, caller, caller.parent or caller})
-                    record.list_callers(callers)
-                    is_sound = all(each.record is not record for each in self._unseen)
-                    is_alone = (
-                        is_sound
-                        and not caller.parent
-                        and not any(
-                            each is not caller and each.parent is not caller for each in callers
-                        )
-                    )
-                    record.only_caller = caller if is_alone else None
-                    return
+                if any(each.group == record.group for each in self._uncleared):
+                    continue
+                is_new = caller not in record.callers
+                record.list_callers(callers := list({*busy, caller, caller.parent or caller}))
+                # Another's kernel may be failing now, and have read the list without this caller.
+                if is_new and busy - {caller} and record.is_reporting():
+                    continue
+                is_sound = all(each.record is not record for each in self._unseen)
+                is_alone = all(caller in (each, each.parent) for each in callers)
+                record.only_caller = caller if is_sound and is_alone and not caller.parent else None
+                return
 
     def raise_errors(self, records: Iterable[ErrorRecord] = (), *, orphans: bool = False) -> None:
         """Raise what is owed to this thread, or what nobody has raised of these records."""
-        if self.signals[0]:
-            self.end_abort()
-            self.poll()
+        self.end_abort()
+        self.poll()
         if self._unseen or self._uncleared:
             if orphans:
                 records = [*records, *(each.record for each in self._unseen if each.is_orphan)]
@@ -179,13 +180,6 @@ class ErrorState:
                     record.finish_report()
                 else:
                     record.clear()
-
-    def take_unseen(self) -> None:
-        """Count all errors as raised, also those for a thread that may never call again."""
-        with contextlib.suppress(Exception):
-            if self._adopt_and_clear([each.record for each in self._unseen]):
-                self._raise_pending()
-        self._unseen.clear()
 
     @contextlib.contextmanager
     def held_back(self) -> Iterator[None]:
@@ -287,9 +281,18 @@ class ErrorState:
         caller = self.local.caller
         self._runtime.wait_for_caller(caller)
         self.poll()
-        while any(each.record.needs_clearing for each in caller.pending):
+        failures = None
+        while failures is None:
             self._clear([each.record for each in caller.pending])
+            failures = self._take_pending(caller)
+        if failures:
+            raise self._announced(sorted(failures, key=lambda each: each.sequence))
+
+    def _take_pending(self, caller: Caller) -> list[Failure] | None:
+        """Resume a caller and return its errors, or None if one's kernel may yet stop it."""
         with self.lock:
+            if any(each.record.needs_clearing for each in caller.pending):
+                return None
             self._resume(caller)
             failures, caller.pending = caller.pending, []
             records = {each.record for each in failures}
@@ -298,8 +301,7 @@ class ErrorState:
                 for each in self._unseen
                 if each not in failures and not (each.record in records and caller in each.callers)
             ]
-        if failures:
-            raise self._announced(sorted(failures, key=lambda each: each.sequence))
+            return failures
 
     def _announced(self, failures: list[Failure]) -> Exception:
         """Return a copy of the first error, since its traceback would keep arrays open."""

@@ -88,9 +88,9 @@ def _report(runtime: Runtime, errors: Sequence[Exception]) -> None:
 
 def _release_all(resources: ResourceTable) -> None:
     # Not through the finalizers, which do nothing once weakref's own exit hook has run.
-    while resources.live:
+    for resource in list(resources.live):
         try:
-            resources.release(next(iter(resources.live)))
+            resources.release(resource)
         except Exception as error:
             _fail(_LOSS, error)
 

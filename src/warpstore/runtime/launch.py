@@ -75,7 +75,9 @@ class PreparedLaunch:
         if len(args) != len(slots) or not (caller := queue.steady_caller()):
             return self.launch(args, holding)
         # Arguments of the kinds that have been checked before are packed with no further ado.
-        packed, containers, buffers, nbytes = [], [], [], 0
+        packed, containers, nbytes = [], [], 0
+        outputs: list[Buffer] = []
+        inputs: list[Buffer] = []
         for position, value in enumerate(args):
             slot, kind = slots[position], type(value)
             if isinstance(value, Container):
@@ -96,8 +98,10 @@ class PreparedLaunch:
                     break
                 if value._runtime is not queue.runtime or (filled and filled[0] != queue.stream):
                     break
+                if value._records and any(e.only_caller is not caller for e in value._records):
+                    break
                 packed.append(value._memory.address.to_bytes(8, "little"))
-                buffers.append(value)
+                (outputs if slot.writes else inputs).append(value)
                 nbytes += value._memory.nbytes
             elif kind is int and value in slot.integers:
                 packed.append(value.to_bytes(slot.nbytes, "little"))
@@ -108,7 +112,7 @@ class PreparedLaunch:
             else:
                 break
         else:
-            if event := self.repeat(caller, packed, containers, buffers, holding, nbytes):
+            if event := self.repeat(caller, packed, containers, outputs, holding, nbytes, inputs):
                 return event
         return self.launch(args, holding)
 
@@ -117,9 +121,10 @@ class PreparedLaunch:
         caller: Caller,
         packed: list[bytes],
         containers: Sequence[tuple[Container, int]],
-        buffers: Sequence[Buffer],
+        outputs: Sequence[Buffer],
         holding: object,
         nbytes: int,
+        inputs: Sequence[Buffer] = (),
     ) -> Event | None:
         """Launch with packed arguments, or return None if a container's lease cannot be renewed.
 
@@ -132,7 +137,7 @@ class PreparedLaunch:
                 if lock is not _NO_LOCK:
                     return None
                 lock = container._lock
-        leases, held = [], [holding, *buffers]
+        leases, held = [], [holding, outputs, inputs]
         with lock:
             for container, position in containers:
                 lease = container._renew(self._slots[position].parameter, caller)
@@ -142,11 +147,11 @@ class PreparedLaunch:
                 leases.append(lease)
                 if not lease.resources or not lease.resources[0].writes:
                     held.append(container)  # as in must_outlive_launch
-            event = self._submit(self._start, packed, caller, leases, buffers, held)
+            event = self._submit(self._start, packed, caller, leases, outputs, inputs, held)
         runtime = self._queue.runtime
         runtime.unreaped_bytes += nbytes + _LEAST_HELD_BYTES
         if runtime.unreaped_bytes >= _MOST_UNREAPED_BYTES:
-            runtime.reap()
+            runtime.reap(blocking=False)
         return event
 
     def launch(
@@ -186,6 +191,7 @@ class PreparedLaunch:
                     for record in lease.records:
                         if record.only_caller is not caller:
                             runtime.errors.admit(record, caller)
+                _inherit_errors(bound)
                 if capture or bound.spans is not None or runtime.backend.is_emulated:
                     afterwards = contextlib.ExitStack()
                     event = self._submit_in_full(bound, holding, capture, afterwards)
@@ -195,7 +201,13 @@ class PreparedLaunch:
                             resource.begin_launch()
                     held = bound.holding, holding
                     event = self._submit(
-                        self._start, bound.packed, caller, bound.leases, bound.buffers, held
+                        self._start,
+                        bound.packed,
+                        caller,
+                        bound.leases,
+                        bound.outputs,
+                        bound.inputs,
+                        held,
                     )
         except BaseException as error:
             if afterwards:
@@ -205,7 +217,7 @@ class PreparedLaunch:
             afterwards.close()
         runtime.unreaped_bytes += bound.held_bytes + _LEAST_HELD_BYTES
         if afterwards or runtime.unreaped_bytes >= _MOST_UNREAPED_BYTES:
-            runtime.reap()
+            runtime.reap(blocking=False)
         return event
 
     def _submit(
@@ -214,7 +226,8 @@ class PreparedLaunch:
         packed: Sequence[bytes],
         caller: Caller,
         leases: Sequence[Lease],
-        buffers: Sequence[Buffer],
+        outputs: Sequence[Buffer],
+        inputs: Sequence[Buffer],
         holding: object,
     ) -> Event:
         """Start the kernel and track it, even if Ctrl-C gets between the two."""
@@ -228,8 +241,8 @@ class PreparedLaunch:
                 work = Work(runtime.backend.record(stream), *rest)
                 runtime.in_flight.add((stream, caller), work)
             raise
-        if buffers:
-            _note_use(buffers, leases, stream, event)
+        if outputs or inputs:
+            _note_use(outputs, inputs, leases, stream, event)
         return event
 
     def _submit_in_full(
@@ -261,7 +274,9 @@ class PreparedLaunch:
             )
             if capture:
                 start()
-                _note_use(bound.buffers, bound.leases, queue.stream, event := queue.record())
+                _note_use(
+                    bound.outputs, bound.inputs, bound.leases, queue.stream, event := queue.record()
+                )
                 return event
 
             def start_and_record(packed: Sequence[bytes]) -> Event:
@@ -271,7 +286,13 @@ class PreparedLaunch:
             try:
                 held = bound.holding, holding
                 return self._submit(
-                    start_and_record, (), bound.caller, bound.leases, bound.buffers, held
+                    start_and_record,
+                    (),
+                    bound.caller,
+                    bound.leases,
+                    bound.outputs,
+                    bound.inputs,
+                    held,
                 )
             except BaseException as error:
                 if backend.is_emulated and (leases or isinstance(error, KernelError)):
@@ -290,15 +311,33 @@ class PreparedLaunch:
 
 
 def _note_use(
-    buffers: Sequence[Buffer], leases: Sequence[Lease], stream: Stream, event: Event
+    outputs: Sequence[Buffer],
+    inputs: Sequence[Buffer],
+    leases: Sequence[Lease],
+    stream: Stream,
+    event: Event,
 ) -> None:
-    records = (
-        leases[0].records if len(leases) == 1 else [e for each in leases for e in each.records]
-    )
-    for buffer in buffers:
+    for buffer in inputs:
+        buffer._last_use[stream] = event
+    records = leases[0].records if len(leases) == 1 else [e for its in leases for e in its.records]
+    for buffer in outputs:
         buffer._last_use[stream] = event
         if records:
             buffer._records = records
+
+
+def _inherit_errors(bound: Arguments) -> None:
+    """Make a launch share the fate of other threads' launches that have filled its Buffers."""
+    errors, caller = bound.queue.runtime.errors, bound.caller
+    for buffer in bound.outputs + bound.inputs:
+        if records := [each for each in buffer._records if each.only_caller is not caller]:
+            if all(each.done() for each in list(buffer._last_use.values())):
+                errors.raise_errors(records)
+                buffer._records = ()
+            elif not bound.is_captured:
+                for record in records:
+                    errors.admit(record, caller)
+                bound.leases.append(Lease(b"", (), records, False))
 
 
 @contextlib.contextmanager

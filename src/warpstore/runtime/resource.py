@@ -76,6 +76,12 @@ class Resource:
         return bool(self.runtime.captures.using(self._is_in))
 
     @property
+    def may_be_replayed(self) -> bool:
+        """Whether a graph has it, other than one that this thread is still capturing."""
+        captures = self.runtime.captures.using(self._is_in)
+        return bool(captures) and captures != [self.runtime.queue().capture()]
+
+    @property
     def is_in_use(self) -> bool:
         """Whether it has an open view or an unfinished launch. Replays do not count."""
         return self.has_open_view or bool(self.launches())
@@ -103,7 +109,7 @@ class Resource:
         for view in self.runtime.in_flight.open_views(self._is_in):
             view.wait_until_closed(deadline)
         self.runtime.wait(self.launches())
-        if self.is_captured:
+        if self.may_be_replayed:
             self.runtime.wait_for_replays()
 
     @contextlib.contextmanager
@@ -141,8 +147,10 @@ class Resource:
 
     def detach_graphs(self) -> None:
         """Make later replays that use it fail. Its memory stays as long as their graphs."""
-        if self.is_captured:
+        if captures := self.runtime.captures.using(self._is_in):
             self.record.close()
+            for capture in captures:
+                self.runtime.errors.stop_for_good(capture.caller)
 
     def release_with(self, owner: object) -> None:
         """Have it released when `owner` is collected, or else at exit."""

@@ -60,12 +60,13 @@ class ResourceTable:
     def release(self, resource: Resource) -> None:
         """Release it, unless that has been done. The caller holds its locks."""
         if resource in self.live:
-            self.live.remove(resource)
             try:
                 if resource.writes:  # its launches have not kept its owner alive
                     resource.wait_for_launches()
                     self._runtime.reap()
-                resource.release()
+                if resource in self.live:
+                    self.live.remove(resource)
+                    resource.release()
             except (KeyboardInterrupt, SystemExit):
                 self.live.add(resource)
                 self.due.append(resource)
@@ -131,6 +132,9 @@ class ResourceTable:
         if self._runtime.is_forked or self.holds_lock():
             return
         for dropped in list(self._to_flush):
+            # To wait for replays would invalidate a capture that is under way.
+            if dropped.resource.is_captured and not self._runtime.side_queue.record_all_streams():
+                continue
             with acquired(dropped.resource.locks, dropped.deadline) as has_locks:
                 if not has_locks or dropped not in self._to_flush or dropped.resource.has_open_view:
                     continue

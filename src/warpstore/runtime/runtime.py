@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
@@ -17,7 +18,7 @@ from warpstore.runtime.capture import Captures
 from warpstore.runtime.container import Lease
 from warpstore.runtime.error_record import ErrorRecord
 from warpstore.runtime.error_state import ErrorState
-from warpstore.runtime.in_flight import InFlight
+from warpstore.runtime.in_flight import InFlight, Work
 from warpstore.runtime.queue import Queue, queue_for
 from warpstore.runtime.resource_table import ResourceTable, acquired
 from warpstore.runtime.view_lease import NAP_SECONDS, end_of_patience
@@ -41,6 +42,7 @@ class Runtime:
         self.has_raised_fatal_error = False  # one after which the GPU refuses every call
         self.in_flight = InFlight()
         self.unreaped_bytes = 0  # that launches have come to hold since the last reap
+        self._reaping, self._reapers = threading.RLock(), 0
         self.captures = Captures(self)
         self.resources = ResourceTable(self)
         self.errors = ErrorState(self)
@@ -86,9 +88,22 @@ class Runtime:
         if self.resources.due:
             self.resources.release_due()
 
-    def reap(self) -> None:
-        """Free what finished work was keeping alive, and queue its errors for later calls."""
+    def reap(self, *, blocking: bool = True) -> None:
+        """Free what finished work was keeping alive, and queue its errors for later calls.
+
+        If another thread is reaping, wait for it, since it may have this thread's launches.
+        """
         self.unreaped_bytes = 0
+        if blocking or not self._reapers:
+            with self._reaping:
+                try:
+                    self._reapers += 1
+                    finished = self._take_finished()
+                finally:
+                    self._reapers -= 1
+            del finished  # outside the lock, since that can run finalizers
+
+    def _take_finished(self) -> list[Work]:
         try:
             finished = self.in_flight.take_finished()
         except KernelError:
@@ -103,6 +118,7 @@ class Runtime:
         for verify, (record, callers) in checks.items():
             if error := verify():
                 self.errors.add(error, record, callers)
+        return finished
 
     def callers_using(self, record: ErrorRecord) -> set[Caller]:
         """Return those that have unfinished launches on a record's container, or a live graph."""
@@ -192,7 +208,7 @@ class Runtime:
 
     def _after_fork(self) -> None:
         """Let the CPU device carry on in a child, unless another thread was in a call."""
-        tables = self.backend.lock, self.errors.lock, self.in_flight.lock
+        tables = self.backend.lock, self._reaping, self.errors.lock, self.in_flight.lock
         locks = [*self.resources.all_locks(), *tables]
         with acquired(locks) as is_idle:
             self.is_forked |= not (is_idle and self.backend.is_emulated)

@@ -65,7 +65,11 @@ class EventPool:
             return None
         event = CudaEvent(context, handle := self._take(), self.spare)
         with context:
-            call(cu.cuCtxRecordEvent, cu.CUcontext(context.handle), cu.CUevent(handle.value))
+            (status,) = cu.cuCtxRecordEvent(cu.CUcontext(context.handle), cu.CUevent(handle.value))
+        if status == cu.CUresult.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED:  # its owner is told
+            return None
+        if status:
+            raise failure(status, "cuCtxRecordEvent")
         return event
 
     def create(self) -> c_void_p:

@@ -45,7 +45,7 @@ enum class Cause : u32 {
 // The values of a record's state, and of a caller's stop word.
 enum : u32 { kSound, kReporting, kFailedState, kClosed };
 
-constexpr u32 kListedCallers = 32;
+constexpr u32 kListedCallers = 128;
 
 struct DeviceSignals {  // in host memory
   u32 abort;            // the host's word
@@ -116,7 +116,7 @@ struct Faults {
 
  private:
   __device__ void publish(Cause cause, u64 first, u64 second) const {
-#pragma unroll 4
+#pragma unroll 8
     for (u32 k = 0; k < kListedCallers; ++k)
       record->stopped[k] = load_from_host(record->callers + k);
     record->sequence = atomicAdd(flags->stops - 1, 1);
@@ -127,7 +127,7 @@ struct Faults {
     release_to_host(&record->cause, static_cast<u32>(cause));
     release_to_host(&flags->signals->failed, 1);
     __threadfence_system();
-#pragma unroll 1
+#pragma unroll 4
     for (u32 k = 0; k < kListedCallers; ++k) {
       if (u32 caller = record->stopped[k]) max_relaxed(flags->stops + caller, kFailedState);
     }
