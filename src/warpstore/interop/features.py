@@ -8,6 +8,7 @@ from warpstore.errors import DeviceError
 from warpstore.extras import require
 from warpstore.interop.tensors import check_has_tensor_rows
 from warpstore.runtime.queue import queue_for
+from warpstore.runtime.tracing import compilable
 from warpstore.runtime.views import device_of
 
 torch = require("torch", "pyg", "FeatureStore")
@@ -20,6 +21,7 @@ class _Attr(pyg.TensorAttr):  # type: ignore[misc,name-defined]
         return getattr(self, key) is not pyg._FieldStatus.UNSET  # noqa: SLF001
 
 
+@compilable
 class FeatureStore(pyg.FeatureStore):  # type: ignore[misc,name-defined]
     """A PyTorch Geometric feature store whose features are Arrays, and so may stay on disk.
 

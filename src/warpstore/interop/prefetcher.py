@@ -22,6 +22,7 @@ from warpstore.extras import require
 from warpstore.interop.sampler import Order
 from warpstore.runtime.buffer import Buffer
 from warpstore.runtime.queue import Queue, queue_for, runtime_of
+from warpstore.runtime.tracing import compilable
 from warpstore.runtime.views import device_of
 
 torch = require("torch", "torch", "Loader")
@@ -64,6 +65,7 @@ class _OrderChunk(NamedTuple):
     indices: Buffer
 
 
+@compilable
 class Prefetcher:
     """Launches the gathers of one rank's batches, and delivers them to the current stream."""
 
