@@ -1,12 +1,17 @@
 """The calls from Python, and what they refuse."""
 
+import contextlib
+
 import ml_dtypes
 import numpy as np
 import pytest
+from cuda_graphs import overwrite
 from stores import as_dict, create, fill, items, noise, reopen, stored
 
 import warpstore as ws
 from warpstore.primitives import unique
+from warpstore.runtime.launch import PreparedLaunch
+from warpstore.service import layout, service
 from warpstore.store import inputs
 
 
@@ -25,7 +30,7 @@ from warpstore.store import inputs
 def test_rows_of_any_type_come_back(dev, path, small_segments, monkeypatch, dtype, shape):
     with create(path, dev, shape, dtype) as store:
         wanted = fill(store, [0, 2**64 - 1, 2**32 - 1]) | fill(store, range(1, 70), seed=1)
-        monkeypatch.setattr("warpstore.store.write_batch.SMALL_BYTES", 0)
+        monkeypatch.setattr("warpstore.store.inputs.SMALL_BYTES", 0)
         wanted |= fill(store, range(60, 80), seed=2)
         assert items(store) == wanted
     with reopen(path, dev, mode="r") as store:
@@ -93,6 +98,45 @@ def test_get_takes_any_integer_keys_and_an_out(dev, path, monkeypatch, most_fuse
         ):
             with pytest.raises(error, match=message):
                 store.get(keys, out=given)
+
+
+@pytest.mark.parametrize("is_in_a_batch", [False, True])
+def test_small_puts_from_the_device(dev, path, small_segments, is_in_a_batch):
+    """Their rows start anywhere in a page, and some batches cross segments or repeat keys."""
+    rng, wanted = np.random.default_rng(0), {}
+    with create(path, dev, (301,), "uint8") as store:
+        with store.batch() if is_in_a_batch else contextlib.nullcontext():
+            for seed, count in enumerate((20, 1, 20, 9, 64, 30, 5, 5)):
+                keys, rows = rng.choice(90, count, replace=seed == 5), noise(store, count, seed)
+                store.put(given := dev.asarray(keys), dev.asarray(rows))
+                wanted |= as_dict(keys, rows)
+                overwrite(given, -1)
+                with pytest.raises(ValueError, match="the key -1 does not fit"):
+                    store.put(given, dev.asarray(rows))
+        assert items(store) == wanted
+    assert stored(path)[0] == wanted
+
+
+def test_repeated_gets_follow_the_store(dev, path, small_segments, monkeypatch):
+    """Only a GPU repeats launches without their checks, so the CPU device poses as one."""
+    if dev.name == "cpu":
+        threaded = service.Service(dev._runtime, layout.Geometry(2, 16, 8192), threaded=True)
+        monkeypatch.setitem(service._services, dev._runtime, threaded)
+        monkeypatch.setattr(dev._runtime.backend, "is_emulated", False)
+    monkeypatch.setattr("warpstore.arrays.append_file.LEAST_REACH", 8192)
+    monkeypatch.setattr("warpstore.arrays.page_cache._ADMITTED_SECONDS", 1000)
+    in_full, real = [], PreparedLaunch.launch
+    monkeypatch.setattr(PreparedLaunch, "launch", lambda *args: in_full.append(1) or real(*args))
+    keys, wanted = dev.asarray(np.array([1, 2, 3000])), {}
+    with create(path, dev) as store:
+        for seed, added in enumerate((range(3), range(3), range(3001), [2], range(1, 600))):
+            store.put(dev.asarray(np.array(added)), dev.asarray(noise(store, len(added), seed)))
+            wanted |= as_dict(added, noise(store, len(added), seed))
+            for _ in range(3):
+                in_full.clear()
+                rows = store.get(keys)[0].numpy().tobytes()
+                assert rows == b"".join(wanted.get(key, bytes(64)) for key in (1, 2, 3000))
+            assert not in_full
 
 
 def test_rows_on_the_host_are_cast(dev, path):

@@ -211,7 +211,7 @@ def test_a_batch_stands_if_only_the_compaction_after_it_fails(dev, path, system)
 
 def test_a_write_that_fails_in_the_background_fails_its_batch(dev, path, system, monkeypatch):
     monkeypatch.setattr("warpstore.arrays.append_file._PIECE_BYTES", 8192)
-    monkeypatch.setattr("warpstore.store.write_batch.SMALL_BYTES", 0)
+    monkeypatch.setattr("warpstore.store.inputs.SMALL_BYTES", 0)
     with create(path, dev) as store:
         wanted = fill(store, range(999))
         system.fail("pwrite", errno.ENOSPC, path / "rows")

@@ -167,11 +167,18 @@ def test_every_call_is_clean(store):
     store.commit()
 
 
+def test_a_get_is_clean(store):
+    wanted = fill(store, range(0, 600, 2))
+    with ws.check(strict=True, raises=False) as report:
+        rows, _ = store.get(np.arange(70) * 7)
+    assert_clean(report)
+    assert rows.numpy()[2].tobytes() == wanted[14]
+
+
 def test_the_calls_from_python_are_clean(dev, path, small_segments, monkeypatch):
     if dev.name == "cpu":
         pytest.skip("thirty checked kernels take the CPU device most of a minute to translate")
     check_the_upkeep_too(monkeypatch)
-    monkeypatch.setattr(unique, "MOST_ON_HOST", 0)
     keys = np.arange(900) * 7 % 600
     # With a cache of a few pages, a gather's waiting fills the checker's log.
     store, check = (
@@ -179,6 +186,9 @@ def test_the_calls_from_python_are_clean(dev, path, small_segments, monkeypatch)
         ws.check(strict=True, raises=False, memory="2GiB"),
     )
     with store, check as report:
+        for _ in range(2):
+            store.put(dev.asarray(keys[:99]), dev.asarray(noise(store, 99)))
+        monkeypatch.setattr(unique, "MOST_ON_HOST", 0)
         with store.batch():
             fill(store, keys)
             store.add_at(keys, noise(store, 900))

@@ -53,7 +53,7 @@ def test_the_log_shrinks_with_the_store(store, path, monkeypatch):
 @pytest.mark.parametrize("keys", [0, 10**6, 2 * 10**9])
 def test_at_full_size_the_shares_add_up_to_the_bound(row_bytes, keys):
     manifest = Manifest(Geometry.new("uint8", row_bytes))
-    manifest.counts = np.array([keys])
+    manifest.size = keys
     segments = compaction.allowed_segments(manifest)
     taken = segments * manifest.geometry.segment_bytes + compaction.allowed_log_bytes(manifest)
     assert taken <= 2 * keys * (row_bytes + 32) + (64 << 20)

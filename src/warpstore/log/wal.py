@@ -95,10 +95,9 @@ class WriteAheadLog:
             writer.begin()
             # For each partition: its size after a commit, how much of it stays, and the address at
             # which its byte 0 would be.
-            self._sizes, self._kept, self._starts = np.zeros((3, self.partitions), np.int64)
+            self._table = np.zeros((3, self.partitions), np.int64)
             self._pieces = np.empty(frames.MOST_PIECES, frames.PIECE)
-            arrays = self._sizes, self._kept, self._starts, self._pieces
-            self._addresses = [each.ctypes.data for each in arrays]
+            self._addresses = [each.ctypes.data for each in (*self._table, self._pieces)]
             self._writer, self.has_failed = writer, False
         return self._writer
 
@@ -107,22 +106,12 @@ class WriteAheadLog:
     ) -> None:
         """Write and sync all the changes, then call `confirm`. If either raises, undo them."""
         writer = self.begin_writing()
-        sizes, kept, starts = self._sizes, self._kept, self._starts
-        sizes[:] = kept[:] = old_sizes = self._replay.sizes.tolist()
         joined = np.frombuffer(b"".join([each.data for each in changes.values()]), np.uint8)
-        offset = joined.ctypes.data
-        for partition, (data, replaces, start) in changes.items():
-            first = start if replaces else old_sizes[partition]
-            kept[partition] = journal.SHRUNK | first if first < old_sizes[partition] else first
-            sizes[partition], starts[partition] = first + len(data), offset - first
-            offset += len(data)
-        if not (
-            nbytes := journal.planned_bytes(self._addresses[0], self._addresses[1], len(sizes))
-        ):
+        if not (nbytes := self._plan(changes, joined.ctypes.data)):
             return
 
         def fetch(pieces: Pieces, index: int) -> Callable[[], None]:
-            return _mover(pieces, starts, self._buffers[index], into_frames=True)
+            return _mover(pieces, self._table[2], self._buffers[index], into_frames=True)
 
         end, self.has_failed = writer.end, True
         try:
@@ -132,7 +121,8 @@ class WriteAheadLog:
             else:
                 count = writer.prepare(nbytes)
                 self._buffers += map(contiguous, [BUFFER_BYTES] * (count - len(self._buffers)))
-                writer.commit(sizes, kept, [e.ctypes.data for e in self._buffers[:count]], fetch)
+                buffers = [each.ctypes.data for each in self._buffers[:count]]
+                writer.commit(self._table[0], self._table[1], buffers, fetch)
             confirm()
         except BaseException as error:
             # Its frames may be whole, and a caller who tried again would then have them twice.
@@ -160,6 +150,18 @@ class WriteAheadLog:
         if self._writer and not self.has_failed:
             self.has_failed = True
             self._writer.close()
+
+    def _plan(self, changes: Mapping[int, Change], source: int) -> int:
+        """Fill the table for changes whose data lie end to end at `source`. Return their bytes."""
+        sizes = self._replay.sizes.tolist()
+        kept, starts = sizes[:], [0] * len(sizes)
+        for partition, (data, replaces, start) in changes.items():
+            first = start if replaces else sizes[partition]
+            kept[partition] = journal.SHRUNK | first if first < sizes[partition] else first
+            sizes[partition], starts[partition] = first + len(data), source - first
+            source += len(data)
+        self._table[:] = sizes, kept, starts
+        return journal.planned_bytes(self._addresses[0], self._addresses[1], len(sizes))
 
 
 def _mover(

@@ -47,10 +47,11 @@ class Compactor:
         geometry, rounds = version.geometry, _most_rounds(manifest)
         self._recent.append(batch.segments_taken)
         room = min(max(self._recent), version.size // geometry.slots + 1)
-        limit = allowed_segments(manifest) + max(room - 1, 0)
+        allowed = allowed_segments(manifest)
+        limit = allowed + max(room - 1, 0)
         while version.can_write:
             version.trim(geometry.rows_size(limit * geometry.slots), limit * geometry.block_bytes)
-            segments = _sparsest(manifest) or _beyond(manifest, limit)
+            segments = _sparsest(manifest, allowed) or _beyond(manifest, limit)
             if not segments or (rounds := rounds - 1) < 0:
                 break
             _evacuate(queue, version, segments)
@@ -107,11 +108,11 @@ def _most_rounds(manifest: Manifest) -> int:
     return 2 * len(manifest.counts) + 4
 
 
-def _sparsest(manifest: Manifest) -> list[int]:
+def _sparsest(manifest: Manifest, allowed: int) -> list[int]:
     """Return the next round of segments to evacuate to make room for the coming batches."""
-    allowed, used, slots = allowed_segments(manifest), manifest.used(), manifest.geometry.slots
+    used, slots = manifest.used(), manifest.geometry.slots
     # Moving rows takes room before it gives any.
-    excess = int(np.count_nonzero(used)) - (allowed - _round_segments(manifest) - 1)
+    excess = int(np.count_nonzero(used)) - (allowed - _round_segments(manifest, allowed) - 1)
     if excess <= 0:
         return []
     candidates = _sealed(manifest, used & (manifest.counts <= slots * 5 // 8))
@@ -146,13 +147,13 @@ def _packing_rounds(manifest: Manifest) -> list[list[int]]:
     return rounds
 
 
-def _round_segments(manifest: Manifest) -> int:
+def _round_segments(manifest: Manifest, allowed: int) -> int:
     most = _MOST_ROUND_BYTES // manifest.geometry.segment_bytes
-    return max(min(allowed_segments(manifest) // 16, most), 1)
+    return max(min(allowed // 16, most), 1)
 
 
 def _one_round(manifest: Manifest, segments: NDArray[np.intp]) -> list[int]:
-    rows = _round_segments(manifest) * manifest.geometry.slots
+    rows = _round_segments(manifest, allowed_segments(manifest)) * manifest.geometry.slots
     return list(map(int, segments[np.cumsum(manifest.counts[segments]) <= rows]))
 
 

@@ -15,6 +15,7 @@ from warpstore.limits import usable_cores
 from warpstore.runtime import container
 from warpstore.runtime.arguments import Address, Arguments
 from warpstore.runtime.buffer import Buffer
+from warpstore.runtime.caller import Caller
 from warpstore.runtime.container import Container, Lease
 from warpstore.runtime.queue import Queue
 from warpstore.runtime.resource import Resource
@@ -50,6 +51,9 @@ class IndexArgument(Container):
     def _lease(self, parameter: Parameter, arguments: Arguments) -> Lease:
         return self._state.lease(arguments.caller, changes=False)
 
+    def _renew(self, parameter: Parameter, caller: Caller) -> Lease:
+        return self._state.lease(caller, changes=False)
+
 
 class Pending:
     """What a batch will do to the index. Only the batch's own reads see it."""
@@ -58,6 +62,10 @@ class Pending:
         self.steps: list[Step] = []
         self._overlay: SkipList | None = None  # a batch of one call never needs it
         self._overlaid = 0
+
+    @property
+    def only_replaces(self) -> bool:
+        return False not in {each.only_replaces for each in self.steps}
 
     @property
     def erasures(self) -> int:
@@ -88,7 +96,7 @@ def load(owner: Resource, folder: Folder) -> SkipList:
 def key_type(keys: Buffer) -> int:
     """Return the description of the keys' dtype that read.cu takes."""
     dtype = keys.dtype
-    return -dtype.itemsize if dtype.kind == "i" else dtype.itemsize
+    return 2 * dtype.itemsize + (dtype.kind == "i")
 
 
 def find_slots(

@@ -19,8 +19,10 @@ from warpstore.store.format import Geometry
 Keys = Buffer | NDArray[np.uint64]
 
 PART_BYTES = 1 << 30  # of rows that are worked on at once, since they are copied on the device
+SMALL_BYTES = 2 << 20  # of rows that one kernel encodes for the files, into pinned memory
 
 _KEYS = KeyColumn(np.dtype(np.uint64))
+_WORD_KEYS = np.dtype(np.int64), np.dtype(np.uint64)
 _ROW_VALUE = "row value"
 _MOST_PART_KEYS = 1 << 26
 
@@ -47,6 +49,23 @@ def keys_to_write(queue: Queue, given: Any) -> Keys:
     is_plain = is_int64 and 0 < given.size <= unique.MOST_ON_HOST and given.min() >= 0
     keys: NDArray[np.uint64] = given.view(np.uint64) if is_plain else _KEYS.cast(given)
     return keys if keys.size <= unique.MOST_ON_HOST else queue.upload(keys)
+
+
+def matching_buffers(
+    queue: Queue, keys: Any, rows: Any, geometry: Geometry
+) -> tuple[Buffer, Buffer] | None:
+    """Return 64-bit keys and their rows if they are on the device and match, and else None."""
+    if (keys := _on_device(queue, keys)) is None or keys.dtype not in _WORD_KEYS:
+        return None
+    if (rows := _on_device(queue, rows)) is None or rows.dtype != geometry.dtype:
+        return None
+    if rows.shape != keys.shape + geometry.shape or address(rows) % geometry.dtype.alignment:
+        return None
+    return keys, rows
+
+
+def is_small(count: int, geometry: Geometry) -> bool:
+    return 0 < count <= unique.MOST_ON_HOST and count * geometry.row_bytes <= SMALL_BYTES
 
 
 def check_keys(queue: Queue, given: Any) -> Buffer:

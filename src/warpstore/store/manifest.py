@@ -53,6 +53,7 @@ class Manifest:
         self.commits = self._commits_at = 0  # their count follows the description
         self.tail, self.tag = Tail(), b""
         self.counts = np.zeros(0, np.int64)  # of each segment's live slots
+        self.size = 0  # their sum
         self.sums = np.zeros(0, _WORD)
         self._bits = self._bit_storage = np.zeros(0, np.uint8)
         self._change_bytes = 0
@@ -73,10 +74,6 @@ class Manifest:
         except (ValueError, TypeError, struct.error):
             raise damage(path, LOG, 0, "its record of the live rows makes no sense") from None
         return manifest
-
-    @property
-    def size(self) -> int:
-        return int(self.counts.sum())
 
     def used(self) -> NDArray[np.bool_]:
         """Return a mask of the segments that are not free."""
@@ -144,7 +141,9 @@ class Manifest:
 
     def _replay(self, words: Slots) -> bool:
         shift = self.geometry.slots.bit_length() - 1
-        return _replay_records(words, self._bits, self.counts, self.sums, shift)
+        is_sound = _replay_records(words, self._bits, self.counts, self.sums, shift)
+        self.size = int(self.counts.sum())
+        return is_sound
 
     def _resize(self, segments: int) -> None:
         if segments == len(self.counts):

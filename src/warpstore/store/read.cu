@@ -11,20 +11,20 @@ struct Status {
   u64 damage;  // of some damaged row: its slot in the high half, and one more than its position
 };
 
-// Integer keys of any width. `key_type` is their size in bytes, negated if they are signed.
+// Integer keys of any width. `key_type` is twice their size in bytes, plus one if they are signed.
 struct Keys {
   const void* data;
-  int key_type;
+  u32 key_type;
 
   __device__ u64 operator[](u64 at) const {
-    u32 bytes = abs(key_type), spare = 64 - 8 * bytes;
+    u32 bytes = key_type / 2, spare = 64 - 8 * bytes;
     u64 bits = bytes == 1   ? static_cast<const u8*>(data)[at]
                : bytes == 2 ? static_cast<const u16*>(data)[at]
                             : word_at(data, bytes, at);
-    return key_type < 0 ? static_cast<long long>(bits << spare) >> spare : bits;
+    return key_type % 2 ? static_cast<long long>(bits << spare) >> spare : bits;
   }
 
-  __device__ bool is_negative(u64 key) const { return key_type < 0 && key >> 63; }
+  __device__ bool is_negative(u64 key) const { return key_type % 2 && key >> 63; }
 };
 
 __device__ void note_damage(Status* status, u32 slot, u64 at) {
@@ -40,7 +40,7 @@ struct AnyStore {
 
 // Each of a warp's first `keys_per_warp` lanes has a key, and the whole warp copies their rows.
 // With no `status`, errors go to the store's record.
-static __global__ void get(AnyStore store, const void* key_data, int key_type, u32 count,
+static __global__ void get(AnyStore store, const void* key_data, u32 key_type, u32 count,
                            u32 keys_per_warp, void* rows, bool* found, Status* status) {
   const Table& table = store.table;
   const Keys keys{key_data, key_type};
@@ -87,7 +87,7 @@ static __global__ void get(AnyStore store, const void* key_data, int key_type, u
 }
 
 // Each key's slot and checksum, from the index, unless an open batch has a `newer` place for it.
-static __global__ void find_slots(Map index, const void* key_data, int key_type, u32 count,
+static __global__ void find_slots(Map index, const void* key_data, u32 key_type, u32 count,
                                   const u64* newer, const bool* is_newer, u32* slots, u32* sums,
                                   Status* status) {
   const Keys keys{key_data, key_type};
@@ -104,7 +104,7 @@ static __global__ void find_slots(Map index, const void* key_data, int key_type,
   slots[at] = place.slot, sums[at] = place.sum;
 }
 
-static __global__ void verify(const void* key_data, int key_type, u32 count, const u32* slots,
+static __global__ void verify(const void* key_data, u32 key_type, u32 count, const u32* slots,
                               const u32* sums, const u32* table, void* rows, u32 row_bytes,
                               bool* found, Status* status) {
   const Keys keys{key_data, key_type};

@@ -6,10 +6,12 @@ A read returns only once its rows have been verified, unless it is being capture
 import math
 from typing import Any
 
+from warpstore.arrays.array import handle_of
 from warpstore.backends.protocol import Event
 from warpstore.compiler.parameters import Parameter
 from warpstore.runtime.arguments import Address, Arguments
 from warpstore.runtime.buffer import Buffer
+from warpstore.runtime.caller import Caller
 from warpstore.runtime.container import Container, Lease
 from warpstore.runtime.queue import Queue
 from warpstore.store import index
@@ -17,7 +19,7 @@ from warpstore.store.index import Pending
 from warpstore.store.state import StoreState
 from warpstore.store.status import Status
 from warpstore.store.transaction import Transactions
-from warpstore.store.version import Version
+from warpstore.store.version import LastRead, Version
 from warpstore.store.write_batch import WriteBatch
 
 # So many keys are read by one kernel. It loads whole pages, where a gather can fetch single rows.
@@ -37,7 +39,22 @@ class _ReadArgument(Container):
         return f"Store({self._state.path!r})"
 
     def _lease(self, parameter: Parameter, arguments: Arguments) -> Lease:
-        return self._state.lease(arguments, writes=False)
+        lease = self._state.lease(arguments, writes=False)
+        if not arguments.is_captured:
+            version = self._state.version()
+            version.last_read = LastRead(arguments.caller, version.file.array, lease)
+        return lease
+
+    def _renew(self, parameter: Parameter, caller: Caller) -> Lease | None:
+        version = self._state.version()
+        if (last := version.last_read) is None or last.caller is not caller:
+            return None
+        for record in last.lease.records:
+            if record.only_caller is not caller:
+                return None
+        file = version.file
+        is_ready = file.array is last.array and file.cache.readmit(handle_of(last.array), False)
+        return last.lease if is_ready else None
 
 
 class Reader:

@@ -69,6 +69,7 @@ struct SmallRun {
   char* packed;
   Entry* entries;
   u32* old_slots;
+  const u32* crc_table;
   u32 first, count;  // among the batch's distinct keys
   u32 first_slot, row_bytes, word_bytes;
   u32 key_threads;  // which come first in the grid. Each of the others copies a word
@@ -80,9 +81,9 @@ __device__ void copy_word(char* target, const char* source) {
 }
 
 // pack, make_entries, make_places and the lookup of the old slots, all in one. With no `order`, the
-// rows are already one to a key.
-static __global__ void encode(Map index, const u64* keys, const u32* lasts, const u32* order,
-                              const void* rows, const u32* table, u64* places, SmallRun run) {
+// rows are already one to a key. The keys are also copied to `kept_keys`, unless that is null.
+static __global__ void encode(Map index, const void* keys, const u32* lasts, const u32* order,
+                              const void* rows, u64* kept_keys, u64* places, SmallRun run) {
   u32 thread = thread_in_grid(), byte = (thread - run.key_threads) * run.word_bytes;
   bool has_key = thread < run.key_threads;
   u32 at = has_key ? thread : byte / run.row_bytes;
@@ -91,8 +92,9 @@ static __global__ void encode(Map index, const u64* keys, const u32* lasts, cons
   u64 source = order ? order[lasts[group]] : group;
   const char* row = static_cast<const char*>(rows) + source * run.row_bytes;
   if (has_key) {
-    u64 key = keys[group], old;
-    u32 sum = Checksum{table}.of(key, row, run.row_bytes);
+    u64 key = static_cast<const u64*>(keys)[group], old;
+    if (kept_keys) kept_keys[group] = key;
+    u32 sum = Checksum{run.crc_table}.of(key, row, run.row_bytes);
     run.entries[at] = {u32(key), u32(key >> 32), sum};
     run.old_slots[at] = as_index(index).find(key, old) ? RowPlace::of(old).slot : kNowhere;
     places[group] = RowPlace{run.first_slot + at, sum}.word();

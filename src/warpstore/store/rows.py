@@ -3,19 +3,39 @@
 import itertools
 import struct
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from warpstore.backends.protocol import Memory
 from warpstore.primitives.unique import Groups
 from warpstore.runtime.buffer import Buffer, address
+from warpstore.runtime.memory import as_numpy
 from warpstore.runtime.queue import Queue
-from warpstore.store.format import ENTRY, Geometry
+from warpstore.store.format import ENTRY, PAGE, Geometry
 from warpstore.store.index import IndexArgument
+from warpstore.store.inputs import SMALL_BYTES
+from warpstore.store.manifest import Entries, Slots
 
+PINNED_BYTES = 4 << 20  # for a small batch's rows, entries and old slots
+
+_ENTRIES_AT = SMALL_BYTES + 2 * PAGE  # in that memory: after the rows, with their padding
 _CASTAGNOLI = 0x82F63B78
 _WORDS = {16: "u128", 4: "u32", 1: "u8"}
-_SMALL_RUN = struct.Struct("<3Q6I")
+_SMALL_RUN = struct.Struct("<4Q6I")
 _ENCODE_THREADS = 64  # of a block. Small ones spread the checksums over the multiprocessors
+
+
+class SmallBatch(NamedTuple):
+    """The arrays that the kernel `encode` takes, in its order."""
+
+    keys: Buffer
+    lasts: Buffer | None  # as in Groups. With None there is a row for each key
+    order: Buffer | None
+    rows: Buffer
+    kept_keys: Buffer | None  # for a copy of the keys
+    places: Buffer
 
 
 class RowKernels:
@@ -60,25 +80,32 @@ class RowKernels:
         self,
         queue: Queue,
         index: IndexArgument,
-        chosen: Groups | tuple[Buffer, None, None],
-        rows: Buffer,
-        places: Buffer,
+        batch: SmallBatch,
         first: int,
         run: range,
-        outputs: tuple[int, int, int],
-    ) -> None:
+        memory: Memory,
+    ) -> tuple[NDArray[np.uint8], Entries, Slots]:
         """Encode the keys from the `first` on, which go to one run of slots, and wait for that.
 
-        `outputs` are the pinned addresses for their rows, their entries and their old slots.
+        Return the pages with their rows, their entries, and the slots that the index has for them.
+        All three are views of `memory`, which is PINNED_BYTES of pinned memory.
         """
-        size, count = self._word_bytes(rows), len(run)
+        size, count, base = self._word_bytes(batch.rows), len(run), memory.address
+        slots_at = _ENTRIES_AT + count * ENTRY.itemsize
         key_blocks = -(-count // _ENCODE_THREADS)
         blocks = key_blocks - (-count * self._nbytes // (size * _ENCODE_THREADS))
         plan = _SMALL_RUN.pack(
-            *outputs, first, count, run.start, self._nbytes, size, key_blocks * _ENCODE_THREADS
+            *(base + run.start * self._nbytes % PAGE, base + _ENTRIES_AT, base + slots_at),
+            *(address(self.crc_table), first, count, run.start, self._nbytes, size),
+            key_blocks * _ENCODE_THREADS,
         )
         launch = queue.prepare("store/rows.encode", blocks, _ENCODE_THREADS, internal=True)
-        queue.runtime.wait([launch((index, *chosen, rows, self.crc_table, places, plan))])
+        event = launch((index, *batch, plan), self)
+        host = as_numpy(memory, np.uint8)
+        entries = host[_ENTRIES_AT:slots_at].view(ENTRY)
+        old_slots = host[slots_at : slots_at + 4 * count].view(np.uint32)
+        queue.runtime.wait([event])
+        return host, entries, old_slots
 
     def _word_bytes(self, rows: Buffer) -> int:
         alignment = address(rows) | self._nbytes

@@ -1,5 +1,6 @@
 """The slots that a batch takes and frees, before it is committed. Needs no device."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -26,6 +27,14 @@ class SlotAllocator:
         """The room for its rows, rounded up to whole segments."""
         return -(-sum(map(len, self._filled)) // self._geometry.slots)
 
+    def peek(self) -> range:
+        """Return the slots that `allocate` would start from, up to the end of their segment."""
+        slots, (segment, _, filled) = self._geometry.slots, self._tail
+        if segment == NOWHERE:
+            segment = self._take_segment()
+            self._free_segments = itertools.chain([segment], self._free_segments)
+        return range(self._geometry.fresh_slot(segment * slots + filled), (segment + 1) * slots)
+
     def allocate(self, count: int) -> list[range]:
         """Return runs of slots for so many rows. Call `fill` on them before allocating again."""
         runs, slots, (segment, _, filled) = [], self._geometry.slots, self._tail
@@ -47,9 +56,9 @@ class SlotAllocator:
                 self._seal()
                 self._tail = Tail(segment)
             own, entries = entries[: len(run)], entries[len(run) :]
-            self._extend(
-                first, own if first + len(run) == slots else own.view(np.uint8).copy().view(ENTRY)
-            )
+            if first + len(run) < slots:  # the tail keeps them, and the caller may reuse the array
+                own = np.frombuffer(own.tobytes(), ENTRY)
+            self._extend(first, own)
             if self._tail.filled == slots:
                 self._seal()
         self._filled += runs

@@ -227,6 +227,9 @@ class StoreState(Resource):
             scope.calls += 1
         return ()
 
+    def recover(self) -> None:
+        self._version.last_read = None  # the cache's page table may move
+
     def update_graphs(self) -> None:
         try:
             super().update_graphs()

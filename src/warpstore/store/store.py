@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import os
 from collections.abc import Iterator, Sequence
@@ -246,8 +247,13 @@ class Store(Viewable, Closing):
             StorageError: A write or a sync failed. The store stays open, without this batch.
             DeviceError: The stream is being captured into a CUDA graph.
         """
-        queue = self._begin("put()", stream)
-        parts = inputs.parts(queue, inputs.keys_to_write(queue, keys), rows, self._state.geometry)
+        queue, geometry = self._begin("put()", stream), self._state.geometry
+        if buffers := inputs.matching_buffers(queue, keys, rows, geometry):
+            keys, rows = buffers
+            is_small = inputs.is_small(math.prod(keys.shape), geometry)
+            if is_small and self._transactions.write(self._batch_class.put_small, queue, *buffers):
+                return
+        parts = inputs.parts(queue, inputs.keys_to_write(queue, keys), rows, geometry)
         self._transactions.write(self._batch_class.put, queue, parts)
 
     def add_at(self, keys: Any, rows: Any, *, stream: object = None) -> None:

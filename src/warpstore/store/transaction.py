@@ -7,13 +7,15 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import cast
+from typing import TypeVar, cast
 
 from warpstore.errors import Error, StorageError
 from warpstore.store import compaction, watchdog
 from warpstore.store.batch_scope import BatchScope
 from warpstore.store.state import StoreState
 from warpstore.store.write_batch import WriteBatch
+
+_T = TypeVar("_T")
 
 _COMPACTION_TRIES = 2
 _POLL_SECONDS = 0.1  # a scope that Ctrl-C has left wakes nobody
@@ -37,8 +39,8 @@ class Transactions:
         else:
             yield None
 
-    def write(self, step: Callable[..., None], *args: object, takes_staged: bool = False) -> None:
-        """Call `step(batch, *args)` on the caller's open batch, or on a new one and commit that."""
+    def write(self, step: Callable[..., _T], *args: object, takes_staged: bool = False) -> _T:
+        """Return `step(batch, *args)` for the caller's open batch, or a new one that it commits."""
         state, scope = self._state, self._own_scope()
         self._begin_write()
         with state.write_lock:
@@ -51,9 +53,9 @@ class Transactions:
             if not takes_staged:
                 state.refuse_if_pending()
             try:
-                step(batch, *args)
+                result = step(batch, *args)
                 if scope:
-                    return
+                    return result
                 batch.commit(state.queue)
             except BaseException as error:
                 if scope:
@@ -62,6 +64,7 @@ class Transactions:
                     self._abandon(batch)
                 raise
             self._compact_after(batch)
+        return result
 
     def commit(self, tag: bytes) -> None:
         """Write what kernels have staged, and the tag."""

@@ -2,11 +2,15 @@
 
 import contextlib
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from warpstore.arrays.append_file import AppendFile
+from warpstore.arrays.array import Array
 from warpstore.errors import CorruptionError, StorageError
 from warpstore.io import datafile
 from warpstore.runtime.buffer import Buffer
+from warpstore.runtime.caller import Caller
+from warpstore.runtime.container import Lease
 from warpstore.runtime.error_record import ErrorRecord
 from warpstore.runtime.queue import Queue
 from warpstore.runtime.resource import Resource
@@ -14,10 +18,18 @@ from warpstore.skiplist.skiplist import state_of
 from warpstore.store import index, inputs
 from warpstore.store.folder import Folder
 from warpstore.store.format import LOG, ROWS, damage
-from warpstore.store.index import Pending
+from warpstore.store.index import IndexArgument, Pending
 from warpstore.store.manifest import Entries
 from warpstore.store.rows import RowKernels
 from warpstore.store.status import Status
+
+
+class LastRead(NamedTuple):
+    """The lease of the last get, which the same caller's next can use again."""
+
+    caller: Caller
+    array: Array
+    lease: Lease
 
 
 class Version:
@@ -28,6 +40,7 @@ class Version:
         self.can_read = True
         self.matches_log = True  # false while the manifest is ahead of the log, or may be
         self.has_begun = False  # to write
+        self.last_read: LastRead | None = None
         with contextlib.ExitStack() as on_failure:
             self.folder = folder = Folder(path, writes=writes)
             on_failure.callback(folder.close)
@@ -39,7 +52,9 @@ class Version:
             on_failure.callback(self.file.close)
             self.kernels = RowKernels(owner.queue, self.geometry)
             self.index = index.load(owner, folder)
+            self.index_argument = IndexArgument(self.index)
             self._index_record = state_of(self.index).record
+            self._published_view = state_of(self.index).view_version
             if writes and not folder.log.was_closed:
                 self._sync_log()
             on_failure.pop_all()
@@ -85,9 +100,13 @@ class Version:
 
     def publish(self, pending: Pending, size: int, tag: bytes) -> None:
         """Show a committed batch to readers. The lock is held, and no kernel is reading."""
+        if not pending.only_replaces:
+            self.last_read = None  # which would keep the index's old memory
         index.apply(self._owner.queue, self.index, pending)
         self.size, self.tag = size, tag
-        self._owner.update_graphs()
+        if (view := state_of(self.index).view_version) != self._published_view:
+            self.last_read, self._published_view = None, view
+            self._owner.update_graphs()
 
     def damaged_row(self, key: int, slot: int) -> CorruptionError:
         what = f"the row of the key {key} does not match its checksum"
@@ -124,13 +143,14 @@ class Version:
     def close(self) -> None:
         """Close the files, and free the device's memory for a Version that may replace this."""
         self.can_read = self.matches_log = False
+        self.last_read = None
         try:
             self.file.close()
         finally:
             if not self.file.cache.has_leaked:
                 self.folder.close()
                 with contextlib.suppress(AttributeError):
-                    del self.index
+                    del self.index, self.index_argument
 
     def _sync_log(self) -> None:
         """Make a killed writer's last commit durable, since it may be in the OS cache only.

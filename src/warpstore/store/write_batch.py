@@ -1,6 +1,7 @@
 """One atomic batch. Its rows go to the disk as they come, and count once the log has committed."""
 
 import contextlib
+import math
 import threading
 from collections.abc import Iterable, Sequence
 
@@ -12,22 +13,17 @@ from warpstore.primitives import unique
 from warpstore.primitives.columns import MOST_KEYS
 from warpstore.primitives.unique import Groups, Sorted
 from warpstore.runtime.buffer import Buffer
-from warpstore.runtime.memory import as_numpy
 from warpstore.runtime.queue import Queue
 from warpstore.service import pinned
 from warpstore.store import index
-from warpstore.store.format import ENTRY, NOWHERE, PAGE
-from warpstore.store.index import IndexArgument, Pending, Step
-from warpstore.store.inputs import Keys
+from warpstore.store.format import NOWHERE
+from warpstore.store.index import Pending, Step
+from warpstore.store.inputs import Keys, is_small
 from warpstore.store.manifest import Slots
+from warpstore.store.rows import PINNED_BYTES, SmallBatch
 from warpstore.store.slot_allocator import SlotAllocator
 from warpstore.store.status import Status
 from warpstore.store.version import Version
-
-# Up to so many bytes of rows, one kernel writes all that the files need to pinned memory.
-SMALL_BYTES = 2 << 20
-
-_PINNED_BYTES = 4 << 20  # for those rows, their padding, their entries and their old slots
 
 
 class WriteBatch:
@@ -49,6 +45,34 @@ class WriteBatch:
         for keys, rows in parts:
             groups = unique.group(queue, keys)
             self._append(queue, groups.keys, rows, groups)
+
+    def put_small(self, queue: Queue, keys: Buffer, rows: Buffer) -> bool:
+        """Put a few unchecked 64-bit keys. If one is negative, change nothing and return False.
+
+        The rows are encoded before the keys have been seen, in the order given. That saves a round
+        trip to the device, unless keys repeat or the rows need more than one run of slots.
+        """
+        version, count = self.version, math.prod(keys.shape)
+        kept_keys, places = queue.empty(count, np.uint64), queue.empty(count, np.uint64)
+        batch, room = SmallBatch(keys, None, None, rows, kept_keys, places), self._allocator.peek()
+        run = range(room.start, room.start + count)
+        with pinned.borrowed(queue, PINNED_BYTES, 1) as (memory,):
+            pages, entries, committed_slots = version.kernels.encode(
+                queue, version.index_argument, batch, 0, run, memory
+            )
+            version.raise_errors()
+            ascending = np.sort(entries["key"])
+            if keys.dtype.kind == "i" and int(ascending[-1]) >> 63:
+                return False
+            if count <= len(room) and not np.count_nonzero(ascending[1:] == ascending[:-1]):
+                runs = self._allocate(count)
+                version.file.write(run, pages)
+                self._allocator.fill(runs, entries)
+                self._add_step(queue, kept_keys, places, committed_slots)
+                return True
+            on_host = entries["key"].copy()
+        self.put(queue, [(on_host, rows)])
+        return True
 
     def add(self, queue: Queue, parts: Iterable[tuple[Keys, Buffer]], addend: str) -> None:
         version = self.version
@@ -149,45 +173,42 @@ class WriteBatch:
         if not (count := len(keys)):
             return
         version, runs = self.version, self._allocate(count)
-        if count <= unique.MOST_ON_HOST and count * version.geometry.row_bytes <= SMALL_BYTES:
-            places, old_slots = self._write_small(queue, groups or (keys, None, None), rows, runs)
-            if self.pending.steps:  # which the kernel did not look at
-                old_slots = self._current_slots(queue, keys)
+        if is_small(count, version.geometry):
+            places = queue.empty(count, np.uint64)
+            _, lasts, order = groups or (None, None, None)
+            batch = SmallBatch(keys, lasts, order, rows, None, places)
+            self._add_step(queue, keys, places, self._write_small(queue, batch, runs))
         else:
             rows = version.kernels.pack(queue, groups, rows) if groups else rows
             with version.file.writing(runs, rows, queue):
                 places = self._fill(queue, runs, version.kernels.entries(queue, keys, rows))
-                old_slots = self._current_slots(queue, keys)
-        added = count - self._free(old_slots)
+                self._add_step(queue, keys, places)
+
+    def _write_small(self, queue: Queue, batch: SmallBatch, runs: Sequence[range]) -> Slots:
+        """Write each run with one launch, and return the keys' committed slots."""
+        version, first = self.version, 0
+        committed = np.empty(len(batch.keys), np.uint32)
+        with pinned.borrowed(queue, PINNED_BYTES, 1) as (memory,):
+            for run in runs:
+                pages, entries, committed[first : first + len(run)] = version.kernels.encode(
+                    queue, version.index_argument, batch, first, run, memory
+                )
+                version.raise_errors()
+                version.file.write(run, pages)
+                self._allocator.fill([run], entries)
+                first += len(run)
+        return committed
+
+    def _add_step(
+        self, queue: Queue, keys: Buffer, places: Buffer, committed_slots: Slots | None = None
+    ) -> None:
+        """Free the keys' current slots, and note their new places for the index."""
+        slots = None if self.pending.steps else committed_slots
+        added = len(keys) - self._free(self._current_slots(queue, keys) if slots is None else slots)
         self.size += added
         if self.size > MOST_KEYS:
             raise CapacityError(f"a store holds at most {MOST_KEYS:,} keys")
         self.pending.steps.append(Step(keys, places, only_replaces=not added))
-
-    def _write_small(
-        self,
-        queue: Queue,
-        chosen: Groups | tuple[Buffer, None, None],
-        rows: Buffer,
-        runs: Sequence[range],
-    ) -> tuple[Buffer, Slots]:
-        """Write each run with one launch. Return the keys' new places and committed slots."""
-        version, count, first = self.version, len(chosen[0]), 0
-        places, argument = queue.empty(count, np.uint64), IndexArgument(version.index)
-        with pinned.borrowed(queue, _PINNED_BYTES, 1) as (memory,):
-            host, base = as_numpy(memory, np.uint8), memory.address
-            entries_at = SMALL_BYTES + 2 * PAGE
-            slots_at = entries_at + count * ENTRY.itemsize
-            entries = host[entries_at:slots_at].view(ENTRY)
-            for run in runs:
-                start = base + run.start * version.geometry.row_bytes % PAGE
-                outputs = start, base + entries_at, base + slots_at + 4 * first
-                version.kernels.encode(queue, argument, chosen, rows, places, first, run, outputs)
-                version.raise_errors()
-                version.file.write(run, host)
-                self._allocator.fill([run], entries[: len(run)])
-                first += len(run)
-            return places, host[slots_at : slots_at + 4 * count].view(np.uint32).copy()
 
     def _allocate(self, count: int) -> list[range]:
         """Return runs of slots for so many rows, which the file is then ready to take."""
