@@ -6,6 +6,7 @@ import errno
 import functools
 import mmap
 import os
+import threading
 import warnings
 import weakref
 from collections.abc import Iterable
@@ -47,6 +48,8 @@ class DataFile:
         self.path = os.fsdecode(path)
         self.writers = 0
         self.has_been_written = False  # by its current writers
+        # A launch may open the direct descriptor, in the mode that `writers` needs, at any time.
+        self.mode_lock = threading.RLock()
         with naming(self.path), contextlib.ExitStack() as on_failure:
             self.descriptor = open_regular(path, os.O_RDONLY)
             on_failure.callback(os.close, self.descriptor)
@@ -78,14 +81,15 @@ class DataFile:
 
     def add_writer(self) -> None:
         """Register a writer. The first one takes the file's exclusive lock."""
-        if not self.writers:
-            if (direct := self.get(file_table.DIRECT_DESCRIPTOR)) >= 0:
-                self._reopen_as(direct, os.O_RDWR | os.O_DIRECT)
-            if not self._take_lock(shared=False):
-                warnings.warn(_NO_LOCKS, RuntimeWarning, stacklevel=1)
-            self.put(file_table.UNSYNCED, 1)  # the previous writer may not have synced
-            self.update_sparse()
-        self.writers += 1
+        with self.mode_lock:
+            if not self.writers:
+                if (direct := self.get(file_table.DIRECT_DESCRIPTOR)) >= 0:
+                    self._reopen_as(direct, os.O_RDWR | os.O_DIRECT)
+                if not self._take_lock(shared=False):
+                    warnings.warn(_NO_LOCKS, RuntimeWarning, stacklevel=1)
+                self.put(file_table.UNSYNCED, 1)  # the previous writer may not have synced
+                self.update_sparse()
+            self.writers += 1
 
     def lock_shared(self) -> None:
         """Take a shared lock until the file is closed. A forked child must take its own."""
@@ -116,11 +120,13 @@ class DataFile:
 
     def remove_writer(self) -> None:
         """Unregister a writer. The last one releases the file's lock."""
+        is_last = self.writers == 1 and self.is_locked
+        # Before the count falls, after which a reader's FileWatch compares the times.
+        if is_last and self.has_been_written:  # otherwise any change came from elsewhere
+            with contextlib.suppress(OSError):  # at worst, the file appears modified
+                self.modified = os.fstat(self.descriptor).st_mtime_ns
         self.writers -= 1
-        if not self.writers and self.is_locked:
-            if self.has_been_written:  # otherwise any change came from elsewhere
-                with contextlib.suppress(OSError):  # at worst, the file appears modified
-                    self.modified = os.fstat(self.descriptor).st_mtime_ns
+        if is_last:
             self.has_been_written = False
             self._unlock()
 

@@ -137,10 +137,12 @@ def open_direct(file: DataFile) -> bool:
     alignment = struct.unpack_from("I", status, _DIO_OFFSET_ALIGN)[0] or _LARGEST_ALIGNMENT
     if alignment > _LARGEST_ALIGNMENT:
         return False
-    try:
-        descriptor = file.reopen((os.O_RDWR if file.writers else os.O_RDONLY) | os.O_DIRECT)
-    except OSError:
-        return False
-    file.put(file_table.ALIGNMENT, alignment)
-    file.put(file_table.DIRECT_DESCRIPTOR, descriptor)
+    with file.mode_lock:
+        if file.get(file_table.DIRECT_DESCRIPTOR) < 0:  # else another thread has been first
+            try:
+                descriptor = file.reopen((os.O_RDWR if file.writers else os.O_RDONLY) | os.O_DIRECT)
+            except OSError:
+                return False
+            file.put(file_table.ALIGNMENT, alignment)
+            file.put(file_table.DIRECT_DESCRIPTOR, descriptor)
     return True
