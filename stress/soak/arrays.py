@@ -1,4 +1,4 @@
-"""Reads and writes of an array that is several times its cache, beside the same in NumPy."""
+"""Reads and writes of an array that is several times its cache, checked against NumPy."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -81,6 +81,16 @@ def _add(turn: Turn, array: ws.Array, model: Words) -> None:
     turn.done["rows added to"] += len(rows)
 
 
+def _index_two_axes(turn: Turn, array: ws.Array, model: Words) -> None:
+    rows = _rows(turn, model)
+    columns = turn.random.integers(0, model.shape[1], len(rows))
+    values = turn.words(len(rows), 1)[:, 0].copy()
+    array.add_at((turn.anywhere(rows), turn.anywhere(columns)), turn.anywhere(values))
+    np.add.at(model, (rows, columns), values)
+    require_equal(array[turn.anywhere(rows), ::-7], model[rows, ::-7], "a gather on two axes")
+    turn.done["rows gathered"] += len(rows)
+
+
 def _use_kernels(turn: Turn, array: ws.Array, model: Words) -> None:
     at = turn.random.integers(0, model.size, turn.count())
     out = turn.device.empty(len(at), np.uint32)
@@ -102,4 +112,4 @@ def _flush(turn: Turn, array: ws.Array, model: Words) -> None:
     turn.done["flushes"] += 1
 
 
-_STEPS = _gather, _scatter, _add, _use_kernels, _prefetch, _flush
+_STEPS = _gather, _scatter, _add, _index_two_axes, _use_kernels, _prefetch, _flush

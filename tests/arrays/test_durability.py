@@ -345,10 +345,10 @@ def test_a_slow_request_of_another_cache_does_not_keep_a_flushed_file_locked(
 ):
     y = cache.create(path, 9, "uint32")
     y[:] = 5
-    opening = y._opened()
+    handle = y._opened()
     with monkeypatch.context() as patch:
         patch.setattr(cache._pool._service, "drain", lambda *seconds: False)
         y.close()
     assert cache.open(path, mode="r+")[8].numpy() == 5
-    for leaked in (opening.paged.volume, *opening.files):
+    for leaked in (handle.paged.volume, *handle.files):
         leaked.close()

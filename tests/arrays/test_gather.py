@@ -41,7 +41,7 @@ def test_indices_on_the_device(dev, cache, path, dtype):
 @pytest.mark.parametrize(
     "key",
     [50, -51, 2**70, [0, 50], [-51], [1, 2**70], [-1, 2**63], np.array([2**64 - 1], "u8"), 1.0,
-     [1.5], "a", None, True, MASK[:-1], np.ones((50, 7), bool), (1, 2), (slice(None),) * 3],
+     [1.5], "a", MASK[:-1], np.ones((50, 6), bool), (1, 7), (..., ...), (slice(None),) * 3],
 )  # fmt: skip
 def test_a_bad_index_on_the_host_is_refused_at_once(cache, path, key):
     saved(path, (50, 7))

@@ -78,7 +78,7 @@ def test_an_array_keeps_its_cache_alive_and_no_longer(dev, path):
     assert resources(path) == (False, False, False)
 
 
-def test_a_forgotten_array_is_closed_by_a_later_open(dev, tmp_path):
+def test_a_dropped_array_is_closed_by_a_later_open(dev, tmp_path):
     first, second = tmp_path / "first.npy", tmp_path / "second.npy"
     saved(first, 9), saved(second, 9)
     with ws.Cache("32KiB", device=dev) as cache:

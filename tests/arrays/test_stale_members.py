@@ -325,19 +325,19 @@ def test_a_repair_that_finds_the_disk_full_leaves_nothing(cache, tmp_path, monke
 def test_the_stamps_outlive_the_cache_if_a_request_is_stuck(dev, tmp_path, monkeypatch):
     cache = ws.Cache("32KiB", device=dev)
     y = cache.create(members(tmp_path, "stripe"), COUNT, "uint32", layout="stripe")
-    pool = cache._pool
-    [state] = [weakref.ref(each._state) for each in pool.sources._set_writers.values()]
+    page_cache = cache._pool
+    [state] = [weakref.ref(each._state) for each in page_cache.sources._set_writers.values()]
 
-    def stuck(openings):
+    def stuck(handles):
         raise ws.KernelError("stuck")
 
     with monkeypatch.context() as patch:
-        patch.setattr(pool, "_write_and_sync", stuck)
-        patch.setattr(pool._service, "drain", lambda *_: False)
+        patch.setattr(page_cache, "_write_and_sync", stuck)
+        patch.setattr(page_cache._service, "drain", lambda *_: False)
         with pytest.raises(ws.KernelError):
             y.close()
     cache.close()
-    pool.sources._set_writers.clear()  # as when the cache is collected
+    page_cache.sources._set_writers.clear()  # as when the cache is collected
     assert state() is not None
 
 

@@ -171,7 +171,7 @@ def test_a_write_that_is_refused_changes_nothing(dev, cache, path, tmp_path):
     y = cache.open(path, mode="r+")
     for index, rows, error, message in [
         ([0, ROWS], 1, IndexError, "out of range"),
-        ((0, 1), 1, IndexError, "first axis only"),
+        ((0, 99), 1, IndexError, "axis 1"),
         ([0, 1], noise((3, 4)), ValueError, "do not broadcast"),
         ([0, 1], dev.zeros((2, 4), "int32"), TypeError, "hold int32"),
         (0, -1, OverflowError, "out of bounds"),

@@ -75,7 +75,7 @@ def test_atomics_do_not_race_with_each_other(stage, second):
     assert_clean(stage.run("pair", "add", second))
 
 
-def test_a_lost_update_is_found_across_an_eviction_and_two_openings(stage):
+def test_a_lost_update_is_found_across_an_eviction_and_two_handles(stage):
     only(stage.run("pair", "increment", "increment"), "increment")
     stats = stage.y.stats()
     assert (stats.evictions, stats.misses) == (2, 4)
@@ -188,3 +188,13 @@ def test_each_call_in_an_unrolled_loop_keeps_its_own_line():
     program = Program(compile_source(source, "k", 90, [], {}, []))
     marks = [program.nodes[n] for n, site in program.sites.items() if site.space == "array"]
     assert sorted(program.origins.user_frame(n).line for n in marks) == sorted([4, 5, 5, 6, 7] * 2)
+
+
+def test_keys_on_several_axes_are_clean(dev, cache, path):
+    y = cache.create(path, (20, 50), "uint32")
+    rows, columns = dev.asarray(np.array([3, 19, 3])), dev.asarray(np.array([7, 0, 7]))
+    with ws.check(raises=False, timeout=60) as report:
+        y[rows, columns] = 1
+        y.add_at((rows, slice(None, None, 7)), 1)
+        assert y[rows, columns].numpy().tolist() == [3, 2, 3]
+    assert_clean(report)

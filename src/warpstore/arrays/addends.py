@@ -17,6 +17,7 @@ _ADDENDS = {
 
 
 def addend(dtype: np.dtype[Any], given: Any = ()) -> str:
+    """Return the C++ type that adds this dtype, or raise if `given` cannot be added to it."""
     if dtype.name not in _ADDENDS:
         raise TypeError(f"add_at is for integers, floats and complex numbers, not {dtype}")
     if dtype.kind in "iu" and not is_on_device(given):

@@ -74,7 +74,7 @@ class AppendFile:
         """Start gathering rows into `out`. The index MOST_ROWS gives zeros."""
         with self.cache.lock:
             array, chosen = self.array, Selection(indices.shape, indices)
-            gather(array, handle_of(array), chosen, out, queue, allows_strays=True)
+            gather(array, handle_of(array), chosen, out, queue, allows_out_of_range=True)
 
     def reserve(self, runs: Sequence[range]) -> None:
         """Grow the file to hold the runs, and evict their pages' old contents from the cache.
@@ -96,7 +96,9 @@ class AppendFile:
             with self.cache.idle():
                 handle = handle_of(self.array)
                 pages = self._pages(handle.shape[0])
-                self.cache.forget_pages(handle, [(first, min(end, pages)) for first, end in stale])
+                self.cache.invalidate_pages(
+                    handle, [(first, min(end, pages)) for first, end in stale]
+                )
         self._uncached = uncached
 
     def write(self, run: range, pages: NDArray[np.uint8]) -> None:

@@ -1,17 +1,20 @@
-"""An open file, as Python sees it."""
+"""The public Array."""
 
 from __future__ import annotations
 
 import contextlib
+import math
 import weakref
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from warpstore.arrays.gather import gather, gather_again
-from warpstore.arrays.indexing import HostIndices, Selection, choose, first_axis, uploaded
+from warpstore.arrays.indexing import HostIndices, Selection, row_shape, uploaded
+from warpstore.arrays.multi_axis import select
 from warpstore.arrays.scatter import prefetch, scatter
 from warpstore.arrays.stats import Stats
+from warpstore.arrays.values import refuse_capture_of
 from warpstore.compiler.parameters import Parameter, ParamKind
 from warpstore.runtime.arguments import Arguments
 from warpstore.runtime.buffer import Buffer, is_on_device
@@ -30,7 +33,13 @@ if TYPE_CHECKING:
 
 @compilable
 class Array(Viewable, Closing):
-    """A file that kernels take as a `ws::Array<T>`. Get one from a Cache."""
+    """An array in a file, which a device reads and writes through a Cache.
+
+    Get one from `Cache.open`, `Cache.create` or `Cache.concatenate`. `x[key]` is `x.take(key)`,
+    `x[key] = values` assigns as in NumPy, and a kernel takes it as a `ws::Array<T>`. All of these
+    can be captured in a CUDA graph. Any thread may use it. As a context manager, it closes at the
+    end of the block.
+    """
 
     def __init__(self, cache: Cache | None, page_cache: PageCache, handle: Handle) -> None:
         self._cache = cache  # which closes when it is collected
@@ -43,11 +52,28 @@ class Array(Viewable, Closing):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
         return self._shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The type of the elements."""
         return self._dtype
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self._shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self._shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all the elements, in bytes."""
+        return self.size * self._dtype.itemsize
 
     def __len__(self) -> int:
         if not self.shape:
@@ -65,24 +91,53 @@ class Array(Viewable, Closing):
     __hash__ = object.__hash__
 
     def __getitem__(self, indices: Any) -> Buffer:
-        return self.take(
-            first_axis(indices, len(self._shape)) if type(indices) is tuple else indices
-        )
+        """Return `take(indices)`."""
+        return self.take(indices)
 
     def __setitem__(self, indices: Any, rows: Any) -> None:
-        self._write(first_axis(indices, len(self.shape)), rows, None, adds=False)
+        """Start writing values to the elements that a key selects. Of equal indices the last wins.
+
+        Args:
+            indices: A key, as for `take`. If an index is out of range, nothing is written.
+            rows: Values that broadcast to the selection's shape. On the host they are cast, and on
+                the device they must have the array's dtype.
+
+        Raises:
+            IndexError: The key is not valid. For an index on the device, the next call raises it.
+            TypeError: The values cannot be cast to the dtype.
+            ValueError: They do not broadcast or fit, or the array is read-only or closed.
+            DeviceError: A CUDA graph is being captured, and the call needs the host.
+        """
+        self._write(indices, rows, None, adds=False)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
-        """Else NumPy would fetch the rows one by one."""
+        """Refuse, or NumPy would fetch the rows one by one."""
         raise TypeError("an Array may not fit in memory; ask for its rows, as in x[:].numpy()")
 
     def take(self, indices: Any, *, out: Any = None, stream: object = None) -> Buffer:
-        """The rows at `indices`, in a new Buffer or in `out`. It returns before they arrive."""
+        """Start gathering `x[indices]` on the device, and return before it has arrived.
+
+        Args:
+            indices: What NumPy takes as a key: an integer, a slice, a mask, an array of integers,
+                `...` or None, or a tuple of those. Arrays may be on the host or on the device.
+            out: A Buffer or a tensor to fill, with the result's shape and dtype.
+            stream: The stream to run on. None is PyTorch's current stream if PyTorch is using the
+                GPU, and else the default stream.
+
+        Returns:
+            A Buffer with a copy of the elements. With `out`, it shares that memory.
+
+        Raises:
+            IndexError: The key is not valid. An index on the device that is out of range gives
+                zeros, and the next call raises it, as it does a StorageError for a failed read.
+            TypeError, ValueError: `out` does not fit, or the array is closed.
+            DeviceError: A CUDA graph is being captured, and the key needs the host.
+        """
         queue = queue_for(self._device, stream)
         if (rows := gather_again(self, self._handle(), indices, out, queue)) is not None:
             return rows
         chosen = self._choose(indices, queue)
-        shape = chosen.shape + self._shape[1:]
+        shape = chosen.shape + row_shape(chosen, self._shape)
         if out is None:
             rows = queue.empty(shape, self._dtype)
         else:
@@ -90,38 +145,90 @@ class Array(Viewable, Closing):
         return queue.publish(rows, gather(self, self._opened(), chosen, rows, queue))
 
     def add_at(self, indices: Any, rows: Any, *, stream: object = None) -> None:
-        """Add `rows` to those at `indices`. An index that is there twice gets both."""
+        """Start adding values to the elements that a key selects, as `np.add.at` does.
+
+        Args:
+            indices: A key, as for `take`. Equal indices accumulate, in any order. If one is out of
+                range, nothing is added.
+            rows: Values that broadcast to the selection's shape, as for assignment.
+            stream: The stream to run on, as for `take`.
+
+        Raises:
+            IndexError: The key is not valid. For an index on the device, the next call raises it.
+            TypeError: The elements are not numbers, or the values cannot be cast to them.
+            ValueError: They do not broadcast or fit, or the array is read-only or closed.
+            DeviceError: A CUDA graph is being captured, and the call needs the host.
+        """
         self._write(indices, rows, stream, adds=True)
 
     def prefetch(self, indices: Any, *, stream: object = None) -> None:
-        """Start loading the rows into the cache. Later work on `stream` does not wait for that."""
+        """Start loading the pages that a key selects into the cache, up to the cache's size.
+
+        Args:
+            indices: A key, as for `take`. An index on the device that is out of range is ignored.
+            stream: The stream that produces indices on the device. Its later work does not wait.
+
+        Raises:
+            IndexError: The key is not valid.
+            ValueError: The array is closed.
+            DeviceError: A CUDA graph is being captured.
+        """
         queue, side = queue_for(self._device, stream), self._pool.prefetch_queue
         queue.refuse_capture("prefetch()")
-        if is_on_device(indices):
+        if any(map(is_on_device, indices if isinstance(indices, tuple) else (indices,))):
             side.wait_for(queue.record())
-        prefetch(self, self._opened(), uploaded(self._choose(indices, side), side), side)
+        chosen = uploaded(self._choose(indices, side, reports=False), side)
+        prefetch(self, self._opened(), chosen, side)
 
     def flush(self) -> None:
-        """Wait for the launches on the cache, and return when this array's writes are on disk.
+        """Wait for the launches on the cache, and write and sync this array's dirty pages.
 
-        Raises StorageError if any write before it is not in the file.
+        Other threads' launches go on during the sync.
+
+        Raises:
+            StorageError: A write before this call is not in the file.
+            KernelError: A launch on the array failed.
+            ValueError: The array is closed.
+            DeviceError: A CUDA graph is being captured.
         """
-        with self._pool.exclusive():
+        queue_for(self._device).refuse_capture("flush()")
+        with self._pool.locked_for_io():
             self._pool.flush([self._opened()])
 
     def stats(self, *, reset: bool = False) -> Stats:
-        """Counts since the last reset, once the launches on the cache are done."""
+        """Wait for the launches on the cache, and return this array's counters.
+
+        Args:
+            reset: Whether to start counting from zero afterwards.
+
+        Returns:
+            The counts since the last reset. Arrays over the same bytes count each other's traffic.
+
+        Raises:
+            KernelError, StorageError: A launch on the array failed.
+            ValueError: The array is closed.
+            DeviceError: A CUDA graph is being captured.
+        """
+        queue_for(self._device).refuse_capture("stats()")
         with self._pool.exclusive():
             handle = self._opened()
             self._pool.runtime.raise_errors([handle.paged.record])
-            tally, before = handle.tally(), handle.at_reset
+            counts, before = handle.counts(), handle.at_reset
             if reset:
-                handle.at_reset = tally
-        return tally.since(before)
+                handle.at_reset = counts
+        return counts.since(before)
 
     def close(self) -> None:
-        """Wait for the launches on the cache, flush, and let go of this array's pages and files."""
-        with self._pool.exclusive():
+        """Wait for the launches on the cache, flush the array, and release its pages and files.
+
+        Closing it again does nothing. Later replays of a CUDA graph that uses it write nothing.
+
+        Raises:
+            StorageError: A write is not in the file. The array is closed all the same.
+            KernelError: A launch on the array failed. The array is closed all the same.
+            ValueError: A view of one of the cache's arrays is open.
+        """
+        with self._pool.locked_for_io():
             self._pool.close(filter(None, [self._handle()]))
 
     def __repr__(self) -> str:
@@ -129,7 +236,7 @@ class Array(Viewable, Closing):
 
     def _opened(self) -> Handle:
         handle = self._handle()
-        if handle is None or handle not in self._pool.handles:
+        if handle is None or handle.is_closing or handle not in self._pool.handles:
             raise ValueError(f"the array {self._name} is closed")
         return handle
 
@@ -140,27 +247,28 @@ class Array(Viewable, Closing):
                 remedy = "open each part with mode='r+' and take no bytes twice"
             raise ValueError(f"the array {self._name} is read-only; {remedy}{advice}")
 
-    def _choose(self, indices: Any, queue: Queue) -> Selection | HostIndices:
+    def _choose(self, key: Any, queue: Queue, *, reports: bool = True) -> Selection | HostIndices:
         queue.runtime.begin_call()
         self._opened()
-        if not self._shape:
-            raise IndexError("an Array with no axes has no rows")
-        return choose(indices, self._shape[0], queue)
+        return select(self, key, queue, reports=reports)
 
     def _write(self, indices: Any, rows: Any, stream: object, *, adds: bool) -> None:
         queue = queue_for(self._device, stream)
-        with self._pool.lock:
-            self._refuse_if_read_only()
-            chosen = uploaded(self._choose(indices, queue), queue)
-            is_whole = isinstance(chosen.rows, range) and len(chosen.rows) == len(self)
-            handle = self._opened()
-            replaces = is_whole and not adds
-            with handle.paged.replacing_all() if replaces else contextlib.nullcontext():
-                scatter(self, handle, chosen, rows, queue, adds=adds)
+        self._refuse_if_read_only()
+        handle = self._opened()
+        if is_captured := queue.is_capturing:
+            refuse_capture_of(rows, queue)
+            self._pool.refuse_graph_conflicts(handle)
+        chosen = uploaded(self._choose(indices, queue), queue)
+        count = math.prod(chosen.shape + row_shape(chosen, self._shape))
+        is_whole = isinstance(chosen.rows, range) and count == self.size
+        replaces = is_whole and not adds and not is_captured  # a graph may never be replayed
+        with handle.paged.replacing_all() if replaces else contextlib.nullcontext():
+            scatter(self, handle, chosen, rows, queue, adds=adds)
 
     def _lease(self, parameter: Parameter, arguments: Arguments) -> Lease | None:
         handle = self._opened()
-        # Checked before, so that nothing is left but what the cache itself must do.
+        # A lease that is remembered has passed the checks of its parameter.
         known = handle.leases.get(key := (id(parameter), arguments.caller.index))
         if (
             known is None
@@ -171,7 +279,7 @@ class Array(Viewable, Closing):
                 return None
             writes = self._check_parameter(handle, parameter, arguments)
             known = handle.remember(key, parameter, handle.lease(arguments.caller, writes=writes))
-        self._pool.admit(handle, writes=known[1].writes)
+        self._pool.admit(handle, writes=known[1].writes, is_captured=arguments.is_captured)
         return known[1]
 
     def _renew(self, parameter: Parameter, caller: Caller) -> Lease | None:
@@ -204,7 +312,7 @@ class Array(Viewable, Closing):
 
 
 def handle_of(array: Array) -> Handle:
-    """Return what an array has of its cache, or raise ValueError if it is closed."""
+    """Return an array's handle, or raise ValueError if it is closed."""
     return array._opened()  # noqa: SLF001
 
 

@@ -1,7 +1,8 @@
-"""The page cache, as Python sees it."""
+"""The public Cache."""
 
+import contextlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from numpy.typing import DTypeLike
 
@@ -10,7 +11,7 @@ from warpstore.arrays.slots import MOST_SLOTS
 from warpstore.arrays.stats import Stats
 from warpstore.runtime.closing import Closing
 from warpstore.runtime.device import Device, as_device
-from warpstore.runtime.queue import runtime_of
+from warpstore.runtime.queue import queue_for, runtime_of
 from warpstore.runtime.tracing import compilable
 from warpstore.sizes import format_size, parse_size
 
@@ -22,7 +23,21 @@ _FEWEST_PAGES = 8
 
 @compilable
 class Cache(Closing):
-    """Pages of files, in `size` bytes of a device's memory that all of its arrays share."""
+    """A page cache in a device's memory, which all the arrays that it opens share.
+
+    Any thread may use it. As a context manager, it closes at the end of the block.
+
+    Args:
+        size: The memory for pages, in bytes or as text such as "2GiB". At least 8 pages.
+        page_size: A power of two from 512 B to 2 MiB.
+        io: "auto" chooses how to read each file, and "direct" bypasses the OS cache.
+        device: A Device or its name. None is the default device.
+
+    Raises:
+        ValueError: A size or `io` is not allowed.
+        CapacityError: The device has no room for it.
+        DeviceError: A CUDA graph is being captured.
+    """
 
     def __init__(
         self,
@@ -33,7 +48,6 @@ class Cache(Closing):
         device: Device | str | None = None,
     ) -> None:
         # It loads Numba, which a program with no cache need not wait for.
-        from warpstore.arrays.open import Opener
         from warpstore.arrays.page_cache import PageCache
 
         page_size = parse_size(page_size)
@@ -43,12 +57,12 @@ class Cache(Closing):
         if io not in ("auto", "direct"):
             raise ValueError(f"io must be 'auto' or 'direct', not {io!r}")
         device = as_device(device)
+        queue_for(device).refuse_capture("Cache()")
         self._capacity = pages * page_size
         self._runtime = runtime_of(device)
         self._runtime.raise_errors()
         self._pool = PageCache(device, pages, page_size, direct=io == "direct")
         self._pool.release_with(self)
-        self._opener = Opener(self._pool)
 
     @property
     def capacity(self) -> int:
@@ -65,15 +79,32 @@ class Cache(Closing):
         shape: int | Sequence[int] | None = None,
         name: str | None = None,
     ) -> Array:
-        """A .npy file, a safetensors tensor by `name`, a set by its paths, or a raw file.
+        """Open a .npy file, a safetensors tensor, a raw file, or a striped or replicated set.
 
-        A raw file needs its `dtype`. One length in its `shape` may be -1.
+        Args:
+            path: The file, or a list of all of a set's files in any order.
+            mode: "r" to read, or "r+" to write too.
+            dtype: The type of a raw file's elements.
+            offset: Where a raw file's data starts, in bytes.
+            shape: A raw file's shape, in which one length may be -1. None makes it flat.
+            name: Which tensor of a safetensors file.
+
+        Returns:
+            The Array. It has read only the header so far.
+
+        Raises:
+            FileNotFoundError: There is no such file.
+            FormatError: The file is damaged, or is not what the arguments say.
+            StorageError: It cannot be read, or for "r+" another cache is writing it.
+            ValueError: The arguments do not go together, or the cache is closed.
+            DeviceError: A CUDA graph is being captured.
         """
+        from warpstore.arrays.open import open_array
+
         if mode not in ("r", "r+"):
             raise ValueError(f"mode must be 'r' or 'r+', not {mode!r}; create() makes a new file")
-        self._runtime.raise_errors()  # which closes the caches that have been dropped
-        with self._pool.lock:
-            handle = self._opener.open(path, dtype, offset, shape, name, writes=mode == "r+")
+        with self._opening("open()"):
+            handle = open_array(self._pool, path, dtype, offset, shape, name, writes=mode == "r+")
             return Array(self, self._pool, handle)
 
     def create(
@@ -85,57 +116,118 @@ class Cache(Closing):
         layout: str | None = None,
         overwrite: bool = False,
     ) -> Array:
-        """Create a writable file of zeros in its suffix's format, or with several paths a set."""
-        self._runtime.raise_errors()  # which closes the caches that have been dropped
-        with self._pool.lock:
-            return Array(
-                self, self._pool, self._opener.create(path, shape, dtype, layout, overwrite)
-            )
+        """Create a sparse file of zeros, or a set of files, and open it for writing.
+
+        The files appear whole or not at all.
+
+        Args:
+            path: The file, whose suffix chooses the format, or a list of paths for a set.
+            shape: The length of each axis.
+            dtype: The type of the elements.
+            layout: For a set, "stripe" or "replicate".
+            overwrite: Whether to replace files that exist.
+
+        Returns:
+            The writable Array.
+
+        Raises:
+            FileExistsError: A file exists, and `overwrite` is false.
+            StorageError: A file cannot be made, or the one to replace has a writer.
+            ValueError: The shape, suffix or layout is not allowed, or the cache is closed.
+            DeviceError: A CUDA graph is being captured.
+        """
+        from warpstore.arrays.open import create_array
+
+        with self._opening("create()"):
+            handle = create_array(self._pool, path, shape, dtype, layout, overwrite)
+            return Array(self, self._pool, handle)
 
     def concatenate(self, arrays: Iterable[Array]) -> Array:
-        """One array over these, along the first axis. It is writable if they all are."""
+        """Join arrays along their first axis, with no copy.
+
+        Args:
+            arrays: Open arrays of this cache, with the same dtype and the same further axes. They
+                may be closed afterwards.
+
+        Returns:
+            One Array over their files. It is writable if they all are and no bytes appear twice.
+
+        Raises:
+            TypeError: `arrays` is not a list of Arrays.
+            ValueError: There are none, they do not match, or one is closed or of another cache.
+            DeviceError: A CUDA graph is being captured.
+        """
+        from warpstore.arrays.open import concatenate_arrays
+
         parts = [] if isinstance(arrays, Array) else list(arrays)
         if isinstance(arrays, Array) or not all(isinstance(each, Array) for each in parts):
             raise TypeError("concatenate takes a list of Arrays, such as those that open gives")
         if any(page_cache_of(each) is not self._pool for each in parts):
             raise ValueError("only arrays of this cache can be concatenated")
-        self._runtime.raise_errors()  # which closes the caches that have been dropped
-        with self._pool.lock:
-            return Array(
-                self, self._pool, self._opener.concatenate([handle_of(each) for each in parts])
-            )
+        with self._opening("concatenate()"):
+            handle = concatenate_arrays(self._pool, [handle_of(each) for each in parts])
+            return Array(self, self._pool, handle)
 
     def flush(self) -> None:
-        """Wait for the launches on the cache, and return when all that they wrote is on disk.
+        """Wait for the launches on the cache, and write and sync all that they wrote.
 
-        Raises StorageError if any write before it is not in its file.
+        Other threads' launches go on during the sync.
+
+        Raises:
+            StorageError: A write before this call is not in its file.
+            KernelError: A launch on one of the arrays failed.
+            ValueError: The cache is closed.
+            DeviceError: A CUDA graph is being captured.
         """
-        with self._pool.exclusive():
+        queue_for(self._pool.device).refuse_capture("flush()")
+        with self._pool.locked_for_io():
             self._pool.flush()
 
     def stats(self, *, reset: bool = False) -> Stats:
-        """Counts since the last reset, once the launches on the cache are done.
+        """Wait for the launches on the cache, and return its counters.
 
-        They include arrays that have been closed. A reset here resets each array's too.
+        Args:
+            reset: Whether to start counting from zero afterwards, in each array too.
+
+        Returns:
+            The counts since the last reset, including those of arrays that have been closed.
+
+        Raises:
+            KernelError, StorageError: A launch on one of the arrays failed.
+            ValueError: The cache is closed.
+            DeviceError: A CUDA graph is being captured.
         """
+        queue_for(self._pool.device).refuse_capture("stats()")
         with self._pool.idle():
             return self._pool.stats(reset=reset)
 
     def close(self) -> None:
-        """Wait for the launches on the cache, flush and close its arrays, and free its memory."""
-        with self._pool.exclusive():
-            records = self._pool.records
-            try:
-                self._pool.close_writers()
-                self._runtime.raise_errors(records)
-            finally:
-                self._pool.finish_closing()
+        """Wait for the launches on the cache, flush and close its arrays, and free its memory.
+
+        Closing it again does nothing. A CUDA graph that uses it keeps the memory until the graph
+        is destroyed, and its replays fail.
+
+        Raises:
+            StorageError: A write is not in its file. The cache is closed all the same.
+            KernelError: A launch on one of the arrays failed. The cache is closed all the same.
+            ValueError: A view of one of the arrays is open.
+        """
+        with self._pool.locked_for_io():
+            self._pool.close_all()
 
     def __repr__(self) -> str:
         return f"Cache({format_size(self._capacity)!r}, device={self._pool.device.name!r})"
 
+    @contextlib.contextmanager
+    def _opening(self, call: str) -> Iterator[None]:
+        queue_for(self._pool.device).refuse_capture(call)
+        self._runtime.raise_errors()  # which closes the caches that have been dropped
+        with self._pool.io_lock:
+            yield
+
 
 def pages_in(size: int | str, page_size: int) -> int:
+    """Return how many pages a cache of this size holds, or raise if that is not allowed."""
     nbytes = parse_size(size)
     pages = nbytes // page_size
     if not _FEWEST_PAGES <= pages <= MOST_SLOTS:

@@ -38,7 +38,7 @@ class Plan(NamedTuple):
     launch: PreparedLaunch
     head: bytes
     tail: bytes
-    traffic: int  # that it adds to the clock by which pages cool
+    traffic: int  # that it adds to the clock of gather.cu's epochs
     batch: bytes  # if the Batch never changes
     shape: tuple[int, ...] = ()  # of the result
     nbytes: int = 0
@@ -57,16 +57,24 @@ def gather(
     out: Buffer,
     queue: Queue,
     *,
-    allows_strays: bool = False,
+    allows_out_of_range: bool = False,
 ) -> Event | None:
     """Copy the chosen rows to `out`, and return the event that follows, if there were any."""
     if not memory_of(out).nbytes:
         return None
-    if type(chosen) is Selection and type(indices := chosen.rows) is Buffer:
+    if type(chosen) is Selection and type(indices := chosen.rows) is Buffer and not chosen.window:
         # A training loop asks for the same size again and again.
-        key = queue, chosen.shape, indices.dtype, allows_strays, handle.paged.read_modes.nbytes
+        key = (
+            queue,
+            chosen.shape,
+            indices.dtype,
+            allows_out_of_range,
+            handle.paged.read_modes.nbytes,
+        )
         if not (plan := handle.plans.get(key)):
-            plan = _plan(handle, queue, Rows.of(handle, chosen), allows_strays=allows_strays)
+            plan = _plan(
+                handle, queue, Rows.of(handle, chosen), allows_out_of_range=allows_out_of_range
+            )
             if len(handle.plans) >= _MOST_PLANS:
                 handle.plans.clear()
             shape = chosen.shape + handle.shape[1:]
@@ -75,7 +83,8 @@ def gather(
     event = None
     for selection, target in _parts(chosen, out, queue):
         rows = Rows.of(handle, selection)
-        plan = _plan(handle, queue, rows, allows_strays=allows_strays)
+        is_located = bool(selection.window and selection.window.is_located)
+        plan = _plan(handle, queue, rows, allows_out_of_range=allows_out_of_range or is_located)
         event = plan.launch((array, rows.indices, target, plan.timed_batch(handle)))
     return event
 
@@ -117,7 +126,7 @@ def gather_windows(
     array: Array, handle: Handle, rows: Rows, pitch: int, out: Buffer, queue: Queue, warps: int
 ) -> Event:
     """Gather rows that start `pitch` bytes apart, so that they may overlap or leave gaps."""
-    plan = _plan(handle, queue, rows, pitch, warps, internal=True)
+    plan = _plan(handle, queue, rows._replace(pitch=pitch), warps, internal=True)
     return plan.launch((array, rows.indices, out, plan.timed_batch(handle)))
 
 
@@ -140,31 +149,33 @@ def _plan(
     handle: Handle,
     queue: Queue,
     rows: Rows,
-    pitch: int | None = None,
     warps: int = WARPS_TO_FILL_A_GPU,
     *,
-    allows_strays: bool = False,
+    allows_out_of_range: bool = False,
     internal: bool = False,
 ) -> Plan:
-    pool = handle.cache
+    cache = handle.cache
     # At most a page, so that neighbouring lanes ask for neighbouring pages and their reads merge.
-    chunk_bytes = min(rows.nbytes, _LARGEST_CHUNK, pool.slots.page_size)
+    chunk_bytes = min(rows.nbytes, _LARGEST_CHUNK, cache.slots.page_size)
     chunks_per_row = -(-rows.nbytes // chunk_bytes)
     chunks = rows.taken * chunks_per_row
     chunks_per_warp, blocks = rows.spread(handle, chunks, chunk_bytes, warps)
 
-    page_size = pool.slots.page_size
-    capacity = pool.slots.count * page_size
+    page_size = cache.slots.page_size
+    capacity = cache.slots.count * page_size
     whole_pages = (
         2 * rows.nbytes >= page_size
-        or (rows.indices is None and abs(rows.step) <= 2)
+        or (
+            rows.indices is None
+            and abs(rows.step) * rows.pitch <= max(2 * rows.nbytes, _LEAST_COST)
+        )
         or rows.taken * page_size <= min(_FREE_PAGE_BYTES, capacity)
         or handle.paged.read_modes.nbytes <= capacity
     )
     cost = max(chunk_bytes, min(_LEAST_COST, page_size // 4))
-    head = rows.pack() + _HEAD.pack(rows.nbytes if pitch is None else pitch, chunks, chunks_per_row)
+    head = rows.pack() + _HEAD.pack(rows.pitch, chunks, chunks_per_row)
     epoch_bytes = 0 if whole_pages else capacity
-    tail = _TAIL.pack(epoch_bytes, chunk_bytes, cost, chunks_per_warp, allows_strays)
+    tail = _TAIL.pack(epoch_bytes, chunk_bytes, cost, chunks_per_warp, allows_out_of_range)
     launch = queue.prepare(_KERNEL, blocks, BLOCK_THREADS, internal=internal)
     if whole_pages:
         return Plan(launch, head, tail, 0, head + bytes(8) + tail)

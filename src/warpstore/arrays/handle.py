@@ -1,4 +1,4 @@
-"""What one Array has of its cache."""
+"""An open array's state, which its cache owns."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 from warpstore.arrays import multifile
 from warpstore.arrays.paged_file import PagedFile
 from warpstore.arrays.sources import Source
-from warpstore.arrays.stats import Tally
+from warpstore.arrays.stats import Counts
 from warpstore.compiler.parameters import Parameter
 from warpstore.errors import FormatError
 from warpstore.io import deletion
@@ -28,6 +28,8 @@ _MOST_LEASES = 256
 
 
 class Handle:
+    """One array's shape, mode and files, over a volume that it may share with others."""
+
     def __init__(
         self,
         cache: PageCache,
@@ -39,8 +41,9 @@ class Handle:
     ) -> None:
         self.cache, self.paged, self.sources = cache, paged, sources
         self.leases: dict[tuple[int, int], tuple[Parameter, Lease]] = {}
-        # Until when a launch needs no review of the read modes, and no look at the files.
+        # Until when a launch need not refresh the read modes, and need not poll the files.
         self.admitted_until = self.quiet_until = 0.0
+        self.is_closing = False  # it takes no launch while its files are being synced
         self.plans: dict[object, Any] = {}
         self.shape, self.dtype, self.writable = shape, sources[0].layout.dtype, writable
         self.files = list(dict.fromkeys(file for source in sources for file in source.files))
@@ -51,14 +54,14 @@ class Handle:
         axes = np.array([len(shape), *shape], np.uint64)
         self._axes = cache.queue.allocate(axes.nbytes)
         cache.queue.copy_in(self._axes.address, axes)
+        self._holding = paged, self._axes
         self.row_bytes = math.prod(shape[1:]) * self.dtype.itemsize
-        self.at_reset = self.tally()
+        self.at_reset = self.counts()
 
     def lease(self, caller: Caller, *, writes: bool) -> Lease:
         paged = self.paged
         view = paged.view(writable=writes, caller=caller.index, shape_address=self._axes.address)
-        holding = paged, self._axes
-        return Lease(view, (self.cache,), (paged.record,), writes, holding, paged.verify)
+        return Lease(view, (self.cache,), (paged.record,), writes, self._holding, paged.verify)
 
     def remember(
         self, key: tuple[int, int], parameter: Parameter, lease: Lease
@@ -68,6 +71,14 @@ class Handle:
             self.leases.clear()
         self.leases[key] = known = parameter, lease
         return known
+
+    def begin_closing(self) -> None:
+        """Refuse new launches, and stop the graphs that write through it. The lock is held."""
+        self.is_closing = True
+        self.leases.clear()
+        runtime = self.cache.runtime
+        for graph in runtime.captures.using(lambda it: it.writes and it.holding is self._holding):
+            runtime.errors.stop_for_good(graph.caller)
 
     def require_names(self) -> None:
         """Raise if a file that it writes has been deleted, so that no flush can be durable."""
@@ -84,8 +95,8 @@ class Handle:
                 except FormatError as error:
                     raise rewritten(members.pop(), str(error)) from None
 
-    def tally(self) -> Tally:
-        return self.paged.tally() + Tally.of_files(self.files)
+    def counts(self) -> Counts:
+        return self.paged.counts() + Counts.of_files(self.files)
 
 
 def volumes_under(handles: Iterable[Handle]) -> set[PagedFile]:

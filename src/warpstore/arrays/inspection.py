@@ -1,4 +1,4 @@
-"""What an array file holds, by its header. Needs no device."""
+"""Describing an array file from its header, with no device."""
 
 from warpstore.arrays import multifile
 from warpstore.arrays.formats import npy, safetensors
@@ -10,7 +10,7 @@ _STATE = "state", "its header and length are right; the data has no checksums"
 
 
 def describe(file: DataFile) -> list[tuple[str, str]] | None:
-    """Labels and values, or None for a file of another kind. FormatError if it is damaged."""
+    """Return labels and values, or None for another kind of file. Raise if it is damaged."""
     start = file.read(0, 64)
     if member := multifile.read_member(file):
         label, layout = member.label, member.layout

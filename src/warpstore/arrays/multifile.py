@@ -25,7 +25,7 @@ _ENDING = struct.Struct("<2I8s")  # checksum, version and magic, which every ver
 _LABEL_BYTES = _FIELDS.size + _ENDING.size
 _BLOCK = 4096
 _LARGEST_STRIPE = 64 * 1024
-_MOST_LOOKS = 100  # at labels that a writer elsewhere keeps changing
+_MOST_REREADS = 100  # of labels that a writer elsewhere keeps changing
 
 
 class Label(NamedTuple):
@@ -69,7 +69,7 @@ def file_specs(
 
 
 def read_member(file: DataFile) -> Member | None:
-    """None if the file is no member of a set."""
+    """Read a file's label and header. Return None if it is not a member of a set."""
     packed = _read_label(file)
     start = file.read(0, len(STRIPE_MAGIC))
     try:
@@ -98,7 +98,7 @@ def read_member(file: DataFile) -> Member | None:
 
 
 def assemble(files: Sequence[DataFile]) -> list[Member]:
-    """In their own order. FormatError unless they are one whole set, as it was at one time."""
+    """Return the members in order. Raise FormatError unless they are one whole, consistent set."""
     members = _read_members(files)
     first = members[0]
     by_position: dict[int, Member] = {}
@@ -106,15 +106,17 @@ def assemble(files: Sequence[DataFile]) -> list[Member]:
         path = member.file.path
         if member.label.identity != first.label.identity:
             raise FormatError(f"{path!r} and {first.file.path!r} are members of different sets")
-        if (twin := by_position.setdefault(member.label.position, member)) is not member:
-            raise FormatError(f"{path!r} and {twin.file.path!r} are the same member of their set")
+        if (duplicate := by_position.setdefault(member.label.position, member)) is not member:
+            raise FormatError(
+                f"{path!r} and {duplicate.file.path!r} are the same member of their set"
+            )
     if missing := [n + 1 for n in range(first.label.members) if n not in by_position]:
         advice = "" if first.label.stripe_bytes else "; one replica can be read alone, by its path"
         raise FormatError(
             f"the set of {first.file.path!r} has {first.label.members} members, "
             f"and these are missing: {', '.join(map(str, missing))}{advice}"
         )
-    return _at_one_time([by_position[n] for n in range(len(members))])
+    return _consistent([by_position[n] for n in range(len(members))])
 
 
 def segment(members: Sequence[Member]) -> Segment:
@@ -134,48 +136,50 @@ def pack(label: Label, header: bytes) -> bytes:
 
 
 def _read_members(files: Iterable[DataFile]) -> list[Member]:
-    return [read_member(file) or _refuse_stranger(file) for file in files]
+    return [read_member(file) or _refuse_non_member(file) for file in files]
 
 
 def _read_label(file: DataFile) -> bytes:
     """Read until two reads agree, since one that meets a write may get a part of each label."""
     position, packed = max(file.size - _LABEL_BYTES, 0), b""
-    for _ in range(_MOST_LOOKS):
+    for _ in range(_MOST_REREADS):
         last, packed = packed, file.read(position, _LABEL_BYTES)
         if packed == last:
             break
     return packed
 
 
-def _at_one_time(members: list[Member]) -> list[Member]:
+def _consistent(members: list[Member]) -> list[Member]:
     """Refuse members more than a step apart, unless a writer elsewhere is stepping them all."""
     first = members
-    for _ in range(_MOST_LOOKS):
+    for _ in range(_MOST_REREADS):
         ahead = newest(members)
-        level = ahead.label.stamp, ahead.label.previous_stamp
-        if not (odd := next((each for each in members if each.label.stamp not in level), None)):
+        accepted = ahead.label.stamp, ahead.label.previous_stamp
+        if not (
+            outlier := next((each for each in members if each.label.stamp not in accepted), None)
+        ):
             return members
         last, members = members, _read_members(each.file for each in members)
         if members == last:
             break
         if all(new.label != old.label for new, old in zip(members, first, strict=True)):
             return members
-    assert odd is not None
+    assert outlier is not None
     raise FormatError(
-        f"{odd.file.path!r} and {ahead.file.path!r} are from different times: "
+        f"{outlier.file.path!r} and {ahead.file.path!r} are from different times: "
         "one is a copy, and the set has had a writer or a flush since"
     )
 
 
 def _label_position(layout: Layout, label: Label) -> int:
-    """In a block of its own, which no write of data shares."""
+    """Return where the label starts: in a block of its own, which no write of data shares."""
     nbytes = layout.nbytes
     if label.stripe_bytes:
         nbytes = -(-nbytes // (label.stripe_bytes * label.members)) * label.stripe_bytes
     return -(-(layout.offset + nbytes) // _BLOCK) * _BLOCK
 
 
-def _refuse_stranger(file: DataFile) -> Member:
+def _refuse_non_member(file: DataFile) -> Member:
     raise FormatError(
         f"{file.path!r} is no member of a striped or replicated set, or it is cut short; "
         "to join separate arrays, open each and use concatenate"

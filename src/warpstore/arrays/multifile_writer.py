@@ -1,4 +1,4 @@
-"""A writer's upkeep of a set's labels: when it opens the set, at each flush, and when it closes."""
+"""Updating a set's labels when a writer opens it, at each flush, and when it closes."""
 
 import contextlib
 import ctypes
@@ -19,7 +19,7 @@ from warpstore.io.datafile import DataFile
 
 
 class SetWriter:
-    """For members that are level, synced and marked unfinished, as `begin` leaves them."""
+    """The writer of a set whose members have one stamp, and are synced and marked unfinished."""
 
     def __init__(self, members: Sequence[Member]) -> None:
         self.files = [each.file for each in members]
@@ -37,12 +37,12 @@ class SetWriter:
         self._state["members"], self._state["count"] = self._members.ctypes.data, len(members)
         self._state["stamp"] = np.uint64(members[0].label.stamp).view(np.int64)
         self._state["writes"] = sum(_count(file, file_table.WRITES) for file in self.files)
-        self.step()  # none is owed. It compiles now what a flush at exit would need
+        self.step()  # none is due. It compiles now what a flush at exit would need
         self.files[0].put(file_table.STAMPS, self._state.ctypes.data)
 
     @classmethod
     def begin(cls, members: Sequence[Member]) -> "SetWriter":
-        """Bring replicas that a crash left unequal into line, and mark the set as being written."""
+        """Repair replicas that a crash left unequal, and mark the set as being written."""
         files = [each.file for each in members]
         datafile.sync(files)  # a writer that was killed may have left a step unsynced
         if not members[0].label.stripe_bytes:
@@ -51,7 +51,7 @@ class SetWriter:
         return cls(multifile.assemble(files))
 
     def step(self) -> int:
-        """Sync the last step if need be, take the next if one is owed, and return a status."""
+        """Sync the last step if need be, take the next if one is due, and return a status."""
         return stamps.flush(self._state.ctypes.data, 1)
 
     def prefer_healthy_replicas(self) -> None:
@@ -84,11 +84,11 @@ class SetWriter:
             _restamp(members, secrets.randbits(64), unfinished=False)
 
     def detach(self) -> None:
-        """Take the state from native code."""
+        """Unregister the state from native code."""
         self.files[0].put(file_table.STAMPS, 0)
 
     def leak(self) -> None:
-        """Keep the state for good, since a call that is stuck in the system may still use it."""
+        """Never free the state, since a call that is stuck in the system may still use it."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
 

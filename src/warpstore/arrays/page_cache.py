@@ -1,23 +1,36 @@
-"""What a cache owns, apart from the handles that users hold, so that it can outlive them."""
+"""A cache's memory, files and open arrays. It outlives the Cache and Arrays that users hold.
+
+Locks, in the order in which they are taken
+- `io_lock` is held to open, flush and close arrays. It guards the set of open files and volumes,
+  and is held during syncs and the reading of headers. No launch takes it.
+- `lock` is held by every launch. It guards the volumes' page states. The sets of handles and of
+  volumes change only under both locks.
+
+A flush writes the dirty pages back under `lock`, and then syncs without it. A launch during the
+sync makes its volume dirty again, and an eviction marks its file unsynced, for the next flush.
+"""
 
 import contextlib
 import functools
 import os
+import threading
 import time
 import weakref
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 
 from warpstore.arrays import lost_writes
 from warpstore.arrays.formats import detection
 from warpstore.arrays.handle import Handle, volumes_under
-from warpstore.arrays.paged_file import Holds, PagedFile
+from warpstore.arrays.paged_file import PagedFile, PageState
 from warpstore.arrays.slots import Slots
 from warpstore.arrays.sources import Source, Sources
-from warpstore.arrays.stats import Stats, Tally
-from warpstore.arrays.volumes import Volumes
+from warpstore.arrays.stats import Counts, Stats
+from warpstore.arrays.volumes import Volumes, refuse_graph_conflicts
 from warpstore.backends.protocol import Poller
 from warpstore.errors import DeviceError, KernelError, StorageError
 from warpstore.io.datafile import DataFile
+from warpstore.io.volume import Segment
 from warpstore.io.watch import Change, FileWatch
 from warpstore.runtime.device import Device
 from warpstore.runtime.error_record import ErrorRecord, Fault
@@ -25,16 +38,16 @@ from warpstore.runtime.resource import Resource
 from warpstore.service.backoff import HOST_PATIENCE_SECONDS
 from warpstore.service.service import service_for
 
-# The error record is the whole device's, so a first failure may be another kernel's.
+# A first failure may be an earlier kernel's error, and not the flush's own.
 _FLUSHES_AT_CLOSE = 2
 _QUIET_SECONDS = 500e-6  # for which the service stays awake after a launch
-_ADMITTED_SECONDS = 0.01  # between reviews of how an array's files are read
-_CLEAN, _DIRTY, _UNCHANGED = Holds.CLEAN_PAGES, Holds.DIRTY_PAGES, Change.NONE
+_ADMITTED_SECONDS = 0.01  # between refreshes of an array's read modes
+_CLEAN, _DIRTY, _UNCHANGED = PageState.CLEAN, PageState.DIRTY, Change.NONE
 _LOSS = "The array is closed, and writes since its last flush may be lost."
 
 
 class PageCache(Resource):
-    """Every method is called with its lock held."""
+    """The resource behind a Cache, or behind a store's rows if it has a `parent`."""
 
     def __init__(
         self,
@@ -46,23 +59,25 @@ class PageCache(Resource):
         parent: Resource | None = None,
     ) -> None:
         super().__init__(device, parent)
+        # A child syncs and opens nothing, and its parent calls it with the lock held.
+        self.io_lock = self.lock if parent else threading.RLock()
         # No kernel reports to it. It has the flag by which all waits on the cache give up.
         self.record = self.runtime.errors.new_record(self, "the cache")
         self.prefetch_queue = self.runtime.private_queue(device)
-        self.sources = Sources()
+        self.sources = Sources(self.lock)
         self.handles: set[Handle] = set()
-        # Those whose Array was dropped, until it is safe to launch the kernels that close them.
-        self._orphans: list[weakref.ref[Handle]] = []
-        self.traffic = 0  # bytes of small rows gathered: the clock by which pages cool
+        # Handles whose Array was collected, until it is safe to launch the kernels that close them.
+        self._dropped: list[weakref.ref[Handle]] = []
+        self.traffic = 0  # bytes of small rows gathered: the clock of gather.cu's epochs
         self._direct = direct
         self._writers: set[Handle] = set()
         self._volume_numbers: set[int] = set()  # those that are open, or were leaked
         self._writing_process = 0
         self._errors_seen = 0
-        self._at_reset = Tally()
+        self._at_reset = Counts()
         slots = Slots(self.queue, slot_count, page_size)
         self._memory: tuple[Slots, Volumes] | None = slots, Volumes(self, slots)
-        self._to_forget = self._memory[1].to_forget
+        self._to_invalidate = self._memory[1].to_invalidate
         self._service = service_for(self.runtime)
         self._service.add_user(self)
 
@@ -76,8 +91,12 @@ class PageCache(Resource):
 
     @property
     def writes(self) -> bool:
-        """A forked child has a copy of the dirty pages, which are not its own to write."""
+        """Whether it has writable arrays. A forked child must not write its copy of their pages."""
         return bool(self._writers) and self._writing_process == os.getpid()
+
+    @property
+    def locks(self) -> Sequence[threading.RLock]:
+        return (self.lock,) if self.io_lock is self.lock else (self.io_lock, self.lock)
 
     @property
     def records(self) -> Sequence[ErrorRecord]:
@@ -88,104 +107,102 @@ class PageCache(Resource):
 
     @property
     def has_leaked(self) -> bool:
-        """Once its arrays are closed: whether a stuck request may still use one of their files."""
+        """Whether a stuck request may still use a file. Ask once all the arrays are closed."""
         return bool(self._volume_numbers)
 
-    def begin_call(self) -> None:
-        """For a call that opens an array."""
+    @contextlib.contextmanager
+    def locked_for_io(self) -> Iterator[None]:
+        """Hold the I/O lock for a flush or a close, once the open views have ended.
+
+        A view's block may open an array, which needs that lock.
+        """
+        self.runtime.refuse_if_forked()
+        self.wait_for_views()
+        with self.io_lock:
+            yield
+
+    def begin_open(self) -> None:
+        """Raise if no array can be opened, and close dropped ones. The I/O lock is held."""
         self.runtime.raise_errors()
         self._check_open()
         self._refuse_if_inherited()
         if not self.has_open_view:
-            self._close_orphans()
+            self._close_dropped()
 
     def drop(self, handle: weakref.ref[Handle]) -> None:
         """Close the handle of an Array that is gone. Any thread may call it, with no lock."""
-        self._orphans.append(handle)
+        self._dropped.append(handle)
         if handle() in self._writers and self.writes:
-            self.runtime.resources.flush_soon(self, self._close_orphans)
+            self.runtime.resources.flush_soon(self, self._close_dropped)
 
     def add(self, sources: Sequence[Source], shape: tuple[int, ...], *, writable: bool) -> Handle:
+        """Open an array over these sources. The caller holds the I/O lock."""
         segments = [source.segment for source in sources]
         volumes = self._volumes
         if writable:
-            volumes.prepare_upkeep()
+            volumes.compile_kernels()
         with contextlib.ExitStack() as on_failure:
-            if not (paged := volumes.find(segments)):
-                watch = FileWatch(segments, detection.header_bytes, self._is_being_written)
-                paged = PagedFile(
-                    self.queue,
-                    self.record,
-                    self._service,
-                    self.slots,
-                    segments,
-                    watch,
-                    direct=self._direct,
-                )
+            if not (paged := (shared := volumes.find(segments))):
+                paged = self._new_volume(segments)
                 on_failure.callback(paged.volume.close)
-                volumes.add(paged)
-                on_failure.callback(volumes.remove, paged)
-            elif writable and not paged.writers:
-                # They were read without the lock, and a write would put all of a stale page back.
-                volumes.forget(paged)
-                paged.has_lost_writes = False  # the last writer's close has said so
             handle = Handle(self, paged, sources, shape, writable=writable)
             self.queue.wait()
-            on_failure.pop_all()
-        for source in sources:
-            self.sources.hold(source, writes=writable)
-        self.handles.add(handle)
-        self._volume_numbers.add(paged.volume.number)
-        paged.readers += not writable
-        if writable:
-            self._writers.add(handle)
-            self._writing_process = os.getpid()
-            paged.writers += 1
-            paged.volume.allow_writes(True)
+            with self.lock:
+                if not shared:
+                    volumes.add(paged)
+                elif writable and not paged.writers:
+                    # Its pages were read with no flock, and a write would put a stale one back.
+                    volumes.invalidate(paged)
+                    paged.has_lost_writes = False  # the last writer's close has reported them
+                on_failure.pop_all()
+                self._register(handle)
         return handle
 
     def readmit(self, handle: Handle, writes: bool) -> bool:
-        """Say whether an array's pages are as `admit` left them, and if so wake the service."""
+        """Return whether an array's pages are as `admit` left them, and if so wake the service."""
         paged = handle.paged
-        if paged.holds is not _DIRTY and (writes or paged.holds is not _CLEAN):
+        if paged.page_state is not _DIRTY and (writes or paged.page_state is not _CLEAN):
             return False
-        if self._to_forget:
+        if self._to_invalidate:
             return False
         if self._writers and (paged.overlaps or self._errors_seen != self.runtime.errors.count):
             return False
         if (now := time.monotonic()) < handle.quiet_until:
             return True
-        if now > handle.admitted_until or paged.watch.look() is not _UNCHANGED:
+        if now > handle.admitted_until or paged.watch.poll() is not _UNCHANGED:
             return False
         self._service.begin_launch()
-        handle.quiet_until = min(paged.watch.next_look, now + _QUIET_SECONDS)
+        handle.quiet_until = min(paged.watch.next_poll, now + _QUIET_SECONDS)
         return True
 
-    def admit(self, handle: Handle, *, writes: bool) -> None:
-        """Get an array's pages ready for a launch that reads it, or may write it."""
+    def admit(self, handle: Handle, *, writes: bool, is_captured: bool) -> None:
+        """Get an array's pages ready for a launch that reads it or may write it, under the lock."""
         paged = handle.paged
         if self.readmit(handle, writes):
             return
         self._refuse_if_inherited()
-        self._volumes.drop_stale_pages(paged, handle.require_whole_sets)
-        if writes and paged.holds is not Holds.DIRTY_PAGES:
-            for file in paged.volume.files:
-                file.has_been_written = True
-        self._volumes.admit(paged, writes=writes)
+        self._volumes.admit(
+            paged, handle.require_whole_sets, writes=writes, is_captured=is_captured
+        )
         paged.read_modes.refresh()
         if paged.read_modes.drives:
             self._service.open_queues(paged.read_modes.drives)
         if not self.runtime.backend.is_emulated:  # which a forked child may go on using
             handle.admitted_until = time.monotonic() + _ADMITTED_SECONDS
 
+    def refuse_graph_conflicts(self, handle: Handle) -> None:
+        """Raise now what `admit` would for a captured write, before any launch that leads to it."""
+        with self.lock:
+            refuse_graph_conflicts(handle.paged, writes=True, is_captured=True)
+
     def flush(self, handles: Iterable[Handle] | None = None) -> None:
-        """Put on the disk what any array wrote to their bytes, or else everything.
+        """Write back and sync the bytes of these arrays, or of all. The I/O lock is held.
 
         It raises the launches' errors, and raises if any write before it is missing from the file.
         """
         self._check_open()
-        self.runtime.refuse_if_forked()
         chosen = list(self._writers if handles is None else handles)
+        self.wait_for_launches()
         try:
             self.runtime.raise_errors(self.records if handles is None else _records_of(chosen))
             self._write_and_sync(chosen)
@@ -199,13 +216,131 @@ class PageCache(Resource):
             handle.require_names()
 
     def close(self, handles: Iterable[Handle]) -> None:
-        """They close whatever error is raised, but Ctrl-C or an open view leaves them open."""
+        """Flush and close arrays. The I/O lock is held.
+
+        They close whatever error is raised, but Ctrl-C or an open view leaves them open.
+        """
         if not (closing := self.handles.intersection(handles)):
             return
-        self.wait_for_views()
+        try:
+            with self._exclusive_unless_faulted():
+                for handle in closing:
+                    handle.begin_closing()
+            flushed, failure = self._flush_for_close(closing)
+            # raise_errors() may have finished a close of the whole cache that Ctrl-C cut short.
+            self._remove(closing & self.handles, self._exclusive_unless_faulted(), flushed=flushed)
+        finally:
+            for handle in closing:
+                handle.is_closing = False
+        if failure:
+            try:
+                raise failure
+            finally:
+                del failure  # or a cycle through its traceback would keep the callers' arrays open
+
+    def discard(self, handle: Handle) -> None:
+        """Close an array that no user has seen, with no flush. The I/O lock is held."""
+        self._remove({handle}, self.lock, flushed=False)
+
+    def invalidate_pages(self, handle: Handle, ranges: Sequence[tuple[int, int]]) -> None:
+        """Invalidate ranges of pages whose bytes the host will change. The lock is held."""
+        self._volumes.invalidate_ranges(handle.paged, ranges)
+
+    def stats(self, *, reset: bool) -> Stats:
+        """Return the counts of all arrays, open or closed. A reset covers the open arrays' too."""
+        volumes = self._volumes
+        total = volumes.closed + self.sources.closed
+        total += sum((paged.counts() for paged in volumes), Counts())
+        total += Counts.of_files(self.sources.files)
+        stats = total.since(self._at_reset)
+        if reset:
+            self._at_reset = total
+            for handle in self.handles:
+                handle.at_reset = handle.counts()
+        return stats
+
+    def close_all(self) -> None:
+        """Close every array, free the memory, and raise any errors. The I/O lock is held."""
+        self.wait_for_launches()
+        records = self.records
+        try:
+            self._close_writers()
+            self.runtime.raise_errors(records)
+        finally:
+            with self._exclusive_unless_faulted():
+                self.finish_closing()
+
+    def release(self) -> None:
+        """Close everything, with no kernel running. It launches one only if it `writes`."""
+        try:
+            self._close_writers()
+        finally:
+            if not self.writes:  # else Ctrl-C came, and the dirty pages wait for another try
+                self._free()
+
+    def begin_launch(self) -> Sequence[Poller]:
+        # A write that a kernel gave up on must not land after a newer one of the same page.
+        if self._writers and self._errors_seen != (taken := self.runtime.errors.count):
+            if not self._service.drain(self._volume_numbers, HOST_PATIENCE_SECONDS):
+                raise KernelError("a request that a kernel gave up on is still stuck in the system")
+            self._errors_seen = taken
+        return self._service.begin_launch()
+
+    def recover(self) -> None:
+        self._service.recover()
+        for paged in self._volumes:
+            paged.clear_table(in_place=self.has_open_view or paged.is_in_graph)
+        for handle in self.handles:
+            handle.leases.clear()  # their tables may have moved
+        self.slots.empty(
+            keep_dirty=any(each.page_state is PageState.DIRTY for each in self._volumes)
+        )
+
+    def _new_volume(self, segments: Sequence[Segment]) -> PagedFile:
+        watch = FileWatch(segments, detection.header_bytes, self._is_being_written)
+        return PagedFile(
+            self.queue, self.record, self._service, self.slots, segments, watch, direct=self._direct
+        )
+
+    def _register(self, handle: Handle) -> None:
+        paged = handle.paged
+        for source in handle.sources:
+            self.sources.hold(source, writes=handle.writable)
+        self.handles.add(handle)
+        self._volume_numbers.add(paged.volume.number)
+        paged.readers += not handle.writable
+        if handle.writable:
+            self._writers.add(handle)
+            self._writing_process = os.getpid()
+            paged.writers += 1
+            paged.volume.allow_writes(True)
+
+    @contextlib.contextmanager
+    def _exclusive_unless_faulted(self) -> Iterator[None]:
+        """Hold the lock with no launch running, or just the lock if the GPU answers nothing."""
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(self.exclusive())
+            except KernelError:
+                stack.enter_context(self.lock)
+            yield
+
+    def _close_writers(self) -> None:
+        if self.writes:
+            self.close(self._writers)
+
+    def _close_dropped(self) -> None:
+        dropped = self._dropped[:]
+        try:
+            self.close(handle for each in dropped if (handle := each()))
+        finally:
+            kept = [each for each in dropped if each() in self.handles]  # after Ctrl-C
+            self._dropped[: len(dropped)] = kept
+
+    def _flush_for_close(self, closing: set[Handle]) -> tuple[bool, Exception | None]:
+        """Return whether the arrays were flushed, and the error that closing them must raise."""
         failure, flushed = None, False
         try:
-            self.wait_for_launches()
             self.runtime.raise_errors(_records_of(closing))
         except Exception as error:
             failure = error
@@ -227,76 +362,18 @@ class PageCache(Resource):
             elif lossy:
                 failure = lossy[0].lost_writes_error()
             lost_writes.pass_on(writers, self._writers - writers)
-        # check() finishes a close of the whole cache that Ctrl-C cut short.
-        self._remove(closing & self.handles, flushed=flushed)
-        if failure:
-            try:
-                raise failure
-            finally:
-                del failure  # or a cycle through its traceback would keep the callers' arrays open
-
-    def discard(self, handle: Handle) -> None:
-        """For one that no user has seen."""
-        self._remove({handle}, flushed=False)
-
-    def forget_pages(self, handle: Handle, ranges: Sequence[tuple[int, int]]) -> None:
-        self._volumes.forget_pages(handle.paged, ranges)
-
-    def stats(self, *, reset: bool) -> Stats:
-        """Of every array, ever. A reset is of the open arrays' own counts too."""
-        volumes = self._volumes
-        total = volumes.closed + self.sources.closed
-        total += sum((paged.tally() for paged in volumes), Tally())
-        total += Tally.of_files(self.sources.files)
-        stats = total.since(self._at_reset)
-        if reset:
-            self._at_reset = total
-            for handle in self.handles:
-                handle.at_reset = handle.tally()
-        return stats
-
-    def close_writers(self) -> None:
-        if self.writes:
-            self.close(self._writers)
-
-    def release(self) -> None:
-        """No kernel may be using the cache. Only if it `writes` does this launch one."""
         try:
-            self.close_writers()
+            return flushed, failure
         finally:
-            if not self.writes:  # else Ctrl-C came, and the dirty pages wait for another try
-                self._free()
-
-    def begin_launch(self) -> Sequence[Poller]:
-        # A write that a kernel gave up on must not land after a newer one of the same page.
-        if self._writers and self._errors_seen != (taken := self.runtime.errors.count):
-            if not self._service.drain(self._volume_numbers, HOST_PATIENCE_SECONDS):
-                raise KernelError("a request that a kernel gave up on is still stuck in the system")
-            self._errors_seen = taken
-        return self._service.begin_launch()
-
-    def recover(self) -> None:
-        self._service.recover()
-        for paged in self._volumes:
-            paged.clear_table(is_lent=self.has_open_view)
-        for handle in self.handles:
-            handle.leases.clear()  # their tables may have moved
-        self.slots.empty(keep_dirty=any(each.holds is Holds.DIRTY_PAGES for each in self._volumes))
-
-    def _close_orphans(self) -> None:
-        orphans = self._orphans[:]
-        try:
-            self.close(each for orphan in orphans if (each := orphan()))
-        finally:
-            kept = [each for each in orphans if each() in self.handles]  # after Ctrl-C
-            self._orphans[: len(orphans)] = kept
+            del failure  # as in close
 
     def _write_and_sync(self, handles: Collection[Handle]) -> None:
         self._check_open()
         self._refuse_if_inherited()
         files = {file for handle in handles for file in handle.files if file.writers}
         try:
-            self._volumes.write_back(volumes_under(handles))
+            with self.exclusive():
+                self._volumes.write_back(volumes_under(handles))
         except StorageError:
             with contextlib.suppress(StorageError):
                 self.sources.sync(files)  # one full disk must not cost the others their data
@@ -304,7 +381,7 @@ class PageCache(Resource):
         self.sources.sync(files)
 
     def _is_being_written(self, file: DataFile) -> bool:
-        """With no writable array in the cache, a file's writer is its owner, such as a store."""
+        """Return whether changes to a file are our own, or those of an owner such as a store."""
         return file.writers > 0 and (file.has_been_written or not self._writers)
 
     def _check_open(self) -> tuple[Slots, Volumes]:
@@ -321,39 +398,52 @@ class PageCache(Resource):
 
     def _free(self) -> None:
         self._memory = None
-        self._orphans.clear()
+        self._dropped.clear()
         try:
-            self._remove(set(self.handles), flushed=False)
+            self._remove(set(self.handles), self.lock, flushed=False)
         finally:
             self._service.remove_user(self)
 
-    def _remove(self, handles: set[Handle], *, flushed: bool) -> None:
-        """Every step is taken, whichever fail. What a stuck request may still use is leaked."""
-        settled = self._service.drain(self._volume_numbers)
-        self.handles -= handles
-        self._writers -= handles
-        release = functools.partial(self.sources.release, flushed=flushed, settled=settled)
-        with contextlib.ExitStack() as steps:
+    def _remove(
+        self, handles: set[Handle], locked: AbstractContextManager[object], *, flushed: bool
+    ) -> None:
+        """Unregister arrays while `locked`, and then release their files, which may take a sync.
+
+        Every step is taken, whichever fail. What a stuck request may still use is leaked.
+        """
+        with contextlib.ExitStack() as unlocked_steps, locked, contextlib.ExitStack() as steps:
+            drained = self._service.drain(self._volume_numbers)
+            self.handles -= handles
+            self._writers -= handles
+            release = functools.partial(self.sources.release, flushed=flushed, drained=drained)
             for handle in handles:
                 paged, writes = handle.paged, handle.writable
                 handle.leases.clear()
                 handle.plans.clear()
                 for source in handle.sources:
-                    steps.callback(release, source, writes=writes)
+                    unlocked_steps.callback(release, source, writes=writes)
                 paged.writers -= writes
                 paged.readers -= not writes
                 paged.volume.allow_writes(paged.writers > 0)
             for paged in {handle.paged for handle in handles}:
                 if not paged.readers + paged.writers:
                     paged.watch.stop()
-                    if settled:
+                    if drained:
                         self._volume_numbers.discard(paged.volume.number)
-                    steps.callback(paged.volume.close if settled else paged.volume.leak)
+                    steps.callback(self._close_volume, paged, drained=drained)
                     steps.callback(paged.overlaps.clear)  # or their cycles would hold their tables
                     if self._memory:
                         steps.callback(self._volumes.remove, paged)
-                elif not paged.writers and paged.holds is Holds.DIRTY_PAGES:
-                    steps.callback(self._volumes.forget, paged)
+                    steps.callback(paged.detach_graphs)
+                elif not paged.writers and paged.page_state is PageState.DIRTY:
+                    steps.callback(self._volumes.invalidate, paged)
+
+    def _close_volume(self, paged: PagedFile, *, drained: bool) -> None:
+        # A launch would first finish a failed invalidation, but a replay would evict those pages.
+        if drained and not (self._memory and paged in self._to_invalidate and self.is_captured):
+            paged.volume.close()
+        else:
+            paged.volume.leak()
 
 
 def _records_of(handles: Iterable[Handle]) -> list[ErrorRecord]:

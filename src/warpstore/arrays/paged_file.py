@@ -1,21 +1,23 @@
-"""One volume's part of a cache. The device side is include/warpstore/pages.cuh."""
+"""One volume's page table and state in a cache. The device side is include/warpstore/pages.cuh."""
 
 import contextlib
 import enum
 import errno
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from warpstore.arrays.slots import Slots
-from warpstore.arrays.stats import COUNTER_WORDS, COUNTERS, STRIPES, Tally
+from warpstore.arrays.stats import COUNTER_WORDS, COUNTERS, STRIPES, Counts
 from warpstore.backends.protocol import Memory
 from warpstore.errors import CapacityError, KernelError, KernelIndexError, LostWritesError
 from warpstore.io import datafile
 from warpstore.io.read_mode import ReadModeSelector
 from warpstore.io.volume import Segment, Volume
 from warpstore.io.watch import FileWatch
+from warpstore.runtime.capture import Capture
+from warpstore.runtime.container import Lease
 from warpstore.runtime.error_record import Cause, ErrorRecord, Fault
 from warpstore.runtime.queue import Queue
 from warpstore.runtime.shapes import MOST_AXES
@@ -29,16 +31,22 @@ _STATE_BYTES = 256  # room for a ws::detail::ArrayState
 _HAS_LOST_WRITES = 8 * COUNTERS  # its place in ws::detail::Counters
 
 
-class Holds(enum.Enum):
-    """What the cache may have of a volume."""
+class PageState(enum.Enum):
+    """Which of a volume's pages may be in the cache.
 
-    NOTHING = enum.auto()
-    CLEAN_PAGES = enum.auto()
-    DIRTY_PAGES = enum.auto()
-    STALE_PAGES = enum.auto()  # the same bytes have been written through another volume
+    The host sees no replay, so a volume is never EMPTY while a CUDA graph uses it, and stays DIRTY
+    while one writes it. The first write-back or invalidation after the graph is gone ends that.
+    """
+
+    EMPTY = enum.auto()
+    CLEAN = enum.auto()
+    DIRTY = enum.auto()
+    STALE = enum.auto()  # the same bytes may have been written through another volume
 
 
 class PagedFile:
+    """A volume in a cache. All the arrays over exactly the same bytes share one."""
+
     _table: Memory
 
     def __init__(
@@ -56,7 +64,7 @@ class PagedFile:
         self._service = service
         self._slots = slots
         self.watch = watch
-        self.holds = Holds.NOTHING
+        self.page_state = PageState.EMPTY
         self.overlaps: set[PagedFile] = set()
         self.readers = self.writers = 0  # the handles of each kind
         self._counted = False
@@ -77,7 +85,7 @@ class PagedFile:
         return repr(first.path) + (f" and {len(others)} more" if others else "")
 
     def view(self, *, writable: bool = False, caller: int = 0, shape_address: int = 0) -> bytes:
-        """A ws::Array."""
+        """Return a ws::Array."""
         slots = self._slots
         memories = (self.state, self._table, slots.headers, slots.data, self._counters)
         sizes = self.volume.nbytes, slots.page_size.bit_length() - 1
@@ -85,15 +93,46 @@ class PagedFile:
             *(each.address for each in memories), *sizes, writable, caller, shape_address
         )
 
-    def begin_use(self, *, writes: bool) -> None:
-        self._counted = True
-        if self.holds is not Holds.DIRTY_PAGES:
-            self.holds = Holds.DIRTY_PAGES if writes else Holds.CLEAN_PAGES
+    @property
+    def is_in_graph(self) -> bool:
+        """Whether a live CUDA graph uses it."""
+        return bool(self._graphs(lambda lease: True))
 
-    def clear_table(self, *, is_lent: bool = False) -> None:
-        """Clearing makes the CPU device touch all of it, so it is new if nothing points at it."""
+    @property
+    def is_written_by_graph(self) -> bool:
+        graphs = self._graphs(lambda lease: lease.writes) if self.writers else ()
+        return any(not each.caller.is_stopped_for_good for each in graphs)
+
+    def detach_graphs(self) -> None:
+        """Make later replays fail without reaching the files, whose numbers may be reused."""
+        if not self.is_in_graph:
+            return
+        self.record.close()
+        # They would compute on zeros. But a view that may change is about to get another volume.
+        for graph in self._graphs(lambda lease: not lease.may_change):
+            self._errors.stop_for_good(graph.caller)
+        self._slots.drop_prefetches()
+        self.clear_table(in_place=True)  # only a miss looks at the record
+        self._queue.wait()
+
+    def begin_use(self, *, writes: bool) -> None:
+        """Record that a launch is about to load its pages, and perhaps write them."""
+        self._counted = True
+        if writes or self.page_state is PageState.DIRTY:
+            self.page_state = PageState.DIRTY
+        elif any(each.page_state is PageState.DIRTY for each in self.overlaps):
+            self.page_state = PageState.STALE  # at the next replay of the graph that writes there
+        else:
+            self.page_state = PageState.CLEAN
+
+    def clear_table(self, *, in_place: bool = False) -> None:
+        """Empty the page table.
+
+        Clearing makes the CPU device touch all of it, so a new one is allocated unless something
+        points at the old one.
+        """
         slots, queue = self._slots, self._queue
-        if is_lent or self.holds is Holds.DIRTY_PAGES:
+        if in_place or self.page_state is PageState.DIRTY:
             return queue.clear(self._table.address, self._table.nbytes)
         pages = -(-self.volume.nbytes // slots.page_size)
         self._table = queue.allocate(pages * _ENTRY_BYTES, zeroed=True)
@@ -102,13 +141,13 @@ class PagedFile:
         state = self.view() + self.record.describe() + self._service.describe() + rest
         queue.copy_in(self.state.address, state)
 
-    def tally(self) -> Tally:
+    def counts(self) -> Counts:
         if not self._counted:
-            return Tally()
+            return Counts()
         stripes = np.empty((STRIPES, COUNTER_WORDS), np.int64)
         address = self._counters.address
         self._queue.copy_out(stripes, address)
-        return Tally(stripes.sum(axis=0)[:COUNTERS])
+        return Counts(stripes.sum(axis=0)[:COUNTERS])
 
     @property
     def has_lost_writes(self) -> bool:
@@ -127,7 +166,7 @@ class PagedFile:
 
     @contextlib.contextmanager
     def replacing_all(self) -> Iterator[None]:
-        """Forget any lost writes, for a block that replaces all of the volume's bytes."""
+        """Clear the record of lost writes, for a block that replaces all of the volume's bytes."""
         if not self.has_lost_writes:
             yield
             return
@@ -165,7 +204,7 @@ class PagedFile:
             negative, rows = divmod(fault.second, 1 << 63)
             index = signed if negative else fault.first
             return KernelIndexError(
-                f"index {index} is out of range for the {rows} rows of {self.name}"
+                f"index {index} is out of range for the {rows} rows of {self.name} (axis 0)"
             )
         is_unsigned, bound = divmod(fault.second, 1 << 63)
         index = fault.first if is_unsigned else signed
@@ -181,3 +220,7 @@ class PagedFile:
         return KernelIndexError(
             f"{what} {index} is out of range for {bound} {things} of {self.name} ({fault.where})"
         )
+
+    def _graphs(self, wanted: Callable[[Lease], bool]) -> list[Capture]:
+        captures = self._queue.runtime.captures
+        return captures.using(lambda lease: self.record in lease.records and wanted(lease))

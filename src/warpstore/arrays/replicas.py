@@ -1,4 +1,4 @@
-"""Telling whether a set's replicas are equal, and which of them counts if they are not."""
+"""Comparing a set's replicas, and choosing the authoritative one if they differ."""
 
 import contextlib
 import os
@@ -26,7 +26,7 @@ _UNDO_RECORD = struct.Struct("<2Q")  # a position in the file, and how many byte
 
 
 def readable(members: Sequence[Member]) -> Sequence[Member]:
-    """Return all of them if they are equal, or after a crash just one, so that no byte flickers."""
+    """Return all of them if they are equal, or after a crash just one, so that reads repeat."""
     if any(each.label.unfinished for each in members):
         return [_trusted(members)]
     try:
@@ -43,17 +43,17 @@ def prepare_for_writing(members: Sequence[Member]) -> None:
     """Make them equal after a crash. If there was none, refuse any that differ."""
     if not any(each.label.unfinished for each in members):
         return _require_equal(members, may_sample=False)
-    model = _trusted(members)
+    reference = _trusted(members)
     for other in members:
-        if other is not model:
-            for chunk in _save_differences(model, other):
-                other.file.write(chunk.start, _read(model, chunk))
+        if other is not reference:
+            for chunk in _save_differences(reference, other):
+                other.file.write(chunk.start, _read(reference, chunk))
     datafile.sync(each.file for each in members)
 
 
 @contextlib.contextmanager
 def sealing(files: Sequence[DataFile]) -> Iterator[int]:
-    """Give a stamp that records a modification time, and set that time after the block.
+    """Yield a stamp that records a modification time, and set that time after the block.
 
     Any later write to a replica changes its time. Only its owner may set one, so it may fail.
     """
@@ -93,7 +93,7 @@ def _status(file: DataFile) -> os.stat_result:
 
 
 def _trusted(members: Sequence[Member]) -> Member:
-    """Pick the replica that counts. After a crash, any has all that was flushed.
+    """Choose the authoritative replica. After a crash, any has all that was flushed.
 
     One that has been restored or edited since has a later ctime than the rest, whatever its label.
     """
@@ -102,29 +102,31 @@ def _trusted(members: Sequence[Member]) -> Member:
 
 def _require_equal(members: Sequence[Member], *, may_sample: bool) -> None:
     """Compare each replica that may have been written since the set was closed with another."""
-    model = min(members, key=lambda each: (not _is_sealed(each), _ctime(each)))
+    reference = min(members, key=lambda each: (not _is_sealed(each), _ctime(each)))
     for other in members:
         # A copy that overlapped the close can have the seal and older data. Its ctime is later.
-        if other is model or (_is_sealed(other) and _ctime(other) - _ctime(model) <= _TICK_NS):
+        if other is reference or (
+            _is_sealed(other) and _ctime(other) - _ctime(reference) <= _TICK_NS
+        ):
             continue
         # If both have the seal or neither, they have most likely just been moved or copied.
-        is_suspect = _is_sealed(model) and not _is_sealed(other)
-        chunks = _chunks(model, sampled=may_sample and not is_suspect)
-        if any(_read(model, each) != _read(other, each) for each in chunks):
+        is_suspect = _is_sealed(reference) and not _is_sealed(other)
+        chunks = _chunks(reference, sampled=may_sample and not is_suspect)
+        if any(_read(reference, each) != _read(other, each) for each in chunks):
             raise FormatError(
-                f"the replicas {model.file.path!r} and {other.file.path!r} differ: "
+                f"the replicas {reference.file.path!r} and {other.file.path!r} differ: "
                 f"{repr(other.file.path) if is_suspect else 'one'} was "
                 "written alone or restored from a copy. Nothing was changed; "
                 "open the right one by its path, and copy it into a new set"
             )
 
 
-def _save_differences(model: Member, other: Member) -> list[range]:
-    """Put on the disk the blocks that `other` is about to lose, and list the chunks that differ."""
+def _save_differences(reference: Member, other: Member) -> list[range]:
+    """Save to disk the blocks that `other` is about to lose, and list the chunks that differ."""
     chunks, undo = [], None
     with contextlib.ExitStack() as stack:
-        for chunk in _chunks(model, sampled=False):
-            if (new := _read(model, chunk)) == (old := _read(other, chunk)):
+        for chunk in _chunks(reference, sampled=False):
+            if (new := _read(reference, chunk)) == (old := _read(other, chunk)):
                 continue
             chunks.append(chunk)
             for at in range(0, len(old), _BLOCK):

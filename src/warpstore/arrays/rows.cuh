@@ -32,7 +32,7 @@ struct Rows {
 
   __device__ bool is_negative(u64 index) const { return index_is_signed && index >> 63; }
 
-  // At least `count` for an index out of range.
+  // Returns at least `count` for an index out of range.
   __device__ u64 row_of(u64 index) const { return is_negative(index) ? index + count : index; }
 
   __device__ bool report(const Pages& pages, u64 index) const {
@@ -40,6 +40,9 @@ struct Rows {
                                       u64(is_negative(index)) << 63 | count);
   }
 };
+
+// What locate.cu gives in place of an offset for a bad index, by whether its report was the first.
+constexpr u64 kReportedIndex = ~0ull, kBadIndex = kReportedIndex - 1;
 
 struct alignas(16) Piece {
   const char* source;  // null for zeros
@@ -51,7 +54,8 @@ struct WarpScratch {
   u32 bytes[32];
 };
 
-// Each lane that `has` a piece names it. It stays in the scratch until the warp next syncs.
+// Publishes the piece of each lane that `has` one. It stays in the scratch until the warp next
+// syncs.
 __device__ __forceinline__ const WarpScratch& share_pieces(bool has, char* target,
                                                            const char* source, u32 bytes) {
   __shared__ WarpScratch scratches[kBlockThreads / 32];
@@ -62,8 +66,9 @@ __device__ __forceinline__ const WarpScratch& share_pieces(bool has, char* targe
   return scratch;
 }
 
-// The pieces are laid end to end, each as long as the longest, and dealt to lanes by the word.
-template <class Word, class Way>
+// Copies the pieces. They are laid end to end, each padded to the longest, and lanes take words in
+// turn.
+template <class Word, class Policy>
 __device__ __forceinline__ void move_words(const WarpScratch& scratch, u32 count, u32 longest) {
   u32 words = (longest + sizeof(Word) - 1) / sizeof(Word);
   u32 piece = lane_id() / words, word = lane_id() % words;
@@ -79,7 +84,7 @@ __device__ __forceinline__ void move_words(const WarpScratch& scratch, u32 count
         Piece ends = scratch.pieces[piece];
         __builtin_assume(__isGlobal(ends.target));
         values[k] =
-            ends.source ? Way::load(reinterpret_cast<const Word*>(ends.source) + word) : Word{};
+            ends.source ? Policy::load(reinterpret_cast<const Word*>(ends.source) + word) : Word{};
         targets[k] = reinterpret_cast<Word*>(ends.target) + word;
       }
       piece += piece_step, word += word_step;
@@ -87,24 +92,24 @@ __device__ __forceinline__ void move_words(const WarpScratch& scratch, u32 count
     }
 #pragma unroll
     for (u32 k = 0; k < kLoadsInFlight; ++k) {
-      if (targets[k]) Way::store(targets[k], values[k]);
+      if (targets[k]) Policy::store(targets[k], values[k]);
     }
   }
 }
 
-// No piece is longer than `longest`.
-template <class Way>
+// Copies the piece of each lane that `has` one. None is longer than `longest`.
+template <class Policy>
 __device__ __noinline__ void copy_pieces(bool has, char* target, const char* source, u32 bytes,
                                          u32 longest) {
   const WarpScratch& scratch = share_pieces(has, target, source, bytes);
   u32 count = kWarp.those(has).size();
   u32 alignment = has ? u32(u64(source) | u64(target)) | bytes : 0;
   if (!kWarp.any(alignment % 16)) {
-    move_words<u128, Way>(scratch, count, longest);
+    move_words<u128, Policy>(scratch, count, longest);
   } else if (!kWarp.any(alignment % 4)) {
-    move_words<u32, Way>(scratch, count, longest);
+    move_words<u32, Policy>(scratch, count, longest);
   } else {
-    move_words<u8, Way>(scratch, count, longest);
+    move_words<u8, Policy>(scratch, count, longest);
   }
   kWarp.sync();
 }

@@ -22,7 +22,7 @@ _MERGED_BYTES = 32 * 1024
 
 
 class Rows(NamedTuple):
-    """Rows that follow each other are given as one long row, from `base`."""
+    """Rows of `nbytes` each, from `base` on. Consecutive rows are given as one long row."""
 
     taken: int
     nbytes: int  # of each
@@ -31,16 +31,22 @@ class Rows(NamedTuple):
     step: int
     available: int
     base: int = 0
+    pitch: int = 0  # from one row to the next
 
     @classmethod
     def of(cls, handle: Handle, selection: Selection, part: slice = slice(None)) -> Rows:
-        row_bytes = handle.row_bytes
+        if window := selection.window:
+            nbytes = math.prod(window.shape) * handle.dtype.itemsize
+            base, pitch, available = window.base, window.pitch, window.available
+        else:
+            nbytes = pitch = handle.row_bytes
+            base, available = 0, handle.shape[0]
         indices = None if isinstance(selection.rows, range) else selection.rows
         everything = range(math.prod(selection.shape))
         chosen = (selection.rows if isinstance(selection.rows, range) else everything)[part]
-        if indices is None and (chosen.step == 1 or len(chosen) == 1):
-            return cls(1, len(chosen) * row_bytes, None, 0, 0, 1, chosen.start * row_bytes)
-        return cls(len(chosen), row_bytes, indices, chosen.start, chosen.step, handle.shape[0])
+        if indices is None and (chosen.step * pitch == nbytes or len(chosen) == 1):
+            return cls(1, len(chosen) * nbytes, None, 0, 0, 1, base + chosen.start * pitch)
+        return cls(len(chosen), nbytes, indices, chosen.start, chosen.step, available, base, pitch)
 
     @property
     def is_run(self) -> bool:
@@ -56,7 +62,7 @@ class Rows(NamedTuple):
     def spread(
         self, handle: Handle, pieces: int, piece_bytes: int, warps: int = WARPS_TO_FILL_A_GPU
     ) -> tuple[int, int]:
-        """How many pieces each warp takes, and how many blocks that makes."""
+        """Return how many pieces each warp takes, and how many blocks that makes."""
         each = -(-pieces // warps)
         if self.nbytes > piece_bytes:
             each = max(each, min(self.nbytes, _MERGED_BYTES) // piece_bytes)

@@ -1,18 +1,24 @@
-// y[indices] = rows, add_at and prefetch. Rows are cut where pages end, and a lane takes one piece.
+// y[indices] = rows, add_at and prefetch. Rows are split where pages end, and a lane takes one
+// piece.
 #include "addends.cuh"
 #include "rows.cuh"
 
 // The layout is shared with scatter.py.
 struct Batch {
   Rows rows;
+  u64 pitch;  // from one row to the next in the file
   u64 pieces, pieces_per_row;
   u64 period;       // of the values, which may be one row or one element over and over
-  u64 winner_mask;  // the size of the table of winners, less one
-  u64 number;       // of the call, and never zero
+  u64 winner_mask;  // the size of the hash table, less one, or zero if there is none
   u32 pieces_per_warp;
+  u32 is_located;  // the indices come from locate.cu, which has reported any bad one
 };
 
-// A hash table of positions, plus one, keyed by the row that each position names.
+// One call's scratch memory, which starts as zeros, in each replay of a graph too. The first word
+// is set if the call is refused for a bad index, and the hash table follows.
+constexpr u32 kRefused = 0, kHashTable = 1;
+
+// Finds the last position that names each row. A hash table of positions, plus one, keyed by row.
 struct Winners {
   u64* cells;
   const void* indices;
@@ -45,24 +51,27 @@ struct Winners {
   }
 };
 
-// Comes first, so that one bad index stops the whole batch. Of equal rows it finds the last.
-extern "C" __global__ void survey(View<void> view, const void* indices, u64* winners, Batch batch) {
+// Runs first, so that one bad index stops the whole batch. It also fills the hash table.
+extern "C" __global__ void check_indices(View<void> view, const void* indices, u64* scratch,
+                                         Batch batch) {
   u64 position = thread_index();
   if (position >= batch.pieces / batch.pieces_per_row) return;
   u64 index = batch.rows.index_at(indices, position), row = batch.rows.row_of(index);
   if (row < batch.rows.count) {
-    if (winners) Winners{winners, indices, batch}.enter(row, position);
-  } else if (batch.rows.report(view.pages, index)) {
-    store_relaxed(&view.pages.stripes->refused_batch, batch.number);
+    if (batch.winner_mask) Winners{scratch + kHashTable, indices, batch}.enter(row, position);
+  } else if (batch.is_located ? index == kReportedIndex : batch.rows.report(view.pages, index)) {
+    scratch[kRefused] = 1;
   }
 }
 
-struct Cut {
+// The part of one row that lies in one page.
+struct Fragment {
   u64 position, row, page;
   u64 skip;          // into the row
   u32 first, bytes;  // within the page. It has no bytes if there is no such piece
 
-  __device__ Cut(const Pages& pages, const void* indices, const Batch& batch, u64 warp) : bytes(0) {
+  __device__ Fragment(const Pages& pages, const void* indices, const Batch& batch, u64 warp)
+      : bytes(0) {
     const Rows& rows = batch.rows;
     u64 piece = warp * batch.pieces_per_warp + lane_id();
     position = row = page = skip = first = 0;
@@ -70,7 +79,7 @@ struct Cut {
     position = piece / batch.pieces_per_row;
     row = rows.row_of(rows.index_at(indices, position));
     if (row >= rows.count) return;
-    u64 start = rows.base + row * rows.bytes;
+    u64 start = rows.base + row * batch.pitch;
     page = (start >> pages.page_shift) + piece % batch.pieces_per_row;
     u64 begin = max(start, page << pages.page_shift);
     u64 end = min(start + rows.bytes, (page + 1) << pages.page_shift);
@@ -78,12 +87,12 @@ struct Cut {
   }
 };
 
-struct Adding : Plainly {
+struct AddingAccess : PlainAccess {
   __device__ void mark_dirty() const {}  // the lane whose piece it is has done that
 
   template <class Value>
   __device__ static void store(Value* target, Value value) {
-    Adding page;
+    AddingAccess page;
     Add<Value>{value}(page, reinterpret_cast<char*>(target));
   }
 };
@@ -97,27 +106,28 @@ constexpr bool kAdds<Overwrite> = false;
 
 template <class Value>
 __global__ void __launch_bounds__(kBlockThreads, 8)
-    scatter(View<void> view, const void* indices, u64* winners, const void* values, Batch batch) {
+    scatter(View<void> view, const void* indices, u64* scratch, const void* values, Batch batch) {
   const Pages& pages = view.pages;
   // Such a call is refused whole, by its own IndexError, and so it loses nothing.
-  if (indices && pages.stripes->refused_batch == batch.number) return;
-  Cut cut(pages, indices, batch, thread_index() / 32);
-  bool wants = cut.bytes && may_write(pages) &&
-               (!winners || Winners{winners, indices, batch}.has_won(cut.row, cut.position));
-  bool overwrites = !kAdds<Value> && wants && cut.bytes == pages.bytes_of(cut.page);
+  if (scratch && scratch[kRefused]) return;
+  Fragment fragment(pages, indices, batch, thread_index() / 32);
+  bool wants = fragment.bytes && may_write(pages) &&
+               (!batch.winner_mask || Winners{scratch + kHashTable, indices, batch}.has_won(
+                                          fragment.row, fragment.position));
+  bool overwrites = !kAdds<Value> && wants && fragment.bytes == pages.bytes_of(fragment.page);
   const char* source = static_cast<const char*>(values) +
-                       (cut.position * batch.rows.bytes + cut.skip) % batch.period;
+                       (fragment.position * batch.rows.bytes + fragment.skip) % batch.period;
   u32 longest = min(batch.rows.bytes, u64(pages.page_bytes()));
-  visit_pages(pages, kWarp, wants, cut.page, overwrites, [&](bool served, u32 slot) {
+  visit_pages(pages, kWarp, wants, fragment.page, overwrites, [&](bool served, u32 slot) {
     if (served && slot == kFailed) pages.note_lost_write();
     served &= slot != kFailed;
     if (served) pages.slots[slot].mark_dirty();
-    char* target = pages.slot_data(slot) + cut.first;
+    char* target = pages.slot_data(slot) + fragment.first;
     if constexpr (kAdds<Value>) {
-      const WarpScratch& scratch = share_pieces(served, target, source, cut.bytes);
-      move_words<Value, Adding>(scratch, kWarp.those(served).size(), longest);
+      const WarpScratch& shared = share_pieces(served, target, source, fragment.bytes);
+      move_words<Value, AddingAccess>(shared, kWarp.those(served).size(), longest);
     } else {
-      copy_pieces<IntoSlot>(served, target, source, cut.bytes, longest);
+      copy_pieces<IntoSlot>(served, target, source, fragment.bytes, longest);
     }
   });
 }
@@ -126,8 +136,8 @@ __global__ void __launch_bounds__(kBlockThreads, 8)
 extern "C" __global__ void prefetch(View<const void> view, const void* indices, Batch batch) {
   for (u64 warp = thread_index() / 32; warp * batch.pieces_per_warp < batch.pieces;
        warp += gridDim.x * kBlockThreads / 32) {
-    Cut cut(view.pages, indices, batch, warp);
+    Fragment fragment(view.pages, indices, batch, warp);
     if (kWarp.any(view.pages.state->faults.is_set())) return;
-    visit_pages(view.pages, kWarp, cut.bytes, cut.page, false, [](bool, u32) {});
+    visit_pages(view.pages, kWarp, fragment.bytes, fragment.page, false, [](bool, u32) {});
   }
 }

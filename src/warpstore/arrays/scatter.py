@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import struct
 import sys
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from warpstore.arrays.addends import addend
-from warpstore.arrays.indexing import Selection
+from warpstore.arrays.indexing import Selection, row_shape
 from warpstore.arrays.rows import BLOCK_THREADS, Rows
 from warpstore.arrays.values import batches
 from warpstore.runtime.buffer import Buffer
@@ -21,77 +20,79 @@ if TYPE_CHECKING:
     from warpstore.arrays.array import Array
     from warpstore.arrays.handle import Handle
 
-_BATCH = struct.Struct("<5QI4x")
+_BATCH = struct.Struct("<5Q2I")
 _PREFETCH_BLOCKS = 128
-
-_call_numbers = itertools.count(1)
 
 
 def scatter(
     array: Array, handle: Handle, selection: Selection, given: Any, queue: Queue, *, adds: bool
 ) -> None:
+    """Write `given` to the selected rows, or add it to them."""
     page_size = handle.cache.slots.page_size
     name = f"arrays/scatter.scatter<{addend(array.dtype, given) if adds else 'Overwrite'}>"
-    shapes = selection.shape, array.shape[1:]
-    number = next(_call_numbers)
+    shapes = selection.shape, row_shape(selection, array.shape)
+    window = selection.window
+    is_located = bool(window and window.is_located)
 
-    def survey(rows: Rows, winners: Buffer | None, batch: bytes) -> None:
-        launch = queue.prepare(
-            "arrays/scatter.survey", -(-rows.taken // BLOCK_THREADS), BLOCK_THREADS
-        )
-        launch((array, rows.indices, winners, batch))
+    def check_indices(rows: Rows, scratch: Buffer, batch: bytes) -> None:
+        blocks = -(-rows.taken // BLOCK_THREADS)
+        launch = queue.prepare("arrays/scatter.check_indices", blocks, BLOCK_THREADS)
+        launch((array, rows.indices, scratch, batch))
 
     for part, values, period in batches(given, *shapes, array.dtype, page_size, queue):
         rows = Rows.of(handle, selection, part)
         if not rows.taken * rows.nbytes:
             return
-        winners, cells = None, 1 << (2 * rows.taken - 1).bit_length()
-        batch, blocks = _plan(handle, rows, period, cells, number)
-        if rows.indices is not None:
+        needs_check = rows.indices is not None and not (window and window.is_distinct)
+        cells = 1 << (2 * rows.taken - 1).bit_length() if needs_check and not adds else 0
+        batch, blocks = _plan(handle, rows, period, cells, is_located=is_located)
+        scratch = None
+        if needs_check:
+            scratch = queue.zeros(1 + cells, np.uint64)
             if not part.start and rows.taken < math.prod(selection.shape):
-                whole = Rows.of(handle, selection)  # a bad index in any part stops them all
-                survey(whole, None, _plan(handle, whole, 1, 1, number)[0])
-            if not adds:
-                winners = queue.zeros(cells, np.uint64)
-            survey(rows, winners, batch)
-        queue.prepare(name, blocks, BLOCK_THREADS)((array, rows.indices, winners, values, batch))
+                # A bad index in any part stops this one, and is raised before the next.
+                whole = Rows.of(handle, selection)
+                check_indices(whole, scratch, _plan(handle, whole, is_located=is_located)[0])
+            check_indices(rows, scratch, batch)
+        queue.prepare(name, blocks, BLOCK_THREADS)((array, rows.indices, scratch, values, batch))
 
 
 def prefetch(array: Array, handle: Handle, selection: Selection, queue: Queue) -> None:
-    """No more bytes than the cache holds, or the last pages would push out the first."""
+    """Load the rows' pages, but no more than the cache holds, or the last would evict the first."""
     rows, slots = Rows.of(handle, selection), handle.cache.slots
     if not rows.taken * rows.nbytes:
         return
     most_pieces = slots.count
     if rows.nbytes < slots.page_size:  # such rows may share their pages
-        most_pieces *= slots.page_size // rows.nbytes * _pieces_per_row(rows, slots.page_size)
-    batch, blocks = _plan(handle, rows, 1, 1, 0, most_pieces)
+        rows_per_page = max(slots.page_size // max(rows.nbytes, rows.pitch), 1)
+        most_pieces *= rows_per_page * _pieces_per_row(rows, slots.page_size)
+    batch, blocks = _plan(handle, rows, most_pieces=most_pieces)
     launch = queue.prepare("arrays/scatter.prefetch", min(blocks, _PREFETCH_BLOCKS), BLOCK_THREADS)
     launch((array, rows.indices, batch))
 
 
 def _pieces_per_row(rows: Rows, page_size: int) -> int:
+    starts = rows.base | rows.pitch | page_size
     # The farthest into a page that a row can start.
-    slack = (
-        rows.base % page_size
-        if rows.is_run
-        else page_size - min(rows.nbytes & -rows.nbytes, page_size)
-    )
+    slack = rows.base % page_size if rows.is_run else page_size - (starts & -starts)
     return -(-(slack + rows.nbytes) // page_size)
 
 
 def _plan(
     handle: Handle,
     rows: Rows,
-    period: int,
-    winners: int,
-    number: int,
+    period: int = 1,
+    cells: int = 0,
+    *,
+    is_located: bool = False,
     most_pieces: int = sys.maxsize,
 ) -> tuple[bytes, int]:
-    """A Batch, and the blocks that it needs."""
+    """Return a Batch whose hash table has `cells`, and the blocks that it needs."""
     page_size = handle.cache.slots.page_size
     pieces_per_row = _pieces_per_row(rows, page_size)
     pieces = min(rows.taken * pieces_per_row, most_pieces)
     pieces_per_warp, blocks = rows.spread(handle, pieces, min(rows.nbytes, page_size))
-    rest = _BATCH.pack(pieces, pieces_per_row, period, winners - 1, number, pieces_per_warp)
+    rest = _BATCH.pack(
+        rows.pitch, pieces, pieces_per_row, period, max(cells - 1, 0), pieces_per_warp, is_located
+    )
     return rows.pack() + rest, blocks

@@ -18,7 +18,7 @@ _epochs = itertools.count(1)
 
 
 class Slots:
-    """No kernel may be using the cache during any of these calls."""
+    """The page frames, their headers and the CLOCK state. No kernel may run during a call."""
 
     def __init__(self, queue: Queue, count: int, page_size: int) -> None:
         self._queue = queue
@@ -30,10 +30,11 @@ class Slots:
         self.drop_prefetches()
 
     def drop_prefetches(self) -> None:
+        """Start a new epoch, so that kernels discard the prefetches that are parked."""
         self._queue.copy_in(self.clock.address + _EPOCH, np.array(next(_epochs), np.uint64))
 
     def empty(self, *, keep_dirty: bool) -> None:
-        """Whatever state a stopped kernel left. The tables must have been cleared."""
+        """Reset the slots, whatever a stopped kernel left. The page tables have been cleared."""
         headers = np.zeros(self.count * keep_dirty, _SLOT)
         if keep_dirty:
             address = self.headers.address

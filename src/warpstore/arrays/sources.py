@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from warpstore.arrays import multifile, multifile_writer, replicas
 from warpstore.arrays.formats import suffixes
 from warpstore.arrays.formats.npy import Layout
 from warpstore.arrays.multifile_writer import SetWriter
-from warpstore.arrays.stats import Tally
+from warpstore.arrays.stats import Counts
 from warpstore.errors import FormatError, StorageError
 from warpstore.io import datafile
 from warpstore.io.atomic_create import FileSpec, created
@@ -32,10 +33,14 @@ class Source(NamedTuple):
 
 
 class Sources:
-    """A source lasts for the block that it is given to, and for as long as it is held."""
+    """A cache's open files, counted by their users. Callers hold the cache's I/O lock.
 
-    def __init__(self) -> None:
-        self.closed = Tally()  # of the files that are no longer open
+    A source stays open for the block that it is given to, and from `hold` until `release`.
+    """
+
+    def __init__(self, lock: threading.RLock) -> None:
+        self._lock = lock  # the cache's, which is all that a reader of `files` and `closed` holds
+        self.closed = Counts()  # of the files that are no longer open
         self._users = Counter[DataFile]()
         self._by_identity: dict[Identity, DataFile] = {}
         self._torn: set[DataFile] = set()  # some writes to them were lost
@@ -77,7 +82,7 @@ class Sources:
         layout: str | None,
         overwrite: bool,
     ) -> Iterator[Source]:
-        """The files get their names if the block succeeds."""
+        """Create the files, which get their names if the block succeeds."""
         if Layout(0, shape, dtype).nbytes > _LARGEST_FILE:
             raise StorageError(errno.EFBIG, f"no file can hold {shape} of {dtype}", paths[0])
         if layout:
@@ -90,7 +95,7 @@ class Sources:
             file_specs = [FileSpec(paths[0], whole.offset + whole.nbytes, {0: header})]
         with contextlib.ExitStack() as stack, created(file_specs, overwrite=overwrite) as files:
             for file in files:
-                self._use(file, stack)
+                self._retain_file(file, stack)
                 stack.callback(file.remove_writer)
             if layout:
                 members = multifile.assemble(files)
@@ -98,13 +103,13 @@ class Sources:
             yield _of_set(members) if layout else plain(files[0], whole)
 
     def hold(self, source: Source, *, writes: bool) -> None:
-        """For one that is open, and for writing if this `writes`."""
+        """Add a user of an open source, which is open for writing if this `writes`."""
         for file in source.files:
             self._users[file] += 1
             file.writers += writes
 
     def sync(self, files: Iterable[DataFile]) -> None:
-        """Put all that has been written to the files on the disk, and record that in any sets."""
+        """Sync the files, and record that in the labels of any sets."""
         files = list(files)
         sets_written = [self._set_writers[each] for each in files if each in self._set_writers]
         if sets_written:
@@ -112,10 +117,10 @@ class Sources:
         else:
             datafile.sync(files)
 
-    def release(self, source: Source, *, writes: bool, flushed: bool, settled: bool) -> None:
-        """Unless the service has `settled`, a file that has no other user is leaked."""
+    def release(self, source: Source, *, writes: bool, flushed: bool, drained: bool) -> None:
+        """Undo `hold`. Unless the service was `drained`, a file with no other user is leaked."""
         first = source.files[0]
-        if not settled and first in self._set_writers:
+        if not drained and first in self._set_writers:
             self._set_writers[first].leak()
         try:
             if writes and not flushed:
@@ -125,9 +130,9 @@ class Sources:
         finally:
             for file in source.files:
                 # A write that is stuck in the system may yet land, so its lock stays.
-                if writes and (flushed or settled):
+                if writes and (flushed or drained):
                     file.remove_writer()
-                self._let_go(file, closes=settled)
+                self._release_file(file, closes=drained)
 
     def _open_file(self, path: str, writes: bool, stack: contextlib.ExitStack) -> DataFile:
         file = DataFile(path)
@@ -136,28 +141,30 @@ class Sources:
         if known and (known.writers or (known.size, known.modified) == (file.size, file.modified)):
             file.close()
             file = known
-        self._use(file, stack)
+        self._retain_file(file, stack)
         if writes:
             file.add_writer()
             stack.callback(file.remove_writer)
             file.require_name(path)
         return file
 
-    def _use(self, file: DataFile, stack: contextlib.ExitStack) -> None:
+    def _retain_file(self, file: DataFile, stack: contextlib.ExitStack) -> None:
         self._by_identity[file.identity] = file
-        self._users[file] += 1
-        stack.callback(self._let_go, file, closes=True)
+        with self._lock:
+            self._users[file] += 1
+        stack.callback(self._release_file, file, closes=True)
 
-    def _let_go(self, file: DataFile, *, closes: bool) -> None:
+    def _release_file(self, file: DataFile, *, closes: bool) -> None:
         if not file.writers and (writer := self._set_writers.pop(file, None)):
             writer.detach()
         self._users[file] -= 1
         if not self._users[file]:
-            del self._users[file]
+            with self._lock:
+                del self._users[file]
+                self.closed.add_file(file)
             if self._by_identity.get(file.identity) is file:
                 del self._by_identity[file.identity]
             self._torn.discard(file)
-            self.closed.absorb(file)
             if closes:
                 file.close()
 

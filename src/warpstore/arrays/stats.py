@@ -1,4 +1,4 @@
-"""What a cache has done."""
+"""A cache's statistics."""
 
 from __future__ import annotations
 
@@ -19,8 +19,17 @@ COUNTERS, COUNTER_WORDS, STRIPES = 5, 8, 128
 
 @dataclass(frozen=True, kw_only=True)
 class PathStats:
-    """What the host did with one file. The order is that of io/file_table.py."""
+    """The host's I/O on one file, not counting headers and labels.
 
+    Attributes:
+        reads: The number of reads.
+        bytes_read: Their total size.
+        writes: The number of writes.
+        bytes_written: Their total size.
+        errors: The failures, including reads that another replica then served.
+    """
+
+    # In the order of io/file_table.py.
     reads: int
     bytes_read: int
     writes: int
@@ -30,7 +39,18 @@ class PathStats:
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
-    """A lookup is the lanes of a warp that want one page. It is a miss if it starts a read."""
+    """The counters of a Cache or an Array, since the last reset. Get one from `stats()`.
+
+    The lanes of a warp that want the same page count as one lookup.
+
+    Attributes:
+        hits: Lookups that found their page, or waited for another's read of it.
+        misses: Pages read, including prefetched ones, and rows read without their page.
+        evictions: Pages dropped to make room, counted for the array that lost them.
+        bytes_read: Bytes read from files.
+        bytes_written: Bytes written back to files, counting replicas once.
+        paths: The host's I/O on each file, by the path with which it was first opened.
+    """
 
     hits: int
     misses: int
@@ -41,31 +61,33 @@ class Stats:
 
 
 @dataclass(frozen=True)
-class Tally:
-    counts: NDArray[np.int64] = field(default_factory=lambda: np.zeros(COUNTERS, np.int64))
+class Counts:
+    """Running totals: the device's counters, and each file's."""
+
+    device: NDArray[np.int64] = field(default_factory=lambda: np.zeros(COUNTERS, np.int64))
     paths: dict[str, NDArray[np.int64]] = field(default_factory=dict)
 
     @classmethod
-    def of_files(cls, files: Iterable[DataFile]) -> Tally:
-        tally = cls()
+    def of_files(cls, files: Iterable[DataFile]) -> Counts:
+        counts = cls()
         for file in files:
-            tally.absorb(file)
-        return tally
+            counts.add_file(file)
+        return counts
 
-    def absorb(self, file: DataFile) -> None:
-        """In place, since a sum copies the paths, and there may be thousands."""
+    def add_file(self, file: DataFile) -> None:
+        """Add a file's counters in place, since a sum copies the paths, which may be many."""
         self.paths[file.path] = self.paths.get(file.path, 0) + file.io_counters()
 
-    def __add__(self, other: Tally) -> Tally:
+    def __add__(self, other: Counts) -> Counts:
         sums = {path: self.paths.get(path, 0) + counts for path, counts in other.paths.items()}
-        return Tally(self.counts + other.counts, {**self.paths, **sums})
+        return Counts(self.device + other.device, {**self.paths, **sums})
 
-    def since(self, earlier: Tally) -> Stats:
+    def since(self, earlier: Counts) -> Stats:
         paths = {
             path: PathStats(**_named(PathStats, counts - earlier.paths.get(path, 0)))
             for path, counts in self.paths.items()
         }
-        return Stats(**_named(Stats, self.counts - earlier.counts), paths=paths)
+        return Stats(**_named(Stats, self.device - earlier.device), paths=paths)
 
 
 def _named(kind: type, counts: NDArray[np.int64]) -> dict[str, int]:

@@ -41,7 +41,8 @@ class Array : public detail::Elements<Array<Element>, Element> {
   __device__ void read(Index index, Index count, Value* target,
                        unsigned mask = detail::kWholeWarp) const {
     Copy copy = join<false>(index, count, target, mask);
-    if (copy.is_mine) WS_DETAIL_MARK(reads, Value, pages_.state, copy.begin, copy.end - copy.begin);
+    if (copy.is_leader)
+      WS_DETAIL_MARK(reads, Value, pages_.state, copy.begin, copy.end - copy.begin);
     finish<false>(copy, target);
   }
   __device__ void write(Index index, Index count, const Value* source,
@@ -49,7 +50,7 @@ class Array : public detail::Elements<Array<Element>, Element> {
     static_assert(!detail::Unqualified<Element>::kWasConst,
                   "an array of const elements is read-only");
     Copy copy = join<true>(index, count, source, mask);
-    if (copy.is_mine)
+    if (copy.is_leader)
       WS_DETAIL_MARK(writes, Value, pages_.state, copy.begin, copy.end - copy.begin);
     finish<true>(copy, const_cast<Value*>(source));
   }
@@ -92,9 +93,9 @@ class Array : public detail::Elements<Array<Element>, Element> {
   }
 
   struct Copy {
-    detail::Team callers, team;
+    detail::Team callers, group;
     detail::u64 begin, end;  // equal if nothing is to be copied
-    bool is_mine;            // for one lane of a team that copies
+    bool is_leader;          // true in one lane of each group that copies
   };
 
   template <bool kWrites>
@@ -104,19 +105,19 @@ class Array : public detail::Elements<Array<Element>, Element> {
     callers.sync();
     // Lanes' local arrays have equal addresses, but are not the same memory.
     u64 place = __isLocal(other) ? lane_id() : reinterpret_cast<u64>(other);
-    Team team{callers.agreeing(reinterpret_cast<u64>(pages_.state)).mask &
-              callers.agreeing(index).mask & callers.agreeing(count).mask &
-              callers.agreeing(place).mask};
-    bool goes = has_range(index, count) && count;
-    if constexpr (kWrites) goes = !team.any(!goes || !may_write(pages_));
-    u64 begin = index * sizeof(Value), bytes = goes ? count * sizeof(Value) : 0;
-    return {callers, team.lasting(), begin, begin + bytes, goes && team.leads()};
+    Team group{callers.agreeing(reinterpret_cast<u64>(pages_.state)).mask &
+               callers.agreeing(index).mask & callers.agreeing(count).mask &
+               callers.agreeing(place).mask};
+    bool proceeds = has_range(index, count) && count;
+    if constexpr (kWrites) proceeds = !group.any(!proceeds || !may_write(pages_));
+    u64 begin = index * sizeof(Value), bytes = proceeds ? count * sizeof(Value) : 0;
+    return {callers, group.lasting(), begin, begin + bytes, proceeds && group.leads()};
   }
 
   template <bool kWrites>
   __device__ void finish(const Copy& copy, Value* other) const {
     if (copy.begin != copy.end) {
-      detail::copy_together<kWrites>(*pages_.state, copy.team, copy.begin, copy.end,
+      detail::copy_together<kWrites>(*pages_.state, copy.group, copy.begin, copy.end,
                                      reinterpret_cast<char*>(other));
     }
     copy.callers.sync();

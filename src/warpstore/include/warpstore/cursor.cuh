@@ -1,4 +1,4 @@
-// ws::Cursor: an array, and where its last page was.
+// ws::Cursor: an array, with a cache of its last page lookup.
 #pragma once
 
 #include "elements.cuh"
@@ -10,8 +10,8 @@ class Array;
 template <class Element, unsigned kEntries>
 class Tlb;
 
-// A run within a page is cheap, and a run over pages is read ahead. It holds no page, so a thread
-// may keep any number of cursors, across barriers too.
+// Accesses within one page are cheap, and sequential pages are read ahead. It holds no page, so a
+// thread may keep any number of cursors, across barriers too.
 template <class Element>
 class Cursor : public detail::Elements<Cursor<Element>, Element> {
   using Value = typename detail::Unqualified<Element>::Type;
@@ -34,11 +34,13 @@ class Cursor : public detail::Elements<Cursor<Element>, Element> {
     if (page != hint_.page) {
       run_ = page == hint_.page + 1 ? run_ + 1 : 0;
       if constexpr (WordOf<sizeof(Value)>::kExists) hint_ = look_up(pages_, page);
-      if (run_ >= kShortestRun && page != hint_.page) read_along_run(*pages_.state, page, run_);
+      if (run_ >= kShortestRun && page != hint_.page)
+        read_ahead_sequential(*pages_.state, page, run_);
     }
     if constexpr (WordOf<sizeof(Value)>::kExists) {
       if (page == hint_.page) {
         const char* source = pages_.slot_data(hint_.slot) + pages_.within_page(offset);
+        // A seqlock read, which look_up() began.
         auto word = load_acquire(reinterpret_cast<const WordFor<Value>*>(source));
         if (pages_.slots[hint_.slot].version() == hint_.version) return bits_as<Value>(word);
       }
@@ -55,7 +57,7 @@ class Cursor : public detail::Elements<Cursor<Element>, Element> {
 
   detail::Pages pages_;
   mutable detail::Hint hint_;
-  mutable unsigned run_ = 0;  // of pages, each right after the last
+  mutable unsigned run_ = 0;  // how many consecutive pages it has read
 };
 
 }  // namespace ws

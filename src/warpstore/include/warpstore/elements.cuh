@@ -8,17 +8,21 @@
 namespace ws {
 namespace detail {
 
-// Nothing is written while an error is on record: it may have been computed from a failed read.
+// Nothing is written while an error is recorded, since it may have been computed from a failed
+// read.
 __device__ __forceinline__ bool may_write(const Pages& pages) {
-  if (!pages.writable) pages.state->faults.report(Cause::kReadOnly);
-  if (pages.writable && !pages.state->faults.is_set(pages.caller)) return true;
-  if (pages.writable) pages.note_lost_write();
+  const Faults& faults = pages.state->faults;
+  if (!pages.writable) faults.report(Cause::kReadOnly);
+  if (pages.writable && !faults.is_set(pages.caller)) return true;
+  // A graph that uses a closed container is refused whole, so its replays lose nothing.
+  if (pages.writable && load_relaxed(faults.stop + pages.caller) != kClosed)
+    pages.note_lost_write();
   return false;
 }
 
 template <class Value, class Change>
-__device__ __noinline__ Hint change_with_waiting(const ArrayState& array, u64 offset, Change change,
-                                                 Value& old) {
+__device__ __noinline__ Hint change_after_fault(const ArrayState& array, u64 offset, Change change,
+                                                Value& old) {
   const Pages& pages = array.pages;
   u64 page = offset >> pages.page_shift;
   Hint hint;
@@ -39,18 +43,18 @@ __device__ __forceinline__ Value change_element(const Pages& pages, Hint& hint, 
   if (page != hint.page) hint = look_up(pages, page);
   Raw<Value> old;
   if (page == hint.page) {
-    Team team = Team::sharing(pages.table + page);
-    u32 index = team.from_leader(hint.slot);
+    Team group = Team::sharing(pages.table + page);
+    u32 index = group.from_leader(hint.slot);
     Slot& slot = pages.slots[index];
-    if (team.any(team.leads() && slot.try_reference(pages.table + page, 1))) {
-      team.sync();
+    if (group.any(group.leads() && slot.try_reference(pages.table + page, 1))) {
+      group.sync();
       old.value = change(slot, pages.slot_data(index) + pages.within_page(offset));
-      team.sync();
-      if (team.leads()) slot.unreference();
+      group.sync();
+      if (group.leads()) slot.unreference();
       return old.value;
     }
   }
-  hint = change_with_waiting(*pages.state, offset, change, old.value);
+  hint = change_after_fault(*pages.state, offset, change, old.value);
   return old.value;
 }
 
@@ -102,7 +106,7 @@ class Elements {
   WS_DETAIL_MARK(verb, Value, access().pages().state, offset, sizeof(Value)); \
   return atomic(offset, __VA_ARGS__)
 
-  // These are relaxed, for the whole GPU, and give the old value.
+  // These are relaxed, for the whole GPU, and return the old value.
   __device__ Value atomic_add(Index index, Value value) const {
     WS_ATOMIC(updates, Add<Value>{value});
   }
@@ -136,7 +140,8 @@ class Elements {
   }
 };
 
-// Where element `index` starts. False, with an error on record, if the array has none.
+// Sets `offset` to the start of element `index`. Returns false, with an error recorded, if it is
+// out of range.
 template <class Value>
 __device__ __forceinline__ bool locate(const Pages& pages, u64 index, u64& offset) {
   u64 size = pages.bytes / sizeof(Value);

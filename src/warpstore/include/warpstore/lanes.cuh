@@ -1,4 +1,4 @@
-// Any subset of a warp, working as a team.
+// Collective operations on any subset of a warp, as in CUDA's coalesced groups.
 #pragma once
 
 #include "atomics.cuh"
@@ -14,17 +14,17 @@ __device__ __forceinline__ u32 lane_id() {
   return lane;
 }
 
-// Every member must make the same calls on the team, in the same order.
+// Every member must make the same calls on the group, in the same order.
 struct Team {
   u32 mask;
 
-  // The lanes that happen to run together now and have the same key. Inlined even under -G, or
-  // lanes on their way from different callers could meet in here and then part.
+  // Returns the lanes that are converged now and have the same key. It is inlined even under -G, or
+  // lanes from different callers could converge in here and then diverge.
   __device__ __forceinline__ static Team sharing(const void* key) {
     return briefly_sharing(key).lasting();
   }
 
-  // Quicker, for a team that never waits.
+  // Does what sharing() does, more quickly, for a group that never waits.
   __device__ __forceinline__ static Team briefly_sharing(const void* key) {
     Team active;
     asm volatile("activemask.b32 %0;" : "=r"(active.mask));
@@ -33,8 +33,9 @@ struct Team {
 
   __device__ static Team alone() { return {1u << lane_id()}; }
 
-  // The same lanes. If the assembler can see that all the running lanes have one mask, as it can
-  // for a whole program, it votes among all that run. But teams that wait can come to run together.
+  // Returns the same lanes, with a mask that the assembler cannot see through. If it sees that all
+  // running lanes have one mask, as it can for a whole program, it votes among all that run. But
+  // separate groups that wait can come to run together.
   __device__ Team lasting() const { return {mask | alone().mask}; }
 
   __device__ Team agreeing(u64 value) const { return {__match_any_sync(mask, value)}; }
@@ -47,7 +48,7 @@ struct Team {
   __device__ bool any(bool vote) const { return __any_sync(mask, vote); }
   __device__ Team those(bool vote) const { return {__ballot_sync(mask, vote)}; }
 
-  // Whether this lane votes, and is among the first `count` that do.
+  // Returns whether this lane votes, and is among the first `count` that do.
   __device__ bool first_of(bool vote, u32 count) const {
     return those(vote).rank() < count && vote;
   }
@@ -61,7 +62,7 @@ struct Team {
     return from(leader(), value);
   }
 
-  // The sum of the lower lanes' values, and in `total` that of all.
+  // Returns the exclusive prefix sum of the lanes' values, and sets `total` to the sum of all.
   __device__ u64 sum_below(u64 value, u64& total) const {
     total = value * size();
     if (agreeing(value).mask == mask) return value * rank();
@@ -96,7 +97,7 @@ __device__ __forceinline__ u64 thread_in_grid() {
   return block * block_threads() + thread_in_block();
 }
 
-// Differs between threads and between salts, and repeats from run to run.
+// Returns a hash that differs between threads and between salts, and repeats from run to run.
 __device__ __forceinline__ u32 thread_noise(u32 salt) {
   return scramble(scramble(thread_in_grid()) + salt);
 }

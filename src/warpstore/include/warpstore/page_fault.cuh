@@ -1,10 +1,10 @@
-// Getting a reference to a page, and loading the page if need be.
+// Page faults: taking a reference to a page, and loading the page if it is absent.
 //
 // Invariants
-// - A team works in rounds. A round takes a channel, entries and slots, in that order, and tries
-//   each once: what it cannot get, it leaves for a later round, and it keeps nothing in between.
-//   So the only thing awaited while anything is held is the host, and any cache makes progress.
-// - A round that finds a page resident loads nothing, so no lane holds one page while its team
+// - A group of lanes works in rounds. A round tries once each for a channel, entries and slots, in
+//   that order. It leaves what it cannot get for a later round, and holds nothing in between. So
+//   whoever holds anything waits only for the host, and a cache of any size makes progress.
+// - A round that finds a page resident loads nothing, so no lane holds one page while its group
 //   waits for another.
 // - Lanes that want the same page act through one of them, which takes a reference for each.
 //   Team::sync passes its acquire on to the others.
@@ -17,54 +17,56 @@
 namespace ws {
 namespace detail {
 
-// Over a slot that was not read, and is still locked: its one lane will overwrite all of it.
+// Flags a slot that was not read and is still locked, because its one lane will overwrite all of
+// it.
 constexpr u32 kUnfilled = 1u << 30;
 
-// Reads the page of each lane that has an empty slot. False for a lane whose read failed.
+// Reads the page of each lane that has an empty slot. Returns false for a lane whose read failed.
 __device__ __forceinline__ bool fill_slots(const ArrayState& array, const Channel& channel,
                                            bool good, u64 page, u32 slot) {
   const Pages& pages = array.pages;
-  Team team = channel.team();
+  Team group = channel.team();
   u32 bytes = good ? pages.bytes_of(page) : 0;
   u32 step = min(pages.page_bytes(), array.service.staging_bytes);
-  u32 place = team.those(good).rank() * step;
-  for (u32 done = 0; team.any(good && done < bytes); done += step) {
+  u32 place = group.those(good).rank() * step;
+  for (u32 done = 0; group.any(good && done < bytes); done += step) {
     bool asks = good && done < bytes;
     u32 part = min(step, bytes - done);
     Extent extent = array.extent((page << pages.page_shift) + done, part, place);
     bool arrived = channel.exchange(array.faults, Request::kRead, asks, extent);
     good = asks ? arrived : good;
-    copy_each<IntoSlot>(team, arrived, pages.slot_data(slot) + done, channel.staged(place), part);
+    copy_each<IntoSlot>(group, arrived, pages.slot_data(slot) + done, channel.staged(place), part);
   }
   return good;
 }
 
-// One attempt to load the absent pages for which lanes want `references`. `seen` is the entry.
-__device__ __noinline__ inline u32 try_load(const ArrayState& array, Team team, u64 page, u32 seen,
+// Tries once to load the absent pages to which lanes want `references`. `seen` is the page's entry.
+__device__ __noinline__ inline u32 try_load(const ArrayState& array, Team group, u64 page, u32 seen,
                                             u32 references, bool overwrites, u32 attempt) {
   const Pages& pages = array.pages;
-  if (team.any(array.faults.giving_up())) return references ? kFailed : kTryAgain;
+  if (group.any(array.faults.giving_up())) return references ? kFailed : kTryAgain;
   u32 salt = scramble(u32(page)) + attempt;
-  Team staged = team.those(references && seen >= kStaged);
+  Team staged = group.those(references && seen >= kStaged);
   Channel channel = open_channel(
-      array, team,
-      staged.mask ? team.from(staged.leader(), seen) - kStaged : array.pick_channel(salt));
+      array, group,
+      staged.mask ? group.from(staged.leader(), seen) - kStaged : array.pick_channel(salt));
   if (!channel.is_open()) return kTryAgain;
 
   u32* entry = pages.table + page;
   bool claimed = false;
-  if (team.first_of(references && (seen < kLoading || seen == kStaged + channel.index()),
-                    array.room())) {
+  if (group.first_of(references && (seen < kLoading || seen == kStaged + channel.index()),
+                     array.pages_per_request())) {
     seen = load_relaxed(entry);
     claimed = (seen < kLoading || seen == kStaged + channel.index()) &&
               replace_acquire(entry, seen, kLoading);
   }
-  u32 slot = team.any(claimed) ? empty_slot(array, channel, claimed, true, salt) : kNoSlot;
+  u32 slot = group.any(claimed) ? evict(array, channel, claimed, true, salt) : kNoSlot;
+  if (slot == kFailed) slot = handle_failed_eviction(array, channel.index(), salt);
   bool reads = slot < kFailed && !overwrites, filled = false;
-  if (team.any(reads)) {
-    if (team.leads()) array.clock->begin_transfer();
+  if (group.any(reads)) {
+    if (group.leads()) array.clock->begin_transfer();
     filled = fill_slots(array, channel, reads, page, slot);
-    if (team.leads()) array.clock->end_transfer();
+    if (group.leads()) array.clock->end_transfer();
   }
   channel.close();
 
@@ -79,11 +81,11 @@ __device__ __noinline__ inline u32 try_load(const ArrayState& array, Team team, 
   return slot == kNoSlot ? kTryAgain : kFailed;
 }
 
-// One round. A lane that `wants` its page gets a referenced slot, kFailed or kTryAgain. Or, if it
+// Runs one round. A lane that `wants` its page gets a referenced slot, kFailed or kTryAgain. If it
 // `overwrites` the whole page, it may get an unfilled slot.
-__device__ __forceinline__ u32 try_reference(const Pages& pages, Team team, bool wants, u64 page,
+__device__ __forceinline__ u32 try_reference(const Pages& pages, Team group, bool wants, u64 page,
                                              bool overwrites, u32 attempt) {
-  Team peers = team.agreeing(wants ? page : ~0ull);
+  Team peers = group.agreeing(wants ? page : ~0ull);
   u32 result = kTryAgain, seen = kLoading;
   if (wants && peers.leads()) {
     const u32* entry = pages.table + page;
@@ -93,33 +95,33 @@ __device__ __forceinline__ u32 try_reference(const Pages& pages, Team team, bool
       pages.slots[result].touch();
     }
   }
-  if (Team hits = team.those(result != kTryAgain); hits.mask) {
-    if (team.leads()) add_relaxed(&pages.counters().hits, u64(hits.size()));
-  } else if (team.any(is_absent(seen))) {
-    result = try_load(*pages.state, team, page, seen, is_absent(seen) ? peers.size() : 0,
+  if (Team hits = group.those(result != kTryAgain); hits.mask) {
+    if (group.leads()) add_relaxed(&pages.counters().hits, u64(hits.size()));
+  } else if (group.any(is_absent(seen))) {
+    result = try_load(*pages.state, group, page, seen, is_absent(seen) ? peers.size() : 0,
                       overwrites && peers.size() == 1, attempt);
   }
-  team.sync();
-  return team.from(peers.leader(), result);
+  group.sync();
+  return group.from(peers.leader(), result);
 }
 
-// Calls `visit(served, slot)` on the whole team until each lane that `wants` a page has been served
-// once. The slot is held during the call. It is kFailed if the page could not be had. A lane that
-// `overwrites` must write every byte of its page and mark it dirty, and it is not read first.
+// Calls `visit(served, slot)` on the whole group until each lane that `wants` a page has been
+// served once. The slot is held during the call. It is kFailed if the page failed to load. A lane
+// that `overwrites` must write every byte of its page and mark it dirty, and it is not read first.
 template <class Visit>
-__device__ __forceinline__ void visit_pages(const Pages& pages, Team team, bool wants, u64 page,
+__device__ __forceinline__ void visit_pages(const Pages& pages, Team group, bool wants, u64 page,
                                             bool overwrites, Visit visit) {
   PageWait wait;
-  for (u32 attempt = 0; team.any(wants); ++attempt) {
-    u32 slot = try_reference(pages, team, wants, page, overwrites, attempt);
-    if (!team.any(slot != kTryAgain)) {
-      if (wait.pause(*pages.state, team)) continue;
+  for (u32 attempt = 0; group.any(wants); ++attempt) {
+    u32 slot = try_reference(pages, group, wants, page, overwrites, attempt);
+    if (!group.any(slot != kTryAgain)) {
+      if (wait.pause(*pages.state, group)) continue;
       slot = wants ? kFailed : kTryAgain;
     }
     bool unfilled = overwrites && slot < kFailed && slot & kUnfilled;
     if (unfilled) slot -= kUnfilled;
     visit(slot != kTryAgain, slot);
-    team.sync();
+    group.sync();
     if (unfilled) {
       pages.slots[slot].publish(pages.table + page, slot, pages.state, 0);
     } else if (slot < kFailed) {
@@ -129,30 +131,31 @@ __device__ __forceinline__ void visit_pages(const Pages& pages, Team team, bool 
   }
 }
 
-// Lanes that want one page load the same addresses, which the hardware makes one lookup.
+// Looks a page up without taking a reference. Lanes that want one page load the same addresses,
+// which the hardware coalesces.
 __device__ __forceinline__ Hint look_up(const Pages& pages, u64 page) {
   const u32* entry = pages.table + page;
   u32 seen = load_relaxed(entry);
   if (!(seen & kResident)) return {};
   Slot* slot = &pages.slots[seen - kResident];
-  u64 version = slot->peek(entry);
+  u64 version = slot->begin_read(entry);
   if (!version) return {};
-  Team team = Team::briefly_sharing(pages.state);
-  bool first_for_page = team.agreeing(seen).leads();
+  Team group = Team::briefly_sharing(pages.state);
+  bool first_for_page = group.agreeing(seen).leads();
   if (first_for_page) slot->touch();
-  u64 hits = team.those(first_for_page).size();
-  if (team.leads()) add_relaxed(&pages.counters().hits, hits);
+  u64 hits = group.those(first_for_page).size();
+  if (group.leads()) add_relaxed(&pages.counters().hits, hits);
   return {page, version, seen - kResident};
 }
 
-// A referenced slot, or kFailed. A lane leaves as soon as it has its page, and so can release it
-// while the rest of its warp still waits.
+// Returns a referenced slot, or kFailed. A lane returns as soon as it has its page, and so can
+// release it while the rest of its warp still waits.
 __device__ __noinline__ inline u32 pin_page(const ArrayState& array, u64 page) {
   PageWait wait;
   for (u32 attempt = 0;; ++attempt) {
-    Team team = Team::sharing(&array);
-    u32 slot = try_reference(array.pages, team, true, page, false, attempt);
-    bool progress = team.any(slot != kTryAgain);
+    Team group = Team::sharing(&array);
+    u32 slot = try_reference(array.pages, group, true, page, false, attempt);
+    bool progress = group.any(slot != kTryAgain);
     if (slot != kTryAgain) return slot;
     if (!progress && !wait.pause(array)) return kFailed;
   }

@@ -1,4 +1,4 @@
-// What a kernel knows of an array. The layouts are shared with arrays/paged_file.py.
+// The device-side state of an array. The layouts are shared with arrays/paged_file.py.
 #pragma once
 
 #include "channel.cuh"
@@ -11,9 +11,7 @@ constexpr u32 kCounterStripes = 128;
 
 struct alignas(64) Counters {
   u64 hits, misses, evictions, bytes_read, bytes_written;
-  // These two are used in the first stripe only.
-  u64 has_lost_writes;  // kernels set it, and only the host clears it
-  u64 refused_batch;    // the last scatter that its own bad index stopped
+  u64 has_lost_writes;  // in the first stripe only. Kernels set it, and only the host clears it
 };
 
 // All that a hit needs. It travels in the kernel's parameters.
@@ -28,7 +26,7 @@ struct Pages {
   // The rest belong to one launch, and are not set in an ArrayState.
   u16 writable;
   u16 caller;        // the index of its stop word
-  const u64* shape;  // after the number of axes
+  const u64* shape;  // the number of axes, and then their lengths
 
   __device__ u32 page_bytes() const { return 1u << page_shift; }
   __device__ u32 within_page(u64 offset) const { return u32(offset) & (page_bytes() - 1); }
@@ -44,7 +42,7 @@ struct Pages {
     return stripes[multiprocessor % kCounterStripes];
   }
 
-  // An error has stopped a write that its caller takes for done, so no later flush may succeed.
+  // Records that an error dropped a write, so that no later flush succeeds.
   __device__ void note_lost_write() const { store_relaxed(&stripes->has_lost_writes, 1ull); }
 
   __device__ void count_misses(u64 misses, u64 bytes_read) const {
@@ -53,7 +51,7 @@ struct Pages {
   }
 };
 
-// The rest, in GPU memory.
+// What a page fault needs. It is in GPU memory.
 struct ArrayState {
   Pages pages;
   Faults faults;
@@ -63,10 +61,12 @@ struct ArrayState {
   u32 slot_count;
   u32 volume;
 
-  // The pages of one request.
-  __device__ u32 room() const { return max(service.staging_bytes >> pages.page_shift, 1u); }
+  // Returns the most pages that one request can transfer.
+  __device__ u32 pages_per_request() const {
+    return max(service.staging_bytes >> pages.page_shift, 1u);
+  }
 
-  // More channels than slots would only fight over the slots.
+  // More channels than slots would only contend for the slots.
   __device__ u32 pick_channel(u32 salt) const {
     return service.pick(min(service.channels, slot_count), salt);
   }
@@ -84,23 +84,23 @@ struct View {
   Pages pages;
 };
 
-// Where a page was. It holds no reference, so it is checked at each use.
+// A cached page lookup. It holds no reference, so it is validated at each use.
 struct Hint {
   u64 page = ~0ull;
   u64 version = 0;
   u32 slot = kNoSlot;
 };
 
-// What a round gives a lane, if not a slot.
+// The results of a round of a page fault, other than a slot.
 constexpr u32 kFailed = kNoSlot - 1;
 constexpr u32 kTryAgain = kNoSlot;
 
-// The pause between rounds that got nothing.
+// The backoff between rounds that made no progress.
 class PageWait {
  public:
-  // False, with an error on record, if the team should stop trying.
-  [[nodiscard]] __device__ bool pause(const ArrayState& array, Team team) {
-    return !team.any(team.leads() && !pause(array));
+  // Returns false, with an error recorded, if the group should stop trying.
+  [[nodiscard]] __device__ bool pause(const ArrayState& array, Team group) {
+    return !group.any(group.leads() && !pause(array));
   }
 
   [[nodiscard]] __device__ __noinline__ bool pause(const ArrayState& array) {
@@ -112,8 +112,9 @@ class PageWait {
       hand_ = hand;
       return true;
     }
-    // Nothing has loaded for long. The cause is pins only if the hand goes round in vain, and there
-    // are enough of them: pages that a whole grid keeps passing through are never idle either.
+    // No page has loaded for a long time. Pins are the cause only if the hand keeps finding no
+    // victim and there are enough of them: pages that a whole grid keeps using are never idle
+    // either.
     if (hand - hand_ < 3ull * array.slot_count) return true;
     if (load_relaxed(&array.clock->pins) < array.slot_count) return true;
     array.faults.give_up(Cause::kAllPinned);

@@ -9,7 +9,7 @@ template <class Element>
 class Array;
 
 // The elements of one page, which stays in the cache until this goes out of scope. It is empty if
-// the page could not be had.
+// the page failed to load.
 template <class Element>
 class Pin : public detail::Elements<Pin<Element>, Element> {
   using Value = typename detail::Unqualified<Element>::Type;
@@ -42,7 +42,7 @@ class Pin : public detail::Elements<Pin<Element>, Element> {
     u64 page = offset >> pages.page_shift;
     u32 slot = pin_page(*pages.state, page);
     if (slot == kFailed) {
-      // A loop over an empty pin writes nothing, and tells nobody.
+      // A loop over an empty pin would otherwise drop its writes in silence.
       if (!Unqualified<Element>::kWasConst && pages.writable) pages.note_lost_write();
       return;
     }

@@ -1,4 +1,4 @@
-// Guessing the next pages of the two usual ways to scan an array.
+// Read-ahead for the two usual ways to scan an array: sequentially, and in a grid-stride loop.
 #pragma once
 
 #include "page_fault.cuh"
@@ -6,44 +6,47 @@
 namespace ws {
 namespace detail {
 
-// The pages that a team may read ahead. If every team took as many, they would fill a quarter of
-// the cache.
-__device__ __forceinline__ u32 share_of_cache(const ArrayState& array, Team team) {
+// Returns how many pages a group may read ahead. If every group took as many, they would fill a
+// quarter of the cache.
+__device__ __forceinline__ u32 share_of_cache(const ArrayState& array, Team group) {
   constexpr u64 kMostResidentThreads = 1 << 18;
-  return u64(array.slot_count / 4) * team.size() / min(grid_threads(), kMostResidentThreads);
+  return u64(array.slot_count / 4) * group.size() / min(grid_threads(), kMostResidentThreads);
 }
 
 __device__ __forceinline__ bool is_worth_reading(const Pages& pages, u64 page) {
   return page << pages.page_shift < pages.bytes && load_relaxed(pages.table + page) < kLoading;
 }
 
-// For a cursor that has come to `page` through the `run` pages before it, and missed.
-__device__ __noinline__ inline void read_along_run(const ArrayState& array, u64 page, u32 run) {
-  Team team = Team::sharing(array.pages.table + page);
-  u64 next = page + 1 + team.rank();
-  bool wants = team.rank() < min(share_of_cache(array, team), 2 * min(run, array.room())) &&
-               is_worth_reading(array.pages, next);
-  prefetch_pages(array, team, team.first_of(wants, array.room()), next);
+// Reads ahead for a cursor that has missed on `page` after reading the `run` pages before it.
+__device__ __noinline__ inline void read_ahead_sequential(const ArrayState& array, u64 page,
+                                                          u32 run) {
+  Team group = Team::sharing(array.pages.table + page);
+  u64 next = page + 1 + group.rank();
+  bool wants =
+      group.rank() < min(share_of_cache(array, group), 2 * min(run, array.pages_per_request())) &&
+      is_worth_reading(array.pages, next);
+  prefetch_pages(array, group, group.first_of(wants, array.pages_per_request()), next);
 }
 
-// For a miss on one element. In a grid-stride loop many warps share each page, and all but one
-// would only wait for it. So each loads a group of the pages that they will come to in later turns.
-__device__ __noinline__ inline void read_along_stride(const ArrayState& array, Team team,
-                                                      u64 offset, u32 element_bytes) {
+// Reads ahead after a miss on one element. In a grid-stride loop many warps share each page, and
+// all but one would only wait for it. So each loads a window of the pages that later iterations
+// will need.
+__device__ __noinline__ inline void read_ahead_strided(const ArrayState& array, Team group,
+                                                       u64 offset, u32 element_bytes) {
   const Pages& pages = array.pages;
-  u64 stride = grid_threads() * element_bytes, turns = offset / stride;
-  bool strides = turns && offset % stride == thread_in_grid() * element_bytes &&
+  u64 stride = grid_threads() * element_bytes, iterations = offset / stride;
+  bool strides = iterations && offset % stride == thread_in_grid() * element_bytes &&
                  load_relaxed(pages.table + ((offset - stride) >> pages.page_shift)) >= kResident;
-  u32 group = min(min(array.room(), team.size()), share_of_cache(array, team));
-  if (team.any(!strides) || !group) return;
+  u32 window = min(min(array.pages_per_request(), group.size()), share_of_cache(array, group));
+  if (group.any(!strides) || !window) return;
 
-  group = 1 << 31 - __clz(group);
-  offset = team.from_leader(offset);
+  window = 1 << 31 - __clz(window);
+  offset = group.from_leader(offset);
   u64 page = offset >> pages.page_shift;
-  u64 ahead = pages.within_page(offset) / (32 * element_bytes) * group + page % group;
-  u64 next = (offset + ahead * stride >> pages.page_shift) / group * group + team.rank();
-  bool wants = ahead <= 2 * turns && team.rank() < group && is_worth_reading(pages, next);
-  visit_pages(pages, team, wants, next, false, [](bool, u32) {});
+  u64 ahead = pages.within_page(offset) / (32 * element_bytes) * window + page % window;
+  u64 next = (offset + ahead * stride >> pages.page_shift) / window * window + group.rank();
+  bool wants = ahead <= 2 * iterations && group.rank() < window && is_worth_reading(pages, next);
+  visit_pages(pages, group, wants, next, false, [](bool, u32) {});
 }
 
 }  // namespace detail

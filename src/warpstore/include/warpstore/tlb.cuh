@@ -5,7 +5,7 @@
 //   that collide only replace each other, and nobody waits.
 // - A cell keeps the low bits of a version. Once a slot's version outgrows them, it never matches.
 //
-// The acquire of a cell pairs with its release, and so passes on the writer's acquire of the stamp.
+// The acquire of a cell pairs with its release, and so passes on the writer's acquire of the tag.
 #pragma once
 
 #include "array.cuh"

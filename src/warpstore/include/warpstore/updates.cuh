@@ -1,5 +1,5 @@
-// What can be done to one element. A change is called with the element's slot, which is referenced,
-// and its address. It marks the slot dirty before it writes, and gives the old value.
+// Updates of one element. Each is called with the element's slot, which is referenced, and its
+// address. It marks the slot dirty before it writes, and returns the old value.
 #pragma once
 
 #include "slots.cuh"
@@ -18,7 +18,7 @@ struct Store {
   __device__ Value operator()(Slot& slot, char* address) const {
     slot.mark_dirty();
     store_relaxed(reinterpret_cast<WordFor<Value>*>(address), bits_as<WordFor<Value>>(value));
-    return Raw<Value>().value;  // nobody asks
+    return Raw<Value>().value;  // unused
   }
 };
 

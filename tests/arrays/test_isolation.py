@@ -1,0 +1,217 @@
+"""One array's slow I/O, or its failure, does not reach the threads that use others."""
+
+import contextlib
+import errno
+import gc
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support import pick, same_bytes, saved
+from system import members
+
+import warpstore as ws
+from warpstore.io import gc_pause, watch
+
+SHAPE = 64, 128  # a row to a page, and eight times the cache
+PATIENCE = 60
+
+
+@pytest.fixture
+def other():
+    """One thread, which stays alive between its calls."""
+    with ThreadPoolExecutor(1) as pool:
+        yield pool
+
+
+@contextlib.contextmanager
+def held_in_sync(system, other, call):
+    """Run a block while another thread's call is in its first fdatasync."""
+    entered, released, timed_out = threading.Event(), threading.Event(), threading.Event()
+
+    def slow(real, descriptor):
+        entered.set()
+        if not released.wait(PATIENCE):
+            timed_out.set()
+        return real(descriptor)
+
+    system.replace("fdatasync", slow)
+    running = other.submit(call)
+    try:
+        assert entered.wait(PATIENCE)
+        yield
+    finally:
+        released.set()
+    running.result()
+    assert not timed_out.is_set(), "the block waited for the sync"
+
+
+@pytest.mark.parametrize("layout", [None, "replicate"])
+@pytest.mark.parametrize("slow", ["flush", "close", "cache.flush", "create", "drop"])
+def test_a_slow_sync_stalls_no_other_container(dev, cache, system, other, tmp_path, slow, layout):
+    writers = [cache.create(members(tmp_path, layout), SHAPE, "int32", layout=layout)]
+    writers[0][:3] = 1
+    new = [tmp_path / "a", tmp_path / "b"] if layout else tmp_path / "a"
+    calls = {
+        "flush": lambda: writers[0].flush(),
+        "close": lambda: writers[0].close(),
+        "cache.flush": cache.flush,
+        "create": lambda: cache.create(new, SHAPE, "int32", layout=layout).close(),
+        "drop": writers.clear,
+    }
+    index = ws.SkipList(device=dev)
+    with ws.Cache("32KiB", device=dev) as second:
+        arrays = [
+            e.create(tmp_path / f"z{n}", SHAPE, "int32") for n, e in enumerate([cache, second])
+        ]
+        with held_in_sync(system, other, calls[slow]):
+            for z in arrays:
+                z[np.arange(63, 0, -2)] = 7
+                assert z[:, 0].numpy().tolist() == [0, 7] * 32
+                assert z.stats().evictions or z is arrays[1]
+            assert cache.stats().misses
+            index.insert([3], [4])
+            assert len(index) == 1
+
+
+@pytest.mark.parametrize("layout", [None, "stripe", "replicate"])
+def test_a_write_during_a_sync_is_left_for_the_next_flush(cache, system, disk, other, layout):
+    y = cache.create(members(disk.folder, layout), SHAPE, "int32", layout=layout)
+    y[:] = 1
+    entered, released = threading.Event(), threading.Event()
+
+    def slow(real, descriptor):
+        status = disk.fdatasync(real, descriptor)  # what is written from here on is not on the disk
+        entered.set()
+        released.wait(PATIENCE)
+        return status
+
+    system.replace("fdatasync", slow)
+    flushing = other.submit(y.flush)
+    assert entered.wait(PATIENCE)
+    y[:] = 2  # most of it is evicted, and the rest stays dirty
+    y[0].numpy()
+    released.set()
+    flushing.result()
+    assert cache.open(members(disk.crash(), layout))[:].numpy().all()
+    y.flush()
+    assert (cache.open(members(disk.crash(), layout))[:].numpy() == 2).all()
+
+
+def test_an_array_takes_no_write_while_its_close_syncs(cache, system, other, path):
+    y = cache.create(path, SHAPE, "int32")
+    y[0] = 1
+    with held_in_sync(system, other, y.close), pytest.raises(ValueError, match="closed"):
+        y[0] = 2
+    assert (np.load(path)[0] == 1).all()
+
+
+def test_a_slow_open_stalls_no_gather(cache, path, tmp_path, monkeypatch):
+    data = saved(path, SHAPE)
+    saved(tmp_path / "slow.npy", SHAPE)
+    x, main, real, reads = cache.open(path), threading.current_thread(), os.pread, []
+    with ThreadPoolExecutor(1) as opener:
+
+        def gather_first(*arguments):
+            if threading.current_thread() is main:
+                reads.append(opener.submit(lambda: same_bytes(x[5], data[5])).result(PATIENCE))
+            return real(*arguments)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "pread", gather_first)
+            cache.open(tmp_path / "slow.npy", mode="r+")
+    assert set(reads) == {True}
+
+
+def test_a_bad_index_costs_another_threads_array_nothing(cache, other, path, tmp_path):
+    bad = cache.create(tmp_path / "bad.npy", SHAPE, "uint32")
+    y, data = cache.create(path, SHAPE, "uint32"), saved(tmp_path / "data.npy", SHAPE)
+    y[:4] = data[:4]
+
+    def fail():
+        bad[:6] = 1  # which evicts pages of y
+        pick(bad, [bad.size])
+
+    other.submit(fail).result()
+    y[4:] = data[4:]  # and this evicts those of the array that has failed
+    y.flush()
+    assert np.array_equal(np.load(path), data)
+    with pytest.raises(IndexError):
+        other.submit(bad.flush).result()
+    other.submit(bad.flush).result()
+    assert np.load(tmp_path / "bad.npy")[:, 0].sum() == 6
+
+
+def test_a_page_that_cannot_be_evicted_fails_only_its_own_array(cache, system, other, tmp_path):
+    full, data = tmp_path / "full.npy", saved(tmp_path / "data.npy", SHAPE)
+    bad, y = cache.create(full, SHAPE, "uint32"), cache.create(tmp_path / "y", SHAPE, "uint32")
+    other.submit(bad.__setitem__, slice(4), 1).result()
+    system.fail("pwrite", errno.ENOSPC, full)
+    y[:] = data
+    assert same_bytes(y[:], data)
+    y.flush()
+    assert np.array_equal(np.load(tmp_path / "y"), data)
+    with pytest.raises(ws.StorageError, match="No space"):
+        other.submit(bad.flush).result()
+    system.restore()
+    other.submit(bad.close).result()
+    assert np.load(full)[:4].all()
+
+
+def test_a_cache_with_nothing_to_evict_fails_the_read_too(cache, system, other, path, tmp_path):
+    saved(path, SHAPE)
+    x, bad = cache.open(path), cache.create(tmp_path / "full.npy", SHAPE, "uint32")
+    other.submit(lambda: bad.__setitem__(slice(8), 1) or bad.stats()).result()
+    system.fail("pwrite", errno.ENOSPC)
+    with pytest.raises(ws.StorageError, match=r"No space.*full\.npy"):
+        x[3].numpy()
+    system.restore()
+    with pytest.raises(ws.StorageError, match="No space"):
+        other.submit(bad.flush).result()
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_flush_of_several_arrays_sees_each_ones_failure(cache, system, other, tmp_path, failing):
+    paths = tmp_path / "a.npy", tmp_path / "b.npy"
+    arrays = [cache.create(each, SHAPE, "uint32") for each in paths]
+    other.submit(lambda: [each.__setitem__(0, 1) for each in arrays]).result()
+    system.fail("pwrite", errno.ENOSPC, paths[failing])
+    with pytest.raises(ws.StorageError, match="No space"):
+        cache.flush()
+    system.restore()
+    cache.flush()
+    assert all(np.load(each)[0].all() for each in paths)
+
+
+def test_a_file_is_not_closed_while_another_thread_checks_it(cache, other, path, monkeypatch):
+    saved(path, SHAPE)
+    x = cache.open(path)
+    paged, real = x._opened().paged, watch._Status.of
+    entered, stopping = threading.Event(), threading.Event()
+
+    def slow(file):
+        entered.set()
+        assert stopping.wait(PATIENCE)
+        assert not closed.wait(0.05)
+        return real(file)
+
+    closed, stop = threading.Event(), paged.watch.stop
+    monkeypatch.setattr(paged.watch, "stop", lambda: stopping.set() or stop())
+    monkeypatch.setattr(watch._Status, "of", slow)
+    monkeypatch.setattr(watch, "_STALE_SECONDS", 0)
+    checking = other.submit(paged.watch.verify_launches, lambda: float("inf"))
+    assert entered.wait(PATIENCE)
+    x.close()
+    closed.set()
+    assert checking.result() is None
+
+
+def test_the_collector_stays_paused_until_the_last_pause_ends():
+    first = contextlib.ExitStack()
+    first.enter_context(gc_pause.paused())
+    with gc_pause.paused():
+        first.close()
+        assert not gc.isenabled()
+    assert gc.isenabled()
