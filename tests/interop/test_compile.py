@@ -126,6 +126,7 @@ def test_one_graph_serves_every_array_with_such_rows_and_keeps_none(dev, new_arr
         assert same(result, data[[-1, 2]] @ np.ones((8, 2)))
         alive = weakref.ref(array)
         del array
+        dev.synchronize()
         gc.collect()
         assert alive() is None
     assert counter.frame_count == 1
@@ -454,13 +455,13 @@ print((f(torch.tensor([1])) + bound_before(torch.tensor([1])))[0, 0].item())"""
 def train(dev, x, other, store, tensor, **options):
     """Check several steps of a compiled model, with writes and another array between them."""
 
-    def step(table, k, w, out):
-        table[k - 1]  # unused, but its errors count
-        table.take(k, out=out)
+    def step(table, k, w):
+        table[k + 20]  # unused, but its errors count
+        table.take(k, out=(out := w.new_empty(len(k), 8)))
         rows, found = store.get(k)
         both = torch.from_dlpack(table[k]) + torch.from_dlpack(rows) * 2
         extra = torch.from_dlpack(table[k, :3]).sum() + torch.from_dlpack(found).sum()
-        return (both @ w).relu().sum() + extra
+        return (both @ w).relu().sum() + extra, out + 1
 
     compiled = whole(step, "inductor", **options)
     for n, table in enumerate([x, x, x, other, x, other]):
@@ -468,12 +469,12 @@ def train(dev, x, other, store, tensor, **options):
         table.add_at(k, np.ones((len(k), 8), "float32"))
         for function in (compiled, step):
             w = tensor(np.ones((8, 2), "float32")).requires_grad_()
-            loss = function(table, k, w, out := w.new_zeros(len(k), 8))
+            loss, out = function(table, k, w)
             loss.backward()
             results.append(plain([loss, w.grad, out]))
         assert results[0] == results[1]
-    with pytest.raises(IndexError, match="-51"):
-        compiled(x, k * 0 - 50, w, out), dev.synchronize()
+    with pytest.raises(IndexError, match="50"):
+        compiled(x, k * 0 + 30, w), dev.synchronize()
 
 
 @pytest.mark.slow

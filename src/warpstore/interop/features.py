@@ -55,8 +55,7 @@ class FeatureStore(pyg.FeatureStore):  # type: ignore[misc,name-defined]
 
         Args:
             tensor: The rows, or an Array if the index is None.
-            *args: The group, the name and the index, or a TensorAttr.
-            **kwargs: The same, as `group_name`, `attr_name` and `index`.
+            args, kwargs: A TensorAttr, or its `group_name`, `attr_name` and `index`.
 
         Returns:
             True.
