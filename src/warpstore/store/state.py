@@ -291,7 +291,6 @@ class StoreState(Resource):
             staging, self._staging, was_writing = self._staging, None, self.writes
             self._is_open = False
             self.detach_graphs()
-            self._stop_graphs()
             if not was_writing:
                 return
             if staging and (count := staging.count()):

@@ -45,7 +45,7 @@ class Version:
             self.folder = folder = Folder(path, writes=writes)
             on_failure.callback(folder.close)
             self.geometry, self.manifest = folder.geometry, folder.manifest
-            # What readers see. The manifest's own change before the commit is durable.
+            # What readers see. The manifest changes earlier, before a commit is durable.
             self.size, self.tag = self.manifest.size, self.manifest.tag
             dtype, shape, slots = self.geometry
             self.file = AppendFile(folder.rows, shape, dtype, slots, cache_size, owner)
