@@ -149,7 +149,7 @@ def held_sync(system, path):
     def fdatasync(real, descriptor):
         if os.path.samestat(os.fstat(descriptor), status):
             has_begun.set()
-            may_end.wait()
+            may_end.wait(180)  # so that a test that fails also ends
         return real(descriptor)
 
     system.replace("fdatasync", fdatasync)
