@@ -153,13 +153,21 @@ def test_host_calls_refuse_a_capture_and_leave_it_whole(dev, log, path, tmp_path
             with pytest.raises(ws.DeviceError, match=r"Log\.\w+\(\) cannot be captured"):
                 call()
         note.launch(1, 2, log, inputs, done)
-        with pytest.raises(ws.DeviceError, match="cannot be captured"):
-            log.close()
         other.close()
     assert (stored(path), stored(tmp_path / "other")) == (both(), others)
     assert not (tmp_path / "new").exists()
     graph.replay()
     assert contents(log) == [each + bytes(4) for each in records]
+
+
+def test_closing_during_a_capture_cannot_wait_for_another_graph(dev, log, path):
+    notes = Notes(dev, log)
+    with capturing(dev):
+        dev.zeros(1, "int32")  # PyTorch warns of an empty graph
+        with pytest.raises(ws.DeviceError, match="cannot be captured"):
+            log.close()
+    assert notes.replay(1, commit=True)
+    assert stored(path) == both(1)
 
 
 @pytest.mark.parametrize("kind", KINDS)

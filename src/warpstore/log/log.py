@@ -196,7 +196,7 @@ class Log(Viewable, Closing):
             StorageError: The commit failed. The log is closed all the same.
             KernelError: A kernel had failed. The log is committed and closed all the same.
             ValueError: A view of the log is open. The log stays open.
-            DeviceError: A graph uses the log, and a capture is under way. The log stays open.
+            DeviceError: A capture is under way, and another graph uses the log. It stays open.
         """
         with self._state.exclusive():
             try:
