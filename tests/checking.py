@@ -63,7 +63,7 @@ def assert_clean(report):
     assert report.launches
 
 
-def check_the_upkeep_too(monkeypatch):
+def check_internal_kernels(monkeypatch):
     """Have the checker also check the internal kernels of skip lists and stores."""
 
     def run_checked(self, name, threads, *args, holding=None):

@@ -34,7 +34,7 @@ def player(dev):
 
 def play(y, *steps, memory=None, kernel=None):
     """The Buffer of what each call gave, by step and thread. Errors are left for the next call."""
-    dev = y._pool.device
+    dev = y._page_cache.device
     script = np.vstack(np.broadcast_arrays(*steps))
     threads = script.shape[1]
     block = min(threads, 64)

@@ -46,7 +46,7 @@ def same_bytes(buffer, expected):
 
 def pick(x, indices, kind="unsigned", dtype="uint32"):
     """The Buffer that a kernel fills with x[i], a thread for each index."""
-    dev = x._pool.device
+    dev = x._page_cache.device
     indices = dev.asarray(np.asarray(indices, "int64"))
     out = dev.asarray(np.ones(len(indices), dtype))
     kernel(dev, f"pick<{kind}>").launch(-(-len(indices) // 256), 256, x, indices, len(indices), out)
@@ -55,7 +55,7 @@ def pick(x, indices, kind="unsigned", dtype="uint32"):
 
 def copy_into(y, x, *, flush=False, forever=False):
     """y[:] = x[:len(y)], in a kernel of the user's."""
-    writer = own_kernel(y._pool.device, KERNELS.with_name("writer.cu"), "copy_into")
+    writer = own_kernel(y._page_cache.device, KERNELS.with_name("writer.cu"), "copy_into")
     writer.launch(2, 64, y, x, int(flush), int(forever))
 
 

@@ -18,16 +18,18 @@ def concatenate(cache, folder):
 
 
 def leave_open(cache, folder):
-    with ws.Cache("32KiB", device=cache._pool.device) as own:
+    with ws.Cache("32KiB", device=cache._page_cache.device) as own:
         own.concatenate([own.open(folder / "x.npy")] * 2)
 
 
 def commit(cache, folder):
-    ws.Log.create(folder / "x.log", partitions=1, overwrite=True, device=cache._pool.device).close()
+    ws.Log.create(
+        folder / "x.log", partitions=1, overwrite=True, device=cache._page_cache.device
+    ).close()
 
 
 def put(cache, folder):
-    options = {"cache": "32KiB", "overwrite": True, "device": cache._pool.device}
+    options = {"cache": "32KiB", "overwrite": True, "device": cache._page_cache.device}
     with ws.Store.create(folder / "store", dtype="u4", **options) as store:
         store.put([1], [2])
 

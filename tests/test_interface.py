@@ -18,8 +18,11 @@ Array.add_at(indices, rows, *, stream=None)
 Array.close()
 Array.dtype
 Array.flush()
+Array.nbytes
+Array.ndim
 Array.prefetch(indices, *, stream=None)
 Array.shape
+Array.size
 Array.stats(*, reset=False)
 Array.take(indices, *, out=None, stream=None)
 Array.view(*, stream=None)
@@ -89,7 +92,7 @@ Store.compact()
 Store.create(path, *, dtype, shape=(), cache='1GiB', staging='256MiB', overwrite=False, device=None)
 Store.dtype
 Store.erase(keys, *, stream=None)
-Store.get(keys, *, stream=None)
+Store.get(keys, *, out=None, stream=None)
 Store.open(path, *, mode='r+', cache='1GiB', staging='256MiB', device=None)
 Store.put(keys, rows, *, stream=None)
 Store.range(lo=None, hi=None, *, chunk=None, stream=None)
@@ -156,7 +159,7 @@ LAYERS = [
     {"compiler"},
     {"ptx", "io"},
     {"native"},
-    {"extension_types", "extras", "monkeypatch", "scratch"},
+    {"extension_types", "extras", "import_hook", "monkeypatch", "scratch"},
     {"errors", "lazy", "limits", "sizes"},
 ]
 
@@ -201,6 +204,37 @@ def test_the_public_interop_names():
         inherited = set(describe(name, kind.__base__))
         found += [name + spell(kind), *(set(describe(name, kind)) - inherited)]
     assert sorted(found) == INTEROP.strip().splitlines()
+
+
+def public_calls():
+    for package in (ws, ws.graph, ws.interop):
+        for name in package.__all__:
+            thing = getattr(package, name)
+            yield name, thing
+            for member, value in vars(thing).items() if inspect.isclass(thing) else ():
+                if not member.startswith("_") and thing not in (ws.Op, ws.graph.Result):
+                    yield (
+                        f"{name}.{member}",
+                        value if isinstance(value, property) else getattr(thing, member),
+                    )
+
+
+def test_help_gives_the_parameters_and_the_result_of_every_public_call():
+    pytest.importorskip("torch_geometric")
+    for name, thing in public_calls():
+        text = inspect.getdoc(thing)
+        assert text, f"{name} has no docstring"
+        if inspect.isroutine(thing) or thing in (ws.Cache, ws.SkipList, ws.interop.Loader):
+            signature = inspect.signature(thing)
+            text += inspect.getdoc(thing.__init__) if inspect.isclass(thing) else ""
+            for parameter in set(signature.parameters) - {"self"}:
+                assert re.search(rf"(?m)^ +(\w+, )*\*?{parameter}[:,]", text), (
+                    f"{name}: {parameter}"
+                )
+            if signature.return_annotation not in (None, "None") and signature.parameters.keys() - {
+                "self"
+            }:
+                assert "Returns:" in text, name
 
 
 def test_a_public_package_lists_none_of_its_insides():

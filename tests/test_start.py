@@ -10,7 +10,7 @@ import warpstore as ws
 
 OPTIONAL = "torch cupy triton numba.cuda matplotlib typer rich"
 SLOW = "cuda.core ml_dtypes scipy.linalg scipy.sparse numba.np.arraymath"
-OTHER_PARTS = "graph log skiplist store checker.session interop.jit"
+OTHER_PARTS = "graph log skiplist store checker.session jit.kernel"
 
 
 def imported_among(names, script, dev, *arguments):
@@ -22,7 +22,7 @@ def imported_among(names, script, dev, *arguments):
 @pytest.mark.parametrize(
     ("script", "unwanted"),
     [
-        ("import warpstore", f"numpy cuda.bindings devices {OTHER_PARTS}"),
+        ("import warpstore", f"numpy cuda.bindings runtime {OTHER_PARTS}"),
         ("from warpstore import *", "cuda.bindings graph checker.engine"),
         ("import warpstore as ws; ws.device().zeros(1, 'f4').numpy()", f"arrays {OTHER_PARTS}"),
     ],
@@ -37,7 +37,7 @@ def test_a_warm_first_gather_compiles_nothing_and_imports_only_its_own_part(dev,
 import warpstore as ws
 with ws.Cache("1MiB") as cache:
     assert cache.open(sys.argv[1])[[9, 3]].numpy()[1, 5] == {data[3, 5]}"""
-    unwanted = f"{SLOW} {OPTIONAL} {OTHER_PARTS} devices.cpu.translate"
+    unwanted = f"{SLOW} {OPTIONAL} {OTHER_PARTS} backends.cpu.translate"
     # The first of two runs may have to fill the caches.
     found = imported_among(unwanted, script, dev, path)
     assert not (found and imported_among(unwanted, script, dev, path))

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import warpstore as ws
+from stress.assertions import require
 from stress.scale.steps import Plan, Row, Step
-from stress.verifying import require
 from warpstore.arrays.formats.npy import DATA_ALIGNMENT
 from warpstore.bench import rows
 from warpstore.bench.gathers import PAGE_SIZE, empty_cache

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 import warpstore as ws
+from stress.assertions import require
 from stress.scale import keys
 from stress.scale.steps import Plan, Row, Step
-from stress.verifying import require
 from warpstore.bench import checker_workloads
 from warpstore.bench.rows import BLOCK_THREADS
 from warpstore.checker.report import Report

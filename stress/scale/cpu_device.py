@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 import warpstore as ws
+from stress.assertions import require_equal
 from stress.scale.steps import Plan, Row, Step
-from stress.verifying import require_equal
 from warpstore.bench import cpu_device, numba_simulator
 from warpstore.bench.numba_simulator import BLOCK_THREADS
 from warpstore.runtime.kernel import own_kernel

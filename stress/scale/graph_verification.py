@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stress.verifying import require, require_equal
+from stress.assertions import require, require_equal
 from warpstore.bench import graphs
 from warpstore.graph.progress import threads
 from warpstore.graph.rmat import rmat

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 import warpstore as ws
-from stress.verifying import require
+from stress.assertions import require
 from warpstore.bench.rows import BLOCK_THREADS, blocks_for
 from warpstore.runtime.kernel import own_kernel
 

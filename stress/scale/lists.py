@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 import warpstore as ws
+from stress.assertions import require
 from stress.scale import keys
 from stress.scale.steps import Plan, Row, Step
-from stress.verifying import require
 from warpstore.bench import skiplists
 from warpstore.bench.rows import BLOCK_THREADS, blocks_for
 from warpstore.runtime.kernel import own_kernel

@@ -4,9 +4,9 @@ import shutil
 from collections.abc import Iterator
 
 import warpstore as ws
+from stress.assertions import require
 from stress.scale import keys
 from stress.scale.steps import Plan, Row, Step
-from stress.verifying import require
 from warpstore.bench import host_io, stores
 from warpstore.bench.rows import BLOCK_THREADS, WORD, blocks_for
 from warpstore.runtime.kernel import own_kernel

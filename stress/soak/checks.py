@@ -3,8 +3,8 @@
 import numpy as np
 
 import warpstore as ws
-from stress.soak.turn import BLOCK_THREADS, Turn
-from stress.verifying import require, require_equal
+from stress.assertions import require, require_equal
+from stress.soak.context import BLOCK_THREADS, JobContext
 
 # A check also takes the launches of threads that have none open, unless their names differ.
 _KERNELS = "checked_*"
@@ -19,19 +19,19 @@ __global__ void checked_reverse(unsigned* data) {
 _RACING_LINES = [5, 7]
 
 
-def check_launches(turn: Turn) -> None:
-    _reverse(turn, fixed=False)
-    _reverse(turn, fixed=True)
-    _read_the_shared_table(turn)
-    turn.done["checks"] += 3
+def check_launches(context: JobContext) -> None:
+    _reverse(context, fixed=False)
+    _reverse(context, fixed=True)
+    _read_the_shared_table(context)
+    context.done["checks"] += 3
 
 
-def _reverse(turn: Turn, *, fixed: bool) -> None:
+def _reverse(context: JobContext, *, fixed: bool) -> None:
     """Compile and check a new kernel each time, so that kernels are loaded and unloaded too."""
     defines = {"THREADS": BLOCK_THREADS, "FIXED": int(fixed)}
-    kernel = turn.device.compile(_REVERSE, "checked_reverse", defines=defines)
-    words = turn.words(-(-turn.count() // BLOCK_THREADS), BLOCK_THREADS)
-    data = turn.device.asarray(words)
+    kernel = context.device.compile(_REVERSE, "checked_reverse", defines=defines)
+    words = context.words(-(-context.count() // BLOCK_THREADS), BLOCK_THREADS)
+    data = context.device.asarray(words)
     with ws.check(raises=False, kernels=_KERNELS) as report:
         kernel.launch(len(words), BLOCK_THREADS, data)
     lines = [sorted(access.line for access in each.accesses) for each in report.findings]
@@ -41,12 +41,12 @@ def _reverse(turn: Turn, *, fixed: bool) -> None:
         require_equal(data, words[:, ::-1], "the result of a checked kernel")
 
 
-def _read_the_shared_table(turn: Turn) -> None:
-    shared = turn.shared
-    at = turn.random.integers(0, shared.table.size, BLOCK_THREADS)
-    out = turn.device.empty(len(at), np.uint32)
+def _read_the_shared_table(context: JobContext) -> None:
+    shared = context.shared
+    at = context.random.integers(0, shared.table.size, BLOCK_THREADS)
+    out = context.device.empty(len(at), np.uint32)
     with ws.check(raises=False, kernels=_KERNELS, memory="64MiB") as report:
-        turn.launch("checked_pick", len(at), shared.reader, at, out)
+        context.launch("checked_pick", len(at), shared.reader, at, out)
     clean = report.complete and report.launches == 1 and not report.findings
     require(clean, f"a check of reads of an array: {report}")
     require_equal(out, shared.table.reshape(-1)[at], "a checked kernel's reads of an array")

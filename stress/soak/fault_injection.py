@@ -7,31 +7,31 @@ import threading
 import numpy as np
 
 from stress.soak import shared_containers
-from stress.soak.turn import Turn
+from stress.soak.context import JobContext
 from stress.soak.workers import Job
 
 _BYTES = 64 << 20
 _leaked: list[object] = []
 
 
-def _leak_everything(turn: Turn) -> None:
+def _leak_everything(context: JobContext) -> None:
     _leaked.append(np.ones(2 * _BYTES, np.uint8))
     _leaked.append([[] for _ in range(500_000)])  # more than Numba may free meanwhile
     _leaked.append([mmap.mmap(-1, mmap.PAGESIZE) for _ in range(500)])
-    _leaked.append(turn.device.empty(_BYTES, np.uint8))
-    _leaked.append(turn.device._runtime.backend.allocate_host(_BYTES))
+    _leaked.append(context.device.empty(_BYTES, np.uint8))
+    _leaked.append(context.device._runtime.backend.allocate_host(_BYTES))
     for _ in range(16):
-        os.open(turn.shared.table_path, os.O_RDONLY)
+        os.open(context.shared.table_path, os.O_RDONLY)
         threading.Thread(target=threading.Event().wait, daemon=True).start()
 
 
-def _corrupt_the_shared_table(turn: Turn) -> None:
-    table = np.load(turn.shared.table_path, mmap_mode="r+")
+def _corrupt_the_shared_table(context: JobContext) -> None:
+    table = np.load(context.shared.table_path, mmap_mode="r+")
     table[:, -1] ^= 1
-    shared_containers.read_and_add(turn)
+    shared_containers.read_and_add(context)
 
 
-def _hang(turn: Turn) -> None:
+def _hang(context: JobContext) -> None:
     threading.Event().wait()
 
 

@@ -6,18 +6,18 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csgraph, csr_array
 
-from stress.soak.turn import Turn
-from stress.verifying import require, require_equal
+from stress.assertions import require, require_equal
+from stress.soak.context import JobContext
 from warpstore import graph
 
 # Few passes: PageRank's error shrinks by the damping in each.
 _DAMPING, _TOLERANCE = 0.25, 1e-6
 
 
-def run_algorithms(turn: Turn) -> None:
-    pairs = np.unique(turn.random.integers(0, turn.size, (4 * turn.size, 2)), axis=0)
-    weights = turn.random.integers(1, 100, len(pairs))
-    path, device = turn.folder / "edges.txt", turn.device
+def run_algorithms(context: JobContext) -> None:
+    pairs = np.unique(context.random.integers(0, context.size, (4 * context.size, 2)), axis=0)
+    weights = context.random.integers(1, 100, len(pairs))
+    path, device = context.folder / "edges.txt", context.device
     path.write_text("".join(map("{} {} {}\n".format, *pairs.T.tolist(), weights.tolist())))
     ids, ends = np.unique(pairs, return_inverse=True)
     matrix = csr_array((weights, tuple(ends.astype(np.int32).T)), (len(ids), len(ids)))
@@ -35,7 +35,7 @@ def run_algorithms(turn: Turn) -> None:
     require_equal(distances, csgraph.dijkstra(matrix, indices=0), "shortest paths")
     require_equal(components, smallest[labels], "components")
     require(np.abs(_next_ranks(ranks, *ends.T) - ranks).sum() < _TOLERANCE, "PageRank")
-    turn.done["graph algorithms"] += 4
+    context.done["graph algorithms"] += 4
 
 
 def _next_ranks(ranks: NDArray[Any], sources: NDArray[Any], targets: NDArray[Any]) -> Any:

@@ -6,9 +6,9 @@ import numpy as np
 from numba import cuda
 
 import warpstore as ws
+from stress.assertions import require_equal
 from stress.soak import logs
-from stress.soak.turn import BLOCK_THREADS, Turn
-from stress.verifying import require_equal
+from stress.soak.context import BLOCK_THREADS, JobContext
 
 
 @ws.jit
@@ -20,15 +20,15 @@ def _note_first_words(table: Any, rows: Any, seen: Any, log: Any) -> None:
         log.append(word)
 
 
-def scan_the_shared_table(turn: Turn) -> None:
-    shared, device, count = turn.shared, turn.device, turn.count()
-    rows = turn.random.integers(0, len(shared.table), count)
+def scan_the_shared_table(context: JobContext) -> None:
+    shared, device, count = context.shared, context.device, context.count()
+    rows = context.random.integers(0, len(shared.table), count)
     expected = shared.table[rows, :1]
     seen = ws.SkipList(key="uint32", value=None, capacity=count, device=device)
     with (
         shared.cache.open(shared.table_path) as table,
         ws.Log.create(
-            turn.folder / "x.log",
+            context.folder / "x.log",
             partitions=1,
             capacity=4 * count,
             kind="shared",
@@ -40,4 +40,4 @@ def scan_the_shared_table(turn: Turn) -> None:
         _note_first_words[blocks, BLOCK_THREADS](table, device.asarray(rows), seen, log)
         logs.compare(log, expected, ordered=False)
     require_equal(seen.range()[0], np.unique(expected), "the keys that a Python kernel inserted")
-    turn.done["launches of Python kernels"] += 1
+    context.done["launches of Python kernels"] += 1

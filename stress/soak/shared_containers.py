@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 import warpstore as ws
+from stress.assertions import require, require_equal
 from stress.soak import logs, stores
-from stress.soak.turn import Turn, Words
-from stress.verifying import require, require_equal
+from stress.soak.context import JobContext, Words
 
 _TABLE_WIDTH = 100
 _LOG_PARTITIONS, _LOG_THREADS = 4, 64
@@ -62,15 +62,15 @@ def opened(device: ws.Device, size: int, workers: int, folder: Path) -> Iterator
         logs.compare(log, np.vstack(logged), ordered=False)
 
 
-def read_and_add(turn: Turn) -> None:
-    shared = turn.shared
-    rows = turn.random.integers(0, len(shared.table), turn.count())
-    at = turn.random.integers(0, len(shared.counts), turn.count())
+def read_and_add(context: JobContext) -> None:
+    shared = context.shared
+    rows = context.random.integers(0, len(shared.table), context.count())
+    at = context.random.integers(0, len(shared.counts), context.count())
     shared.reader.prefetch(rows)
-    shared.counts.add_at(turn.anywhere(at), 2)
-    turn.launch("add_one", len(at), shared.counts, at)
-    np.add.at(shared.counted[turn.worker], at, np.uint32(3))
-    require_equal(shared.reader[turn.anywhere(rows)], shared.table[rows], "a shared gather")
-    shared.logged.append(logs.append(turn, shared.log, _LOG_THREADS))
-    turn.choose([shared.cache.flush, shared.log.commit, turn.device.synchronize])()
-    turn.done.update({"rows gathered": len(rows), "rows added to": len(at)})
+    shared.counts.add_at(context.anywhere(at), 2)
+    context.launch("add_one", len(at), shared.counts, at)
+    np.add.at(shared.counted[context.worker], at, np.uint32(3))
+    require_equal(shared.reader[context.anywhere(rows)], shared.table[rows], "a shared gather")
+    shared.logged.append(logs.append(context, shared.log, _LOG_THREADS))
+    context.choose([shared.cache.flush, shared.log.commit, context.device.synchronize])()
+    context.done.update({"rows gathered": len(rows), "rows added to": len(at)})

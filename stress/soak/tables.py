@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from stress.soak.turn import Keys, Turn, last_of_each
-from stress.verifying import require_equal
+from stress.assertions import require_equal
+from stress.soak.context import JobContext, Keys, last_of_each
 
 _KEYS_A_WORKER = 1 << 48
 
@@ -14,20 +14,22 @@ _KEYS_A_WORKER = 1 << 48
 class Table:
     """Keys are identified by their positions. Each worker has its own range of keys."""
 
-    def __init__(self, turn: Turn, dtype: DTypeLike, shape: tuple[int, ...] = ()) -> None:
-        self._turn = turn
-        self.bounds = turn.worker * _KEYS_A_WORKER, (turn.worker + 1) * _KEYS_A_WORKER
-        self.keys: Keys = np.unique(turn.random.integers(*self.bounds, 2 * turn.size, np.uint64))
+    def __init__(self, context: JobContext, dtype: DTypeLike, shape: tuple[int, ...] = ()) -> None:
+        self._context = context
+        self.bounds = context.worker * _KEYS_A_WORKER, (context.worker + 1) * _KEYS_A_WORKER
+        self.keys: Keys = np.unique(
+            context.random.integers(*self.bounds, 2 * context.size, np.uint64)
+        )
         self.values = np.zeros((len(self.keys), *shape), dtype)
         self.present = np.zeros(len(self.keys), bool)
 
     def draw(self) -> NDArray[np.int64]:
         """Return random keys' positions: sometimes few, since small batches take other paths."""
-        count = self._turn.count() // self._turn.choose([1, 1, 64]) + 1
-        return self._turn.random.integers(0, len(self.keys), count)
+        count = self._context.count() // self._context.choose([1, 1, 64]) + 1
+        return self._context.random.integers(0, len(self.keys), count)
 
     def given(self, numbers: NDArray[np.int64]) -> Any:
-        return self._turn.anywhere(self.keys[numbers])
+        return self._context.anywhere(self.keys[numbers])
 
     def assign(self, numbers: NDArray[np.int64], values: NDArray[Any]) -> None:
         winners = last_of_each(numbers)

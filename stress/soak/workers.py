@@ -26,10 +26,10 @@ from stress.soak import (
     shared_containers,
     stores,
 )
-from stress.soak.turn import Turn
+from stress.soak.context import JobContext
 from warpstore.bench.peers import import_torch
 
-Job = Callable[[Turn], None]
+Job = Callable[[JobContext], None]
 
 JOBS: list[Job] = [
     arrays.in_a_private_cache,
@@ -74,7 +74,7 @@ class WorkerPool:
                         job = JOBS[random.integers(len(JOBS))]
                     with self._reporting(f"job {number}"), self._new_folder() as own:
                         done = counters[worker]
-                        job(Turn(self._device, self._size, worker, random, own, shared, done))
+                        job(JobContext(self._device, self._size, worker, random, own, shared, done))
                         done["jobs"] += 1
 
         with (

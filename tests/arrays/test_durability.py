@@ -347,7 +347,7 @@ def test_a_slow_request_of_another_cache_does_not_keep_a_flushed_file_locked(
     y[:] = 5
     handle = y._opened()
     with monkeypatch.context() as patch:
-        patch.setattr(cache._pool._service, "drain", lambda *seconds: False)
+        patch.setattr(cache._page_cache._service, "drain", lambda *seconds: False)
         y.close()
     assert cache.open(path, mode="r+")[8].numpy() == 5
     for leaked in (handle.paged.volume, *handle.files):

@@ -44,6 +44,12 @@ def random_key(rng, shape):
     return tuple(items)
 
 
+def as_key(key):
+    """`add_at` takes integers alone for an element only if they end with an ellipsis."""
+    is_integers = isinstance(key, tuple) and all(isinstance(e, int | np.integer) for e in key)
+    return (*key, ...) if is_integers else key
+
+
 def on_device(dev, key, wanted=lambda: True):
     def moved(item):
         return dev.asarray(item) if isinstance(item, np.ndarray) and wanted() else item
@@ -91,7 +97,7 @@ def test_random_keys_read_write_and_add_as_in_numpy(dev, cache, path, shape, dty
         if rng.random() < 0.5:
             y[ours], data[key] = given, values
         else:
-            y.add_at(ours, given)
+            y.add_at(as_key(ours), given)
             numbers = np.arange(data.size).reshape(shape)[key]
             np.add.at(
                 data.reshape(-1), numbers.ravel(), np.broadcast_to(values, numbers.shape).flat
@@ -126,7 +132,11 @@ def test_a_bad_key_names_its_axis_and_writes_nothing(dev, cache, path, key, mess
     data = saved(path, (20, 5, 3))
     y = cache.open(path, mode="r+")
     for given in (key, on_device(dev, key)):
-        for call in (y.take, lambda key: y.__setitem__(key, 1), lambda key: y.add_at(key, 1)):
+        for call in (
+            y.__getitem__,
+            lambda key: y.__setitem__(key, 1),
+            lambda key: y.add_at(as_key(key), 1),
+        ):
             with pytest.raises(IndexError, match=message):
                 call(given), dev.synchronize()
     y.flush()
@@ -170,3 +180,13 @@ def test_take_fills_out_and_a_closed_array_refuses(dev, cache, path):
     x.close()
     with pytest.raises(ValueError, match="closed"):
         x[:, ::-2]
+
+
+def test_a_tuple_of_integers_is_rows_for_take_and_is_refused_by_add_at(cache, path):
+    y, data = cache.create(path, (3, 4), "int32"), np.arange(12).reshape(3, 4)
+    y[:] = data
+    assert y.take((2, 1)).numpy().tolist() == data[[2, 1]].tolist()
+    with pytest.raises(IndexError, match="rows or one element"):
+        y.add_at((2, 1), 100)
+    y.add_at((2, 1, ...), 100)
+    assert y[2, 1].numpy() == 109

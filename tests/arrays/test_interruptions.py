@@ -119,7 +119,7 @@ def test_a_launch_is_leased_even_if_ctrl_c_comes_right_after_it(dev, path, monke
         monkeypatch.setattr(dev._runtime.in_flight, "add", interrupt)
         with pytest.raises(KeyboardInterrupt):
             x.take(slice(None), out=out)
-        assert dev._runtime.in_flight.snapshot()[-1].leases[0].resources == (cache._pool,)
+        assert dev._runtime.in_flight.snapshot()[-1].leases[0].resources == (cache._page_cache,)
     assert same_bytes(out, data)
 
 

@@ -95,7 +95,7 @@ class Model:
         self.rng, self.path, self.page_words, self.threads = rng, path, page_words, threads
         self.data = saved(path, shape, seed=rng.integers(1000))
         self.array = cache.open(path, mode="r+")
-        self.dev = self.array._pool.device
+        self.dev = self.array._page_cache.device
 
     def pick_rows(self):
         """As NumPy takes them, and as the Array is given them."""

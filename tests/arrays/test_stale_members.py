@@ -325,7 +325,7 @@ def test_a_repair_that_finds_the_disk_full_leaves_nothing(cache, tmp_path, monke
 def test_the_stamps_outlive_the_cache_if_a_request_is_stuck(dev, tmp_path, monkeypatch):
     cache = ws.Cache("32KiB", device=dev)
     y = cache.create(members(tmp_path, "stripe"), COUNT, "uint32", layout="stripe")
-    page_cache = cache._pool
+    page_cache = cache._page_cache
     [state] = [weakref.ref(each._state) for each in page_cache.sources._set_writers.values()]
 
     def stuck(handles):

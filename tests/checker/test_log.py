@@ -59,7 +59,7 @@ def test_two_threads_on_one_partition_of_a_thread_log_race(dev, path):
 )
 def test_a_weaker_lock_is_found(dev, path, tmp_path, strong, weak):
     headers = shutil.copytree(INCLUDE_DIR, tmp_path / "include")
-    header = headers / "warpstore" / "gate.cuh"
+    header = headers / "warpstore" / "partition_lock.cuh"
     assert strong in header.read_text()
     header.write_text(header.read_text().replace(strong, weak))
     kernel = dev.compile(CHURN, "k", include_dirs=[headers] * bool(strong))

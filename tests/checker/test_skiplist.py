@@ -4,7 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
-from checking import assert_clean, check_the_upkeep_too
+from checking import assert_clean, check_internal_kernels
 from lists import Call, assert_valid, half_compacted, items, play
 
 import warpstore as ws
@@ -60,7 +60,7 @@ def test_a_small_batch_in_several_blocks_is_clean(dev):
 def test_the_batch_calls_and_the_compaction_are_clean(dev, monkeypatch):
     if dev.name == "cpu":
         pytest.skip("twenty checked kernels take the CPU device half a minute to translate")
-    check_the_upkeep_too(monkeypatch)
+    check_internal_kernels(monkeypatch)
     monkeypatch.setattr(state, "_FEWEST_CHANGES", 60)
     keys, index = np.arange(40) * 7 % 25, half_compacted(dev, np.arange(9), capacity=0, **SMALL)
     with ws.check(strict=True, raises=False) as report:

@@ -282,7 +282,7 @@ def test_the_next_batch_is_fetched_during_the_step(dev, on_gpu):
         cache.stats(reset=True)
         next(iter(loader))
         with blocked(dev, stream):
-            cache._pool.wait_for_launches()
+            cache._page_cache.wait_for_launches()
     assert cache.stats().hits + cache.stats().misses == 2 * 256
 
 

@@ -86,7 +86,7 @@ def test_refused_writes_leave_a_store_and_its_batch_as_they_were(store):
 
 
 def test_a_view_that_opens_as_an_array_is_about_to_close_is_waited_for(cache, path, other):
-    y, pool = cache.create(path, 4, "int32"), cache._pool
+    y, pool = cache.create(path, 4, "int32"), cache._page_cache
     y[0] = 9
     waited, opened, real = threading.Event(), threading.Event(), pool.wait_for_launches
 

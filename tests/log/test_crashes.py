@@ -10,7 +10,7 @@ from logs import DURABILITIES, KINDS, Call, Script, append, contents, stored
 from power import Medium, Recorder
 
 import warpstore as ws
-from warpstore.log.format import BLOCK, FRONT, SUPERBLOCKS
+from warpstore.log.format import BLOCK, FRAMES_START, SUPERBLOCKS
 
 PARTITIONS, CAPACITY = 3, 1 << 20
 
@@ -111,7 +111,9 @@ def purpose(medium, previous):
         return "mark"
     if last.position in SUPERBLOCKS:
         return "second superblock" if previous == "first superblock" else "first superblock"
-    frame = next(each for each in medium.pending if each.position >= FRONT and any(each.data))
+    frame = next(
+        each for each in medium.pending if each.position >= FRAMES_START and any(each.data)
+    )
     epochs = {medium.synced[at : at + 8] for at in SUPERBLOCKS}
     return "commit" if frame.data[:8] in epochs else "compaction"
 
@@ -172,7 +174,9 @@ def test_a_power_cut_at_each_system_call(dev, system, path, kind, durability):
     life = live(system, path, dev, kind=kind, durability=durability)
     superblocks = [each.data for each in life.recorder.events if each.position == BLOCK]
     starts = [int.from_bytes(each[8:16], "little") for each in superblocks]
-    assert any(a > b == FRONT for a, b in itertools.pairwise(starts))  # so it has been compacted
+    assert any(
+        a > b == FRAMES_START for a, b in itertools.pairwise(starts)
+    )  # so it has been compacted
     assert not list(breaches(life.moments(), path))
 
 

@@ -10,7 +10,7 @@ from logs import Call, Script, append, contents, stored
 
 import warpstore as ws
 from warpstore.log import frames
-from warpstore.log.format import BLOCK, FRONT, SUPERBLOCKS
+from warpstore.log.format import BLOCK, FRAMES_START, SUPERBLOCKS
 
 VERSION_1 = Path(__file__).with_name("version1")
 
@@ -30,7 +30,7 @@ def sealed(fields):
     return body + struct.pack("<Q", crc32c(body))
 
 
-def superblock(start=FRONT, end=FRONT, closed=0, size=0):
+def superblock(start=FRAMES_START, end=FRAMES_START, closed=0, size=0):
     return sealed(struct.pack("<5Q", 77, start, end, closed, size))
 
 
@@ -46,7 +46,7 @@ def frame(index, *changes, synced=None, commits=1, epoch=77):
         cuts = isinstance(change, int)
         table += struct.pack("<Q", cuts << 63 | (change if cuts else len(change)) << 28 | partition)
         data += b"" if cuts else change + bytes(-len(change) % 4)
-    position = FRONT + index * BLOCK
+    position = FRAMES_START + index * BLOCK
     fields = epoch, position, synced or position, BLOCK, len(changes), len(data), commits
     return sealed(struct.pack("<3Q4I", *fields) + data + table)
 
@@ -85,17 +85,19 @@ def test_the_format_is_as_its_page_says(dev, path):
     with ws.Log.open(path, device=dev) as log:
         assert (log.partitions, log.capacity, contents(log)) == (2, 100, [b"hell!", b""])
         (record,) = append(log, 3, threads=1)
-        third, ends = frame(2, (0, record)), (FRONT + 3 * BLOCK, FRONT + 2 * BLOCK)
+        third, ends = frame(2, (0, record)), (FRAMES_START + 3 * BLOCK, FRAMES_START + 2 * BLOCK)
         image = path.read_bytes()
         (size,) = struct.unpack_from("<Q", image, BLOCK + 32)
         assert size in (0, len(image))
-        assert image[BLOCK:FRONT] == superblock(end=ends[0], size=size) + superblock(end=ends[1])
+        assert image[BLOCK:FRAMES_START] == superblock(end=ends[0], size=size) + superblock(
+            end=ends[1]
+        )
     assert path.read_bytes() == head(end=ends[0], closed=1) + first + second + third
 
 
 def test_a_journal_that_lies_past_4_gib(dev, path):
     far = (5 << 30) // BLOCK
-    start = FRONT + far * BLOCK
+    start = FRAMES_START + far * BLOCK
     with path.open("wb") as file:
         file.write(head(start=start, end=start))
         file.seek(start)
@@ -128,9 +130,9 @@ def test_every_cut_of_a_closed_log_is_found(path, closed):
 
 
 def test_opening_a_damaged_log_changes_nothing_and_keeps_no_lock(dev, path, closed):
-    path.write_bytes(damaged := flipped(closed, FRONT + 50))
+    path.write_bytes(damaged := flipped(closed, FRAMES_START + 50))
     for _ in range(2):
-        with pytest.raises(ws.CorruptionError, match=f"at byte {FRONT}"):
+        with pytest.raises(ws.CorruptionError, match=f"at byte {FRAMES_START}"):
             ws.Log.open(path, device=dev)
     assert path.read_bytes() == damaged
 
@@ -144,7 +146,7 @@ GOOD = frame(0, (0, b"good"))
         frame(1, (0, b"lost"))[:100],
         flipped(frame(1, (0, b"lost")), 42),
         frame(1, (0, 0), (0, b"lost"), commits=0),
-        bytes(BLOCK) + frame(2, (0, b"lost"), synced=FRONT + BLOCK),
+        bytes(BLOCK) + frame(2, (0, b"lost"), synced=FRAMES_START + BLOCK),
         frame(1, (0, b"lost"), epoch=76),
         frame(2, (0, b"lost")),
     ],
@@ -159,18 +161,18 @@ def test_a_torn_tail_is_ignored_and_kept_until_the_first_write(dev, path, tail):
     assert path.read_bytes() == image
     with ws.Log.open(path, device=dev) as log:
         (record,) = append(log, 3, threads=1)
-        assert not any(path.read_bytes()[FRONT + 2 * BLOCK :])
+        assert not any(path.read_bytes()[FRAMES_START + 2 * BLOCK :])
     assert stored(path) == [b"good" + record, b""]
 
 
 @pytest.mark.parametrize("gap", [1, 2 * frames.BUFFER_BYTES // BLOCK])
 def test_a_lost_frame_that_a_later_one_calls_synced_is_damage(path, gap):
     image = head() + GOOD + bytes(gap * BLOCK) + frame(1 + gap, (0, b"later"))
-    assert damage_in(path, image) == FRONT + BLOCK
+    assert damage_in(path, image) == FRAMES_START + BLOCK
 
 
 def test_a_lost_frame_that_the_superblock_calls_synced_is_damage(path):
-    assert damage_in(path, head(end=FRONT + BLOCK) + flipped(GOOD, 41)) == FRONT
+    assert damage_in(path, head(end=FRAMES_START + BLOCK) + flipped(GOOD, 41)) == FRAMES_START
 
 
 def test_one_superblock_is_enough_after_a_crash(path):
@@ -188,12 +190,12 @@ def test_one_superblock_is_enough_after_a_crash(path):
         (head(capacity=1 << 63), 0),
         (head(version=0), 0),
         (head(start=0), BLOCK),
-        (head(start=FRONT + BLOCK), BLOCK),
-        (head() + frame(0, (2, b"no such partition")), FRONT),
-        (head() + frame(0, (0, bytes(101))), FRONT),
-        (head() + frame(0, (0, 1)), FRONT),
-        (head() + sealed(GOOD[:28] + struct.pack("<I", 1 << 31) + GOOD[32:60]), FRONT),
-        (head() + sealed(GOOD[:32] + struct.pack("<I", 8) + GOOD[36:60]), FRONT),
+        (head(start=FRAMES_START + BLOCK), BLOCK),
+        (head() + frame(0, (2, b"no such partition")), FRAMES_START),
+        (head() + frame(0, (0, bytes(101))), FRAMES_START),
+        (head() + frame(0, (0, 1)), FRAMES_START),
+        (head() + sealed(GOOD[:28] + struct.pack("<I", 1 << 31) + GOOD[32:60]), FRAMES_START),
+        (head() + sealed(GOOD[:32] + struct.pack("<I", 8) + GOOD[36:60]), FRAMES_START),
     ],
     ids=range(10),
 )
@@ -224,7 +226,7 @@ def test_a_record_that_holds_a_log_is_only_a_record(dev, path):
     with ws.Log.create(path, partitions=1, capacity=len(inner), device=dev) as log:
         unmarked = path.read_bytes()
         script.start(log).results()
-        image = unmarked + path.read_bytes()[FRONT:]
-    assert image[FRONT + BLOCK :].startswith(inner[-BLOCK:][:64])
-    path.write_bytes(flipped(image, FRONT))
+        image = unmarked + path.read_bytes()[FRAMES_START:]
+    assert image[FRAMES_START + BLOCK :].startswith(inner[-BLOCK:][:64])
+    path.write_bytes(flipped(image, FRAMES_START))
     assert stored(path) == [b""]

@@ -139,7 +139,7 @@ def test_changes_that_make_no_sense_never_reach_the_file(dev, path, by_kernel):
 @pytest.fixture
 def short_timeout(dev, monkeypatch):
     monkeypatch.setattr(ring, "needs_thread", lambda backend: True)
-    monkeypatch.setattr(backoff, "HOST_PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(backoff, "HOST_TIMEOUT_SECONDS", 0.5)
     return dev
 
 

@@ -215,7 +215,7 @@ def test_a_replay_after_an_abandoned_commit_is_durable_or_fails(
 ):
     """A message that is longer than the ring buffer leaves a gap in it."""
     monkeypatch.setattr(ring, "needs_thread", lambda backend: True)
-    monkeypatch.setattr(backoff, "HOST_PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(backoff, "HOST_TIMEOUT_SECONDS", 0.5)
     options = {"capacity": "6MiB", "kind": kind, "durability": "on_commit", "device": dev}
     with ws.Log.create(path, partitions=2, **options) as log:
         records = append(log, [nbytes, 0])

@@ -6,7 +6,7 @@ from logs import KINDS, Call, Script, append, contents, stored
 
 import warpstore as ws
 from warpstore.log import frames, writer
-from warpstore.log.format import FRONT
+from warpstore.log.format import FRAMES_START
 
 
 @pytest.fixture
@@ -49,9 +49,9 @@ def test_the_hosts_clear_gives_the_space_back(dev, path):
             log.commit()
             assert 20 << 20 < path.stat().st_size < 21 << 20
             log.clear()
-            assert path.stat().st_size <= FRONT + writer.SLACK
+            assert path.stat().st_size <= FRAMES_START + writer.SLACK
             assert stored(path) == contents(log) == [b""] * 5
-    assert path.stat().st_size == FRONT
+    assert path.stat().st_size == FRAMES_START
 
 
 def test_the_writes_of_a_large_commit_are_aligned(dev, path, reach):
@@ -61,7 +61,7 @@ def test_the_writes_of_a_large_commit_are_aligned(dev, path, reach):
         append(log, 1_000_000)
         reach.clear()
         log.commit()
-        assert min(reach) < FRONT  # the mark
+        assert min(reach) < FRAMES_START  # the mark
         assert [end % frames.LONGEST_FRAME for end in sorted(reach)[1:-1]] == [0, 0, 0]
 
 
@@ -85,9 +85,9 @@ def test_compaction_that_meets_damage_fails_the_log(dev, path):
     log = ws.Log.create(path, partitions=1, device=dev)
     append(log, 9)
     with path.open("r+b") as file:
-        file.seek(FRONT + 41)
+        file.seek(FRAMES_START + 41)
         file.write(b"rot")
     Script(np.tile([[Call.APPEND], [Call.POP]], (5, 1)), 4).start(log)
     for call in (log.sizes, log.close):
-        with pytest.raises(ws.CorruptionError, match=f"at byte {FRONT}"):
+        with pytest.raises(ws.CorruptionError, match=f"at byte {FRAMES_START}"):
             call()

@@ -13,7 +13,7 @@ import warpstore as ws
 from warpstore.io import deletion
 from warpstore.io.datafile import DataFile
 from warpstore.log import marks
-from warpstore.log.format import BLOCK, FRONT
+from warpstore.log.format import BLOCK, FRAMES_START
 from warpstore.service import ring, ring_consumer
 
 
@@ -41,7 +41,7 @@ def test_no_cut_or_zeroed_tail_of_a_killed_log_loses_a_commit_in_silence(
                 log.commit()
         image, whole, end = path.read_bytes(), contents(log), log._state._writer.end
     assert stored_or_none(path, image) == whole
-    for size in (*range(FRONT, end, BLOCK // 2), end - 8):
+    for size in (*range(FRAMES_START, end, BLOCK // 2), end - 8):
         assert stored_or_none(path, image[:size]) is None
         assert stored_or_none(path, image[:size].ljust(len(image), b"\0")) is None
     before = path.read_bytes()
@@ -73,7 +73,12 @@ def test_kernels_that_never_pause_leave_a_size_that_shows_any_cut(
             continue  # the kernel has paused, which it need not have
         if nbytes < BLOCK or len(medium.pending) > 1:
             assert all(stored_or_none(path, each) for each in medium.outcomes(rng))
-        if event.call == "pwrite" and event.position >= FRONT and not is_zeros(event) and synced:
+        if (
+            event.call == "pwrite"
+            and event.position >= FRAMES_START
+            and not is_zeros(event)
+            and synced
+        ):
             assert stored_or_none(path, medium.cached()[: synced - 1]) is None
         if event.call == "fdatasync":
             frames = [each for each in medium.pending if not is_zeros(each)]
@@ -96,7 +101,7 @@ def test_a_thread_that_is_stopped_first_writes_its_mark(dev, system, path, monke
         assert Script(Call.APPEND, 4).start(log).results().all()
         log._state.ring.stop()
         image = path.read_bytes()
-    assert stored_or_none(path, image[: FRONT + BLOCK].ljust(len(image), b"\0")) is None
+    assert stored_or_none(path, image[: FRAMES_START + BLOCK].ljust(len(image), b"\0")) is None
 
 
 def is_zeros(event):

@@ -49,7 +49,7 @@ def test_caches_and_logs_open_work_and_close_at_once(served, tmp_path):
                 assert same_bytes(x[step::3], data[step::3])
                 y[:] = step
                 prefetch.launch(1, 32, x)  # closing must drain it
-            assert not cache._pool.has_leaked
+            assert not cache._page_cache.has_leaked
             assert np.load(target).tolist() == [step] * 4
             options = {"durability": "on_commit", "overwrite": True, "device": served}
             with ws.Log.create(path, partitions=2, **options) as log:
@@ -66,7 +66,7 @@ def test_no_pinned_buffer_has_two_users(dev):
 
     def work(number):
         for _ in range(500):
-            with pinned.borrowed(queue, 12288, 2) as buffers:
+            with pinned.buffers(queue, 12288, 2) as buffers:
                 views = [as_numpy(each, np.int32) for each in buffers]
                 for index, view in enumerate(views):
                     view[0] = 2 * number + index

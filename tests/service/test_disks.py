@@ -154,7 +154,7 @@ def test_auto_queues_a_cold_file_and_maps_it_once_it_is_warm(dev, path, monkeypa
         x = cache.open(path)
         assert read_mode_of(x) == file_table.BUFFERED
         assert same_bytes(x[1000:1020], data[1000:1020])
-        assert cache._pool._service._queues
+        assert cache._page_cache._service._queues
         path.read_bytes()
         monkeypatch.setattr(read_mode, "_REFRESH_SECONDS", 0)
         assert same_bytes(x[:20], data[:20])
@@ -206,4 +206,6 @@ def test_the_queues_fill_half_of_a_drives_own(served, path, tmp_path, monkeypatc
     assert job_queue.queue_depth_for(drive) == 20
     with ws.Cache("2MiB", io="direct", device=served) as cache:
         assert same_bytes(cache.open(path)[SCATTERED], data[SCATTERED])
-        assert all(each._words[jobs.LIMIT // 8] <= 20 for each in cache._pool._service._queues)
+        assert all(
+            each._words[jobs.LIMIT // 8] <= 20 for each in cache._page_cache._service._queues
+        )

@@ -97,7 +97,7 @@ def test_a_deleted_file_stays_readable(cache, path):
 
 @pytest.mark.no_memcheck("it gives kernels a time limit of under a second")
 def test_a_slow_read_is_progress(replace_pread, cache, path, monkeypatch):
-    monkeypatch.setattr(backoff, "HOST_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(backoff, "HOST_TIMEOUT_SECONDS", 0.1)
     data = saved(path, ROWS)
     replace_pread(lambda real, nbytes, at: time.sleep(0.6) or real(nbytes))
     assert same_bytes(cache.open(path)[3], data[3])
@@ -105,7 +105,7 @@ def test_a_slow_read_is_progress(replace_pread, cache, path, monkeypatch):
 
 @pytest.mark.no_memcheck("it gives kernels a time limit of under a second")
 def test_a_kernel_gives_up_on_a_silent_host(dev, path, monkeypatch):
-    monkeypatch.setattr(backoff, "HOST_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(backoff, "HOST_TIMEOUT_SECONDS", 0.1)
     stopped = service.Service(dev._runtime, Geometry(1, 16, 8192), threaded=True)
     monkeypatch.setitem(service._services, dev._runtime, stopped)
     data = saved(path, ROWS)
@@ -129,7 +129,7 @@ def test_a_close_that_is_interrupted_does_not_break_the_next_cache(cache, path, 
     with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
         patch.setattr(service.futex, "wake", interrupt)
         cache.close()
-    with ws.Cache("64KiB", device=cache._pool.device) as second:
+    with ws.Cache("64KiB", device=cache._page_cache.device) as second:
         assert same_bytes(second.open(path)[:], data)
 
 

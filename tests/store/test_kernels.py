@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from checking import assert_clean, check_the_upkeep_too
+from checking import assert_clean, check_internal_kernels
 from stores import ERASE, GET, PUT, as_dict, create, fill, items, noise, play, reopen, stored
 from support import full_grid
 
@@ -178,7 +178,7 @@ def test_a_get_is_clean(store):
 def test_the_calls_from_python_are_clean(dev, path, small_segments, monkeypatch):
     if dev.name == "cpu":
         pytest.skip("thirty checked kernels take the CPU device most of a minute to translate")
-    check_the_upkeep_too(monkeypatch)
+    check_internal_kernels(monkeypatch)
     keys = np.arange(900) * 7 % 600
     # With a cache of a few pages, a gather's waiting fills the checker's log.
     store, check = (

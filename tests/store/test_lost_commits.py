@@ -14,7 +14,7 @@ from support import run_script
 
 import warpstore as ws
 from warpstore.io.datafile import DataFile
-from warpstore.log.format import BLOCK, FRONT
+from warpstore.log.format import BLOCK, FRAMES_START
 from warpstore.store import inspection
 
 NAMES = "log", "keys", "rows"
@@ -63,7 +63,7 @@ def assert_refused(path, dev, images, message):
 
 def test_a_killed_stores_log_that_is_cut_or_zeroed_is_refused(history, path, dev):
     killed, end = history[-2], len(history[-1]["log"])
-    for size in (*range(FRONT, end, BLOCK), end - 8):
+    for size in (*range(FRAMES_START, end, BLOCK), end - 8):
         cut = killed["log"][:size]
         assert_refused(path, dev, killed | {"log": cut}, "cut short")
         zeroed = cut.ljust(len(killed["log"]), b"\0")
@@ -82,7 +82,7 @@ def test_an_older_copy_of_one_file_is_refused(history, path, dev, last):
 def test_calls_that_write_nothing_change_no_byte(history, path, dev):
     """The rows and frames of a batch that was never acknowledged are there for a repair."""
     before, after = history[2:4]
-    torn = before["log"][:FRONT] + after["log"][FRONT:].replace(b"i\2", b"i\3")
+    torn = before["log"][:FRAMES_START] + after["log"][FRAMES_START:].replace(b"i\2", b"i\3")
     images = {"log": torn, "keys": after["keys"][:-BLOCK], "rows": after["rows"]}
     with reopen(laid_out(path, images), dev) as store:
         wanted = items(store)

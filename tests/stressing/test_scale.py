@@ -4,11 +4,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from stress.assertions import WrongResultError
 from stress.scale import __main__ as command
 from stress.scale import cpu_device, graph_verification, keys
 from stress.scale.parts import PARTS
 from stress.scale.steps import Plan, Step
-from stress.verifying import WrongResultError
 from warpstore import graph
 from warpstore.bench.suite import Workload
 

@@ -119,7 +119,7 @@ class AppendFile:
         count = min(1 + rows.nbytes // _PIECE_BYTES, _MOST_WRITERS)
 
         def write() -> None:
-            with pinned.borrowed(self.cache.queue, _PIECE_BYTES, count) as buffers:
+            with pinned.buffers(self.cache.queue, _PIECE_BYTES, count) as buffers:
                 writes = self._writes(spans, address(rows), buffers)
                 collections.deque(overlapped(writes, count), maxlen=0)
 

@@ -16,6 +16,7 @@ from warpstore.arrays.scatter import prefetch, scatter
 from warpstore.arrays.stats import Stats
 from warpstore.arrays.values import refuse_capture_of
 from warpstore.compiler.parameters import Parameter, ParamKind
+from warpstore.runtime import host_data
 from warpstore.runtime.arguments import Arguments
 from warpstore.runtime.buffer import Buffer, is_on_device
 from warpstore.runtime.caller import Caller
@@ -43,12 +44,12 @@ class Array(Viewable, Closing):
 
     def __init__(self, cache: Cache | None, page_cache: PageCache, handle: Handle) -> None:
         self._cache = cache  # which closes when it is collected
-        self._pool, self._device, self._lock = page_cache, page_cache.device, page_cache.lock
+        self._page_cache, self._device, self._lock = page_cache, page_cache.device, page_cache.lock
         self._name = handle.paged.name
         self._shape, self._dtype = handle.shape, handle.dtype
         # The page cache owns it, so that closing frees its memory while this object lives on.
         self._handle = weakref.ref(handle)
-        weakref.finalize(self, self._pool.drop, self._handle).atexit = False
+        weakref.finalize(self, self._page_cache.drop, self._handle).atexit = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -91,8 +92,11 @@ class Array(Viewable, Closing):
     __hash__ = object.__hash__
 
     def __getitem__(self, indices: Any) -> Buffer:
-        """Return `take(indices)`."""
-        return self.take(indices)
+        """Start gathering the elements that a key selects, as in NumPy. See `take`."""
+        queue = queue_for(self._device)
+        if (rows := gather_again(self, self._handle(), indices, None, queue)) is not None:
+            return rows
+        return self._gather(indices, None, queue)
 
     def __setitem__(self, indices: Any, rows: Any) -> None:
         """Start writing values to the elements that a key selects. Of equal indices the last wins.
@@ -120,6 +124,7 @@ class Array(Viewable, Closing):
         Args:
             indices: What NumPy takes as a key: an integer, a slice, a mask, an array of integers,
                 `...` or None, or a tuple of those. Arrays may be on the host or on the device.
+                As in `np.take`, a tuple of integers alone is a list of rows.
             out: A Buffer or a tensor to fill, with the result's shape and dtype.
             stream: The stream to run on. None is PyTorch's current stream if PyTorch is using the
                 GPU, and else the default stream.
@@ -136,20 +141,14 @@ class Array(Viewable, Closing):
         queue = queue_for(self._device, stream)
         if (rows := gather_again(self, self._handle(), indices, out, queue)) is not None:
             return rows
-        chosen = self._choose(indices, queue)
-        shape = chosen.shape + row_shape(chosen, self._shape)
-        if out is None:
-            rows = queue.empty(shape, self._dtype)
-        else:
-            rows = destination(queue, out, shape, self._dtype)
-        return queue.publish(rows, gather(self, self._opened(), chosen, rows, queue))
+        return self._gather(list(indices) if _is_integers(indices) else indices, out, queue)
 
     def add_at(self, indices: Any, rows: Any, *, stream: object = None) -> None:
         """Start adding values to the elements that a key selects, as `np.add.at` does.
 
         Args:
             indices: A key, as for `take`. Equal indices accumulate, in any order. If one is out of
-                range, nothing is added.
+                range, nothing is added. A tuple of several integers alone is refused as ambiguous.
             rows: Values that broadcast to the selection's shape, as for assignment.
             stream: The stream to run on, as for `take`.
 
@@ -159,6 +158,11 @@ class Array(Viewable, Closing):
             ValueError: They do not broadcast or fit, or the array is read-only or closed.
             DeviceError: A CUDA graph is being captured, and the call needs the host.
         """
+        if _is_integers(indices) and len(indices) > 1:
+            raise IndexError(
+                f"{indices} could be rows or one element; pass {list(indices)} for rows, "
+                "or end the tuple with ... for an element"
+            )
         self._write(indices, rows, stream, adds=True)
 
     def prefetch(self, indices: Any, *, stream: object = None) -> None:
@@ -173,8 +177,9 @@ class Array(Viewable, Closing):
             ValueError: The array is closed.
             DeviceError: A CUDA graph is being captured.
         """
-        queue, side = queue_for(self._device, stream), self._pool.prefetch_queue
+        queue, side = queue_for(self._device, stream), self._page_cache.prefetch_queue
         queue.refuse_capture("prefetch()")
+        indices = list(indices) if _is_integers(indices) else indices
         if any(map(is_on_device, indices if isinstance(indices, tuple) else (indices,))):
             side.wait_for(queue.record())
         chosen = uploaded(self._choose(indices, side, reports=False), side)
@@ -192,8 +197,8 @@ class Array(Viewable, Closing):
             DeviceError: A CUDA graph is being captured.
         """
         queue_for(self._device).refuse_capture("flush()")
-        with self._pool.locked_for_io():
-            self._pool.flush([self._opened()])
+        with self._page_cache.locked_for_io():
+            self._page_cache.flush([self._opened()])
 
     def stats(self, *, reset: bool = False) -> Stats:
         """Wait for the launches on the cache, and return this array's counters.
@@ -210,9 +215,9 @@ class Array(Viewable, Closing):
             DeviceError: A CUDA graph is being captured.
         """
         queue_for(self._device).refuse_capture("stats()")
-        with self._pool.exclusive():
+        with self._page_cache.exclusive():
             handle = self._opened()
-            self._pool.runtime.raise_errors([handle.paged.record])
+            self._page_cache.runtime.raise_errors([handle.paged.record])
             counts, before = handle.counts(), handle.at_reset
             if reset:
                 handle.at_reset = counts
@@ -228,15 +233,15 @@ class Array(Viewable, Closing):
             KernelError: A launch on the array failed. The array is closed all the same.
             ValueError: A view of one of the cache's arrays is open.
         """
-        with self._pool.locked_for_io():
-            self._pool.close(filter(None, [self._handle()]))
+        with self._page_cache.locked_for_io():
+            self._page_cache.close(filter(None, [self._handle()]))
 
     def __repr__(self) -> str:
         return f"Array({self._name}, shape={self.shape}, dtype={self.dtype})"
 
     def _opened(self) -> Handle:
         handle = self._handle()
-        if handle is None or handle.is_closing or handle not in self._pool.handles:
+        if handle is None or handle.is_closing or handle not in self._page_cache.handles:
             raise ValueError(f"the array {self._name} is closed")
         return handle
 
@@ -252,13 +257,22 @@ class Array(Viewable, Closing):
         self._opened()
         return select(self, key, queue, reports=reports)
 
+    def _gather(self, indices: Any, out: Any, queue: Queue) -> Buffer:
+        chosen = self._choose(indices, queue)
+        shape = chosen.shape + row_shape(chosen, self._shape)
+        if out is None:
+            rows = queue.empty(shape, self._dtype)
+        else:
+            rows = destination(queue, out, shape, self._dtype)
+        return queue.publish(rows, gather(self, self._opened(), chosen, rows, queue))
+
     def _write(self, indices: Any, rows: Any, stream: object, *, adds: bool) -> None:
         queue = queue_for(self._device, stream)
         self._refuse_if_read_only()
         handle = self._opened()
         if is_captured := queue.is_capturing:
             refuse_capture_of(rows, queue)
-            self._pool.refuse_graph_conflicts(handle)
+            self._page_cache.refuse_graph_conflicts(handle)
         chosen = uploaded(self._choose(indices, queue), queue)
         count = math.prod(chosen.shape + row_shape(chosen, self._shape))
         is_whole = isinstance(chosen.rows, range) and count == self.size
@@ -273,24 +287,24 @@ class Array(Viewable, Closing):
         if (
             known is None
             or handle.paged.overlaps
-            or arguments.queue.runtime is not self._pool.runtime
+            or arguments.queue.runtime is not self._page_cache.runtime
         ):
             if parameter.shape not in (ParamKind.ARRAY, ParamKind.UNKNOWN):
                 return None
             writes = self._check_parameter(handle, parameter, arguments)
             known = handle.remember(key, parameter, handle.lease(arguments.caller, writes=writes))
-        self._pool.admit(handle, writes=known[1].writes, is_captured=arguments.is_captured)
+        self._page_cache.admit(handle, writes=known[1].writes, is_captured=arguments.is_captured)
         return known[1]
 
     def _renew(self, parameter: Parameter, caller: Caller) -> Lease | None:
         handle = self._handle()
         if handle and (known := handle.leases.get((id(parameter), caller.index))):
-            return known[1] if self._pool.readmit(handle, known[1].writes) else None
+            return known[1] if self._page_cache.readmit(handle, known[1].writes) else None
         return None
 
     def _check_parameter(self, handle: Handle, parameter: Parameter, arguments: Arguments) -> bool:
         """Raise if a kernel cannot take the array so, and return whether it may write it."""
-        if arguments.queue.runtime is not self._pool.runtime:
+        if arguments.queue.runtime is not self._page_cache.runtime:
             raise TypeError(f"its cache is on {self._device.name}")
         writes = _is_written_by(handle, parameter)
         if parameter.shape is ParamKind.ARRAY:
@@ -317,8 +331,12 @@ def handle_of(array: Array) -> Handle:
 
 
 def page_cache_of(array: Array) -> PageCache:
-    return array._pool  # noqa: SLF001
+    return array._page_cache  # noqa: SLF001
 
 
 def _is_written_by(handle: Handle, parameter: Parameter) -> bool:
     return parameter.writes if parameter.shape is ParamKind.ARRAY else handle.writable
+
+
+def _is_integers(key: object) -> bool:
+    return type(key) is tuple and bool(key) and all(map(host_data.is_integer, key))

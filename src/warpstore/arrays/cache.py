@@ -61,8 +61,8 @@ class Cache(Closing):
         self._capacity = pages * page_size
         self._runtime = runtime_of(device)
         self._runtime.raise_errors()
-        self._pool = PageCache(device, pages, page_size, direct=io == "direct")
-        self._pool.release_with(self)
+        self._page_cache = PageCache(device, pages, page_size, direct=io == "direct")
+        self._page_cache.release_with(self)
 
     @property
     def capacity(self) -> int:
@@ -104,8 +104,10 @@ class Cache(Closing):
         if mode not in ("r", "r+"):
             raise ValueError(f"mode must be 'r' or 'r+', not {mode!r}; create() makes a new file")
         with self._opening("open()"):
-            handle = open_array(self._pool, path, dtype, offset, shape, name, writes=mode == "r+")
-            return Array(self, self._pool, handle)
+            handle = open_array(
+                self._page_cache, path, dtype, offset, shape, name, writes=mode == "r+"
+            )
+            return Array(self, self._page_cache, handle)
 
     def create(
         self,
@@ -139,8 +141,8 @@ class Cache(Closing):
         from warpstore.arrays.open import create_array
 
         with self._opening("create()"):
-            handle = create_array(self._pool, path, shape, dtype, layout, overwrite)
-            return Array(self, self._pool, handle)
+            handle = create_array(self._page_cache, path, shape, dtype, layout, overwrite)
+            return Array(self, self._page_cache, handle)
 
     def concatenate(self, arrays: Iterable[Array]) -> Array:
         """Join arrays along their first axis, with no copy.
@@ -162,11 +164,11 @@ class Cache(Closing):
         parts = [] if isinstance(arrays, Array) else list(arrays)
         if isinstance(arrays, Array) or not all(isinstance(each, Array) for each in parts):
             raise TypeError("concatenate takes a list of Arrays, such as those that open gives")
-        if any(page_cache_of(each) is not self._pool for each in parts):
+        if any(page_cache_of(each) is not self._page_cache for each in parts):
             raise ValueError("only arrays of this cache can be concatenated")
         with self._opening("concatenate()"):
-            handle = concatenate_arrays(self._pool, [handle_of(each) for each in parts])
-            return Array(self, self._pool, handle)
+            handle = concatenate_arrays(self._page_cache, [handle_of(each) for each in parts])
+            return Array(self, self._page_cache, handle)
 
     def flush(self) -> None:
         """Wait for the launches on the cache, and write and sync all that they wrote.
@@ -179,9 +181,9 @@ class Cache(Closing):
             ValueError: The cache is closed.
             DeviceError: A CUDA graph is being captured.
         """
-        queue_for(self._pool.device).refuse_capture("flush()")
-        with self._pool.locked_for_io():
-            self._pool.flush()
+        queue_for(self._page_cache.device).refuse_capture("flush()")
+        with self._page_cache.locked_for_io():
+            self._page_cache.flush()
 
     def stats(self, *, reset: bool = False) -> Stats:
         """Wait for the launches on the cache, and return its counters.
@@ -197,9 +199,9 @@ class Cache(Closing):
             ValueError: The cache is closed.
             DeviceError: A CUDA graph is being captured.
         """
-        queue_for(self._pool.device).refuse_capture("stats()")
-        with self._pool.idle():
-            return self._pool.stats(reset=reset)
+        queue_for(self._page_cache.device).refuse_capture("stats()")
+        with self._page_cache.idle():
+            return self._page_cache.stats(reset=reset)
 
     def close(self) -> None:
         """Wait for the launches on the cache, flush and close its arrays, and free its memory.
@@ -212,17 +214,17 @@ class Cache(Closing):
             KernelError: A launch on one of the arrays failed. The cache is closed all the same.
             ValueError: A view of one of the arrays is open.
         """
-        with self._pool.locked_for_io():
-            self._pool.close_all()
+        with self._page_cache.locked_for_io():
+            self._page_cache.close_all()
 
     def __repr__(self) -> str:
-        return f"Cache({format_size(self._capacity)!r}, device={self._pool.device.name!r})"
+        return f"Cache({format_size(self._capacity)!r}, device={self._page_cache.device.name!r})"
 
     @contextlib.contextmanager
     def _opening(self, call: str) -> Iterator[None]:
-        queue_for(self._pool.device).refuse_capture(call)
+        queue_for(self._page_cache.device).refuse_capture(call)
         self._runtime.raise_errors()  # which closes the caches that have been dropped
-        with self._pool.io_lock:
+        with self._page_cache.io_lock:
             yield
 
 

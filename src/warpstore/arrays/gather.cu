@@ -4,7 +4,7 @@
 // - A cached page is copied with a seqlock read, as slots.cuh allows. A piece whose slot's version
 //   changed is copied again, under a reference or from the file.
 //
-// Pairs, which Team::sync extends from the lane that has a piece to those that copy it
+// Pairs, which LaneGroup::sync extends from the lane that has a piece to those that copy it
 // - The acquire in begin_read() pairs with the fence in publish(): the bytes.
 // - The fence in copy_cached() pairs with the one that follows drop_page(): a lane that saw a new
 //   byte makes the new version visible, within the limits that slots.cuh states.

@@ -35,7 +35,7 @@ from warpstore.io.watch import Change, FileWatch
 from warpstore.runtime.device import Device
 from warpstore.runtime.error_record import ErrorRecord, Fault
 from warpstore.runtime.resource import Resource
-from warpstore.service.backoff import HOST_PATIENCE_SECONDS
+from warpstore.service.backoff import HOST_TIMEOUT_SECONDS
 from warpstore.service.service import service_for
 
 # A first failure may be an earlier kernel's error, and not the flush's own.
@@ -281,7 +281,7 @@ class PageCache(Resource):
     def begin_launch(self) -> Sequence[Poller]:
         # A write that a kernel gave up on must not land after a newer one of the same page.
         if self._writers and self._errors_seen != (taken := self.runtime.errors.count):
-            if not self._service.drain(self._volume_numbers, HOST_PATIENCE_SECONDS):
+            if not self._service.drain(self._volume_numbers, HOST_TIMEOUT_SECONDS):
                 raise KernelError("a request that a kernel gave up on is still stuck in the system")
             self._errors_seen = taken
         return self._service.begin_launch()

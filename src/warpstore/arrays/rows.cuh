@@ -6,7 +6,7 @@
 using namespace ws::detail;
 
 constexpr u32 kBlockThreads = 128;
-constexpr Team kWarp{kWholeWarp};
+constexpr LaneGroup kWarp{kWholeWarp};
 
 __device__ __forceinline__ u64 thread_index() {
   return u64(blockIdx.x) * kBlockThreads + threadIdx.x;

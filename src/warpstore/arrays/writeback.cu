@@ -14,7 +14,7 @@ extern "C" __global__ void write_dirty_pages(View<const void> view, bool of_ever
   const u32* entry = wanted ? slot.entry() : nullptr;
   bool own = u64(entry - view.pages.table) << view.pages.page_shift < view.pages.bytes &&
              entry >= view.pages.table;
-  flush_pages(array, Team{kWholeWarp}, own || of_every_array ? entry : nullptr);
+  flush_pages(array, LaneGroup{kWholeWarp}, own || of_every_array ? entry : nullptr);
 }
 
 // Drops one array's pages, dirty or not.

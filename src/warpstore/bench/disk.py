@@ -15,7 +15,7 @@ from warpstore.bench import host_io, rows, timing
 from warpstore.bench.gathers import PAGE_SIZE
 from warpstore.bench.host_io import IoMethod
 from warpstore.bench.rows import BLOCK_THREADS, WORD, blocks_for
-from warpstore.bench.timing import Figure, in_turns, require, seconds_of, shortlist, timed
+from warpstore.bench.timing import Figure, interleaved, require, seconds_of, shortlist, timed
 from warpstore.runtime.device import Device
 from warpstore.sizes import format_size
 
@@ -56,7 +56,7 @@ def _reads(device: Device, path: Path, file_bytes: int) -> Iterator[Figure]:
         return seconds
 
     methods = shortlist(theirs, host_io.read_methods())
-    method, best, (direct, auto) = in_turns(
+    method, best, (direct, auto) = interleaved(
         timing.TRIALS, theirs, methods, lambda: ours("direct"), lambda: ours("auto")
     )
     peer, rate = f"the host, {method}", count / best / 1e3
@@ -121,7 +121,7 @@ def _scatter(device: Device, path: Path, nbytes: int) -> Figure:
     methods = shortlist(_Scatter(device, path, nbytes // 4).theirs, host_io.write_methods())
     whole = _Scatter(device, path, nbytes)
     rounds = min(timing.TRIALS, _MAX_SCATTER_ROUNDS)
-    method, theirs, (ours,) = in_turns(rounds, whole.theirs, methods, whole.ours)
+    method, theirs, (ours,) = interleaved(rounds, whole.theirs, methods, whole.ours)
     work = f"scatter of {format_size(nbytes)} through an eighth of that, then flush"
     return Figure(
         work, "GB/s", nbytes / ours / 1e9, f"the host, {method}", nbytes / theirs / 1e9, 0.7

@@ -53,7 +53,7 @@ def measure(device: Device, folder: Path, file_bytes: int) -> Iterator[Figure]:
         task.compare(ours())  # which also faults our mapping in, like the peers'
         trials = [functools.partial(task.epoch, feed) for feed in (ours, threads, task.resident)]
         rounds = min(timing.TRIALS, _MAX_ROUNDS)
-        _, peer, others = timing.in_turns(rounds, task.epoch, [tuned], *trials)
+        _, peer, others = timing.interleaved(rounds, task.epoch, [tuned], *trials)
     theirs, rate, threaded, ceiling = (len(task.labels) / each / 1e6 for each in (peer, *others))
     work = f"training, {task.batch_rows:,} rows of 4 KiB a step"
     name = f"DataLoader, num_workers={workers}, prefetch_factor={prefetch}"

@@ -11,7 +11,7 @@ import numpy as np
 from warpstore.bench import host_io, timing
 from warpstore.bench.host_streams import STREAMS, Stream, remove
 from warpstore.bench.rows import BLOCK_THREADS, WORD
-from warpstore.bench.timing import Cost, Figure, in_turns, require, seconds_of, shortlist, timed
+from warpstore.bench.timing import Cost, Figure, interleaved, require, seconds_of, shortlist, timed
 from warpstore.log.log import Log, state_of
 from warpstore.runtime.device import Device
 from warpstore.runtime.kernel import own_kernel
@@ -117,7 +117,7 @@ def _commits(runs: list[_Run]) -> Iterator[Figure]:
         return stream.write(runs[0].path, nbytes)
 
     trials = (functools.partial(ours, run) for run in runs)
-    stream, best, medians = in_turns(timing.TRIALS, theirs, shortlist(theirs, STREAMS), *trials)
+    stream, best, medians = interleaved(timing.TRIALS, theirs, shortlist(theirs, STREAMS), *trials)
     for run, seconds in zip(runs, medians, strict=True):
         work = (
             f"{run.threads:,} threads append {format_size(nbytes)} "
@@ -152,7 +152,7 @@ def _reopening(run: _Run) -> Iterator[Cost]:
     for cold in (True, False):
         peer = functools.partial(theirs, cold)
         streams = shortlist(peer, [each for each in STREAMS if cold or not each.direct])
-        stream, best, (seconds,) = in_turns(
+        stream, best, (seconds,) = interleaved(
             timing.TRIALS, peer, streams, functools.partial(ours, cold)
         )
         work = f"reopening {format_size(run.total_bytes)}, {'cold' if cold else 'in the OS cache'}"
@@ -195,7 +195,7 @@ def _loops(device: Device, path: Path, rounds: int) -> Iterator[Cost]:
 
     blocks = 32, 256, 1024
     trials = (functools.partial(ours, threads) for threads in blocks)
-    stream, best, medians = in_turns(timing.TRIALS, theirs, shortlist(theirs, _ALONE), *trials)
+    stream, best, medians = interleaved(timing.TRIALS, theirs, shortlist(theirs, _ALONE), *trials)
     bar = round(1.5e6 * best, 1)
     for threads, seconds in zip(blocks, medians, strict=True):
         work = f"one block of {threads:,} appends 16 B each and commits, in a loop"
@@ -221,7 +221,7 @@ def _always(run: _Run, rounds: int) -> Iterator[Figure]:
     def theirs(stream: Stream) -> float:
         return stream.sync_a_page(run.path, rounds)
 
-    _, best, (seconds,) = in_turns(timing.TRIALS, theirs, shortlist(theirs, _ALONE), ours)
+    _, best, (seconds,) = interleaved(timing.TRIALS, theirs, shortlist(theirs, _ALONE), ours)
     work, peer = f"{run.threads:,} threads append 16 B, each durably", "a sync for each"
     yield Figure(work, "M appends/s", appends / seconds / 1e6, peer, 1 / best / 1e6)
     yield Figure("the same", "appends a sync", appends / float(np.median(syncs)), peer, 1)

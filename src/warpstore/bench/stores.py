@@ -17,7 +17,7 @@ from warpstore.bench import host_io, timing
 from warpstore.bench.host_streams import STREAMS, Stream, remove
 from warpstore.bench.rows import BLOCK_THREADS, WORD
 from warpstore.bench.store_peers import PEERS, Peer
-from warpstore.bench.timing import Cost, Figure, in_turns, require, seconds_of, shortlist, timed
+from warpstore.bench.timing import Cost, Figure, interleaved, require, seconds_of, shortlist, timed
 from warpstore.runtime.buffer import Buffer
 from warpstore.runtime.device import Device
 from warpstore.runtime.kernel import own_kernel
@@ -147,7 +147,7 @@ def _puts(
     methods = shortlist(functools.partial(theirs, nbytes=nbytes * 64 // load.row_bytes), STREAMS)[
         :1
     ]
-    method, best, (seconds,) = in_turns(min(timing.TRIALS, plan.loads), theirs, methods, ours)
+    method, best, (seconds,) = interleaved(min(timing.TRIALS, plan.loads), theirs, methods, ours)
     work, disk = f"durable put, {load.row_bytes} B rows", f"the host writing and syncing, {method}"
     yield Figure(work, "GB/s", nbytes / seconds / 1e9, disk, nbytes / best / 1e9, 0.6)
     for rank, peer in enumerate(sorted(peers, key=lambda each: -each.put)):

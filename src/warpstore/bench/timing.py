@@ -83,7 +83,7 @@ def shortlist(trial: Callable[[Method], float], methods: Sequence[Method]) -> li
     return sorted(seconds, key=lambda method: seconds[method])[:2]
 
 
-def in_turns(
+def interleaved(
     rounds: int,
     theirs: Callable[[Method], float],
     methods: Sequence[Method],

@@ -6,7 +6,7 @@ The old epoch stays whole until both superblocks name the new one.
 
 from warpstore.io import file_table
 from warpstore.log import frames, windows
-from warpstore.log.format import BLOCK, FRONT, SUPERBLOCKS
+from warpstore.log.format import BLOCK, FRAMES_START, SUPERBLOCKS
 from warpstore.log.frames import MOST_PIECES, PIECE_BYTES
 from warpstore.log.journal import DAMAGED, append_batch, journal_at, plan, resize, set_superblocks
 from warpstore.native import intrinsics
@@ -46,7 +46,7 @@ def _adopt_epoch(address: int) -> None:
 
 @jit
 def clear(address: int) -> None:
-    _begin_epoch(address, FRONT)
+    _begin_epoch(address, FRAMES_START)
     _adopt_epoch(address)
 
 
@@ -110,8 +110,8 @@ def compact(address: int) -> None:
         place += load64(sizes + 8 * partition)
 
     # A full frame wastes less than a thirty-second of itself, and the first and last two blocks.
-    fits = FRONT + journal.live + journal.live // 32 + 4 * BLOCK <= journal.start
-    start = FRONT if fits else journal.end
+    fits = FRAMES_START + journal.live + journal.live // 32 + 4 * BLOCK <= journal.start
+    start = FRAMES_START if fits else journal.end
     _read_contents(address, sizes, places, memory, pieces)
     _begin_epoch(address, start)
     _rewrite(address, sizes, kept, places, pieces)

@@ -13,7 +13,7 @@ MAGIC = b"WARPSLOG"
 VERSION = 1
 BLOCK = 4096
 SUPERBLOCKS = BLOCK, 2 * BLOCK
-FRONT = 3 * BLOCK  # where frames can start
+FRAMES_START = 3 * BLOCK  # where frames can start
 PARTITION_BITS = 28
 MOST_PARTITIONS = 1 << PARTITION_BITS
 LARGEST_CAPACITY = 1 << 35
@@ -63,8 +63,10 @@ def damage(
     return error
 
 
-def new_head(description: Description, epoch: int) -> bytes:
-    superblock = _sealed(_SUPERBLOCK.pack(*Superblock(epoch, FRONT, FRONT, closed=False)))
+def new_header(description: Description, epoch: int) -> bytes:
+    superblock = _sealed(
+        _SUPERBLOCK.pack(*Superblock(epoch, FRAMES_START, FRAMES_START, closed=False))
+    )
     return _sealed(_DESCRIPTION.pack(MAGIC, VERSION, *description)) + 2 * superblock
 
 
@@ -77,7 +79,7 @@ def is_log(head: bytes) -> bool:
 
 def read_header(file: DataFile) -> Header:
     """Read and check the first three blocks, and update the file's `size`."""
-    head = file.read(0, FRONT)
+    head = file.read(0, FRAMES_START)
     # After reading the superblocks, which a running writer updates once the file has grown.
     file.refresh_size()
     size = file.size
@@ -91,7 +93,7 @@ def read_header(file: DataFile) -> Header:
     if superblock.closed and size == superblock.end and spare not in intact:
         raise damage(file.path, spare, "a superblock does not match its checksum")
     if (
-        not FRONT <= superblock.start <= superblock.end
+        not FRAMES_START <= superblock.start <= superblock.end
         or superblock.start % BLOCK
         or superblock.end % BLOCK
     ):
@@ -115,7 +117,7 @@ def _describe(path: str, head: bytes) -> Description:
         raise damage(
             path, 0, f"its first block does not match its checksum; {newer}", _AmbiguousError
         )
-    if len(head) < FRONT:
+    if len(head) < FRAMES_START:
         raise damage(path, len(head), "it is cut short inside its header")
     if not intact:
         raise damage(path, 0, "its first block does not match its checksum")

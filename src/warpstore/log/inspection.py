@@ -6,7 +6,7 @@ import numpy as np
 
 from warpstore.errors import CorruptionError, StorageError
 from warpstore.io.datafile import DataFile
-from warpstore.log.format import FRONT, VERSION, is_log
+from warpstore.log.format import FRAMES_START, VERSION, is_log
 from warpstore.log.replay import Replay
 from warpstore.sizes import format_size
 
@@ -15,11 +15,11 @@ _TRIES = 4
 
 def describe(file: DataFile) -> list[tuple[str, str]] | None:
     """Return labels and values, or None if it is no log. Raise CorruptionError if it is damaged."""
-    if not is_log(file.read(0, FRONT)):
+    if not is_log(file.read(0, FRAMES_START)):
         return None
     replay = _replay(file)
     description, sizes = replay.description, replay.sizes
-    ending = "closed cleanly" if replay.anchor.closed else "still open, or left by a crash"
+    ending = "closed cleanly" if replay.superblock.closed else "still open, or left by a crash"
     return [
         ("format", f"log, version {VERSION}"),
         ("kind", description.kind),

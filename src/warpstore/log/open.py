@@ -8,7 +8,13 @@ from pathlib import Path
 
 from warpstore.io.atomic_create import FileSpec, created, sync_folder
 from warpstore.io.datafile import DataFile
-from warpstore.log.format import FRONT, LARGEST_CAPACITY, MOST_PARTITIONS, Description, new_head
+from warpstore.log.format import (
+    FRAMES_START,
+    LARGEST_CAPACITY,
+    MOST_PARTITIONS,
+    Description,
+    new_header,
+)
 from warpstore.log.state import LogState
 from warpstore.log.writer import new_epoch
 from warpstore.runtime.device import Device
@@ -39,7 +45,7 @@ def create(
     path: str, description: Description, overwrite: bool, device: Device
 ) -> Iterator[LogState]:
     """Yield a new log. Its file gets its name if the block succeeds."""
-    file_spec = FileSpec(path, FRONT, {0: new_head(description, new_epoch())})
+    file_spec = FileSpec(path, FRAMES_START, {0: new_header(description, new_epoch())})
     with contextlib.ExitStack() as on_failure:
         runtime_of(device).raise_errors()
         with created([file_spec], overwrite=overwrite) as (file,):

@@ -105,7 +105,7 @@ class Partitions:
         with contextlib.ExitStack() as stack:
             if nbytes in _PINNED_SIZES:
                 size = 1 << (nbytes - 1).bit_length()
-                (memory,) = stack.enter_context(pinned.borrowed(self._queue, size, 1))
+                (memory,) = stack.enter_context(pinned.buffers(self._queue, size, 1))
                 both = as_numpy(memory, np.int64)[: 2 * self._count]
             else:
                 both = np.empty(2 * self._count, np.int64)

@@ -31,17 +31,17 @@ class Replay:
 
     def __init__(self, file: DataFile) -> None:
         self.file = file
-        self.description, self.anchor, self.spare_superblock = read_header(file)
+        self.description, self.superblock, self.spare_superblock = read_header(file)
         self.file_bytes = file.size
         self.sizes = np.zeros(self.description.partitions, np.int64)
-        self._limit = self.anchor.end if self.anchor.closed else self.file_bytes & -BLOCK
+        self._limit = self.superblock.end if self.superblock.closed else self.file_bytes & -BLOCK
         self._fields = np.zeros(1, JOURNAL)
         self.address: int = self._fields.ctypes.data
         self.journal: Any = self._fields.view(np.recarray)[0]
         self.journal.file, self.journal.sizes = file.record, self.sizes.ctypes.data
         self.journal.partitions, self.journal.capacity = self.description[2:]
-        self.journal.epoch = self.anchor.epoch
-        self.journal.start = self.journal.end = self.journal.committed = self.anchor.start
+        self.journal.epoch = self.superblock.epoch
+        self.journal.start = self.journal.end = self.journal.committed = self.superblock.start
         self._is_replaying = False
 
     @property
@@ -61,7 +61,7 @@ class Replay:
         buffers = buffers or [each.ctypes.data for each in own]
         journal, self._is_replaying = self.journal, True
         synced = self._follow(self._limit, buffers, receive)
-        if journal.committed < max(synced, self.anchor.end):
+        if journal.committed < max(synced, self.superblock.end):
             raise damage(self.file.path, journal.end, "a frame that was synced is not intact")
         if journal.end != journal.committed:
             # The frames of a commit that never ended have been applied, so it starts again.
@@ -72,15 +72,15 @@ class Replay:
         """Return a writer to its last commit. If this is interrupted, it can be called again."""
         if not self._is_replaying:
             start, self._limit = int(self.journal.start), int(self.journal.committed)
-            self.anchor = Superblock(int(self.journal.epoch), start, self._limit, closed=False)
+            self.superblock = Superblock(int(self.journal.epoch), start, self._limit, closed=False)
         self.run()
 
     def _bases(self, limit: int) -> range:
-        return range(self.anchor.start, limit, windows.SPAN)
+        return range(self.superblock.start, limit, windows.SPAN)
 
     def _follow(self, limit: int, buffers: Sequence[int], receive: Mover | None) -> int:
         """Apply the frames, and return the greatest `synced` of any, even one past a gap."""
-        compaction.rewind(self.address, self.anchor.start)
+        compaction.rewind(self.address, self.superblock.start)
         views = np.zeros(len(buffers), windows.WINDOW)
         views["buffer"] = buffers
         addresses = [views[index:].ctypes.data for index in range(len(views))]

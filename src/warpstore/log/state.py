@@ -295,7 +295,7 @@ class LogState(Resource):
     @contextlib.contextmanager
     def _mover(self, count: int, *, into_partitions: bool) -> Iterator[tuple[list[int], Mover]]:
         """Yield buffers for frames, and a function that copies to or from the partitions."""
-        with pinned.borrowed(self.queue, frames.BUFFER_BYTES, count) as buffers:
+        with pinned.buffers(self.queue, frames.BUFFER_BYTES, count) as buffers:
 
             def move(pieces: Pieces, index: int) -> Callable[[], object]:
                 return self.partitions.move(pieces, buffers[index], into_partitions=into_partitions)

@@ -14,7 +14,7 @@ from warpstore.io.atomic_create import FileSpec, created
 from warpstore.io.buffers import contiguous
 from warpstore.io.datafile import DataFile
 from warpstore.log import frames, journal
-from warpstore.log.format import FRONT, LARGEST_CAPACITY, Description, new_head
+from warpstore.log.format import FRAMES_START, LARGEST_CAPACITY, Description, new_header
 from warpstore.log.frames import BUFFER_BYTES, PIECE_BYTES
 from warpstore.log.replay import Pieces, Replay
 from warpstore.log.writer import Writer, new_epoch
@@ -46,7 +46,7 @@ class WriteAheadLog:
     def create(cls, path: str, contents: Sequence[bytes], *, overwrite: bool) -> None:
         """Create a log with these partitions. The file appears whole or not at all."""
         description = Description(False, False, len(contents), LARGEST_CAPACITY)
-        file_spec = FileSpec(path, FRONT, {0: new_head(description, new_epoch())})
+        file_spec = FileSpec(path, FRAMES_START, {0: new_header(description, new_epoch())})
         with contextlib.ExitStack() as stack, created([file_spec], overwrite=overwrite) as (file,):
             stack.callback(file.close)
             stack.callback(file.remove_writer)
@@ -64,7 +64,7 @@ class WriteAheadLog:
 
     @property
     def was_closed(self) -> bool:
-        return self._replay.anchor.closed
+        return self._replay.superblock.closed
 
     def size(self, partition: int) -> int:
         return int(self._replay.sizes[partition])

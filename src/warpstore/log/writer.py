@@ -14,7 +14,7 @@ from warpstore.io import datafile, deletion, file_table, read_mode
 from warpstore.io.buffers import contiguous
 from warpstore.io.parallel import overlapped
 from warpstore.log import compaction, frames, journal, marks
-from warpstore.log.format import BLOCK, FRONT, SUPERBLOCKS, damage
+from warpstore.log.format import BLOCK, FRAMES_START, SUPERBLOCKS, damage
 from warpstore.log.replay import Mover, Replay
 
 SLACK = 4 << 20
@@ -145,7 +145,7 @@ class Writer:
         for _ in range(2):
             compaction.compact(self.address)
             self.raise_failure()
-            if self._journal.start == FRONT:
+            if self._journal.start == FRAMES_START:
                 break
         journal.resize(self.address, self.end)
         self.raise_failure()

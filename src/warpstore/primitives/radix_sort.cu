@@ -59,7 +59,7 @@ static __global__ void __launch_bounds__(kBlockThreads)
     if (warp_first + 32 * item >= size) break;
     bool is_valid = warp_first + 32 * item + lane_id() < size;
     u32 digit = u8(own_keys[item] >> shift), earlier = 0;
-    Team equals{__match_any_sync(kWholeWarp, is_valid ? digit : kDigits)};
+    LaneGroup equals{__match_any_sync(kWholeWarp, is_valid ? digit : kDigits)};
     if (is_valid && equals.leads()) earlier = atomicAdd(&warp_starts[warp][digit], equals.size());
     ranks[item] = __shfl_sync(kWholeWarp, earlier, equals.leader()) + equals.rank();
   }

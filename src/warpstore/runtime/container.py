@@ -50,8 +50,8 @@ class Container:
     def _renew(self, parameter: Parameter, caller: Caller) -> Lease | None:
         """Return the lease of an earlier launch, if it can be used again with nothing else to do.
 
-        This stands for `_prepare`, `_lease` and `Resource.begin_launch`. The lock is held. Such a
-        lease has one record, and at most one resource.
+        This stands for `_prepare`, `_lease` and `Resource.begin_launch`. The lock is held. The
+        launch checks only the first record and resource of the lease, so check any others here.
         """
         return None
 

@@ -10,12 +10,11 @@ and each side publishes its own state before it reads the other's.
 import functools
 import importlib
 import sys
-import threading
 import weakref
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, TypeVar
+
+from warpstore.import_hook import ImportWatcher
 
 _Class = TypeVar("_Class", bound=type)
 
@@ -65,43 +64,5 @@ def _load_plugin() -> None:
             _plugin.add_instance(instance)
 
 
-class _DynamoFinder(threading.local):
-    """An import hook that loads the plugin as soon as Dynamo has been imported."""
-
-    is_searching = False
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name != _DYNAMO or self.is_searching:
-            return None
-        self.is_searching = True
-        try:
-            finders = (each for each in sys.meta_path if hasattr(each, "find_spec"))
-            spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
-        finally:
-            self.is_searching = False
-        if spec and spec.loader:
-            spec.loader = _NotifyingLoader(spec, _load_plugin)  # type: ignore[assignment]
-        return spec
-
-
-class _NotifyingLoader:
-    """Wraps a module's loader, and calls `on_import` once the module has run."""
-
-    def __init__(self, spec: ModuleSpec, on_import: Callable[[], None]) -> None:
-        self._spec, self._on_import = spec, on_import
-        self._loader: Any = spec.loader
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("_loader"), name)
-
-    def exec_module(self, module: ModuleType) -> None:
-        module.__loader__ = self._spec.loader = self._loader
-        self._loader.exec_module(module)
-        self._on_import()
-
-
 if _DYNAMO not in sys.modules:
-    # The list is replaced, since an import on another thread may be iterating over it.
-    sys.meta_path = [_DynamoFinder(), *sys.meta_path]
+    ImportWatcher([_DYNAMO], lambda name: _load_plugin()).install()

@@ -7,7 +7,7 @@ from warpstore.native import intrinsics
 from warpstore.native.decorators import jit
 from warpstore.native.intrinsics import load32, store32
 
-HOST_PATIENCE_SECONDS = 10.0  # until a kernel gives up on a thread that is idle and silent
+HOST_TIMEOUT_SECONDS = 10.0  # until a kernel gives up on a thread that is idle and silent
 SPIN_NS = 2_000_000
 SCANS_PER_YIELD = 64
 

@@ -29,7 +29,7 @@ def release(queue: Queue, memory: Memory) -> None:
 
 
 @contextlib.contextmanager
-def borrowed(queue: Queue, nbytes: int, count: int) -> Iterator[list[Memory]]:
+def buffers(queue: Queue, nbytes: int, count: int) -> Iterator[list[Memory]]:
     """Yield buffers for a block. Ctrl-C leaks them, since a kernel or thread may still use them."""
     taken: list[Memory] = []
     try:

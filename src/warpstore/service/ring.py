@@ -59,7 +59,7 @@ class RingBuffer:
             self._host.address + each
             for each in (ring_consumer.UNITS, ring_consumer.STAMPS, ring_consumer.DONE)
         )
-        timeout_ns = int(backoff.HOST_PATIENCE_SECONDS * 1e9)
+        timeout_ns = int(backoff.HOST_TIMEOUT_SECONDS * 1e9)
         return struct.pack("<5Q", self._counters.address, *places, timeout_ns)
 
     def begin_launch(self) -> Sequence[Poller]:
@@ -89,7 +89,7 @@ class RingBuffer:
         """Stop the thread and wait for it. If this raises, the consumer may still be running."""
         self._words[ring_consumer.GENERATION // 8] = 0
         backoff.wake(self._host.address + ring_consumer.LAUNCHES)
-        deadline = time.monotonic() + backoff.HOST_PATIENCE_SECONDS
+        deadline = time.monotonic() + backoff.HOST_TIMEOUT_SECONDS
         # Not join(): after Ctrl-C in it, Python 3.11 takes a running thread for one that has ended.
         while self._thread and self._thread.is_alive():
             if time.monotonic() > deadline:

@@ -89,7 +89,7 @@ class Service:
             self._states.address + geometry.channels * _CHANNEL_STATE_BYTES,
             *map(self._address, (layout.DOORBELLS, layout.MAILBOXES, layout.THREADS)),
             self._address(layout.STAGING),
-            int(backoff.HOST_PATIENCE_SECONDS * 1e9),
+            int(backoff.HOST_TIMEOUT_SECONDS * 1e9),
             geometry.channels,
             geometry.channels_per_thread,
             geometry.staging_bytes,

@@ -13,7 +13,7 @@ from warpstore.io import checksum, datafile, deletion, syscalls
 from warpstore.io.atomic_create import sync_folder
 from warpstore.io.datafile import DataFile
 from warpstore.io.descriptors import naming
-from warpstore.log.format import BLOCK, FRONT
+from warpstore.log.format import BLOCK, FRAMES_START
 from warpstore.log.wal import Bytes, WriteAheadLog
 from warpstore.sizes import format_size
 from warpstore.store import commit_counter
@@ -170,10 +170,10 @@ class Folder:
         return [str(Path(f"/proc/self/fd/{each.descriptor}").readlink().parent) for each in files]
 
     def _read_stamps(self) -> list[object]:
-        """Return what any writer changes. The log's anchors differ even within a clock tick."""
+        """Return what any writer changes. The log's superblocks differ even within a clock tick."""
         statuses = [os.fstat(each.descriptor) for each in self.files.values()]
-        anchors = self.files[LOG].read(0, FRONT)
-        return [anchors, *((each.st_size, each.st_mtime_ns) for each in statuses)]
+        superblocks = self.files[LOG].read(0, FRAMES_START)
+        return [superblocks, *((each.st_size, each.st_mtime_ns) for each in statuses)]
 
     def _check_commit_counter(self) -> None:
         is_past_the_blocks = self.keys.size > self.needed_sizes()[1]

@@ -44,7 +44,7 @@ static __global__ void get(AnyStore store, const void* key_data, u32 key_type, u
                            u32 keys_per_warp, void* rows, bool* found, Status* status) {
   const Table& table = store.table;
   const Keys keys{key_data, key_type};
-  const Team warp{kWholeWarp};
+  const LaneGroup warp{kWholeWarp};
   u64 at = thread_in_grid() / 32 * keys_per_warp + lane_id();
   bool has_key = lane_id() < keys_per_warp && at < count;
   u64 key = has_key ? keys[at] : 0;
@@ -116,5 +116,5 @@ static __global__ void verify(const void* key_data, u32 key_type, u32 count, con
   found[at] = is_found && !is_damaged;
   if (!is_damaged) return;
   note_damage(status, slots[at], at);
-  copy_bytes(Team::alone(), row, nullptr, row_bytes);
+  copy_bytes(LaneGroup::alone(), row, nullptr, row_bytes);
 }

@@ -150,7 +150,7 @@ class Version:
             if not self.file.cache.has_leaked:
                 self.folder.close()
                 with contextlib.suppress(AttributeError):
-                    del self.index, self.index_argument
+                    del self.index, self.index_argument, self.kernels
 
     def _sync_log(self) -> None:
         """Make a killed writer's last commit durable, since it may be in the OS cache only.

@@ -56,7 +56,7 @@ class WriteBatch:
         kept_keys, places = queue.empty(count, np.uint64), queue.empty(count, np.uint64)
         batch, room = SmallBatch(keys, None, None, rows, kept_keys, places), self._allocator.peek()
         run = range(room.start, room.start + count)
-        with pinned.borrowed(queue, PINNED_BYTES, 1) as (memory,):
+        with pinned.buffers(queue, PINNED_BYTES, 1) as (memory,):
             pages, entries, committed_slots = version.kernels.encode(
                 queue, version.index_argument, batch, 0, run, memory
             )
@@ -188,7 +188,7 @@ class WriteBatch:
         """Write each run with one launch, and return the keys' committed slots."""
         version, first = self.version, 0
         committed = np.empty(len(batch.keys), np.uint32)
-        with pinned.borrowed(queue, PINNED_BYTES, 1) as (memory,):
+        with pinned.buffers(queue, PINNED_BYTES, 1) as (memory,):
             for run in runs:
                 pages, entries, committed[first : first + len(run)] = version.kernels.encode(
                     queue, version.index_argument, batch, first, run, memory

@@ -8,8 +8,8 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from warpstore.checker.adapters.import_hook import ImportWatcher
 from warpstore.checker.plugins import AddGap
+from warpstore.import_hook import ImportWatcher
 from warpstore.monkeypatch import swapped
 
 

@@ -14,7 +14,7 @@ from warpstore.ptx.paths import unescape
 from warpstore.ptx.printer import render_instruction
 
 _SYNCHRONIZING_HEADERS = tuple(
-    str(INCLUDE_DIR / "warpstore" / each) for each in ("gate.cuh", "skiplist")
+    str(INCLUDE_DIR / "warpstore" / each) for each in ("partition_lock.cuh", "skiplist")
 )
 # A folder that holds one of these files belongs to a library. The folder's name is not enough: many
 # users keep their own kernels in one called `triton`.

@@ -43,7 +43,7 @@ __device__ __noinline__ inline void check_exited_lanes(Self self, u32 absent) {
 __device__ __noinline__ inline u32 sync_warp(Self self, u32 mask, u32 tag) {
   Thread& me = thread(self);
   log_pending(self);
-  Team team = Team{mask}.those(true);
+  LaneGroup team = LaneGroup{mask}.those(true);
   team.sync();
   u32 clock = me.clock(), time = team.from_leader(clock);
   while (u32 ahead = team.those(clock > time).mask) time = team.from(__ffs(ahead) - 1, clock);
@@ -83,7 +83,7 @@ __device__ __noinline__ inline void log_barrier_event(Self self, Kind kind, u64 
 // Logs a warp's arrival or departure. A warp waits at a barrier as a unit, so one lane logs it.
 __device__ __noinline__ inline void log_warp_barrier_event(Self self, Kind kind, u32 barrier,
                                                            u32 tag) {
-  if (Team{sync_warp(self, kWholeWarp, tag)}.leads()) {
+  if (LaneGroup{sync_warp(self, kWholeWarp, tag)}.leads()) {
     log_barrier_event(self, kind, thread(self).shared_place(kFirstBarrier + barrier), tag);
   }
   if (kind == kDepart) sync_warp(self, kWholeWarp, tag);

@@ -244,9 +244,9 @@ __device__ __forceinline__ void check_cell(Self self, Cell cell, Entry access) {
   const Thread& me = thread(self);
   if (barrier_only(access, kSameWarp) && !conflict(access, access) &&
       me.clock() == me.warp_floor()) {
-    Team here{__activemask()};
-    Team alike{here.agreeing(reinterpret_cast<u64>(cell.head)).mask &
-               here.agreeing(access & ~config().thread_bits).mask};
+    LaneGroup here{__activemask()};
+    LaneGroup alike{here.agreeing(reinterpret_cast<u64>(cell.head)).mask &
+                    here.agreeing(access & ~config().thread_bits).mask};
     if (alike.rank() >= 2) return mark_dropped(access);
   }
 #pragma unroll 1

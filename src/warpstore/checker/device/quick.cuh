@@ -170,9 +170,9 @@ __device__ __forceinline__ bool read_with_warp(Quick quick, u32 address, u32 shi
   if (!(at_floor & (is_empty | read.follows(seen)) & !(seen & kCellLocked))) {
     return quick.is_subsumed(seen, read.access);
   }
-  Team alike{__match_any_sync(__activemask(), index)};
-  u32 rank = alike.rank(), others = alike.mask & ~Team::alone().mask;
-  Entry partner = read.access ^ Entry(lane_id() ^ Team{others}.leader()) << quick.thread_shift;
+  LaneGroup alike{__match_any_sync(__activemask(), index)};
+  u32 rank = alike.rank(), others = alike.mask & ~LaneGroup::alone().mask;
+  Entry partner = read.access ^ Entry(lane_id() ^ LaneGroup{others}.leader()) << quick.thread_shift;
   bool done = rank >= 2;
   if (done) cold.dropped_until = clock + 1;
   if (!rank) done = read.replace_readers(seen, is_empty, others ? partner : 0);
@@ -188,7 +188,7 @@ __device__ __forceinline__ bool sync_warp_quickly(Self self) {
   bool is_simple =
       !(me.flags & (params.has_locks ? kPending | kLogged : kPending)) && time < last - 1;
   u64 history = u64(me.flags & (kMayHaveAcquired | kRecentAcquire)) << 32 | time;
-  if (Team{kWholeWarp}.agreeing(is_simple ? history : ~u64(lane_id())).mask != kWholeWarp)
+  if (LaneGroup{kWholeWarp}.agreeing(is_simple ? history : ~u64(lane_id())).mask != kWholeWarp)
     return false;
   __syncwarp();
   u32 flags = (me.flags & ~kLastSite) | kStalePolls;

@@ -60,7 +60,7 @@ class Array : public detail::Elements<Array<Element>, Element> {
     using namespace detail;
     u64 page = index * sizeof(Value) >> pages_.page_shift;
     if (index < size() && load_relaxed(pages_.table + page) < kLoading) {
-      prefetch_pages(*pages_.state, Team::sharing(pages_.state), true, page);
+      prefetch_pages(*pages_.state, LaneGroup::sharing(pages_.state), true, page);
     }
   }
 
@@ -93,7 +93,7 @@ class Array : public detail::Elements<Array<Element>, Element> {
   }
 
   struct Copy {
-    detail::Team callers, group;
+    detail::LaneGroup callers, group;
     detail::u64 begin, end;  // equal if nothing is to be copied
     bool is_leader;          // true in one lane of each group that copies
   };
@@ -101,13 +101,14 @@ class Array : public detail::Elements<Array<Element>, Element> {
   template <bool kWrites>
   __device__ Copy join(Index index, Index count, const Value* other, unsigned mask) const {
     using namespace detail;
-    Team callers = Team{mask}.those(true);  // less any lanes that do not exist or have exited
+    LaneGroup callers =
+        LaneGroup{mask}.those(true);  // less any lanes that do not exist or have exited
     callers.sync();
     // Lanes' local arrays have equal addresses, but are not the same memory.
     u64 place = __isLocal(other) ? lane_id() : reinterpret_cast<u64>(other);
-    Team group{callers.agreeing(reinterpret_cast<u64>(pages_.state)).mask &
-               callers.agreeing(index).mask & callers.agreeing(count).mask &
-               callers.agreeing(place).mask};
+    LaneGroup group{callers.agreeing(reinterpret_cast<u64>(pages_.state)).mask &
+                    callers.agreeing(index).mask & callers.agreeing(count).mask &
+                    callers.agreeing(place).mask};
     bool proceeds = has_range(index, count) && count;
     if constexpr (kWrites) proceeds = !group.any(!proceeds || !may_write(pages_));
     u64 begin = index * sizeof(Value), bytes = proceeds ? count * sizeof(Value) : 0;

@@ -16,10 +16,10 @@ __device__ __forceinline__ u64 nanoseconds() {
 // out, so that a seed of the CPU device repeats its run.
 class Wait {
  public:
-  __device__ u32 naps() const { return sleeps_; }
+  __device__ u32 sleeps() const { return sleeps_; }
 
   // Sleeps. Returns true periodically, when it is time to check for progress.
-  __device__ bool nap(u32 duration_ns) {
+  __device__ bool sleep(u32 duration_ns) {
     __nanosleep(duration_ns);
     return ++sleeps_ % kSleepsPerCheck == 0;
   }

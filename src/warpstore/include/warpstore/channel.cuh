@@ -5,9 +5,9 @@
 // word has one writer.
 //
 // Invariants
-// - The team that holds the lock writes the extents, the outgoing area and the doorbell. The host
+// - The group that holds the lock writes the extents, the outgoing area and the doorbell. The host
 //   writes the incoming area, the statuses and the completion, between a doorbell and its answer.
-// - A channel has one request at a time. A team that gives up, or does not wait, leaves it
+// - A channel has one request at a time. A group that gives up, or does not wait, leaves it
 //   `unanswered`, and the next holder waits for that answer before it writes anything.
 // - A holder waits for nothing but the host, so waiting for a channel cannot deadlock.
 //
@@ -16,7 +16,7 @@
 // - acquire_from_host of the completion pairs with the host's release: data and statuses.
 // - The acquire of the lock pairs with the release in close(): ChannelState, and the last
 //   holder's reads of the staging area, which the next doorbell lets the host overwrite.
-// The leader makes these accesses, and Team::sync extends them to the other lanes.
+// The leader makes these accesses, and LaneGroup::sync extends them to the other lanes.
 #pragma once
 
 #include "backoff.cuh"
@@ -87,26 +87,26 @@ class Channel {
   static constexpr u64 kLost = ~0ull;
 
   // Tries to lock the channel that the leader names, without waiting.
-  __device__ Channel(const Service& service, Team team, u32 index)
-      : service_(service), team_(team), index_(kNone) {
-    if (team.leads()) {
+  __device__ Channel(const Service& service, LaneGroup group, u32 index)
+      : service_(service), group_(group), index_(kNone) {
+    if (group.leads()) {
       u32* lock = &service.states[index].lock;
       if (!load_relaxed(lock) && replace_acquire(lock, 0, 1)) index_ = index;
     }
-    index_ = team.from_leader(index_);
-    team.sync();
+    index_ = group.from_leader(index_);
+    group.sync();
   }
 
   __device__ bool is_open() const { return index_ != kNone; }
   __device__ u32 index() const { return index_; }
-  __device__ Team team() const { return team_; }
+  __device__ LaneGroup group() const { return group_; }
   __device__ ChannelState& state() const { return service_.states[index_]; }
   __device__ u32 extent_count() const { return state().doorbell % 64; }
   __device__ Extent& extent(u32 rank) const { return service_.mailboxes[index_].extents[rank]; }
 
   __device__ void close() {
-    team_.sync();
-    if (team_.leads()) store_release(&state().lock, 0);
+    group_.sync();
+    if (group_.leads()) store_release(&state().lock, 0);
     index_ = kNone;
   }
 
@@ -116,21 +116,21 @@ class Channel {
 
   // Returns whether this holder has abandoned a request, so that the host may still use the
   // channel.
-  __device__ bool is_lost() const { return team_.any(team_.leads() && state().unanswered); }
+  __device__ bool is_lost() const { return group_.any(group_.leads() && state().unanswered); }
 
   // Returns whether answer() would return at once.
   __device__ bool is_answered() const {
     auto& completion = service_.mailboxes[index_].completion;
-    return team_.any(team_.leads() && (!state().unanswered ||
-                                       u32(acquire_from_host(&completion)) == state().doorbell));
+    return group_.any(group_.leads() && (!state().unanswered ||
+                                         u32(acquire_from_host(&completion)) == state().doorbell));
   }
 
   // Requests the extent of each lane that `asks`. The last request must have been answered.
   __device__ void post(Request request, bool asks, Extent wanted) const {
-    Team askers = team_.those(asks);
+    LaneGroup askers = group_.those(asks);
     if (asks) extent(askers.rank()) = wanted;
-    team_.sync();
-    if (team_.leads()) {
+    group_.sync();
+    if (group_.leads()) {
       u32 doorbell = ((state().doorbell >> 8) + 1) << 8 | u32(request) << 6 | askers.size();
       state().doorbell = doorbell, state().unanswered = 1;
       release_to_host(&service_.doorbells[index_], doorbell);
@@ -139,9 +139,9 @@ class Channel {
 
   // Waits for the last request. Returns a mask of its failed extents, or kLost after an error.
   __device__ u64 answer(const Faults& faults, bool just_posted) const {
-    u64 failures = team_.leads() ? await(service_, faults, index_, just_posted) : 0;
-    team_.sync();
-    return team_.from_leader(failures);
+    u64 failures = group_.leads() ? await(service_, faults, index_, just_posted) : 0;
+    group_.sync();
+    return group_.from_leader(failures);
   }
 
   // Posts a request and waits. A lane that `asks` gets false, and an error recorded, on failure.
@@ -150,7 +150,7 @@ class Channel {
     if (is_lost()) return false;
     post(request, asks, wanted);
     u64 failures = answer(faults, true);
-    u32 rank = team_.those(asks).rank();
+    u32 rank = group_.those(asks).rank();
     if (!asks || failures == kLost) return false;
     if (!(failures >> rank & 1)) return true;
 
@@ -178,7 +178,7 @@ class Channel {
     u32 sleep_ns = just_posted ? load_relaxed(service.recent_wait_ns) / 2 : 0;
     u32 waited_ns = 0;
     for (Wait wait;;) {
-      bool checks_progress = wait.nap(sleep_ns);
+      bool checks_progress = wait.sleep(sleep_ns);
       waited_ns = min(waited_ns + sleep_ns, 4 * kLongestSleepNs);
       u64 answer = acquire_from_host(completion);
       if (u32(answer) == doorbell) {
@@ -197,7 +197,7 @@ class Channel {
   }
 
   const Service& service_;
-  Team team_;
+  LaneGroup group_;
   u32 index_;
 };
 

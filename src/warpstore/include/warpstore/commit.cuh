@@ -6,7 +6,8 @@
 //   its next message needs only the rest, and sending one twice does no harm.
 // - Only a partition's owner uses `kept` or sends for it, so its messages are in order. The owner
 //   is its one thread, or whoever holds its lock.
-// - A team sends for the partitions that it has locked, and unlocks them, before it tries the rest.
+// - A group sends for the partitions that it has locked, and unlocks them, before it tries the
+// rest.
 // - A commit is abandoned only with an error in the log's own record, which is how the host knows
 //   to repair the ring buffer. So nothing here reads the launch's stop word.
 //
@@ -16,8 +17,8 @@
 //   have seen the count too. So its message covers them, and this thread need not send one.
 #pragma once
 
-#include "gate.cuh"
 #include "partition.cuh"
+#include "partition_lock.cuh"
 #include "ring.cuh"
 
 namespace ws {
@@ -58,11 +59,11 @@ struct LogState {
 };
 
 // Sends the bytes from `begin` to `end` for each lane that `has` changes.
-__device__ inline u64 send_changes(const LogState& log, Team team, bool has, u64 partition,
+__device__ inline u64 send_changes(const LogState& log, LaneGroup group, bool has, u64 partition,
                                    u64 begin, u64 end) {
   PartitionData data = log.partitions.layout[partition];
   u64 units = has ? 1 + (end - begin + 15) / 16 : 0;
-  return log.ring.send(team, log.faults, units, [=](u64 index) -> u128 {
+  return log.ring.send(group, log.faults, units, [=](u64 index) -> u128 {
     if (index == 0) return {begin, (end - begin) << kPartitionBits | partition};
     u64 at = begin + 16 * (index - 1);
     return {data.word_at(at, end) | u64(data.word_at(at + 4, end)) << 32,
@@ -73,20 +74,20 @@ __device__ inline u64 send_changes(const LogState& log, Team team, bool has, u64
 // Returns false with an error in the log's record.
 __device__ __noinline__ inline bool commit_partition(const LogState& log, u64 partition) {
   const Partitions& all = log.partitions;
-  Team team = Team::sharing(&log);
-  team.sync();
-  bool shared = all.are_shared(), due = team.agreeing(partition).leads();
+  LaneGroup group = LaneGroup::sharing(&log);
+  group.sync();
+  bool shared = all.are_shared(), due = group.agreeing(partition).leads();
   u64 commits_before = due && shared ? load_acquire(all.commits + partition) : 0;
   u64 ticket = 0;
-  for (Wait wait;; wait.nap(backoff_ns(wait.naps()))) {
-    if (wait.naps() && team.any(log.faults.is_set())) return false;
+  for (Wait wait;; wait.sleep(backoff_ns(wait.sleeps()))) {
+    if (wait.sleeps() && group.any(log.faults.is_set())) return false;
     bool covered = due && shared && load_acquire(all.commits + partition) != commits_before;
     u64 size = PartitionLock::kLocked;
     if (due && !covered) size = shared ? all.lock(partition).try_lock() : all.sizes[partition];
     bool owns = size != PartitionLock::kLocked;
     u64 kept = owns ? all.kept[partition] : size;
-    if (team.any(kept != size)) {
-      ticket = send_changes(log, team, kept != size, partition, kept & ~kShrunk, size);
+    if (group.any(kept != size)) {
+      ticket = send_changes(log, group, kept != size, partition, kept & ~kShrunk, size);
     }
     bool sent = ticket != RingBuffer::kLost;
     if (sent && kept != size) all.kept[partition] = size;
@@ -99,11 +100,11 @@ __device__ __noinline__ inline bool commit_partition(const LogState& log, u64 pa
       return false;
     }
     // Changes that another thread has sent may not be on the disk yet.
-    if (team.any(covered || (owns && kept == size))) ticket = log.ring.latest(team);
+    if (group.any(covered || (owns && kept == size))) ticket = log.ring.latest(group);
     due = due && !covered && !owns;
-    if (!team.any(due)) break;
+    if (!group.any(due)) break;
   }
-  return log.ring.wait_for(team, log.faults, ticket) && !log.faults.is_set();
+  return log.ring.wait_for(group, log.faults, ticket) && !log.faults.is_set();
 }
 
 }  // namespace detail

@@ -34,7 +34,7 @@ struct OutOfSlot : PlainAccess {
 };
 
 template <class Word, class Policy = PlainAccess>
-__device__ __forceinline__ void copy_words(Team group, char* target, const char* source,
+__device__ __forceinline__ void copy_words(LaneGroup group, char* target, const char* source,
                                            u32 count) {
   u32 step = group.size();
 #pragma unroll 1
@@ -55,7 +55,7 @@ __device__ __forceinline__ void copy_words(Team group, char* target, const char*
 
 // Copies in the widest words that both addresses allow. A null source gives zeros.
 template <class Policy = PlainAccess>
-__device__ inline void copy_bytes(Team group, char* target, const char* source, u32 bytes) {
+__device__ inline void copy_bytes(LaneGroup group, char* target, const char* source, u32 bytes) {
   u64 alignment = reinterpret_cast<u64>(target) | reinterpret_cast<u64>(source);
   u32 done = 0;
   if (source && alignment % 16 == 0) {
@@ -75,7 +75,7 @@ __device__ inline void copy_bytes(Team group, char* target, const char* source, 
 // loads in flight run on from one copy into the next, since a small page has too few to hide the
 // bus.
 template <class Policy>
-__device__ __noinline__ void copy_each(Team group, bool has, char* target, const char* source,
+__device__ __noinline__ void copy_each(LaneGroup group, bool has, char* target, const char* source,
                                        u32 bytes) {
   u32 done = 0;
 #pragma unroll 1

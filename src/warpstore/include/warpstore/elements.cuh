@@ -26,7 +26,7 @@ __device__ __noinline__ Hint change_after_fault(const ArrayState& array, u64 off
   const Pages& pages = array.pages;
   u64 page = offset >> pages.page_shift;
   Hint hint;
-  visit_pages(pages, Team::sharing(&array), true, page, false, [&](bool served, u32 slot) {
+  visit_pages(pages, LaneGroup::sharing(&array), true, page, false, [&](bool served, u32 slot) {
     if (!served) return;
     if (slot == kFailed) return pages.note_lost_write();
     old = change(pages.slots[slot], pages.slot_data(slot) + pages.within_page(offset));
@@ -43,7 +43,7 @@ __device__ __forceinline__ Value change_element(const Pages& pages, Hint& hint, 
   if (page != hint.page) hint = look_up(pages, page);
   Raw<Value> old;
   if (page == hint.page) {
-    Team group = Team::sharing(pages.table + page);
+    LaneGroup group = LaneGroup::sharing(pages.table + page);
     u32 index = group.from_leader(hint.slot);
     Slot& slot = pages.slots[index];
     if (group.any(group.leads() && slot.try_reference(pages.table + page, 1))) {

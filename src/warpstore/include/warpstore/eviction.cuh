@@ -12,7 +12,7 @@ namespace detail {
 // error goes to the page's own array.
 __device__ __noinline__ inline bool write_back(const ArrayState& array, const Channel& channel,
                                                u32 slot) {
-  Team group = channel.team();
+  LaneGroup group = channel.group();
   bool good = !channel.is_lost() && slot != kNoSlot;
   const ArrayState& owner = good ? *array.pages.slots[slot].owner : array;
   const Pages& pages = owner.pages;
@@ -41,7 +41,7 @@ __device__ __noinline__ inline u32 evict(const ArrayState& array, const Channel&
   Slot* slots = array.pages.slots;
   u32 slot = wants ? claim_slot(slots, array.slot_count, array.clock, may_wait, salt) : kNoSlot;
   bool dirty = slot != kNoSlot && slots[slot].is_dirty();
-  if (Team group = channel.team(); group.any(dirty)) {
+  if (LaneGroup group = channel.group(); group.any(dirty)) {
     if (group.leads()) array.clock->begin_transfer();
     bool written = write_back(array, channel, dirty ? slot : kNoSlot);
     if (group.leads()) array.clock->end_transfer();
@@ -51,7 +51,7 @@ __device__ __noinline__ inline u32 evict(const ArrayState& array, const Channel&
   if (slot < kFailed && slots[slot].drop_page()) {
     add_relaxed(&slots[slot].owner->pages.counters().evictions, 1ull);
   }
-  channel.team().sync();
+  channel.group().sync();
   fence();
   return slot;
 }

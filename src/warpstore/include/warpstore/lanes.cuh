@@ -15,30 +15,30 @@ __device__ __forceinline__ u32 lane_id() {
 }
 
 // Every member must make the same calls on the group, in the same order.
-struct Team {
+struct LaneGroup {
   u32 mask;
 
   // Returns the lanes that are converged now and have the same key. It is inlined even under -G, or
   // lanes from different callers could converge in here and then diverge.
-  __device__ __forceinline__ static Team sharing(const void* key) {
+  __device__ __forceinline__ static LaneGroup sharing(const void* key) {
     return briefly_sharing(key).lasting();
   }
 
   // Does what sharing() does, more quickly, for a group that never waits.
-  __device__ __forceinline__ static Team briefly_sharing(const void* key) {
-    Team active;
+  __device__ __forceinline__ static LaneGroup briefly_sharing(const void* key) {
+    LaneGroup active;
     asm volatile("activemask.b32 %0;" : "=r"(active.mask));
     return active.agreeing(reinterpret_cast<u64>(key));
   }
 
-  __device__ static Team alone() { return {1u << lane_id()}; }
+  __device__ static LaneGroup alone() { return {1u << lane_id()}; }
 
   // Returns the same lanes, with a mask that the assembler cannot see through. If it sees that all
   // running lanes have one mask, as it can for a whole program, it votes among all that run. But
   // separate groups that wait can come to run together.
-  __device__ Team lasting() const { return {mask | alone().mask}; }
+  __device__ LaneGroup lasting() const { return {mask | alone().mask}; }
 
-  __device__ Team agreeing(u64 value) const { return {__match_any_sync(mask, value)}; }
+  __device__ LaneGroup agreeing(u64 value) const { return {__match_any_sync(mask, value)}; }
   __device__ u32 size() const { return __popc(mask); }
   __device__ u32 rank_of(u32 lane) const { return __popc(mask & ((1u << lane) - 1)); }
   __device__ u32 rank() const { return rank_of(lane_id()); }
@@ -46,7 +46,7 @@ struct Team {
   __device__ bool leads() const { return lane_id() == leader(); }
   __device__ void sync() const { __syncwarp(mask); }
   __device__ bool any(bool vote) const { return __any_sync(mask, vote); }
-  __device__ Team those(bool vote) const { return {__ballot_sync(mask, vote)}; }
+  __device__ LaneGroup those(bool vote) const { return {__ballot_sync(mask, vote)}; }
 
   // Returns whether this lane votes, and is among the first `count` that do.
   __device__ bool first_of(bool vote, u32 count) const {

@@ -136,7 +136,7 @@ class Log {
       return removed <= held && (removed == 0 || may_write());
     }
     bool shared = all_.are_shared(), enough;
-    for (Wait wait;; wait.nap(backoff_ns(wait.naps()))) {
+    for (Wait wait;; wait.sleep(backoff_ns(wait.sleeps()))) {
       if (shared && all_.lock(index).read_size() < bytes) return false;
       Size size = shared ? all_.lock(index).try_lock() : all_.sizes[index];
       if (size == PartitionLock::kLocked) continue;

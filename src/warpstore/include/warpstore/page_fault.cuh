@@ -7,7 +7,7 @@
 // - A round that finds a page resident loads nothing, so no lane holds one page while its group
 //   waits for another.
 // - Lanes that want the same page act through one of them, which takes a reference for each.
-//   Team::sync passes its acquire on to the others.
+//   LaneGroup::sync passes its acquire on to the others.
 //
 // The acquire of an entry that starts a load pairs with the release in drop_page().
 #pragma once
@@ -25,7 +25,7 @@ constexpr u32 kUnfilled = 1u << 30;
 __device__ __forceinline__ bool fill_slots(const ArrayState& array, const Channel& channel,
                                            bool good, u64 page, u32 slot) {
   const Pages& pages = array.pages;
-  Team group = channel.team();
+  LaneGroup group = channel.group();
   u32 bytes = good ? pages.bytes_of(page) : 0;
   u32 step = min(pages.page_bytes(), array.service.staging_bytes);
   u32 place = group.those(good).rank() * step;
@@ -41,12 +41,13 @@ __device__ __forceinline__ bool fill_slots(const ArrayState& array, const Channe
 }
 
 // Tries once to load the absent pages to which lanes want `references`. `seen` is the page's entry.
-__device__ __noinline__ inline u32 try_load(const ArrayState& array, Team group, u64 page, u32 seen,
-                                            u32 references, bool overwrites, u32 attempt) {
+__device__ __noinline__ inline u32 try_load(const ArrayState& array, LaneGroup group, u64 page,
+                                            u32 seen, u32 references, bool overwrites,
+                                            u32 attempt) {
   const Pages& pages = array.pages;
   if (group.any(array.faults.giving_up())) return references ? kFailed : kTryAgain;
   u32 salt = scramble(u32(page)) + attempt;
-  Team staged = group.those(references && seen >= kStaged);
+  LaneGroup staged = group.those(references && seen >= kStaged);
   Channel channel = open_channel(
       array, group,
       staged.mask ? group.from(staged.leader(), seen) - kStaged : array.pick_channel(salt));
@@ -83,9 +84,9 @@ __device__ __noinline__ inline u32 try_load(const ArrayState& array, Team group,
 
 // Runs one round. A lane that `wants` its page gets a referenced slot, kFailed or kTryAgain. If it
 // `overwrites` the whole page, it may get an unfilled slot.
-__device__ __forceinline__ u32 try_reference(const Pages& pages, Team group, bool wants, u64 page,
-                                             bool overwrites, u32 attempt) {
-  Team peers = group.agreeing(wants ? page : ~0ull);
+__device__ __forceinline__ u32 try_reference(const Pages& pages, LaneGroup group, bool wants,
+                                             u64 page, bool overwrites, u32 attempt) {
+  LaneGroup peers = group.agreeing(wants ? page : ~0ull);
   u32 result = kTryAgain, seen = kLoading;
   if (wants && peers.leads()) {
     const u32* entry = pages.table + page;
@@ -95,7 +96,7 @@ __device__ __forceinline__ u32 try_reference(const Pages& pages, Team group, boo
       pages.slots[result].touch();
     }
   }
-  if (Team hits = group.those(result != kTryAgain); hits.mask) {
+  if (LaneGroup hits = group.those(result != kTryAgain); hits.mask) {
     if (group.leads()) add_relaxed(&pages.counters().hits, u64(hits.size()));
   } else if (group.any(is_absent(seen))) {
     result = try_load(*pages.state, group, page, seen, is_absent(seen) ? peers.size() : 0,
@@ -109,8 +110,8 @@ __device__ __forceinline__ u32 try_reference(const Pages& pages, Team group, boo
 // served once. The slot is held during the call. It is kFailed if the page failed to load. A lane
 // that `overwrites` must write every byte of its page and mark it dirty, and it is not read first.
 template <class Visit>
-__device__ __forceinline__ void visit_pages(const Pages& pages, Team group, bool wants, u64 page,
-                                            bool overwrites, Visit visit) {
+__device__ __forceinline__ void visit_pages(const Pages& pages, LaneGroup group, bool wants,
+                                            u64 page, bool overwrites, Visit visit) {
   PageWait wait;
   for (u32 attempt = 0; group.any(wants); ++attempt) {
     u32 slot = try_reference(pages, group, wants, page, overwrites, attempt);
@@ -140,7 +141,7 @@ __device__ __forceinline__ Hint look_up(const Pages& pages, u64 page) {
   Slot* slot = &pages.slots[seen - kResident];
   u64 version = slot->begin_read(entry);
   if (!version) return {};
-  Team group = Team::briefly_sharing(pages.state);
+  LaneGroup group = LaneGroup::briefly_sharing(pages.state);
   bool first_for_page = group.agreeing(seen).leads();
   if (first_for_page) slot->touch();
   u64 hits = group.those(first_for_page).size();
@@ -153,7 +154,7 @@ __device__ __forceinline__ Hint look_up(const Pages& pages, u64 page) {
 __device__ __noinline__ inline u32 pin_page(const ArrayState& array, u64 page) {
   PageWait wait;
   for (u32 attempt = 0;; ++attempt) {
-    Team group = Team::sharing(&array);
+    LaneGroup group = LaneGroup::sharing(&array);
     u32 slot = try_reference(array.pages, group, true, page, false, attempt);
     bool progress = group.any(slot != kTryAgain);
     if (slot != kTryAgain) return slot;

@@ -99,12 +99,12 @@ constexpr u32 kTryAgain = kNoSlot;
 class PageWait {
  public:
   // Returns false, with an error recorded, if the group should stop trying.
-  [[nodiscard]] __device__ bool pause(const ArrayState& array, Team group) {
+  [[nodiscard]] __device__ bool pause(const ArrayState& array, LaneGroup group) {
     return !group.any(group.leads() && !pause(array));
   }
 
   [[nodiscard]] __device__ __noinline__ bool pause(const ArrayState& array) {
-    if (!wait_.nap(backoff_ns(wait_.naps()))) return true;
+    if (!wait_.sleep(backoff_ns(wait_.sleeps()))) return true;
     if (array.faults.giving_up() || array.faults.aborted()) return false;
     u64 loads = load_relaxed(&array.clock->loads);
     u64 hand = load_relaxed(&array.clock->hand);

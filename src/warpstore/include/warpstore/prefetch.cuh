@@ -22,7 +22,7 @@ namespace detail {
 // answers.
 __device__ __noinline__ inline bool complete_parked(const ArrayState& caller,
                                                     const Channel& channel, bool may_wait) {
-  Team group = channel.team();
+  LaneGroup group = channel.group();
   u64 failures = channel.answer(caller.faults, false);
   if (failures == Channel::kLost) return false;
   Parked parked = channel.state().parked;
@@ -53,7 +53,8 @@ __device__ __noinline__ inline bool complete_parked(const ArrayState& caller,
 }
 
 // Tries once to lock a channel and make it ready for a request.
-__device__ __forceinline__ Channel open_channel(const ArrayState& array, Team group, u32 index) {
+__device__ __forceinline__ Channel open_channel(const ArrayState& array, LaneGroup group,
+                                                u32 index) {
   Channel channel(array.service, group, index);
   if (channel.is_open() &&
       group.any(group.leads() && (channel.state().unanswered || channel.state().parked.owner))) {
@@ -63,8 +64,8 @@ __device__ __forceinline__ Channel open_channel(const ArrayState& array, Team gr
 }
 
 // Requests the page of each lane that `wants` one, unless the channels are busy.
-__device__ __noinline__ inline void prefetch_pages(const ArrayState& array, Team group, bool wants,
-                                                   u64 page) {
+__device__ __noinline__ inline void prefetch_pages(const ArrayState& array, LaneGroup group,
+                                                   bool wants, u64 page) {
   constexpr u32 kTriesForFreeChannel = 2, kTries = 6;
   const Pages& pages = array.pages;
   u32* entry = pages.table + page;
@@ -90,7 +91,7 @@ __device__ __noinline__ inline void prefetch_pages(const ArrayState& array, Team
       asks = seen < kLoading && replace_acquire(entry, seen, kStaged + channel.index());
       if (asks) pages.count_misses(1, pages.bytes_of(page));
     }
-    if (Team askers = group.those(asks); askers.mask) {
+    if (LaneGroup askers = group.those(asks); askers.mask) {
       Extent extent = array.extent(page << pages.page_shift, asks ? pages.bytes_of(page) : 0,
                                    askers.rank() << pages.page_shift);
       channel.post(stages ? Request::kRead : Request::kAdvise, asks, extent);

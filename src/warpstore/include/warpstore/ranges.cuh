@@ -8,7 +8,7 @@ namespace detail {
 
 // Copies between `other` and a part of a slot. A page that failed to load reads as zeros.
 template <bool kWrites>
-__device__ __forceinline__ void copy_part(const Pages& pages, Team group, u32 slot, u32 skip,
+__device__ __forceinline__ void copy_part(const Pages& pages, LaneGroup group, u32 slot, u32 skip,
                                           char* other, u32 bytes) {
   if constexpr (!kWrites) {
     copy_bytes(group, other, slot == kFailed ? nullptr : pages.slot_data(slot) + skip, bytes);
@@ -25,7 +25,7 @@ template <bool kWrites, bool kReadsAhead = !kWrites>
 __device__ __noinline__ Hint copy_alone(const ArrayState& array, u64 offset, u32 bytes,
                                         char* other) {
   const Pages& pages = array.pages;
-  Team group = Team::sharing(&array);
+  LaneGroup group = LaneGroup::sharing(&array);
   if constexpr (kReadsAhead) read_ahead_strided(array, group, offset, bytes);
   Hint hint;
   while (group.any(bytes)) {
@@ -35,7 +35,7 @@ __device__ __noinline__ Hint copy_alone(const ArrayState& array, u64 offset, u32
     bool overwrites = kWrites && bytes && part == pages.bytes_of(page);
     visit_pages(pages, group, bytes, page, overwrites, [&](bool served, u32 slot) {
       if (!served) return;
-      copy_part<kWrites>(pages, Team::alone(), slot, skip, other, part);
+      copy_part<kWrites>(pages, LaneGroup::alone(), slot, skip, other, part);
       hint = slot == kFailed || overwrites ? Hint{} : Hint{page, pages.slots[slot].version(), slot};
     });
     offset += part, other += part, bytes -= part;
@@ -45,8 +45,8 @@ __device__ __noinline__ Hint copy_alone(const ArrayState& array, u64 offset, u32
 
 // Copies a range with the whole group. Each lane requests one page, to keep several in flight.
 template <bool kWrites>
-__device__ __noinline__ void copy_together(const ArrayState& array, Team group, u64 begin, u64 end,
-                                           char* other) {
+__device__ __noinline__ void copy_together(const ArrayState& array, LaneGroup group, u64 begin,
+                                           u64 end, char* other) {
   const Pages& pages = array.pages;
   u32 shift = pages.page_shift;
   for (u64 first = begin >> shift; first << shift < end; first += group.size()) {

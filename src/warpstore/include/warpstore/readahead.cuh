@@ -8,7 +8,7 @@ namespace detail {
 
 // Returns how many pages a group may read ahead. If every group took as many, they would fill a
 // quarter of the cache.
-__device__ __forceinline__ u32 share_of_cache(const ArrayState& array, Team group) {
+__device__ __forceinline__ u32 share_of_cache(const ArrayState& array, LaneGroup group) {
   constexpr u64 kMostResidentThreads = 1 << 18;
   return u64(array.slot_count / 4) * group.size() / min(grid_threads(), kMostResidentThreads);
 }
@@ -20,7 +20,7 @@ __device__ __forceinline__ bool is_worth_reading(const Pages& pages, u64 page) {
 // Reads ahead for a cursor that has missed on `page` after reading the `run` pages before it.
 __device__ __noinline__ inline void read_ahead_sequential(const ArrayState& array, u64 page,
                                                           u32 run) {
-  Team group = Team::sharing(array.pages.table + page);
+  LaneGroup group = LaneGroup::sharing(array.pages.table + page);
   u64 next = page + 1 + group.rank();
   bool wants =
       group.rank() < min(share_of_cache(array, group), 2 * min(run, array.pages_per_request())) &&
@@ -31,7 +31,7 @@ __device__ __noinline__ inline void read_ahead_sequential(const ArrayState& arra
 // Reads ahead after a miss on one element. In a grid-stride loop many warps share each page, and
 // all but one would only wait for it. So each loads a window of the pages that later iterations
 // will need.
-__device__ __noinline__ inline void read_ahead_strided(const ArrayState& array, Team group,
+__device__ __noinline__ inline void read_ahead_strided(const ArrayState& array, LaneGroup group,
                                                        u64 offset, u32 element_bytes) {
   const Pages& pages = array.pages;
   u64 stride = grid_threads() * element_bytes, iterations = offset / stride;

@@ -1,19 +1,19 @@
 // A ring buffer that carries messages of any length from kernels to one host thread, which consumes
 // them in order and in batches. The host side is service/ring_consumer.py.
 //
-// The slots are in host memory. A team takes consecutive tickets from a counter in GPU memory, one
+// The slots are in host memory. A group takes consecutive tickets from a counter in GPU memory, one
 // for each slot that its message fills, and stamps each slot to publish it. The host counts the
 // slots that it has consumed in `done`.
 //
 // Invariants
 // - Ticket t has slot t % kSlots to itself, from when `done` passes t - kSlots until it is stamped.
 // - `done` passes the end of a message only once the host has made it, and all before it, durable.
-// - A team that holds tickets waits for nothing but the host, and the host for nothing but the
+// - A group that holds tickets waits for nothing but the host, and the host for nothing but the
 //   oldest ticket, whose slot is free. So a message may be longer than the ring.
-// - A team that gives up in send() leaves a gap, which stops the ring until Python has reset it.
+// - A group that gives up in send() leaves a gap, which stops the ring until Python has reset it.
 //
 // Pairs
-// - The host's acquire of a stamp pairs with release_to_host in send(): the slot. Team::sync
+// - The host's acquire of a stamp pairs with release_to_host in send(): the slot. LaneGroup::sync
 //   extends it to the other lanes.
 // - acquire_from_host of `done` pairs with the host's release: its reads of the slots. The acquire
 //   of the copy in GPU memory pairs with the poller's release, which passes that on.
@@ -34,19 +34,19 @@ class RingBuffer {
   // Sends `count` units of each lane, which `unit(index)` returns, as one message. Returns the
   // ticket to wait for, or kLost with an error recorded.
   template <class Source>
-  __device__ u64 send(Team team, const Faults& faults, u64 count, Source unit) const {
-    u64 total, own = team.sum_below(count, total), slots = (total + kSlotUnits - 1) / kSlotUnits;
-    u64 ticket = team.from_leader(team.leads() ? take_tickets(&counters_->tickets, slots) : 0);
+  __device__ u64 send(LaneGroup group, const Faults& faults, u64 count, Source unit) const {
+    u64 total, own = group.sum_below(count, total), slots = (total + kSlotUnits - 1) / kSlotUnits;
+    u64 ticket = group.from_leader(group.leads() ? take_tickets(&counters_->tickets, slots) : 0);
     for (u64 first = 0; first < slots; first += kSlotsAtOnce) {
       u64 end = min(first + kSlotsAtOnce, slots);
-      if (ticket + end > kSlots && !wait_for(team, faults, ticket + end - kSlots)) return kLost;
+      if (ticket + end > kSlots && !wait_for(group, faults, ticket + end - kSlots)) return kLost;
       u64 stop = min(own + count, end * kSlotUnits);
       for (u64 at = max(own, first * kSlotUnits); at < stop; ++at) {
         // Relaxed, since only the host orders this after the slot's last use.
         store_relaxed(&units_[(ticket * kSlotUnits + at) % (kSlots * kSlotUnits)], unit(at - own));
       }
-      team.sync();
-      for (u64 slot = first + team.rank(); slot < end; slot += team.size()) {
+      group.sync();
+      for (u64 slot = first + group.rank(); slot < end; slot += group.size()) {
         u64 filled = slot + 1 < slots ? kSlotUnits : kEndsMessage | (total - slot * kSlotUnits);
         release_to_host(&stamps_[(ticket + slot) % kSlots], (ticket + slot + 1) << 16 | filled);
       }
@@ -55,16 +55,16 @@ class RingBuffer {
   }
 
   // Returns the ticket to wait for to cover every message that was sent before this call.
-  __device__ u64 latest(Team team) const {
-    team.sync();
-    return team.from_leader(team.leads() ? load_relaxed(&counters_->tickets) : 0);
+  __device__ u64 latest(LaneGroup group) const {
+    group.sync();
+    return group.from_leader(group.leads() ? load_relaxed(&counters_->tickets) : 0);
   }
 
   // Waits until the host has consumed all slots before `ticket`. Returns false after an error.
-  __device__ bool wait_for(Team team, const Faults& faults, u64 ticket) const {
-    bool reached = team.leads() && await(faults, ticket);
-    team.sync();
-    return team.any(reached);
+  __device__ bool wait_for(LaneGroup group, const Faults& faults, u64 ticket) const {
+    bool reached = group.leads() && await(faults, ticket);
+    group.sync();
+    return group.any(reached);
   }
 
  private:
@@ -102,7 +102,7 @@ class RingBuffer {
         return reached;
       }
       u64 sleep_ns = max((ticket - done) * kSleepNsPerSlot, u64(kShortestSleepNs));
-      if (wait.nap(min(sleep_ns, u64(kLongestSleepNs))) && faults.giving_up()) return false;
+      if (wait.sleep(min(sleep_ns, u64(kLongestSleepNs))) && faults.giving_up()) return false;
     }
   }
 
@@ -118,7 +118,7 @@ class RingBuffer {
         copied = done;
       }
       if (done >= ticket) return true;
-      if (!wait.nap(kShortestSleepNs)) continue;
+      if (!wait.sleep(kShortestSleepNs)) continue;
       if (u32 status = load_from_host(&replies_->failure)) {
         faults.give_up(Cause::kFileFailed, status);
       } else if (u32 heartbeat = load_from_host(&replies_->heartbeat);

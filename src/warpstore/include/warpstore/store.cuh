@@ -86,7 +86,7 @@ struct Table {
 
  private:
   __device__ __noinline__ static void copy_row(char* target, const char* source, u32 bytes) {
-    copy_bytes(Team::alone(), target, source, bytes);
+    copy_bytes(LaneGroup::alone(), target, source, bytes);
   }
 };
 

@@ -9,7 +9,7 @@ namespace detail {
 
 // Writes back the page of each lane's `entry`, which may be null or any array's. It returns early
 // if an error is recorded. The lanes' pages must differ.
-__device__ __noinline__ inline void flush_pages(const ArrayState& array, Team group,
+__device__ __noinline__ inline void flush_pages(const ArrayState& array, LaneGroup group,
                                                 const u32* entry) {
   Slot* slots = array.pages.slots;
   PageWait wait;
@@ -42,8 +42,8 @@ __device__ __noinline__ inline void flush_pages(const ArrayState& array, Team gr
 // Writes back a range of bytes and syncs the file. It returns early if an error is recorded.
 __device__ __noinline__ inline void flush_range(const ArrayState& array, u64 begin, u64 end) {
   const Pages& pages = array.pages;
-  Team callers = Team::sharing(&array);
-  Team group{callers.agreeing(begin).mask & callers.agreeing(end).mask};
+  LaneGroup callers = LaneGroup::sharing(&array);
+  LaneGroup group{callers.agreeing(begin).mask & callers.agreeing(end).mask};
   group.sync();  // each lane's own writes come before the flush of whichever lane has that page
   u32 shift = pages.page_shift;
   for (u64 first = begin >> shift; first << shift < end; first += group.size()) {

@@ -109,7 +109,7 @@ struct Linked {
       if (is_hopeless_ || faults.is_set()) return false;
       u32 linked;
       is_hopeless_ = pool.is_exhausted(linked);
-      is_long_ = !is_hopeless_ && wait_.nap(backoff_ns(wait_.naps()));
+      is_long_ = !is_hopeless_ && wait_.sleep(backoff_ns(wait_.sleeps()));
       if (is_long_) is_hopeless_ = wait_.stalled(linked, false, kTimeoutNs);
       return true;  // once more even if it is hopeless, as this key may have got the last node
     }

@@ -31,7 +31,7 @@ struct PartitionLock {
   // Reserves bytes and calls `write(at)` to fill them. Returns false if they do not fit.
   template <class Write>
   __device__ bool append(u64 bytes, Write write) const {
-    for (Wait wait;; wait.nap(backoff_ns(wait.naps()))) {
+    for (Wait wait;; wait.sleep(backoff_ns(wait.sleeps()))) {
       u64 at = load_relaxed(top);
       if (at > capacity) continue;
       if (bytes > capacity - at) return false;
@@ -45,7 +45,7 @@ struct PartitionLock {
 
   // Returns the partition's size at a moment when it is unlocked.
   __device__ u64 read_size() const {
-    for (Wait wait;; wait.nap(backoff_ns(wait.naps()))) {
+    for (Wait wait;; wait.sleep(backoff_ns(wait.sleeps()))) {
       if (u64 seen = load_acquire(top); seen <= capacity) return seen;
     }
   }
@@ -64,7 +64,7 @@ struct PartitionLock {
 
  private:
   __device__ u64 wait_for_appends(u64 at) const {
-    for (Wait wait; load_acquire(size) != at;) wait.nap(backoff_ns(wait.naps()));
+    for (Wait wait; load_acquire(size) != at;) wait.sleep(backoff_ns(wait.sleeps()));
     return *stable_size = at;
   }
 };

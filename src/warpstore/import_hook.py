@@ -16,10 +16,13 @@ class ImportWatcher:
         self._names, self._imported = names, imported
         self._searching = threading.local()
 
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
+    def install(self) -> None:
         # The list is replaced, since an import on another thread may be iterating over it.
         sys.meta_path = [self, *sys.meta_path]
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        self.install()
         try:
             yield
         finally:

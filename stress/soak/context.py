@@ -27,7 +27,7 @@ _SOURCE = Path(__file__).with_name("kernels.cu")
 
 
 @dataclass(frozen=True)
-class Turn:
+class JobContext:
     device: ws.Device
     size: int  # about how many rows, keys or threads a call takes
     worker: int
