@@ -44,6 +44,7 @@ def packed(offsets, arguments):
 
 def run_both(dev, ptx, *arguments, threads=1, words=1):
     """Return what the kernel writes through its first parameter, which both forms must agree on."""
+    assert linker.assemble(ptx, ["-arch=sm_90"])  # which the CPU device would not ask of it
     expected, out = dev.zeros(words, "int32"), dev.zeros(words, "int32")
     dev.load_ptx(ptx, "k").launch(1, threads, expected, *arguments)
     kernel, offsets = rewritten(dev, ptx)
@@ -125,17 +126,17 @@ def test_ways_to_reach_a_parameter(dev, body):
     assert run_both(dev, handwritten(body), table(10)) == [13]
 
 
-def test_the_variables_of_a_call_may_shadow_parameters(dev):
+def test_the_parameters_of_a_call_and_of_its_callee_are_left_alone(dev):
     double = """.func (.param .b32 out) double(.param .b32 t) {
       .reg .b32 %r;
       ld.param.u32 %r, [t]; add.u32 %r, %r, %r; st.param.u32 [out], %r; ret;
     }"""
-    body = """{
-      ld.param.u32 %r1, [t+4];
-      .param .b32 t;
+    body = """ld.param.u32 %r1, [t+4];
+    {
+      .param .b32 given;
       .param .b32 out;
-      st.param.u32 [t], %r1;
-      call (out), double, (t);
+      st.param.u32 [given], %r1;
+      call (out), double, (given);
       ld.param.u32 %r1, [out];
     }
     ld.param.u32 %r2, [t+8];

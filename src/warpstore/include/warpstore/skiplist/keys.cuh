@@ -53,14 +53,14 @@ __device__ __forceinline__ void set_word(void* words, u32 bytes, u64 index, u64 
   if (bytes == 8) static_cast<u64*>(words)[index] = word;
 }
 
-template <class T>
-__device__ __forceinline__ u64 to_word(const T& value) {
-  return bits_as<typename WordOf<sizeof(T)>::Type>(value);
+template <class Value>
+__device__ __forceinline__ u64 to_word(const Value& value) {
+  return bits_as<typename WordOf<sizeof(Value)>::Type>(value);
 }
 
-template <class T>
-__device__ __forceinline__ T from_word(u64 word) {
-  return bits_as<T>(static_cast<typename WordOf<sizeof(T)>::Type>(word));
+template <class Value>
+__device__ __forceinline__ Value from_word(u64 word) {
+  return bits_as<Value>(static_cast<typename WordOf<sizeof(Value)>::Type>(word));
 }
 
 }  // namespace detail
