@@ -4,6 +4,7 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from stores import GET, create, fill, items, play, stored
 from support import saved
@@ -64,3 +65,26 @@ def test_a_commit_is_undone_if_the_index_has_no_room_for_it(store, path, monkeyp
     assert items(store) == wanted
     store.close()
     assert stored(path)[0] == wanted
+
+
+@pytest.mark.parametrize("use", ["erase", "add_at", "put", "large assign"])
+def test_another_threads_failed_result_is_not_stored(dev, store, path, cache, use):
+    def fail_quietly():
+        out = x[dev.asarray(np.full(count, 9))]
+        dev._runtime.backend.synchronize()
+        return out
+
+    np.save(path.with_name("x.npy"), np.arange(1, 10, dtype="uint64"))
+    x, count = cache.open(path.with_name("x.npy")), 2000 if use == "large assign" else 1
+    wanted, ordered, rows = fill(store, range(3)), ws.SkipList(device=dev), np.ones((1, 16))
+    with ThreadPoolExecutor(1) as thread:
+        failed = thread.submit(fail_quietly).result()
+    call = {
+        "erase": lambda: store.erase(failed),
+        "add_at": lambda: store.add_at(failed, rows),
+        "put": lambda: store.put(failed, rows),
+        "large assign": lambda: ordered.assign(np.arange(count), failed),
+    }[use]
+    with pytest.raises(IndexError, match="index 9"):
+        call()
+    assert (items(store), len(ordered)) == (wanted, 0)

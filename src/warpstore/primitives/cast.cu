@@ -3,6 +3,9 @@
 
 #include "cast.cuh"
 
+// Its launch is all that matters: see depend_on in cast.py.
+static __global__ void depend_on(const void* first, const void* second) {}
+
 // `target` is null if the bits stay as they are. `faults` is used only in a CUDA graph.
 static __global__ void convert(const void* source, u64 count, Cast cast, void* target,
                                u32 target_bytes, Faults faults) {

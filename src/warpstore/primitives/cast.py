@@ -104,6 +104,14 @@ def to_device(
     return _through_host(queue, buffer, column, shape)
 
 
+def depend_on(queue: Queue, first: Buffer | None, second: Buffer | None = None) -> None:
+    """Make a stream follow the launches that have filled Buffers, and this thread get their errors.
+
+    Any launch does so for its arguments. This is for Buffers that are read in another way.
+    """
+    queue.run("primitives/cast.depend_on", 1, first, second)
+
+
 def _shared(queue: Queue, given: Any) -> Buffer | None:
     """Return data that is on a device as a Buffer, and None for data on the host."""
     if (buffer := queue.share_tensor(given)) is None:

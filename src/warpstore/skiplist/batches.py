@@ -8,7 +8,7 @@ import numpy as np
 from warpstore.backends.protocol import Event
 from warpstore.compiler.parameters import Parameter
 from warpstore.errors import CapacityError
-from warpstore.primitives.cast import Input
+from warpstore.primitives.cast import Input, depend_on
 from warpstore.primitives.columns import MOST_KEYS
 from warpstore.runtime.arguments import Arguments
 from warpstore.runtime.buffer import Buffer
@@ -50,6 +50,7 @@ def add(state: ListState, queue: Queue, batch: Batch) -> None:
         with state.lock:
             if state.make_room_without_waiting(queue, batch.size):
                 return _link(state, queue, batch)
+    depend_on(queue, batch.keys, batch.values)  # a merge would store a failed read's zeros
     with state.idle(queue):
         if state.is_worth_merging(batch.size) and _merge(state, queue, batch):
             return state.maintain()
@@ -75,8 +76,6 @@ def apply(
 
 def _merge(state: ListState, queue: Queue, batch: Batch) -> bool:
     """Compact with the batch. Return False if there is no memory for that, as nodes may do."""
-    if batch.values is not None:
-        queue.wait_for_contents(batch.values)  # the merge sees only its address
     try:
         state.compact(batch, queue)
     except CapacityError:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warpstore.primitives import unique
-from warpstore.primitives.cast import to_device
+from warpstore.primitives.cast import depend_on, to_device
 from warpstore.primitives.columns import check_length
 from warpstore.runtime.buffer import Buffer, address, is_on_device, subarray
 from warpstore.runtime.casting import Caster
@@ -41,8 +41,9 @@ def keys_to_write(queue: Queue, given: Any) -> Keys:
     if (buffer := _on_device(queue, given)) is not None:
         if math.prod(buffer.shape) > unique.MOST_ON_HOST:
             return check_keys(queue, buffer)
+        if isinstance(given, Buffer):
+            depend_on(queue, buffer)
         given = np.empty(buffer.shape, buffer.dtype)
-        queue.wait_for_contents(buffer)
         queue.wait()  # which Ctrl-C can interrupt, unlike the copy
         queue.copy_out(given, address(buffer))
     is_int64 = type(given) is np.ndarray and given.dtype == np.int64
