@@ -256,6 +256,10 @@ def test_a_commit_that_cannot_be_undone_says_so(dev, path, system, monkeypatch):
         monkeypatch.setattr(os, "ftruncate", refuse)
         with pytest.raises(ws.StorageError, match="may yet stand"):
             fill(store, [2])
+        system.restore()
+        monkeypatch.undo()
+        # Or a caller who looks, and then tries again, would have the batch twice.
+        assert len(store) == 2
 
 
 @pytest.mark.parametrize("overwrite", [False, True])

@@ -41,6 +41,7 @@ class WriteAheadLog:
         self._writer: Writer | None = None
         self._buffers: list[Bytes] = []
         self.has_failed = False
+        self.is_in_doubt = False  # whether a commit that has raised may be in the file
 
     @classmethod
     def create(cls, path: str, contents: Sequence[bytes], *, overwrite: bool) -> None:
@@ -113,7 +114,7 @@ class WriteAheadLog:
         def fetch(pieces: Pieces, index: int) -> Callable[[], None]:
             return _mover(pieces, self._table[2], self._buffers[index], into_frames=True)
 
-        end, self.has_failed = writer.end, True
+        end, self.has_failed, self.is_in_doubt = writer.end, True, True
         try:
             if nbytes <= _SMALL_COMMIT_BYTES:
                 _commit_in_place(writer.address, *self._addresses)
@@ -129,10 +130,11 @@ class WriteAheadLog:
             try:
                 os.ftruncate(self._file.descriptor, end)
                 os.fsync(self._file.descriptor)
+                self.is_in_doubt = False
             except OSError:
                 error.add_note("The disk would not undo the commit either, so it may yet stand.")
             raise
-        self.has_failed = False
+        self.has_failed = self.is_in_doubt = False
 
     def after_commit(self) -> None:
         """Write the high-water mark, and compact if due. A failure does not undo the commit."""

@@ -149,7 +149,7 @@ class WriteBatch:
             try:
                 folder.log.commit(changes, publish)
             except BaseException:
-                version.can_read &= not is_index_changed
+                version.can_read &= not (is_index_changed or folder.log.is_in_doubt)
                 raise
             version.matches_log = True
         folder.after_commit()
