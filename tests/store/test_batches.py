@@ -12,6 +12,7 @@ import pytest
 from stores import ERASE, GET, PUT, as_dict, fill, items, play, stored
 
 import warpstore as ws
+from warpstore.io import syscalls
 
 
 def elsewhere(call):
@@ -74,7 +75,7 @@ def test_a_thread_learns_that_another_has_discarded_its_kernels_writes(store, ta
         play(store, PUT, [2])
         launched.set()
         failing.result()
-    with pytest.raises(ws.KernelError, match="another thread's batch has failed"):
+    with pytest.raises(ws.KernelError, match="another batch has failed"):
         store.commit(tag=1)
     store.commit()
     assert (items(store), store.tag) == (wanted, None)
@@ -165,4 +166,24 @@ def test_a_batch_is_used_once_and_goes_on_an_exit_stack(store):
         stack.enter_context(store.batch())
         wanted |= fill(store, [2])
         assert elsewhere(store.__len__) == 1
+    assert items(store) == wanted
+
+
+def test_ctrl_c_as_the_file_of_rows_is_cut_leaves_the_store_usable(store, path, monkeypatch):
+    def cut_and_interrupt(record, size, resize=syscalls.resize):
+        before = (path / "rows").stat().st_size
+        status = resize(record, size)
+        if (path / "rows").stat().st_size < before:
+            raise KeyboardInterrupt
+        return status
+
+    wanted = fill(store, range(300))
+    fill(store, range(300, 900))
+    with monkeypatch.context() as patch:
+        patch.setattr(syscalls, "resize", cut_and_interrupt)
+        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            store.erase(np.arange(300, 900))
+            store.compact()
+    assert items(store) == wanted
+    wanted |= fill(store, range(1000, 1300))
     assert items(store) == wanted

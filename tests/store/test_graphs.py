@@ -3,6 +3,9 @@
 import contextlib
 import errno
 import gc
+import itertools
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -235,3 +238,51 @@ def test_other_calls_refuse_a_capture_and_leave_it_whole(dev, store, path):
     assert as_dict([1], found.numpy()) == as_dict([1], rows.numpy()) == items(store)
     assert store.tag is None
     assert not path.with_name("new").exists()
+
+
+@pytest.mark.parametrize(
+    ("function", "entry"), [("update_graphs", 0), ("update_graphs", 2), ("lease", 0)]
+)
+def test_a_graphs_writes_are_committed_after_ctrl_c(dev, store, function, entry):
+    def interrupt(frame, event, argument):
+        if frame.f_code.co_name == function and next(entries) == entry:
+            raise KeyboardInterrupt
+
+    (graph, _), entries = captured_bump(dev, store, [5]), itertools.count()
+    sys.settrace(interrupt)
+    try:
+        with pytest.raises(KeyboardInterrupt), store.batch():
+            raise KeyError
+    finally:
+        sys.settrace(None)
+    graph.replay()
+    store.commit()
+    assert counts(store) == {5: 1}
+
+
+def test_writes_that_go_with_a_batch_whose_end_was_interrupted_are_reported(dev, store):
+    def interrupt(frame, event, argument):
+        raise KeyboardInterrupt
+
+    graph, _ = captured_bump(dev, store, [5])
+    with pytest.raises(KeyboardInterrupt), store.batch():
+        sys.settrace(interrupt)
+    graph.replay()
+    with pytest.raises(ws.KernelError, match="discarded"):
+        store.commit()
+    graph.replay()
+    store.commit()
+    assert counts(store) == {5: 1}
+
+
+def test_another_threads_failed_batch_loses_nothing_if_there_was_no_replay(dev, store):
+    def fail():
+        with contextlib.suppress(KeyError), store.batch():
+            raise KeyError
+
+    graph, _ = captured_bump(dev, store, [5])
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(fail).result()
+    graph.replay()
+    store.commit()
+    assert counts(store) == {5: 1}

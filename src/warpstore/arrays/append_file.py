@@ -4,6 +4,7 @@ import collections
 import functools
 import itertools
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -132,6 +133,10 @@ class AppendFile:
                 # A read through the mapping touches the last page that this word gives.
                 self._file.put(file_table.SIZE, size)
             self._file.resize(size)
+        except KeyboardInterrupt:  # which may have come just after the cut
+            if os.fstat(self._file.descriptor).st_size == size:
+                self._file.size = size
+            raise
         finally:
             self._file.put(file_table.SIZE, self._file.size)
         self._note_size()

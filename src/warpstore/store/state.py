@@ -139,8 +139,12 @@ class StoreState(Resource):
                     "none from Python until commit()"
                 )
             if self._staging:
-                self._staging.launchers.clear()
-                self.update_graphs()  # which lists the live graphs' threads again
+                try:
+                    self._staging.launchers.clear()
+                    self.update_graphs()  # which lists the live graphs' threads again
+                except KeyboardInterrupt:  # or the next commit would miss their replays
+                    self.update_graphs()
+                    raise
 
     def has_launched(self, thread: threading.Thread | None) -> bool:
         """Return whether the thread may have staged writes, pending or lost."""
@@ -161,7 +165,7 @@ class StoreState(Resource):
                 if staging and staging.count() > self._staging_room:
                     raise self._staging_full_error()
                 if has_lost_writes or (staging and staging.has_failed):
-                    cause = "another thread's batch" if has_lost_writes else "a kernel"
+                    cause = "another batch" if has_lost_writes else "a kernel"
                     raise KernelError(
                         f"{cause} has failed, so kernels' writes to the store {self.path!r} "
                         "are discarded"
@@ -182,14 +186,22 @@ class StoreState(Resource):
             "launch the kernels again before the next."
         )
 
-    def discard_staged(self) -> None:
-        with self.exclusive() if self.is_captured else self.lock:
+    def discard_staged(self, *, is_late: bool = False) -> None:
+        """Drop the staged writes. If it `is_late`, some may be from after the caller's batch."""
+        is_counted = is_late or self.is_captured  # a graph may not have been replayed
+        with self.exclusive() if is_counted else self.lock:
             self._threads_with_lost_writes.discard(self.caller())
-            if self._staging:
+            if self._staging and (not is_counted or self._staging.count()):
                 self.note_loss(self._staging.launchers)
-            self._staging = None  # the launches keep its memory until they end
-            if self._version.can_read:
+                if is_late:
+                    self._threads_with_lost_writes |= self._staging.launchers
+            try:
+                self._staging = None  # the launches keep its memory until they end
+                if self._version.can_read:
+                    self.update_graphs()
+            except KeyboardInterrupt:  # or replays would write to the old area
                 self.update_graphs()
+                raise
 
     def note_loss(self, launchers: set[threading.Thread]) -> None:
         """Make the next commit of each other thread among them raise."""
@@ -231,11 +243,17 @@ class StoreState(Resource):
         self._version.last_read = None  # the cache's page table may move
 
     def update_graphs(self) -> None:
+        is_updated = False
         try:
             super().update_graphs()
-        except BaseException:
-            self._stop_graphs()
+            is_updated = True
+        except KeyboardInterrupt:
+            super().update_graphs()
+            is_updated = True
             raise
+        finally:
+            if not is_updated:
+                self._stop_graphs()
 
     def reopen_for_graphs(self) -> None:
         """Recover from a failed commit at once if a graph has the store, since no replay can."""
@@ -304,7 +322,7 @@ class StoreState(Resource):
         self.raise_if_dropped()
         if threading.current_thread() in self._threads_with_lost_writes:
             raise self._lost_writes_error(
-                "another thread's batch had taken this thread's kernels', and failed"
+                "another batch had taken this thread's kernels', and failed"
             )
         # A daemon thread is meant to be cut off by the exit.
         scope = self.scope

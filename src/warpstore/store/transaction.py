@@ -120,7 +120,7 @@ class Transactions:
         progress = watchdog.Watchdog()
         while scope := self._state.scope:
             if scope.was_left:
-                self._leave(scope, KeyboardInterrupt())
+                self._leave(scope, KeyboardInterrupt(), is_late=True)
             elif scope.is_own:
                 raise ValueError(f"{name} cannot be called inside a batch")
             elif scope.thread is threading.current_thread():
@@ -157,7 +157,9 @@ class Transactions:
             scope.note_call()
             state.scope = scope
 
-    def _leave(self, scope: BatchScope, exception: BaseException | None) -> None:
+    def _leave(
+        self, scope: BatchScope, exception: BaseException | None, *, is_late: bool = False
+    ) -> None:
         """Commit or discard a scope's batch, together with the writes of its thread's kernels."""
         state = self._state
         scope.release_backward()
@@ -175,7 +177,7 @@ class Transactions:
                 state.scope = None
                 self._scope_ended.notify_all()
                 if state.has_launched(scope.thread) and not scope.is_committed:
-                    state.discard_staged()
+                    state.discard_staged(is_late=is_late)
         if isinstance(exception, GeneratorExit):
             state.has_dropped_writes |= scope.has_outside_writes
             message = "a generator was dropped inside a batch, so every write since is discarded"
