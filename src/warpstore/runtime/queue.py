@@ -337,11 +337,6 @@ class Queue:
         else:
             event.hold(self.stream)
 
-    def wait_for_contents(self, buffer: Buffer) -> None:
-        """Wait for a Buffer that a kernel will get only as an address inside a struct."""
-        if buffer._filled is not None and buffer._filled[0] != self.stream:
-            self.wait_for(buffer._filled[1])
-
     def wait(self) -> None:
         """Block until the work so far is done."""
         self.refuse_capture("a call that waits for the GPU")
