@@ -63,6 +63,11 @@ def test_sizes(cache, path):
     assert (x.ndim, x.size, x.nbytes) == (data.ndim, data.size, data.nbytes)
 
 
+def test_a_slice_takes_a_bound_from_the_device_on_any_axis(dev, cache, path):
+    data, two = saved(path, (6, 5)), dev.asarray(np.array(2))
+    assert same_bytes(cache.open(path)[:two, two:], data[:2, 2:])
+
+
 def test_the_usual_keys(dev, cache, path):
     data = saved(path, (20, 5, 3), "int32").copy()
     y = cache.open(path, mode="r+")

@@ -5,18 +5,21 @@ import errno
 import gc
 import os
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
-from support import pick, same_bytes, saved
+from support import copy_into, pick, same_bytes, saved
 from system import members
 
 import warpstore as ws
+from warpstore.arrays import array, gather, multifile_writer
 from warpstore.io import gc_pause, watch
+from warpstore.runtime import view_lease
 
 SHAPE = 64, 128  # a row to a page, and eight times the cache
 PATIENCE = 60
+MOMENT = 0.2  # for another thread to get as far as it can
 
 
 @pytest.fixture
@@ -106,6 +109,94 @@ def test_an_array_takes_no_write_while_its_close_syncs(cache, system, other, pat
     with held_in_sync(system, other, y.close), pytest.raises(ValueError, match="closed"):
         y[0] = 2
     assert (np.load(path)[0] == 1).all()
+
+
+@pytest.mark.parametrize("call", ["flush", "close", "drop"])
+def test_a_view_that_opens_an_array_does_not_deadlock_with_a_sync(
+    cache, system, other, path, tmp_path, monkeypatch, call
+):
+    saved(path, SHAPE)
+    x, writers = cache.open(path), [cache.create(tmp_path / "y.npy", SHAPE, "int32")]
+    writers[0][0] = 1
+    monkeypatch.setattr(view_lease, "_PATIENCE_SECONDS", 1)
+    is_viewing = threading.Event()
+
+    def open_in_a_view():
+        with x.view():
+            is_viewing.set()
+            cache.open(path)
+
+    slow = writers.clear if call == "drop" else lambda: getattr(writers[0], call)()
+    with ThreadPoolExecutor(2) as pool:
+        with held_in_sync(system, other, slow):
+            calls = [pool.submit(cache.flush)]
+            wait(calls, MOMENT)
+            calls.append(pool.submit(open_in_a_view))
+            assert is_viewing.wait(PATIENCE if call == "flush" else MOMENT) == (call == "flush")
+        for each in calls:
+            each.result()
+    cache.flush()
+
+
+def test_a_flush_does_not_count_on_an_assignment_that_is_under_way(
+    cache, system, other, path, monkeypatch
+):
+    y, real, flushes = cache.create(path, SHAPE, "int32"), array.scatter, []
+    system.fail("pwrite", errno.ENOSPC)
+    y[:] = 1
+    with pytest.raises(ws.StorageError):
+        y.flush()
+    system.restore()
+
+    def flush_first(*arguments, **options):
+        flushes.append(other.submit(y.flush))
+        wait(flushes, MOMENT)
+        real(*arguments, **options)
+
+    monkeypatch.setattr(array, "scatter", flush_first)
+    with pytest.raises(ValueError, match="broadcast"):
+        y[:] = [1, 2]
+    for flush in (flushes[0].result, y.close):
+        with pytest.raises(ws.StorageError, match="writes were lost"):
+            flush()
+
+
+def test_marking_a_healthy_replica_undoes_no_kernels_flush(
+    cache, other, path, tmp_path, monkeypatch
+):
+    paths, data = members(tmp_path, "replicate"), saved(path, SHAPE)
+    x, y = cache.open(path), cache.create(paths, SHAPE, "uint32", layout="replicate")
+    copy_into(y, x, flush=True)
+    real, copies = multifile_writer._relabel, []
+
+    def flush_first(*arguments, **changes):
+        copies.append(other.submit(lambda: copy_into(y, x, flush=True) or y.stats()))
+        wait(copies, MOMENT)
+        real(*arguments, **changes)
+
+    y._opened().files[0].mark_faulty()
+    with monkeypatch.context() as patch:
+        patch.setattr(multifile_writer, "_relabel", flush_first)
+        y.flush()
+    copies[0].result()
+    y.close()
+    assert same_bytes(cache.open(paths)[:], data)
+
+
+def test_another_thread_gets_the_error_of_a_gather_in_two_parts(
+    cache, system, other, path, monkeypatch
+):
+    system.forbid_mappings()
+    saved(path, SHAPE)
+    x = cache.open(path)
+    x[0].numpy()
+    system.fail("pread", errno.EIO, path)
+    monkeypatch.setattr(gather, "_INDEX_BYTES_FOR_TWO_PARTS", 8)
+    rows = other.submit(x.take, np.array([0] * 15 + [40])).result()
+    with pytest.raises(ws.StorageError):
+        rows.numpy()
+    with pytest.raises(ws.StorageError):
+        other.submit(x.stats).result()
 
 
 def test_a_slow_open_stalls_no_gather(cache, path, tmp_path, monkeypatch):

@@ -52,6 +52,11 @@ def closed_replicas(cache, folder):
     return paths
 
 
+def test_a_set_takes_no_dtype(cache, tmp_path):
+    with pytest.raises(ValueError, match="a set describes itself, so it takes no dtype"):
+        cache.open(closed_replicas(cache, tmp_path), dtype="uint32")
+
+
 @pytest.mark.parametrize("flusher", ["python", "kernel"])
 @pytest.mark.parametrize("layout", SETS)
 def test_a_copy_from_before_any_flush_is_refused(served, tmp_path, path, layout, flusher):

@@ -85,7 +85,7 @@ def test_refused_writes_leave_a_store_and_its_batch_as_they_were(store):
     assert store.range()[1].numpy().tolist() == [2, 4]
 
 
-def test_a_view_that_opens_as_an_array_is_about_to_close_is_waited_for(cache, path, other):
+def test_a_view_that_opens_as_an_array_is_about_to_close_is_waited_for(cache, store, path, other):
     y, pool = cache.create(path, 4, "int32"), cache._page_cache
     y[0] = 9
     waited, opened, real = threading.Event(), threading.Event(), pool.wait_for_launches
@@ -99,7 +99,7 @@ def test_a_view_that_opens_as_an_array_is_about_to_close_is_waited_for(cache, pa
     pool.wait_for_launches = pause_after
     closing = other.submit(y.close)
     waited.wait()
-    with y.view():
+    with store.view(), y.view():  # a close keeps out the views of a thread that has none
         opened.set()
         time.sleep(0.05)
         assert y[0].numpy() == 9

@@ -277,7 +277,8 @@ class Array(Viewable, Closing):
         count = math.prod(chosen.shape + row_shape(chosen, self._shape))
         is_whole = isinstance(chosen.rows, range) and count == self.size
         replaces = is_whole and not adds and not is_captured  # a graph may never be replayed
-        with handle.paged.replacing_all() if replaces else contextlib.nullcontext():
+        io_lock = self._page_cache.io_lock
+        with handle.paged.replacing_all(io_lock) if replaces else contextlib.nullcontext():
             scatter(self, handle, chosen, rows, queue, adds=adds)
 
     def _lease(self, parameter: Parameter, arguments: Arguments) -> Lease | None:

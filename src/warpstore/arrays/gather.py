@@ -139,10 +139,11 @@ def _parts(
         return
     flat = chosen.reshape(-1)
     row_elements, first = math.prod(out.shape[chosen.ndim :]), int(len(flat) * _FIRST_PART_SHARE)
+    # `out` itself, so that it raises the launches' errors in any thread.
+    yield uploaded(flat[:first], queue), out
     # On `queue`, the second upload would wait for the first launch.
-    side = queue.runtime.side_queue
-    for start, part, route in ((0, flat[:first], queue), (first, flat[first:], side)):
-        yield uploaded(part, route), subarray(out, start * row_elements, (len(part), row_elements))
+    rest, side = flat[first:], queue.runtime.side_queue
+    yield uploaded(rest, side), subarray(out, first * row_elements, (len(rest), row_elements))
 
 
 def _plan(

@@ -173,5 +173,7 @@ def _axes_indexed(item: Index) -> int:
 def _takes_whole_rows(items: Sequence[Index]) -> bool:
     first, *others = items
     return (first is Ellipsis or _axes_indexed(first) == 1) and all(
-        each is Ellipsis or (isinstance(each, slice) and each == slice(None)) for each in others
+        each is Ellipsis
+        or (isinstance(each, slice) and each.start is each.stop is each.step is None)
+        for each in others
     )

@@ -6,7 +6,7 @@ import errno
 import itertools
 import secrets
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,10 @@ import numpy as np
 from warpstore.arrays import multifile, replicas
 from warpstore.arrays.multifile import Member
 from warpstore.errors import FormatError, StorageError
-from warpstore.io import datafile, file_table, stamps
+from warpstore.io import datafile, file_table, mutex, stamps
 from warpstore.io.datafile import DataFile
+
+_LOCK_SLEEP_MICROSECONDS = 50
 
 
 class SetWriter:
@@ -37,7 +39,9 @@ class SetWriter:
         self._state["members"], self._state["count"] = self._members.ctypes.data, len(members)
         self._state["stamp"] = np.uint64(members[0].label.stamp).view(np.int64)
         self._state["writes"] = sum(_count(file, file_table.WRITES) for file in self.files)
-        self.step()  # none is due. It compiles now what a flush at exit would need
+        self.step()  # none is due. These compile now what a flush at exit would need
+        with self._without_steps():
+            pass
         self.files[0].put(file_table.STAMPS, self._state.ctypes.data)
 
     @classmethod
@@ -67,7 +71,7 @@ class SetWriter:
         }
         if failed and self._is_replicated:
             # Unmarked, any replica still has all that a flush has promised.
-            with contextlib.suppress(StorageError, FormatError):
+            with self._without_steps(), contextlib.suppress(StorageError, FormatError):
                 members = multifile.assemble(self.files)
                 if all(each.label.unfinished for each in members if each.file in failed):
                     _relabel(
@@ -90,6 +94,16 @@ class SetWriter:
     def leak(self) -> None:
         """Never free the state, since a call that is stuck in the system may still use it."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+    @contextlib.contextmanager
+    def _without_steps(self) -> Iterator[None]:
+        """Hold back kernels' flushes, so that a label is not written back with an old stamp."""
+        lock = self._state["lock"].ctypes.data
+        try:
+            mutex.acquire(lock, _LOCK_SLEEP_MICROSECONDS)
+            yield
+        finally:
+            mutex.release(lock)
 
 
 def sync(files: Sequence[DataFile], writers: Sequence[SetWriter]) -> None:

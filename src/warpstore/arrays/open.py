@@ -32,9 +32,7 @@ def open_array(
         find = functools.partial(find_layout, dtype=dtype, offset=offset, shape=shape, name=name)
         opened = cache.sources.open(paths, find, writes=writes)
     elif dtype is not None or offset or shape is not None or name is not None:
-        raise ValueError(
-            "a set describes itcache: PageCache, so it takes no dtype, offset, shape or name"
-        )
+        raise ValueError("a set describes itself, so it takes no dtype, offset, shape or name")
     else:
         opened = cache.sources.open_set(paths, writes=writes)
     with opened as source:

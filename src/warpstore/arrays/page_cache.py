@@ -8,6 +8,9 @@ Locks, in the order in which they are taken
 
 A flush writes the dirty pages back under `lock`, and then syncs without it. A launch during the
 sync makes its volume dirty again, and an eviction marks its file unsynced, for the next flush.
+
+A view's block may open an array, so the holder of `io_lock` should not have to wait for one. New
+views are kept out of a close, and out of a flush until its sync.
 """
 
 import contextlib
@@ -74,6 +77,7 @@ class PageCache(Resource):
         self._volume_numbers: set[int] = set()  # those that are open, or were leaked
         self._writing_process = 0
         self._errors_seen = 0
+        self._keeps_views_out = False  # changed only by the holder of the I/O lock
         self._at_reset = Counts()
         slots = Slots(self.queue, slot_count, page_size)
         self._memory: tuple[Slots, Volumes] | None = slots, Volumes(self, slots)
@@ -99,6 +103,10 @@ class PageCache(Resource):
         return (self.lock,) if self.io_lock is self.lock else (self.io_lock, self.lock)
 
     @property
+    def is_awaited(self) -> bool:
+        return self._keeps_views_out or super().is_awaited
+
+    @property
     def records(self) -> Sequence[ErrorRecord]:
         return [each.paged.record for each in self.handles.copy()]
 
@@ -112,14 +120,19 @@ class PageCache(Resource):
 
     @contextlib.contextmanager
     def locked_for_io(self) -> Iterator[None]:
-        """Hold the I/O lock for a flush or a close, once the open views have ended.
-
-        A view's block may open an array, which needs that lock.
-        """
+        """Hold the I/O lock for a flush or a close, with no view open and new ones kept out."""
         self.runtime.refuse_if_forked()
-        self.wait_for_views()
-        with self.io_lock:
-            yield
+        while True:
+            self.wait_for_views()
+            with self.io_lock:
+                try:
+                    with self.lock:  # with which a view opens
+                        self._keeps_views_out = True
+                    if not self.has_open_view:
+                        yield
+                        return
+                finally:
+                    self._keeps_views_out = False
 
     def begin_open(self) -> None:
         """Raise if no array can be opened, and close dropped ones. The I/O lock is held."""
@@ -205,7 +218,7 @@ class PageCache(Resource):
         self.wait_for_launches()
         try:
             self.runtime.raise_errors(self.records if handles is None else _records_of(chosen))
-            self._write_and_sync(chosen)
+            self._write_and_sync(chosen, admits_views=True)
         except Exception as error:
             with contextlib.suppress(KernelError):  # a GPU that has faulted answers nothing
                 lost_writes.add_note(error, lost_writes.find(chosen))
@@ -222,14 +235,17 @@ class PageCache(Resource):
         """
         if not (closing := self.handles.intersection(handles)):
             return
+        kept_views_out = self._keeps_views_out
         try:
             with self._exclusive_unless_faulted():
+                self._keeps_views_out = True
                 for handle in closing:
                     handle.begin_closing()
             flushed, failure = self._flush_for_close(closing)
             # raise_errors() may have finished a close of the whole cache that Ctrl-C cut short.
             self._remove(closing & self.handles, self._exclusive_unless_faulted(), flushed=flushed)
         finally:
+            self._keeps_views_out = kept_views_out
             for handle in closing:
                 handle.is_closing = False
         if failure:
@@ -367,12 +383,14 @@ class PageCache(Resource):
         finally:
             del failure  # as in close
 
-    def _write_and_sync(self, handles: Collection[Handle]) -> None:
+    def _write_and_sync(self, handles: Collection[Handle], *, admits_views: bool = False) -> None:
         self._check_open()
         self._refuse_if_inherited()
         files = {file for handle in handles for file in handle.files if file.writers}
         try:
             with self.exclusive():
+                if admits_views:  # once the lock is free
+                    self._keeps_views_out = False
                 self._volumes.write_back(volumes_under(handles))
         except StorageError:
             with contextlib.suppress(StorageError):

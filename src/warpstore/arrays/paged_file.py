@@ -5,6 +5,7 @@ import enum
 import errno
 import struct
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 
 import numpy as np
 
@@ -165,17 +166,18 @@ class PagedFile:
         self._queue.wait()
 
     @contextlib.contextmanager
-    def replacing_all(self) -> Iterator[None]:
+    def replacing_all(self, io_lock: AbstractContextManager[object]) -> Iterator[None]:
         """Clear the record of lost writes, for a block that replaces all of the volume's bytes."""
         if not self.has_lost_writes:
             yield
             return
-        try:
-            self.has_lost_writes = False
-            yield
-        except BaseException:
-            self.has_lost_writes = True
-            raise
+        with io_lock:  # or a flush would succeed before the bytes had been replaced
+            try:
+                self.has_lost_writes = False
+                yield
+            except BaseException:
+                self.has_lost_writes = True
+                raise
 
     def lost_writes_error(self) -> LostWritesError:
         reason = (
