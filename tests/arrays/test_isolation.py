@@ -138,6 +138,29 @@ def test_a_view_that_opens_an_array_does_not_deadlock_with_a_sync(
     cache.flush()
 
 
+def test_a_view_that_opens_an_array_does_not_deadlock_with_closing_a_dropped_one(
+    cache, other, path, monkeypatch
+):
+    saved(path, SHAPE)
+    x, real, calls = cache.open(path), cache._page_cache._close_dropped, []
+    monkeypatch.setattr(view_lease, "_PATIENCE_SECONDS", 1)
+
+    def open_in_a_view():
+        with x.view():
+            cache.open(path)
+
+    def view_first():
+        if not calls:
+            calls.append(other.submit(open_in_a_view))
+            wait(calls, MOMENT)
+        real()
+
+    cache.open(path)  # which the next open closes
+    monkeypatch.setattr(cache._page_cache, "_close_dropped", view_first)
+    cache.open(path)
+    calls[0].result()
+
+
 def test_a_flush_does_not_count_on_an_assignment_that_is_under_way(
     cache, system, other, path, monkeypatch
 ):

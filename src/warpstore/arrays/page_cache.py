@@ -124,23 +124,20 @@ class PageCache(Resource):
         self.runtime.refuse_if_forked()
         while True:
             self.wait_for_views()
-            with self.io_lock:
-                try:
-                    with self.lock:  # with which a view opens
-                        self._keeps_views_out = True
-                    if not self.has_open_view:
-                        yield
-                        return
-                finally:
-                    self._keeps_views_out = False
+            with self.io_lock, self._without_new_views():
+                if not self.has_open_view:
+                    yield
+                    return
 
     def begin_open(self) -> None:
         """Raise if no array can be opened, and close dropped ones. The I/O lock is held."""
         self.runtime.raise_errors()
         self._check_open()
         self._refuse_if_inherited()
-        if not self.has_open_view:
-            self._close_dropped()
+        if self._dropped:
+            with self._without_new_views():
+                if not self.has_open_view:
+                    self._close_dropped()
 
     def drop(self, handle: weakref.ref[Handle]) -> None:
         """Close the handle of an Array that is gone. Any thread may call it, with no lock."""
@@ -235,17 +232,14 @@ class PageCache(Resource):
         """
         if not (closing := self.handles.intersection(handles)):
             return
-        kept_views_out = self._keeps_views_out
         try:
             with self._exclusive_unless_faulted():
-                self._keeps_views_out = True
                 for handle in closing:
                     handle.begin_closing()
             flushed, failure = self._flush_for_close(closing)
             # raise_errors() may have finished a close of the whole cache that Ctrl-C cut short.
             self._remove(closing & self.handles, self._exclusive_unless_faulted(), flushed=flushed)
         finally:
-            self._keeps_views_out = kept_views_out
             for handle in closing:
                 handle.is_closing = False
         if failure:
@@ -332,6 +326,17 @@ class PageCache(Resource):
             paged.volume.allow_writes(True)
 
     @contextlib.contextmanager
+    def _without_new_views(self) -> Iterator[None]:
+        """Keep new views out for a block. The I/O lock is held."""
+        before = self._keeps_views_out
+        try:
+            with self.lock:  # with which a view opens
+                self._keeps_views_out = True
+            yield
+        finally:
+            self._keeps_views_out = before
+
+    @contextlib.contextmanager
     def _exclusive_unless_faulted(self) -> Iterator[None]:
         """Hold the lock with no launch running, or just the lock if the GPU answers nothing."""
         with contextlib.ExitStack() as stack:
@@ -348,7 +353,8 @@ class PageCache(Resource):
     def _close_dropped(self) -> None:
         dropped = self._dropped[:]
         try:
-            self.close(handle for each in dropped if (handle := each()))
+            with self._without_new_views():
+                self.close(handle for each in dropped if (handle := each()))
         finally:
             kept = [each for each in dropped if each() in self.handles]  # after Ctrl-C
             self._dropped[: len(dropped)] = kept
