@@ -5,6 +5,7 @@ import errno
 import gc
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
@@ -16,6 +17,7 @@ import warpstore as ws
 from warpstore.arrays import array, gather, multifile_writer
 from warpstore.io import gc_pause, watch
 from warpstore.runtime import view_lease
+from warpstore.runtime.resource_table import ResourceTable
 
 SHAPE = 64, 128  # a row to a page, and eight times the cache
 PATIENCE = 60
@@ -159,6 +161,33 @@ def test_a_view_that_opens_an_array_does_not_deadlock_with_closing_a_dropped_one
     monkeypatch.setattr(cache._page_cache, "_close_dropped", view_first)
     cache.open(path)
     calls[0].result()
+
+
+def test_a_view_may_open_just_as_a_dropped_array_is_closed(
+    cache, other, path, tmp_path, monkeypatch
+):
+    saved(path, SHAPE)
+    x, y = cache.open(path), cache.create(tmp_path / "y.npy", SHAPE, "int32")
+    y[0] = 1
+    monkeypatch.setattr(view_lease, "_PATIENCE_SECONDS", 1)
+    is_viewing, real, views = threading.Event(), ResourceTable._close, []
+
+    def open_in_a_view():
+        with x.view():
+            is_viewing.set()
+            time.sleep(MOMENT)
+            cache.open(path)
+
+    def view_first(*arguments):
+        views.append(other.submit(open_in_a_view))
+        assert is_viewing.wait(PATIENCE)
+        real(*arguments)
+
+    monkeypatch.setattr(ResourceTable, "_close", view_first)
+    del y
+    views[0].result()
+    cache.flush()
+    assert (np.load(tmp_path / "y.npy")[0] == 1).all()
 
 
 def test_a_flush_does_not_count_on_an_assignment_that_is_under_way(

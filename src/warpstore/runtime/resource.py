@@ -134,6 +134,14 @@ class Resource:
                     return
 
     @contextlib.contextmanager
+    def locked_for_io(self) -> Iterator[None]:
+        """Hold the outer locks, for a flush or a close."""
+        with contextlib.ExitStack() as stack:
+            for lock in self.locks[:-1]:
+                stack.enter_context(lock)
+            yield
+
+    @contextlib.contextmanager
     def idle(self) -> Iterator[None]:
         """Take the lock, wait for the resource's launches, and raise their errors."""
         with self.exclusive():

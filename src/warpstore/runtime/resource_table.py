@@ -146,9 +146,7 @@ class ResourceTable:
         if not resource.writes:  # it has been closed meanwhile, or is a parent process's
             return
         try:
-            with contextlib.ExitStack() as stack:
-                for lock in resource.locks[:-1]:
-                    stack.enter_context(lock)
+            with resource.locked_for_io():
                 with resource.exclusive():
                     self._runtime.reap()
                 with errors.held_back():
