@@ -5,6 +5,7 @@ import gc
 import itertools
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,8 @@ import warpstore as ws
 from stress import memory
 from warpstore.backends.protocol import Memory
 from warpstore.checker import workspace
+from warpstore.runtime.kernel import LaunchCache
+from warpstore.runtime.queue import Queue
 from warpstore.service import pinned
 
 _MIB = 1 << 20
@@ -53,9 +56,12 @@ class LeakDetector:
             Gauge("all descriptors", lambda: len(_descriptors()), 4),
         ]
         self._readings: dict[Gauge, list[int]] = {gauge: [] for gauge in self._gauges}
+        self._types: list[Counter[str]] = []
 
     def read(self) -> None:
+        _forget_prepared_launches()
         memory.release_garbage(self._device)
+        self._types.append(Counter(type(each).__qualname__ for each in gc.get_objects()))
         for gauge, readings in self._readings.items():
             readings.append(gauge.read())
 
@@ -65,7 +71,17 @@ class LeakDetector:
         for gauge, readings in self._readings.items():
             figures = "".join(f"{each:16,}" for each in readings)
             print(f"{gauge.name:34}{figures}{gauge.slack:13,}{'  LEAK' * gauge.leaks(readings)}")
-        return any(gauge.leaks(readings) for gauge, readings in self._readings.items())
+        if leaks := any(gauge.leaks(readings) for gauge, readings in self._readings.items()):
+            grown = (self._types[-1] - self._types[0]).most_common(8)
+            print("\nmore objects of:", ", ".join(f"{name} {count:,}" for name, count in grown))
+        return leaks
+
+
+def _forget_prepared_launches() -> None:
+    """Empty their caches, which are bounded, but take longer than a run to fill on many streams."""
+    for each in gc.get_objects():
+        if type(each) in (Queue, LaunchCache):
+            each._prepared.clear()
 
 
 def _device_gauges(device: ws.Device, shared_gpu: bool) -> list[Gauge]:

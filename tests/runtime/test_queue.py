@@ -1,6 +1,7 @@
 """Everything that happens on a device goes through a queue, and past one observer."""
 
 import ast
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ from support import observing, saved
 
 import warpstore as ws
 from warpstore.runtime.buffer import address
-from warpstore.runtime.kernel import loaded
+from warpstore.runtime.kernel import LaunchCache, loaded
 from warpstore.runtime.launch import PreparedLaunch
 from warpstore.runtime.observer import Action
 from warpstore.runtime.queue import queue_for
@@ -68,6 +69,17 @@ def test_a_prepared_launch_repeats_with_new_arguments(dev):
     for n in (1, 10, 100):
         launch((a, b, n))
     assert b.numpy().tolist() == [0, 111, 222, 333]
+
+
+def test_launches_of_ever_new_sizes_are_not_all_kept(dev):
+    queue, add = queue_for(dev), LaunchCache(loaded(dev.compile(ADD, "add")))
+    for prepare in (
+        lambda grid: queue.prepare("primitives/cast.convert", grid, 4),
+        lambda grid: add.get(queue, grid, 4, 0, False),
+    ):
+        assert prepare(1) is prepare(1)
+        kept = weakref.WeakSet(map(prepare, range(1, 2000)))
+        assert len(kept) <= 256
 
 
 def test_a_cached_launch_does_not_let_a_float_pass_for_a_grid(dev):

@@ -36,6 +36,7 @@ def test_each_gauge_finds_its_leak(soak):
     assert done.returncode == 1
     assert len(gauges) >= 10, done.stderr
     assert all(line.endswith("LEAK") for line in gauges), done.stdout
+    assert re.search(r"more objects of: list [1-9]", done.stdout)
 
 
 @pytest.mark.parametrize(
