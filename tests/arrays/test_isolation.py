@@ -16,7 +16,6 @@ from system import members
 import warpstore as ws
 from warpstore.arrays import array, gather, multifile_writer
 from warpstore.io import gc_pause, watch
-from warpstore.runtime import view_lease
 from warpstore.runtime.resource_table import ResourceTable
 
 SHAPE = 64, 128  # a row to a page, and eight times the cache
@@ -115,12 +114,11 @@ def test_an_array_takes_no_write_while_its_close_syncs(cache, system, other, pat
 
 @pytest.mark.parametrize("call", ["flush", "close", "drop"])
 def test_a_view_that_opens_an_array_does_not_deadlock_with_a_sync(
-    cache, system, other, path, tmp_path, monkeypatch, call
+    cache, system, other, path, tmp_path, call
 ):
     saved(path, SHAPE)
     x, writers = cache.open(path), [cache.create(tmp_path / "y.npy", SHAPE, "int32")]
     writers[0][0] = 1
-    monkeypatch.setattr(view_lease, "_PATIENCE_SECONDS", 1)
     is_viewing = threading.Event()
 
     def open_in_a_view():
@@ -145,7 +143,6 @@ def test_a_view_that_opens_an_array_does_not_deadlock_with_closing_a_dropped_one
 ):
     saved(path, SHAPE)
     x, real, calls = cache.open(path), cache._page_cache._close_dropped, []
-    monkeypatch.setattr(view_lease, "_PATIENCE_SECONDS", 1)
 
     def open_in_a_view():
         with x.view():
@@ -169,7 +166,6 @@ def test_a_view_may_open_just_as_a_dropped_array_is_closed(
     saved(path, SHAPE)
     x, y = cache.open(path), cache.create(tmp_path / "y.npy", SHAPE, "int32")
     y[0] = 1
-    monkeypatch.setattr(view_lease, "_PATIENCE_SECONDS", 1)
     is_viewing, real, views = threading.Event(), ResourceTable._close, []
 
     def open_in_a_view():
@@ -214,11 +210,12 @@ def test_a_flush_does_not_count_on_an_assignment_that_is_under_way(
 
 
 def test_marking_a_healthy_replica_undoes_no_kernels_flush(
-    cache, other, path, tmp_path, monkeypatch
+    dev, cache, other, path, tmp_path, monkeypatch
 ):
     paths, data = members(tmp_path, "replicate"), saved(path, SHAPE)
     x, y = cache.open(path), cache.create(paths, SHAPE, "uint32", layout="replicate")
     copy_into(y, x, flush=True)
+    dev.synchronize()  # so that the replica fails after that flush
     real, copies = multifile_writer._relabel, []
 
     def flush_first(*arguments, **changes):
