@@ -313,10 +313,9 @@ class Array(Viewable, Closing):
         if writes:
             self._refuse_if_read_only(", or make the kernel's elements const")
         for other, its, _ in arguments.containers if handle.paged.overlaps else ():
-            shares = isinstance(other, Array) and handle_of(other).paged in handle.paged.overlaps
             if (
                 isinstance(other, Array)
-                and shares
+                and handle_of(other).paged in handle.paged.overlaps
                 and (writes or _is_written_by(handle_of(other), its))
             ):
                 raise ValueError(

@@ -107,7 +107,7 @@ class LogState(Resource):
             if not (has_failed or self._unfinished or self._is_blocked):
                 return
             # A capture cannot wait for replays. If a repair is needed, they fail until it is done.
-            if not (queue.is_capturing and self.may_be_replayed):
+            if not (queue.is_capturing and self.may_be_replayed()):
                 self.begin_call()
 
     def lease(self, arguments: Arguments) -> Lease:

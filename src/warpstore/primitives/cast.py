@@ -112,13 +112,16 @@ def depend_on(queue: Queue, first: Buffer | None, second: Buffer | None = None) 
     queue.run("primitives/cast.depend_on", 1, first, second)
 
 
-def _shared(queue: Queue, given: Any) -> Buffer | None:
+def on_device(queue: Queue, given: Any) -> Buffer | None:
     """Return data that is on a device as a Buffer, and None for data on the host."""
-    if (buffer := queue.share_tensor(given)) is None:
-        if not is_on_device(given):
-            return None
-        buffer = queue.asarray(given)
-    check_length(buffer.shape)
+    if (tensor := queue.share_tensor(given)) is not None:
+        return tensor
+    return queue.asarray(given) if is_on_device(given) else None
+
+
+def _shared(queue: Queue, given: Any) -> Buffer | None:
+    if (buffer := on_device(queue, given)) is not None:
+        check_length(buffer.shape)
     return buffer
 
 

@@ -75,11 +75,13 @@ class Resource:
         """Whether a CUDA graph that uses it may be replayed."""
         return bool(self.runtime.captures.using(self._is_in))
 
-    @property
-    def may_be_replayed(self) -> bool:
-        """Whether a graph has it, other than one that this thread is still capturing."""
+    def may_be_replayed(self, queue: Queue | None = None) -> bool:
+        """Return whether a graph has it, other than one that `queue` is still capturing.
+
+        The default is this thread's current queue.
+        """
         captures = self.runtime.captures.using(self._is_in)
-        return bool(captures) and captures != [self.runtime.queue().capture()]
+        return bool(captures) and captures != [(queue or self.runtime.queue()).capture()]
 
     @property
     def is_in_use(self) -> bool:
@@ -109,7 +111,7 @@ class Resource:
         for view in self.runtime.in_flight.open_views(self._is_in):
             view.wait_until_closed(deadline)
         self.runtime.wait(self.launches())
-        if self.may_be_replayed:
+        if self.may_be_replayed():
             self.runtime.wait_for_replays()
 
     @contextlib.contextmanager
@@ -155,10 +157,14 @@ class Resource:
 
     def detach_graphs(self) -> None:
         """Make later replays that use it fail. Its memory stays as long as their graphs."""
-        if captures := self.runtime.captures.using(self._is_in):
+        if self.is_captured:
             self.record.close()
-            for capture in captures:
-                self.runtime.errors.stop_for_good(capture.caller)
+            self.stop_graphs()
+
+    def stop_graphs(self) -> None:
+        """Make each write of later replays that use it fail, for good."""
+        for capture in self.runtime.captures.using(self._is_in):
+            self.runtime.errors.stop_for_good(capture.caller)
 
     def release_with(self, owner: object) -> None:
         """Have it released when `owner` is collected, or else at exit."""

@@ -125,13 +125,13 @@ class ListState(Resource):
         """
         self.runtime.refuse_if_forked()
         self.runtime.wait(self.launches(queue.stream))
-        if waits_for_replays := self._may_be_replayed(queue):
+        if waits_for_replays := self.may_be_replayed(queue):
             # During a capture there is no way to wait for replays.
             if self.is_in_use or not (everything := self.queue.record_all_streams()):
                 return
             self.runtime.wait([everything])
         with self.lock:
-            if not self.is_in_use and (waits_for_replays or not self._may_be_replayed(queue)):
+            if not self.is_in_use and (waits_for_replays or not self.may_be_replayed(queue)):
                 self.raise_errors()
                 with self._keeping_graphs_in_step():
                     self.maintain()
@@ -279,11 +279,6 @@ class ListState(Resource):
     def _may_need_compaction(self) -> bool:
         upper = self._upper
         return upper is None or self.is_worth_merging(upper.changes)
-
-    def _may_be_replayed(self, queue: Queue) -> bool:
-        """Return whether any graph has the list, other than one that `queue` is still capturing."""
-        graphs = self.runtime.captures.using(self._is_in)
-        return bool(graphs) and graphs != [queue.capture()]
 
     @contextlib.contextmanager
     def _keeping_graphs_in_step(self) -> Iterator[None]:

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warpstore.primitives import unique
-from warpstore.primitives.cast import depend_on, to_device
+from warpstore.primitives.cast import depend_on, on_device, to_device
 from warpstore.primitives.columns import check_length
-from warpstore.runtime.buffer import Buffer, address, is_on_device, subarray
+from warpstore.runtime.buffer import Buffer, address, subarray
 from warpstore.runtime.casting import Caster
 from warpstore.runtime.queue import Queue
 from warpstore.skiplist.columns import KeyColumn
@@ -29,7 +29,7 @@ _MOST_PART_KEYS = 1 << 26
 
 def keys_to_read(queue: Queue, given: Any) -> Buffer:
     """Return keys as a Buffer of any integer dtype. The kernels find the negative ones."""
-    buffer = _on_device(queue, given)
+    buffer = on_device(queue, given)
     if buffer is None or buffer.dtype.kind not in "iu":
         return check_keys(queue, given)
     check_length(buffer.shape)
@@ -38,7 +38,7 @@ def keys_to_read(queue: Queue, given: Any) -> Buffer:
 
 def keys_to_write(queue: Queue, given: Any) -> Keys:
     """Return checked 64-bit keys: on the host if there are few enough to be sorted there."""
-    if (buffer := _on_device(queue, given)) is not None:
+    if (buffer := on_device(queue, given)) is not None:
         if math.prod(buffer.shape) > unique.MOST_ON_HOST:
             return check_keys(queue, buffer)
         if isinstance(given, Buffer):
@@ -56,9 +56,9 @@ def matching_buffers(
     queue: Queue, keys: Any, rows: Any, geometry: Geometry
 ) -> tuple[Buffer, Buffer] | None:
     """Return 64-bit keys and their rows if they are on the device and match, and else None."""
-    if (keys := _on_device(queue, keys)) is None or keys.dtype not in _WORD_KEYS:
+    if (keys := on_device(queue, keys)) is None or keys.dtype not in _WORD_KEYS:
         return None
-    if (rows := _on_device(queue, rows)) is None or rows.dtype != geometry.dtype:
+    if (rows := on_device(queue, rows)) is None or rows.dtype != geometry.dtype:
         return None
     if rows.shape != keys.shape + geometry.shape or address(rows) % geometry.dtype.alignment:
         return None
@@ -113,15 +113,9 @@ def parts(
     return map(part, range(0, count, step))
 
 
-def _on_device(queue: Queue, given: Any) -> Buffer | None:
-    if (tensor := queue.share_tensor(given)) is not None:
-        return tensor
-    return queue.asarray(given) if is_on_device(given) else None
-
-
 def _rows(queue: Queue, given: Any, geometry: Geometry) -> Buffer | np.ndarray:
     dtype = geometry.dtype
-    if (buffer := _on_device(queue, given)) is not None:
+    if (buffer := on_device(queue, given)) is not None:
         if buffer.dtype != dtype:
             raise TypeError(
                 f"the rows on the device hold {buffer.dtype}, and the store {dtype}; cast them"

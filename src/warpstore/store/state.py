@@ -253,7 +253,7 @@ class StoreState(Resource):
             raise
         finally:
             if not is_updated:
-                self._stop_graphs()
+                self.stop_graphs()
 
     def reopen_for_graphs(self) -> None:
         """Recover from a failed commit at once if a graph has the store, since no replay can."""
@@ -342,16 +342,11 @@ class StoreState(Resource):
             self._version = self._open(self._version.folder.path)
         except BaseException:
             if not self._version.can_read:
-                self._stop_graphs()
+                self.stop_graphs()
             raise
         self.update_graphs()
         with contextlib.suppress(StorageError):  # it frees the failed batch's room, and can wait
             self._version.begin_writing()
-
-    def _stop_graphs(self) -> None:
-        """Make each later replay that uses the store find no row, write nowhere, and fail."""
-        for capture in self.runtime.captures.using(self._is_in):
-            self.runtime.errors.stop_for_good(capture.caller)
 
     def _lost_writes_error(self, cause: str) -> LostWritesError:
         return LostWritesError(errno.EIO, f"writes were lost: {cause}", self.path)
