@@ -214,6 +214,28 @@ def test_a_replay_does_not_see_a_commit_that_failed(dev, store, path, system, mo
     get.check([0, 1, 2, 3], wanted)
 
 
+def test_ctrl_c_as_a_store_reopens_shows_no_replay_the_failed_commit(dev, store, monkeypatch):
+    def apply_and_fail(*arguments, apply=index.apply):
+        apply(*arguments)
+        patch.undo()
+        sys.settrace(interrupt)
+        raise ws.CapacityError("no room")
+
+    def interrupt(frame, event, argument):
+        if (frame.f_back.f_code.co_name, frame.f_code.co_name) == ("_reopen", "update_graphs"):
+            raise KeyboardInterrupt
+
+    wanted, get = fill(store, range(3)), CapturedGet(dev, store)
+    try:
+        with monkeypatch.context() as patch:
+            patch.setattr(index, "apply", apply_and_fail)
+            with pytest.raises(KeyboardInterrupt):
+                fill(store, range(4), seed=1)
+    finally:
+        sys.settrace(None)
+    get.check([0, 1, 2, 3], wanted)
+
+
 def test_other_calls_refuse_a_capture_and_leave_it_whole(dev, store, path):
     keys, rows = dev.asarray(np.array([1])), dev.asarray(noise(store, 1))
     store.put(keys, rows)

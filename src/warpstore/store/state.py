@@ -340,11 +340,13 @@ class StoreState(Resource):
             self._version.folder.require_names()
             self._version.close()
             self._version = self._open(self._version.folder.path)
-        except BaseException:
+            self.update_graphs()
+        except BaseException as error:
             if not self._version.can_read:
                 self.stop_graphs()
+            elif isinstance(error, KeyboardInterrupt):  # or replays would read the failed commit
+                self.update_graphs()
             raise
-        self.update_graphs()
         with contextlib.suppress(StorageError):  # it frees the failed batch's room, and can wait
             self._version.begin_writing()
 
