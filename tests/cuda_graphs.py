@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import gc
 import itertools
 import threading
 import weakref
@@ -37,6 +38,7 @@ def capturing(dev):
     """Capture the calls on `dev` in a block. The result has `replay()`, and `del` destroys it."""
     if dev.name != "cpu":
         torch = pytest.importorskip("torch")
+        gc.collect()  # an earlier test's graph would end this capture by being destroyed in it
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             yield graph
         return

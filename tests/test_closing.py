@@ -52,3 +52,22 @@ def test_nothing_on_the_device_waits_for_the_collector(dev, cache, tmp_path, mon
         assert not len(alive)
     finally:
         gc.enable()
+
+
+def drop_list(cache, folder):
+    ws.SkipList(device=cache._page_cache.device).insert([1], [2])
+
+
+@pytest.mark.parametrize("use", [leave_open, commit, put, drop_list])
+def test_streams_are_reused_with_no_collection(dev, cache, tmp_path, monkeypatch, use):
+    saved(tmp_path / "x.npy", 10)
+    gc.collect()
+    monkeypatch.setattr(dev._runtime, "spare_streams", [])
+    gc.disable()
+    try:
+        use(cache, tmp_path)
+        dev.synchronize()
+        monkeypatch.setattr(dev._runtime.backend, "new_stream", lambda: pytest.fail("a new stream"))
+        use(cache, tmp_path)
+    finally:
+        gc.enable()

@@ -43,7 +43,7 @@ from warpstore.service.service import service_for
 
 # A first failure may be an earlier kernel's error, and not the flush's own.
 _FLUSHES_AT_CLOSE = 2
-_QUIET_SECONDS = 500e-6  # for which the service stays awake after a launch
+_QUIET_SECONDS = 500e-6  # after a launch, the service is awake and the files need no poll
 _ADMITTED_SECONDS = 0.01  # between refreshes of an array's read modes
 _CLEAN, _DIRTY, _UNCHANGED = PageState.CLEAN, PageState.DIRTY, Change.NONE
 _LOSS = "The array is closed, and writes since its last flush may be lost."
@@ -66,7 +66,7 @@ class PageCache(Resource):
         self.io_lock = self.lock if parent else threading.RLock()
         # No kernel reports to it. It has the flag by which all waits on the cache give up.
         self.record = self.runtime.errors.new_record(self, "the cache")
-        self.prefetch_queue = self.runtime.private_queue(device)
+        self.prefetch_queue = self.new_queue()
         self.sources = Sources(self.lock)
         self.handles: set[Handle] = set()
         # Handles whose Array was collected, until it is safe to launch the kernels that close them.
@@ -182,7 +182,7 @@ class PageCache(Resource):
         if now > handle.admitted_until or paged.watch.poll() is not _UNCHANGED:
             return False
         self._service.begin_launch()
-        handle.quiet_until = min(paged.watch.next_poll, now + _QUIET_SECONDS)
+        handle.quiet_until = now + _QUIET_SECONDS
         return True
 
     def admit(self, handle: Handle, *, writes: bool, is_captured: bool) -> None:

@@ -50,6 +50,10 @@ class Replay:
         count = max(len(self._bases(self._limit)), 1)
         return min(count, 2 * usable_cores(), _MOST_READERS) + 1
 
+    def field(self, name: str) -> memoryview:
+        """Return a view whose one item is a field of the journal."""
+        return self._fields[name].data
+
     def run(self, buffers: Sequence[int] = (), receive: Mover | None = None) -> None:
         """Replay up to the last whole commit, and pass the data to `receive`.
 

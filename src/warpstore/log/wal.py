@@ -1,5 +1,7 @@
 """A write-ahead log that only the host uses. It keeps no copy of its contents in memory."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence

@@ -33,6 +33,8 @@ class Writer:
     def __init__(self, replay: Replay, *, is_new: bool = False) -> None:
         self._replay, self._file = replay, replay.file
         self.address, self._journal = replay.address, replay.journal
+        # Each commit reads these, and a record's attributes take microseconds.
+        self._end, self._failure = replay.field("end"), replay.field("failure")
         self._batch = np.zeros(1, frames.BATCH)
         self._buffer, self._zeros = contiguous(frames.BUFFER_BYTES), contiguous(journal.MOST_ZEROS)
         self._journal.batch, self._journal.zeros = self._batch.ctypes.data, self._zeros.ctypes.data
@@ -54,7 +56,7 @@ class Writer:
 
     @property
     def end(self) -> int:
-        return int(self._journal.end)
+        return self._end[0]
 
     def explain(self, status: int) -> Exception:
         if status == journal.DAMAGED:
@@ -71,11 +73,11 @@ class Writer:
 
     def failure(self) -> Exception | None:
         """Return the error that has stopped all writes, if any."""
-        return self.explain(int(self._journal.failure)) if self._journal.failure else None
+        return self.explain(self._failure[0]) if self._failure[0] else None
 
     def raise_failure(self) -> None:
-        if self._journal.failure:
-            raise self.explain(int(self._journal.failure))
+        if self._failure[0]:
+            raise self.explain(self._failure[0])
 
     def allow_deferred_marks(self) -> None:
         """Let kernels' commits defer their marks, for a thread to write when they pause."""

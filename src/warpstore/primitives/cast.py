@@ -4,7 +4,6 @@ An eager call waits for the range check, and raises what the host's cast would. 
 number that does not fit is reported in an error record.
 """
 
-import functools
 import math
 import struct
 import weakref
@@ -169,9 +168,13 @@ def _convert(queue: Queue, batch: Input, owner: Resource | None) -> Buffer:
     return source if target is None else target
 
 
-@functools.lru_cache(maxsize=256)
 def _plan(source: np.dtype[Any], column: Column) -> _Plan | None:
     """Return how a kernel casts this dtype, or None if only the host can."""
+    plans: dict[np.dtype[Any], _Plan | None] = column.device_casts
+    return plans.get(source) or plans.setdefault(source, _new_plan(source, column))
+
+
+def _new_plan(source: np.dtype[Any], column: Column) -> _Plan | None:
     least = greatest = check = 0
     if source.kind in "iu" and column.dtype.kind in "iu":
         least, greatest = column.limits()

@@ -1,8 +1,10 @@
 """One column of a batch, such as its keys, and the limit on its length."""
 
+import functools
 import math
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from warpstore.runtime.casting import Caster
@@ -12,6 +14,11 @@ MOST_KEYS = 2_000_000_000  # a position in a batch, or a skip list's link, has 3
 
 class Column(Caster):
     """Casts one column of a batch on the host."""
+
+    @functools.cached_property
+    def device_casts(self) -> dict[np.dtype[Any], Any]:
+        """How kernels cast each dtype that has been met so far."""
+        return {}
 
     def cast(self, given: Any) -> NDArray[Any]:
         check_length(getattr(given, "shape", ()))

@@ -11,7 +11,7 @@ import numpy as np
 
 from warpstore.backends.protocol import DEFAULT_STREAM, Event, Memory, Stream
 from warpstore.runtime import dlpack
-from warpstore.runtime.memory import Exposed
+from warpstore.runtime.memory import exposed
 from warpstore.runtime.tracing import compilable
 
 if TYPE_CHECKING:
@@ -128,7 +128,7 @@ class Buffer:
         copy: bool | None = None,
     ) -> object:
         """Export it with DLPack. It is shared, unless the consumer asks for a copy on the host."""
-        code, typestr = dlpack.export_type(self._dtype)  # refuses before anything else is done
+        code, plain = dlpack.export_type(self._dtype)  # refuses before anything else is done
         device = self._runtime.backend.dlpack_device
         if copy or dl_device is not None:
             target = device if dl_device is None else tuple(dl_device)
@@ -139,7 +139,7 @@ class Buffer:
         self._export(DEFAULT_STREAM if stream is None else stream)
         if 0 in self._shape:  # its address may be null
             return dlpack.lend(np.empty(self._shape, self._dtype), device, max_version)
-        array = np.asarray(Exposed(self._memory, self._shape, typestr, self._writable))
+        array = exposed(self._memory, self._shape, plain, self._writable)
         return dlpack.capsule_for(array, device, code, max_version)
 
     @property
@@ -172,12 +172,13 @@ class Buffer:
             if record.only_caller is None:  # it may have another thread's error
                 runtime.raise_errors(self._records)
         self._memory.exported = True
-        if stream != _UNSYNCHRONIZED:
-            stream = DEFAULT_STREAM if stream == dlpack.LEGACY_STREAM else stream
-            if len(self._last_use) != 1 or stream not in self._last_use:
-                for source, event in list(self._last_use.items()):
-                    if source != stream:
-                        runtime.queue(stream).wait_for(event)
+        if stream == dlpack.LEGACY_STREAM:
+            stream = DEFAULT_STREAM
+        last_use = self._last_use
+        if (len(last_use) != 1 or stream not in last_use) and stream != _UNSYNCHRONIZED:
+            for source, event in list(last_use.items()):
+                if source != stream:
+                    runtime.queue(stream).wait_for(event)
 
     def _refuse(self, *operands: object) -> NoReturn:
         raise TypeError(

@@ -116,6 +116,8 @@ class Captures:
 
     def using(self, wanted: Callable[[Lease], bool]) -> list[Capture]:
         """Return the live graphs that have such a lease."""
+        if not self.by_id:
+            return []
         return [
             capture
             for capture in list(self.by_id.values())

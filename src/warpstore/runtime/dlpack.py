@@ -12,6 +12,7 @@ import numpy as np
 from warpstore import extension_types
 from warpstore.backends.protocol import DEFAULT_STREAM, Stream
 from warpstore.compiler.parameters import Element, Kind
+from warpstore.runtime.memory import ADDRESS_SPACE, FIRST_ADDRESS
 
 CPU, CUDA, CUDA_PINNED, CUDA_MANAGED = 1, 2, 3, 13
 LEGACY_STREAM = 1  # how the exchange protocols spell the default stream
@@ -57,8 +58,8 @@ class _VersionedTensor(ctypes.Structure):
 
 
 _LABEL = struct.Struct("<3iB")  # the fields of a _Tensor from its device to its type code
-_TENSOR_OFFSET, _LABEL_OFFSET = _VersionedTensor.tensor.offset, _Tensor.device_type.offset
-_Label = ctypes.c_char * _LABEL.size
+_TENSOR_OFFSET = _VersionedTensor.tensor.offset
+_LABEL_OFFSET = _Tensor.device_type.offset - FIRST_ADDRESS
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
@@ -173,15 +174,15 @@ def type_code(dtype: np.dtype[Any]) -> int:
 
 def lend(array: np.ndarray[Any, Any], device: tuple[int, int], max_version: Any) -> object:
     """Return a capsule for an array whose address is on `device`. NumPy never reads through it."""
-    code, typestr = export_type(array.dtype)
-    return capsule_for(array.view(typestr), device, code, max_version)
+    code, plain = export_type(array.dtype)
+    return capsule_for(array.view(plain), device, code, max_version)
 
 
 @functools.cache
-def export_type(dtype: np.dtype[Any]) -> tuple[int, str]:
+def export_type(dtype: np.dtype[Any]) -> tuple[int, np.dtype[Any]]:
     """Return DLPack's type code, and a NumPy type of the same size that NumPy can export."""
     is_extension = extension_types.is_extension(dtype)
-    return type_code(dtype), f"<u{dtype.itemsize}" if is_extension else dtype.str
+    return type_code(dtype), np.dtype(f"<u{dtype.itemsize}" if is_extension else dtype.str)
 
 
 def capsule_for(
@@ -193,7 +194,7 @@ def capsule_for(
         tensor = _capsule_pointer(capsule, b"dltensor_versioned") + _TENSOR_OFFSET
     else:
         tensor = _capsule_pointer(capsule, b"dltensor")
-    _Label.from_address(tensor + _LABEL_OFFSET).raw = _LABEL.pack(*device, array.ndim, code)
+    _LABEL.pack_into(ADDRESS_SPACE, tensor + _LABEL_OFFSET, *device, array.ndim, code)
     return capsule
 
 

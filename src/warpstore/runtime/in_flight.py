@@ -40,6 +40,8 @@ class InFlight:
     def take_finished(self) -> list[Work]:
         """Remove what has ended. Usually that is all but the last, which two queries show."""
         finished: list[Work] = []
+        if not self._queues:
+            return finished
         with self.lock:
             for key, queue in list(self._queues.items()):
                 if len(queue) > 2 and queue[-2].event.done():
@@ -56,12 +58,16 @@ class InFlight:
 
     def events(self, wanted: Callable[[Work], bool]) -> list[Event]:
         """Return the ends of some work. That of an open view is the end of its stream so far."""
+        if not self._queues:
+            return []
         events = [work.event for work in self.snapshot() if wanted(work)]
         return [each.so_far() if isinstance(each, ViewLease) else each for each in events]
 
     def open_views(
         self, wanted: Callable[[Lease], bool] = lambda lease: True
     ) -> dict[ViewLease, Lease]:
+        if not self._queues:
+            return {}
         with self.lock:
             return {
                 key: queue[0].leases[0]

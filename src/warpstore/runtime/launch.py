@@ -231,14 +231,14 @@ class PreparedLaunch:
         holding: object,
     ) -> Event:
         """Start the kernel and track it, even if Ctrl-C gets between the two."""
-        stream, runtime = self._queue.stream, self._queue.runtime
-        rest = stream, leases, (self._kernel, holding), caller
+        stream, runtime, holding = self._queue.stream, self._queue.runtime, (self._kernel, holding)
         try:
             event = start(packed)
-            runtime.in_flight.add((stream, caller), _new_work(Work, (event, *rest)))
+            work = _new_work(Work, (event, stream, leases, holding, caller))
+            runtime.in_flight.add((stream, caller), work)
         except BaseException:
             with contextlib.suppress(KernelError):
-                work = Work(runtime.backend.record(stream), *rest)
+                work = Work(runtime.backend.record(stream), stream, leases, holding, caller)
                 runtime.in_flight.add((stream, caller), work)
             raise
         if outputs or inputs:

@@ -6,7 +6,7 @@ import contextlib
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from warpstore.backends.protocol import Event, Poller, Stream
@@ -31,8 +31,9 @@ class Resource:
     def __init__(self, device: Device, parent: Resource | None = None) -> None:
         self.device, self.runtime = device, runtime_of(device)
         self.lock: threading.RLock = parent.lock if parent else threading.RLock()
+        self._stream_returns: list[Callable[[], object]] = []
         # For its own work, so that no other resource's is held up by it.
-        self.queue: Queue = parent.queue if parent else self.runtime.private_queue(device)
+        self.queue: Queue = parent.queue if parent else self.new_queue()
         # Until when a call that waits for its open views keeps new ones back.
         self._awaited_until = 0.0
         self.runtime.resources.register(self)
@@ -61,6 +62,19 @@ class Resource:
 
     def release(self) -> None:
         """Flush and free. If Ctrl-C cuts it short, it is called again."""
+
+    def new_queue(self) -> Queue:
+        """Return a queue whose stream it has to itself, until it is released or collected."""
+        queue = self.runtime.private_queue(self.device)
+        give_back = weakref.finalize(self, self.runtime.spare_streams.append, queue.stream)
+        give_back.atexit = False
+        self._stream_returns.append(give_back)
+        return queue
+
+    def return_streams(self) -> None:
+        """Let other resources have its streams, each of which takes some of a GPU's memory."""
+        for give_back in self._stream_returns:
+            give_back()
 
     def raise_errors(self) -> None:
         """Raise this thread's errors, and those on this resource that no thread has raised."""

@@ -67,6 +67,7 @@ class ResourceTable:
                 if resource in self.live:
                     self.live.remove(resource)
                     resource.release()
+                    resource.return_streams()
             except (KeyboardInterrupt, SystemExit):
                 self.live.add(resource)
                 self.due.append(resource)

@@ -6,7 +6,6 @@ import math
 import os
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NoReturn
 
@@ -47,25 +46,23 @@ class Runtime:
         self.resources = ResourceTable(self)
         self.errors = ErrorState(self)
         self.package_kernels: dict[tuple[Path, str], LoadedKernel] = {}
-        self._spare_streams: list[Stream] = []
+        self.spare_streams: list[Stream] = []  # private ones, which their resources gave back
         self.device = new_device(self)
         # For short copies, which must not wait behind a user's kernels or a resource's.
-        self.side_queue = self.private_queue(self.device)
+        self.side_queue = Queue(self.device, backend.new_stream(), is_private=True)
         os.register_at_fork(after_in_child=self._after_fork)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("what lives on a device cannot be pickled; open it again in each process")
 
     def private_queue(self, device: Device) -> Queue:
-        """Return a queue on a stream that nothing else uses while the queue lives."""
+        """Return a queue on a stream that nothing else uses until it is in `spare_streams`."""
         self.refuse_if_forked()
         try:
-            stream = self._spare_streams.pop()
+            stream = self.spare_streams.pop()
         except IndexError:
             stream = self.backend.new_stream()
-        queue = Queue(device, stream, is_private=True)
-        weakref.finalize(queue, self._spare_streams.append, stream).atexit = False
-        return queue
+        return Queue(device, stream, is_private=True)
 
     def begin_call(self) -> Caller:
         """Raise this thread's errors, and return it. This costs nothing while there are none."""

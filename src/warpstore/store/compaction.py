@@ -110,10 +110,12 @@ def _most_rounds(manifest: Manifest) -> int:
 
 def _sparsest(manifest: Manifest, allowed: int) -> list[int]:
     """Return the next round of segments to evacuate to make room for the coming batches."""
-    used, slots = manifest.used(), manifest.geometry.slots
     # Moving rows takes room before it gives any.
-    excess = int(np.count_nonzero(used)) - (allowed - _round_segments(manifest, allowed) - 1)
-    if excess <= 0:
+    most = allowed - _round_segments(manifest, allowed) - 1
+    if len(manifest.counts) <= most:
+        return []
+    used, slots = manifest.used(), manifest.geometry.slots
+    if (excess := int(np.count_nonzero(used)) - most) <= 0:
         return []
     candidates = _sealed(manifest, used & (manifest.counts <= slots * 5 // 8))
     candidates = candidates[np.argsort(manifest.counts[candidates], kind="stable")]

@@ -37,6 +37,8 @@ class Adopted:
 
 
 class CudaMemory:
+    __slots__ = ("__weakref__", "_release", "address", "exported", "nbytes", "ready")
+
     def __init__(
         self, address: int, nbytes: int, release: Callable[["CudaMemory"], object]
     ) -> None:
