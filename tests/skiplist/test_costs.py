@@ -54,6 +54,14 @@ def test_a_small_call_is_one_launch_with_no_wait(dev, index):
         assert len(index) == 1950
 
 
+def test_a_small_batch_that_must_recount_needs_no_second_kernel(dev, index):
+    """Loading one, some steps into a job, would wait for every stream."""
+    keys = dev.asarray(np.arange(256, dtype="uint64"))
+    seen = [operations(index.assign, keys, keys) for _ in range(12)]
+    assert any(each[Action.COPY] for each in seen)
+    assert [each[Action.LAUNCH] for each in seen] == [1] * 12
+
+
 def test_a_lookup_that_checks_its_keys_is_one_launch_and_one_wait(dev, index):
     keys = dev.asarray(np.arange(100))
     index.contains(keys)

@@ -46,13 +46,14 @@ def add(state: ListState, queue: Queue, batch: Batch) -> None:
     """Insert or assign a batch: as nodes if it is small, and else by a compaction."""
     if not batch.size:
         return
-    if not state.is_worth_merging(batch.size):
+    if is_large := state.is_worth_merging(batch.size):
+        depend_on(queue, batch.keys, batch.values)  # a merge would store a failed read's zeros
+    else:
         with state.lock:
             if state.make_room_without_waiting(queue, batch.size):
                 return _link(state, queue, batch)
-    depend_on(queue, batch.keys, batch.values)  # a merge would store a failed read's zeros
     with state.idle(queue):
-        if state.is_worth_merging(batch.size) and _merge(state, queue, batch):
+        if is_large and _merge(state, queue, batch):
             return state.maintain()
         state.maintain(batch.size)
         _link(state, queue, batch)
