@@ -45,7 +45,7 @@ def _read_the_shared_table(context: JobContext) -> None:
     shared = context.shared
     at = context.random.integers(0, shared.table.size, BLOCK_THREADS)
     out = context.device.empty(len(at), np.uint32)
-    with ws.check(raises=False, kernels=_KERNELS, memory="64MiB") as report:
+    with ws.check(raises=False, kernels=_KERNELS) as report:
         context.launch("checked_pick", len(at), shared.reader, at, out)
     clean = report.complete and report.launches == 1 and not report.findings
     require(clean, f"a check of reads of an array: {report}")
