@@ -93,8 +93,7 @@ def measure(device: Device, folder: Path, rows: int) -> Iterator[Cost]:
         store.put(everything, load.table)
         store.get(everything)
         yield _get(load, store)
-        yield _put(load, store, folder, f"a durable put of {_KEYS:,} rows")
-        yield _put(load, store, folder, "the same, once its file has room")
+        yield _put(load, store, folder)
 
 
 def _gathers(load: _Workload, x: Array) -> Iterator[Cost]:
@@ -159,8 +158,8 @@ def _get(load: _Workload, store: Store) -> Cost:
     return Cost(work, "µs", ours, 200, "table[indices] in the device's memory", theirs)
 
 
-def _put(load: _Workload, store: Store, folder: Path, work: str) -> Cost:
-    rows = [torch.from_dlpack(store.get(keys)[0]) + 1 for keys in load.keys]
+def _put(load: _Workload, store: Store, folder: Path) -> Cost:
+    rows = [load.table[keys] + 1 for keys in load.keys]
     written = set[int]()
 
     def put(number: int) -> None:
@@ -176,7 +175,7 @@ def _put(load: _Workload, store: Store, folder: Path, work: str) -> Cost:
     for number in written:
         found = torch.from_dlpack(store.get(load.keys[number])[0])
         require(torch.equal(found, rows[number]), "a store's put")
-    peer = "the host's two writes and syncs"
+    work, peer = f"a durable put of {_KEYS:,} rows", "the host's two writes and syncs"
     return Cost(work, "µs", ours, min(hosts) + 1000, peer, min(hosts))
 
 
