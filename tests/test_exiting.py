@@ -180,7 +180,7 @@ def test_ctrl_c_during_a_drop_reaches_the_next_call_and_loses_nothing(dev, path,
     with ws.Cache("32KiB", device=dev) as cache:
         y = cache.create(path, 9, "uint32")
         y[:] = 5
-        monkeypatch.setattr(cache._page_cache, "_write_and_sync", interrupt)
+        monkeypatch.setattr(cache._page_cache, "write_and_sync", interrupt)
         del y
         with pytest.raises(KeyboardInterrupt):
             dev.synchronize()

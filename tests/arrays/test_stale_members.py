@@ -337,7 +337,7 @@ def test_the_stamps_outlive_the_cache_if_a_request_is_stuck(dev, tmp_path, monke
         raise ws.KernelError("stuck")
 
     with monkeypatch.context() as patch:
-        patch.setattr(page_cache, "_write_and_sync", stuck)
+        patch.setattr(page_cache, "write_and_sync", stuck)
         patch.setattr(page_cache._service, "drain", lambda *_: False)
         with pytest.raises(ws.KernelError):
             y.close()

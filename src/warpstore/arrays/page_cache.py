@@ -22,7 +22,7 @@ import weakref
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
-from warpstore.arrays import lost_writes
+from warpstore.arrays.flush import close_arrays, flush_arrays
 from warpstore.arrays.formats import detection
 from warpstore.arrays.handle import Handle, volumes_under
 from warpstore.arrays.paged_file import PagedFile, PageState
@@ -41,12 +41,9 @@ from warpstore.runtime.resource import Resource
 from warpstore.service.backoff import HOST_TIMEOUT_SECONDS
 from warpstore.service.service import service_for
 
-# A first failure may be an earlier kernel's error, and not the flush's own.
-_FLUSHES_AT_CLOSE = 2
 _QUIET_SECONDS = 500e-6  # after a launch, the service is awake and the files need no poll
 _ADMITTED_SECONDS = 0.01  # between refreshes of an array's read modes
 _CLEAN, _DIRTY, _UNCHANGED = PageState.CLEAN, PageState.DIRTY, Change.NONE
-_LOSS = "The array is closed, and writes since its last flush may be lost."
 
 
 class PageCache(Resource):
@@ -73,7 +70,7 @@ class PageCache(Resource):
         self._dropped: list[weakref.ref[Handle]] = []
         self.traffic = 0  # bytes of small rows gathered: the clock of gather.cu's epochs
         self._direct = direct
-        self._writers: set[Handle] = set()
+        self.writers: set[Handle] = set()
         self._volume_numbers: set[int] = set()  # those that are open, or were leaked
         self._writing_process = 0
         self._errors_seen = 0
@@ -87,16 +84,16 @@ class PageCache(Resource):
 
     @property
     def slots(self) -> Slots:
-        return self._check_open()[0]
+        return self.check_open()[0]
 
     @property
     def _volumes(self) -> Volumes:
-        return self._check_open()[1]
+        return self.check_open()[1]
 
     @property
     def writes(self) -> bool:
         """Whether it has writable arrays. A forked child must not write its copy of their pages."""
-        return bool(self._writers) and self._writing_process == os.getpid()
+        return bool(self.writers) and self._writing_process == os.getpid()
 
     @property
     def locks(self) -> Sequence[threading.RLock]:
@@ -132,7 +129,7 @@ class PageCache(Resource):
     def begin_open(self) -> None:
         """Raise if no array can be opened, and close dropped ones. The I/O lock is held."""
         self.runtime.raise_errors()
-        self._check_open()
+        self.check_open()
         self._refuse_if_inherited()
         if self._dropped:
             with self._without_new_views():
@@ -142,7 +139,7 @@ class PageCache(Resource):
     def drop(self, handle: weakref.ref[Handle]) -> None:
         """Close the handle of an Array that is gone. Any thread may call it, with no lock."""
         self._dropped.append(handle)
-        if handle() in self._writers and self.writes:
+        if handle() in self.writers and self.writes:
             self.runtime.resources.flush_soon(self, self._close_dropped)
 
     def add(self, sources: Sequence[Source], shape: tuple[int, ...], *, writable: bool) -> Handle:
@@ -175,7 +172,7 @@ class PageCache(Resource):
             return False
         if self._to_invalidate:
             return False
-        if self._writers and (paged.overlaps or self._errors_seen != self.runtime.errors.count):
+        if self.writers and (paged.overlaps or self._errors_seen != self.runtime.errors.count):
             return False
         if (now := time.monotonic()) < handle.quiet_until:
             return True
@@ -206,51 +203,16 @@ class PageCache(Resource):
             refuse_graph_conflicts(handle.paged, writes=True, is_captured=True)
 
     def flush(self, handles: Iterable[Handle] | None = None) -> None:
-        """Write back and sync the bytes of these arrays, or of all. The I/O lock is held.
-
-        It raises the launches' errors, and raises if any write before it is missing from the file.
-        """
-        self._check_open()
-        chosen = list(self._writers if handles is None else handles)
-        self.wait_for_launches()
-        try:
-            self.runtime.raise_errors(self.records if handles is None else _records_of(chosen))
-            self._write_and_sync(chosen, admits_views=True)
-        except Exception as error:
-            with contextlib.suppress(KernelError):  # a GPU that has faulted answers nothing
-                lost_writes.add_note(error, lost_writes.find(chosen))
-            raise
-        if lossy := lost_writes.find(chosen):
-            raise lossy[0].lost_writes_error()
-        for handle in chosen:
-            handle.require_names()
+        """Write back and sync the bytes of these arrays, or of all. The I/O lock is held."""
+        flush_arrays(self, handles)
 
     def close(self, handles: Iterable[Handle]) -> None:
-        """Flush and close arrays. The I/O lock is held.
-
-        They close whatever error is raised, but Ctrl-C or an open view leaves them open.
-        """
-        if not (closing := self.handles.intersection(handles)):
-            return
-        try:
-            with self._exclusive_unless_faulted():
-                for handle in closing:
-                    handle.begin_closing()
-            flushed, failure = self._flush_for_close(closing)
-            # raise_errors() may have finished a close of the whole cache that Ctrl-C cut short.
-            self._remove(closing & self.handles, self._exclusive_unless_faulted(), flushed=flushed)
-        finally:
-            for handle in closing:
-                handle.is_closing = False
-        if failure:
-            try:
-                raise failure
-            finally:
-                del failure  # or a cycle through its traceback would keep the callers' arrays open
+        """Flush and close arrays. The I/O lock is held."""
+        close_arrays(self, handles)
 
     def discard(self, handle: Handle) -> None:
         """Close an array that no user has seen, with no flush. The I/O lock is held."""
-        self._remove({handle}, self.lock, flushed=False)
+        self.remove({handle}, self.lock, flushed=False)
 
     def invalidate_pages(self, handle: Handle, ranges: Sequence[tuple[int, int]]) -> None:
         """Invalidate ranges of pages whose bytes the host will change. The lock is held."""
@@ -277,7 +239,7 @@ class PageCache(Resource):
             self._close_writers()
             self.runtime.raise_errors(records)
         finally:
-            with self._exclusive_unless_faulted():
+            with self.exclusive_unless_faulted():
                 self.finish_closing()
 
     def release(self) -> None:
@@ -290,7 +252,7 @@ class PageCache(Resource):
 
     def begin_launch(self) -> Sequence[Poller]:
         # A write that a kernel gave up on must not land after a newer one of the same page.
-        if self._writers and self._errors_seen != (taken := self.runtime.errors.count):
+        if self.writers and self._errors_seen != (taken := self.runtime.errors.count):
             if not self._service.drain(self._volume_numbers, HOST_TIMEOUT_SECONDS):
                 raise KernelError("a request that a kernel gave up on is still stuck in the system")
             self._errors_seen = taken
@@ -306,38 +268,14 @@ class PageCache(Resource):
             keep_dirty=any(each.page_state is PageState.DIRTY for each in self._volumes)
         )
 
-    def _new_volume(self, segments: Sequence[Segment]) -> PagedFile:
-        watch = FileWatch(segments, detection.header_bytes, self._is_being_written)
-        return PagedFile(
-            self.queue, self.record, self._service, self.slots, segments, watch, direct=self._direct
-        )
-
-    def _register(self, handle: Handle) -> None:
-        paged = handle.paged
-        for source in handle.sources:
-            self.sources.hold(source, writes=handle.writable)
-        self.handles.add(handle)
-        self._volume_numbers.add(paged.volume.number)
-        paged.readers += not handle.writable
-        if handle.writable:
-            self._writers.add(handle)
-            self._writing_process = os.getpid()
-            paged.writers += 1
-            paged.volume.allow_writes(True)
+    def check_open(self) -> tuple[Slots, Volumes]:
+        """Return the cache's memory, or raise if it is closed."""
+        if self._memory is None:
+            raise ValueError("the cache is closed")
+        return self._memory
 
     @contextlib.contextmanager
-    def _without_new_views(self) -> Iterator[None]:
-        """Keep new views out for a block. The I/O lock is held."""
-        before = self._keeps_views_out
-        try:
-            with self.lock:  # with which a view opens
-                self._keeps_views_out = True
-            yield
-        finally:
-            self._keeps_views_out = before
-
-    @contextlib.contextmanager
-    def _exclusive_unless_faulted(self) -> Iterator[None]:
+    def exclusive_unless_faulted(self) -> Iterator[None]:
         """Hold the lock with no launch running, or just the lock if the GPU answers nothing."""
         with contextlib.ExitStack() as stack:
             try:
@@ -346,51 +284,9 @@ class PageCache(Resource):
                 stack.enter_context(self.lock)
             yield
 
-    def _close_writers(self) -> None:
-        if self.writes:
-            self.close(self._writers)
-
-    def _close_dropped(self) -> None:
-        dropped = self._dropped[:]
-        try:
-            with self._without_new_views():
-                self.close(handle for each in dropped if (handle := each()))
-        finally:
-            kept = [each for each in dropped if each() in self.handles]  # after Ctrl-C
-            self._dropped[: len(dropped)] = kept
-
-    def _flush_for_close(self, closing: set[Handle]) -> tuple[bool, Exception | None]:
-        """Return whether the arrays were flushed, and the error that closing them must raise."""
-        failure, flushed = None, False
-        try:
-            self.runtime.raise_errors(_records_of(closing))
-        except Exception as error:
-            failure = error
-        for tries_left in reversed(range(_FLUSHES_AT_CLOSE if self.writes else 0)):
-            try:
-                self._write_and_sync(closing & self._writers)
-            except Exception as error:
-                if not tries_left:
-                    error.add_note(_LOSS)
-                error.__cause__, failure = failure, error
-            else:
-                flushed = True
-                break
-        with contextlib.suppress(KernelError):  # as in flush
-            writers = closing & self._writers if self.writes else set()
-            lossy = lost_writes.find(writers)
-            if failure:
-                lost_writes.add_note(failure, lossy)
-            elif lossy:
-                failure = lossy[0].lost_writes_error()
-            lost_writes.pass_on(writers, self._writers - writers)
-        try:
-            return flushed, failure
-        finally:
-            del failure  # as in close
-
-    def _write_and_sync(self, handles: Collection[Handle], *, admits_views: bool = False) -> None:
-        self._check_open()
+    def write_and_sync(self, handles: Collection[Handle], *, admits_views: bool = False) -> None:
+        """Write these arrays' dirty pages under the lock, and sync their files without it."""
+        self.check_open()
         self._refuse_if_inherited()
         files = {file for handle in handles for file in handle.files if file.writers}
         try:
@@ -404,31 +300,7 @@ class PageCache(Resource):
             raise
         self.sources.sync(files)
 
-    def _is_being_written(self, file: DataFile) -> bool:
-        """Return whether changes to a file are our own, or those of an owner such as a store."""
-        return file.writers > 0 and (file.has_been_written or not self._writers)
-
-    def _check_open(self) -> tuple[Slots, Volumes]:
-        if self._memory is None:
-            raise ValueError("the cache is closed")
-        return self._memory
-
-    def _refuse_if_inherited(self) -> None:
-        if self._writers and not self.writes:
-            raise DeviceError(
-                "this cache had arrays open for writing when the process was forked; "
-                "make a cache in each process"
-            )
-
-    def _free(self) -> None:
-        self._memory = None
-        self._dropped.clear()
-        try:
-            self._remove(set(self.handles), self.lock, flushed=False)
-        finally:
-            self._service.remove_user(self)
-
-    def _remove(
+    def remove(
         self, handles: set[Handle], locked: AbstractContextManager[object], *, flushed: bool
     ) -> None:
         """Unregister arrays while `locked`, and then release their files, which may take a sync.
@@ -438,7 +310,7 @@ class PageCache(Resource):
         with contextlib.ExitStack() as unlocked_steps, locked, contextlib.ExitStack() as steps:
             drained = self._service.drain(self._volume_numbers)
             self.handles -= handles
-            self._writers -= handles
+            self.writers -= handles
             release = functools.partial(self.sources.release, flushed=flushed, drained=drained)
             for handle in handles:
                 paged, writes = handle.paged, handle.writable
@@ -462,13 +334,71 @@ class PageCache(Resource):
                 elif not paged.writers and paged.page_state is PageState.DIRTY:
                     steps.callback(self._volumes.invalidate, paged)
 
+    def _new_volume(self, segments: Sequence[Segment]) -> PagedFile:
+        watch = FileWatch(segments, detection.header_bytes, self._is_being_written)
+        return PagedFile(
+            self.queue, self.record, self._service, self.slots, segments, watch, direct=self._direct
+        )
+
+    def _register(self, handle: Handle) -> None:
+        paged = handle.paged
+        for source in handle.sources:
+            self.sources.hold(source, writes=handle.writable)
+        self.handles.add(handle)
+        self._volume_numbers.add(paged.volume.number)
+        paged.readers += not handle.writable
+        if handle.writable:
+            self.writers.add(handle)
+            self._writing_process = os.getpid()
+            paged.writers += 1
+            paged.volume.allow_writes(True)
+
+    @contextlib.contextmanager
+    def _without_new_views(self) -> Iterator[None]:
+        """Keep new views out for a block. The I/O lock is held."""
+        before = self._keeps_views_out
+        try:
+            with self.lock:  # with which a view opens
+                self._keeps_views_out = True
+            yield
+        finally:
+            self._keeps_views_out = before
+
+    def _close_writers(self) -> None:
+        if self.writes:
+            self.close(self.writers)
+
+    def _close_dropped(self) -> None:
+        dropped = self._dropped[:]
+        try:
+            with self._without_new_views():
+                self.close(handle for each in dropped if (handle := each()))
+        finally:
+            kept = [each for each in dropped if each() in self.handles]  # after Ctrl-C
+            self._dropped[: len(dropped)] = kept
+
+    def _is_being_written(self, file: DataFile) -> bool:
+        """Return whether changes to a file are our own, or those of an owner such as a store."""
+        return file.writers > 0 and (file.has_been_written or not self.writers)
+
+    def _refuse_if_inherited(self) -> None:
+        if self.writers and not self.writes:
+            raise DeviceError(
+                "this cache had arrays open for writing when the process was forked; "
+                "make a cache in each process"
+            )
+
+    def _free(self) -> None:
+        self._memory = None
+        self._dropped.clear()
+        try:
+            self.remove(set(self.handles), self.lock, flushed=False)
+        finally:
+            self._service.remove_user(self)
+
     def _close_volume(self, paged: PagedFile, *, drained: bool) -> None:
         # A launch would first finish a failed invalidation, but a replay would evict those pages.
         if drained and not (self._memory and paged in self._to_invalidate and self.is_captured):
             paged.volume.close()
         else:
             paged.volume.leak()
-
-
-def _records_of(handles: Iterable[Handle]) -> list[ErrorRecord]:
-    return [each.paged.record for each in handles]
