@@ -148,6 +148,7 @@ def test_auto_copies_a_cached_file_with_no_system_call(dev, system, path, python
 
 
 def test_auto_queues_a_cold_file_and_maps_it_once_it_is_warm(dev, path, monkeypatch):
+    monkeypatch.setattr("warpstore.arrays.page_cache._ADMITTED_SECONDS", 0)
     data = saved(path, (4096, 1024))
     evict(path)
     with ws.Cache("32KiB", device=dev) as cache:
