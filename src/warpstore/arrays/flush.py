@@ -20,7 +20,10 @@ _LOSS = "The array is closed, and writes since its last flush may be lost."
 
 
 def flush_arrays(cache: PageCache, handles: Iterable[Handle] | None = None) -> None:
-    """Flush arrays. Raise their launches' errors, and if any earlier write is not in the file."""
+    """Write back and sync these arrays, or all that are writable.
+
+    It raises their launches' errors. It also raises if an earlier write is missing from a file.
+    """
     cache.check_open()
     chosen = list(cache.writers if handles is None else handles)
     cache.wait_for_launches()
@@ -40,7 +43,7 @@ def flush_arrays(cache: PageCache, handles: Iterable[Handle] | None = None) -> N
 def close_arrays(cache: PageCache, handles: Iterable[Handle]) -> None:
     """Flush and close arrays.
 
-    They close whatever error is raised, but Ctrl-C or an open view leaves them open.
+    They are closed even if it raises, unless the cause is Ctrl-C or an open view.
     """
     if not (closing := cache.handles.intersection(handles)):
         return
