@@ -67,6 +67,22 @@ def served(request, dev, monkeypatch):
 
 
 @pytest.fixture
+def zero_copy(monkeypatch):
+    """Small files are pinned, in several pieces, and small batches are sorted."""
+    from support import pin_small_files
+
+    pin_small_files(monkeypatch)
+
+
+@pytest.fixture(params=["service", "zero_copy"])
+def miss_path(request):
+    """Each path of a miss."""
+    if request.param == "zero_copy":
+        request.getfixturevalue("zero_copy")
+    return request.param
+
+
+@pytest.fixture
 def system(monkeypatch):
     """Replaces the system calls on data files until the test ends."""
     from system import System

@@ -59,6 +59,21 @@ def copy_into(y, x, *, flush=False, forever=False):
     writer.launch(2, 64, y, x, int(flush), int(forever))
 
 
+def pin_small_files(monkeypatch, *, in_background=False):
+    from warpstore.arrays import gather_plan, pinning, zero_copy
+
+    monkeypatch.setattr(zero_copy, "LEAST_BYTES", 1)
+    monkeypatch.setattr(zero_copy, "_REGION_SHIFT", 12)
+    monkeypatch.setattr(zero_copy, "_LEAST_REGION_SHIFT", 12)
+    monkeypatch.setattr(pinning, "PIECE_BYTES", 64 << 10)
+    monkeypatch.setattr(gather_plan, "LEAST_SORTED_ROWS", 100)
+    monkeypatch.setattr(gather_plan, "TLB_BYTES", 0)
+    extend, chosen = pinning.Pinning.extend, in_background
+    monkeypatch.setattr(
+        pinning.Pinning, "extend", lambda self, in_background: extend(self, in_background=chosen)
+    )
+
+
 def full_grid(dev):
     """More threads than the device keeps resident."""
     return 8192 if dev.name == "cpu" else 1 << 19

@@ -71,7 +71,7 @@ class System:
             file_table.put(_ALL_CALLS[name][0], _REAL[name])
 
     def forbid_mappings(self):
-        self._monkeypatch.setattr(datafile, "_mmap", lambda *arguments: -1)
+        self._monkeypatch.setattr(file_table, "map_file", lambda *arguments: 0)
 
 
 class Disk:

@@ -21,6 +21,11 @@ _RANK_COUNTS = (
     "MV2_COMM_WORLD_LOCAL_SIZE",  # MVAPICH
     _TORCHRUN_RANKS,
 )
+_MEMORY_COUNTERS = (  # of memory.stat, in cgroup v1 and v2
+    ("total_rss", "anon"),
+    ("total_shmem", "shmem"),
+    ("total_mapped_file", "file_mapped"),
+)
 _CGROUP_MOUNT = re.compile(r"(?m)^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S* (\S+)$")
 
 
@@ -46,20 +51,50 @@ def usable_cores() -> int:
 def memory_bytes() -> int:
     """Estimate how many bytes the OS cache can hold, within the limits of all enclosing cgroups."""
     available = _meminfo("MemAvailable") or _physical_memory()
-    return min([available, *_memory_limits(int(time.monotonic()))])
+    return min([available, *(limit for _, limit in _limited_cgroups(int(time.monotonic())))])
 
 
 @functools.lru_cache(maxsize=1)
-def _memory_limits(second: int) -> list[int]:
+def _limited_cgroups(second: int) -> list[tuple[Path, int]]:
     """Read the cgroups' limits, at most once a second: a data set has thousands of files."""
-    limits: list[int] = []
+    found = []
     for folder in _cgroups("self", "memory"):
         # In cgroup v1, this includes the ancestors that a container cannot see.
         statistics = _read(folder / "memory.stat")
-        limits += map(int, re.findall(r"hierarchical_memory_limit (\d+)", statistics))
+        limits = [*map(int, re.findall(r"hierarchical_memory_limit (\d+)", statistics))]
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
             limits += _numbers(_read(folder / name))
-    return limits
+        if limits:
+            found.append((folder, min(limits)))
+    return found
+
+
+def room_to_pin(pinned: int) -> int:
+    """Return how many more bytes of the OS cache a process that has `pinned` so many may pin.
+
+    It may have half of what the cache can hold. Pinned pages are mapped, so the bound on all mapped
+    pages covers other processes too, and counts a file that they share once.
+    """
+    return min(
+        min(size // 2 - pinned, size * 3 // 4 - mapped) for size, mapped in _os_cache_sizes()
+    )
+
+
+def must_unpin(pinned: int) -> bool:
+    """Return whether other uses of memory have grown so far that pinned pages should go."""
+    return any(pinned > size * 3 // 4 for size, _ in _os_cache_sizes())
+
+
+def _os_cache_sizes() -> Iterator[tuple[int, int]]:
+    """Yield what the OS cache can hold and what of it is mapped, in all and in each cgroup."""
+    mapped = max(_meminfo("Mapped") - _meminfo("Shmem"), 0)
+    yield _meminfo("MemAvailable") or _physical_memory(), mapped
+    for folder, limit in _limited_cgroups(int(time.monotonic())):
+        counts = dict(re.findall(r"(\w+) (\d+)", _read(folder / "memory.stat")))
+        anonymous, shared, mapped = (
+            int(counts.get(in_v1, counts.get(in_v2, 0))) for in_v1, in_v2 in _MEMORY_COUNTERS
+        )
+        yield limit - anonymous - shared, max(mapped - shared, 0)
 
 
 def memory_and_swap() -> int:
@@ -72,7 +107,9 @@ def _physical_memory() -> int:
 
 
 def _meminfo(field: str) -> int:
-    return sum(1024 * int(n) for n in re.findall(rf"{field}: *(\d+)", _read(_PROC / "meminfo")))
+    return sum(
+        1024 * int(n) for n in re.findall(rf"(?m)^{field}: *(\d+)", _read(_PROC / "meminfo"))
+    )
 
 
 def _launchers() -> Iterator[tuple[int, int, bool]]:

@@ -162,9 +162,11 @@ def test_a_host_batch_that_goes_up_in_two_parts(dev, path, row_shape, monkeypatc
     indices = np.random.default_rng(0).integers(-500, 500, (count, 7)).astype(">i8").T
     with ws.Cache("32KiB", device=dev) as cache:
         x = cache.open(path)
-        sizes, plan = [], gather._plan
+        sizes, plan = [], gather.plan_gather
         monkeypatch.setattr(
-            gather, "_plan", lambda *a, **options: sizes.append(a[2].taken) or plan(*a, **options)
+            gather,
+            "plan_gather",
+            lambda *a, **options: sizes.append(a[2].taken) or plan(*a, **options),
         )
         out = x[indices]
         assert sizes == [indices.size // 8, indices.size - indices.size // 8]

@@ -49,6 +49,7 @@ def test_every_benchmark_runs_and_is_saved(dev, tmp_path, capsys):
     saved = json.loads((tmp_path / "figures.json").read_text())["benchmarks"]
     assert [each["name"] for each in saved] == [
         "calls",
+        "feed",
         "array",
         "graph",
         "disk",
@@ -156,7 +157,7 @@ def test_a_wrong_row_or_a_failure_in_a_new_process_stops_the_benchmark(tmp_path,
     [
         (
             ["arrays"],
-            "try calls, array, graph, disk, log, skiplist, store, jit, loader, cpu, check, start",
+            "try calls, feed, array, graph, disk, log, skiplist, store, jit, loader, cpu, check, ",
         ),
         (["--mix", "50/50/50"], "three percentages"),
         (["--mix", "all"], "three percentages"),

@@ -221,7 +221,7 @@ class Array(Viewable, Closing):
             counts, before = handle.counts(), handle.at_reset
             if reset:
                 handle.at_reset = counts
-        return counts.since(before)
+        return counts.since(before, handle.paged.zero_copy.nbytes)
 
     def close(self) -> None:
         """Wait for the launches on the cache, flush the array, and release its pages and files.

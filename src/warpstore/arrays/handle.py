@@ -61,7 +61,8 @@ class Handle:
     def lease(self, caller: Caller, *, writes: bool) -> Lease:
         paged = self.paged
         view = paged.view(writable=writes, caller=caller.index, shape_address=self._axes.address)
-        return Lease(view, (self.cache,), (paged.record,), writes, self._holding, paged.verify)
+        lease = Lease(view, (self.cache,), (paged.record,), writes, self._holding, paged.verify)
+        return lease._replace(verify_replays=paged.verify_sizes)
 
     def remember(
         self, key: tuple[int, int], parameter: Parameter, lease: Lease

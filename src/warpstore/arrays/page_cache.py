@@ -68,8 +68,8 @@ class PageCache(Resource):
         self.handles: set[Handle] = set()
         # Handles whose Array was collected, until it is safe to launch the kernels that close them.
         self._dropped: list[weakref.ref[Handle]] = []
-        self.traffic = 0  # bytes of small rows gathered: the clock of gather.cu's epochs
-        self._direct = direct
+        self.traffic = 0  # bytes of small rows gathered: the clock of bypass.cuh's epochs
+        self._direct, self._has_parent = direct, parent is not None
         self.writers: set[Handle] = set()
         self._volume_numbers: set[int] = set()  # those that are open, or were leaked
         self._writing_process = 0
@@ -159,10 +159,13 @@ class PageCache(Resource):
                     volumes.add(paged)
                 elif writable and not paged.writers:
                     # Its pages were read with no flock, and a write would put a stale one back.
+                    paged.keep_rows(False)
                     volumes.invalidate(paged)
                     paged.has_lost_writes = False  # the last writer's close has reported them
                 on_failure.pop_all()
                 self._register(handle)
+                if paged.volume.nbytes > self.slots.data.nbytes:  # else it waits for a first use
+                    paged.zero_copy.refresh()
         return handle
 
     def readmit(self, handle: Handle, writes: bool) -> bool:
@@ -170,7 +173,8 @@ class PageCache(Resource):
         paged = handle.paged
         if paged.page_state is not _DIRTY and (writes or paged.page_state is not _CLEAN):
             return False
-        if self._to_invalidate:
+        zero_copy = paged.zero_copy
+        if self._to_invalidate or zero_copy.has_read_cut_file or not zero_copy.is_intact():
             return False
         if self.writers and (paged.overlaps or self._errors_seen != self.runtime.errors.count):
             return False
@@ -178,7 +182,7 @@ class PageCache(Resource):
             return True
         if now > handle.admitted_until or paged.watch.poll() is not _UNCHANGED:
             return False
-        self._service.begin_launch()
+        self._service.begin_launch(expects_requests=bool(self.writers) or not zero_copy.is_whole)
         handle.quiet_until = now + _QUIET_SECONDS
         return True
 
@@ -192,10 +196,19 @@ class PageCache(Resource):
             paged, handle.require_whole_sets, writes=writes, is_captured=is_captured
         )
         paged.read_modes.refresh()
+        paged.zero_copy.refresh()
         if paged.read_modes.drives:
             self._service.open_queues(paged.read_modes.drives)
         if not self.runtime.backend.is_emulated:  # which a forked child may go on using
             handle.admitted_until = time.monotonic() + _ADMITTED_SECONDS
+
+    def row_cache(self, handle: Handle, row_bytes: int) -> bytes:
+        """Return a RowCache of row_cache.cuh for an array's rows, or no bytes if it has none."""
+        with self.lock:
+            described, is_new = self._volumes.row_cache(handle.paged, row_bytes)
+            for each in self.handles if is_new else ():
+                each.plans.clear()
+        return described
 
     def refuse_graph_conflicts(self, handle: Handle) -> None:
         """Raise now what `admit` would for a captured write, before any launch that leads to it."""
@@ -224,7 +237,7 @@ class PageCache(Resource):
         total = volumes.closed + self.sources.closed
         total += sum((paged.counts() for paged in volumes), Counts())
         total += Counts.of_files(self.sources.files)
-        stats = total.since(self._at_reset)
+        stats = total.since(self._at_reset, sum(paged.zero_copy.nbytes for paged in volumes))
         if reset:
             self._at_reset = total
             for handle in self.handles:
@@ -256,7 +269,8 @@ class PageCache(Resource):
             if not self._service.drain(self._volume_numbers, HOST_TIMEOUT_SECONDS):
                 raise KernelError("a request that a kernel gave up on is still stuck in the system")
             self._errors_seen = taken
-        return self._service.begin_launch()
+        is_served = bool(self.writers) or not all(e.paged.zero_copy.is_whole for e in self.handles)
+        return self._service.begin_launch(expects_requests=is_served)
 
     def recover(self) -> None:
         self._service.recover()
@@ -331,14 +345,15 @@ class PageCache(Resource):
                     if self._memory:
                         steps.callback(self._volumes.remove, paged)
                     steps.callback(paged.detach_graphs)
+                    steps.callback(paged.zero_copy.stop)
+                    unlocked_steps.callback(paged.zero_copy.release)
                 elif not paged.writers and paged.page_state is PageState.DIRTY:
                     steps.callback(self._volumes.invalidate, paged)
 
     def _new_volume(self, segments: Sequence[Segment]) -> PagedFile:
         watch = FileWatch(segments, detection.header_bytes, self._is_being_written)
-        return PagedFile(
-            self.queue, self.record, self._service, self.slots, segments, watch, direct=self._direct
-        )
+        parts = self.queue, self.record, self._service, self.slots, segments, watch
+        return PagedFile(*parts, direct=self._direct, is_shared=self._has_parent)
 
     def _register(self, handle: Handle) -> None:
         paged = handle.paged

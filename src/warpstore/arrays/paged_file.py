@@ -3,14 +3,17 @@
 import contextlib
 import enum
 import errno
+import functools
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
 import numpy as np
 
+from warpstore.arrays.row_cache import RowCache
 from warpstore.arrays.slots import Slots
 from warpstore.arrays.stats import COUNTER_WORDS, COUNTERS, STRIPES, Counts
+from warpstore.arrays.zero_copy import ZeroCopy
 from warpstore.backends.protocol import Memory
 from warpstore.errors import CapacityError, KernelError, KernelIndexError, LostWritesError
 from warpstore.io import datafile
@@ -26,9 +29,11 @@ from warpstore.service.service import Service
 
 PIN_PATIENCE_SECONDS = 3.0
 
+_MOST_ROW_CACHES = 4
 _ENTRY_BYTES = 4
 _PAGES = struct.Struct("<6QI2HQ")  # ws::detail::Pages
 _STATE_BYTES = 256  # room for a ws::detail::ArrayState
+_PINNED_TABLE, _KEEPS_ROWS = 192, 216  # places in it
 _HAS_LOST_WRITES = 8 * COUNTERS  # its place in ws::detail::Counters
 
 
@@ -60,7 +65,9 @@ class PagedFile:
         watch: FileWatch,
         *,
         direct: bool,
+        is_shared: bool,
     ) -> None:
+        """The files of a volume that `is_shared` also change by their owner's own writes."""
         self._queue, self._errors = queue, queue.runtime.errors
         self._service = service
         self._slots = slots
@@ -71,8 +78,15 @@ class PagedFile:
         self._counted = False
         self._counters = queue.allocate(STRIPES * COUNTER_WORDS * 8, zeroed=True)
         self.state = queue.allocate(_STATE_BYTES)
+        self.row_caches: dict[int, RowCache] = {}  # by the size of their rows
+        self._is_shared, self.keeps_rows = is_shared, not is_shared
         self.volume = Volume(segments)
         try:
+            side = queue.runtime.side_queue
+            publish = functools.partial(_put_word, side, self.state, _PINNED_TABLE)
+            self.zero_copy = ZeroCopy(
+                side, self.volume, slots.page_size, publish, is_allowed=not (direct or is_shared)
+            )
             self.record = self._errors.new_record(self, f"the array {self.name}", group)
             self.read_modes = ReadModeSelector(self.volume.files, self.volume.nbytes, direct=direct)
             self.clear_table()
@@ -133,14 +147,37 @@ class PagedFile:
         points at the old one.
         """
         slots, queue = self._slots, self._queue
+        for row_cache in list(self.row_caches.values()):
+            row_cache.clear(queue)
         if in_place or self.page_state is PageState.DIRTY:
             return queue.clear(self._table.address, self._table.nbytes)
         pages = -(-self.volume.nbytes // slots.page_size)
         self._table = queue.allocate(pages * _ENTRY_BYTES, zeroed=True)
         patience = int(PIN_PATIENCE_SECONDS * 1e9)
         rest = struct.pack("<2Q2I", slots.clock.address, patience, slots.count, self.volume.number)
+        zero_copy = self.zero_copy
+        pinned = zero_copy.table_address, self._service.zero_copy_flag, zero_copy.region_shift
+        rest += struct.pack("<4Q", *pinned, self.keeps_rows)
         state = self.view() + self.record.describe() + self._service.describe() + rest
         queue.copy_in(self.state.address, state)
+
+    def keep_rows(self, allowed: bool) -> None:
+        """Say whether gathers may use the row caches. Invalidate the volume before they resume."""
+        if (allowed := allowed and not self._is_shared) != self.keeps_rows:
+            _put_word(self._queue.runtime.side_queue, self.state, _KEEPS_ROWS, allowed)
+            self.keeps_rows = allowed
+
+    def row_cache(self, row_bytes: int, pages: int) -> RowCache | None:
+        """Return the cache for rows of this size, if it may have one. A new one gets `pages`."""
+        if self.writers or self._is_shared:
+            return None
+        if row_bytes not in self.row_caches and len(self.row_caches) < _MOST_ROW_CACHES:
+            with contextlib.suppress(CapacityError):
+                side = self._queue.runtime.side_queue
+                made = RowCache(side, row_bytes, self._slots.page_size, pages)
+                side.wait()
+                self.row_caches[row_bytes] = made
+        return self.row_caches.get(row_bytes)
 
     def counts(self) -> Counts:
         if not self._counted:
@@ -187,7 +224,16 @@ class PagedFile:
         return LostWritesError(errno.EIO, reason, self.volume.files[0].path)
 
     def verify(self) -> Exception | None:
-        return self.watch.verify_launches(self._service.last_request_time)
+        return self.verify_sizes() or self.watch.verify_launches(self._service.last_request_time)
+
+    def verify_sizes(self) -> Exception | None:
+        """Return an error if a pinned file has been cut short under launches or replays."""
+        if (error := self.zero_copy.verify()) and not self.writers and self.is_in_graph:
+            # No launch comes between replays to invalidate the zeros that they may have cached.
+            self.keep_rows(False)
+            self.clear_table(in_place=True)
+            self._queue.wait()
+        return error
 
     def explain(self, fault: Fault) -> Exception:
         signed = fault.signed_first
@@ -226,3 +272,8 @@ class PagedFile:
     def _graphs(self, wanted: Callable[[Lease], bool]) -> list[Capture]:
         captures = self._queue.runtime.captures
         return captures.using(lambda lease: self.record in lease.records and wanted(lease))
+
+
+def _put_word(queue: Queue, state: Memory, place: int, value: int) -> None:
+    queue.copy_in(state.address + place, value.to_bytes(8, "little"))
+    queue.wait()

@@ -5,7 +5,11 @@
 
 using namespace ws::detail;
 
-constexpr u32 kBlockThreads = 128;
+#ifndef WS_BLOCK_THREADS
+#define WS_BLOCK_THREADS 128
+#endif
+
+constexpr u32 kBlockThreads = WS_BLOCK_THREADS;
 constexpr LaneGroup kWarp{kWholeWarp};
 
 __device__ __forceinline__ u64 thread_index() {

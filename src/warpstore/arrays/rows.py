@@ -13,10 +13,13 @@ if TYPE_CHECKING:
     from warpstore.arrays.handle import Handle
 
 BLOCK_THREADS = 128
+# A block takes a whole multiprocessor from a large matrix product, so work that runs beside a
+# training step has as few as will fill the bus.
+NARROW_THREADS, BLOCKS_BESIDE_A_STEP = 1024, 4
 
 _ROWS = struct.Struct("<2q3Q2I")
 # A smaller batch is spread thinly, so that its misses overlap.
-WARPS_TO_FILL_A_GPU = 4096
+_WARPS_TO_FILL_A_GPU = 4096
 # But neighbours go to one warp, so that they reach the host as one request.
 _MERGED_BYTES = 32 * 1024
 
@@ -59,11 +62,9 @@ class Rows(NamedTuple):
             self.start, self.step, self.available, self.nbytes, self.base, *index_type
         )
 
-    def spread(
-        self, handle: Handle, pieces: int, piece_bytes: int, warps: int = WARPS_TO_FILL_A_GPU
-    ) -> tuple[int, int]:
+    def spread(self, handle: Handle, pieces: int, piece_bytes: int) -> tuple[int, int]:
         """Return how many pieces each warp takes, and how many blocks that makes."""
-        each = -(-pieces // warps)
+        each = -(-pieces // _WARPS_TO_FILL_A_GPU)
         if self.nbytes > piece_bytes:
             each = max(each, min(self.nbytes, _MERGED_BYTES) // piece_bytes)
         each = 32 if handle.cache.runtime.backend.is_emulated else min(each, 32)

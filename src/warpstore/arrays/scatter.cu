@@ -132,10 +132,11 @@ __global__ void __launch_bounds__(kBlockThreads, 8)
   });
 }
 
-// A small grid that loops, so that it leaves the GPU to the kernels that it runs beside.
-extern "C" __global__ void prefetch(View<const void> view, const void* indices, Batch batch) {
-  for (u64 warp = thread_index() / 32; warp * batch.pieces_per_warp < batch.pieces;
-       warp += gridDim.x * kBlockThreads / 32) {
+// A few large blocks that loop, which leave the other multiprocessors to the kernels beside them.
+extern "C" __global__ void __launch_bounds__(1024, 1)
+    prefetch(View<const void> view, const void* indices, Batch batch) {
+  for (u64 warp = thread_in_grid() / 32; warp * batch.pieces_per_warp < batch.pieces;
+       warp += grid_threads() / 32) {
     Fragment fragment(view.pages, indices, batch, warp);
     if (kWarp.any(view.pages.state->faults.is_set())) return;
     visit_pages(view.pages, kWarp, fragment.bytes, fragment.page, false, [](bool, u32) {});

@@ -11,7 +11,7 @@ import numpy as np
 
 from warpstore.arrays.addends import addend
 from warpstore.arrays.indexing import Selection, row_shape
-from warpstore.arrays.rows import BLOCK_THREADS, Rows
+from warpstore.arrays.rows import BLOCK_THREADS, BLOCKS_BESIDE_A_STEP, NARROW_THREADS, Rows
 from warpstore.arrays.values import batches
 from warpstore.runtime.buffer import Buffer
 from warpstore.runtime.queue import Queue
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from warpstore.arrays.handle import Handle
 
 _BATCH = struct.Struct("<5Q2I")
-_PREFETCH_BLOCKS = 128
 
 
 def scatter(
@@ -67,7 +66,8 @@ def prefetch(array: Array, handle: Handle, selection: Selection, queue: Queue) -
         rows_per_page = max(slots.page_size // max(rows.nbytes, rows.pitch), 1)
         most_pieces *= rows_per_page * _pieces_per_row(rows, slots.page_size)
     batch, blocks = _plan(handle, rows, most_pieces=most_pieces)
-    launch = queue.prepare("arrays/scatter.prefetch", min(blocks, _PREFETCH_BLOCKS), BLOCK_THREADS)
+    blocks = min(-(-blocks * BLOCK_THREADS // NARROW_THREADS), BLOCKS_BESIDE_A_STEP)
+    launch = queue.prepare("arrays/scatter.prefetch", blocks, NARROW_THREADS)
     launch((array, rows.indices, batch))
 
 

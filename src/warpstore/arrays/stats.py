@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from warpstore.io.datafile import DataFile
 
 # ws::detail::Counters: the words in use, the words that it takes, and how many an array has.
-COUNTERS, COUNTER_WORDS, STRIPES = 5, 8, 128
+COUNTERS, COUNTER_WORDS, STRIPES = 6, 8, 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +49,8 @@ class Stats:
         evictions: Pages dropped to make room, counted for the array that lost them.
         bytes_read: Bytes read from files.
         bytes_written: Bytes written back to files, counting replicas once.
+        bytes_zero_copy: The part of `bytes_read` that kernels read straight from the OS cache.
+        bytes_pinned: The bytes that they can now read so. A reset leaves it as it is.
         paths: The host's I/O on each file, by the path with which it was first opened.
     """
 
@@ -57,6 +59,8 @@ class Stats:
     evictions: int
     bytes_read: int
     bytes_written: int
+    bytes_zero_copy: int
+    bytes_pinned: int
     paths: Mapping[str, PathStats] = field(repr=False, hash=False)
 
 
@@ -82,12 +86,13 @@ class Counts:
         sums = {path: self.paths.get(path, 0) + counts for path, counts in other.paths.items()}
         return Counts(self.device + other.device, {**self.paths, **sums})
 
-    def since(self, earlier: Counts) -> Stats:
+    def since(self, earlier: Counts, bytes_pinned: int) -> Stats:
         paths = {
             path: PathStats(**_named(PathStats, counts - earlier.paths.get(path, 0)))
             for path, counts in self.paths.items()
         }
-        return Stats(**_named(Stats, self.device - earlier.device), paths=paths)
+        counts = _named(Stats, self.device - earlier.device)
+        return Stats(**counts, bytes_pinned=bytes_pinned, paths=paths)
 
 
 def _named(kind: type, counts: NDArray[np.int64]) -> dict[str, int]:

@@ -87,8 +87,20 @@ class Volumes:
                     file.has_been_written = True
             self._finish_invalidating()
             self._make_coherent(paged, writes=writes)
+            paged.keep_rows(not (paged.writers or paged.zero_copy.has_read_cut_file))
         finally:
             self._is_capturing = False
+
+    def row_cache(self, paged: PagedFile, row_bytes: int) -> tuple[bytes, bool]:
+        """Describe a volume's row cache, which has an equal share of the slots, or else none.
+
+        Also return whether it is new, so that the others' shares have shrunk.
+        """
+        is_new = row_bytes not in paged.row_caches
+        share = max(self._slots.count // (sum(len(each.row_caches) for each in self) + is_new), 1)
+        if found := paged.row_cache(row_bytes, share):
+            return found.describe(share), is_new
+        return b"", False
 
     def compile_kernels(self) -> None:
         """Compile now what a flush needs, which may come while Python is exiting."""
@@ -131,7 +143,9 @@ class Volumes:
         self, paged: PagedFile, require_same_arrays: Callable[[set[DataFile]], None]
     ) -> None:
         """Invalidate a volume's pages if someone else has changed its files."""
-        if (change := paged.watch.poll()) is Change.NONE:
+        zero_copy = paged.zero_copy
+        is_cut = zero_copy.has_read_cut_file or not zero_copy.is_intact()
+        if (change := Change.WRITTEN if is_cut else paged.watch.poll()) is Change.NONE:
             return
         if paged.page_state is not PageState.EMPTY:
             if self._resource.has_open_view:
@@ -142,6 +156,8 @@ class Volumes:
             self._runtime.raise_errors([paged.record])
             if paged.page_state is not PageState.DIRTY:
                 self.invalidate(paged)
+        zero_copy.stop()
+        zero_copy.has_read_cut_file = False
         paged.watch.renew(require_same_arrays)
 
     def _make_coherent(self, paged: PagedFile, *, writes: bool) -> None:

@@ -98,8 +98,11 @@ class Backend(Protocol):
     def allocate_host(self, nbytes: int) -> Memory:
         """Allocate zeroed, page-aligned memory that the host and kernels see at one address."""
 
-    def pin(self, address: int, nbytes: int, owner: object) -> Memory:
-        """Let kernels see host memory, which starts a page, at the address that it has."""
+    def pin(self, address: int, nbytes: int, owner: object, *, writable: bool) -> Memory:
+        """Let kernels see host memory, which starts a page, at the address that it has.
+
+        Dropping the result may hold up every thread's calls until the device is idle.
+        """
 
     def adopt(self, address: int, nbytes: int, owner: object, *, writable: bool) -> Memory:
         """Wrap another library's memory on this device, which `owner` keeps alive."""

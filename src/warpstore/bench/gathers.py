@@ -1,12 +1,13 @@
 """Gathers and user kernels on a file that is in the OS cache, with a cold cache and a warm one."""
 
 import functools
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 
-from warpstore.arrays.array import Array, page_cache_of
+from warpstore.arrays.array import Array, handle_of, page_cache_of
 from warpstore.arrays.cache import Cache
 from warpstore.bench import peers, rows
 from warpstore.bench.rows import BLOCK_THREADS, WORD, Indices, blocks_for
@@ -20,9 +21,9 @@ _ODD_ROW = 400  # 100 floats, as in a table of word vectors: some rows cross pag
 _CACHED_REPEATS = 10  # the launches overlap, as in a training loop
 _METHODS = {"x[i]": "kIndex", "cursor": "kCursor", "pin": "kPin", "read": "kRead"}
 _SUMS = {
-    "a run for each warp": "sum_runs",
-    "grid-stride, x[i] of 16 B": "sum_strided<uint4>",
-    "grid-stride, x[i] of 4 B": "sum_strided<unsigned>",
+    "a run for each warp": ("sum_runs", 0.85),
+    "grid-stride, x[i] of 16 B": ("sum_strided<uint4>", None),
+    "grid-stride, x[i] of 4 B": ("sum_strided<unsigned>", 0.8),
 }
 _SUM_BLOCKS = 1024
 _SPARE_BYTES = 512 << 20
@@ -58,6 +59,19 @@ def empty_cache(array: Array) -> None:
         cache.stats(reset=True)
 
 
+def open_in_rows(cache: Cache, path: Path, row_bytes: int) -> Array:
+    """Open the benchmark's file as rows of this size."""
+    whole = peers.mapping(path, PAGE_SIZE)
+    offset, shape = path.stat().st_size - whole.nbytes, peers.in_rows(whole, row_bytes).shape
+    return cache.open(path, dtype=WORD, offset=offset, shape=shape)
+
+
+def wait_until_pinned(array: Array) -> None:
+    """Wait for the pinning that opening the array has started, if any."""
+    while handle_of(array).paged.zero_copy.is_busy:
+        time.sleep(1e-3)
+
+
 class Gathers:
     def __init__(self, device: Device, cache: Cache, path: Path) -> None:
         self._device = device
@@ -68,6 +82,7 @@ class Gathers:
         peers.fault_in(self._table)
         self._bus = peers.PinnedCopy(device, cache.capacity)
         self._large, self._small = self._open_both()
+        wait_until_pinned(self._large)
         step = len(self._large) // 16
         for start in range(0, len(self._large), step):
             self._large.take(slice(start, start + step))  # faults our mapping in, like the peer's
@@ -95,13 +110,11 @@ class Gathers:
             require(total.numpy()[0] == expected, "the sum of the file")
             return seconds
 
-        bar: float | None = 0.85
-        for method, name in _SUMS.items():
+        for method, (name, bar) in _SUMS.items():
             rate = self._table.nbytes / median_seconds(functools.partial(trial, name)) / 1e9
             yield Figure(
                 f"sequential sum, {method}", "GB/s", rate, "pinned copy", self._bus.rate(), bar
             )
-            bar = None
 
     def small_rows(self, row_bytes: int, bar: float | None) -> Iterator[Figure]:
         def prepare(on_host: Indices, _: Buffer, out: Buffer) -> Work:
@@ -110,7 +123,8 @@ class Gathers:
 
         table, count = peers.in_rows(self._table, row_bytes), self._capacity // row_bytes
         sizes = len(table), count, row_bytes
-        with self._open_as(table) as array:
+        with open_in_rows(self._cache, self._path, row_bytes) as array:
+            wait_until_pinned(array)
             rate = rows.rate(self._device, prepare, *sizes)
         bus = self._bus.rate()
         for name, peer in peers.host_gathers(self._device, lambda: table, count).items():
@@ -141,6 +155,7 @@ class Gathers:
     def cached_rows(self) -> Iterator[Figure]:
         device, array = self._device, self._small
         count = self._capacity // _SMALL_ROW // 8 * 7
+        wait_until_pinned(array)
         empty_cache(array)
         table = array[:count]
         array.stats(reset=True)
@@ -153,10 +168,21 @@ class Gathers:
             return rows.rate(device, prepare, count, count, _SMALL_ROW, _CACHED_REPEATS)
 
         ours = rate(lambda indices, out: array.take(indices, out=out))
-        require(array.stats().misses == 0, "a cached gather missed")
         grid = blocks_for(count * 8)
         theirs = rate(lambda at, out: plain.launch(grid, BLOCK_THREADS, table, at, count, out))
         yield Figure("cached gather, 512 B rows", "GB/s", ours, "plain device memory", theirs, 0.85)
+
+        def in_kernel(kind: str, source: Array | Buffer, method: str) -> float:
+            launch = rows.kernel(device, f"copy_rows<{kind}, {_METHODS[method]}>").launch
+            sizes = blocks_for(count * 32), BLOCK_THREADS
+            return rate(lambda at, out: launch(*sizes, source, at, count, out.shape[1], out))
+
+        for method in ("x[i]", "cursor", "read"):
+            ours = in_kernel("ws::Array<const unsigned>", array, method)
+            theirs = in_kernel("const unsigned*", table, method)
+            work, bar = f"kernel, cached 512 B rows by {method}", None if method == "x[i]" else 0.5
+            yield Figure(work, "GB/s", ours, "the same kernel on device memory", theirs, bar)
+        require(array.stats().misses == 0, "a cached read missed")
 
     def full_gpu(self) -> Iterator[Figure]:
         """Time a gather with the GPU so full that the file would not fit in its free memory."""
@@ -173,11 +199,7 @@ class Gathers:
         yield Figure(work, "GB/s", rate, "pinned copy", bus)
 
     def _open_both(self) -> tuple[Array, Array]:
-        return self._cache.open(self._path), self._open_as(self._table)
-
-    def _open_as(self, table: peers.Table) -> Array:
-        offset = self._path.stat().st_size - self._table.nbytes
-        return self._cache.open(self._path, dtype=WORD, offset=offset, shape=table.shape)
+        return self._cache.open(self._path), open_in_rows(self._cache, self._path, _SMALL_ROW)
 
     def _copy_pages(self, method: str, _: Indices, pages: Buffer, out: Buffer) -> Work:
         launch, count = rows.kernel(self._device, f"copy_pages<{method}>").launch, len(pages)

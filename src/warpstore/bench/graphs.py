@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from warpstore.arrays.array import Array
 from warpstore.arrays.cache import Cache
-from warpstore.bench.gathers import empty_cache
+from warpstore.bench.gathers import empty_cache, wait_until_pinned
 from warpstore.bench.timing import Figure, median_seconds, require
 from warpstore.graph.algorithms.bfs import bfs
 from warpstore.graph.algorithms.cc import cc
@@ -54,6 +54,7 @@ def measure(device: Device, folder: Path, scale: int) -> Iterator[Figure]:
 
     with Cache(edges.nbytes // 8, page_size=PAGE_SIZE, device=device) as cache:
         on_disk = graph.neighbours.open(cache)
+        wait_until_pinned(on_disk)
         for name in algorithms:
             work, ours = f"{name}, rmat:{scale}, cache 1/8 of the edges", rate(name, on_disk)
             yield Figure(work, "M edges/s", ours, "pinned host memory", rate(name, on_host), 1.05)

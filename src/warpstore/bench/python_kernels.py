@@ -8,19 +8,17 @@ from typing import Any
 from warpstore.arrays.array import Array
 from warpstore.arrays.cache import Cache
 from warpstore.bench import rows
-from warpstore.bench.gathers import PAGE_SIZE, empty_cache
+from warpstore.bench.gathers import PAGE_SIZE, empty_cache, wait_until_pinned
 from warpstore.bench.rows import BLOCK_THREADS, Indices, blocks_for
 from warpstore.bench.timing import Figure, require
 from warpstore.compiler import numba_cuda
 from warpstore.jit.kernel import jit
 from warpstore.runtime.buffer import Buffer
 from warpstore.runtime.device import Device
-from warpstore.runtime.kernel import own_kernel
 from warpstore.runtime.views import device_of
 
 cuda = numba_cuda.load()
 
-_SOURCE = Path(__file__).with_suffix(".cu")
 _ROW_BYTES = (512, 4096)
 _CACHED_REPEATS = 10
 _BAR = 1 / 1.2
@@ -69,6 +67,7 @@ def measure(device: Device, folder: Path, file_bytes: int) -> Iterator[Figure]:
         for row_bytes, cached in [*((each, True) for each in _ROW_BYTES), (PAGE_SIZE, False)]:
             shape = -1, row_bytes // rows.WORD.itemsize
             with cache.open(path, dtype=rows.WORD, offset=offset, shape=shape) as x:
+                wait_until_pinned(x)
                 rate = (_cached if cached else _cold)(x, cache.capacity // row_bytes, row_bytes)
                 for method, (kernel, cpp_method) in _METHODS.items():
                     ours = rate(functools.partial(_in_python, kernel))
@@ -85,7 +84,10 @@ def _in_python(kernel: Any, x: Array, indices: Buffer, out: Buffer) -> None:
 
 
 def _in_cpp(method: str, x: Array, indices: Buffer, out: Buffer) -> None:
-    kernel, count = own_kernel(out.device, _SOURCE, f"gather<{method}>"), len(indices)
+    kernel, count = (
+        rows.kernel(out.device, f"copy_rows<ws::Array<const unsigned>, {method}>"),
+        len(indices),
+    )
     kernel[blocks_for(32 * count), BLOCK_THREADS](x, indices, count, x.shape[1], out)
 
 

@@ -8,11 +8,12 @@ from warpstore.runtime.device import Device
 
 _ON_ANY_DEVICE = {
     "calls": ["torch", "numba_cuda"],
+    "feed": ["torch"],
     "store": ["rocksdict", "lmdb"],
     "jit": ["numba_cuda"],
     "loader": ["torch"],
 }
-_WITH_TORCH_ON_A_GPU = ("calls", "array", "skiplist", "loader")
+_WITH_TORCH_ON_A_GPU = ("calls", "feed", "array", "skiplist", "loader")
 
 
 def require_for(names: Iterable[str], device: Device) -> None:

@@ -60,6 +60,37 @@ __global__ void copy_pages(ws::Array<const unsigned> x, const long long* pages, 
   }
 }
 
+// What the calls on an Array are for plain memory.
+__device__ auto cursor_of(ws::Array<const unsigned> x) { return x.cursor(); }
+__device__ auto cursor_of(const unsigned* x) { return x; }
+
+__device__ void read(ws::Array<const unsigned> x, u64 first, unsigned count, unsigned* out) {
+  x.read(first, count, out);
+}
+__device__ void read(const unsigned* x, u64 first, unsigned count, unsigned* out) {
+  for (unsigned k = threadIdx.x % 32; k < count / 4; k += 32) {
+    reinterpret_cast<uint4*>(out)[k] = __ldg(reinterpret_cast<const uint4*>(x + first) + k);
+  }
+}
+
+// A warp copies a row, from an Array or from plain memory.
+template <class Table, Method method>
+__global__ void copy_rows(Table x, const long long* rows, u64 count, unsigned width,
+                          unsigned* __restrict__ out) {
+  u64 warp = thread_index() / 32;
+  if (warp >= count) return;
+  u64 first = rows[warp] * width;
+  out += warp * width;
+  if constexpr (method == kIndex) {
+    for (unsigned k = threadIdx.x % 32; k < width; k += 32) out[k] = x[first + k];
+  } else if constexpr (method == kCursor) {
+    auto cursor = cursor_of(x);
+    for (unsigned k = threadIdx.x % 32; k < width; k += 32) out[k] = cursor[first + k];
+  } else {
+    read(x, first, width, out);
+  }
+}
+
 __device__ void add_from_warp(u64* total, u64 sum) {
   for (unsigned distance = 16; distance; distance /= 2) {
     sum += __shfl_down_sync(0xffffffffu, sum, distance);

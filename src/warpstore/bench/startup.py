@@ -61,14 +61,19 @@ def measure(device: Device, folder: Path) -> Iterator[Cost]:
     yield Cost("a new process, to its first gather", "s", first, 2, *floor)
 
 
-def _trial(script: str, expected: bytes, folder: Path) -> float:
-    command = [sys.executable, "-P", "-c", _SCRIPT.format(script)]
-    start = time.monotonic()
+def run_python(script: str, folder: Path, *arguments: str) -> str:
+    """Run a script in a new process, and return what it printed."""
+    command = [sys.executable, "-P", "-c", script, *arguments]
     done = subprocess.run(
         command, env=_environment(folder), capture_output=True, text=True, check=False
     )
     require(done.returncode == 0, f"a new process failed: {done.stderr.strip()[-500:]}")
-    end, _, rows = done.stdout.splitlines()[-1].partition(" ")
+    return done.stdout
+
+
+def _trial(script: str, expected: bytes, folder: Path) -> float:
+    start = time.monotonic()
+    end, _, rows = run_python(_SCRIPT.format(script), folder).splitlines()[-1].partition(" ")
     require(rows == expected.hex(), "the rows of a first gather")
     return float(end) - start
 

@@ -57,7 +57,7 @@ def conditions(name: str, device: Device) -> str:
         return f"{device}, {cores} cores; medians, from one synchronise to the next"
     if name == "skiplist":
         return f"{device}; {workload(device).keys:,} keys, which are on the device"
-    file_bytes = workload(device).file_bytes
+    file_bytes = workload(device).file_bytes // (2 if name == "feed" else 1)
     if name == "graph":
         return f"{device}, {cores} cores; edges in the OS cache, pages of {tiles.PAGE_SIZE} B"
     if name in ("disk", "log", "store"):
@@ -83,6 +83,14 @@ def _loader(device: Device) -> Iterator[Figure | Cost]:
     file_bytes = workload(device).file_bytes
     with _scratch_folder(file_bytes) as folder:
         yield from _drop_bars_on_cpu(loaders.measure(device, folder, file_bytes), device)
+
+
+def _feed(device: Device) -> Iterator[Figure | Cost]:
+    from warpstore.bench import feed
+
+    file_bytes = workload(device).file_bytes // 2
+    with _scratch_folder(file_bytes) as folder:
+        yield from _drop_bars_on_cpu(feed.measure(device, folder, file_bytes), device)
 
 
 def _jit(device: Device) -> Iterator[Figure | Cost]:
@@ -166,6 +174,7 @@ def _start(device: Device) -> Iterator[Cost]:
 
 BENCHMARKS: dict[str, Callable[[Device], Iterator[Figure | Cost]]] = {
     "calls": _calls,
+    "feed": _feed,
     "array": _array,
     "graph": _graph,
     "disk": _disk,

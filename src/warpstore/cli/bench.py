@@ -13,8 +13,8 @@ Names = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="NAME",
-        help="calls, array, graph, disk, log, skiplist, store, jit, loader, cpu, check or "
-        "start. Default: all.",
+        help="calls, feed, array, graph, disk, log, skiplist, store, jit, loader, cpu, check "
+        "or start. Default: all.",
     ),
 ]
 Json = Annotated[

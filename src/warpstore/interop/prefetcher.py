@@ -28,8 +28,6 @@ from warpstore.runtime.views import device_of
 torch = require("torch", "torch", "Loader")
 
 _SAMPLES_AT_ONCE = 1 << 16  # whose indices one launch computes
-# Enough to keep the bus busy. They mostly wait, and more would take the GPU from the model.
-_WARPS = 512
 
 
 class Fetch(NamedTuple):
@@ -103,7 +101,7 @@ class Prefetcher:
                 memory = queue.adopt(tensor.data_ptr(), count * nbytes, tensors, writable=True)
                 out = Buffer(self._device, memory, (count * nbytes,), np.dtype(np.uint8))
                 rows = Rows(count, nbytes, chunk.indices, start, 1, order.samples)
-                done = gather_windows(array, handle_of(array), rows, pitch, out, queue, _WARPS)
+                done = gather_windows(array, handle_of(array), rows, pitch, out, queue)
         return Fetch(tensors, consumer.stream, done, next(self._sequence), failures_before)
 
     def deliver(self, fetch: Fetch, *, wait: bool) -> tuple[Any, ...] | None:

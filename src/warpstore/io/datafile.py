@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import errno
 import functools
-import mmap
 import os
 import threading
 import warnings
@@ -24,11 +23,6 @@ from warpstore.io.statuses import CUT_SHORT, READING, SYNCING, Failure
 Path = str | os.PathLike[str]
 Identity = tuple[int, int]  # st_dev and st_ino
 
-_mmap, _munmap = file_table.libc.mmap, file_table.libc.munmap
-_mmap.restype = ctypes.c_ssize_t
-_mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
-_munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
-
 _fallocate = file_table.libc.fallocate
 _fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
 
@@ -37,7 +31,6 @@ _SPARSE_RATIO = 16  # a file is sparse if less than 1/16 of it is allocated
 _MAX_PARALLEL_SYNCS = 16
 _NO_LOCKS = "the file system has no flock, so a writer in another process will not be refused"
 
-_numbers = file_table.IndexAllocator(file_table.MAX_FILES, "files")
 _by_number = weakref.WeakValueDictionary[int, "DataFile"]()
 
 
@@ -50,27 +43,25 @@ class DataFile:
         self.has_been_written = False  # by its current writers
         # A launch may open the direct descriptor, in the mode that `writers` needs, at any time.
         self.mode_lock = threading.RLock()
+        self.pinners: set[object] = set()  # while there are any, its I/O must not become direct
         with naming(self.path), contextlib.ExitStack() as on_failure:
             self.descriptor = open_regular(path, os.O_RDONLY)
             on_failure.callback(os.close, self.descriptor)
             status = os.fstat(self.descriptor)
-            self._number = _numbers.allocate()
+            self._number = file_table.new_record()
             on_failure.pop_all()
         self.identity = _identity(status)
         self.size, self.modified = status.st_size, status.st_mtime_ns
         self._lock: FileLock | None = None
-        self._record_offset = file_table.RECORDS + self._number * file_table.RECORD_BYTES
+        self._record_offset = file_table.record_offset(self._number)
         self.record = file_table.address(self._record_offset)
         sigbus.install()
-        file_table.words(self._record_offset, file_table.RECORD_BYTES)[:] = 0
         self.put(file_table.DESCRIPTOR, self.descriptor)
         self.put(file_table.DIRECT_DESCRIPTOR, -1)
         self.put(file_table.SIZE, self.size)
         self._mapped_bytes = 0
         self.map(self.size)
         _by_number[self._number] = self
-        used = file_table.words(file_table.RECORDS_USED, 8)
-        np.maximum(used, self._number + 1, out=used)  # in one step, so that no thread lowers it
 
     def get(self, field: int) -> int:
         """Return a word of the file's record. `field` is an offset from `file_table`."""
@@ -185,7 +176,7 @@ class DataFile:
             if self.is_locked:  # a forked child would keep the lock through the mapping
                 source = self.reopen(os.O_RDONLY)
                 stack.callback(os.close, source)
-            mapping = max(_mmap(0, nbytes, mmap.PROT_READ, mmap.MAP_SHARED, source, 0), 0)
+            mapping = file_table.map_file(source, 0, nbytes)
         self._mapped_bytes = nbytes
         self.put(file_table.MAPPING, mapping)
         self.put(file_table.UNMAPPED, not mapping)
@@ -200,7 +191,7 @@ class DataFile:
         self.put(file_table.UNMAPPED, 1)
         self.put(file_table.MAPPING, 0)
         if mapping:
-            _munmap(mapping, self._mapped_bytes)
+            file_table.libc.munmap(mapping, self._mapped_bytes)
 
     def close(self) -> None:
         """Close the file and free its record. No native call may be in flight."""
@@ -216,7 +207,7 @@ class DataFile:
             with contextlib.suppress(OSError):
                 os.close(descriptor)
         del _by_number[self._number]
-        _numbers.release(self._number)
+        file_table.record_numbers.release(self._number)
 
     def truncated_error(self) -> StorageError:
         """Return the error for a file that was truncated while open."""

@@ -60,6 +60,9 @@ binding.add_symbol("warpstore_file_table", _words.ctypes.data)
 table_address = symbol("warpstore_file_table")
 
 libc = ctypes.CDLL(None, use_errno=True)
+libc.mmap.restype = ctypes.c_ssize_t
+libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
+libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
 
 class IndexAllocator:
@@ -80,6 +83,27 @@ class IndexAllocator:
 
     def release(self, number: int) -> None:
         self._free.append(number)
+
+
+record_numbers = IndexAllocator(MAX_FILES, "files")
+
+
+def new_record() -> int:
+    """Return the number of a record of zeros. Give it back to `record_numbers`."""
+    number = record_numbers.allocate()
+    words(record_offset(number), RECORD_BYTES)[:] = 0
+    used = words(RECORDS_USED, 8)
+    np.maximum(used, number + 1, out=used)  # in one step, so that no thread lowers it
+    return number
+
+
+def record_offset(number: int) -> int:
+    return RECORDS + number * RECORD_BYTES
+
+
+def map_file(descriptor: int, start: int, nbytes: int) -> int:
+    """Map a part of a file for reading, and return its address, or zero on failure."""
+    return max(int(libc.mmap(0, nbytes, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, start)), 0)
 
 
 def get(offset: int) -> int:

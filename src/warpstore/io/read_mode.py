@@ -67,9 +67,9 @@ class ReadModeSelector:
                 self._set_mode(file, MAPPED if warm else self._cold_mode)
 
     def _set_mode(self, file: DataFile, mode: int) -> None:
-        file.put(
-            file_table.READ_MODE, BUFFERED if mode == DIRECT and not open_direct(file) else mode
-        )
+        with file.mode_lock:
+            is_refused = mode == DIRECT and (file.pinners or not open_direct(file))
+            file.put(file_table.READ_MODE, BUFFERED if is_refused else mode)
         if mode != MAPPED:
             self.drives.add(file.identity[0])
 
@@ -98,13 +98,13 @@ def _is_resident(file: DataFile) -> bool:
     if not (mapping := file.get(file_table.MAPPING)):
         return True
     pages = [mapping + _random.randrange(0, file.size, mmap.PAGESIZE) for _ in range(_SAMPLES)]
-    if _may_ask_mincore(file):
+    if may_ask_mincore(file):
         return all(map(_is_in_core, pages))
     # Touching a cold page blocks on the disk, so skip a file that is already known to be cold.
     return file.get(file_table.READ_MODE) == MAPPED and not any(map(_takes_major_fault, pages))
 
 
-def _may_ask_mincore(file: DataFile) -> bool:
+def may_ask_mincore(file: DataFile) -> bool:
     """Return whether mincore is reliable: only if the caller owns the file or may write it.
 
     For any other file, Linux reports every page as resident.

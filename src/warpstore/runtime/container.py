@@ -27,6 +27,8 @@ class Lease(NamedTuple):
     verify: Callable[[], Exception | None] | None = None
     # Whether the view may change while a graph has it. See Resource.update_graphs.
     may_change: bool = False
+    # The same as `verify`, for any replays so far of a graph that has the lease.
+    verify_replays: Callable[[], Exception | None] | None = None
 
 
 class Container:

@@ -145,9 +145,9 @@ class Queue:
         self.observe(Action.ALLOCATE, writes=[Span(memory.address, nbytes, "")])
         return memory
 
-    def pin(self, address: int, nbytes: int, owner: object) -> Memory:
+    def pin(self, address: int, nbytes: int, owner: object, *, writable: bool = True) -> Memory:
         """Let kernels see host memory, which starts a page, at the address that it has."""
-        return self._backend.pin(address, nbytes, owner)
+        return self._backend.pin(address, nbytes, owner, writable=writable)
 
     def adopt(self, address: int, nbytes: int, owner: object, *, writable: bool) -> Memory:
         """Wrap memory on this device that `owner` keeps alive."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import threading
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 _SPIN_SECONDS = 100e-6
 _LONGEST_NAP_SECONDS = 1e-3
+_IDLE_SECONDS = 1e-3  # in which an idle device answers an event
 
 
 class Runtime:
@@ -47,6 +49,7 @@ class Runtime:
         self.errors = ErrorState(self)
         self.package_kernels: dict[tuple[Path, str], LoadedKernel] = {}
         self.spare_streams: list[Stream] = []  # private ones, which their resources gave back
+        self._retired: list[tuple[object, Callable[[], bool]]] = []
         self.device = new_device(self)
         # For short copies, which must not wait behind a user's kernels or a resource's.
         self.side_queue = Queue(self.device, backend.new_stream(), is_private=True)
@@ -112,10 +115,29 @@ class Runtime:
             for lease in work.leases:
                 if lease.verify:
                     checks.setdefault(lease.verify, (lease.records[0], set()))[1].add(work.caller)
+        for capture in list(self.captures.by_id.values()):  # whose replays the host does not see
+            for each in capture.bindings:
+                if verify := each.lease.verify_replays:
+                    callers = checks.setdefault(verify, (each.lease.records[0], set()))[1]
+                    callers |= {capture.caller, capture.caller.parent or capture.caller}
         for verify, (record, callers) in checks.items():
             if error := verify():
                 self.errors.add(error, record, callers)
         return finished
+
+    def retire(self, owner: object, is_unused: Callable[[], bool]) -> None:
+        """Keep pinned memory until the device is idle, since to unpin it waits for every kernel."""
+        self._retired.append((owner, is_unused))
+
+    def free_retired(self) -> None:
+        """Drop what has been retired, if the device is idle now."""
+        if self.is_forked or not (unused := [each for each in self._retired if each[1]()]):
+            return
+        event = self.side_queue.record_all_streams()
+        if event and self.wait([event], time.monotonic() + _IDLE_SECONDS):
+            for each in unused:
+                with contextlib.suppress(ValueError):  # another thread has been first
+                    self._retired.remove(each)
 
     def callers_using(self, record: ErrorRecord) -> set[Caller]:
         """Return those that have unfinished launches on a record's container, or a live graph."""
@@ -197,6 +219,7 @@ class Runtime:
         self.wait(self.in_flight.events(lambda work: True))
         self.reap()
         self.backend.synchronize()
+        self.free_retired()
         self.raise_errors(orphans=True)
 
     def queue(self, stream: Stream | None = None) -> Queue:

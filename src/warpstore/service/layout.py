@@ -25,6 +25,8 @@ STAGING_BYTES = 88  # of each of a channel's two areas
 STAGING_STRIDE = 96
 STOPPING = 104
 LAUNCHES = 128  # a u32: the futex that the monitor thread sleeps on
+ZERO_COPY_READ = 192  # a u32 that kernels set when they read pinned pages
+LAST_ZERO_COPY = 256  # when the monitor thread last cleared that, in nanoseconds
 
 # ws::detail::Mailbox and ws::detail::Extent.
 MOST_EXTENTS = 32

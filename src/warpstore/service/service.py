@@ -96,6 +96,11 @@ class Service:
             geometry.staging_stride,
         )
 
+    @property
+    def zero_copy_flag(self) -> int:
+        """The address of the word that kernels set when they read pinned pages."""
+        return self._host.address + layout.ZERO_COPY_READ
+
     def add_user(self, user: object) -> None:
         """Register a user, and start the threads if it is the first."""
         with self._lock:
@@ -135,13 +140,13 @@ class Service:
             for queue in self._queues:
                 queue.limit(share)
 
-    def begin_launch(self) -> Sequence[Poller]:
+    def begin_launch(self, *, expects_requests: bool = True) -> Sequence[Poller]:
         """Wake the monitor thread, or with no threads, return what the scheduler must poll."""
         if not self._threaded:
             sigbus.install()
             self._abandon_inherited_queues()
             return [Poller(self._poll, self._host.address)]
-        if (now := time.monotonic()) > self._awake_until:
+        if expects_requests and (now := time.monotonic()) > self._awake_until:
             sigbus.install()
             self._abandon_inherited_queues()
             self._wake_monitor()
@@ -180,10 +185,13 @@ class Service:
         return True
 
     def last_request_time(self) -> float:
-        """Return when a kernel last asked for anything, on the clock of time.monotonic."""
+        """Return when a kernel last asked for anything or read pinned pages, by time.monotonic."""
+        if self._words[layout.ZERO_COPY_READ // 4]:
+            return time.monotonic()
         records = self._records(layout.THREADS, layout.THREAD_BYTES, self._geometry.threads)
         seconds, nanoseconds = records[:, layout.LAST_REQUEST // 8 :].T[:2]
-        return float((seconds + nanoseconds / 1e9).max())
+        zero_copy = self._header[layout.LAST_ZERO_COPY // 8] / 1e9
+        return float((seconds + nanoseconds / 1e9).max(initial=zero_copy))
 
     def recover(self) -> None:
         """Free the channels of a kernel that stopped at an arbitrary instruction."""

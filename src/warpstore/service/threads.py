@@ -8,7 +8,7 @@ worker that parks just as its doorbell rings is woken by the monitor's next scan
 from warpstore.io import futex
 from warpstore.native import intrinsics
 from warpstore.native.decorators import jit
-from warpstore.native.intrinsics import load32, load64, store32
+from warpstore.native.intrinsics import load32, load64, store32, store64
 from warpstore.service.backoff import (
     SCANS_PER_YIELD,
     SPIN_NS,
@@ -20,14 +20,17 @@ from warpstore.service.dispatch import is_waiting, next_request, step
 from warpstore.service.layout import (
     CHANNELS,
     CHANNELS_PER_THREAD,
+    LAST_ZERO_COPY,
     LAUNCHES,
     PARKED,
     STOPPING,
     THREAD_BYTES,
     THREADS,
+    ZERO_COPY_READ,
 )
 
 _SLOW_DISK_SLEEP_MICROSECONDS = 100
+_IDLE_SPIN_NS = 300_000  # a few times what it takes to be woken
 _usleep = intrinsics.libc("usleep")
 _sched_yield = intrinsics.libc("sched_yield")
 
@@ -43,7 +46,7 @@ def work(service: int, thread: int, time: Timespec) -> None:
             now = nanoseconds(time)
             if empty_scans == SCANS_PER_YIELD:
                 quiet_since = now
-            if now - quiet_since < SPIN_NS:
+            if now - quiet_since < (SPIN_NS if is_waiting(service, thread) else _IDLE_SPIN_NS):
                 _sched_yield(0)
             elif is_waiting(service, thread):
                 _usleep(_SLOW_DISK_SLEEP_MICROSECONDS)
@@ -61,6 +64,9 @@ def monitor(service: int, time: Timespec) -> None:
     idle_ns = 0
     while not load64(service + STOPPING):
         launches = load32(service + LAUNCHES)
+        if load32(service + ZERO_COPY_READ):
+            store32(service + ZERO_COPY_READ, 0)
+            store64(service + LAST_ZERO_COPY, nanoseconds(time))
         for thread in range(load64(service + CHANNELS) // share):
             parked = load64(service + THREADS) + thread * THREAD_BYTES + PARKED
             end = (thread + 1) * share

@@ -35,8 +35,8 @@ class CpuBackend:
         storage = Bytes(nbytes, mmap.PAGESIZE)
         return self.space.add(Region(storage.address, nbytes, storage, host_visible=True))
 
-    def pin(self, address: int, nbytes: int, owner: object) -> Memory:
-        return self.adopt(address, nbytes, owner, writable=True)
+    def pin(self, address: int, nbytes: int, owner: object, *, writable: bool) -> Memory:
+        return self.adopt(address, nbytes, owner, writable=writable)
 
     def adopt(self, address: int, nbytes: int, owner: object, *, writable: bool) -> Memory:
         return self.space.add(Region(address, nbytes, owner, writable, host_visible=True))

@@ -64,8 +64,8 @@ class CudaBackend:
         ctypes.memset(memory.address, 0, nbytes)
         return memory
 
-    def pin(self, address: int, nbytes: int, owner: object) -> Memory:
-        return self._allocator.pin(address, nbytes, owner)
+    def pin(self, address: int, nbytes: int, owner: object, *, writable: bool) -> Memory:
+        return self._allocator.pin(address, nbytes, owner, writable=writable)
 
     def adopt(self, address: int, nbytes: int, owner: object, *, writable: bool) -> Memory:
         return Adopted(address, nbytes, owner)

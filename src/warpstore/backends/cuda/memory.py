@@ -128,8 +128,9 @@ class Allocator:
             address = call(cu.cuMemHostAlloc, max(nbytes, 4096), flags)
         return CudaMemory(int(address), nbytes, self._free_host)
 
-    def pin(self, address: int, nbytes: int, owner: object) -> CudaMemory:
+    def pin(self, address: int, nbytes: int, owner: object, *, writable: bool) -> CudaMemory:
         flags = cu.CU_MEMHOSTREGISTER_PORTABLE | cu.CU_MEMHOSTREGISTER_DEVICEMAP
+        flags |= 0 if writable else cu.CU_MEMHOSTREGISTER_READ_ONLY
         with self._context:
             call(cu.cuMemHostRegister, address, nbytes, flags)
             memory = CudaMemory(address, nbytes, functools.partial(self._unpin, owner))

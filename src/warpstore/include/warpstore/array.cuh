@@ -80,7 +80,7 @@ class Array : public detail::Elements<Array<Element>, Element> {
   __device__ bool locate(Index index, detail::u64& offset) const {
     return detail::locate<Value>(pages_, index, offset);
   }
-  __device__ Value load(detail::u64 offset) const { return cursor().load(offset); }
+  __device__ Value load(detail::u64 offset) const { return cursor().load(offset, false); }
   template <class Change>
   __device__ Value change(detail::u64 offset, Change change) const {
     return cursor().change(offset, change);
@@ -117,9 +117,12 @@ class Array : public detail::Elements<Array<Element>, Element> {
 
   template <bool kWrites>
   __device__ void finish(const Copy& copy, Value* other) const {
-    if (copy.begin != copy.end) {
-      detail::copy_together<kWrites>(*pages_.state, copy.group, copy.begin, copy.end,
-                                     reinterpret_cast<char*>(other));
+    char* bytes = reinterpret_cast<char*>(other);
+    detail::u64 begin = copy.begin;
+    if constexpr (!kWrites) begin = detail::read_cached(pages_, copy.group, begin, copy.end, bytes);
+    if (begin != copy.end) {
+      detail::copy_together<kWrites>(*pages_.state, copy.group, begin, copy.end,
+                                     bytes + (begin - copy.begin));
     }
     copy.callers.sync();
   }

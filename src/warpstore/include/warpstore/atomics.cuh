@@ -58,6 +58,7 @@ WS_WRITE(add_release, "red.release.gpu.global.add.u64", u64, "l")
   }
 WS_LOAD_8(load_relaxed, "relaxed.gpu.global")
 WS_LOAD_8(load_acquire, "acquire.gpu.global")
+WS_LOAD_8(load_from_host, "relaxed.sys.global")
 #undef WS_LOAD_8
 
 __device__ __forceinline__ void store_relaxed(u8* address, u8 value) {
@@ -77,6 +78,7 @@ __device__ __forceinline__ void store_relaxed(u8* address, u8 value) {
 WS_LOAD_128(load_relaxed, "relaxed.gpu.global")
 WS_LOAD_128(load_in_passing, "relaxed.gpu.global.L1::evict_first")
 WS_LOAD_128(load_acquire, "acquire.gpu.global")
+WS_LOAD_128(load_from_host, "relaxed.sys.global")
 WS_LOAD_128(acquire_in_block, "acquire.cta")
 #undef WS_LOAD_128
 
@@ -133,6 +135,10 @@ __device__ __forceinline__ bool replace_acquire(u32* address, u32 expected, u32 
 WS_SWAP("b32", u32, "r")
 WS_SWAP("b64", u64, "l")
 #undef WS_SWAP
+
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
 
 __device__ __forceinline__ void fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 

@@ -67,7 +67,8 @@ __device__ inline void copy_bytes(LaneGroup group, char* target, const char* sou
   }
 #pragma unroll 1
   for (u32 at = done + group.rank(); at < bytes; at += group.size()) {
-    Policy::store(reinterpret_cast<u8*>(target) + at, u8(source ? source[at] : 0));
+    u8 byte = source ? Policy::load(reinterpret_cast<const u8*>(source) + at) : 0;
+    Policy::store(reinterpret_cast<u8*>(target) + at, byte);
   }
 }
 

@@ -28,12 +28,14 @@ class Cursor : public detail::Elements<Cursor<Element>, Element> {
   __device__ bool locate(detail::u64 index, detail::u64& offset) const {
     return detail::locate<Value>(pages_, index, offset);
   }
-  __device__ Value load(detail::u64 offset) const {
+  __device__ Value load(detail::u64 offset, bool reads_on = true) const {
     using namespace detail;
     u64 page = offset >> pages_.page_shift;
     if (page != hint_.page) {
       run_ = page == hint_.page + 1 ? run_ + 1 : 0;
-      if constexpr (WordOf<sizeof(Value)>::kExists) hint_ = look_up(pages_, page);
+      if constexpr (WordOf<sizeof(Value)>::kExists) {
+        hint_ = look_up(pages_, page, reads_on ? line_ahead(offset) : pages_.within_page(offset));
+      }
       if (run_ >= kShortestRun && page != hint_.page)
         read_ahead_sequential(*pages_.state, page, run_);
     }
@@ -48,6 +50,18 @@ class Cursor : public detail::Elements<Cursor<Element>, Element> {
     Raw<Value> raw;
     hint_ = copy_alone<false>(*pages_.state, offset, sizeof(Value), raw.bytes);
     return raw.value;
+  }
+
+  // Each load waits for the check of the one before it. So a warp that reads adjacent elements has
+  // its lanes fetch the lines of its first few steps at once.
+  __device__ unsigned line_ahead(detail::u64 offset) const {
+    using namespace detail;
+    constexpr u32 kSteps = 4, kStepBytes = 32 * sizeof(Value);
+    u32 at = pages_.within_page(offset), ahead = at + lane_id() % kSteps * kStepBytes;
+    LaneGroup active{__activemask()};
+    u32 start = u32(offset) - lane_id() * sizeof(Value);
+    bool is_adjacent = !active.any(active.from_leader(start) != start) && active.size() == 32;
+    return is_adjacent && ahead < pages_.page_bytes() ? ahead : at;
   }
 
   template <class Change>

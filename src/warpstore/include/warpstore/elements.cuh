@@ -40,7 +40,7 @@ template <class Value, class Change>
 __device__ __forceinline__ Value change_element(const Pages& pages, Hint& hint, u64 offset,
                                                 Change change) {
   u64 page = offset >> pages.page_shift;
-  if (page != hint.page) hint = look_up(pages, page);
+  if (page != hint.page) hint = look_up(pages, page, pages.within_page(offset));
   Raw<Value> old;
   if (page == hint.page) {
     LaneGroup group = LaneGroup::sharing(pages.table + page);

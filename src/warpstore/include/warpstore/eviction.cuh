@@ -33,6 +33,15 @@ __device__ __noinline__ inline bool write_back(const ArrayState& array, const Ch
   return good;
 }
 
+// Empties each lane's locked, clean slot, if it has one, so that any lane may then fill it.
+__device__ __forceinline__ void empty_slots(Slot* slots, LaneGroup group, u32 slot) {
+  if (slot < kFailed && slots[slot].drop_page()) {
+    add_relaxed(&slots[slot].owner->pages.counters().evictions, 1ull);
+  }
+  group.sync();
+  fence();
+}
+
 // Returns a locked, empty slot, which any lane may then fill, to each of up to pages_per_request()
 // lanes that `want` one. Otherwise it returns kNoSlot, or kFailed if the victim was dirty and could
 // not be written back, and so is still there.
@@ -48,11 +57,20 @@ __device__ __noinline__ inline u32 evict(const ArrayState& array, const Channel&
     if (written) add_release(&slots[slot].state, -kDirty);
     if (dirty && !written) slots[slot].unlock(), slot = kFailed;
   }
-  if (slot < kFailed && slots[slot].drop_page()) {
-    add_relaxed(&slots[slot].owner->pages.counters().evictions, 1ull);
+  empty_slots(slots, channel.group(), slot);
+  return slot;
+}
+
+// Does what evict() does with no channel. It returns kFailed if the victim is dirty, or for a lane
+// that takes `only_empty` slots, if it has a page.
+__device__ __noinline__ inline u32 evict_clean(const ArrayState& array, LaneGroup group, bool wants,
+                                               bool only_empty, u32 salt) {
+  Slot* slots = array.pages.slots;
+  u32 slot = wants ? claim_slot(slots, array.slot_count, array.clock, true, salt) : kNoSlot;
+  if (slot != kNoSlot && (slots[slot].is_dirty() || (only_empty && slots[slot].entry()))) {
+    slots[slot].unlock(), slot = kFailed;
   }
-  channel.group().sync();
-  fence();
+  empty_slots(slots, group, slot);
   return slot;
 }
 

@@ -4,6 +4,7 @@
 // - A group of lanes works in rounds. A round tries once each for a channel, entries and slots, in
 //   that order. It leaves what it cannot get for a later round, and holds nothing in between. So
 //   whoever holds anything waits only for the host, and a cache of any size makes progress.
+// - A round on pinned pages first tries with no channel. It needs one only for a dirty victim.
 // - A round that finds a page resident loads nothing, so no lane holds one page while its group
 //   waits for another.
 // - Lanes that want the same page act through one of them, which takes a reference for each.
@@ -27,6 +28,9 @@ __device__ __forceinline__ bool fill_slots(const ArrayState& array, const Channe
   const Pages& pages = array.pages;
   LaneGroup group = channel.group();
   u32 bytes = good ? pages.bytes_of(page) : 0;
+  const char* source = good ? array.pinned_page(page) : nullptr;
+  if (group.any(source)) copy_pages_from_host(group, pages.slot_data(slot), source, bytes);
+  good &= !source;
   u32 step = min(pages.page_bytes(), array.service.staging_bytes);
   u32 place = group.those(good).rank() * step;
   for (u32 done = 0; group.any(good && done < bytes); done += step) {
@@ -37,7 +41,33 @@ __device__ __forceinline__ bool fill_slots(const ArrayState& array, const Channe
     good = asks ? arrived : good;
     copy_each<IntoSlot>(group, arrived, pages.slot_data(slot) + done, channel.staged(place), part);
   }
-  return good;
+  if (good) pages.count_misses(1, bytes);
+  if (source) array.count_zero_copy(1, bytes);
+  return good || source;
+}
+
+// Tries once to load the page of each lane that has its `source`. It returns kFailed for a lane
+// whose victim is dirty.
+__device__ __noinline__ inline u32 try_load_pinned(const ArrayState& array, LaneGroup group,
+                                                   u64 page, const char* source, u32 references,
+                                                   u32 salt) {
+  const Pages& pages = array.pages;
+  u32* entry = pages.table + page;
+  u32 seen = group.first_of(source, array.pages_per_request()) ? load_relaxed(entry) : kLoading;
+  bool claimed = seen < kLoading && replace_acquire(entry, seen, kLoading);
+  if (!group.any(claimed)) return kTryAgain;
+  u32 slot = evict_clean(array, group, claimed, false, salt);
+  bool reads = slot < kFailed;
+  if (claimed && !reads) store_relaxed(entry, seen);
+  if (!group.any(reads)) return slot;
+  u32 bytes = reads ? pages.bytes_of(page) : 0;
+  copy_pages_from_host(group, pages.slot_data(slot), reads ? source : nullptr, bytes);
+  if (reads) {
+    pages.slots[slot].publish(entry, slot, &array, references);
+    array.count_zero_copy(1, bytes);
+  }
+  if (group.leads()) array.clock->count_transfer();
+  return slot;
 }
 
 // Tries once to load the absent pages to which lanes want `references`. `seen` is the page's entry.
@@ -47,6 +77,13 @@ __device__ __noinline__ inline u32 try_load(const ArrayState& array, LaneGroup g
   const Pages& pages = array.pages;
   if (group.any(array.faults.giving_up())) return references ? kFailed : kTryAgain;
   u32 salt = scramble(u32(page)) + attempt;
+  const char* source =
+      references && seen < kLoading && !overwrites ? array.pinned_page(page) : nullptr;
+  if (group.any(source)) {
+    u32 slot = try_load_pinned(array, group, page, source, references, salt);
+    if (group.any(slot < kFailed)) return slot < kFailed ? slot : kTryAgain;
+    if (!group.any(slot == kFailed || (references && !source))) return kTryAgain;
+  }
   LaneGroup staged = group.those(references && seen >= kStaged);
   Channel channel = open_channel(
       array, group,
@@ -73,7 +110,6 @@ __device__ __noinline__ inline u32 try_load(const ArrayState& array, LaneGroup g
 
   if (filled) {
     pages.slots[slot].publish(entry, slot, &array, references);
-    pages.count_misses(1, pages.bytes_of(page));
     return slot;
   }
   if (slot < kFailed && overwrites) return slot | kUnfilled;
@@ -133,17 +169,19 @@ __device__ __forceinline__ void visit_pages(const Pages& pages, LaneGroup group,
 }
 
 // Looks a page up without taking a reference. Lanes that want one page load the same addresses,
-// which the hardware coalesces.
-__device__ __forceinline__ Hint look_up(const Pages& pages, u64 page) {
+// which the hardware coalesces. The line at `wanted` in the page is fetched while the tag is read.
+__device__ __forceinline__ Hint look_up(const Pages& pages, u64 page, u32 wanted) {
   const u32* entry = pages.table + page;
   u32 seen = load_relaxed(entry);
   if (!(seen & kResident)) return {};
   Slot* slot = &pages.slots[seen - kResident];
+  prefetch_to_l2(pages.slot_data(seen - kResident) + wanted);
+  u32 used = load_relaxed(&slot->used);  // first, since later loads wait for the acquire
   u64 version = slot->begin_read(entry);
   if (!version) return {};
   LaneGroup group = LaneGroup::briefly_sharing(pages.state);
   bool first_for_page = group.agreeing(seen).leads();
-  if (first_for_page) slot->touch();
+  if (first_for_page && !used) store_relaxed(&slot->used, 1);
   u64 hits = group.those(first_for_page).size();
   if (group.leads()) add_relaxed(&pages.counters().hits, hits);
   return {page, version, seen - kResident};

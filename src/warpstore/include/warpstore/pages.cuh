@@ -3,6 +3,7 @@
 
 #include "channel.cuh"
 #include "slots.cuh"
+#include "zero_copy.cuh"
 
 namespace ws {
 namespace detail {
@@ -10,7 +11,7 @@ namespace detail {
 constexpr u32 kCounterStripes = 128;
 
 struct alignas(64) Counters {
-  u64 hits, misses, evictions, bytes_read, bytes_written;
+  u64 hits, misses, evictions, bytes_read, bytes_written, bytes_zero_copy;
   u64 has_lost_writes;  // in the first stripe only. Kernels set it, and only the host clears it
 };
 
@@ -60,6 +61,19 @@ struct ArrayState {
   u64 pin_patience_ns;
   u32 slot_count;
   u32 volume;
+  ZeroCopy zero_copy;
+  u32 keeps_rows;  // whether gathers may use their row caches
+
+  // Returns the page's address in the OS cache, or null if it is not pinned.
+  __device__ const char* pinned_page(u64 page) const {
+    return zero_copy.find(page << pages.page_shift, 1);
+  }
+
+  __device__ void count_zero_copy(u64 misses, u64 bytes) const {
+    pages.count_misses(misses, bytes);
+    add_relaxed(&pages.counters().bytes_zero_copy, bytes);
+    store_to_host(zero_copy.was_read, 1);
+  }
 
   // Returns the most pages that one request can transfer.
   __device__ u32 pages_per_request() const {

@@ -63,14 +63,16 @@ __device__ __forceinline__ Channel open_channel(const ArrayState& array, LaneGro
   return channel;
 }
 
-// Requests the page of each lane that `wants` one, unless the channels are busy.
+// Requests the page of each lane that `wants` one, unless the channels are busy. A pinned page is
+// already where a request would bring it.
 __device__ __noinline__ inline void prefetch_pages(const ArrayState& array, LaneGroup group,
                                                    bool wants, u64 page) {
   constexpr u32 kTriesForFreeChannel = 2, kTries = 6;
   const Pages& pages = array.pages;
   u32* entry = pages.table + page;
   wants &= group.agreeing(wants ? page : ~0ull).leads();
-  wants = wants && load_relaxed(entry) < kLoading && !array.faults.is_set();
+  wants =
+      wants && load_relaxed(entry) < kLoading && !array.pinned_page(page) && !array.faults.is_set();
   // A page that the channel cannot hold is only brought into the host's memory.
   bool stages = pages.page_bytes() <= array.service.staging_bytes;
   u32 salt = scramble(u32(page));

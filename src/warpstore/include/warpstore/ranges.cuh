@@ -43,6 +43,53 @@ __device__ __noinline__ Hint copy_alone(const ArrayState& array, u64 offset, u32
   return hint;
 }
 
+template <class Word>
+__device__ __forceinline__ void acquire_words(LaneGroup group, char* target, const char* source,
+                                              u32 bytes) {
+#pragma unroll 1
+  for (u32 at = group.rank() * sizeof(Word); at < bytes; at += group.size() * sizeof(Word)) {
+    *reinterpret_cast<Word*>(target + at) =
+        load_acquire(reinterpret_cast<const Word*>(source + at));
+  }
+}
+
+// Copies the cached start of a short range with seqlock reads, and returns where it stopped. Taking
+// and dropping a reference would cost several times as long as such a copy.
+__device__ __forceinline__ u64 read_cached(const Pages& pages, LaneGroup group, u64 begin, u64 end,
+                                           char* target) {
+  constexpr u32 kMostSteps = 8, kLine = 128;
+  u32 alignment = u32(begin) | u32(end) | u32(reinterpret_cast<u64>(target));
+  u32 word_bytes = alignment % 16 ? 4 : 16;
+  if (alignment % 4 || end - begin > kMostSteps * group.size() * word_bytes) return begin;
+#pragma unroll 1
+  while (begin < end) {
+    const u32* entry = pages.table + (begin >> pages.page_shift);
+    u32 seen = group.from_leader(load_relaxed(entry)), skip = pages.within_page(begin);
+    if (!(seen & kResident)) break;
+    Slot* slot = &pages.slots[seen - kResident];
+    const char* source = pages.slot_data(seen - kResident) + skip;
+    u32 part = min(u32(end - begin), pages.page_bytes() - skip);
+    if (group.rank() * kLine < part) prefetch_to_l2(source + group.rank() * kLine);
+    u32 used = load_relaxed(&slot->used);
+    u64 version = slot->begin_read(entry);
+    if (word_bytes == 16) {
+      acquire_words<u128>(group, target, source, part);
+    } else {
+      acquire_words<u32>(group, target, source, part);
+    }
+    if (group.any(!version || slot->version() != version)) {
+      group.sync();  // other lanes may write these bytes again
+      break;
+    }
+    if (group.leads()) {
+      if (!used) store_relaxed(&slot->used, 1);
+      add_relaxed(&pages.counters().hits, 1ull);
+    }
+    begin += part, target += part;
+  }
+  return begin;
+}
+
 // Copies a range with the whole group. Each lane requests one page, to keep several in flight.
 template <bool kWrites>
 __device__ __noinline__ void copy_together(const ArrayState& array, LaneGroup group, u64 begin,

@@ -35,7 +35,7 @@
 namespace ws {
 namespace detail {
 
-// A page table entry. Below kLoading the page is absent, and gather.cu uses the bits as a counter.
+// A page table entry. Below kLoading the page is absent, and bypass.cuh uses the bits as a counter.
 constexpr u32 kResident = 1u << 31;  // plus the slot's index
 constexpr u32 kLoading = 1u << 30;
 constexpr u32 kStaged = kLoading + 1;  // plus a channel: absent, but see prefetch.cuh
@@ -141,6 +141,7 @@ struct Clock {
 
   __device__ void begin_transfer() { add_relaxed(&loads, 1ull); }
   __device__ void end_transfer() { add_relaxed(&loads, (1ull << 32) - 1); }
+  __device__ void count_transfer() { add_relaxed(&loads, 1ull << 32); }  // one that needs no host
 };
 
 // Locks a victim for eviction, or returns kNoSlot after a bounded search. It tries CLOCK first. If

@@ -56,7 +56,8 @@ class Tlb : public detail::Elements<Tlb<Element, kEntries>, Element> {
     return detail::locate<Value>(pages_, index, offset);
   }
   __device__ Value load(detail::u64 offset) const {
-    return through(offset, [&](const Cursor<Element>& cursor) { return cursor.load(offset); });
+    return through(offset,
+                   [&](const Cursor<Element>& cursor) { return cursor.load(offset, false); });
   }
   template <class Change>
   __device__ Value change(detail::u64 offset, Change change) const {

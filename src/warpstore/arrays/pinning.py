@@ -1,0 +1,206 @@
+"""Pinning a volume's pages in the OS cache, a piece at a time, for a device to read.
+
+The driver holds up every thread's launches while it pins, so pieces are small and a pause follows
+each. No caller waits for the thread that pins: a collection on it may run a finaliser that needs
+the caller's lock.
+"""
+
+import mmap
+import os
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from warpstore.backends.protocol import Memory
+from warpstore.errors import Error
+from warpstore.io import file_table, read_mode
+from warpstore.io.datafile import DataFile, Identity
+from warpstore.io.mapping import Mapping
+from warpstore.io.volume import Segment
+from warpstore.limits import room_to_pin
+from warpstore.runtime.queue import Queue
+
+PIECE_BYTES = 64 << 20  # about 2 ms in the driver
+_PAUSE_SHARE = 0.5  # of a piece's time
+_LEAST_CACHED_SHARE = 0.99  # pinning reads the rest from the disk
+_ENTRY_BYTES = 8
+
+_live = weakref.WeakSet["Pinning"]()
+_waiting = deque["Pinning"]()
+_worker = threading.Lock()  # held for the thread that works through `_waiting`
+
+
+class Part(NamedTuple):
+    """A segment in one file, and where it starts in its volume."""
+
+    segment: Segment
+    begin: int
+
+    @property
+    def file(self) -> DataFile:
+        return self.segment.files[0]
+
+
+class _MappedPart:
+    def __init__(self, part: Part) -> None:
+        segment = part.segment
+        self.file, self.can_ask = part.file, read_mode.may_ask_mincore(part.file)
+        self.skip = segment.start % mmap.PAGESIZE
+        self.start, self.end = segment.start - self.skip, self.skip + segment.nbytes
+        self.nbytes = self.end + -self.end % mmap.PAGESIZE
+        self.mapping = Mapping(self.file, self.start, self.nbytes)
+        self.shift = part.begin - self.skip  # from a place in the mapping to one in the volume
+        self.pins: dict[int, Memory] = {}  # by their places in the mapping
+
+    def is_cached(self, first: int, end: int) -> bool:
+        if self.can_ask:
+            return self.mapping.cached_share(first, end) >= _LEAST_CACHED_SHARE
+        return self.file.get(file_table.READ_MODE) == file_table.MAPPED
+
+
+class Pinning:
+    """The pinned pieces of a volume, and their table on the device. Dropping it unpins them."""
+
+    def __init__(self, queue: Queue, parts: Sequence[Part], nbytes: int, region_shift: int) -> None:
+        self._queue, self._volume_bytes, self._region_bytes = queue, nbytes, 1 << region_shift
+        self._parts = [_MappedPart(each) for each in parts]
+        regions = -(-nbytes // self._region_bytes)
+        self.table = queue.allocate(regions * _ENTRY_BYTES, zeroed=True)
+        self.nbytes = 0  # of the volume, that the table has
+        self.is_busy = self.is_cancelled = False
+        self.is_finished = False  # there is nothing more to try
+        _live.add(self)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.nbytes == self._volume_bytes
+
+    @property
+    def has_faulted(self) -> bool:
+        return any(each.mapping.has_faulted for each in self._parts)
+
+    def ranges(self) -> dict[tuple[Identity, int, int], int]:
+        """Return the size of each pinned range of a file."""
+        return {
+            (part.file.identity, part.start + first, pin.nbytes): pin.nbytes
+            for part in self._parts
+            for first, pin in part.pins.copy().items()
+        }
+
+    def extend(self, *, in_background: bool) -> None:
+        """Pin the pieces that are in the OS cache by now, while there is room."""
+        if self.is_busy or self.is_finished:
+            return
+        if not in_background:
+            return self._pin_all(0)
+        _waiting.append(self)
+        self.is_busy = True
+        if _worker.acquire(blocking=False):
+            try:
+                threading.Thread(target=_work, name="warpstore-pinning", daemon=True).start()
+            except BaseException as error:
+                _worker.release()
+                if not isinstance(error, RuntimeError):  # as while Python is exiting
+                    raise
+
+    def cancel(self) -> None:
+        """Have no more pieces pinned. If it stays busy, that is for at most one."""
+        self.is_cancelled = True
+        try:
+            _waiting.remove(self)
+        except ValueError:
+            return
+        self.is_busy = False
+
+    def run(self) -> None:
+        self._pin_all(_PAUSE_SHARE)
+
+    def _pin_all(self, pause_share: float) -> None:
+        is_complete = True
+        for part in self._parts:
+            for first in range(0, part.nbytes, PIECE_BYTES):
+                end, start = min(first + PIECE_BYTES, part.nbytes), time.monotonic()
+                if self.is_cancelled:
+                    return
+                if first in part.pins:
+                    continue
+                if not part.is_cached(first, end):
+                    is_complete = False
+                    continue
+                if room_to_pin(pinned_bytes()) < end - first:
+                    return
+                try:
+                    self._pin(part, first, end)
+                except Error:  # such as a file system whose pages cannot be pinned
+                    self.is_finished = True
+                    return
+                time.sleep(pause_share * (time.monotonic() - start))
+        self.is_finished = is_complete
+
+    def _pin(self, part: _MappedPart, first: int, end: int) -> None:
+        mapping, size = part.mapping, self._region_bytes
+        mapping.populate(first, end)  # outside the driver's lock
+        part.pins[first] = self._queue.pin(
+            mapping.address + first, end - first, mapping, writable=False
+        )
+        low, high = first, end
+        while low - PIECE_BYTES in part.pins:
+            low -= PIECE_BYTES
+        while high in part.pins:
+            high += PIECE_BYTES
+        # The regions that overlap this piece, and lie within the pinned run that it is part of.
+        low, high = max(low, part.skip) + part.shift, min(high, part.end) + part.shift
+        stop = -(-high // size) if high == self._volume_bytes else high // size
+        regions = range(
+            max(-(-low // size), (first + part.shift) // size),
+            min(stop, -(-(end + part.shift) // size)),
+        )
+        entries = np.full(len(regions), (mapping.address - part.shift) % 2**64, np.uint64)
+        self._queue.copy_in(self.table.address + regions.start * _ENTRY_BYTES, entries)
+        if regions:
+            self.nbytes += min(regions.stop * size, self._volume_bytes) - regions.start * size
+
+
+def pinned_bytes() -> int:
+    """Return how much of the OS cache this process has pinned."""
+    ranges: dict[tuple[Identity, int, int], int] = {}
+    for reference in _live.data.copy():  # type: ignore[attr-defined]
+        if pinning := reference():
+            ranges |= pinning.ranges()
+    return sum(ranges.values())
+
+
+def _work() -> None:
+    while True:
+        try:
+            while _waiting:
+                _run_next()
+        finally:
+            _worker.release()
+        if not (_waiting and _worker.acquire(blocking=False)):
+            return
+
+
+def _run_next() -> None:
+    try:
+        pinning = _waiting.popleft()
+    except IndexError:  # it has been cancelled
+        return
+    try:
+        pinning.run()
+    finally:
+        pinning.is_busy = False
+
+
+def _reset_in_child() -> None:
+    global _worker
+    _worker = threading.Lock()
+    _waiting.clear()
+
+
+os.register_at_fork(after_in_child=_reset_in_child)

@@ -1,0 +1,196 @@
+"""When kernels read a volume straight from the OS cache. The device side is zero_copy.cuh.
+
+Pinned pages stay with the device when Linux drops them from the file. So any change by someone else
+ends the pinning, and it starts anew once the files have been quiet.
+
+Cutting a file short zeroes the rest of its last folio, and a kernel cannot tell that from data. So
+the host checks the size before a launch, to keep the kernel away, and after it, to raise an error.
+"""
+
+import contextlib
+import itertools
+import os
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from warpstore import scratch
+from warpstore.arrays.pinning import Part, Pinning, pinned_bytes
+from warpstore.errors import CapacityError, StorageError
+from warpstore.io import file_table
+from warpstore.io.datafile import DataFile
+from warpstore.io.volume import Volume
+from warpstore.limits import memory_bytes, must_unpin
+from warpstore.runtime.queue import Queue
+
+LEAST_BYTES = 2 << 20  # a smaller file is read about as soon as it could be pinned
+_MOST_FILES = 1024  # of a volume, since each has its size checked after every launch
+_MOST_CHECKED_FIRST = 8
+_LEAST_REGION_SHIFT, _REGION_SHIFT, _TABLE_SHIFT = 16, 21, 16
+_ALIGNMENT = 4  # narrower loads would waste most of the bus
+QUIET_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 30.0
+_STOP_SECONDS = 0.2  # for the piece that is being pinned
+# Where our own writes are sure to go into the pinned pages. Others may drop a file's pages unasked,
+# as to revalidate or deduplicate it.
+_COHERENT_FILE_SYSTEMS = frozenset({"ext2", "ext3", "ext4", "tmpfs"})
+
+
+class ZeroCopy:
+    """One volume's pinning. Callers hold the cache's lock, except for `verify`.
+
+    `publish` puts a table's address, or zero, where kernels find it.
+    """
+
+    def __init__(
+        self,
+        queue: Queue,
+        volume: Volume,
+        page_size: int,
+        publish: Callable[[int], None],
+        *,
+        is_allowed: bool,
+    ) -> None:
+        self._queue, self._volume, self._publish = queue, volume, publish
+        self._parts = list(itertools.islice(_parts(volume), _MOST_FILES if is_allowed else 0))
+        self.span = sum(each.segment.nbytes for each in self._parts)  # the most that it can pin
+        # A region that crosses from one file to the next goes through the service.
+        least = _REGION_SHIFT if len(volume.segments) == 1 else _LEAST_REGION_SHIFT
+        self.region_shift = max(
+            least, page_size.bit_length() - 1, volume.nbytes.bit_length() - _TABLE_SHIFT
+        )
+        self._pinning: Pinning | None = None
+        self._latest: Callable[[], Pinning | None] = lambda: None
+        self._files: list[DataFile] = []  # those of the pinning
+        self._is_coherent: dict[DataFile, bool] = {}
+        self._next_try = self._next_check = 0.0
+        self._retry_seconds = QUIET_SECONDS
+        self.has_read_cut_file = False  # perhaps, so that the cached pages cannot be trusted
+
+    @property
+    def table_address(self) -> int:
+        return pinning.table.address if (pinning := self._pinning) else 0
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that kernels can read by themselves."""
+        return pinning.nbytes if (pinning := self._pinning) else 0
+
+    @property
+    def is_whole(self) -> bool:
+        return bool((pinning := self._pinning) and pinning.is_whole)
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether the latest pinning is still at work, even if it has been stopped."""
+        return bool((pinning := self._latest()) and pinning.is_busy)
+
+    def refresh(self) -> None:
+        """Start or extend the pinning if it is time to, or end it if it is no longer safe."""
+        if not self._parts:
+            return
+        now, runtime = time.monotonic(), self._queue.runtime
+        if pinning := self._pinning:
+            if pinning.is_cancelled or not all(map(self._may_pin, self._files)):
+                return self.stop()
+            if now > self._next_check:
+                self._next_check = now + QUIET_SECONDS
+                if must_unpin(pinned_bytes()):
+                    return self.stop()
+        if now < self._next_try or (pinning and pinning.is_finished):
+            return
+        self._next_try = now + self._retry_seconds
+        self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
+        runtime.free_retired()
+        if not pinning and not (pinning := self._start()):
+            return
+        pinning.extend(in_background=not runtime.backend.is_emulated)
+
+    def is_intact(self) -> bool:
+        """Return whether no pinned file is cut short. It is quick, and leaves out a long list."""
+        if len(files := self._files) <= _MOST_CHECKED_FIRST:
+            for file in files:
+                if os.lseek(file.descriptor, 0, os.SEEK_END) < file.size:
+                    return False
+        return True
+
+    def verify(self) -> StorageError | None:
+        """Stop and return an error if the launches that have ended may have read a cut file."""
+        if not (pinning := self._pinning):
+            return None
+        for file in self._files:
+            with contextlib.suppress(OSError):  # another thread has closed the array
+                if os.fstat(file.descriptor).st_size < file.size or pinning.has_faulted:
+                    error = file.truncated_error()
+                    if self._pinning is pinning:
+                        self.has_read_cut_file = True
+                        self.stop()
+                        return error
+        return None
+
+    def stop(self) -> None:
+        """Have later launches use the service. The pages are unpinned once the device is idle."""
+        self._next_try, self._retry_seconds = time.monotonic() + QUIET_SECONDS, QUIET_SECONDS
+        if not (pinning := self._pinning):
+            return
+        pinning.cancel()
+        self._publish(0)
+        self._queue.runtime.retire(pinning, lambda: not pinning.is_busy)
+        self._pinning = None
+        files, self._files = self._files, []
+        for file in files:
+            file.pinners.discard(self)
+
+    def release(self) -> None:
+        """After `stop`, unpin now if the device is idle. It takes no lock."""
+        deadline = time.monotonic() + _STOP_SECONDS
+        while self.is_busy and time.monotonic() < deadline:
+            time.sleep(1e-3)
+        self._queue.runtime.free_retired()
+
+    def _start(self) -> Pinning | None:
+        parts, memory = [], memory_bytes()
+        for part in self._parts:
+            with part.file.mode_lock:
+                fits = part.segment.nbytes <= memory
+                if fits and self._may_pin(part.file) and _is_whole(part.file):
+                    part.file.pinners.add(self)
+                    parts.append(part)
+        files = list(dict.fromkeys(each.file for each in parts))
+        try:
+            if parts:
+                pinning = Pinning(self._queue, parts, self._volume.nbytes, self.region_shift)
+                self._pinning, self._files = pinning, files
+                self._latest = weakref.ref(pinning)
+                self._publish(pinning.table.address)
+        except (OSError, CapacityError):  # such as no descriptor to spare
+            for file in files:
+                file.pinners.discard(self)
+        return self._pinning
+
+    def _may_pin(self, file: DataFile) -> bool:
+        if file.get(file_table.READ_MODE) == file_table.DIRECT or file.get(file_table.SYNC_ERROR):
+            return False
+        if not file.writers:
+            return True
+        if file not in self._is_coherent:
+            kind = scratch.file_system(Path(f"/proc/self/fd/{file.descriptor}"))
+            self._is_coherent[file] = kind in _COHERENT_FILE_SYSTEMS
+        # A direct write, which may still be under way, drops its pages from the OS cache.
+        return self._is_coherent[file] and file.get(file_table.DIRECT_DESCRIPTOR) < 0
+
+
+def _is_whole(file: DataFile) -> bool:
+    with contextlib.suppress(OSError):
+        return os.fstat(file.descriptor).st_size >= file.size
+    return False
+
+
+def _parts(volume: Volume) -> Iterator[Part]:
+    """Yield the segments that could be pinned. Stripes and replicas are left to the service."""
+    begin = 0
+    for segment in volume.segments:
+        is_aligned = (segment.start - begin) % _ALIGNMENT == 0
+        if len(segment.files) == 1 and segment.nbytes >= LEAST_BYTES and is_aligned:
+            yield Part(segment, begin)
+        begin += segment.nbytes

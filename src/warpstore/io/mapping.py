@@ -1,0 +1,61 @@
+"""A read-only mapping of a part of a data file, which may outlive the file's descriptor."""
+
+import ctypes
+import mmap
+import os
+import weakref
+
+import numpy as np
+
+from warpstore.io import file_table
+from warpstore.io.datafile import DataFile
+from warpstore.io.file_table import libc
+
+_MADV_POPULATE_READ = 22  # Linux 5.14
+
+
+class Mapping:
+    """It has a record in the file table, so that the SIGBUS handler covers it.
+
+    `start` is a multiple of the system's page size. Making one may raise OSError.
+    """
+
+    def __init__(self, file: DataFile, start: int, nbytes: int) -> None:
+        descriptor = file.reopen(os.O_RDONLY)  # or a forked child would keep the file's lock
+        try:
+            self.address = file_table.map_file(descriptor, start, nbytes)
+        finally:
+            os.close(descriptor)
+        if not self.address:
+            raise OSError(ctypes.get_errno(), "mmap failed", file.path)
+        numbers: list[int] = []
+        weakref.finalize(self, _close, self.address, nbytes, numbers).atexit = False
+        numbers.append(file_table.new_record())
+        self._record = file_table.record_offset(numbers[0])
+        file_table.put(self._record + file_table.SIZE, nbytes)
+        file_table.put(self._record + file_table.MAPPING, self.address)
+
+    @property
+    def has_faulted(self) -> bool:
+        """Whether a read by the CPU has raised SIGBUS, since when it has held zeros."""
+        return bool(file_table.get(self._record + file_table.UNMAPPED))
+
+    def cached_share(self, first: int, end: int) -> float:
+        """Return the share of a range's pages that mincore finds in the OS cache."""
+        pages = np.zeros(-(-(end - first) // mmap.PAGESIZE), np.uint8)
+        libc.mincore(*self._range(first, end), ctypes.c_void_p(pages.ctypes.data))
+        return np.count_nonzero(pages & 1) / len(pages)
+
+    def populate(self, first: int, end: int) -> None:
+        """Fault a range in, if Linux can. It raises no signal."""
+        libc.madvise(*self._range(first, end), _MADV_POPULATE_READ)
+
+    def _range(self, first: int, end: int) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:
+        return ctypes.c_void_p(self.address + first), ctypes.c_size_t(end - first)
+
+
+def _close(address: int, nbytes: int, numbers: list[int]) -> None:
+    for number in numbers:
+        file_table.put(file_table.record_offset(number) + file_table.MAPPING, 0)
+        file_table.record_numbers.release(number)
+    libc.munmap(address, nbytes)
