@@ -1,7 +1,4 @@
 // Reading rows without their pages, and deciding when a page is worth loading after all.
-//
-// The fence in fetch_rows() pairs with the release of an entry that is made absent: the host has
-// written the page.
 #pragma once
 
 #include "rows.cuh"
@@ -84,8 +81,6 @@ __device__ __noinline__ bool request_rows(const ArrayState& array, bool wants, u
 __device__ __forceinline__ bool fetch_rows(const ArrayState& array, bool wants, u64 offset,
                                            u32 bytes, char* target, u32 longest) {
   const char* source = wants ? array.zero_copy.find(offset, bytes) : nullptr;
-  kWarp.sync();
-  fence();
   if (kWarp.any(source)) {
     copy_pieces<FromHost>(source, target, source, bytes, longest);
     count_rows(array, source ? bytes : 0, true);

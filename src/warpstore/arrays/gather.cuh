@@ -8,6 +8,8 @@
 // - The acquire in begin_read() pairs with the fence in publish(): the bytes.
 // - The fence in copy_unreferenced() pairs with the one that follows drop_page(): a lane that saw a
 //   new byte makes the new version visible, within the limits that slots.cuh states.
+// - The fence in copy_misses() pairs with the release of an entry that is made absent: the host has
+//   written the page.
 #pragma once
 
 #include "bypass.cuh"
@@ -112,23 +114,23 @@ __device__ __forceinline__ bool copy_cached_page(const Pages& pages, bool wants,
 }
 
 // Does the same for a whole row, from the row cache.
-__device__ __noinline__ bool copy_cached_row(const ArrayState& array, RowCache cache, bool wants,
+__device__ __forceinline__ bool copy_cached_row(const Pages& pages, RowCache cache, bool wants,
                                              u64 row, u32 bytes, char* target) {
-  Way way = wants ? find_row(array.pages, cache, row) : Way{};
+  Way way = wants ? find_row(pages, cache, row) : Way{};
   if (!kWarp.any(way.data)) return false;
   copy_unreferenced(way.data, target, way.data, bytes, bytes);
   bool copied = way.data && way.is_unchanged();
   if (copied) way.count_use();
   u64 hits = kWarp.those(copied).size();
-  if (kWarp.leads()) add_relaxed(&array.pages.counters().hits, hits);
+  if (kWarp.leads()) add_relaxed(&pages.counters().hits, hits);
   return copied;
 }
 
 // Reads rows through the row cache, so that lanes which miss on one row make one read. Returns
 // false for a lane that should load its row's pages instead.
-__device__ __noinline__ bool load_rows(const ArrayState& array, RowCache cache, Admission admission,
+__device__ __forceinline__ bool load_rows(const Pages& pages, RowCache cache, Admission admission,
                                        bool wants, u64 row, u32 bytes, char* target) {
-  const Pages& pages = array.pages;
+  const ArrayState& array = *pages.state;
   u64 page = row * bytes >> pages.page_shift;
   bool is_done = false;
   PageWait wait;
@@ -136,7 +138,7 @@ __device__ __noinline__ bool load_rows(const ArrayState& array, RowCache cache, 
     wants = wants && !admission.admits(pages, load_relaxed(pages.table + page));
     if (!kWarp.any(wants) || kWarp.any(array.faults.giving_up())) return is_done;
     bool is_first = wants;
-    Way way = claim_way(array, cache, is_first, row, salt);
+    Way way = claim_way(pages, cache, is_first, row, salt);
     bool reads = is_first && admission.bypasses(pages, page);
     bool arrived =
         fetch_rows(array, reads, row * bytes, bytes, way.data ? way.data : target, bytes);
@@ -144,7 +146,7 @@ __device__ __noinline__ bool load_rows(const ArrayState& array, RowCache cache, 
     if (way.data) way.finish_loading(arrived);
     kWarp.sync();
     wants &= !is_first;
-    bool hits = kWarp.any(wants) && copy_cached_row(array, cache, wants, row, bytes, target);
+    bool hits = kWarp.any(wants) && copy_cached_row(pages, cache, wants, row, bytes, target);
     wants &= !hits;
     is_done |= reads || hits;
     if (!kWarp.any(is_first || hits) && !wait.pause(array, kWarp)) return is_done;
@@ -168,7 +170,7 @@ __device__ __forceinline__ void copy_hits(const Pages& pages, const Batch& batch
     u32 done = bytes - chunk.left;
     chunk = {chunk.offset - done, chunk.target - done, bytes};
   }
-  if (copy_cached_row(*pages.state, batch.row_cache, chunk.left, chunk.offset / bytes, bytes,
+  if (copy_cached_row(pages, batch.row_cache, chunk.left, chunk.offset / bytes, bytes,
                       chunk.target)) {
     chunk.left = 0;
   }
@@ -185,7 +187,7 @@ __device__ __forceinline__ void copy_misses(const Pages& pages, const Batch& bat
   if (keeps_rows(pages, batch)) {
     u32 bytes = batch.chunk_bytes;
     bool is_whole = chunk.left == bytes;
-    if (load_rows(array, batch.row_cache, admission, is_whole, chunk.offset / bytes, bytes,
+    if (load_rows(pages, batch.row_cache, admission, is_whole, chunk.offset / bytes, bytes,
                   chunk.target)) {
       chunk.left = 0;
     }
@@ -200,6 +202,8 @@ __device__ __forceinline__ void copy_misses(const Pages& pages, const Batch& bat
                       ((batch.is_scan && array.zero_copy.find(chunk.offset, chunk.left)) ||
                        (may_bypass && admission.bypasses(pages, page)));
       if (kWarp.any(bypasses)) {
+        kWarp.sync();
+        fence();
         fetch_rows(array, bypasses, chunk.offset, chunk.left, chunk.target, batch.chunk_bytes);
       }
       if (bypasses) chunk.left = 0;

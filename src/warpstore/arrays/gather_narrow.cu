@@ -8,9 +8,9 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 1)
   const Pages& pages = view.pages;
   const MissList& misses = batch.misses;
   u64 count = misses.counts ? misses.length() : batch.chunks;
-  u32 warps = gridDim.x * kBlockThreads / 32;
+  u32 warps = grid_threads() / 32;
   u32 each = min((count + warps - 1) / warps, u64(batch.chunks_per_warp));
-  for (u64 first = thread_index() / 32 * each; first < count; first += warps * each) {
+  for (u64 first = thread_in_grid() / 32 * each; first < count; first += warps * each) {
     u64 number = first + lane_id();
     bool has = lane_id() < each && number < count;
     if (has && misses.counts) number = misses.sorted[number];

@@ -28,7 +28,7 @@ _LEAST_COST = 256
 # Sorting pays for so many rows, no larger than this, among more pinned bytes than the TLB covers.
 LEAST_SORTED_ROWS, _LARGEST_SORTED_ROW, TLB_BYTES = 8192, 1024, 1 << 30
 # More warps at once would spread the reads over more addresses.
-_SORTED_BLOCKS, _SORTED_CHUNKS_PER_WARP = 8, 16
+_SORTED_BLOCKS, _SORTED_THREADS, _SORTED_CHUNKS_PER_WARP = 128, 64, 32
 
 
 class Plan(NamedTuple):
@@ -98,15 +98,17 @@ def plan_gather(
         tail = _TAIL.pack(*sizes, allows_out_of_range, is_scan and not fits)
         return rows.pack() + (kept or row_cache.NONE) + tail
 
-    def narrow(most_blocks: int) -> PreparedLaunch:
-        blocks = min(-(-chunks * 32 // NARROW_THREADS), most_blocks)
-        return queue.prepare(_NARROW, blocks, NARROW_THREADS, internal=True)
+    def narrow() -> PreparedLaunch:
+        most, threads = (
+            (BLOCKS_BESIDE_A_STEP, NARROW_THREADS) if is_scan else (_SORTED_BLOCKS, _SORTED_THREADS)
+        )
+        return queue.prepare(_NARROW, min(-(-chunks * 32 // threads), most), threads, internal=True)
 
     sorted_launch = None
     if not fits and _gains_from_sorting(handle, rows) and chunks <= miss_list.MOST_CHUNKS:
-        sorted_launch = narrow(BLOCKS_BESIDE_A_STEP if is_scan else _SORTED_BLOCKS)
+        sorted_launch = narrow()
     if is_scan and not sorted_launch:
-        launch, first = narrow(BLOCKS_BESIDE_A_STEP), fixed(32)
+        launch, first = narrow(), fixed(32)
     else:
         launch = queue.prepare(_WIDE, blocks, BLOCK_THREADS, internal=is_scan)
         first = fixed(chunks_per_warp)

@@ -29,6 +29,7 @@ from warpstore.service.service import Service
 
 PIN_PATIENCE_SECONDS = 3.0
 
+_SIGNAL_PERIOD_NS = 50_000_000
 _MOST_ROW_CACHES = 4
 _ENTRY_BYTES = 4
 _PAGES = struct.Struct("<6QI2HQ")  # ws::detail::Pages
@@ -157,7 +158,9 @@ class PagedFile:
         rest = struct.pack("<2Q2I", slots.clock.address, patience, slots.count, self.volume.number)
         zero_copy = self.zero_copy
         pinned = zero_copy.table_address, self._service.zero_copy_flag, zero_copy.region_shift
-        rest += struct.pack("<4Q", *pinned, self.keeps_rows)
+        # On the CPU device the clock must decide nothing, so that a seed repeats its run.
+        period = 0 if queue.runtime.backend.is_emulated else _SIGNAL_PERIOD_NS
+        rest += struct.pack("<2Q2IQ", *pinned, period, self.keeps_rows)
         state = self.view() + self.record.describe() + self._service.describe() + rest
         queue.copy_in(self.state.address, state)
 

@@ -89,9 +89,9 @@ __device__ __forceinline__ Way find_row(const Pages& pages, const RowCache& cach
 }
 
 // Returns a referenced slot with the set, kTryAgain, or kFailed if the set is to go without.
-__device__ __forceinline__ u32 reference_set(const ArrayState& array, const RowCache& cache,
+__device__ __forceinline__ u32 reference_set(const Pages& pages, const RowCache& cache,
                                              bool wants, u32 set, u32 salt) {
-  Slot* slots = array.pages.slots;
+  Slot* slots = pages.slots;
   u32* entry = cache.entry_of(set);
   u32 seen = wants ? load_relaxed(entry) : kLoading, result = kTryAgain;
   if (seen & kResident && slots[seen - kResident].try_reference(entry, 1))
@@ -100,21 +100,21 @@ __device__ __forceinline__ u32 reference_set(const ArrayState& array, const RowC
   if (!kWarp.any(loads)) return result;
 
   bool only_empty = thread_noise(salt) % kMissesPerEviction;
-  u32 slot = evict_clean(array, kWarp, loads, only_empty, salt);
+  u32 slot = evict_clean(*pages.state, kWarp, loads, only_empty, salt);
   if (!loads) return result;
   if (slot >= kFailed) return store_release(entry, 0), kFailed;
   u64* tags = cache.tags_of(set - set % cache.sets_per_page);
   for (u32 k = 0; k < cache.sets_per_page * kMostWays; ++k) store_relaxed(tags + k, 0ull);
-  slots[slot].publish(entry, slot, &array, 1);
+  slots[slot].publish(entry, slot, pages.state, 1);
   return slot;
 }
 
 // Tries once to get a way for the row of each lane that `wants` one, which must then load it and
 // call finish_loading(). It clears `wants` if the lane should look for its row again, since another
 // is loading it or has changed its set. Otherwise a lane with no way reads its row uncached.
-__device__ __forceinline__ Way claim_way(const ArrayState& array, const RowCache& cache,
+__device__ __forceinline__ Way claim_way(const Pages& pages, const RowCache& cache,
                                          bool& wants, u64 row, u32 salt) {
-  u32 set = cache.set_of(row), slot = reference_set(array, cache, wants, set, salt);
+  u32 set = cache.set_of(row), slot = reference_set(pages, cache, wants, set, salt);
   wants = slot != kTryAgain;
   Way way;
   if (slot < kFailed) {
@@ -133,8 +133,8 @@ __device__ __forceinline__ Way claim_way(const ArrayState& array, const RowCache
     u64 tag = (row + 1) << kRowShift | version | kWayLoading;
     if (wants && victim < kMostWays) wants = compare_swap(tags + victim, least, tag) == least;
     if (wants && victim < kMostWays) {
-      way = {cache.data_of(array.pages, slot, set, victim), tags + victim, tag,
-             &array.pages.slots[slot]};
+      way = {cache.data_of(pages, slot, set, victim), tags + victim, tag,
+             &pages.slots[slot]};
       if (thread_noise(~salt) % kMissesPerAging == 0) {
 #pragma unroll
         for (u32 k = 0; k < kMostWays; ++k) {
@@ -142,7 +142,7 @@ __device__ __forceinline__ Way claim_way(const ArrayState& array, const RowCache
         }
       }
     } else {
-      array.pages.slots[slot].unreference();
+      pages.slots[slot].unreference();
     }
   }
   kWarp.sync();

@@ -52,7 +52,7 @@ struct Winners {
 };
 
 // Runs first, so that one bad index stops the whole batch. It also fills the hash table.
-extern "C" __global__ void check_indices(View<void> view, const void* indices, u64* scratch,
+extern "C" __global__ void __launch_bounds__(kBlockThreads, 8) check_indices(View<void> view, const void* indices, u64* scratch,
                                          Batch batch) {
   u64 position = thread_index();
   if (position >= batch.pieces / batch.pieces_per_row) return;

@@ -1,6 +1,7 @@
 """PTX to machine code with nvJitLink, so that the driver's age does not limit the PTX."""
 
 import contextlib
+import math
 import re
 from collections.abc import Callable
 
@@ -13,7 +14,10 @@ _TARGET = re.compile(r"^\s*\.target\s+sm_(\d+)([af]?)(.*)", re.M)
 _OUR_FUNCTIONS = "_ZN2ws6detail"
 # A kernel is given the registers of its hungriest callee. Left alone, the rare miss path takes all
 # there are, which cuts the occupancy and the largest block of every kernel that can miss.
-_CALLEE_REGISTERS = 48
+_CALLEE_REGISTERS = 40
+_MOST_CALLEE_REGISTERS, _REGISTER_FILE = 64, 65536
+_ENTRY = re.compile(r"\.entry\s[^{;]*\{")
+_OCCUPANCY = re.compile(r"\.(?:maxntid|minnctapersm)\s+([\d,\s]+)")
 
 
 def load_ptx(
@@ -43,9 +47,19 @@ def assemble(ptx: str, architecture: int) -> bytes:
     debug = target is not None and "debug" in target[3]
     options = [f"-arch=sm_{architecture}{variant}", *(["-g", "-O0"] if debug else ["-lineinfo"])]
     if _OUR_FUNCTIONS in ptx:
-        options.append(f"-Xptxas=-func-maxrregcount={_CALLEE_REGISTERS}")
+        options.append(f"-Xptxas=-func-maxrregcount={_callee_registers(ptx)}")
     inputs = [ptx, toolkit.identity(toolkit.NVJITLINK), *options]
     return diskcache.cached("cubin", inputs, lambda: _assemble(ptx, options))
+
+
+def _callee_registers(ptx: str) -> int:
+    """Return the registers for callees. Kernels that state their occupancy give what they have."""
+    allowed = []
+    for entry in _ENTRY.findall(ptx):
+        threads = math.prod(int(n) for each in _OCCUPANCY.findall(entry) for n in each.split(","))
+        has_bound = ".minnctapersm" in entry and ".maxntid" in entry
+        allowed.append(_REGISTER_FILE // threads // 8 * 8 if has_bound else _CALLEE_REGISTERS)
+    return max(min([_MOST_CALLEE_REGISTERS, *allowed]), 32)
 
 
 def _assemble(ptx: str, options: list[str]) -> bytes:

@@ -13,6 +13,7 @@ constexpr unsigned kBlockThreads = 128;  // likewise
 constexpr unsigned kPageBytes = 512;     // likewise
 constexpr unsigned kWholeWarp = 0xffffffffu;
 constexpr unsigned kPartEdges = kTileEdges / 32;  // a 32-bit mask selects a tile's active parts
+constexpr unsigned kDensePercent = 70;  // of the active parts' edges, from which their pages load
 
 __device__ inline u64 thread_index() { return u64(blockIdx.x) * kBlockThreads + threadIdx.x; }
 __device__ inline u64 warp_index() { return thread_index() / 32; }
@@ -26,6 +27,7 @@ __device__ Word load_relaxed(Word* address) {
 
 struct UnitWeights {
   __device__ int operator[](u64) const { return 1; }
+  __device__ explicit operator bool() const { return true; }
 };
 template <class Weights>
 constexpr bool kIsRead = true;
@@ -54,6 +56,33 @@ __device__ void load_parts(ws::Array<const Element> values, u64 first) {
 template <class Values>
 __device__ void load_parts(Values, u64) {}
 
+// Returns the values as plain memory, if the tile that starts at `first` is pinned in the OS cache
+// and the array is too large to stay in the device's. Nothing writes a graph's files.
+template <class Element>
+__device__ const Element* pinned_tile(ws::Array<const Element> values, u64 first) {
+  const ws::detail::ArrayState& array = ws::detail::state_of(values);
+  if (array.pages.bytes >> array.pages.page_shift <= array.slot_count) return nullptr;
+  const char* tile = array.zero_copy.find(
+      first * sizeof(Element), min(values.size() - first, u64(kTileEdges)) * sizeof(Element));
+  return tile ? reinterpret_cast<const Element*>(tile) - first : nullptr;
+}
+template <class Values>
+__device__ Values pinned_tile(Values values, u64) {
+  return values;
+}
+
+template <class Element>
+__device__ void count_pinned_reads(ws::Array<const Element> values, unsigned count) {
+  ws::detail::state_of(values).count_zero_copy(1, count * sizeof(Element));
+}
+template <class Values>
+__device__ void count_pinned_reads(Values, unsigned) {}
+
+template <class Values>
+constexpr bool kIsArray = false;
+template <class Element>
+constexpr bool kIsArray<ws::Array<Element>> = true;
+
 struct Tiles {
   const long long* offsets;
   const unsigned* first_vertex;  // of each tile, and then the vertex of the last edge
@@ -64,26 +93,62 @@ struct Tiles {
   template <class Edges, class Weights, class Chosen, class Visit>
   __device__ void walk(u64 tile, unsigned parts, Edges edges, Weights weights, Chosen chosen,
                        Visit visit) const {
+    unsigned lane = threadIdx.x % 32;
+    u64 base = tile * kTileEdges;
+    if constexpr (kIsArray<Edges>) {
+      // Where few edges are wanted, their pages would waste the bus.
+      auto pinned_edges = pinned_tile(edges, base);
+      auto pinned_weights = pinned_tile(weights, base);
+      if (__all_sync(kWholeWarp, pinned_edges && pinned_weights)) {
+        unsigned wanted = count_edges(tile, chosen);
+        if (wanted * 100 < __popc(parts) * kPartEdges * kDensePercent) {
+          if (lane == 0) count_pinned_reads(edges, wanted), count_pinned_reads(weights, wanted);
+          return visit_edges(tile, pinned_edges, pinned_weights, chosen, visit);
+        }
+      }
+    }
+    u64 own_part = base + (parts >> lane & 1 ? lane : __ffs(parts) - 1) * kPartEdges;
+    load_parts(edges, own_part);
+    load_parts(weights, own_part);
+    visit_edges(tile, reader(edges), reader(weights), chosen, visit);
+  }
+
+  // Returns where a vertex's edges start in the tile, and how many of them it has.
+  __device__ uint2 edges_in(u64 tile, u64 vertex) const {
+    long long base = tile * kTileEdges;
+    unsigned start = min(max(offsets[vertex] - base, 0ll), 1ll * kTileEdges);
+    unsigned end = min(max(offsets[vertex + 1] - base, 0ll), 1ll * kTileEdges);
+    return {start, end - start};
+  }
+
+  template <class Chosen>
+  __device__ unsigned count_edges(u64 tile, Chosen chosen) const {
+    unsigned count = 0;
+    for (u64 vertex = first_vertex[tile] + u64(threadIdx.x % 32), last = first_vertex[tile + 1];
+         vertex <= last; vertex += 32) {
+      unsigned length = edges_in(tile, vertex).y;
+      if (chosen(unsigned(vertex))) count += length;
+    }
+    for (unsigned distance = 16; distance; distance /= 2) {
+      count += __shfl_xor_sync(kWholeWarp, count, distance);
+    }
+    return count;
+  }
+
+  template <class Edges, class Weights, class Chosen, class Visit>
+  __device__ void visit_edges(u64 tile, Edges neighbour_of, Weights weight_of, Chosen chosen,
+                              Visit visit) const {
     __shared__ unsigned all_ends[kBlockThreads], all_shifts[kBlockThreads];
     unsigned lane = threadIdx.x % 32;
     unsigned* ends = all_ends + threadIdx.x - lane;
     unsigned* shifts = all_shifts + threadIdx.x - lane;
-    long long base = tile * kTileEdges;
-    u64 own_part = base + (parts >> lane & 1 ? lane : __ffs(parts) - 1) * kPartEdges;
-    load_parts(edges, own_part);
-    load_parts(weights, own_part);
-    auto neighbour_of = reader(edges);
-    auto weight_of = reader(weights);
-
+    u64 base = tile * kTileEdges;
     for (u64 group = first_vertex[tile], last = first_vertex[tile + 1]; group <= last;
          group += 32) {
       // Each lane finds one vertex's edges in the tile, and a prefix sum concatenates them.
       u64 vertex = group + lane;
-      unsigned start = 0, length = 0;
-      if (vertex <= last && chosen(unsigned(vertex))) {
-        start = min(max(offsets[vertex] - base, 0ll), 1ll * kTileEdges);
-        length = min(max(offsets[vertex + 1] - base, 0ll), 1ll * kTileEdges) - start;
-      }
+      auto [start, length] =
+          vertex <= last && chosen(unsigned(vertex)) ? edges_in(tile, vertex) : uint2{0, 0};
       if (!__any_sync(kWholeWarp, length)) continue;
       unsigned end = length;
       for (unsigned distance = 1; distance < 32; distance *= 2) {

@@ -130,4 +130,13 @@ class Array : public detail::Elements<Array<Element>, Element> {
   detail::Pages pages_;
 };
 
+namespace detail {
+
+template <class Element>
+__device__ const ArrayState& state_of(const Array<Element>& array) {
+  return *reinterpret_cast<const Pages&>(array).state;
+}
+
+}  // namespace detail
+
 }  // namespace ws

@@ -109,6 +109,7 @@ WS_FETCH(fetch_or, "acq_rel.gpu.global.or.b32", u32, "r")
 // Not atomicAdd. The assembler has one lane add for all, and for 64 bits at a generic address it
 // does so in a branch. On a shared H100 the other lanes then at times get tickets that start at 0.
 WS_FETCH(take_tickets, "relaxed.gpu.global.add.u64", u64, "l")
+WS_FETCH(exchange_relaxed, "relaxed.gpu.global.exch.b64", u64, "l")
 #undef WS_FETCH
 
 __device__ __forceinline__ u64 take_ticket(u64* counter) { return take_tickets(counter, 1); }

@@ -10,7 +10,7 @@ constexpr u32 kWholeWarp = 0xffffffffu;
 
 __device__ __forceinline__ u32 lane_id() {
   u32 lane;
-  asm("mov.u32 %0, %%laneid;" : "=r"(lane));
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
   return lane;
 }
 

@@ -13,6 +13,7 @@ constexpr u32 kCounterStripes = 128;
 struct alignas(64) Counters {
   u64 hits, misses, evictions, bytes_read, bytes_written, bytes_zero_copy;
   u64 has_lost_writes;  // in the first stripe only. Kernels set it, and only the host clears it
+  u64 signalled_at;     // likewise: when a kernel last told the host of zero-copy reads
 };
 
 // All that a hit needs. It travels in the kernel's parameters.
@@ -39,7 +40,7 @@ struct Pages {
   // A stripe for each multiprocessor, so that counting does not serialise hits.
   __device__ Counters& counters() const {
     u32 multiprocessor;
-    asm("mov.u32 %0, %%smid;" : "=r"(multiprocessor));
+    asm volatile("mov.u32 %0, %%smid;" : "=r"(multiprocessor));
     return stripes[multiprocessor % kCounterStripes];
   }
 
@@ -72,7 +73,11 @@ struct ArrayState {
   __device__ void count_zero_copy(u64 misses, u64 bytes) const {
     pages.count_misses(misses, bytes);
     add_relaxed(&pages.counters().bytes_zero_copy, bytes);
-    store_to_host(zero_copy.was_read, 1);
+    u64 now = nanoseconds(), *signalled_at = &pages.stripes->signalled_at;
+    if (now - load_relaxed(signalled_at) >= zero_copy.signal_period_ns &&
+        now - exchange_relaxed(signalled_at, now) >= zero_copy.signal_period_ns) {
+      store_to_host(zero_copy.was_read, 1);
+    }
   }
 
   // Returns the most pages that one request can transfer.

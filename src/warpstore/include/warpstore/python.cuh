@@ -40,7 +40,7 @@ __device__ __forceinline__ bool index_axis(const Array<Element>& array, u64& at,
   u64 place = kSigned && (long long)(index) < 0 ? index + length : index;
   at = at * length + place;
   if (place >= length)
-    report_out_of_range<kSigned>(*reinterpret_cast<const Pages&>(array).state, place, length, axis);
+    report_out_of_range<kSigned>(state_of(array), place, length, axis);
   return place < length;
 }
 
@@ -75,7 +75,7 @@ __device__ __forceinline__ u64 wrap_whole(double whole) {
 
 template <class Element>
 __device__ __forceinline__ const Faults& faults_of(const Array<Element>& array) {
-  return reinterpret_cast<const Pages&>(array).state->faults;
+  return state_of(array).faults;
 }
 template <class Key, class Value>
 __device__ __forceinline__ Faults faults_of(const SkipList<Key, Value>& list) {
@@ -110,7 +110,7 @@ __device__ __forceinline__ void start_cursor(const Array<Element>& array, void* 
 template <class Element>
 __device__ __forceinline__ const Cursor<Element>& cursor(const Array<Element>& array,
                                                          void* memory) {
-  if (static_cast<Pages*>(memory)->state != reinterpret_cast<const Pages&>(array).state) {
+  if (static_cast<Pages*>(memory)->state != &state_of(array)) {
     start_cursor(array, memory);
   }
   return *static_cast<Cursor<Element>*>(memory);

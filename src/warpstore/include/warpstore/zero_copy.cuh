@@ -20,6 +20,7 @@ struct ZeroCopy {
   const u64* regions;
   u32* was_read;  // in host memory. The host notes the time and clears it
   u32 region_shift;
+  u32 signal_period_ns;  // the least time between stores to `was_read`, each of which is slow
 
   // Returns the address of bytes that span at most two regions, or null if some are not pinned.
   __device__ const char* find(u64 offset, u32 bytes) const {
