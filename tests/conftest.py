@@ -75,10 +75,12 @@ def zero_copy(monkeypatch):
 
 
 @pytest.fixture(params=["service", "zero_copy"])
-def miss_path(request):
+def miss_path(request, monkeypatch):
     """Each path of a miss."""
     if request.param == "zero_copy":
         request.getfixturevalue("zero_copy")
+    else:
+        monkeypatch.setattr("warpstore.arrays.zero_copy.LEAST_BYTES", 2**63)
     return request.param
 
 

@@ -6,6 +6,7 @@ from scripts import STEP, WHOLE_WARP, Call, Way, play
 from support import same_bytes, saved
 
 import warpstore as ws
+from warpstore import scratch
 
 STEPS, RUNS_A_THREAD = 6, 3
 CHANGES = {
@@ -152,7 +153,7 @@ class Model:
 @pytest.mark.parametrize(
     ("page_size", "seed"), [(512, 0), (512, 1), (512, 2), (4096, 3), (4096, 4), (65536, 5)]
 )
-def test_random_work_on_two_arrays_matches_numpy(dev, tmp_path, page_size, seed):
+def test_random_work_on_two_arrays_matches_numpy(dev, miss_path, tmp_path, page_size, seed):
     rng, page_words = np.random.default_rng(seed), page_size // 4
     threads = 128 if dev.name == "cpu" else 2048
     words = max(19 * page_words, 32 * threads) + 77
@@ -166,6 +167,9 @@ def test_random_work_on_two_arrays_matches_numpy(dev, tmp_path, page_size, seed)
         moves = ["assign", "add", "gather", "launch"] * 2 + ["prefetch", "flush"]
         for move in rng.permutation([getattr(model, name) for model in models for name in moves]):
             move()
-        assert cache.stats().evictions > 50
+        stats = cache.stats()
+        assert stats.evictions > 50
+        if miss_path == "service" or scratch.file_system(tmp_path) in ("ext4", "tmpfs"):
+            assert stats.bytes_zero_copy == stats.bytes_read * (miss_path == "zero_copy")
     for model in models:
         assert np.array_equal(np.load(model.path), model.data)

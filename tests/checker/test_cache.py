@@ -23,7 +23,7 @@ PAGE = 512
 WORDS = PAGE // 4
 
 
-def test_elements_and_gathers_under_eviction(dev, cache, path):
+def test_elements_and_gathers_under_eviction(dev, miss_path, cache, path):
     data = saved(path, (64, WORDS // 4))
     x, rows = cache.open(path), np.random.default_rng(0).integers(64, size=128)
     with ws.check(raises=False) as report:
@@ -34,7 +34,7 @@ def test_elements_and_gathers_under_eviction(dev, cache, path):
     assert x.stats().evictions
 
 
-def test_rows_that_go_past_the_cache(dev, cache, path):
+def test_rows_that_go_past_the_cache(dev, miss_path, cache, path):
     data = saved(path, (4096, 4))
     rows = np.random.default_rng(0).integers(4096, size=512)
     with ws.check(raises=False) as report:
@@ -42,7 +42,20 @@ def test_rows_that_go_past_the_cache(dev, cache, path):
     assert_clean(report)
 
 
-def test_a_search_under_eviction(dev, cache, tmp_path):
+def test_hot_rows_under_eviction(dev, miss_path, cache, path):
+    data, random = saved(path, (2048, 16)), np.random.default_rng(0)
+    x = cache.open(path)
+    with ws.check(raises=False) as report:
+        for count in (300, 90, 300, 90):  # in one launch, and sorted if it is pinned
+            rows = random.integers(40, size=count) ** 2
+            assert same_bytes(x[rows], data[rows])
+            assert same_bytes(x[count : count + 16], data[count : count + 16])
+    assert_clean(report)
+    assert x.stats().evictions
+    assert x.stats().hits > 100
+
+
+def test_a_search_under_eviction(dev, miss_path, cache, tmp_path):
     graph = load("rmat:7", tmp_path, undirected=True)
     edges, source = graph.neighbours.open(cache), graph.first_with_edges()
     expected = bfs(graph.offsets, dev.asarray(graph.neighbours.read()), source, dev).values

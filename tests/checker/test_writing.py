@@ -116,13 +116,13 @@ def test_an_atomic_on_a_byte_leaves_its_neighbour_alone(stage):
     assert finding.buffer == repr(stage.other)
 
 
-def test_elements_written_beside_flushes_and_prefetches(stage):
+def test_elements_written_beside_flushes_and_prefetches(miss_path, stage):
     assert_clean(stage.run("own_elements", grid=3, block=4))
     assert stage.y.stats().evictions
     assert (stage.contents().reshape(PAGES, WORDS)[: PAGES // 2, :12] == 3).all()
 
 
-def test_ranges_written_beside_a_scan(stage):
+def test_ranges_written_beside_a_scan(miss_path, stage):
     stage.memory = stage.dev.asarray(np.ones(8 * WORDS, "uint32"))
     assert_clean(stage.run("ranges", grid=2, block=4))
     assert stage.y.stats().evictions
@@ -157,7 +157,7 @@ def test_a_flush_that_copies_with_plain_loads_is_found(dev, cache, path, tmp_pat
     assert Path(finding.accesses[1].file) == copying
 
 
-def test_batches_under_eviction(dev, cache, path):
+def test_batches_under_eviction(dev, miss_path, cache, path):
     if dev.name == "cpu" and not os.environ.get("WARPSTORE_TEST_BATCHES"):
         pytest.skip("five more checked kernels take 30 s here; set WARPSTORE_TEST_BATCHES=1")
     y = cache.create(path, (32, 3 * WORDS // 2), "uint32")

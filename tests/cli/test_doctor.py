@@ -9,6 +9,7 @@ from cuda.bindings.driver import CUdevice_attribute, CUresult
 
 from warpstore import scratch
 from warpstore.compiler import installation, linker, nvrtc, toolkit
+from warpstore.errors import DeviceError
 from warpstore.runtime import diagnosis
 
 OK = CUresult.CUDA_SUCCESS
@@ -44,11 +45,23 @@ def test_a_working_device(run, dev):
         "GPU",
         "compiler",
         "file system",
+        "zero-copy",
         "io_uring",
         "scratch",
         "code cache",
     ):
         assert re.search(f"^{subject}  ", out, re.MULTILINE)
+
+
+def test_it_says_whether_files_can_be_pinned(run, dev, monkeypatch):
+    def refuse(*arguments, writable):
+        raise DeviceError("operation not supported")
+
+    assert "of the OS cache directly" in run("doctor", "--device", dev.name).out
+    monkeypatch.setattr(dev._runtime.backend, "pin", refuse)
+    status, out, _ = run("doctor", "--device", dev.name)
+    assert status == 0
+    assert "not available (operation not supported)" in out
 
 
 def test_a_missing_device_fails_and_a_bad_name_is_a_mistake(run):

@@ -23,7 +23,7 @@ class Host:
         monkeypatch.setattr(limits, "_PROC", folder / "proc")
         monkeypatch.setattr(os, "getppid", lambda: self.parent)
         monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(self.cores[pid]))
-        monkeypatch.setattr(limits, "_memory_limits", limits._memory_limits.__wrapped__)
+        monkeypatch.setattr(limits, "_limited_cgroups", limits._limited_cgroups.__wrapped__)
         slurm = "SLURM_NODEID", "SLURM_CPUS_ON_NODE", "SLURM_PTY_PORT"
         for name in (*limits._RANK_COUNTS, *slurm, "TORCHELASTIC_RUN_ID"):
             monkeypatch.delenv(name, raising=False)
@@ -138,6 +138,28 @@ def test_the_limit_of_any_cgroup_above_counts_as_the_size_of_memory(
     assert limits.memory_bytes() > GIB
     host.write({f"c g/{name}": text})
     assert limits.memory_bytes() == GIB
+
+
+@pytest.mark.parametrize(
+    ("mapped", "stat", "pinned", "room"),
+    [
+        (1, None, 0, 32),
+        (1, None, 30, 2),
+        (31, None, 0, 20),  # as for a second rank, which adds nothing if its file is the same
+        (52, None, 0, -1),
+        (1, f"anon {6 * GIB}\nshmem {2 * GIB}\nfile_mapped {2 * GIB}", 1, 3),
+        (1, f"rss 0\ntotal_rss {8 * GIB}\ntotal_mapped_file {5 * GIB}", 0, 1),
+    ],
+)
+def test_the_room_to_pin_counts_other_processes_and_cgroups(host, mapped, stat, pinned, room):
+    sizes = {"MemAvailable": 64, "Mapped": mapped, "Shmem": 3, "ShmemPmdMapped": 9}
+    host.write({"proc/meminfo": "\n".join(f"{name}: {n << 20} kB" for name, n in sizes.items())})
+    host.mount("", "/")
+    if stat:
+        host.write({"c g/memory.max": 16 * GIB, "c g/memory.stat": stat})
+    assert limits.room_to_pin(pinned * GIB) == room * GIB
+    assert not limits.must_unpin(pinned * GIB)
+    assert limits.must_unpin((7 if stat else 49) * GIB)
 
 
 def test_spawned_workers_divide_the_cores(cpu, tmp_path):

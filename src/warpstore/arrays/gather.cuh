@@ -8,7 +8,7 @@
 // - The acquire in begin_read() pairs with the fence in publish(): the bytes.
 // - The fence in copy_unreferenced() pairs with the one that follows drop_page(): a lane that saw a
 //   new byte makes the new version visible, within the limits that slots.cuh states.
-// - The fence in copy_misses() pairs with the release of an entry that is made absent: the host has
+// - The fence in copy_pages() pairs with the release of an entry that is made absent: the host has
 //   written the page.
 #pragma once
 
@@ -16,10 +16,10 @@
 #include "miss_list.cuh"
 #include "row_cache.cuh"
 
-// The layout is shared with gather.py.
+// The layout is shared with gather_plan.py.
 struct Batch {
   u64 traffic;
-  MissList misses;  // that are left for a later launch, which takes them in order of address
+  MissList misses;
   Rows rows;
   RowCache row_cache;
   u64 pitch;  // from one row to the next in the file, which need not be their length
@@ -30,6 +30,10 @@ struct Batch {
   u32 chunks_per_warp;
   u16 allows_out_of_range;  // an index out of range gives zeros either way
   u16 is_scan;              // no row is wanted again soon, so pinned ones are not cached
+
+  __device__ Admission admission(u64 number) const {
+    return {cost, u32((traffic + number * cost) / epoch_bytes)};
+  }
 };
 
 // Rows are the first to leave the GPU's L2, or they would push out the tables and tags. Loads are
@@ -115,7 +119,7 @@ __device__ __forceinline__ bool copy_cached_page(const Pages& pages, bool wants,
 
 // Does the same for a whole row, from the row cache.
 __device__ __forceinline__ bool copy_cached_row(const Pages& pages, RowCache cache, bool wants,
-                                             u64 row, u32 bytes, char* target) {
+                                                u64 row, u32 bytes, char* target) {
   Way way = wants ? find_row(pages, cache, row) : Way{};
   if (!kWarp.any(way.data)) return false;
   copy_unreferenced(way.data, target, way.data, bytes, bytes);
@@ -129,7 +133,7 @@ __device__ __forceinline__ bool copy_cached_row(const Pages& pages, RowCache cac
 // Reads rows through the row cache, so that lanes which miss on one row make one read. Returns
 // false for a lane that should load its row's pages instead.
 __device__ __forceinline__ bool load_rows(const Pages& pages, RowCache cache, Admission admission,
-                                       bool wants, u64 row, u32 bytes, char* target) {
+                                          bool wants, u64 row, u32 bytes, char* target) {
   const ArrayState& array = *pages.state;
   u64 page = row * bytes >> pages.page_shift;
   bool is_done = false;
@@ -176,31 +180,25 @@ __device__ __forceinline__ void copy_hits(const Pages& pages, const Batch& batch
   }
 }
 
-// Copies what copy_hits() has left of the chunk with this number.
-__device__ __forceinline__ void copy_misses(const Pages& pages, const Batch& batch, Chunk chunk,
-                                            u64 number) {
-  if (!kWarp.any(chunk.left)) return;
+// Returns whether the file is current for a chunk, which may end on the next page. It is not for a
+// page that is dirty.
+__device__ __forceinline__ bool is_in_file(const Pages& pages, const Chunk& chunk) {
+  u64 first = chunk.offset >> pages.page_shift;
+  u64 last = (chunk.offset + chunk.left - 1) >> pages.page_shift;
+  return load_relaxed(pages.table + first) < kResident &&
+         (last == first || load_relaxed(pages.table + last) < kResident);
+}
+
+// Copies what is left of the chunk with this number: through its pages, or past the cache.
+__device__ __forceinline__ void copy_pages(const Pages& pages, const Batch& batch, Chunk chunk,
+                                           u64 number) {
   const ArrayState& array = *pages.state;
-  bool may_bypass = batch.epoch_bytes;
-  Admission admission{batch.cost, 0};
-  if (may_bypass) admission.epoch = (batch.traffic + number * batch.cost) / batch.epoch_bytes;
-  if (keeps_rows(pages, batch)) {
-    u32 bytes = batch.chunk_bytes;
-    bool is_whole = chunk.left == bytes;
-    if (load_rows(pages, batch.row_cache, admission, is_whole, chunk.offset / bytes, bytes,
-                  chunk.target)) {
-      chunk.left = 0;
-    }
-  }
   while (kWarp.any(chunk.left)) {
     u64 page = chunk.offset >> pages.page_shift;
-    if (may_bypass || batch.is_scan) {
-      // The file is not current for a page that is dirty, and a row may end on the next page.
-      u64 last_page = (chunk.offset + chunk.left - 1) >> pages.page_shift;
-      bool bypasses = chunk.left && load_relaxed(pages.table + page) < kResident &&
-                      (last_page == page || load_relaxed(pages.table + last_page) < kResident) &&
+    if (batch.epoch_bytes || batch.is_scan) {
+      bool bypasses = chunk.left && is_in_file(pages, chunk) &&
                       ((batch.is_scan && array.zero_copy.find(chunk.offset, chunk.left)) ||
-                       (may_bypass && admission.bypasses(pages, page)));
+                       (batch.epoch_bytes && batch.admission(number).bypasses(pages, page)));
       if (kWarp.any(bypasses)) {
         kWarp.sync();
         fence();
@@ -217,4 +215,17 @@ __device__ __forceinline__ void copy_misses(const Pages& pages, const Batch& bat
     });
     chunk.advance(part);
   }
+}
+
+// Copies what copy_hits() has left.
+__device__ __forceinline__ void copy_misses(const Pages& pages, const Batch& batch, Chunk chunk,
+                                            u64 number) {
+  if (!kWarp.any(chunk.left)) return;
+  if (u32 bytes = batch.chunk_bytes;
+      keeps_rows(pages, batch) &&
+      load_rows(pages, batch.row_cache, batch.admission(number), chunk.left == bytes,
+                chunk.offset / bytes, bytes, chunk.target)) {
+    chunk.left = 0;
+  }
+  copy_pages(pages, batch, chunk, number);
 }

@@ -78,7 +78,7 @@ def gather_again(
     ):
         return None
     plan = handle.plans.get((queue, indices.shape, dtype, False, handle.paged.read_modes.nbytes))
-    if not plan or plan.sorted_launch or not (caller := queue.steady_caller()):
+    if not plan or plan.misses or not (caller := queue.steady_caller()):
         return None
     rows: Buffer | None
     if out is None:
@@ -96,17 +96,6 @@ def gather_again(
     ]
     event = plan.launch.repeat(caller, packed, ((array, 0),), (rows,), indices, plan.nbytes)
     return queue.publish(rows, event) if event else None
-
-
-def gather_windows(
-    array: Array, handle: Handle, rows: Rows, pitch: int, out: Buffer, queue: Queue
-) -> Event:
-    """Gather rows that start `pitch` bytes apart, so that they may overlap or leave gaps.
-
-    It is for a pass over all the rows, beside a training step.
-    """
-    plan = plan_gather(handle, queue, rows._replace(pitch=pitch), is_scan=True)
-    return plan.run(array, handle, rows.indices, out, queue)
 
 
 def _parts(

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import struct
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from warpstore.arrays import miss_list, row_cache
 from warpstore.arrays.miss_list import MissList
-from warpstore.arrays.rows import BLOCK_THREADS, BLOCKS_BESIDE_A_STEP, NARROW_THREADS, Rows
+from warpstore.arrays.rows import BLOCK_THREADS, BLOCKS_BESIDE_A_STEP, LARGE_BLOCK_THREADS, Rows
 from warpstore.backends.protocol import Event
+from warpstore.errors import CapacityError
 from warpstore.runtime.buffer import Buffer
 from warpstore.runtime.launch import PreparedLaunch
 from warpstore.runtime.queue import Queue
@@ -17,7 +20,6 @@ if TYPE_CHECKING:
     from warpstore.arrays.array import Array
     from warpstore.arrays.handle import Handle
 
-_WIDE, _NARROW = "arrays/gather.gather", "arrays/gather_narrow.gather"
 _TAIL = struct.Struct("<4Q3I2H")  # of a Batch, after its RowCache
 _LARGEST_CHUNK = 4096
 # Whole pages for a batch this small take about as long as one round trip to the host.
@@ -26,63 +28,127 @@ _FREE_PAGE_BYTES = 4 << 20
 _LEAST_COST = 256
 
 # Sorting pays for so many rows, no larger than this, among more pinned bytes than the TLB covers.
-LEAST_SORTED_ROWS, _LARGEST_SORTED_ROW, TLB_BYTES = 8192, 1024, 1 << 30
-# More warps at once would spread the reads over more addresses.
-_SORTED_BLOCKS, _SORTED_THREADS, _SORTED_CHUNKS_PER_WARP = 128, 64, 32
+LEAST_SORTED_ROWS, _LARGEST_SORTED_ROW, TLB_BYTES = 16384, 1024, 1 << 30
+_MOST_SORTING_THREADS = 1 << 15
+# The most blocks of each kernel in gather_misses.cu, and chunks for each of its warps. Those that
+# read have enough to fill the bus. More would spread their reads over more addresses.
+_GRIDS = {"load_pages": (128, 16), "read_rows": (64, 8), "place_rows": (1024, 32)}
+_SCANNED_PER_WARP = 16
+
+
+class Layout(NamedTuple):
+    """What a Batch says of the chunks, and of what a miss does."""
+
+    rows: Rows
+    kept: bytes  # a RowCache, or none
+    chunks: int
+    chunks_per_row: int
+    epoch_bytes: int
+    chunk_bytes: int
+    cost: int
+    allows_out_of_range: bool
+    is_scan: bool
+
+    def pack(self, chunks_per_warp: int) -> bytes:
+        """Return the Batch after its MissList."""
+        tail = _TAIL.pack(self.rows.pitch, *self[2:7], chunks_per_warp, *self[7:])
+        return self.rows.pack() + (self.kept or row_cache.NONE) + tail
 
 
 class Plan(NamedTuple):
     """A gather's launches and its Batch, for any indices of one number and type."""
 
     launch: PreparedLaunch
-    sorted_launch: PreparedLaunch | None  # which reads the misses that the first has listed
-    chunks: int
     fixed: bytes  # the Batch after its MissList
-    sorted_fixed: bytes
     traffic: int  # that it adds to the clock of bypass.cuh's epochs
     batch: bytes  # if the Batch never changes
+    misses: MissList | None = None
+    later: Sequence[tuple[PreparedLaunch, bytes]] = ()  # the launches that take those
+    sorting_threads: int = 0
     shape: tuple[int, ...] = ()  # of the result
     nbytes: int = 0
 
-    def timed_batch(self, handle: Handle) -> bytes:
-        """Return the Batch of a single launch."""
-        return self._advance_clock(handle) + miss_list.NONE + self.fixed
+    def timed_batch(self, handle: Handle, misses: bytes = miss_list.NONE) -> bytes:
+        """Return the Batch with the cache's clock in it, and advance that."""
+        now = handle.cache.traffic
+        handle.cache.traffic = now + self.traffic
+        return now.to_bytes(8, "little") + misses + self.fixed
 
     def run(
         self, array: Array, handle: Handle, indices: Buffer | None, out: Buffer, queue: Queue
     ) -> Event:
-        if not self.sorted_launch:
+        misses = memory = None
+        if self.misses:
+            with contextlib.suppress(CapacityError):  # the order is only for speed
+                misses, memory = self.misses.allocate(queue)
+        if not misses:
             return self.launch((array, indices, out, self.batch or self.timed_batch(handle)))
-        misses = MissList(queue, self.chunks, handle.paged.volume.nbytes)
-        head = self._advance_clock(handle) + misses.packed
-        self.launch((array, indices, out, head + self.fixed), misses)
-        misses.sort()
-        return self.sorted_launch((array, indices, out, head + self.sorted_fixed), misses)
-
-    def _advance_clock(self, handle: Handle) -> bytes:
-        now = handle.cache.traffic
-        handle.cache.traffic = now + self.traffic
-        return now.to_bytes(8, "little")
+        batch = self.timed_batch(handle, misses)
+        try:
+            event = self.launch((array, indices, out, batch), memory)
+        except BaseException:
+            queue.hold_until_done(memory)  # which is being cleared
+            raise
+        queue.run("arrays/miss_list.sort", self.sorting_threads, misses, holding=memory)
+        for launch, fixed in self.later:
+            event = launch((array, indices, out, batch[: -len(fixed)] + fixed), memory)
+        return event
 
 
 def plan_gather(
-    handle: Handle,
-    queue: Queue,
-    rows: Rows,
-    *,
-    allows_out_of_range: bool = False,
-    is_scan: bool = False,
+    handle: Handle, queue: Queue, rows: Rows, *, allows_out_of_range: bool = False
 ) -> Plan:
-    """Plan a gather. One that `is_scan` takes few multiprocessors, and raises no earlier error."""
+    layout = _lay_out(handle, rows, allows_out_of_range=allows_out_of_range, is_scan=False)
+    chunks_per_warp, blocks = rows.spread(handle, layout.chunks, layout.chunk_bytes)
+    plan = _plan(
+        queue.prepare("arrays/gather.gather", blocks, BLOCK_THREADS), layout, chunks_per_warp
+    )
+    if not _gains_from_sorting(handle, layout):
+        return plan
+    later = []
+    for name in ("read_rows", "place_rows") if layout.epoch_bytes else ("load_pages",):
+        most, each = _GRIDS[name]
+        launch = queue.prepare(
+            f"arrays/gather_misses.{name}", min(blocks, most), BLOCK_THREADS, continues=True
+        )
+        later.append((launch, layout.pack(each)))
+    misses = MissList(layout.chunks, handle.paged.volume.nbytes, rows.nbytes * bool(layout.kept))
+    threads = min(layout.chunks // 4 + 1, _MOST_SORTING_THREADS)
+    return plan._replace(misses=misses, later=later, sorting_threads=threads)
+
+
+def scan(array: Array, handle: Handle, queue: Queue, rows: Rows, out: Buffer) -> Event:
+    """Gather rows that will not be wanted again soon, on few multiprocessors.
+
+    Pinned rows bypass a cache that cannot hold the array. It raises no earlier error.
+    """
+    layout = _lay_out(handle, rows, allows_out_of_range=False, is_scan=True)
+    blocks = min(-(-layout.chunks * 32 // LARGE_BLOCK_THREADS), BLOCKS_BESIDE_A_STEP)
+    launch = queue.prepare("arrays/gather_scan.gather", blocks, LARGE_BLOCK_THREADS, internal=True)
+    order, memory = miss_list.NONE, None
+    if _gains_from_sorting(handle, layout):
+        with contextlib.suppress(CapacityError):
+            order, memory = miss_list.allocate_order(
+                queue, layout.chunks, handle.paged.volume.nbytes
+            )
+    batch = _plan(launch, layout, _SCANNED_PER_WARP if memory else 32).timed_batch(handle, order)
+    return launch((array, rows.indices, out, batch), memory)
+
+
+def _plan(launch: PreparedLaunch, layout: Layout, chunks_per_warp: int) -> Plan:
+    fixed = layout.pack(chunks_per_warp)
+    if layout.epoch_bytes:
+        return Plan(launch, fixed, layout.chunks * layout.cost, b"")
+    return Plan(launch, fixed, 0, bytes(8) + miss_list.NONE + fixed)
+
+
+def _lay_out(handle: Handle, rows: Rows, *, allows_out_of_range: bool, is_scan: bool) -> Layout:
     slots = handle.cache.slots
     page_size, capacity = slots.page_size, slots.count * slots.page_size
     # At most a page, so that neighbouring lanes ask for neighbouring pages and their reads merge.
     chunk_bytes = min(rows.nbytes, _LARGEST_CHUNK, page_size)
     chunks_per_row = -(-rows.nbytes // chunk_bytes)
-    chunks = rows.taken * chunks_per_row
-    chunks_per_warp, blocks = rows.spread(handle, chunks, chunk_bytes)
-
-    fits = handle.paged.read_modes.nbytes <= capacity
+    fits = _fits(handle)
     is_dense = 2 * rows.nbytes >= page_size or (
         rows.indices is None and abs(rows.step) * rows.pitch <= max(2 * rows.nbytes, _LEAST_COST)
     )
@@ -90,32 +156,21 @@ def plan_gather(
     if not (fits or is_dense or is_scan) and _suits_row_cache(rows):
         kept = handle.cache.row_cache(handle, rows.nbytes)
     is_small = not kept and rows.taken * page_size <= min(_FREE_PAGE_BYTES, capacity)
-    epoch_bytes = 0 if fits or is_dense or is_small else capacity
-    cost = max(chunk_bytes, min(_LEAST_COST, page_size // 4))
+    return Layout(
+        rows,
+        kept,
+        chunks=rows.taken * chunks_per_row,
+        chunks_per_row=chunks_per_row,
+        epoch_bytes=0 if fits or is_dense or is_small else capacity,
+        chunk_bytes=chunk_bytes,
+        cost=max(chunk_bytes, min(_LEAST_COST, page_size // 4)),
+        allows_out_of_range=allows_out_of_range,
+        is_scan=is_scan and not fits,
+    )
 
-    def fixed(each_warp: int) -> bytes:
-        sizes = rows.pitch, chunks, chunks_per_row, epoch_bytes, chunk_bytes, cost, each_warp
-        tail = _TAIL.pack(*sizes, allows_out_of_range, is_scan and not fits)
-        return rows.pack() + (kept or row_cache.NONE) + tail
 
-    def narrow() -> PreparedLaunch:
-        most, threads = (
-            (BLOCKS_BESIDE_A_STEP, NARROW_THREADS) if is_scan else (_SORTED_BLOCKS, _SORTED_THREADS)
-        )
-        return queue.prepare(_NARROW, min(-(-chunks * 32 // threads), most), threads, internal=True)
-
-    sorted_launch = None
-    if not fits and _gains_from_sorting(handle, rows) and chunks <= miss_list.MOST_CHUNKS:
-        sorted_launch = narrow()
-    if is_scan and not sorted_launch:
-        launch, first = narrow(), fixed(32)
-    else:
-        launch = queue.prepare(_WIDE, blocks, BLOCK_THREADS, internal=is_scan)
-        first = fixed(chunks_per_warp)
-    second = fixed(_SORTED_CHUNKS_PER_WARP) if sorted_launch else b""
-    if epoch_bytes:
-        return Plan(launch, sorted_launch, chunks, first, second, chunks * cost, b"")
-    return Plan(launch, sorted_launch, chunks, first, second, 0, bytes(8) + miss_list.NONE + first)
+def _fits(handle: Handle) -> bool:
+    return handle.paged.read_modes.nbytes <= handle.cache.slots.data.nbytes
 
 
 def _suits_row_cache(rows: Rows) -> bool:
@@ -127,10 +182,12 @@ def _suits_row_cache(rows: Rows) -> bool:
     )
 
 
-def _gains_from_sorting(handle: Handle, rows: Rows) -> bool:
+def _gains_from_sorting(handle: Handle, layout: Layout) -> bool:
     return (
-        rows.indices is not None
-        and rows.taken >= LEAST_SORTED_ROWS
-        and rows.nbytes <= _LARGEST_SORTED_ROW
+        layout.rows.indices is not None
+        and layout.rows.taken >= LEAST_SORTED_ROWS
+        and layout.chunks <= miss_list.MOST_CHUNKS
+        and layout.rows.nbytes <= _LARGEST_SORTED_ROW
         and handle.paged.zero_copy.span > TLB_BYTES
+        and not _fits(handle)
     )

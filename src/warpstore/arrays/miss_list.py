@@ -1,28 +1,46 @@
-"""A gather's list of misses, to be read in order of address. The device side is miss_list.cuh."""
+"""The memory in which a gather puts its misses in order. The device side is miss_list.cuh."""
 
+import itertools
 import struct
 
-from warpstore.runtime.queue import BLOCK_THREADS, Queue
+from warpstore.backends.protocol import Memory
+from warpstore.runtime.queue import Queue
 
-_MISS_LIST = struct.Struct("<4Q")
+_MISS_LIST = struct.Struct("<6Q4I")
 NONE = bytes(_MISS_LIST.size)
-MOST_CHUNKS = 2**32 - 1
+MOST_CHUNKS = 2**32 - 2
 
 _BUCKET_BITS = 11
-_COUNT_BYTES = 4 * ((2 << _BUCKET_BITS) + 2)
-_MOST_SORTING_THREADS = 1 << 15
+_COUNT_BYTES = (8 << _BUCKET_BITS) + 16
+_MOST_CELLS, _MOST_STAGED_BYTES = 1 << 19, 64 << 20
 
 
 class MissList:
-    """An empty list with room for `chunks`, whose offsets are below `nbytes`."""
+    """The layout of a list for `chunks`, whose offsets are below `nbytes`.
 
-    def __init__(self, queue: Queue, chunks: int, nbytes: int) -> None:
-        self._queue, self._chunks = queue, chunks
-        self._memory = queue.allocate(_COUNT_BYTES + 12 * chunks)
-        queue.clear(counts := self._memory.address, _COUNT_BYTES)
-        unsorted, shift = counts + _COUNT_BYTES, max((nbytes - 1).bit_length() - _BUCKET_BITS, 0)
-        self.packed = _MISS_LIST.pack(counts, unsorted, unsorted + 8 * chunks, shift)
+    It has staging for rows of `kept_bytes`, or none if that is zero.
+    """
 
-    def sort(self) -> None:
-        threads = min(max(self._chunks // 4, BLOCK_THREADS), _MOST_SORTING_THREADS)
-        self._queue.run("arrays/miss_list.sort", threads, self.packed, holding=self)
+    def __init__(self, chunks: int, nbytes: int, kept_bytes: int) -> None:
+        cells = min(1 << (2 * chunks - 1).bit_length(), _MOST_CELLS)
+        staged = min(chunks, _MOST_STAGED_BYTES // kept_bytes) if kept_bytes else 0
+        sizes = _COUNT_BYTES, 8 * cells, 8 * cells, 16 * chunks, 4 * chunks, staged * kept_bytes
+        *self._starts, self._nbytes = itertools.accumulate((n + -n % 256 for n in sizes), initial=0)
+        self._numbers = staged, chunks, cells - 1, _bucket_shift(nbytes)
+
+    def allocate(self, queue: Queue) -> tuple[bytes, Memory]:
+        """Return an empty list, and the memory that it points to."""
+        memory = queue.allocate(self._nbytes)
+        counts, keys, firsts, misses, order, staging = (memory.address + n for n in self._starts)
+        queue.clear(counts, firsts - counts)
+        return _MISS_LIST.pack(counts, misses, order, keys, firsts, staging, *self._numbers), memory
+
+
+def allocate_order(queue: Queue, chunks: int, nbytes: int) -> tuple[bytes, Memory]:
+    """Return a MissList that has only room for an order, for gather_scan.cu, and that memory."""
+    memory = queue.allocate(4 * chunks)
+    return _MISS_LIST.pack(0, 0, memory.address, *[0] * 6, _bucket_shift(nbytes)), memory
+
+
+def _bucket_shift(nbytes: int) -> int:
+    return max((nbytes - 1).bit_length() - _BUCKET_BITS, 0)

@@ -98,8 +98,8 @@ class Pinning:
             return
         if not in_background:
             return self._pin_all(0)
-        _waiting.append(self)
         self.is_busy = True
+        _waiting.append(self)
         if _worker.acquire(blocking=False):
             try:
                 threading.Thread(target=_work, name="warpstore-pinning", daemon=True).start()

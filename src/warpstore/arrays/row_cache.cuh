@@ -89,8 +89,8 @@ __device__ __forceinline__ Way find_row(const Pages& pages, const RowCache& cach
 }
 
 // Returns a referenced slot with the set, kTryAgain, or kFailed if the set is to go without.
-__device__ __forceinline__ u32 reference_set(const Pages& pages, const RowCache& cache,
-                                             bool wants, u32 set, u32 salt) {
+__device__ __forceinline__ u32 reference_set(const Pages& pages, const RowCache& cache, bool wants,
+                                             u32 set, u32 salt) {
   Slot* slots = pages.slots;
   u32* entry = cache.entry_of(set);
   u32 seen = wants ? load_relaxed(entry) : kLoading, result = kTryAgain;
@@ -112,8 +112,8 @@ __device__ __forceinline__ u32 reference_set(const Pages& pages, const RowCache&
 // Tries once to get a way for the row of each lane that `wants` one, which must then load it and
 // call finish_loading(). It clears `wants` if the lane should look for its row again, since another
 // is loading it or has changed its set. Otherwise a lane with no way reads its row uncached.
-__device__ __forceinline__ Way claim_way(const Pages& pages, const RowCache& cache,
-                                         bool& wants, u64 row, u32 salt) {
+__device__ __forceinline__ Way claim_way(const Pages& pages, const RowCache& cache, bool& wants,
+                                         u64 row, u32 salt) {
   u32 set = cache.set_of(row), slot = reference_set(pages, cache, wants, set, salt);
   wants = slot != kTryAgain;
   Way way;
@@ -121,20 +121,23 @@ __device__ __forceinline__ Way claim_way(const Pages& pages, const RowCache& cac
     u64* tags = cache.tags_of(set);
     u64 seen[kMostWays], least = kWayLoading;
     u32 victim = kMostWays;
+    bool is_any_loading = false;
 #pragma unroll
     for (u32 k = 0; k < kMostWays; ++k) seen[k] = load_relaxed(tags + k);
 #pragma unroll
     for (u32 k = 0; k < kMostWays; ++k) {
       wants &= seen[k] >> kRowShift != row + 1;
+      is_any_loading |= bool(seen[k] & kWayLoading);
       if (k < cache.ways && seen[k] % kWayVersion < least % kWayVersion)
         least = seen[k], victim = k;
     }
+    // Or a burst of misses on one set would replace its hot rows too.
+    if (is_any_loading && (least & kMostUses) > 1) victim = kMostWays;
     u64 version = (least + kWayVersion) % (1u << kRowShift) / kWayVersion * kWayVersion;
     u64 tag = (row + 1) << kRowShift | version | kWayLoading;
     if (wants && victim < kMostWays) wants = compare_swap(tags + victim, least, tag) == least;
     if (wants && victim < kMostWays) {
-      way = {cache.data_of(pages, slot, set, victim), tags + victim, tag,
-             &pages.slots[slot]};
+      way = {cache.data_of(pages, slot, set, victim), tags + victim, tag, &pages.slots[slot]};
       if (thread_noise(~salt) % kMissesPerAging == 0) {
 #pragma unroll
         for (u32 k = 0; k < kMostWays; ++k) {

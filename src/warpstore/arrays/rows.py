@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 BLOCK_THREADS = 128
 # A block takes a whole multiprocessor from a large matrix product, so work that runs beside a
 # training step has as few as will fill the bus.
-NARROW_THREADS, BLOCKS_BESIDE_A_STEP = 1024, 4
+LARGE_BLOCK_THREADS, BLOCKS_BESIDE_A_STEP = 1024, 4
 
 _ROWS = struct.Struct("<2q3Q2I")
 # A smaller batch is spread thinly, so that its misses overlap.

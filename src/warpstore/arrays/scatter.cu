@@ -52,8 +52,8 @@ struct Winners {
 };
 
 // Runs first, so that one bad index stops the whole batch. It also fills the hash table.
-extern "C" __global__ void __launch_bounds__(kBlockThreads, 8) check_indices(View<void> view, const void* indices, u64* scratch,
-                                         Batch batch) {
+extern "C" __global__ void __launch_bounds__(kBlockThreads, 8)
+    check_indices(View<void> view, const void* indices, u64* scratch, Batch batch) {
   u64 position = thread_index();
   if (position >= batch.pieces / batch.pieces_per_row) return;
   u64 index = batch.rows.index_at(indices, position), row = batch.rows.row_of(index);

@@ -11,7 +11,7 @@ import numpy as np
 
 from warpstore.arrays.addends import addend
 from warpstore.arrays.indexing import Selection, row_shape
-from warpstore.arrays.rows import BLOCK_THREADS, BLOCKS_BESIDE_A_STEP, NARROW_THREADS, Rows
+from warpstore.arrays.rows import BLOCK_THREADS, BLOCKS_BESIDE_A_STEP, LARGE_BLOCK_THREADS, Rows
 from warpstore.arrays.values import batches
 from warpstore.runtime.buffer import Buffer
 from warpstore.runtime.queue import Queue
@@ -66,8 +66,8 @@ def prefetch(array: Array, handle: Handle, selection: Selection, queue: Queue) -
         rows_per_page = max(slots.page_size // max(rows.nbytes, rows.pitch), 1)
         most_pieces *= rows_per_page * _pieces_per_row(rows, slots.page_size)
     batch, blocks = _plan(handle, rows, most_pieces=most_pieces)
-    blocks = min(-(-blocks * BLOCK_THREADS // NARROW_THREADS), BLOCKS_BESIDE_A_STEP)
-    launch = queue.prepare("arrays/scatter.prefetch", blocks, NARROW_THREADS)
+    blocks = min(-(-blocks * BLOCK_THREADS // LARGE_BLOCK_THREADS), BLOCKS_BESIDE_A_STEP)
+    launch = queue.prepare("arrays/scatter.prefetch", blocks, LARGE_BLOCK_THREADS)
     launch((array, rows.indices, batch))
 
 

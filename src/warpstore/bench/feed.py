@@ -23,7 +23,7 @@ from warpstore.runtime.queue import queue_for
 
 _ROW_BYTES = 512
 _SMALL_BATCHES = {256: 2.5, 4096: 1.25}  # and their bars
-_CALLS = 100  # in a round
+_CALLS = 200  # in a round
 _ZIPF_SHARE = 32  # of the rows, in a batch
 _WARM_BATCHES, _TIMED_BATCHES = 40, 20
 _STEP_SHARE = 64  # of the file, in a step
@@ -61,7 +61,7 @@ class Feed:
 
     def small_batches(self, count: int, bar: float) -> Cost:
         """Time calls alone, with indices on the device and a tensor as the result."""
-        x, count = self._x, min(count, len(self._x) // 4)
+        x, count = self._x, min(count, len(self._x) // 2048)
         staged = torch.empty((count, x.shape[1]), dtype=torch.int32, pin_memory=self._is_gpu)
 
         def by_the_host(indices: Any) -> Any:
@@ -76,10 +76,12 @@ class Feed:
         calls_in_round = _CALLS if self._is_gpu else 2
         results: list[Any] = []  # copies, so that each call reuses memory as a training loop does
         times: dict[str, list[float]] = {name: [] for name in calls}
-        for turn in range(1 + 2 * timing.TRIALS):
-            empty_cache(x)
+        # No row is asked for twice. Emptying the cache would empty the pool of results too.
+        empty_cache(x)
+        rounds = {name: self._permutation().split(calls_in_round * count) for name in calls}
+        for turn in range(1 + timing.TRIALS):
             for name, call in calls.items():
-                chosen = self._permutation()[: calls_in_round * count].view(-1, count)
+                chosen = rounds[name][turn].view(-1, count)
                 for indices in chosen.unbind():
                     self._synchronize()
                     start = time.perf_counter()
@@ -89,7 +91,7 @@ class Feed:
                     results.append(found.view(torch.int32).clone())
                 self._check(torch.cat(results), chosen.view(-1))
                 results.clear()
-            is_cold = x.stats().bytes_read >= calls_in_round * count * _ROW_BYTES
+            is_cold = x.stats(reset=True).bytes_read >= 0.99 * calls_in_round * count * _ROW_BYTES
             require(is_cold, "a cold read found its row in the cache")
         medians = {name: statistics.median(each) * 1e6 for name, each in times.items()}
         ours, peer = medians.pop("ours"), min(medians, key=medians.__getitem__)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from warpstore.arrays.array import Array, handle_of
-from warpstore.arrays.gather import gather_windows
+from warpstore.arrays.gather_plan import scan
 from warpstore.arrays.rows import Rows
 from warpstore.backends.protocol import Event, Stream
 from warpstore.extras import require
@@ -100,8 +100,8 @@ class Prefetcher:
             if nbytes:
                 memory = queue.adopt(tensor.data_ptr(), count * nbytes, tensors, writable=True)
                 out = Buffer(self._device, memory, (count * nbytes,), np.dtype(np.uint8))
-                rows = Rows(count, nbytes, chunk.indices, start, 1, order.samples)
-                done = gather_windows(array, handle_of(array), rows, pitch, out, queue)
+                rows = Rows(count, nbytes, chunk.indices, start, 1, order.samples, pitch=pitch)
+                done = scan(array, handle_of(array), queue, rows, out)
         return Fetch(tensors, consumer.stream, done, next(self._sequence), failures_before)
 
     def deliver(self, fetch: Fetch, *, wait: bool) -> tuple[Any, ...] | None:

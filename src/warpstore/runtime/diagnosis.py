@@ -1,11 +1,14 @@
 """What this machine has of the things that warpstore uses, and what to do about each gap."""
 
+import contextlib
+import mmap
 import os
 import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from cuda.bindings import driver
 
 from warpstore import scratch
@@ -20,7 +23,9 @@ from warpstore.compiler import diskcache
 from warpstore.compiler.finding import Finding
 from warpstore.compiler.installation import check_installation
 from warpstore.errors import DeviceError, Error
+from warpstore.limits import room_to_pin
 from warpstore.runtime.device import device as open_device
+from warpstore.runtime.queue import queue_for
 from warpstore.sizes import format_size
 
 _REMOTE = ("nfs", "cifs", "smb", "9p", "fuse", "lustre", "ceph", "gpfs", "virtiofs")
@@ -35,6 +40,7 @@ def diagnose(device_name: str | None) -> list[Finding]:
         *check_installation(),
         _trial(device_name),
         _folder("file system", Path.cwd(), "keep data files on a local disk"),
+        _zero_copy(device_name),
         _queues(),
         _scratch(),
         _code_cache(),
@@ -106,6 +112,24 @@ def _folder(subject: str, path: Path, remedy: str) -> Finding:
     if kind.startswith(_REMOTE):
         return Finding(subject, found, f"Random reads may be slow here: {remedy}.")
     return Finding(subject, found)
+
+
+def _zero_copy(device_name: str | None) -> Finding:
+    """Pin a small file in this folder, or else in the scratch one, as an array's would be."""
+    advice = "Service threads copy the pages instead, which takes host cores."
+    with contextlib.ExitStack() as stack:
+        try:
+            queue = queue_for(open_device(device_name))
+            folder = scratch.directory() if _why_unwritable(Path.cwd()) else Path.cwd()
+            file = stack.enter_context(tempfile.TemporaryFile(dir=folder))
+            os.write(file.fileno(), bytes(mmap.PAGESIZE))
+            pages = np.frombuffer(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ), np.uint8)
+            queue.pin(pages.ctypes.data, pages.nbytes, pages, writable=False)
+        except (Error, RuntimeError, OSError) as error:
+            return Finding("zero-copy", f"not available ({' '.join(str(error).split())})", advice)
+    if (room := room_to_pin(0)) <= 0:
+        return Finding("zero-copy", "no memory to spare for pinning files", advice)
+    return Finding("zero-copy", f"kernels read up to {format_size(room)} of the OS cache directly")
 
 
 def _queues() -> Finding:

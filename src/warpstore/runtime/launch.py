@@ -40,7 +40,8 @@ class PreparedLaunch:
     """A kernel with its queue, grid and block, checked once. Calling it launches the kernel.
 
     An `internal` one is the package's own bookkeeping. It raises no earlier error, and an observer
-    sees it but cannot replace it.
+    sees it but cannot replace it. One that `continues` an earlier launch of its call leaves that
+    launch's errors to the next call.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class PreparedLaunch:
         shared: int = 0,
         cooperative: bool = False,
         internal: bool = False,
+        continues: bool = False,
     ) -> None:
         grid, block = _extent(grid, "grid", _LARGEST_GRID), _extent(block, "block", _LARGEST_BLOCK)
         if math.prod(block) > _MOST_BLOCK_THREADS:
@@ -61,6 +63,7 @@ class PreparedLaunch:
             raise ValueError(f"a block cannot have {shared} bytes of shared memory")
         queue.runtime.refuse_if_forked()
         self._queue, self._kernel, self._is_internal = queue, kernel, internal
+        self._continues = continues
         blank = [bytes(each.nbytes) for each in kernel.slots]
         self._launch = Launch(grid, block, blank, shared, queue.stream, cooperative, queue.seed)
         self._start = kernel.function.prepare(self._launch)
@@ -160,7 +163,7 @@ class PreparedLaunch:
         """Queue the kernel with every check. A `binder` packs the arguments in place of `args`."""
         queue = self._queue
         runtime = queue.runtime
-        if self._is_internal:
+        if self._is_internal or self._continues:
             caller = runtime.errors.local.caller
         else:
             caller = runtime.begin_call()
@@ -190,8 +193,9 @@ class PreparedLaunch:
                 for lease in bound.leases:
                     for record in lease.records:
                         if record.only_caller is not caller:
-                            runtime.errors.admit(record, caller)
-                _inherit_errors(bound)
+                            runtime.errors.admit(record, caller, raises=not self._continues)
+                if not self._continues:
+                    _inherit_errors(bound)
                 if capture or bound.spans is not None or runtime.backend.is_emulated:
                     afterwards = contextlib.ExitStack()
                     event = self._submit_in_full(bound, holding, capture, afterwards)

@@ -290,13 +290,21 @@ class Queue:
         return None if observer.installed or self.poll_capture() else caller
 
     def prepare(
-        self, name: str, grid: Extent, block: Extent, *, internal: bool = False
+        self,
+        name: str,
+        grid: Extent,
+        block: Extent,
+        *,
+        internal: bool = False,
+        continues: bool = False,
     ) -> PreparedLaunch:
         """Return a launch of one of the package's kernels, which can be repeated."""
-        if not (prepared := self._prepared.get(key := (name, grid, block, internal))):
+        if not (prepared := self._prepared.get(key := (name, grid, block, internal, continues))):
             if len(self._prepared) >= _MOST_CACHED:
                 self._prepared.clear()
-            prepared = PreparedLaunch(self, self.kernel(name), grid, block, internal=internal)
+            prepared = PreparedLaunch(
+                self, self.kernel(name), grid, block, internal=internal, continues=continues
+            )
             self._prepared[key] = prepared
         return prepared
 

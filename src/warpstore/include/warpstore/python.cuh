@@ -39,8 +39,7 @@ __device__ __forceinline__ bool index_axis(const Array<Element>& array, u64& at,
   constexpr bool kSigned = Index(-1) < 0;
   u64 place = kSigned && (long long)(index) < 0 ? index + length : index;
   at = at * length + place;
-  if (place >= length)
-    report_out_of_range<kSigned>(state_of(array), place, length, axis);
+  if (place >= length) report_out_of_range<kSigned>(state_of(array), place, length, axis);
   return place < length;
 }
 
