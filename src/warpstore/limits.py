@@ -82,7 +82,12 @@ def room_to_pin(pinned: int) -> int:
 
 def must_unpin(pinned: int) -> bool:
     """Return whether other uses of memory have grown so far that pinned pages should go."""
-    return any(pinned > size * 3 // 4 for size, _ in _os_cache_sizes())
+    return any(pinned > size * 3 // 4 for size, _ in _recent_sizes(int(time.monotonic())))
+
+
+@functools.lru_cache(maxsize=1)
+def _recent_sizes(second: int) -> list[tuple[int, int]]:
+    return list(_os_cache_sizes())
 
 
 def _os_cache_sizes() -> Iterator[tuple[int, int]]:

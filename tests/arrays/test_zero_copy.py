@@ -270,6 +270,85 @@ def test_a_cut_under_a_launch_is_raised_after_it_and_nothing_stays_cached(
     assert same_bytes(x[:9], data[:9])
 
 
+def test_zeros_do_not_stay_cached_beside_dirty_pages(cache, tmp_path, monkeypatch):
+    monkeypatch.setattr(module, "_MOST_CHECKED_FIRST", 0)  # as for a long list of files
+    saved(path := tmp_path / "x.npy", SHAPE)
+    x = cache.open(path, mode="r+")
+    x[0] = 1
+    os.truncate(path, path.stat().st_size - 100)
+    for _ in range(3):
+        with pytest.raises(ws.StorageError, match="cut short"):
+            x[-8:].numpy()
+    with pytest.raises(ws.StorageError, match="cut short"):
+        x.close()
+
+
+def test_each_launch_that_may_have_read_a_cut_file_gets_the_error(cache, path):
+    saved(path, SHAPE)
+    x = cache.open(path)
+    x[:2].numpy()
+    os.truncate(path, 300_001)
+    for _ in range(2):  # as when two threads' launches end at different times
+        assert "cut short" in str(handle_of(x).paged.verify())
+    x[:2].numpy()
+    assert handle_of(x).paged.verify() is None
+
+
+def test_replays_follow_a_rewritten_file_from_the_next_call_on(dev, cache, path):
+    data = saved(path, SHAPE)
+    x, indices = cache.open(path), dev.asarray(ROWS[:9])
+    x[indices].numpy()
+    with capturing(dev) as graph:
+        rows = x[indices]
+    time.sleep(0.02)
+    np.save(path, ~data)
+    dev.synchronize()
+    overwrite(indices, ROWS[9:18])
+    graph.replay()
+    dev.synchronize()
+    assert same_bytes(rows, ~data[ROWS[9:18]])
+
+
+def test_a_device_that_is_never_idle_gets_no_second_pinning(
+    dev, cache, path, monkeypatch, no_waits
+):
+    data = saved(path, SHAPE)
+    x = cache.open(path)
+    with monkeypatch.context() as patch:
+        patch.setattr(dev._runtime, "free_retired", lambda *_: None)
+        for turn in range(3):
+            os.utime(path, (turn, turn))
+            for _ in range(2):
+                assert same_bytes(x[ROWS], data[ROWS])
+        assert (mappings_of(path), x.stats().bytes_pinned) == (2, 0)  # one is the service's
+    dev.synchronize()
+    x[ROWS]
+    assert x.stats().bytes_pinned == data.nbytes
+
+
+def test_a_writer_of_some_of_the_bytes_ends_a_pinning_that_it_could_outdate(
+    cache, path, monkeypatch
+):
+    saved(path, SHAPE)
+    x = cache.open(path)
+    monkeypatch.setattr(scratch, "file_system", lambda path: "nfs4")
+    cache.open(path, mode="r+", dtype="uint32", offset=128, shape=99).close()
+    assert x.stats().bytes_pinned == 0
+
+
+def test_ctrl_c_while_opening_leaves_the_file_unlocked(dev, cache, path, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    saved(path, SHAPE)
+    with monkeypatch.context() as patch:
+        patch.setattr(module.ZeroCopy, "refresh", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            cache.open(path, mode="r+")
+    with ws.Cache("64KiB", device=dev) as other:
+        assert other.open(path, mode="r+").shape == SHAPE
+
+
 def test_replays_read_pinned_pages_and_notice_a_cut(dev, cache, path):
     data = saved(path, SHAPE)
     x, indices = cache.open(path), dev.asarray(ROWS)

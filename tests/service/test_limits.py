@@ -24,6 +24,7 @@ class Host:
         monkeypatch.setattr(os, "getppid", lambda: self.parent)
         monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(self.cores[pid]))
         monkeypatch.setattr(limits, "_limited_cgroups", limits._limited_cgroups.__wrapped__)
+        monkeypatch.setattr(limits, "_recent_sizes", limits._recent_sizes.__wrapped__)
         slurm = "SLURM_NODEID", "SLURM_CPUS_ON_NODE", "SLURM_PTY_PORT"
         for name in (*limits._RANK_COUNTS, *slurm, "TORCHELASTIC_RUN_ID"):
             monkeypatch.delenv(name, raising=False)

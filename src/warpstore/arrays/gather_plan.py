@@ -34,6 +34,7 @@ _MOST_SORTING_THREADS = 1 << 15
 # read have enough to fill the bus. More would spread their reads over more addresses.
 _GRIDS = {"load_pages": (128, 16), "read_rows": (64, 8), "place_rows": (1024, 32)}
 _SCANNED_PER_WARP = 16
+_BLOCKS_FOR_SMALL_ROWS = 2  # with four, small pinned rows slow a step by 6% and not 2%
 
 
 class Layout(NamedTuple):
@@ -123,7 +124,13 @@ def scan(array: Array, handle: Handle, queue: Queue, rows: Rows, out: Buffer) ->
     Pinned rows bypass a cache that cannot hold the array. It raises no earlier error.
     """
     layout = _lay_out(handle, rows, allows_out_of_range=False, is_scan=True)
-    blocks = min(-(-layout.chunks * 32 // LARGE_BLOCK_THREADS), BLOCKS_BESIDE_A_STEP)
+    is_small = rows.nbytes <= _LARGEST_SORTED_ROW and layout.is_scan
+    most = (
+        _BLOCKS_FOR_SMALL_ROWS
+        if is_small and handle.paged.zero_copy.is_whole
+        else BLOCKS_BESIDE_A_STEP
+    )
+    blocks = min(-(-layout.chunks * 32 // LARGE_BLOCK_THREADS), most)
     launch = queue.prepare("arrays/gather_scan.gather", blocks, LARGE_BLOCK_THREADS, internal=True)
     order, memory = miss_list.NONE, None
     if _gains_from_sorting(handle, layout):

@@ -74,6 +74,7 @@ class PageCache(Resource):
         self._volume_numbers: set[int] = set()  # those that are open, or were leaked
         self._writing_process = 0
         self._errors_seen = 0
+        self._has_unpinned_array = False  # among those admitted for the next launch
         self._keeps_views_out = False  # changed only by the holder of the I/O lock
         self._at_reset = Counts()
         slots = Slots(self.queue, slot_count, page_size)
@@ -164,8 +165,15 @@ class PageCache(Resource):
                     paged.has_lost_writes = False  # the last writer's close has reported them
                 on_failure.pop_all()
                 self._register(handle)
+        try:
+            with self.lock:
+                for each in (paged, *paged.overlaps) if writable else ():
+                    each.zero_copy.stop_if_unsafe()
                 if paged.volume.nbytes > self.slots.data.nbytes:  # else it waits for a first use
                     paged.zero_copy.refresh()
+        except BaseException:
+            self.discard(handle)
+            raise
         return handle
 
     def readmit(self, handle: Handle, writes: bool) -> bool:
@@ -174,7 +182,7 @@ class PageCache(Resource):
         if paged.page_state is not _DIRTY and (writes or paged.page_state is not _CLEAN):
             return False
         zero_copy = paged.zero_copy
-        if self._to_invalidate or zero_copy.has_read_cut_file or not zero_copy.is_intact():
+        if self._to_invalidate or zero_copy.cut_file or not zero_copy.is_intact():
             return False
         if self.writers and (paged.overlaps or self._errors_seen != self.runtime.errors.count):
             return False
@@ -197,6 +205,7 @@ class PageCache(Resource):
         )
         paged.read_modes.refresh()
         paged.zero_copy.refresh()
+        self._has_unpinned_array |= not paged.zero_copy.is_whole
         if paged.read_modes.drives:
             self._service.open_queues(paged.read_modes.drives)
         if not self.runtime.backend.is_emulated:  # which a forked child may go on using
@@ -269,7 +278,7 @@ class PageCache(Resource):
             if not self._service.drain(self._volume_numbers, HOST_TIMEOUT_SECONDS):
                 raise KernelError("a request that a kernel gave up on is still stuck in the system")
             self._errors_seen = taken
-        is_served = bool(self.writers) or not all(e.paged.zero_copy.is_whole for e in self.handles)
+        is_served, self._has_unpinned_array = self._has_unpinned_array or bool(self.writers), False
         return self._service.begin_launch(expects_requests=is_served)
 
     def recover(self) -> None:

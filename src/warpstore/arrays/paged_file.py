@@ -77,6 +77,7 @@ class PagedFile:
         self.overlaps: set[PagedFile] = set()
         self.readers = self.writers = 0  # the handles of each kind
         self._counted = False
+        self._cut_under_graphs: datafile.DataFile | None = None
         self._counters = queue.allocate(STRIPES * COUNTER_WORDS * 8, zeroed=True)
         self.state = queue.allocate(_STATE_BYTES)
         self.row_caches: dict[int, RowCache] = {}  # by the size of their rows
@@ -227,16 +228,30 @@ class PagedFile:
         return LostWritesError(errno.EIO, reason, self.volume.files[0].path)
 
     def verify(self) -> Exception | None:
-        return self.verify_sizes() or self.watch.verify_launches(self._service.last_request_time)
+        self._verify_pinned_files()
+        if file := self.zero_copy.cut_file:  # until the next launch has dealt with it
+            return file.truncated_error()
+        return self.watch.verify_launches(self._service.last_request_time)
 
-    def verify_sizes(self) -> Exception | None:
-        """Return an error if a pinned file has been cut short under launches or replays."""
-        if (error := self.zero_copy.verify()) and not self.writers and self.is_in_graph:
-            # No launch comes between replays to invalidate the zeros that they may have cached.
-            self.keep_rows(False)
-            self.clear_table(in_place=True)
-            self._queue.wait()
-        return error
+    def verify_replays(self) -> Exception | None:
+        """Return an error, once, if a pinned file has been cut short."""
+        self._verify_pinned_files()
+        file, self._cut_under_graphs = self._cut_under_graphs, None
+        return file.truncated_error() if file else None
+
+    def drop_clean_pages(self) -> None:
+        """Drop the pages that are neither dirty nor in use. It needs no lock."""
+        slots, queue = self._slots, self._queue.runtime.side_queue
+        arguments = slots.headers.address, slots.count, self.state.address
+        queue.run("arrays/writeback.drop_clean_pages", slots.count, *arguments, holding=self)
+        queue.wait()
+
+    def _verify_pinned_files(self) -> None:
+        before = self.zero_copy.cut_file
+        self.zero_copy.verify()
+        if not before and (file := self.zero_copy.cut_file) and self.is_in_graph:
+            self._cut_under_graphs = file
+            self.drop_clean_pages()  # no launch need come between replays to drop the zeros
 
     def explain(self, fault: Fault) -> Exception:
         signed = fault.signed_first

@@ -5,12 +5,13 @@ each. No caller waits for the thread that pins: a collection on it may run a fin
 the caller's lock.
 """
 
+import contextlib
 import mmap
 import os
 import threading
 import time
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -29,10 +30,40 @@ PIECE_BYTES = 64 << 20  # about 2 ms in the driver
 _PAUSE_SHARE = 0.5  # of a piece's time
 _LEAST_CACHED_SHARE = 0.99  # pinning reads the rest from the disk
 _ENTRY_BYTES = 8
+_MOST_MAPPINGS = 4096  # in a process, where Linux allows 65,530 in all by default
 
-_live = weakref.WeakSet["Pinning"]()
+_Range = tuple[Identity, int, int]  # a file, and where a piece starts in it and its size
+
+_mappings = weakref.WeakSet[Mapping]()
 _waiting = deque["Pinning"]()
 _worker = threading.Lock()  # held for the thread that works through `_waiting`
+
+
+class _Total:
+    """The bytes that this process has pinned, counting equal ranges once."""
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+        self._users = Counter[_Range]()
+        self._changes = deque[tuple[_Range, int]]()
+        self._lock = threading.Lock()
+
+    def count(self, pinned: _Range, change: int) -> None:
+        """Add or remove a user of a range. A finaliser may call it, so it never waits."""
+        self._changes.append((pinned, change))
+        while self._changes and self._lock.acquire(blocking=False):
+            try:
+                while self._changes:
+                    pinned, change = self._changes.popleft()
+                    before = self._users.pop(pinned, 0)
+                    if after := before + change:
+                        self._users[pinned] = after
+                    self.nbytes += pinned[2] * (bool(after) - bool(before))
+            finally:
+                self._lock.release()
+
+
+_total = _Total()
 
 
 class Part(NamedTuple):
@@ -54,8 +85,9 @@ class _MappedPart:
         self.start, self.end = segment.start - self.skip, self.skip + segment.nbytes
         self.nbytes = self.end + -self.end % mmap.PAGESIZE
         self.mapping = Mapping(self.file, self.start, self.nbytes)
+        _mappings.add(self.mapping)
         self.shift = part.begin - self.skip  # from a place in the mapping to one in the volume
-        self.pins: dict[int, Memory] = {}  # by their places in the mapping
+        self.pins: dict[int, tuple[Memory, _Range]] = {}  # by their places in the mapping
 
     def is_cached(self, first: int, end: int) -> bool:
         if self.can_ask:
@@ -74,7 +106,7 @@ class Pinning:
         self.nbytes = 0  # of the volume, that the table has
         self.is_busy = self.is_cancelled = False
         self.is_finished = False  # there is nothing more to try
-        _live.add(self)
+        weakref.finalize(self, _forget, [part.pins for part in self._parts]).atexit = False
 
     @property
     def is_whole(self) -> bool:
@@ -84,13 +116,13 @@ class Pinning:
     def has_faulted(self) -> bool:
         return any(each.mapping.has_faulted for each in self._parts)
 
-    def ranges(self) -> dict[tuple[Identity, int, int], int]:
-        """Return the size of each pinned range of a file."""
-        return {
-            (part.file.identity, part.start + first, pin.nbytes): pin.nbytes
-            for part in self._parts
-            for first, pin in part.pins.copy().items()
-        }
+    def free_piece(self) -> bool:
+        """Unpin one piece, and return whether there was any. No kernel may have the table."""
+        for part in self._parts:
+            with contextlib.suppress(KeyError):
+                _total.count(part.pins.popitem()[1][1], -1)
+                return True
+        return False
 
     def extend(self, *, in_background: bool) -> None:
         """Pin the pieces that are in the OS cache by now, while there is room."""
@@ -145,9 +177,10 @@ class Pinning:
     def _pin(self, part: _MappedPart, first: int, end: int) -> None:
         mapping, size = part.mapping, self._region_bytes
         mapping.populate(first, end)  # outside the driver's lock
-        part.pins[first] = self._queue.pin(
-            mapping.address + first, end - first, mapping, writable=False
-        )
+        memory = self._queue.pin(mapping.address + first, end - first, mapping, writable=False)
+        pinned = part.file.identity, part.start + first, end - first
+        _total.count(pinned, 1)
+        part.pins[first] = memory, pinned
         low, high = first, end
         while low - PIECE_BYTES in part.pins:
             low -= PIECE_BYTES
@@ -168,11 +201,17 @@ class Pinning:
 
 def pinned_bytes() -> int:
     """Return how much of the OS cache this process has pinned."""
-    ranges: dict[tuple[Identity, int, int], int] = {}
-    for reference in _live.data.copy():  # type: ignore[attr-defined]
-        if pinning := reference():
-            ranges |= pinning.ranges()
-    return sum(ranges.values())
+    return _total.nbytes
+
+
+def room_for_mappings() -> int:
+    return max(_MOST_MAPPINGS - len(_mappings), 0)
+
+
+def _forget(pins: Sequence[dict[int, tuple[Memory, _Range]]]) -> None:
+    for of_part in pins:
+        while of_part:
+            _total.count(of_part.popitem()[1][1], -1)
 
 
 def _work() -> None:

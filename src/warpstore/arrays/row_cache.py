@@ -12,7 +12,7 @@ NONE = bytes(_ROW_CACHE.size)
 
 _MOST_WAYS, _TAG_BYTES, _ENTRY_BYTES = 8, 8, 4
 _MOST_SETS = 2**32 - 1
-_LEAST_WAY_BYTES = 128  # which bounds the tags at a sixteenth of the cache
+_LEAST_WAY_BYTES = 128  # which bounds the tags at an eighth of the cache
 
 
 class RowCache:

@@ -87,7 +87,7 @@ class Volumes:
                     file.has_been_written = True
             self._finish_invalidating()
             self._make_coherent(paged, writes=writes)
-            paged.keep_rows(not (paged.writers or paged.zero_copy.has_read_cut_file))
+            paged.keep_rows(not paged.writers)
         finally:
             self._is_capturing = False
 
@@ -144,7 +144,7 @@ class Volumes:
     ) -> None:
         """Invalidate a volume's pages if someone else has changed its files."""
         zero_copy = paged.zero_copy
-        is_cut = zero_copy.has_read_cut_file or not zero_copy.is_intact()
+        is_cut = zero_copy.cut_file or not zero_copy.is_intact()
         if (change := Change.WRITTEN if is_cut else paged.watch.poll()) is Change.NONE:
             return
         if paged.page_state is not PageState.EMPTY:
@@ -156,8 +156,10 @@ class Volumes:
             self._runtime.raise_errors([paged.record])
             if paged.page_state is not PageState.DIRTY:
                 self.invalidate(paged)
+            elif zero_copy.cut_file:
+                paged.drop_clean_pages()
         zero_copy.stop()
-        zero_copy.has_read_cut_file = False
+        zero_copy.cut_file = None
         paged.watch.renew(require_same_arrays)
 
     def _make_coherent(self, paged: PagedFile, *, writes: bool) -> None:

@@ -1,4 +1,4 @@
-// Write-back and invalidation. The first two kernels have a thread for each slot. The host has
+// Write-back and invalidation. The first three kernels have a thread for each slot. The host has
 // waited for the cache's launches, but it cannot keep another thread from replaying a graph.
 #include <warpstore.cuh>
 
@@ -34,6 +34,16 @@ extern "C" __global__ void invalidate(u64 slots_address, u32 slot_count, u64 arr
     if (tries == kMostTries) return slot.drop_page(), store_release(&slot.state, 0);
     __nanosleep(1000);
   }
+}
+
+// Drops one array's pages that are neither dirty nor in use, even while other kernels run.
+extern "C" __global__ void drop_clean_pages(u64 slots_address, u32 slot_count, u64 array_address) {
+  u64 index = thread_in_grid();
+  if (index >= slot_count) return;
+  Slot& slot = reinterpret_cast<Slot*>(slots_address)[index];
+  if (!slot.try_lock(0)) return;
+  if (reinterpret_cast<u64>(slot.owner) == array_address) slot.drop_page();
+  slot.unlock();
 }
 
 // Drops clean pages that no kernel is using. A block takes each pair of a first page and an end.

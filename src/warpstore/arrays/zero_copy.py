@@ -16,12 +16,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from warpstore import scratch
-from warpstore.arrays.pinning import Part, Pinning, pinned_bytes
-from warpstore.errors import CapacityError, StorageError
+from warpstore.arrays.pinning import Part, Pinning, pinned_bytes, room_for_mappings
+from warpstore.errors import CapacityError
 from warpstore.io import file_table
 from warpstore.io.datafile import DataFile
 from warpstore.io.volume import Volume
-from warpstore.limits import memory_bytes, must_unpin
+from warpstore.limits import memory_bytes, must_unpin, room_to_pin
 from warpstore.runtime.queue import Queue
 
 LEAST_BYTES = 2 << 20  # a smaller file is read about as soon as it could be pinned
@@ -31,6 +31,7 @@ _LEAST_REGION_SHIFT, _REGION_SHIFT, _TABLE_SHIFT = 16, 21, 16
 _ALIGNMENT = 4  # narrower loads would waste most of the bus
 QUIET_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 30.0
 _STOP_SECONDS = 0.2  # for the piece that is being pinned
+_PRESSED_SECONDS = 1.0  # for the work on the device, when the host is short of memory
 # Where our own writes are sure to go into the pinned pages. Others may drop a file's pages unasked,
 # as to revalidate or deduplicate it.
 _COHERENT_FILE_SYSTEMS = frozenset({"ext2", "ext3", "ext4", "tmpfs"})
@@ -61,11 +62,12 @@ class ZeroCopy:
         )
         self._pinning: Pinning | None = None
         self._latest: Callable[[], Pinning | None] = lambda: None
-        self._files: list[DataFile] = []  # those of the pinning
+        self._files: dict[DataFile, int] = {}  # those of the pinning, with their times at its start
         self._is_coherent: dict[DataFile, bool] = {}
-        self._next_try = self._next_check = 0.0
+        self._next_try = 0.0
         self._retry_seconds = QUIET_SECONDS
-        self.has_read_cut_file = False  # perhaps, so that the cached pages cannot be trusted
+        # One that kernels may have read since it was cut, so that no cached page can be trusted.
+        self.cut_file: DataFile | None = None
 
     @property
     def table_address(self) -> int:
@@ -89,22 +91,25 @@ class ZeroCopy:
         """Start or extend the pinning if it is time to, or end it if it is no longer safe."""
         if not self._parts:
             return
+        self.stop_if_unsafe()
         now, runtime = time.monotonic(), self._queue.runtime
-        if pinning := self._pinning:
-            if pinning.is_cancelled or not all(map(self._may_pin, self._files)):
-                return self.stop()
-            if now > self._next_check:
-                self._next_check = now + QUIET_SECONDS
-                if must_unpin(pinned_bytes()):
-                    return self.stop()
-        if now < self._next_try or (pinning and pinning.is_finished):
+        if self.nbytes and must_unpin(pinned_bytes()):
+            self.stop()
+            runtime.free_retired(_PRESSED_SECONDS)
+        if now < self._next_try or ((pinning := self._pinning) and pinning.is_finished):
             return
         self._next_try = now + self._retry_seconds
         self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
         runtime.free_retired()
-        if not pinning and not (pinning := self._start()):
-            return
-        pinning.extend(in_background=not runtime.backend.is_emulated)
+        if pinning := pinning or self._start():
+            pinning.extend(in_background=not runtime.backend.is_emulated)
+
+    def stop_if_unsafe(self) -> None:
+        """Stop if a file has got a writer or a failure with which it may not be pinned."""
+        if self._pinning and (
+            self._pinning.is_cancelled or not all(map(self._may_pin, self._files))
+        ):
+            self.stop()
 
     def is_intact(self) -> bool:
         """Return whether no pinned file is cut short. It is quick, and leaves out a long list."""
@@ -114,19 +119,22 @@ class ZeroCopy:
                     return False
         return True
 
-    def verify(self) -> StorageError | None:
-        """Stop and return an error if the launches that have ended may have read a cut file."""
+    def verify(self) -> None:
+        """Stop if someone else has changed a file, and set `cut_file` if it has become shorter."""
         if not (pinning := self._pinning):
-            return None
-        for file in self._files:
+            return
+        for file, modified in self._files.items():
             with contextlib.suppress(OSError):  # another thread has closed the array
-                if os.fstat(file.descriptor).st_size < file.size or pinning.has_faulted:
-                    error = file.truncated_error()
-                    if self._pinning is pinning:
-                        self.has_read_cut_file = True
-                        self.stop()
-                        return error
-        return None
+                status = os.fstat(file.descriptor)
+                is_cut = status.st_size < file.size or pinning.has_faulted
+                is_written = not file.writers and status.st_mtime_ns not in (
+                    modified,
+                    file.modified,
+                )
+                if (is_cut or is_written) and self._pinning is pinning:
+                    if is_cut:
+                        self.cut_file = file
+                    return self.stop()
 
     def stop(self) -> None:
         """Have later launches use the service. The pages are unpinned once the device is idle."""
@@ -135,33 +143,40 @@ class ZeroCopy:
             return
         pinning.cancel()
         self._publish(0)
-        self._queue.runtime.retire(pinning, lambda: not pinning.is_busy)
+        self._queue.runtime.retire(pinning)
         self._pinning = None
-        files, self._files = self._files, []
+        files, self._files = self._files, {}
         for file in files:
             file.pinners.discard(self)
 
     def release(self) -> None:
         """After `stop`, unpin now if the device is idle. It takes no lock."""
+        self.cut_file = None  # which is about to be closed
         deadline = time.monotonic() + _STOP_SECONDS
         while self.is_busy and time.monotonic() < deadline:
             time.sleep(1e-3)
         self._queue.runtime.free_retired()
 
     def _start(self) -> Pinning | None:
-        parts, memory = [], memory_bytes()
-        for part in self._parts:
-            with part.file.mode_lock:
-                fits = part.segment.nbytes <= memory
-                if fits and self._may_pin(part.file) and _is_whole(part.file):
-                    part.file.pinners.add(self)
+        if self._latest() or room_to_pin(pinned_bytes()) <= 0:  # the last has yet to be unpinned
+            return None
+        parts, files, memory = [], {}, memory_bytes()
+        for part in self._parts[: room_for_mappings()]:
+            file = part.file
+            with file.mode_lock, contextlib.suppress(OSError):
+                status = os.fstat(file.descriptor)
+                if (
+                    part.segment.nbytes <= memory
+                    and status.st_size >= file.size
+                    and self._may_pin(file)
+                ):
+                    file.pinners.add(self)
                     parts.append(part)
-        files = list(dict.fromkeys(each.file for each in parts))
+                    files[file] = status.st_mtime_ns
         try:
             if parts:
                 pinning = Pinning(self._queue, parts, self._volume.nbytes, self.region_shift)
-                self._pinning, self._files = pinning, files
-                self._latest = weakref.ref(pinning)
+                self._pinning, self._files, self._latest = pinning, files, weakref.ref(pinning)
                 self._publish(pinning.table.address)
         except (OSError, CapacityError):  # such as no descriptor to spare
             for file in files:
@@ -178,12 +193,6 @@ class ZeroCopy:
             self._is_coherent[file] = kind in _COHERENT_FILE_SYSTEMS
         # A direct write, which may still be under way, drops its pages from the OS cache.
         return self._is_coherent[file] and file.get(file_table.DIRECT_DESCRIPTOR) < 0
-
-
-def _is_whole(file: DataFile) -> bool:
-    with contextlib.suppress(OSError):
-        return os.fstat(file.descriptor).st_size >= file.size
-    return False
 
 
 def _parts(volume: Volume) -> Iterator[Part]:

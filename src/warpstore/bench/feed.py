@@ -24,6 +24,7 @@ from warpstore.runtime.queue import queue_for
 _ROW_BYTES = 512
 _SMALL_BATCHES = {256: 2.5, 4096: 1.25}  # and their bars
 _CALLS = 200  # in a round
+_WARM_CALLS = 2500  # after which results reuse memory
 _ZIPF_SHARE = 32  # of the rows, in a batch
 _WARM_BATCHES, _TIMED_BATCHES = 40, 20
 _STEP_SHARE = 64  # of the file, in a step
@@ -79,6 +80,9 @@ class Feed:
         # No row is asked for twice. Emptying the cache would empty the pool of results too.
         empty_cache(x)
         rounds = {name: self._permutation().split(calls_in_round * count) for name in calls}
+        spare = rounds["ours"][-2][:count]
+        for call, _ in itertools.product(calls.values(), range(_WARM_CALLS * self._is_gpu)):
+            call(spare)
         for turn in range(1 + timing.TRIALS):
             for name, call in calls.items():
                 chosen = rounds[name][turn].view(-1, count)

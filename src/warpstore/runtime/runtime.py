@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
 import threading
 import time
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NoReturn, Protocol
 
 from warpstore.backends.protocol import Backend, Event, Stream
 from warpstore.errors import DeviceError, KernelError
@@ -34,6 +33,15 @@ _LONGEST_NAP_SECONDS = 1e-3
 _IDLE_SECONDS = 1e-3  # in which an idle device answers an event
 
 
+class Pinned(Protocol):
+    """Pieces of pinned host memory."""
+
+    is_busy: bool  # another thread is still pinning
+
+    def free_piece(self) -> bool:
+        """Unpin one piece, and return whether there was any."""
+
+
 class Runtime:
     """It has no lock of its own. Each resource has one, and each table here has a short one."""
 
@@ -49,7 +57,7 @@ class Runtime:
         self.errors = ErrorState(self)
         self.package_kernels: dict[tuple[Path, str], LoadedKernel] = {}
         self.spare_streams: list[Stream] = []  # private ones, which their resources gave back
-        self._retired: list[tuple[object, Callable[[], bool]]] = []
+        self._retired: set[Pinned] = set()
         self.device = new_device(self)
         # For short copies, which must not wait behind a user's kernels or a resource's.
         self.side_queue = Queue(self.device, backend.new_stream(), is_private=True)
@@ -125,19 +133,19 @@ class Runtime:
                 self.errors.add(error, record, callers)
         return finished
 
-    def retire(self, owner: object, is_unused: Callable[[], bool]) -> None:
+    def retire(self, pinned: Pinned) -> None:
         """Keep pinned memory until the device is idle, since to unpin it waits for every kernel."""
-        self._retired.append((owner, is_unused))
+        self._retired.add(pinned)
 
-    def free_retired(self) -> None:
-        """Drop what has been retired, if the device is idle now."""
-        if self.is_forked or not (unused := [each for each in self._retired if each[1]()]):
-            return
-        event = self.side_queue.record_all_streams()
-        if event and self.wait([event], time.monotonic() + _IDLE_SECONDS):
-            for each in unused:
-                with contextlib.suppress(ValueError):  # another thread has been first
-                    self._retired.remove(each)
+    def free_retired(self, patience_seconds: float = _IDLE_SECONDS) -> None:
+        """Unpin what has been retired, a piece at a time, for as long as the device is idle."""
+        for pinned in () if self.is_forked else self._retired.copy():
+            while not pinned.is_busy and pinned in self._retired:
+                event = self.side_queue.record_all_streams()
+                if not (event and self.wait([event], time.monotonic() + patience_seconds)):
+                    return
+                if not pinned.free_piece():
+                    self._retired.discard(pinned)
 
     def callers_using(self, record: ErrorRecord) -> set[Caller]:
         """Return those that have unfinished launches on a record's container, or a live graph."""

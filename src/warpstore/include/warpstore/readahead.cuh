@@ -40,9 +40,15 @@ __device__ __noinline__ inline void read_ahead_strided(const ArrayState& array, 
   u32 window = min(min(array.pages_per_request(), group.size()), share_of_cache(array, group));
   if (group.any(!strides) || !window) return;
 
-  window = 1 << 31 - __clz(window);
   offset = group.from_leader(offset);
   u64 page = offset >> pages.page_shift;
+  // Long requests are for the service's sake. With pinned pages they make the whole grid load and
+  // compute in turns, and the bus idles meanwhile.
+  constexpr u32 kPinnedWindowBytes = 8192;
+  if (group.any(array.pinned_page(page))) {
+    window = min(window, max(kPinnedWindowBytes >> pages.page_shift, 1u));
+  }
+  window = 1 << 31 - __clz(window);
   u64 ahead = pages.within_page(offset) / (32 * element_bytes) * window + page % window;
   u64 next = (offset + ahead * stride >> pages.page_shift) / window * window + group.rank();
   bool wants = ahead <= 2 * iterations && group.rank() < window && is_worth_reading(pages, next);
