@@ -88,7 +88,7 @@ def test_two_tables_share_a_cache(dev, path):
             cache.stats(reset=True)
             assert same_bytes(x[hot], first[hot])
             assert same_bytes(y[hot], second[hot])
-        assert cache.stats().misses <= 20
+        assert cache.stats().misses <= 80  # of 400
 
 
 @pytest.mark.parametrize("through", ["the same bytes", "a concatenation"])

@@ -150,9 +150,13 @@ __device__ __forceinline__ bool load_rows(const Pages& pages, RowCache cache, Ad
     if (way.data) way.finish_loading(arrived);
     kWarp.sync();
     wants &= !is_first;
+    is_done |= reads;
+    while (kWarp.any(wants) && !kWarp.any(wants && !is_loading(cache, row))) {
+      if (!wait.pause(array, kWarp)) return is_done;
+    }
     bool hits = kWarp.any(wants) && copy_cached_row(pages, cache, wants, row, bytes, target);
     wants &= !hits;
-    is_done |= reads || hits;
+    is_done |= hits;
     if (!kWarp.any(is_first || hits) && !wait.pause(array, kWarp)) return is_done;
   }
 }

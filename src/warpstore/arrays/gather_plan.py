@@ -32,7 +32,7 @@ LEAST_SORTED_ROWS, _LARGEST_SORTED_ROW, TLB_BYTES = 16384, 1024, 1 << 30
 _MOST_SORTING_THREADS = 1 << 15
 # The most blocks of each kernel in gather_misses.cu, and chunks for each of its warps. Those that
 # read have enough to fill the bus. More would spread their reads over more addresses.
-_GRIDS = {"load_pages": (128, 16), "read_rows": (64, 8), "place_rows": (1024, 32)}
+_GRIDS = {"load_pages": (128, 16), "read_rows": (32, 16), "place_rows": (1024, 32)}
 _SCANNED_PER_WARP = 16
 _BLOCKS_FOR_SMALL_ROWS = 2  # with four, small pinned rows slow a step by 6% and not 2%
 

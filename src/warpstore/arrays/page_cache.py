@@ -156,11 +156,13 @@ class PageCache(Resource):
             handle = Handle(self, paged, sources, shape, writable=writable)
             self.queue.wait()
             with self.lock:
+                if writable:
+                    paged.keep_rows(False)
+                    on_failure.callback(paged.keep_rows, not paged.writers)
                 if not shared:
                     volumes.add(paged)
                 elif writable and not paged.writers:
                     # Its pages were read with no flock, and a write would put a stale one back.
-                    paged.keep_rows(False)
                     volumes.invalidate(paged)
                     paged.has_lost_writes = False  # the last writer's close has reported them
                 on_failure.pop_all()
@@ -356,8 +358,10 @@ class PageCache(Resource):
                     steps.callback(paged.detach_graphs)
                     steps.callback(paged.zero_copy.stop)
                     unlocked_steps.callback(paged.zero_copy.release)
-                elif not paged.writers and paged.page_state is PageState.DIRTY:
-                    steps.callback(self._volumes.invalidate, paged)
+                elif not paged.writers:
+                    steps.callback(paged.keep_rows, True)
+                    if paged.page_state is PageState.DIRTY:
+                        steps.callback(self._volumes.invalidate, paged)
 
     def _new_volume(self, segments: Sequence[Segment]) -> PagedFile:
         watch = FileWatch(segments, detection.header_bytes, self._is_being_written)

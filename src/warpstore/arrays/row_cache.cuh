@@ -88,6 +88,18 @@ __device__ __forceinline__ Way find_row(const Pages& pages, const RowCache& cach
   return {cache.data_of(pages, slot, set, way), tags + way, tag, &pages.slots[slot], version};
 }
 
+// Returns whether another lane seems to be loading the row or its set. It makes no ordered access,
+// so that waiting is cheap, also under the race checker.
+__device__ __forceinline__ bool is_loading(const RowCache& cache, u64 row) {
+  u32 set = cache.set_of(row), seen = load_relaxed(cache.entry_of(set));
+  bool is_found = seen == kLoading;
+  for (u32 way = 0; seen & kResident && way < cache.ways; ++way) {
+    u64 tag = load_relaxed(cache.tags_of(set) + way);
+    is_found |= tag >> kRowShift == row + 1 && tag & kWayLoading;
+  }
+  return is_found;
+}
+
 // Returns a referenced slot with the set, kTryAgain, or kFailed if the set is to go without.
 __device__ __forceinline__ u32 reference_set(const Pages& pages, const RowCache& cache, bool wants,
                                              u32 set, u32 salt) {

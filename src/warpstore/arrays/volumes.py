@@ -87,7 +87,6 @@ class Volumes:
                     file.has_been_written = True
             self._finish_invalidating()
             self._make_coherent(paged, writes=writes)
-            paged.keep_rows(not paged.writers)
         finally:
             self._is_capturing = False
 
