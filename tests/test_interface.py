@@ -136,7 +136,7 @@ Loader.state_dict()
 
 REPORT = "complete findings gaps launches"
 GIVEN = {
-    Stats: "bytes_read bytes_written evictions hits misses paths",
+    Stats: "bytes_pinned bytes_read bytes_written bytes_zero_copy evictions hits misses paths",
     PathStats: "bytes_read bytes_written errors reads writes",
     Finding: "accesses buffer count fix kernel kind offset pid process seed severity space",
     Access: "block file frames line op source thread",

@@ -147,7 +147,7 @@ class ZeroCopy:
         self._pinning = None
         files, self._files = self._files, {}
         for file in files:
-            file.pinners.discard(self)
+            file.pinners.discard(self.stop)
 
     def release(self) -> None:
         """After `stop`, unpin now if the device is idle. It takes no lock."""
@@ -170,7 +170,7 @@ class ZeroCopy:
                     and status.st_size >= file.size
                     and self._may_pin(file)
                 ):
-                    file.pinners.add(self)
+                    file.pinners.add(self.stop)
                     parts.append(part)
                     files[file] = status.st_mtime_ns
         try:
@@ -180,7 +180,7 @@ class ZeroCopy:
                 self._publish(pinning.table.address)
         except (OSError, CapacityError):  # such as no descriptor to spare
             for file in files:
-                file.pinners.discard(self)
+                file.pinners.discard(self.stop)
         return self._pinning
 
     def _may_pin(self, file: DataFile) -> bool:

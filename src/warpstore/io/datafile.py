@@ -8,7 +8,7 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,7 +43,8 @@ class DataFile:
         self.has_been_written = False  # by its current writers
         # A launch may open the direct descriptor, in the mode that `writers` needs, at any time.
         self.mode_lock = threading.RLock()
-        self.pinners: set[object] = set()  # while there are any, its I/O must not become direct
+        # Each stops a use of its pages in the OS cache, which direct writes would outdate.
+        self.pinners: set[Callable[[], None]] = set()
         with naming(self.path), contextlib.ExitStack() as on_failure:
             self.descriptor = open_regular(path, os.O_RDONLY)
             on_failure.callback(os.close, self.descriptor)

@@ -68,7 +68,9 @@ class ReadModeSelector:
 
     def _set_mode(self, file: DataFile, mode: int) -> None:
         with file.mode_lock:
-            is_refused = mode == DIRECT and (file.pinners or not open_direct(file))
+            is_refused = mode == DIRECT and not open_direct(file)
+            for stop in file.pinners.copy() if mode == DIRECT and not is_refused else ():
+                stop()
             file.put(file_table.READ_MODE, BUFFERED if is_refused else mode)
         if mode != MAPPED:
             self.drives.add(file.identity[0])
