@@ -82,7 +82,10 @@ __device__ __forceinline__ bool fetch_rows(const ArrayState& array, bool wants, 
                                            u32 bytes, char* target, u32 longest) {
   const char* source = wants ? array.zero_copy.find(offset, bytes) : nullptr;
   if (kWarp.any(source)) {
-    copy_pieces<FromHost>(source, target, source, bytes, longest);
+    // A warp's load that ended inside a row would split one of its lines into two requests.
+    constexpr u32 kWarpBytes = 32 * sizeof(u128);
+    u32 padded = 2 * longest > kWarpBytes ? longest + -longest % kWarpBytes : longest;
+    copy_pieces<FromHost>(source, target, source, bytes, padded);
     count_rows(array, source ? bytes : 0, true);
   }
   bool asks = wants && !source;

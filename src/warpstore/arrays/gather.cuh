@@ -165,14 +165,19 @@ __device__ __forceinline__ bool keeps_rows(const Pages& pages, const Batch& batc
   return batch.row_cache.table && kWarp.any(load_relaxed(&pages.state->keeps_rows));
 }
 
-__device__ __forceinline__ void copy_hits(const Pages& pages, const Batch& batch, Chunk& chunk) {
+__device__ __forceinline__ void copy_cached_pages(const Pages& pages, const Batch& batch,
+                                                  Chunk& chunk) {
   u32 longest = min(batch.chunk_bytes, pages.page_bytes());
   for (bool hits = chunk.left; kWarp.any(hits); hits = hits && chunk.left) {
     u32 part = min(chunk.left, pages.page_bytes() - pages.within_page(chunk.offset));
     hits = copy_cached_page(pages, hits, chunk.offset, part, chunk.target, longest);
     if (hits) chunk.advance(part);
   }
-  if (!kWarp.any(chunk.left) || !keeps_rows(pages, batch)) return;
+}
+
+__device__ __forceinline__ void copy_cached_rows(const Pages& pages, const Batch& batch,
+                                                 Chunk& chunk) {
+  if (!keeps_rows(pages, batch)) return;
   u32 bytes = batch.chunk_bytes;
   if (chunk.left) {  // the row cache has whole rows
     u32 done = bytes - chunk.left;
@@ -221,7 +226,7 @@ __device__ __forceinline__ void copy_pages(const Pages& pages, const Batch& batc
   }
 }
 
-// Copies what copy_hits() has left.
+// Copies what was in neither cache.
 __device__ __forceinline__ void copy_misses(const Pages& pages, const Batch& batch, Chunk chunk,
                                             u64 number) {
   if (!kWarp.any(chunk.left)) return;

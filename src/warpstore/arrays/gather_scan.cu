@@ -45,7 +45,7 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 1)
     bool has = lane_id() < each && number < end;
     if (has && order) number = order[number];
     Chunk chunk = find_chunk(pages, indices, out, batch, has, number);
-    copy_hits(pages, batch, chunk);
+    copy_cached_pages(pages, batch, chunk);
     copy_pages(pages, batch, chunk, number);
   }
 }

@@ -31,15 +31,12 @@ class Cursor : public detail::Elements<Cursor<Element>, Element> {
   __device__ Value load(detail::u64 offset, bool reads_on = true) const {
     using namespace detail;
     u64 page = offset >> pages_.page_shift;
-    if (page != hint_.page) {
-      run_ = page == hint_.page + 1 ? run_ + 1 : 0;
-      if constexpr (WordOf<sizeof(Value)>::kExists) {
+    bool is_new = page != hint_.page;
+    if (is_new) run_ = page == hint_.page + 1 ? run_ + 1 : 0;
+    if constexpr (WordOf<sizeof(Value)>::kExists) {
+      if (is_new) {
         hint_ = look_up(pages_, page, reads_on ? line_ahead(offset) : pages_.within_page(offset));
       }
-      if (run_ >= kShortestRun && page != hint_.page)
-        read_ahead_sequential(*pages_.state, page, run_);
-    }
-    if constexpr (WordOf<sizeof(Value)>::kExists) {
       if (page == hint_.page) {
         const char* source = pages_.slot_data(hint_.slot) + pages_.within_page(offset);
         // A seqlock read, which look_up() began.
@@ -47,9 +44,24 @@ class Cursor : public detail::Elements<Cursor<Element>, Element> {
         if (pages_.slots[hint_.slot].version() == hint_.version) return bits_as<Value>(word);
       }
     }
-    Raw<Value> raw;
-    hint_ = copy_alone<false>(*pages_.state, offset, sizeof(Value), raw.bytes);
-    return raw.value;
+    Loaded loaded = load_slowly(*pages_.state, offset, is_new ? run_ : 0);
+    hint_ = loaded.hint;
+    return loaded.raw.value;
+  }
+
+  struct Loaded {
+    detail::Hint hint;
+    detail::Raw<Value> raw;
+  };
+
+  // One call, with its results in registers, takes the fewest from the user's loop.
+  __device__ __noinline__ static Loaded load_slowly(const detail::ArrayState& array,
+                                                    detail::u64 offset, unsigned run) {
+    using namespace detail;
+    if (run >= kShortestRun) read_ahead_sequential(array, offset >> array.pages.page_shift, run);
+    Loaded loaded;
+    loaded.hint = copy_alone<false>(array, offset, sizeof(Value), loaded.raw.bytes);
+    return loaded;
   }
 
   // Each load waits for the check of the one before it. So a warp that reads adjacent elements has
