@@ -61,6 +61,14 @@ def test_gathers_and_kernels_ask_the_host_for_nothing(cache, path):
     assert zero_copy_share(x) == 1
 
 
+def test_rows_of_whole_pages(dev, cache, path):
+    data = saved(path, (300, 1024))
+    x, indices = cache.open(path), dev.asarray(ROWS % 300)
+    for _ in range(3):  # the second is planned for a pinned file
+        assert same_bytes(x[indices], data[ROWS % 300])
+    assert zero_copy_share(x) == 1
+
+
 def test_with_the_default_limits_a_large_file_is_pinned_in_the_background(dev, path, monkeypatch):
     monkeypatch.undo()
     data, small = saved(path, (5000, 128)), saved(other := path.with_name("y.npy"), SHAPE)

@@ -33,7 +33,10 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 8)
 extern "C" __global__ void __launch_bounds__(kBlockThreads, 8)
     read_rows(View<const void> view, const void*, void* out, Batch batch) {
   const MissList& misses = batch.misses;
-  for_each_position(misses.counts->misses, batch.chunks_per_warp, [&](bool has, u32 position) {
+  // The reads under way should span few addresses, so a sparse list has fewer of them.
+  constexpr u32 kDenseMisses = 1 << 17;
+  u32 count = misses.counts->misses, each = batch.chunks_per_warp >> (count < kDenseMisses);
+  for_each_position(count, each, [&](bool has, u32 position) {
     u32 place = has ? misses.order[position] : 0, bytes = batch.chunk_bytes;
     Miss miss = has ? misses.list[place] : Miss{};
     char* target = row_at(batch, out, place, miss.number);

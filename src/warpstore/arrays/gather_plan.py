@@ -32,7 +32,7 @@ LEAST_SORTED_ROWS, _LARGEST_SORTED_ROW, TLB_BYTES = 16384, 1024, 1 << 30
 _MOST_SORTING_THREADS = 1 << 15
 # The most blocks of each kernel in gather_misses.cu, and chunks for each of its warps. Those that
 # read have enough to fill the bus. More would spread their reads over more addresses.
-_GRIDS = {"load_pages": (128, 16), "read_rows": (32, 16), "place_rows": (1024, 32)}
+_GRIDS = {"load_pages": (128, 16), "read_rows": (32, 32), "place_rows": (1024, 32)}
 _SCANNED_PER_WARP = 16
 _BLOCKS_FOR_SMALL_ROWS = 2  # with four, small pinned rows slow a step by 6% and not 2%
 
@@ -100,7 +100,11 @@ def plan_gather(
     handle: Handle, queue: Queue, rows: Rows, *, allows_out_of_range: bool = False
 ) -> Plan:
     layout = _lay_out(handle, rows, allows_out_of_range=allows_out_of_range, is_scan=False)
-    chunks_per_warp, blocks = rows.spread(handle, layout.chunks, layout.chunk_bytes)
+    # Warps that each load a pinned page and end keep the bus busier than a few that all take turns.
+    is_alone = layout.chunk_bytes == _LARGEST_CHUNK and handle.is_pinned and not _fits(handle)
+    chunks_per_warp, blocks = rows.spread(
+        handle, layout.chunks, layout.chunk_bytes, is_alone=is_alone
+    )
     plan = _plan(
         queue.prepare("arrays/gather.gather", blocks, BLOCK_THREADS), layout, chunks_per_warp
     )
@@ -125,11 +129,7 @@ def scan(array: Array, handle: Handle, queue: Queue, rows: Rows, out: Buffer) ->
     """
     layout = _lay_out(handle, rows, allows_out_of_range=False, is_scan=True)
     is_small = rows.nbytes <= _LARGEST_SORTED_ROW and layout.is_scan
-    most = (
-        _BLOCKS_FOR_SMALL_ROWS
-        if is_small and handle.paged.zero_copy.is_whole
-        else BLOCKS_BESIDE_A_STEP
-    )
+    most = _BLOCKS_FOR_SMALL_ROWS if is_small and handle.is_pinned else BLOCKS_BESIDE_A_STEP
     blocks = min(-(-layout.chunks * 32 // LARGE_BLOCK_THREADS), most)
     launch = queue.prepare("arrays/gather_scan.gather", blocks, LARGE_BLOCK_THREADS, internal=True)
     order, memory = miss_list.NONE, None

@@ -45,6 +45,7 @@ class Handle:
         self.admitted_until = self.quiet_until = 0.0
         self.is_closing = False  # it takes no launch while its files are being synced
         self.plans: dict[object, Any] = {}
+        self.is_pinned = False  # wholly, as its plans take it to be
         self.shape, self.dtype, self.writable = shape, sources[0].layout.dtype, writable
         self.files = list(dict.fromkeys(file for source in sources for file in source.files))
         self._probes = {}

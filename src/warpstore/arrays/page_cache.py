@@ -207,7 +207,10 @@ class PageCache(Resource):
         )
         paged.read_modes.refresh()
         paged.zero_copy.refresh()
-        self._has_unpinned_array |= not paged.zero_copy.is_whole
+        if handle.is_pinned != paged.zero_copy.is_whole:
+            handle.is_pinned = not handle.is_pinned
+            handle.plans.clear()
+        self._has_unpinned_array |= not handle.is_pinned
         if paged.read_modes.drives:
             self._service.open_queues(paged.read_modes.drives)
         if not self.runtime.backend.is_emulated:  # which a forked child may go on using

@@ -62,9 +62,14 @@ class Rows(NamedTuple):
             self.start, self.step, self.available, self.nbytes, self.base, *index_type
         )
 
-    def spread(self, handle: Handle, pieces: int, piece_bytes: int) -> tuple[int, int]:
-        """Return how many pieces each warp takes, and how many blocks that makes."""
-        each = -(-pieces // _WARPS_TO_FILL_A_GPU)
+    def spread(
+        self, handle: Handle, pieces: int, piece_bytes: int, *, is_alone: bool = False
+    ) -> tuple[int, int]:
+        """Return how many pieces each warp takes, and how many blocks that makes.
+
+        A piece that `is_alone` shares its warp only with the rest of its row.
+        """
+        each = 1 if is_alone else -(-pieces // _WARPS_TO_FILL_A_GPU)
         if self.nbytes > piece_bytes:
             each = max(each, min(self.nbytes, _MERGED_BYTES) // piece_bytes)
         each = 32 if handle.cache.runtime.backend.is_emulated else min(each, 32)
