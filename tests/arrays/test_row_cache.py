@@ -109,9 +109,9 @@ def test_cached_rows_follow_the_caches_own_writes(dev, path, through):
                 assert same_bytes(x[hot], data[hot])
             for part in parts:
                 part.close()
-        assert same_bytes(x[hot], data[hot])
-        x.stats(reset=True)
-        assert same_bytes(x[hot], data[hot])
+        for _ in range(4):  # a row that meets another in its set may be kept only the next time
+            x.stats(reset=True)
+            assert same_bytes(x[hot], data[hot])
         assert x.stats().hits > 60
 
 

@@ -278,6 +278,21 @@ def test_a_cut_under_a_launch_is_raised_after_it_and_nothing_stays_cached(
     assert same_bytes(x[:9], data[:9])
 
 
+def test_an_array_that_may_have_got_a_cuts_zeros_cannot_be_flushed(dev, cache, path, monkeypatch):
+    saved(path, SHAPE)
+    x, y = cache.open(path), cache.create(path.with_name("y.npy"), SHAPE, "uint32")
+    monkeypatch.setattr(module.ZeroCopy, "is_intact", lambda _: True)  # as if it were queued
+    monkeypatch.setattr(watch.FileWatch, "poll", lambda _: watch.Change.NONE)
+    os.truncate(path, path.stat().st_size - 100)
+    copy_into(y, x)
+    with pytest.raises(ws.StorageError, match="cut short"):
+        dev.synchronize()
+    with pytest.raises(ws.StorageError, match="writes were lost"):
+        y.flush()
+    y[:] = 0
+    y.flush()
+
+
 def test_zeros_do_not_stay_cached_beside_dirty_pages(cache, tmp_path, monkeypatch):
     monkeypatch.setattr(module, "_MOST_CHECKED_FIRST", 0)  # as for a long list of files
     saved(path := tmp_path / "x.npy", SHAPE)

@@ -63,7 +63,8 @@ class Handle:
         paged = self.paged
         view = paged.view(writable=writes, caller=caller.index, shape_address=self._axes.address)
         lease = Lease(view, (self.cache,), (paged.record,), writes, self._holding, paged.verify)
-        return lease._replace(verify_replays=paged.verify_replays)
+        note = paged.note_lost_writes if writes else None
+        return lease._replace(verify_replays=paged.verify_replays, note_lost_writes=note)
 
     def remember(
         self, key: tuple[int, int], parameter: Parameter, lease: Lease

@@ -206,6 +206,9 @@ class PagedFile:
         self._queue.copy_in(address, flag)
         self._queue.wait()
 
+    def note_lost_writes(self) -> None:
+        self.has_lost_writes = True
+
     @contextlib.contextmanager
     def replacing_all(self, io_lock: AbstractContextManager[object]) -> Iterator[None]:
         """Clear the record of lost writes, for a block that replaces all of the volume's bytes."""

@@ -29,6 +29,8 @@ class Lease(NamedTuple):
     may_change: bool = False
     # The same as `verify`, for any replays so far of a graph that has the lease.
     verify_replays: Callable[[], Exception | None] | None = None
+    # Makes the container's flushes fail, if its launch may have stored such wrong results.
+    note_lost_writes: Callable[[], None] | None = None
 
 
 class Container:

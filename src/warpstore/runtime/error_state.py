@@ -121,6 +121,7 @@ class ErrorState:
     def add(self, error: Exception, record: ErrorRecord, callers: Iterable[Caller]) -> None:
         """Queue an error that the host has found in finished launches."""
         with self.lock:
+            self.count += 1
             self._deliver(Failure(error, record, _LAST, list(callers)))
 
     def admit(self, record: ErrorRecord, caller: Caller, *, raises: bool = True) -> None:

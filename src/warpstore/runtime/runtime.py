@@ -118,12 +118,18 @@ class Runtime:
             self.has_raised_fatal_error = True
             raise
         self.errors.poll()
+        self._verify(finished)
+        return finished
+
+    def _verify(self, finished: list[Work]) -> None:
+        """Queue the errors that only the host can find, in these launches and in any replays."""
+        captures = list(self.captures.by_id.values())
         checks: dict[Callable[[], Exception | None], tuple[ErrorRecord, set[Caller]]] = {}
         for work in finished:
             for lease in work.leases:
                 if lease.verify:
                     checks.setdefault(lease.verify, (lease.records[0], set()))[1].add(work.caller)
-        for capture in list(self.captures.by_id.values()):  # whose replays the host does not see
+        for capture in captures:
             for each in capture.bindings:
                 if verify := each.lease.verify_replays:
                     callers = checks.setdefault(verify, (each.lease.records[0], set()))[1]
@@ -131,7 +137,13 @@ class Runtime:
         for verify, (record, callers) in checks.items():
             if error := verify():
                 self.errors.add(error, record, callers)
-        return finished
+                # No kernel knew of it, so their callers' writes have not been stopped.
+                works = [*finished, *self.in_flight.snapshot()]
+                leases = [each for it in works if it.caller in callers for each in it.leases]
+                leases += (e.lease for it in captures if it.caller in callers for e in it.bindings)
+                for note in {each.note_lost_writes for each in leases}:
+                    if note:
+                        note()
 
     def retire(self, pinned: Pinned) -> None:
         """Keep pinned memory until the device is idle, since to unpin it waits for every kernel."""

@@ -10,6 +10,28 @@ class Array;
 template <class Element, unsigned kEntries>
 class Tlb;
 
+namespace detail {
+
+template <class Value>
+struct Loaded {
+  Hint hint;
+  Raw<Value> raw;
+};
+
+// A cursor's whole slow path. One call, with its results in registers, takes the fewest from the
+// user's loop. The cursor has read the `run` pages before this one.
+template <class Value>
+__device__ __noinline__ Loaded<Value> load_after_miss(const ArrayState& array, u64 offset,
+                                                      u32 run) {
+  constexpr u32 kShortestRun = 2;
+  if (run >= kShortestRun) read_ahead_sequential(array, offset >> array.pages.page_shift, run);
+  Loaded<Value> loaded;
+  loaded.hint = copy_alone<false>(array, offset, sizeof(Value), loaded.raw.bytes);
+  return loaded;
+}
+
+}  // namespace detail
+
 // Accesses within one page are cheap, and sequential pages are read ahead. It holds no page, so a
 // thread may keep any number of cursors, across barriers too.
 template <class Element>
@@ -19,7 +41,6 @@ class Cursor : public detail::Elements<Cursor<Element>, Element> {
   friend class detail::Elements<Cursor, Element>;
   template <class, unsigned>
   friend class Tlb;
-  static constexpr unsigned kShortestRun = 2;
 
   __device__ explicit Cursor(const detail::Pages& pages, detail::Hint hint = {})
       : pages_(pages), hint_(hint) {}
@@ -44,24 +65,9 @@ class Cursor : public detail::Elements<Cursor<Element>, Element> {
         if (pages_.slots[hint_.slot].version() == hint_.version) return bits_as<Value>(word);
       }
     }
-    Loaded loaded = load_slowly(*pages_.state, offset, is_new ? run_ : 0);
+    Loaded<Value> loaded = load_after_miss<Value>(*pages_.state, offset, is_new ? run_ : 0);
     hint_ = loaded.hint;
     return loaded.raw.value;
-  }
-
-  struct Loaded {
-    detail::Hint hint;
-    detail::Raw<Value> raw;
-  };
-
-  // One call, with its results in registers, takes the fewest from the user's loop.
-  __device__ __noinline__ static Loaded load_slowly(const detail::ArrayState& array,
-                                                    detail::u64 offset, unsigned run) {
-    using namespace detail;
-    if (run >= kShortestRun) read_ahead_sequential(array, offset >> array.pages.page_shift, run);
-    Loaded loaded;
-    loaded.hint = copy_alone<false>(array, offset, sizeof(Value), loaded.raw.bytes);
-    return loaded;
   }
 
   // Each load waits for the check of the one before it. So a warp that reads adjacent elements has
