@@ -25,7 +25,7 @@ THREADS, STEPS, CAPACITY = 48, 120, 3000
 def write(path, script, options, shared):
     dev = ws.device()
     address = ctypes.addressof(ctypes.c_char.from_buffer(shared))
-    finished = dev._runtime.backend.pin(address, len(shared), shared)
+    finished = dev._runtime.backend.pin(address, len(shared), shared, writable=True)
     log = ws.Log.open(path) if path.exists() else ws.Log.create(path, **options)
     script.start(log, finished=finished).results()
     log.close()

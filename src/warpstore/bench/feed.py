@@ -62,7 +62,7 @@ class Feed:
 
     def small_batches(self, count: int, bar: float) -> Cost:
         """Time calls alone, with indices on the device and a tensor as the result."""
-        x, count = self._x, min(count, len(self._x) // 2048)
+        x, count = self._x, min(count, max(len(self._x) // 2048, 1))
         staged = torch.empty((count, x.shape[1]), dtype=torch.int32, pin_memory=self._is_gpu)
 
         def by_the_host(indices: Any) -> Any:
@@ -74,7 +74,7 @@ class Feed:
             "a host gather": by_the_host,
             "a kernel on pinned memory": self._from_pinned,
         }
-        calls_in_round = _CALLS if self._is_gpu else 2
+        calls_in_round = min(_CALLS, len(x) // count // (timing.TRIALS + 4)) if self._is_gpu else 2
         results: list[Any] = []  # copies, so that each call reuses memory as a training loop does
         times: dict[str, list[float]] = {name: [] for name in calls}
         # No row is asked for twice. Emptying the cache would empty the pool of results too.
