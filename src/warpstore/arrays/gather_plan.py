@@ -37,7 +37,7 @@ _SCANNED_PER_WARP = 16
 _BLOCKS_FOR_SMALL_ROWS = 2  # with four, small pinned rows slow a step by 6% and not 2%
 
 
-class Layout(NamedTuple):
+class BatchLayout(NamedTuple):
     """What a Batch says of the chunks, and of what a miss does."""
 
     rows: Rows
@@ -52,7 +52,17 @@ class Layout(NamedTuple):
 
     def pack(self, chunks_per_warp: int) -> bytes:
         """Return the Batch after its MissList."""
-        tail = _TAIL.pack(self.rows.pitch, *self[2:7], chunks_per_warp, *self[7:])
+        tail = _TAIL.pack(
+            self.rows.pitch,
+            self.chunks,
+            self.chunks_per_row,
+            self.epoch_bytes,
+            self.chunk_bytes,
+            self.cost,
+            chunks_per_warp,
+            self.allows_out_of_range,
+            self.is_scan,
+        )
         return self.rows.pack() + (self.kept or row_cache.NONE) + tail
 
 
@@ -142,14 +152,16 @@ def scan(array: Array, handle: Handle, queue: Queue, rows: Rows, out: Buffer) ->
     return launch((array, rows.indices, out, batch), memory)
 
 
-def _plan(launch: PreparedLaunch, layout: Layout, chunks_per_warp: int) -> Plan:
+def _plan(launch: PreparedLaunch, layout: BatchLayout, chunks_per_warp: int) -> Plan:
     fixed = layout.pack(chunks_per_warp)
     if layout.epoch_bytes:
         return Plan(launch, fixed, layout.chunks * layout.cost, b"")
     return Plan(launch, fixed, 0, bytes(8) + miss_list.NONE + fixed)
 
 
-def _lay_out(handle: Handle, rows: Rows, *, allows_out_of_range: bool, is_scan: bool) -> Layout:
+def _lay_out(
+    handle: Handle, rows: Rows, *, allows_out_of_range: bool, is_scan: bool
+) -> BatchLayout:
     slots = handle.cache.slots
     page_size, capacity = slots.page_size, slots.count * slots.page_size
     # At most a page, so that neighbouring lanes ask for neighbouring pages and their reads merge.
@@ -163,7 +175,7 @@ def _lay_out(handle: Handle, rows: Rows, *, allows_out_of_range: bool, is_scan: 
     if not (fits or is_dense or is_scan) and _suits_row_cache(rows):
         kept = handle.cache.row_cache(handle, rows.nbytes)
     is_small = not kept and rows.taken * page_size <= min(_FREE_PAGE_BYTES, capacity)
-    return Layout(
+    return BatchLayout(
         rows,
         kept,
         chunks=rows.taken * chunks_per_row,
@@ -189,7 +201,7 @@ def _suits_row_cache(rows: Rows) -> bool:
     )
 
 
-def _gains_from_sorting(handle: Handle, layout: Layout) -> bool:
+def _gains_from_sorting(handle: Handle, layout: BatchLayout) -> bool:
     return (
         layout.rows.indices is not None
         and layout.rows.taken >= LEAST_SORTED_ROWS

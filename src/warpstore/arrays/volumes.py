@@ -35,6 +35,7 @@ class Volumes:
         self._by_segments: dict[tuple[Segment, ...], PagedFile] = {}
         self._spans: dict[Identity, list[tuple[int, int, PagedFile]]] = defaultdict(list)
         self._is_capturing = False  # while a launch that is being captured is admitted
+        self._row_caches = 0  # of all the volumes, since each gather by host indices asks
         self.to_invalidate: set[PagedFile] = set()
         self.closed = Counts()  # of the volumes that have been removed
 
@@ -58,6 +59,7 @@ class Volumes:
 
     def remove(self, paged: PagedFile) -> None:
         del self._by_segments[paged.volume.segments]
+        self._row_caches -= len(paged.row_caches)
         for other in paged.overlaps - {paged}:
             other.overlaps.remove(paged)
         for identity in {file.identity for file in paged.volume.files}:
@@ -96,8 +98,9 @@ class Volumes:
         Also return whether it is new, so that the others' shares have shrunk.
         """
         is_new = row_bytes not in paged.row_caches
-        share = max(self._slots.count // (sum(len(each.row_caches) for each in self) + is_new), 1)
+        share = max(self._slots.count // (self._row_caches + is_new), 1)
         if found := paged.row_cache(row_bytes, share):
+            self._row_caches += is_new
             return found.describe(share), is_new
         return b"", False
 

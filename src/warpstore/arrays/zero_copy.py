@@ -123,14 +123,13 @@ class ZeroCopy:
         """Stop if someone else has changed a file, and set `cut_file` if it has become shorter."""
         if not (pinning := self._pinning):
             return
+        has_faulted = pinning.has_faulted
         for file, modified in self._files.items():
             with contextlib.suppress(OSError):  # another thread has closed the array
                 status = os.fstat(file.descriptor)
-                is_cut = status.st_size < file.size or pinning.has_faulted
-                is_written = not file.writers and status.st_mtime_ns not in (
-                    modified,
-                    file.modified,
-                )
+                is_cut = status.st_size < file.size or has_faulted
+                is_known = status.st_mtime_ns in (modified, file.modified)
+                is_written = not (file.writers or is_known)
                 if (is_cut or is_written) and self._pinning is pinning:
                     if is_cut:
                         self.cut_file = file
@@ -158,7 +157,8 @@ class ZeroCopy:
         self._queue.runtime.free_retired()
 
     def _start(self) -> Pinning | None:
-        if self._latest() or room_to_pin(pinned_bytes()) <= 0:  # the last has yet to be unpinned
+        is_retiring = self._latest() is not None  # the last pinning has yet to be freed
+        if is_retiring or room_to_pin(pinned_bytes()) <= 0:
             return None
         parts, files, memory = [], {}, memory_bytes()
         for part in self._parts[: room_for_mappings()]:

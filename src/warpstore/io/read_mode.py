@@ -68,10 +68,12 @@ class ReadModeSelector:
 
     def _set_mode(self, file: DataFile, mode: int) -> None:
         with file.mode_lock:
-            is_refused = mode == DIRECT and not open_direct(file)
-            for stop in file.pinners.copy() if mode == DIRECT and not is_refused else ():
-                stop()
-            file.put(file_table.READ_MODE, BUFFERED if is_refused else mode)
+            if mode == DIRECT and not open_direct(file):
+                mode = BUFFERED
+            if mode == DIRECT:
+                for stop in file.pinners.copy():
+                    stop()
+            file.put(file_table.READ_MODE, mode)
         if mode != MAPPED:
             self.drives.add(file.identity[0])
 
