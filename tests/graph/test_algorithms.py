@@ -56,7 +56,7 @@ def networkx_ranks(matrix, damping):
 
 
 @pytest.mark.parametrize("through_cache", [True, False])
-def test_depths_equal_scipys(dev, case, through_cache):
+def test_depths_equal_scipys(dev, miss_path, case, through_cache):
     in_memory = dev.asarray(case.matrix.indices.astype("uint32"))
     found = bfs(case.offsets, case.neighbours if through_cache else in_memory, 0, dev)
     distances = csgraph.shortest_path(case.matrix, unweighted=True, indices=0)
@@ -64,7 +64,7 @@ def test_depths_equal_scipys(dev, case, through_cache):
     assert found.edges == np.diff(case.offsets)[np.isfinite(distances)].sum()
 
 
-def test_distances_equal_scipys_to_the_bit(dev, case):
+def test_distances_equal_scipys_to_the_bit(dev, miss_path, case):
     found = sssp(case.offsets, case.neighbours, case.weights, 0, dev)
     assert np.array_equal(found.values, csgraph.dijkstra(case.matrix, indices=0))
 
