@@ -54,18 +54,21 @@ class Cursor : public detail::Elements<Cursor<Element>, Element> {
     u64 page = offset >> pages_.page_shift;
     bool is_new = page != hint_.page;
     if (is_new) run_ = page == hint_.page + 1 ? run_ + 1 : 0;
-    if constexpr (WordOf<sizeof(Value)>::kExists) {
+    constexpr bool kHasWord = WordOf<sizeof(Value)>::kExists;
+    if constexpr (kHasWord) {
       if (is_new) {
         hint_ = look_up(pages_, page, reads_on ? line_ahead(offset) : pages_.within_page(offset));
       }
-      if (page == hint_.page) {
+      if (hint_.slot != kNoSlot) {
         const char* source = pages_.slot_data(hint_.slot) + pages_.within_page(offset);
         // A seqlock read, which look_up() began.
         auto word = load_acquire(reinterpret_cast<const WordFor<Value>*>(source));
         if (pages_.slots[hint_.slot].version() == hint_.version) return bits_as<Value>(word);
+        run_ = 0;  // reading ahead may be what has evicted it
       }
     }
-    Loaded<Value> loaded = load_after_miss<Value>(*pages_.state, offset, is_new ? run_ : 0);
+    Loaded<Value> loaded =
+        load_after_miss<Value>(*pages_.state, offset, kHasWord || is_new ? run_ : 0);
     hint_ = loaded.hint;
     return loaded.raw.value;
   }

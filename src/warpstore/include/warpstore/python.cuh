@@ -39,6 +39,7 @@ __device__ __forceinline__ bool index_axis(const Array<Element>& array, u64& at,
   constexpr bool kSigned = Index(-1) < 0;
   u64 place = kSigned && (long long)(index) < 0 ? index + length : index;
   at = at * length + place;
+  asm("" : "+l"(at));  // or a loop keeps several forms of it in registers, and loses occupancy
   if (place >= length) report_out_of_range<kSigned>(state_of(array), place, length, axis);
   return place < length;
 }
