@@ -66,7 +66,8 @@ def pin_small_files(monkeypatch, *, in_background=False):
     monkeypatch.setattr(zero_copy, "_REGION_SHIFT", 12)
     monkeypatch.setattr(zero_copy, "_LEAST_REGION_SHIFT", 12)
     monkeypatch.setattr(pinning, "PIECE_BYTES", 64 << 10)
-    monkeypatch.setattr(gather_plan, "LEAST_SORTED_ROWS", 100)
+    monkeypatch.setattr(gather_plan, "LEAST_SORTED_ROWS", 16)
+    monkeypatch.setattr(gather_plan, "LEAST_LISTED_ROWS", 100)
     monkeypatch.setattr(gather_plan, "TLB_BYTES", 0)
     extend, chosen = pinning.Pinning.extend, in_background
     monkeypatch.setattr(

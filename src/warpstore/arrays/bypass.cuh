@@ -76,16 +76,22 @@ __device__ __noinline__ bool request_rows(const ArrayState& array, bool wants, u
   return has_arrived;
 }
 
+// Copies pinned bytes for each lane that has a `source`.
+__device__ __forceinline__ void copy_from_host(char* target, const char* source, u32 bytes,
+                                               u32 longest) {
+  // A warp's load that ended inside a row would split one of its lines into two requests.
+  constexpr u32 kWarpBytes = 32 * sizeof(u128);
+  u32 padded = 2 * longest > kWarpBytes ? longest + -longest % kWarpBytes : longest;
+  copy_pieces<FromHost>(source, target, source, bytes, padded);
+}
+
 // Reads from the file to `target`, for each lane that `wants` to. A lane whose read fails gets
 // zeros and false. None of the pages may be dirty.
 __device__ __forceinline__ bool fetch_rows(const ArrayState& array, bool wants, u64 offset,
                                            u32 bytes, char* target, u32 longest) {
   const char* source = wants ? array.zero_copy.find(offset, bytes) : nullptr;
   if (kWarp.any(source)) {
-    // A warp's load that ended inside a row would split one of its lines into two requests.
-    constexpr u32 kWarpBytes = 32 * sizeof(u128);
-    u32 padded = 2 * longest > kWarpBytes ? longest + -longest % kWarpBytes : longest;
-    copy_pieces<FromHost>(source, target, source, bytes, padded);
+    copy_from_host(target, source, bytes, longest);
     count_rows(array, source ? bytes : 0, true);
   }
   bool asks = wants && !source;

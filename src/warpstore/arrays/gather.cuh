@@ -130,6 +130,35 @@ __device__ __forceinline__ bool copy_cached_row(const Pages& pages, RowCache cac
   return copied;
 }
 
+// One try at loading a row into the row cache. Whole warps call each step.
+struct RowLoad {
+  Way way;
+  bool is_settled = false;  // or else the lane should look for its row again
+  bool reads = false;       // a lane that is settled and does not read should load its pages
+
+  __device__ __forceinline__ void begin(const Pages& pages, RowCache cache, Admission admission,
+                                        bool wants, u64 row, u32 bytes, u32 salt) {
+    is_settled = wants;
+    way = claim_way(pages, cache, is_settled, row, salt);
+    reads = is_settled && admission.bypasses(pages, row * bytes >> pages.page_shift);
+  }
+
+  // Returns where the row is to be read to.
+  __device__ char* into(char* target) const { return way.data ? way.data : target; }
+
+  __device__ __forceinline__ void finish(bool arrived, u32 bytes, char* target) const {
+    copy_pieces<StreamingAccess>(reads && way.data, target, way.data, bytes, bytes);
+    if (way.data) way.finish_loading(arrived);
+    kWarp.sync();
+  }
+
+  // Reads the row, and finishes.
+  __device__ __forceinline__ void fetch(const ArrayState& array, u64 offset, u32 bytes,
+                                        char* target) const {
+    finish(fetch_rows(array, reads, offset, bytes, into(target), bytes), bytes, target);
+  }
+};
+
 // Reads rows through the row cache, so that lanes which miss on one row make one read. Returns
 // false for a lane that should load its row's pages instead.
 __device__ __forceinline__ bool load_rows(const Pages& pages, RowCache cache, Admission admission,
@@ -141,23 +170,18 @@ __device__ __forceinline__ bool load_rows(const Pages& pages, RowCache cache, Ad
   for (u32 salt = scramble(u32(row)) + admission.epoch;; ++salt) {
     wants = wants && !admission.admits(pages, load_relaxed(pages.table + page));
     if (!kWarp.any(wants) || kWarp.any(array.faults.giving_up())) return is_done;
-    bool is_first = wants;
-    Way way = claim_way(pages, cache, is_first, row, salt);
-    bool reads = is_first && admission.bypasses(pages, page);
-    bool arrived =
-        fetch_rows(array, reads, row * bytes, bytes, way.data ? way.data : target, bytes);
-    copy_pieces<StreamingAccess>(reads && way.data, target, way.data, bytes, bytes);
-    if (way.data) way.finish_loading(arrived);
-    kWarp.sync();
-    wants &= !is_first;
-    is_done |= reads;
+    RowLoad load;
+    load.begin(pages, cache, admission, wants, row, bytes, salt);
+    load.fetch(array, row * bytes, bytes, target);
+    wants &= !load.is_settled;
+    is_done |= load.reads;
     while (kWarp.any(wants) && !kWarp.any(wants && !is_loading(cache, row))) {
       if (!wait.pause(array, kWarp)) return is_done;
     }
     bool hits = kWarp.any(wants) && copy_cached_row(pages, cache, wants, row, bytes, target);
     wants &= !hits;
     is_done |= hits;
-    if (!kWarp.any(is_first || hits) && !wait.pause(array, kWarp)) return is_done;
+    if (!kWarp.any(load.is_settled || hits) && !wait.pause(array, kWarp)) return is_done;
   }
 }
 

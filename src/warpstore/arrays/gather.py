@@ -78,7 +78,7 @@ def gather_again(
     ):
         return None
     plan = handle.plans.get((queue, indices.shape, dtype, False, handle.paged.read_modes.nbytes))
-    if not plan or plan.misses or not (caller := queue.steady_caller()):
+    if not plan or not (caller := queue.steady_caller()):
         return None
     rows: Buffer | None
     if out is None:
@@ -88,6 +88,8 @@ def gather_again(
         handle.dtype,
     ):
         return None
+    if plan.misses:
+        return queue.publish(rows, plan.run(array, handle, queue.share(indices), rows, queue))
     packed = [
         b"",
         indices.data_ptr().to_bytes(8, "little"),

@@ -28,7 +28,9 @@ _FREE_PAGE_BYTES = 4 << 20
 _LEAST_COST = 256
 
 # Sorting pays for so many rows, no larger than this, among more pinned bytes than the TLB covers.
-LEAST_SORTED_ROWS, _LARGEST_SORTED_ROW, TLB_BYTES = 16384, 1024, 1 << 30
+LEAST_SORTED_ROWS, _LARGEST_SORTED_ROW, TLB_BYTES = 1024, 1024, 1 << 30
+LEAST_LISTED_ROWS = 16384  # for a miss list. Fewer are sorted by gather_sorted.cu
+_SORTED_BLOCKS, _SORTED_THREADS, _OWNER_WARPS = 64, 256, 7
 _MOST_SORTING_THREADS = 1 << 15
 # The most blocks of each kernel in gather_misses.cu, and chunks for each of its warps. Those that
 # read have enough to fill the bus. More would spread their reads over more addresses.
@@ -92,7 +94,7 @@ class Plan(NamedTuple):
         if self.misses:
             with contextlib.suppress(CapacityError):  # the order is only for speed
                 misses, memory = self.misses.allocate(queue)
-        if not misses:
+        if not (misses and memory):
             return self.launch((array, indices, out, self.batch or self.timed_batch(handle)))
         batch = self.timed_batch(handle, misses)
         try:
@@ -103,6 +105,7 @@ class Plan(NamedTuple):
         queue.run("arrays/miss_list.sort", self.sorting_threads, misses, holding=memory)
         for launch, fixed in self.later:
             event = launch((array, indices, out, batch[: -len(fixed)] + fixed), memory)
+        miss_list.release(queue, memory)
         return event
 
 
@@ -110,6 +113,10 @@ def plan_gather(
     handle: Handle, queue: Queue, rows: Rows, *, allows_out_of_range: bool = False
 ) -> Plan:
     layout = _lay_out(handle, rows, allows_out_of_range=allows_out_of_range, is_scan=False)
+    sorts = _gains_from_sorting(handle, layout)
+    is_listed = sorts and rows.taken >= LEAST_LISTED_ROWS
+    if sorts and not is_listed and layout.kept and handle.is_pinned:
+        return _plan_sorted(queue, layout)
     # Warps that each load a pinned page and end keep the bus busier than a few that all take turns.
     is_alone = layout.chunk_bytes == _LARGEST_CHUNK and handle.is_pinned and not _fits(handle)
     chunks_per_warp, blocks = rows.spread(
@@ -118,7 +125,7 @@ def plan_gather(
     plan = _plan(
         queue.prepare("arrays/gather.gather", blocks, BLOCK_THREADS), layout, chunks_per_warp
     )
-    if not _gains_from_sorting(handle, layout):
+    if not is_listed:
         return plan
     later = []
     for name in ("read_rows", "place_rows") if layout.epoch_bytes else ("load_pages",):
@@ -143,13 +150,21 @@ def scan(array: Array, handle: Handle, queue: Queue, rows: Rows, out: Buffer) ->
     blocks = min(-(-layout.chunks * 32 // LARGE_BLOCK_THREADS), most)
     launch = queue.prepare("arrays/gather_scan.gather", blocks, LARGE_BLOCK_THREADS, internal=True)
     order, memory = miss_list.NONE, None
-    if _gains_from_sorting(handle, layout):
+    if _gains_from_sorting(handle, layout) and rows.taken >= LEAST_LISTED_ROWS:
         with contextlib.suppress(CapacityError):
             order, memory = miss_list.allocate_order(
                 queue, layout.chunks, handle.paged.volume.nbytes
             )
     batch = _plan(launch, layout, _SCANNED_PER_WARP if memory else 32).timed_batch(handle, order)
     return launch((array, rows.indices, out, batch), memory)
+
+
+def _plan_sorted(queue: Queue, layout: BatchLayout) -> Plan:
+    each = -(-layout.chunks // (_SORTED_BLOCKS * _OWNER_WARPS))
+    each = 32 if queue.runtime.backend.is_emulated else min(each, 32)
+    blocks = -(-layout.chunks // (each * _OWNER_WARPS))
+    launch = queue.prepare("arrays/gather_sorted.gather", blocks, _SORTED_THREADS)
+    return _plan(launch, layout, each)
 
 
 def _plan(launch: PreparedLaunch, layout: BatchLayout, chunks_per_warp: int) -> Plan:

@@ -2,6 +2,8 @@
 
 import itertools
 import struct
+import threading
+import weakref
 
 from warpstore.backends.protocol import Memory
 from warpstore.runtime.queue import Queue
@@ -13,6 +15,10 @@ MOST_CHUNKS = 2**32 - 2
 _BUCKET_BITS = 11
 _COUNT_BYTES = (8 << _BUCKET_BITS) + 16
 _MOST_CELLS, _MOST_STAGED_BYTES = 1 << 19, 64 << 20
+
+# A thread's gathers on one stream run in turn, so each reuses the last one's list while a launch
+# still holds that. Otherwise every gather that is queued would have its own.
+_reusable = weakref.WeakValueDictionary[tuple[Queue, threading.Thread], Memory]()
 
 
 class MissList:
@@ -30,16 +36,28 @@ class MissList:
 
     def allocate(self, queue: Queue) -> tuple[bytes, Memory]:
         """Return an empty list, and the memory that it points to."""
-        memory = queue.allocate(self._nbytes)
+        memory = None if queue.is_capturing else _reusable.pop(_user(queue), None)
+        if not memory or memory.nbytes < self._nbytes:
+            memory = queue.allocate(self._nbytes)
         counts, keys, firsts, misses, order, staging = (memory.address + n for n in self._starts)
         queue.clear(counts, firsts - counts)
         return _MISS_LIST.pack(counts, misses, order, keys, firsts, staging, *self._numbers), memory
+
+
+def release(queue: Queue, memory: Memory) -> None:
+    """Let the next gather reuse a list whose launches have all been queued."""
+    if not queue.is_capturing:  # a graph can be replayed on any stream
+        _reusable[_user(queue)] = memory
 
 
 def allocate_order(queue: Queue, chunks: int, nbytes: int) -> tuple[bytes, Memory]:
     """Return a MissList that has only room for an order, for gather_scan.cu, and that memory."""
     memory = queue.allocate(4 * chunks)
     return _MISS_LIST.pack(0, 0, memory.address, *[0] * 6, _bucket_shift(nbytes)), memory
+
+
+def _user(queue: Queue) -> tuple[Queue, threading.Thread]:
+    return queue, threading.current_thread()
 
 
 def _bucket_shift(nbytes: int) -> int:

@@ -9,10 +9,11 @@
 // Invariants
 // - It is used only while the array has no writer, so its rows are never dirty or stale.
 // - The thread that loads a page of sets clears their tags before it publishes the slot.
-// - A way's bytes change only while its tag is loading, by the thread that set the flag and made
+// - A way's bytes change only while its tag is loading, for the thread that set the flag and made
 //   the version grow. That thread has a reference to the slot, and alone changes the tag again.
 // - A reader has no reference. It makes a seqlock read on both the slot's tag and the way's.
-// - A lane that is loading a way waits for nothing but a channel and the host.
+// - A lane that is loading a way waits for nothing but a channel, the host, and lanes of its own
+//   block that keep this rule too.
 //
 // Pairs, besides those of slots.cuh
 // - The acquires of a tag in find_row() and claim_way() pair with the release in finish_loading():

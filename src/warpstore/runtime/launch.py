@@ -152,7 +152,7 @@ class PreparedLaunch:
                     held.append(container)  # as in must_outlive_launch
             event = self._submit(self._start, packed, caller, leases, outputs, inputs, held)
         runtime = self._queue.runtime
-        runtime.unreaped_bytes += nbytes + _LEAST_HELD_BYTES
+        runtime.unreaped_bytes += _LEAST_HELD_BYTES + (0 if self._continues else nbytes)
         if runtime.unreaped_bytes >= _MOST_UNREAPED_BYTES:
             runtime.reap(blocking=False)
         return event

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from warpstore.runtime.loaded_kernel import LoadedKernel
 
 _SPIN_SECONDS = 100e-6
-_LONGEST_NAP_SECONDS = 1e-3
+_NAP_SHARE, _LONGEST_NAP_SECONDS = 1 / 256, 1e-3  # of the time waited so far
 _IDLE_SECONDS = 1e-3  # in which an idle device answers an event
 
 
@@ -199,7 +199,7 @@ class Runtime:
                     if (waited := time.monotonic() - start) > spin_seconds:
                         if start + waited > deadline:
                             return False
-                        time.sleep(min(waited / 64, _LONGEST_NAP_SECONDS))
+                        time.sleep(min(waited * _NAP_SHARE, _LONGEST_NAP_SECONDS))
                 if observer.installed:
                     action = observer.Action.HOST_WAIT
                     observer.observe(observer.Operation(action, self.backend.name, 0, event=event))
