@@ -29,6 +29,13 @@ def dev(request):
 
 
 @pytest.fixture
+def gpu(dev):
+    if dev.name == "cpu":
+        pytest.skip("needs a GPU")
+    return dev
+
+
+@pytest.fixture
 def cpu():
     if "cpu" not in present_devices():
         pytest.skip("WARPSTORE_DEVICE picks another device")

@@ -4,11 +4,18 @@ import shutil
 
 import numpy as np
 import pytest
-from support import same_bytes, saved
+from support import pin_small_files, same_bytes, saved
 
 import warpstore as ws
 
-pytestmark = pytest.mark.usefixtures("miss_path")
+
+@pytest.fixture(autouse=True, params=["service", "miss list", "sorted by block"])
+def way_of_reading(request, monkeypatch):
+    if request.param == "service":
+        return monkeypatch.setattr("warpstore.arrays.zero_copy.LEAST_BYTES", 2**63)
+    pin_small_files(monkeypatch)
+    least = 1 if request.param == "miss list" else 2**63
+    return monkeypatch.setattr("warpstore.arrays.gather_plan.LEAST_LISTED_ROWS", least)
 
 
 def zipf_batches(rows, count, size):

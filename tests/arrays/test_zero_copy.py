@@ -17,6 +17,7 @@ from warpstore.arrays import gather_plan, miss_list, pinning
 from warpstore.arrays import zero_copy as module
 from warpstore.arrays.array import handle_of
 from warpstore.io import mapping, watch
+from warpstore.service import layout, service
 
 pytestmark = pytest.mark.usefixtures("zero_copy")
 
@@ -59,6 +60,26 @@ def test_gathers_and_kernels_ask_the_host_for_nothing(cache, path):
         assert same_bytes(x[key], data[key])
     assert same_bytes(pick(x, ROWS * 128), data[ROWS, 0])
     assert zero_copy_share(x) == 1
+
+
+def test_service_threads_go_to_sleep_and_only_an_unpinned_array_wakes_them(
+    served, path, monkeypatch
+):
+    if not (host := service.service_for(served._runtime))._threaded:
+        pytest.skip("the scheduler serves the CPU device")
+    monkeypatch.setattr(host, "_awake_until", 0)
+    monkeypatch.setattr(service, "_AWAKE_SECONDS", -1)
+    data, wakes = saved(path, SHAPE), host._words[layout.LAUNCHES // 4 :][:1]
+    threads = host._records(layout.THREADS, layout.THREAD_BYTES, host._geometry.threads)
+    for io in ("direct", "auto"):
+        with ws.Cache("64KiB", io=io, device=served) as cache:
+            x, before = cache.open(path), int(wakes[0])
+            assert same_bytes(x[ROWS], data[ROWS])
+            assert (wakes[0] != before) == (io == "direct")
+            deadline = time.monotonic() + 20
+            while not threads[:, layout.PARKED // 8].all():
+                assert time.monotonic() < deadline
+                time.sleep(1e-3)
 
 
 def test_rows_of_whole_pages(dev, cache, path):
@@ -422,11 +443,8 @@ def test_a_launch_that_reads_on_after_a_write_is_an_error(cache, path, monkeypat
 
 @pytest.mark.parametrize("limit", ["_MOST_CELLS", "_MOST_STAGED_BYTES", "memory"])
 def test_a_sorted_batch_past_each_limit(cache, path, monkeypatch, limit):
-    def refuse(*arguments):
-        raise ws.CapacityError("no room")
-
     if limit == "memory":
-        monkeypatch.setattr(miss_list.MissList, "allocate", refuse)
+        monkeypatch.setattr(miss_list, "_COUNT_BYTES", 2**47)
     else:
         monkeypatch.setattr(miss_list, limit, {"_MOST_CELLS": 16}.get(limit, 20 * 512))
     data, indices = saved(path, SHAPE), np.tile(ROWS, 3)

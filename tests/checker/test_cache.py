@@ -46,7 +46,7 @@ def test_hot_rows_under_eviction(dev, miss_path, cache, path):
     data, random = saved(path, (2048, 16)), np.random.default_rng(0)
     x = cache.open(path)
     with ws.check(raises=False) as report:
-        for count in (300, 90, 300, 90):  # in one launch, and sorted if it is pinned
+        for count in (300, 90, 300, 90):  # if it is pinned, with a miss list and sorted by block
             rows = random.integers(40, size=count) ** 2
             assert same_bytes(x[rows], data[rows])
             assert same_bytes(x[count : count + 16], data[count : count + 16])

@@ -14,13 +14,6 @@ SLOW_CYCLES = 200_000_000
 
 
 @pytest.fixture
-def gpu(dev):
-    if dev.name == "cpu":
-        pytest.skip("needs a GPU")
-    return dev
-
-
-@pytest.fixture
 def torch(gpu):
     return pytest.importorskip("torch")
 

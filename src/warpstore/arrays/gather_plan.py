@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import struct
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from warpstore.arrays import miss_list, row_cache
 from warpstore.arrays.miss_list import MissList
 from warpstore.arrays.rows import BLOCK_THREADS, BLOCKS_BESIDE_A_STEP, LARGE_BLOCK_THREADS, Rows
-from warpstore.backends.protocol import Event
+from warpstore.backends.protocol import Event, Memory
 from warpstore.errors import CapacityError
 from warpstore.runtime.buffer import Buffer
 from warpstore.runtime.launch import PreparedLaunch
@@ -30,7 +31,8 @@ _LEAST_COST = 256
 # Sorting pays for so many rows, no larger than this, among more pinned bytes than the TLB covers.
 LEAST_SORTED_ROWS, _LARGEST_SORTED_ROW, TLB_BYTES = 1024, 1024, 1 << 30
 LEAST_LISTED_ROWS = 16384  # for a miss list. Fewer are sorted by gather_sorted.cu
-_SORTED_BLOCKS, _SORTED_THREADS, _OWNER_WARPS = 64, 256, 7
+_SORTED_THREADS, _OWNER_WARPS = 256, 7  # as that file has them
+_SORTED_BLOCKS = 64  # half as many again spread the reads, and are a tenth slower
 _MOST_SORTING_THREADS = 1 << 15
 # The most blocks of each kernel in gather_misses.cu, and chunks for each of its warps. Those that
 # read have enough to fill the bus. More would spread their reads over more addresses.
@@ -90,21 +92,29 @@ class Plan(NamedTuple):
     def run(
         self, array: Array, handle: Handle, indices: Buffer | None, out: Buffer, queue: Queue
     ) -> Event:
-        misses = memory = None
         if self.misses:
-            with contextlib.suppress(CapacityError):  # the order is only for speed
-                misses, memory = self.misses.allocate(queue)
-        if not (misses and memory):
-            return self.launch((array, indices, out, self.batch or self.timed_batch(handle)))
+            # A graph's replays may miss later. On the CPU device the clock must decide nothing.
+            adapts = not (queue.is_capturing or queue.runtime.backend.is_emulated)
+            streak, queued = handle.paged.hit_streak, time.monotonic()
+            if not (adapts and streak.is_on()) and (listed := self.misses.allocate(queue)):
+                event = self._run_listed((array, indices, out), handle, queue, *listed)
+                if adapts:
+                    streak.note(queued, event)
+                return event
+        return self.launch((array, indices, out, self.batch or self.timed_batch(handle)))
+
+    def _run_listed(
+        self, args: Sequence[object], handle: Handle, queue: Queue, misses: bytes, memory: Memory
+    ) -> Event:
         batch = self.timed_batch(handle, misses)
         try:
-            event = self.launch((array, indices, out, batch), memory)
+            event = self.launch((*args, batch), memory)
         except BaseException:
             queue.hold_until_done(memory)  # which is being cleared
             raise
         queue.run("arrays/miss_list.sort", self.sorting_threads, misses, holding=memory)
         for launch, fixed in self.later:
-            event = launch((array, indices, out, batch[: -len(fixed)] + fixed), memory)
+            event = launch((*args, batch[: -len(fixed)] + fixed), memory)
         miss_list.release(queue, memory)
         return event
 
@@ -115,7 +125,7 @@ def plan_gather(
     layout = _lay_out(handle, rows, allows_out_of_range=allows_out_of_range, is_scan=False)
     sorts = _gains_from_sorting(handle, layout)
     is_listed = sorts and rows.taken >= LEAST_LISTED_ROWS
-    if sorts and not is_listed and layout.kept and handle.is_pinned:
+    if sorts and not is_listed and layout.kept and handle.paged.zero_copy.is_whole:
         return _plan_sorted(queue, layout)
     # Warps that each load a pinned page and end keep the bus busier than a few that all take turns.
     is_alone = layout.chunk_bytes == _LARGEST_CHUNK and handle.is_pinned and not _fits(handle)
@@ -160,8 +170,8 @@ def scan(array: Array, handle: Handle, queue: Queue, rows: Rows, out: Buffer) ->
 
 
 def _plan_sorted(queue: Queue, layout: BatchLayout) -> Plan:
-    each = -(-layout.chunks // (_SORTED_BLOCKS * _OWNER_WARPS))
-    each = 32 if queue.runtime.backend.is_emulated else min(each, 32)
+    wanted = 2 if queue.runtime.backend.is_emulated else _SORTED_BLOCKS
+    each = min(-(-layout.chunks // (wanted * _OWNER_WARPS)), 32)
     blocks = -(-layout.chunks // (each * _OWNER_WARPS))
     launch = queue.prepare("arrays/gather_sorted.gather", blocks, _SORTED_THREADS)
     return _plan(launch, layout, each)

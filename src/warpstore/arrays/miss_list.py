@@ -6,6 +6,7 @@ import threading
 import weakref
 
 from warpstore.backends.protocol import Memory
+from warpstore.errors import CapacityError
 from warpstore.runtime.queue import Queue
 
 _MISS_LIST = struct.Struct("<6Q4I")
@@ -34,11 +35,14 @@ class MissList:
         *self._starts, self._nbytes = itertools.accumulate((n + -n % 256 for n in sizes), initial=0)
         self._numbers = staged, chunks, cells - 1, _bucket_shift(nbytes)
 
-    def allocate(self, queue: Queue) -> tuple[bytes, Memory]:
-        """Return an empty list, and the memory that it points to."""
+    def allocate(self, queue: Queue) -> tuple[bytes, Memory] | None:
+        """Return an empty list and the memory that it points to, or None if there is no room."""
         memory = None if queue.is_capturing else _reusable.pop(_user(queue), None)
         if not memory or memory.nbytes < self._nbytes:
-            memory = queue.allocate(self._nbytes)
+            try:
+                memory = queue.allocate(self._nbytes)
+            except CapacityError:
+                return None
         counts, keys, firsts, misses, order, staging = (memory.address + n for n in self._starts)
         queue.clear(counts, firsts - counts)
         return _MISS_LIST.pack(counts, misses, order, keys, firsts, staging, *self._numbers), memory

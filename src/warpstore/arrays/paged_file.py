@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
+from warpstore.arrays.hit_streak import SIGNAL_PERIOD_SECONDS, HitStreak
 from warpstore.arrays.row_cache import RowCache
 from warpstore.arrays.slots import Slots
 from warpstore.arrays.stats import COUNTER_WORDS, COUNTERS, STRIPES, Counts
@@ -29,7 +30,6 @@ from warpstore.service.service import Service
 
 PIN_PATIENCE_SECONDS = 3.0
 
-_SIGNAL_PERIOD_NS = 50_000_000
 _MOST_ROW_CACHES = 4
 _ENTRY_BYTES = 4
 _PAGES = struct.Struct("<6QI2HQ")  # ws::detail::Pages
@@ -73,6 +73,7 @@ class PagedFile:
         self._service = service
         self._slots = slots
         self.watch = watch
+        self.hit_streak = HitStreak(service.last_request_time)
         self.page_state = PageState.EMPTY
         self.overlaps: set[PagedFile] = set()
         self.readers = self.writers = 0  # the handles of each kind
@@ -160,7 +161,7 @@ class PagedFile:
         zero_copy = self.zero_copy
         pinned = zero_copy.table_address, self._service.zero_copy_flag, zero_copy.region_shift
         # On the CPU device the clock must decide nothing, so that a seed repeats its run.
-        period = 0 if queue.runtime.backend.is_emulated else _SIGNAL_PERIOD_NS
+        period = 0 if queue.runtime.backend.is_emulated else int(SIGNAL_PERIOD_SECONDS * 1e9)
         rest += struct.pack("<2Q2IQ", *pinned, period, self.keeps_rows)
         state = self.view() + self.record.describe() + self._service.describe() + rest
         queue.copy_in(self.state.address, state)
