@@ -39,9 +39,9 @@ def lists(monkeypatch):
     """The memory of each miss list so far, kept alive as if its launches were still queued."""
     used, release = [], miss_list.release
 
-    def keep(queue, memory):
-        used.append(memory)
-        release(queue, memory)
+    def keep(queue, scratch):
+        used.append(scratch)
+        release(queue, scratch)
 
     monkeypatch.setattr(miss_list, "release", keep)
     monkeypatch.setattr(miss_list, "_reusable", type(miss_list._reusable)())
@@ -81,7 +81,7 @@ def test_a_list_is_put_in_order_of_address(dev, x, data, lists):
     layout = miss_list.MissList(len(MANY), data.nbytes, data[0].nbytes)
     misses, order = np.empty((len(MANY), 2), np.uint64), np.empty(len(MANY), np.uint32)
     for array, start in zip((misses, order), layout._starts[3:], strict=False):
-        queue_for(dev).copy_out(array, lists[0].address + start)
+        queue_for(dev).copy_out(array, lists[0].memory.address + start)
     offsets = misses[order, 0]
     assert sorted(offsets) == sorted(MANY * data[0].nbytes)
     assert (np.diff(offsets.astype(np.int64) >> miss_list._bucket_shift(data.nbytes)) >= 0).all()
@@ -91,6 +91,25 @@ def test_a_list_is_reused_unless_it_is_too_small(x, data, lists):
     for rows in (MANY, ROWS[300:500], ROWS[500:1500], MANY):
         assert same_bytes(x[rows], data[rows])
     assert [lists.index(each) for each in lists] == [0, 0, 2, 2]
+
+
+def test_a_list_that_is_being_freed_is_not_reused(dev, monkeypatch):
+    """Another thread may gather while a finalizer runs."""
+    queue, layout, found = queue_for(dev), miss_list.MissList(100, 1 << 20, 0), []
+
+    class Memory:
+        nbytes = 1 << 30
+
+        def __del__(self):
+            found.append(type(layout.allocate(queue).memory))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(miss_list, "_reusable", type(miss_list._reusable)())
+        patch.setattr(Queue, "allocate", lambda *_: Memory())
+        scratch = layout.allocate(queue)
+    miss_list.release(queue, scratch)
+    del scratch
+    assert found == [type(queue.allocate(1))]
 
 
 def test_a_gather_between_the_launches_of_another_has_its_own_list(x, data, lists, monkeypatch):
@@ -129,7 +148,7 @@ def test_gathers_that_wait_on_a_stream_hold_one_list(gpu, path, data, monkeypatc
         x[batches[0]]
         gpu.synchronize()
         monkeypatch.setattr(
-            miss_list, "release", lambda *its: addresses.add(its[1].address) or release(*its)
+            miss_list, "release", lambda *its: addresses.add(its[1].memory.address) or release(*its)
         )
         with blocked(gpu, stream):
             results = [x[each] for each in batches]

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from warpstore.arrays import miss_list, row_cache
-from warpstore.arrays.miss_list import MissList
+from warpstore.arrays.miss_list import MissList, Scratch
 from warpstore.arrays.rows import BLOCK_THREADS, BLOCKS_BESIDE_A_STEP, LARGE_BLOCK_THREADS, Rows
-from warpstore.backends.protocol import Event, Memory
+from warpstore.backends.protocol import Event
 from warpstore.errors import CapacityError
 from warpstore.runtime.buffer import Buffer
 from warpstore.runtime.launch import PreparedLaunch
@@ -37,8 +37,7 @@ _MOST_SORTING_THREADS = 1 << 15
 # The most blocks of each kernel in gather_misses.cu, and chunks for each of its warps. Those that
 # read have enough to fill the bus. More would spread their reads over more addresses.
 _GRIDS = {"load_pages": (128, 16), "read_rows": (32, 32), "place_rows": (1024, 32)}
-_SCANNED_PER_WARP = 16
-_BLOCKS_FOR_SMALL_ROWS = 2  # with four, small pinned rows slow a step by 6% and not 2%
+_BLOCKS_FOR_SMALL_ROWS = 3  # beside a step. More take more from it, and fewer hold it up for longer
 
 
 class BatchLayout(NamedTuple):
@@ -96,26 +95,27 @@ class Plan(NamedTuple):
             # A graph's replays may miss later. On the CPU device the clock must decide nothing.
             adapts = not (queue.is_capturing or queue.runtime.backend.is_emulated)
             streak, queued = handle.paged.hit_streak, time.monotonic()
-            if not (adapts and streak.is_on()) and (listed := self.misses.allocate(queue)):
-                event = self._run_listed((array, indices, out), handle, queue, *listed)
+            if not (adapts and streak.is_on()) and (scratch := self.misses.allocate(queue)):
+                event = self._run_listed((array, indices, out), handle, queue, scratch)
                 if adapts:
                     streak.note(queued, event)
                 return event
         return self.launch((array, indices, out, self.batch or self.timed_batch(handle)))
 
     def _run_listed(
-        self, args: Sequence[object], handle: Handle, queue: Queue, misses: bytes, memory: Memory
+        self, args: Sequence[object], handle: Handle, queue: Queue, scratch: Scratch
     ) -> Event:
-        batch = self.timed_batch(handle, misses)
+        assert self.misses
         try:
-            event = self.launch((*args, batch), memory)
+            batch = self.timed_batch(handle, misses := self.misses.clear(queue, scratch))
+            event = self.launch((*args, batch), scratch)
         except BaseException:
-            queue.hold_until_done(memory)  # which is being cleared
+            queue.hold_until_done(scratch)  # which may be being cleared
             raise
-        queue.run("arrays/miss_list.sort", self.sorting_threads, misses, holding=memory)
+        queue.run("arrays/miss_list.sort", self.sorting_threads, misses, holding=scratch)
         for launch, fixed in self.later:
-            event = launch((*args, batch[: -len(fixed)] + fixed), memory)
-        miss_list.release(queue, memory)
+            event = launch((*args, batch[: -len(fixed)] + fixed), scratch)
+        miss_list.release(queue, scratch)
         return event
 
 
@@ -165,7 +165,7 @@ def scan(array: Array, handle: Handle, queue: Queue, rows: Rows, out: Buffer) ->
             order, memory = miss_list.allocate_order(
                 queue, layout.chunks, handle.paged.volume.nbytes
             )
-    batch = _plan(launch, layout, _SCANNED_PER_WARP if memory else 32).timed_batch(handle, order)
+    batch = _plan(launch, layout, 32).timed_batch(handle, order)
     return launch((array, rows.indices, out, batch), memory)
 
 

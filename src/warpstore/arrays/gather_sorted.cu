@@ -5,7 +5,8 @@
 // Invariants
 // - Until the last barrier a warp may be loading ways, so it waits for no other lane's row.
 //
-// The barriers extend the pairs of row_cache.cuh from the lane that claims a way to the reader.
+// The barriers extend the pairs of row_cache.cuh from the lane that claims a way to the last warp,
+// whose fence stands for the one that ends claim_way().
 #define WS_BLOCK_THREADS 256
 #include "gather.cuh"
 
@@ -54,6 +55,7 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 2)
   u32 count = sort_pieces(sorted, {load.reads ? source : nullptr, load.into(chunk.target)}, each);
 
   if (warp == kOwnerWarps) {
+    fence();
     for (u32 at = lane_id(); at - lane_id() < count; at += kRowsInFlight) {
       Piece piece = lane_id() < kRowsInFlight && at < count ? sorted[at] : Piece{};
       copy_from_host(piece.target, piece.source, bytes, bytes);

@@ -17,9 +17,17 @@ _BUCKET_BITS = 11
 _COUNT_BYTES = (8 << _BUCKET_BITS) + 16
 _MOST_CELLS, _MOST_STAGED_BYTES = 1 << 19, 64 << 20
 
+
+class Scratch:
+    """A list's memory. A weak reference to the Memory itself would live on while that is freed."""
+
+    def __init__(self, memory: Memory) -> None:
+        self.memory = memory
+
+
 # A thread's gathers on one stream run in turn, so each reuses the last one's list while a launch
 # still holds that. Otherwise every gather that is queued would have its own.
-_reusable = weakref.WeakValueDictionary[tuple[Queue, threading.Thread], Memory]()
+_reusable = weakref.WeakValueDictionary[tuple[Queue, threading.Thread], Scratch]()
 
 
 class MissList:
@@ -35,23 +43,28 @@ class MissList:
         *self._starts, self._nbytes = itertools.accumulate((n + -n % 256 for n in sizes), initial=0)
         self._numbers = staged, chunks, cells - 1, _bucket_shift(nbytes)
 
-    def allocate(self, queue: Queue) -> tuple[bytes, Memory] | None:
-        """Return an empty list and the memory that it points to, or None if there is no room."""
-        memory = None if queue.is_capturing else _reusable.pop(_user(queue), None)
-        if not memory or memory.nbytes < self._nbytes:
-            try:
-                memory = queue.allocate(self._nbytes)
-            except CapacityError:
-                return None
-        counts, keys, firsts, misses, order, staging = (memory.address + n for n in self._starts)
+    def allocate(self, queue: Queue) -> Scratch | None:
+        """Return memory for the list, or None if there is no room."""
+        last = None if queue.is_capturing else _reusable.pop(_user(queue), None)
+        if last and last.memory.nbytes >= self._nbytes:
+            return last
+        try:
+            return Scratch(queue.allocate(self._nbytes))
+        except CapacityError:
+            return None
+
+    def clear(self, queue: Queue, scratch: Scratch) -> bytes:
+        """Start emptying the list, and return it as kernels take it."""
+        address = scratch.memory.address
+        counts, keys, firsts, misses, order, staging = (address + n for n in self._starts)
         queue.clear(counts, firsts - counts)
-        return _MISS_LIST.pack(counts, misses, order, keys, firsts, staging, *self._numbers), memory
+        return _MISS_LIST.pack(counts, misses, order, keys, firsts, staging, *self._numbers)
 
 
-def release(queue: Queue, memory: Memory) -> None:
+def release(queue: Queue, scratch: Scratch) -> None:
     """Let the next gather reuse a list whose launches have all been queued."""
     if not queue.is_capturing:  # a graph can be replayed on any stream
-        _reusable[_user(queue)] = memory
+        _reusable[_user(queue)] = scratch
 
 
 def allocate_order(queue: Queue, chunks: int, nbytes: int) -> tuple[bytes, Memory]:
