@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import warpstore as ws
+from warpstore.backends.cpu import jit
 from warpstore.backends.cpu.address_space import AddressSpace
 from warpstore.backends.cpu.backend import CpuBackend
 from warpstore.backends.cpu.intervals import merged
@@ -186,3 +187,19 @@ print("llvmlite" in sys.modules, "numba" in sys.modules)"""
     source_root = Path(ws.__file__).parents[1]
     output = subprocess.check_output([sys.executable, "-c", script], cwd=source_root, text=True)
     assert output.split() == ["False", "False"]
+
+
+def test_a_kernel_keeps_the_native_runtime_that_it_was_linked_with(cpu, monkeypatch):
+    """Threads that load their first kernels together may each link one."""
+    linked, link = [], jit.runtime.__wrapped__
+
+    def link_another():
+        linked.append(weakref.ref(library := link()))
+        return library
+
+    monkeypatch.setattr(jit, "runtime", link_another)
+    kernel = cpu.compile("__global__ void set(int* out) { *out = 7; }", "set")
+    assert linked
+    assert all(each() for each in linked)
+    kernel.launch(1, 1, out := cpu.zeros(1, "int32"))
+    assert out.numpy()[0] == 7

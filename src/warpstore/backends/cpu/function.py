@@ -36,7 +36,8 @@ class CpuFunction:
         self.static_shared = sum(each.nbytes for each in self._image.regions(Space.SHARED))
         self.most_threads = self._program.max_threads or _MOST_THREADS
         self.most_shared = MAX_SHARED_BYTES - self.static_shared
-        runtime = jit.runtime().addresses
+        self._runtime = jit.runtime()  # threads that race for the first each get their own
+        runtime = self._runtime.addresses
         self._library = jit.Library(code, [ENTRY_SYMBOL, HINTS_SYMBOL], runtime)
         self._run = _Run(runtime[lowering.symbol(scheduler.run)])
 
