@@ -69,7 +69,7 @@ def test_distances_equal_scipys_to_the_bit(dev, miss_path, case):
     assert np.array_equal(found.values, csgraph.dijkstra(case.matrix, indices=0))
 
 
-def test_components_equal_scipys(dev, case):
+def test_components_equal_scipys(dev, miss_path, case):
     _, labels = csgraph.connected_components(case.matrix, connection="weak")
     _, smallest = np.unique(labels, return_index=True)
     assert np.array_equal(cc(case.offsets, case.neighbours, dev).values, smallest[labels])
@@ -78,7 +78,7 @@ def test_components_equal_scipys(dev, case):
 @pytest.mark.parametrize(
     ("name", "damping"), [("sparse", 0.5), ("skewed", 0.85), ("path", 0), ("no edges", 0.85)]
 )
-def test_ranks_equal_networkxs(dev, cache, tmp_path, name, damping):
+def test_ranks_equal_networkxs(dev, miss_path, cache, tmp_path, name, damping):
     case = Case(*GRAPHS[name], cache, tmp_path)
     found = pagerank(case.offsets, case.neighbours, dev, damping=damping)
     assert np.abs(found.values - networkx_ranks(case.matrix, damping)).sum() < 1e-8
@@ -95,6 +95,31 @@ def test_components_read_each_page_once(dev, tmp_path):
         case = Case(*GRAPHS["skewed"], cache, tmp_path)
         cc(case.offsets, case.neighbours, dev)
         assert cache.stats().misses == -(-case.matrix.nnz // 1024)
+
+
+@pytest.mark.usefixtures("zero_copy")
+@pytest.mark.parametrize(("capacity", "is_cached"), [("64KiB", True), ("16KiB", False)])
+def test_pinned_edges_go_past_a_cache_that_holds_few_of_them(dev, tmp_path, capacity, is_cached):
+    with ws.Cache(capacity, page_size=512, device=dev) as cache:
+        case = Case(*GRAPHS["skewed"], cache, tmp_path)
+        assert cc(case.offsets, case.neighbours, dev).values.max() == 0
+        stats = cache.stats()
+        assert bool(stats.evictions) == is_cached
+        assert is_cached or stats.bytes_zero_copy == case.neighbours.nbytes
+
+
+@pytest.mark.usefixtures("zero_copy")
+@pytest.mark.parametrize("name", ["sparse", "skewed", "a hub that ends on a tile's edge"])
+def test_searches_past_the_cache_read_just_the_edges_that_they_follow(dev, tmp_path, name):
+    with ws.Cache("4KiB", page_size=512, device=dev) as cache:
+        vertices, ends = GRAPHS[name]
+        beyond = [[vertices] * 3000, np.arange(3000) + vertices]  # so that the file is large enough
+        case = Case(vertices + 3000, np.hstack([ends, beyond]), cache, tmp_path)
+        found = bfs(case.offsets, case.neighbours, 0, dev)
+        assert cache.stats().bytes_read == 4 * found.edges
+        distances = sssp(case.offsets, case.neighbours, case.weights, 0, dev).values
+        assert np.array_equal(distances, csgraph.dijkstra(case.matrix, indices=0))
+        assert np.array_equal(found.values >= 0, np.isfinite(distances))
 
 
 def test_buffers_work_as_edges_and_weights(dev, cache, tmp_path):

@@ -13,7 +13,8 @@ constexpr unsigned kBlockThreads = 128;  // likewise
 constexpr unsigned kPageBytes = 512;     // likewise
 constexpr unsigned kWholeWarp = 0xffffffffu;
 constexpr unsigned kPartEdges = kTileEdges / 32;  // a 32-bit mask selects a tile's active parts
-constexpr unsigned kDensePercent = 70;  // of the active parts' edges, from which their pages load
+constexpr unsigned kDensePercent = 70;   // of the active parts' edges, from which their pages load
+constexpr unsigned kStreamedCaches = 4;  // pinned edges that would fill more are never cached
 
 __device__ inline u64 thread_index() { return u64(blockIdx.x) * kBlockThreads + threadIdx.x; }
 __device__ inline u64 warp_index() { return thread_index() / 32; }
@@ -56,13 +57,18 @@ __device__ void load_parts(ws::Array<const Element> values, u64 first) {
 template <class Values>
 __device__ void load_parts(Values, u64) {}
 
+template <class Element>
+__device__ bool exceeds_cache(ws::Array<const Element> values, u64 times) {
+  const ws::detail::ArrayState& array = ws::detail::state_of(values);
+  return array.pages.bytes >> array.pages.page_shift > times * array.slot_count;
+}
+
 // Returns the values as plain memory, if the tile that starts at `first` is pinned in the OS cache
 // and the array is too large to stay in the device's. Nothing writes a graph's files.
 template <class Element>
 __device__ const Element* pinned_tile(ws::Array<const Element> values, u64 first) {
-  const ws::detail::ArrayState& array = ws::detail::state_of(values);
-  if (array.pages.bytes >> array.pages.page_shift <= array.slot_count) return nullptr;
-  const char* tile = array.zero_copy.find(
+  if (!exceeds_cache(values, 1)) return nullptr;
+  const char* tile = ws::detail::state_of(values).zero_copy.find(
       first * sizeof(Element), min(values.size() - first, u64(kTileEdges)) * sizeof(Element));
   return tile ? reinterpret_cast<const Element*>(tile) - first : nullptr;
 }
@@ -96,15 +102,15 @@ struct Tiles {
     unsigned lane = threadIdx.x % 32;
     u64 base = tile * kTileEdges;
     if constexpr (kIsArray<Edges>) {
-      // Where few edges are wanted, their pages would waste the bus.
+      // Pages would waste the bus where few edges are wanted, or where few will stay cached.
       auto pinned_edges = pinned_tile(edges, base);
       auto pinned_weights = pinned_tile(weights, base);
-      if (__all_sync(kWholeWarp, pinned_edges && pinned_weights)) {
-        unsigned wanted = count_edges(tile, chosen);
-        if (wanted * 100 < __popc(parts) * kPartEdges * kDensePercent) {
-          if (lane == 0) count_pinned_reads(edges, wanted), count_pinned_reads(weights, wanted);
-          return visit_edges(tile, pinned_edges, pinned_weights, chosen, visit);
-        }
+      if (__all_sync(kWholeWarp, pinned_edges && pinned_weights) &&
+          (exceeds_cache(edges, kStreamedCaches) ||
+           count_edges(tile, chosen) * 100 < __popc(parts) * kPartEdges * kDensePercent)) {
+        unsigned count = visit_lines(tile, pinned_edges, pinned_weights, chosen, visit);
+        if (lane == 0) count_pinned_reads(edges, count), count_pinned_reads(weights, count);
+        return;
       }
     }
     u64 own_part = base + (parts >> lane & 1 ? lane : __ffs(parts) - 1) * kPartEdges;
@@ -174,6 +180,33 @@ struct Tiles {
         __syncwarp();
       }
     }
+  }
+
+  // Does what visit_edges() does, and returns how many edges it visited. Each load takes the wanted
+  // edges among 32 aligned ones, so that a line of host memory costs one request and not two.
+  template <class Edges, class Weights, class Chosen, class Visit>
+  __device__ unsigned visit_lines(u64 tile, Edges neighbour_of, Weights weight_of, Chosen chosen,
+                                  Visit visit) const {
+    unsigned lane = threadIdx.x % 32, count = 0;
+    for (u64 group = first_vertex[tile], last = first_vertex[tile + 1]; group <= last;
+         group += 32) {
+      u64 vertex = group + lane;
+      auto [start, length] = vertex <= last ? edges_in(tile, vertex) : uint2{kTileEdges, 0};
+      unsigned end = length && chosen(unsigned(vertex)) ? start + length : 0;
+      for (unsigned line = 0; unsigned left = __ballot_sync(kWholeWarp, end > line); line += 32) {
+        line = max(line, __shfl_sync(kWholeWarp, start, __ffs(left) - 1) / 32 * 32);
+        unsigned at = line + lane, owner = 0;
+        for (unsigned half = 16; half; half /= 2) {
+          if (__shfl_sync(kWholeWarp, start, owner + half) <= at) owner += half;
+        }
+        bool is_wanted = at < __shfl_sync(kWholeWarp, end, owner);
+        is_wanted &= at >= __shfl_sync(kWholeWarp, start, 0);
+        count += __popc(__ballot_sync(kWholeWarp, is_wanted));
+        u64 edge = tile * kTileEdges + at;
+        if (is_wanted) visit(unsigned(group + owner), neighbour_of[edge], weight_of[edge]);
+      }
+    }
+    return count;
   }
 
   // Calls `visit(vertex, neighbour)` for every edge of all `count` tiles. The whole grid calls
