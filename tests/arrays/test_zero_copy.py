@@ -333,9 +333,9 @@ def test_each_launch_that_may_have_read_a_cut_file_gets_the_error(cache, path):
     x[:2].numpy()
     os.truncate(path, 300_001)
     for _ in range(2):  # as when two threads' launches end at different times
-        assert "cut short" in str(handle_of(x).paged.verify())
+        assert "cut short" in str(handle_of(x).paged.verify_reads())
     x[:2].numpy()
-    assert handle_of(x).paged.verify() is None
+    assert handle_of(x).paged.verify_reads() is None
 
 
 def test_replays_follow_a_rewritten_file_from_the_next_call_on(dev, cache, path):

@@ -62,9 +62,8 @@ class Handle:
     def lease(self, caller: Caller, *, writes: bool) -> Lease:
         paged = self.paged
         view = paged.view(writable=writes, caller=caller.index, shape_address=self._axes.address)
-        lease = Lease(view, (self.cache,), (paged.record,), writes, self._holding, paged.verify)
-        note = paged.note_lost_writes if writes else None
-        return lease._replace(verify_replays=paged.verify_replays, note_lost_writes=note)
+        lease = Lease(view, (self.cache,), (paged.record,), writes, self._holding, paged)
+        return lease._replace(note_lost_writes=paged.note_lost_writes if writes else None)
 
     def remember(
         self, key: tuple[int, int], parameter: Parameter, lease: Lease

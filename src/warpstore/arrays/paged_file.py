@@ -78,7 +78,6 @@ class PagedFile:
         self.overlaps: set[PagedFile] = set()
         self.readers = self.writers = 0  # the handles of each kind
         self._counted = False
-        self._cut_under_graphs: datafile.DataFile | None = None
         self._counters = queue.allocate(STRIPES * COUNTER_WORDS * 8, zeroed=True)
         self.state = queue.allocate(_STATE_BYTES)
         self.row_caches: dict[int, RowCache] = {}  # by the size of their rows
@@ -91,6 +90,8 @@ class PagedFile:
                 side, self.volume, slots.page_size, publish, is_allowed=not (direct or is_shared)
             )
             self.record = self._errors.new_record(self, f"the array {self.name}", group)
+            counts = self.zero_copy.counts
+            self.launch_counts, self.record.threads = counts.launches, counts.threads
             self.read_modes = ReadModeSelector(self.volume.files, self.volume.nbytes, direct=direct)
             self.clear_table()
         except BaseException:
@@ -231,17 +232,25 @@ class PagedFile:
         )
         return LostWritesError(errno.EIO, reason, self.volume.files[0].path)
 
-    def verify(self) -> Exception | None:
-        self._verify_pinned_files()
-        if file := self.zero_copy.cut_file:  # until the next launch has dealt with it
-            return file.truncated_error()
+    @property
+    def may_mislead_replays(self) -> bool:
+        return not self.zero_copy.cut_file
+
+    def verify_reads(self) -> Exception | None:
+        """Return an error if a pinned file has been cut short, until a launch has dealt with it."""
+        self.zero_copy.verify()
+        return file.truncated_error() if (file := self.zero_copy.cut_file) else None
+
+    def verify_freshness(self) -> Exception | None:
         return self.watch.verify_launches(self._service.last_request_time)
 
     def verify_replays(self) -> Exception | None:
         """Return an error, once, if a pinned file has been cut short."""
-        self._verify_pinned_files()
-        file, self._cut_under_graphs = self._cut_under_graphs, None
-        return file.truncated_error() if file else None
+        self.zero_copy.verify()
+        if not (file := self.zero_copy.take_new_cut()):
+            return None
+        self.drop_clean_pages()  # no launch need come between replays to drop the zeros
+        return file.truncated_error()
 
     def drop_clean_pages(self) -> None:
         """Drop the pages that are neither dirty nor in use. It needs no lock."""
@@ -249,13 +258,6 @@ class PagedFile:
         arguments = slots.headers.address, slots.count, self.state.address
         queue.run("arrays/writeback.drop_clean_pages", slots.count, *arguments, holding=self)
         queue.wait()
-
-    def _verify_pinned_files(self) -> None:
-        before = self.zero_copy.cut_file
-        self.zero_copy.verify()
-        if not before and (file := self.zero_copy.cut_file) and self.is_in_graph:
-            self._cut_under_graphs = file
-            self.drop_clean_pages()  # no launch need come between replays to drop the zeros
 
     def explain(self, fault: Fault) -> Exception:
         signed = fault.signed_first

@@ -113,8 +113,8 @@ class Pinning:
         return self.nbytes == self._volume_bytes
 
     @property
-    def has_faulted(self) -> bool:
-        return any(each.mapping.has_faulted for each in self._parts)
+    def mappings(self) -> dict[Mapping, DataFile]:
+        return {each.mapping: each.file for each in self._parts}
 
     def free_piece(self) -> bool:
         """Unpin one piece, and return whether there was any. No kernel may have the table."""

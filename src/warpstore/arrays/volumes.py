@@ -154,6 +154,7 @@ class Volumes:
                 if change is Change.POSSIBLE:
                     return
                 raise rewritten(paged.volume.files[0], "end the cache's views to read it afresh")
+            zero_copy.stop()  # first, so that the wait covers every replay that read pinned pages
             self._wait()
             self._runtime.raise_errors([paged.record])
             if paged.page_state is not PageState.DIRTY:
@@ -161,7 +162,7 @@ class Volumes:
             elif zero_copy.cut_file:
                 paged.drop_clean_pages()
         zero_copy.stop()
-        zero_copy.cut_file = None
+        zero_copy.end_guard()
         paged.watch.renew(require_same_arrays)
 
     def _make_coherent(self, paged: PagedFile, *, writes: bool) -> None:

@@ -5,6 +5,7 @@ ends the pinning, and it starts anew once the files have been quiet.
 
 Cutting a file short zeroes the rest of its last folio, and a kernel cannot tell that from data. So
 the host checks the size before a launch, to keep the kernel away, and after it, to raise an error.
+In between, a TruncationGuard keeps kernels from committing what they have read.
 """
 
 import contextlib
@@ -14,12 +15,14 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from warpstore import scratch
 from warpstore.arrays.pinning import Part, Pinning, pinned_bytes, room_for_mappings
 from warpstore.errors import CapacityError
 from warpstore.io import file_table
 from warpstore.io.datafile import DataFile
+from warpstore.io.truncation import LaunchCounts, TruncationGuard
 from warpstore.io.volume import Volume
 from warpstore.limits import memory_bytes, must_unpin, room_to_pin
 from warpstore.runtime.queue import Queue
@@ -35,6 +38,11 @@ _PRESSED_SECONDS = 1.0  # for the work on the device, when the host is short of 
 # Where our own writes are sure to go into the pinned pages. Others may drop a file's pages unasked,
 # as to revalidate or deduplicate it.
 _COHERENT_FILE_SYSTEMS = frozenset({"ext2", "ext3", "ext4", "tmpfs"})
+
+
+class _Guarded(NamedTuple):
+    guard: TruncationGuard
+    files: dict[DataFile, int]  # with their times when the pinning started
 
 
 class ZeroCopy:
@@ -62,12 +70,15 @@ class ZeroCopy:
         )
         self._pinning: Pinning | None = None
         self._latest: Callable[[], Pinning | None] = lambda: None
-        self._files: dict[DataFile, int] = {}  # those of the pinning, with their times at its start
+        self.counts = LaunchCounts()
+        # It outlasts the pinning, whose pages the launches in flight may still be reading.
+        self._guarded: _Guarded | None = None
         self._is_coherent: dict[DataFile, bool] = {}
         self._next_try = 0.0
         self._retry_seconds = QUIET_SECONDS
         # One that kernels may have read since it was cut, so that no cached page can be trusted.
         self.cut_file: DataFile | None = None
+        self._is_cut_new = False
 
     @property
     def table_address(self) -> int:
@@ -106,34 +117,53 @@ class ZeroCopy:
 
     def stop_if_unsafe(self) -> None:
         """Stop if a file has got a writer or a failure with which it may not be pinned."""
-        if self._pinning and (
-            self._pinning.is_cancelled or not all(map(self._may_pin, self._files))
+        pinning, guarded = self._pinning, self._guarded
+        if (
+            pinning
+            and guarded
+            and (pinning.is_cancelled or not all(map(self._may_pin, guarded.files)))
         ):
             self.stop()
 
     def is_intact(self) -> bool:
         """Return whether no pinned file is cut short. It is quick, and leaves out a long list."""
-        if len(files := self._files) <= _MOST_CHECKED_FIRST:
-            for file in files:
+        if (guarded := self._guarded) and len(guarded.files) <= _MOST_CHECKED_FIRST:
+            for file in guarded.files:
                 if os.lseek(file.descriptor, 0, os.SEEK_END) < file.size:
                     return False
         return True
 
     def verify(self) -> None:
         """Stop if someone else has changed a file, and set `cut_file` if it has become shorter."""
-        if not (pinning := self._pinning):
+        if not (guarded := self._guarded) or self.cut_file:
             return
-        has_faulted = pinning.has_faulted
-        for file, modified in self._files.items():
+        is_unpinned, has_faulted = self._latest() is None, guarded.guard.has_faulted
+        for file, modified in guarded.files.items():
             with contextlib.suppress(OSError):  # another thread has closed the array
                 status = os.fstat(file.descriptor)
                 is_cut = status.st_size < file.size or has_faulted
                 is_known = status.st_mtime_ns in (modified, file.modified)
                 is_written = not (file.writers or is_known)
-                if (is_cut or is_written) and self._pinning is pinning:
-                    if is_cut:
-                        self.cut_file = file
+                if self._guarded is not guarded:
+                    return
+                if is_cut:
+                    self.cut_file, self._is_cut_new = file, True
                     return self.stop()
+                if is_written and self._pinning:
+                    self.stop()
+        if is_unpinned:
+            self._drop(guarded)
+
+    def take_new_cut(self) -> DataFile | None:
+        """Return `cut_file`, only the first time since it was set."""
+        is_new, self._is_cut_new = self._is_cut_new, False
+        return self.cut_file if is_new else None
+
+    def end_guard(self) -> None:
+        """After `stop`, forget the files and any cut. Every launch on them has been verified."""
+        if guarded := self._guarded:
+            self._drop(guarded)
+        self.cut_file = None
 
     def stop(self) -> None:
         """Have later launches use the service. The pages are unpinned once the device is idle."""
@@ -144,20 +174,26 @@ class ZeroCopy:
         self._publish(0)
         self._queue.runtime.retire(pinning)
         self._pinning = None
-        files, self._files = self._files, {}
-        for file in files:
+        guarded = self._guarded
+        for file in guarded.files if guarded else ():
             file.pinners.discard(self.stop)
 
     def release(self) -> None:
         """After `stop`, unpin now if the device is idle. It takes no lock."""
-        self.cut_file = None  # which is about to be closed
+        self.end_guard()  # its files are about to be closed
         deadline = time.monotonic() + _STOP_SECONDS
         while self.is_busy and time.monotonic() < deadline:
             time.sleep(1e-3)
         self._queue.runtime.free_retired()
 
+    def _drop(self, guarded: _Guarded) -> None:
+        guarded.guard.close()
+        if self._guarded is guarded:
+            self._guarded = None
+
     def _start(self) -> Pinning | None:
-        is_retiring = self._latest() is not None  # the last pinning has yet to be freed
+        # The last pinning has yet to be freed, or its last launches to be verified.
+        is_retiring = self._latest() is not None or self._guarded
         if is_retiring or room_to_pin(pinned_bytes()) <= 0:
             return None
         parts, files, memory = [], {}, memory_bytes()
@@ -176,7 +212,9 @@ class ZeroCopy:
         try:
             if parts:
                 pinning = Pinning(self._queue, parts, self._volume.nbytes, self.region_shift)
-                self._pinning, self._files, self._latest = pinning, files, weakref.ref(pinning)
+                self._latest = weakref.ref(pinning)
+                guarded = _Guarded(TruncationGuard(pinning.mappings, self.counts), files)
+                self._guarded, self._pinning = guarded, pinning
                 self._publish(pinning.table.address)
         except (OSError, CapacityError):  # such as no descriptor to spare
             for file in files:

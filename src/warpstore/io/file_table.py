@@ -27,7 +27,10 @@ LATEST_ACTION = 256  # the one that it replaced most recently
 
 # A word for each volume: the address of its extent map (see extents.py), or zero.
 VOLUMES = 512
-RECORDS = VOLUMES + 8 * MAX_VOLUMES
+# For truncation.py: three words for each volume that can be pinned, and one for each record.
+LAUNCH_COUNTS = VOLUMES + 8 * MAX_VOLUMES
+GUARDS = LAUNCH_COUNTS + 24 * MAX_VOLUMES
+RECORDS = GUARDS + 8 * MAX_FILES
 
 # Byte offsets of the int64 words in a file's record.
 DESCRIPTOR = 0

@@ -31,7 +31,8 @@ class Mapping:
         numbers: list[int] = []
         weakref.finalize(self, _close, self.address, nbytes, numbers).atexit = False
         numbers.append(file_table.new_record())
-        self._record = file_table.record_offset(numbers[0])
+        self.number = numbers[0]
+        self._record = file_table.record_offset(self.number)
         file_table.put(self._record + file_table.SIZE, nbytes)
         file_table.put(self._record + file_table.MAPPING, self.address)
 

@@ -5,14 +5,25 @@ partition, the length kept and a count of new bytes, and then those bytes in who
 can write anything there, so all of it is checked.
 """
 
+from warpstore.io import truncation
 from warpstore.log import marks
 from warpstore.log.compaction import compact_if_due
 from warpstore.log.format import MOST_PARTITIONS, PARTITION_BITS
-from warpstore.log.journal import MALFORMED, append_batch, enter, journal_at, resume, size_of
+from warpstore.log.journal import (
+    JOURNAL,
+    MALFORMED,
+    SPOILED,
+    append_batch,
+    enter,
+    journal_at,
+    resume,
+    size_of,
+)
 from warpstore.native.decorators import c_function, jit
 from warpstore.native.intrinsics import copy, load64
 from warpstore.service.ring_consumer import COMMIT, CONTINUE, IDLE, UNIT_BYTES
 
+_THREADS_AT, _SPOILED_AT = (JOURNAL.fields[each][1] for each in ("threads", "spoiled"))  # type: ignore[index]
 _LENGTH_MASK = (1 << 64 - PARTITION_BITS) - 1
 
 
@@ -35,6 +46,13 @@ def _take_slot(address: int, slot: int, end: int) -> None:
         slot += (nbytes + UNIT_BYTES - 1) & -UNIT_BYTES
 
 
+@jit
+def _may_have_zeros(address: int) -> bool:
+    """Ask in this order, since Python marks the log before it lifts a file's guard."""
+    threads = load64(address + _THREADS_AT)
+    return truncation.may_have_misled(threads) or load64(address + _SPOILED_AT) != 0
+
+
 @c_function
 def consume(address: int, slot: int, nbytes: int, action: int) -> int:
     """Take one slot, write the batch if it ends here, and return the journal's status."""
@@ -46,6 +64,8 @@ def consume(address: int, slot: int, nbytes: int, action: int) -> int:
     _take_slot(address, slot, slot + nbytes)
     if action == COMMIT and journal.remaining:
         journal.failure = MALFORMED
+    if action == COMMIT and _may_have_zeros(address):
+        journal.failure = journal.failure or SPOILED
     if action != CONTINUE:
         append_batch(address, action == COMMIT)
     if action == COMMIT:

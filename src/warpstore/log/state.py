@@ -56,6 +56,7 @@ class LogState(Resource):
         self.record = self.runtime.errors.new_record(self, f"the log {self.path!r}")
         self._file, self._process = file, os.getpid()
         replay = Replay(file)
+        self.record.threads = replay.field("threads")
         self.description = replay.description
         self._partitions: Partitions | None = Partitions(self.queue, self.description)
         if not is_new:
@@ -122,7 +123,8 @@ class LogState(Resource):
         faults = self.record.describe(arguments.caller)
         view = self._view_start + faults + struct.pack("<Q4?4x", 0, False, *flags)
         holding = (partitions, self.ring) if arguments.is_captured else None
-        return Lease(view, (self,), (self.record,), True, holding)
+        note = None if self._read_only_errno else self._writer.spoil
+        return Lease(view, (self,), (self.record,), True, holding, note_lost_writes=note)
 
     def begin_launch(self) -> Sequence[Poller]:
         assert self.ring
@@ -254,6 +256,7 @@ class LogState(Resource):
             self._may_differ = self._is_blocked = True
             self._set_blocked_flag(True)
             self.wait_for_launches()  # another thread may have started a replay before that
+            self.runtime.reap()  # which verifies what that one read
             self._check_ring()
             self._may_have_replayed = self.is_captured
         if self._unfinished:

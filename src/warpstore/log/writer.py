@@ -1,6 +1,7 @@
 """Python's writes to a log's file, while the ring buffer's consumer is idle. It needs no device."""
 
 import collections
+import errno
 import functools
 import itertools
 import secrets
@@ -9,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from warpstore.errors import KernelError
+from warpstore.errors import KernelError, LostWritesError
 from warpstore.io import datafile, deletion, file_table, read_mode
 from warpstore.io.buffers import contiguous
 from warpstore.io.parallel import overlapped
@@ -35,6 +36,7 @@ class Writer:
         self.address, self._journal = replay.address, replay.journal
         # Each commit reads these, and a record's attributes take microseconds.
         self._end, self._failure = replay.field("end"), replay.field("failure")
+        self._spoiled = replay.field("spoiled")
         self._batch = np.zeros(1, frames.BATCH)
         self._buffer, self._zeros = contiguous(frames.BUFFER_BYTES), contiguous(journal.MOST_ZEROS)
         self._journal.batch, self._journal.zeros = self._batch.ctypes.data, self._zeros.ctypes.data
@@ -64,6 +66,13 @@ class Writer:
             return damage(self._file.path, position, "a frame changed while the log was open")
         if status == journal.DELETED:
             return deletion.deleted_error(self._file.path)
+        if status == journal.SPOILED:
+            reason = (
+                "writes were lost: a file was cut short under kernels that read it, so the log's "
+                "uncommitted changes may hold its zeros. Open it again, for all that was "
+                "acknowledged"
+            )
+            return LostWritesError(errno.EIO, reason, self._file.path)
         if status == journal.MALFORMED:
             return KernelError(
                 f"the log {self._file.path!r} was given changes that make no sense, and has kept "
@@ -73,11 +82,16 @@ class Writer:
 
     def failure(self) -> Exception | None:
         """Return the error that has stopped all writes, if any."""
-        return self.explain(self._failure[0]) if self._failure[0] else None
+        status = self._failure[0] or self._spoiled[0]
+        return self.explain(status) if status else None
 
     def raise_failure(self) -> None:
-        if self._failure[0]:
-            raise self.explain(self._failure[0])
+        if status := self._failure[0] or self._spoiled[0]:
+            raise self.explain(status)
+
+    def spoil(self) -> None:
+        """Refuse every later commit. Any thread may call it, while the consumer is at work too."""
+        self._spoiled[0] = journal.SPOILED
 
     def allow_deferred_marks(self) -> None:
         """Let kernels' commits defer their marks, for a thread to write when they pause."""

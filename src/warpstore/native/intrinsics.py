@@ -138,6 +138,10 @@ prefetch, prefetch_to_read = _prefetcher(level=2), _prefetcher(level=1)
 prefetch_to_write = _prefetcher(level=1, writes=True)
 crc32c_step = _crc32c(x86_64="crc32q $2, $0", aarch64="crc32cx ${0:w}, ${1:w}, $2")  # 8 more bytes
 crc32c_byte = _crc32c(x86_64="crc32b ${2:b}, $0", aarch64="crc32cb ${0:w}, ${1:w}, ${2:w}")
+# Returns the address of so many words, which last until the calling function returns.
+stack_words: Callable[[int], int] = _define(
+    lambda builder, values: builder.ptrtoint(builder.alloca(_I64, values[0]), _I64)
+)
 call: Callable[..., int] = _define(_emit_call)
 widen = cast(Callable[[Any], int], np.int64)  # converts a narrower or unsigned field of a record
 # Reads a byte, ordered after every earlier load, including non-atomic ones.

@@ -82,6 +82,7 @@ class Capture:
         for (owner, parameter, position), lease in zip(bound.containers, bound.leases, strict=True):
             address = addresses[position] if lease.may_change else 0
             self.bindings.append(Binding(owner, parameter, lease, address))
+        container.count_launch(bound.leases)
         return request._replace(is_captured=True)
 
     def update(self, wanted: Callable[[Lease], bool], queue: Queue) -> None:

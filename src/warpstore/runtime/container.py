@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from warpstore.compiler.parameters import Parameter
@@ -13,6 +13,28 @@ if TYPE_CHECKING:
     from warpstore.runtime.error_record import ErrorRecord
     from warpstore.runtime.queue import Queue
     from warpstore.runtime.resource import Resource
+
+STARTED, VERIFIED = 0, 1  # in Verifiable.launch_counts
+
+
+class Verifiable(Protocol):
+    """A container on which a read can fail unknown to the kernel. See verification.py."""
+
+    record: ErrorRecord
+    launch_counts: memoryview
+
+    @property
+    def may_mislead_replays(self) -> bool:
+        """False once such a failure has been found, after which replays notice their own."""
+
+    def verify_reads(self) -> Exception | None:
+        """Return an error if a read may have failed, in any launch that is not yet verified."""
+
+    def verify_replays(self) -> Exception | None:
+        """Return an error, once, if a read may have failed in a graph's replays."""
+
+    def verify_freshness(self) -> Exception | None:
+        """Return an error if launches that have just ended may have read outdated data."""
 
 
 class Lease(NamedTuple):
@@ -23,14 +45,18 @@ class Lease(NamedTuple):
     records: Sequence[ErrorRecord]
     writes: bool
     holding: object = None  # the owners of any other memory that the view points to
-    # Returns an error if launches that have just ended may have wrong results.
-    verify: Callable[[], Exception | None] | None = None
+    source: Verifiable | None = None
     # Whether the view may change while a graph has it. See Resource.update_graphs.
     may_change: bool = False
-    # The same as `verify`, for any replays so far of a graph that has the lease.
-    verify_replays: Callable[[], Exception | None] | None = None
-    # Makes the container's flushes fail, if its launch may have stored such wrong results.
+    # Keeps the container from being saved as whole, if its launch may have stored a failed read.
     note_lost_writes: Callable[[], None] | None = None
+
+
+def count_launch(leases: Sequence[Lease]) -> None:
+    """Count a launch, view or graph that is about to use these leases. Their locks are held."""
+    for each in leases:
+        if source := each.source:
+            source.launch_counts[STARTED] += 1
 
 
 class Container:

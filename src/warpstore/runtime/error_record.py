@@ -22,6 +22,7 @@ MOST_CALLERS = 4096
 SOUND, FAILED, CLOSED = 0, 2, 3  # values of a record's state and of a stop word
 
 _LISTED_CALLERS = 128
+_THREAD_BITS = 63  # later threads share them
 _RECORD = np.dtype(
     {
         "names": [
@@ -142,6 +143,8 @@ class ErrorRecord:
         self.group: int = leader.group if leader else slot.flags_address
         # Those whose launches a failure now would spoil.
         self.callers: list[Caller] = []
+        # A bit for each thread that has ever been listed. The owner may supply this word.
+        self.threads = memoryview(bytearray(8)).cast("q")
         # Set while the record is sound and has one caller, whose launches then need no check.
         self.only_caller: Caller | None = None
         self.failures = 0  # so far, counting kernels that the CPU device stopped
@@ -162,6 +165,8 @@ class ErrorRecord:
 
     def list_callers(self, callers: list[Caller]) -> None:
         """Set whom a failure stops. Each keeps its place, since a kernel may be reading them."""
+        for each in callers:
+            self.threads[0] |= 1 << (each.parent or each).index % _THREAD_BITS
         threads_first = sorted(callers, key=lambda each: each.parent is not None)
         wanted = {each.index for each in threads_first[:_LISTED_CALLERS]}
         listed = self._slot.fields["callers"]

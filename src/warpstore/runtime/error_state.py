@@ -20,6 +20,7 @@ from warpstore.runtime import observer
 from warpstore.runtime.caller import Caller, Failure
 from warpstore.runtime.error_record import (
     CLOSED,
+    FAILED,
     MOST_CALLERS,
     SOUND,
     ErrorRecord,
@@ -118,11 +119,23 @@ class ErrorState:
             finally:
                 self._is_polling = was_polling
 
-    def add(self, error: Exception, record: ErrorRecord, callers: Iterable[Caller]) -> None:
-        """Queue an error that the host has found in finished launches."""
+    def add(
+        self,
+        error: Exception,
+        record: ErrorRecord,
+        callers: Iterable[Caller],
+        *,
+        stops: bool = False,
+    ) -> None:
+        """Queue an error that the host has found. It `stops` its threads if a read has failed."""
+        table, callers = self._open_table(), list(callers)
         with self.lock:
             self.count += 1
-            self._deliver(Failure(error, record, _LAST, list(callers)))
+            self._has_stopped_any |= stops
+            self._deliver(Failure(error, record, _LAST, callers))
+            for caller in callers if stops else ():
+                if caller.index and not caller.parent:
+                    table.set_word(table.stop_address(caller.index), FAILED)
 
     def admit(self, record: ErrorRecord, caller: Caller, *, raises: bool = True) -> None:
         """List a caller in a record before its launch. The container's lock is held."""
@@ -282,6 +295,8 @@ class ErrorState:
         caller = self.local.caller
         self._runtime.wait_for_caller(caller)
         self.poll()
+        if any(each.sequence == _LAST for each in caller.pending):
+            self._runtime.reap()  # or the launches that have just ended would bring it again
         failures = None
         while failures is None:
             self._clear([each.record for each in caller.pending])

@@ -29,6 +29,8 @@ class InFlight:
         # Each is in the order of its events. A view has one to itself, since it can outlast later
         # work on its stream.
         self._queues: dict[Key, deque[Work]] = {}
+        # The leases of each caller's launch that may have started, and has not been added yet.
+        self.starting: dict[Caller, Sequence[Lease]] = {}
 
     def add(self, key: Key, work: Work) -> None:
         with self.lock:
@@ -56,6 +58,13 @@ class InFlight:
         with self.lock:
             return [work for queue in list(self._queues.values()) for work in queue.copy()]
 
+    def leases(self) -> list[tuple[Caller, Sequence[Lease]]]:
+        """Return each launch's caller and leases, including those of any that is starting."""
+        found = list(self.starting.copy().items()) if self.starting else []
+        if self._queues:
+            found += [(work.caller, work.leases) for work in self.snapshot() if work.leases]
+        return found
+
     def events(self, wanted: Callable[[Work], bool]) -> list[Event]:
         """Return the ends of some work. That of an open view is the end of its stream so far."""
         if not self._queues:
@@ -78,3 +87,4 @@ class InFlight:
 
     def clear(self) -> None:
         self._queues.clear()
+        self.starting.clear()

@@ -16,7 +16,7 @@ from warpstore.runtime.arguments import Arguments
 from warpstore.runtime.buffer import Buffer
 from warpstore.runtime.caller import Caller
 from warpstore.runtime.capture import Capture
-from warpstore.runtime.container import Container, Lease
+from warpstore.runtime.container import Container, Lease, count_launch
 from warpstore.runtime.in_flight import Work
 
 if TYPE_CHECKING:
@@ -236,14 +236,22 @@ class PreparedLaunch:
     ) -> Event:
         """Start the kernel and track it, even if Ctrl-C gets between the two."""
         stream, runtime, holding = self._queue.stream, self._queue.runtime, (self._kernel, holding)
+        in_flight = runtime.in_flight
         try:
+            if leases:
+                in_flight.starting[caller] = leases
+                count_launch(leases)
             event = start(packed)
             work = _new_work(Work, (event, stream, leases, holding, caller))
-            runtime.in_flight.add((stream, caller), work)
+            in_flight.add((stream, caller), work)
+            if leases:
+                in_flight.starting.pop(caller, None)
         except BaseException:
             with contextlib.suppress(KernelError):
                 work = Work(runtime.backend.record(stream), stream, leases, holding, caller)
-                runtime.in_flight.add((stream, caller), work)
+                in_flight.add((stream, caller), work)
+            if leases:
+                in_flight.starting.pop(caller, None)
             raise
         if outputs or inputs:
             _note_use(outputs, inputs, leases, stream, event)
@@ -336,6 +344,7 @@ def _inherit_errors(bound: Arguments) -> None:
     for buffer in bound.outputs + bound.inputs:
         if records := [each for each in buffer._records if each.only_caller is not caller]:
             if all(each.done() for each in list(buffer._last_use.values())):
+                bound.queue.runtime.reap()  # which finds the errors that no kernel could
                 errors.raise_errors(records)
                 buffer._records = ()
             elif not bound.is_captured:

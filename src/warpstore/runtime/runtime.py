@@ -6,14 +6,14 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, NoReturn, Protocol
 
 from warpstore.backends.protocol import Backend, Event, Stream
 from warpstore.errors import DeviceError, KernelError
-from warpstore.runtime import observer
+from warpstore.runtime import observer, verification
 from warpstore.runtime.caller import Caller
-from warpstore.runtime.capture import Captures
+from warpstore.runtime.capture import Capture, Captures
 from warpstore.runtime.container import Lease
 from warpstore.runtime.error_record import ErrorRecord
 from warpstore.runtime.error_state import ErrorState
@@ -89,14 +89,14 @@ class Runtime:
         self.refuse_if_forked()
         self.reap()
         if self.captures.by_id and (destroyed := self.captures.take_destroyed()):
-            self.errors.poll()  # while they still hold the containers that explain their errors
+            self.reap(destroyed=destroyed)  # while they hold the containers that explain errors
             del destroyed
         self.errors.raise_errors(records, orphans=orphans)
         # Only with no other error to raise, which would hide that of a failed flush.
         if self.resources.due:
             self.resources.release_due()
 
-    def reap(self, *, blocking: bool = True) -> None:
+    def reap(self, *, blocking: bool = True, destroyed: Sequence[Capture] = ()) -> None:
         """Free what finished work was keeping alive, and queue its errors for later calls.
 
         If another thread is reaping, wait for it, since it may have this thread's launches.
@@ -106,44 +106,21 @@ class Runtime:
             with self._reaping:
                 try:
                     self._reapers += 1
-                    finished = self._take_finished()
+                    finished = self._take_finished(destroyed)
                 finally:
                     self._reapers -= 1
             del finished  # outside the lock, since that can run finalizers
 
-    def _take_finished(self) -> list[Work]:
+    def _take_finished(self, destroyed: Sequence[Capture]) -> list[Work]:
         try:
             finished = self.in_flight.take_finished()
         except KernelError:
             self.has_raised_fatal_error = True
             raise
         self.errors.poll()
-        self._verify(finished)
+        if finished or destroyed or self.captures.by_id:
+            verification.verify(self, finished, destroyed)
         return finished
-
-    def _verify(self, finished: list[Work]) -> None:
-        """Queue the errors that only the host can find, in these launches and in any replays."""
-        captures = list(self.captures.by_id.values())
-        checks: dict[Callable[[], Exception | None], tuple[ErrorRecord, set[Caller]]] = {}
-        for work in finished:
-            for lease in work.leases:
-                if lease.verify:
-                    checks.setdefault(lease.verify, (lease.records[0], set()))[1].add(work.caller)
-        for capture in captures:
-            for each in capture.bindings:
-                if verify := each.lease.verify_replays:
-                    callers = checks.setdefault(verify, (each.lease.records[0], set()))[1]
-                    callers |= {capture.caller, capture.caller.parent or capture.caller}
-        for verify, (record, callers) in checks.items():
-            if error := verify():
-                self.errors.add(error, record, callers)
-                # No kernel knew of it, so their callers' writes have not been stopped.
-                works = [*finished, *self.in_flight.snapshot()]
-                leases = [each for it in works if it.caller in callers for each in it.leases]
-                leases += (e.lease for it in captures if it.caller in callers for e in it.bindings)
-                for note in {each.note_lost_writes for each in leases}:
-                    if note:
-                        note()
 
     def retire(self, pinned: Pinned) -> None:
         """Keep pinned memory until the device is idle, since to unpin it waits for every kernel."""

@@ -12,7 +12,7 @@ import numpy as np
 from warpstore.compiler.cuda_cpp import INCLUDE_DIR
 from warpstore.compiler.parameters import Element, Kind, Parameter, ParamKind
 from warpstore.runtime.arguments import Arguments, must_outlive_launch
-from warpstore.runtime.container import Container
+from warpstore.runtime.container import Container, count_launch
 from warpstore.runtime.in_flight import Work
 from warpstore.runtime.queue import Queue, queue_for
 from warpstore.runtime.scopes import Scope
@@ -102,4 +102,5 @@ class _ViewScope(Scope):
                 resource.begin_launch()
             holding = container if must_outlive_launch(lease) else None
             runtime.in_flight.add(view, Work(view, queue.stream, [lease], holding, caller))
+            count_launch([lease])
             return True

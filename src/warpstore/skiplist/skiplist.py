@@ -1,6 +1,7 @@
 """The public skip list."""
 
 import enum
+import errno
 import math
 import operator
 import os
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from warpstore.compiler.parameters import Element, Kind, Parameter, ParamKind
-from warpstore.errors import FormatError
+from warpstore.errors import FormatError, LostWritesError
 from warpstore.primitives import cast
 from warpstore.primitives.columns import MOST_KEYS, Column
 from warpstore.runtime.arguments import Arguments
@@ -326,7 +327,8 @@ class SkipList(Viewable):
             path: The file to write. No suffix is added.
 
         Raises:
-            StorageError: The file cannot be written. An old one is as it was.
+            StorageError: The file cannot be written, or the list may hold what a kernel read from
+                a file that was cut short. An old one is as it was.
             ValueError: An .npz file cannot describe the values' dtype.
         """
         from warpstore.skiplist import npz
@@ -334,6 +336,12 @@ class SkipList(Viewable):
         queue_for(self._device).refuse_capture("SkipList.save()")
         keys, values = (None if each is None else each.numpy() for each in self.range())
         assert keys is not None
+        if self._state.is_spoiled:
+            reason = (
+                "the list is not saved: a file was cut short under kernels that read it, so keys "
+                "or values may hold its zeros. Build the list again, or load an earlier save"
+            )
+            raise LostWritesError(errno.EIO, reason, os.fsdecode(path))
         npz.write(path, keys, values)
 
     def __len__(self) -> int:

@@ -74,6 +74,7 @@ class ListState(Resource):
         self._is_maintained, self._needs_repair = True, False
         self._adding_stream: Stream | None = None  # where a batch may still be taking nodes
         self._has_writing_graph = False
+        self.is_spoiled = False  # it may hold what a kernel made of a failed read
 
     @property
     def nbytes(self) -> int:
@@ -152,7 +153,10 @@ class ListState(Resource):
             else:
                 self._note_change(batch)
         view += self.record.describe(caller)
-        return Lease(view, (self,), (self.record,), changes, parts, may_change=True)
+        note = self._spoil if changes else None
+        return Lease(
+            view, (self,), (self.record,), changes, parts, may_change=True, note_lost_writes=note
+        )
 
     def make_room_without_waiting(self, queue: Queue, count: int) -> bool:
         """Set nodes aside for a batch on `queue`, if the bounds allow. The lock is held."""
@@ -265,6 +269,9 @@ class ListState(Resource):
             f"({fault.where}); the list is valid, and reserve() makes room. Erased keys give "
             "theirs back only when a call from Python finds no kernel using the list"
         )
+
+    def _spoil(self) -> None:
+        self.is_spoiled = True
 
     def _note_change(self, batch: tuple[int, int] | None = None) -> None:
         upper, self._upper = self._upper, None
