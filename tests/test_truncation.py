@@ -4,8 +4,10 @@ import contextlib
 import gc
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -14,7 +16,10 @@ from support import saved
 
 import warpstore as ws
 from warpstore.arrays.array import handle_of
+from warpstore.arrays.paged_file import PagedFile
 from warpstore.io import truncation
+from warpstore.log.writer import Writer
+from warpstore.runtime import launch as launch_module
 from warpstore.runtime.kernel import own_kernel
 from warpstore.runtime.launch import PreparedLaunch
 from warpstore.service import ring
@@ -57,7 +62,7 @@ def raises_the_cut():
 def x(dev, path, monkeypatch):
     """A pinned array. The CPU device's launches stay unverified until a wait, as a GPU's do."""
     runtime, reap = dev._runtime, dev._runtime.reap
-    monkeypatch.setattr(runtime, "reap", lambda blocking=True, **rest: blocking and reap(**rest))
+    monkeypatch.setattr(runtime, "reap", lambda blocking=True: blocking and reap())
     saved(path, LENGTH)
     with ws.Cache("64KiB", device=dev) as cache:
         x = cache.open(path)
@@ -143,7 +148,6 @@ def test_a_replay_commits_nothing(dev, x, path, new_log, durability, is_destroye
     with new_log(durability) as log:
         with capturing(dev) as graph:
             launch(dev, "log_last", x, log, done)
-        dev.synchronize()
         cut(path)
         graph.replay()
         if is_destroyed:
@@ -154,6 +158,141 @@ def test_a_replay_commits_nothing(dev, x, path, new_log, durability, is_destroye
             dev.synchronize()
     with new_log(fails=False):  # once the error is raised, a live graph holds no other log back
         pass
+
+
+@pytest.mark.parametrize("durability", DURABILITIES)
+@pytest.mark.parametrize("is_found_first", [False, True])
+def test_nor_does_a_graph_that_is_handed_the_zeros(
+    dev, x, path, new_log, durability, is_found_first
+):
+    word, last = dev.zeros(1, "uint32"), dev.asarray([LENGTH - 1])
+    with new_log(durability) as log:
+        with capturing(dev) as graph:
+            launch(dev, "log_word", word, log)
+        with before_the_start(lambda: cut(path)):
+            x.take(last, out=word)
+        if is_found_first:
+            dev._runtime.reap()
+        graph.replay()
+        with raises_the_cut():
+            dev.synchronize()
+
+
+def test_a_launch_shares_the_fate_of_another_threads_that_is_filling_its_buffer(
+    dev, x, path, new_log
+):
+    def finish_the_gather():
+        dev._runtime.backend.synchronize()
+        with raises_the_cut():
+            pool.submit(dev._runtime.raise_errors).result()
+
+    with new_log(fails=False) as log, ThreadPoolExecutor(1) as pool:
+        with before_the_start(lambda: cut(path)):
+            word = pool.submit(lambda: x[-1:]).result()
+        word._last_use[None] = Mock(done=lambda: False)
+        with before_the_start(finish_the_gather):
+            launch(dev, "log_word", word, log)
+        del word._last_use[None]
+        with raises_the_cut():
+            dev.synchronize()
+
+
+def test_a_launch_that_is_still_starting_is_marked_by_whoever_finds_the_cut(dev, x, path, new_log):
+    def count_and_reap_elsewhere(leases):
+        count(leases)
+        dev._runtime.backend.synchronize()
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(dev._runtime.reap).result()
+
+    count = launch_module.count_launch
+    with new_log("on_commit") as log:
+        with before_the_start(lambda: cut(path)):
+            word = x[-1:]
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(launch_module, "count_launch", count_and_reap_elsewhere)
+            launch(dev, "log_word", word, log)
+        with raises_the_cut():
+            dev.synchronize()
+
+
+@pytest.mark.parametrize("is_replayed", [False, True])
+@pytest.mark.parametrize("step", ["verify_reads", "spoil"])
+def test_ctrl_c_does_not_lose_the_verification(
+    dev, x, path, new_log, monkeypatch, is_replayed, step
+):
+    def interrupt_once(self):
+        if interrupts:
+            raise interrupts.pop()
+        return real(self)
+
+    owner, interrupts, done = Writer if step == "spoil" else PagedFile, [], dev.asarray([True])
+    real = getattr(owner, step)
+    monkeypatch.setattr(owner, step, interrupt_once)
+    with new_log("on_commit") as log:
+        if is_replayed:
+            with capturing(dev) as graph:
+                launch(dev, "log_last", x, log, done)
+            cut(path)
+            graph.replay()
+        else:
+            with before_the_start(lambda: cut(path)):
+                launch(dev, "log_last", x, log, done)
+        interrupts.append(KeyboardInterrupt())
+        with pytest.raises(KeyboardInterrupt):
+            dev.synchronize()
+        with raises_the_cut():
+            dev.synchronize()
+
+
+@pytest.mark.parametrize("call", ["add", "exclusive_unless_faulted"])
+def test_a_launch_that_races_an_open_or_a_close_is_verified(dev, x, path, new_log, call):
+    def launch_first(*arguments, **options):  # as another thread might
+        delattr(cache, call)
+        with before_the_start(lambda: cut(path)):
+            launch(dev, "log_last", x, log, done)
+        return getattr(cache, call)(*arguments, **options)
+
+    def race():
+        if call == "add":
+            stack.enter_context(contextlib.suppress(ws.StorageError))
+            writer = stack.enter_context(x._cache.open(path, mode="r+"))
+            writer[:1]
+        else:
+            x._cache.close()
+        dev.synchronize()
+
+    cache, done = x._page_cache, dev.asarray([True])
+    with new_log("on_commit") as log, contextlib.ExitStack() as stack:
+        setattr(cache, call, launch_first)
+        with raises_the_cut():
+            race()
+
+
+def test_a_loader_does_not_deliver_a_batch_that_it_had_fetched_ahead(dev, x, path):
+    pytest.importorskip("torch")
+    from warpstore.interop import Loader
+
+    batches = iter(Loader(x, batch_size=LENGTH // 4, shuffle=False))
+    next(batches), next(batches)
+    dev.synchronize()
+    with before_the_start(lambda: cut(path)):
+        next(batches)
+    with raises_the_cut():
+        dev.synchronize()
+    with raises_the_cut():
+        next(batches)
+
+
+def test_launches_that_are_still_running_do_not_bring_the_error_again(dev, x, path):
+    x[:1]
+    with before_the_start(lambda: cut(path)):
+        x[-1:]
+    dev._runtime.backend.synchronize()
+    (works,), end = dev._runtime.in_flight._queues.values(), time.monotonic() + 0.3
+    works[-1] = works[-1]._replace(event=Mock(done=lambda: time.monotonic() > end))
+    with raises_the_cut():
+        dev._runtime.raise_errors()
+    dev.synchronize()
 
 
 def test_a_launch_is_verified_after_its_pinning_has_stopped(dev, x, path, new_log):

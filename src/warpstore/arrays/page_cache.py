@@ -308,6 +308,7 @@ class PageCache(Resource):
         with contextlib.ExitStack() as stack:
             try:
                 stack.enter_context(self.exclusive())
+                self.runtime.reap()  # which verifies the last launches while their files are open
             except KernelError:
                 stack.enter_context(self.lock)
             yield

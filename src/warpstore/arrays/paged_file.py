@@ -234,7 +234,7 @@ class PagedFile:
 
     @property
     def may_mislead_replays(self) -> bool:
-        return not self.zero_copy.cut_file
+        return not self.zero_copy.is_repaired
 
     def verify_reads(self) -> Exception | None:
         """Return an error if a pinned file has been cut short, until a launch has dealt with it."""
@@ -244,13 +244,9 @@ class PagedFile:
     def verify_freshness(self) -> Exception | None:
         return self.watch.verify_launches(self._service.last_request_time)
 
-    def verify_replays(self) -> Exception | None:
-        """Return an error, once, if a pinned file has been cut short."""
-        self.zero_copy.verify()
-        if not (file := self.zero_copy.take_new_cut()):
-            return None
+    def repair_for_replays(self) -> None:
         self.drop_clean_pages()  # no launch need come between replays to drop the zeros
-        return file.truncated_error()
+        self.zero_copy.is_repaired = bool(self.zero_copy.cut_file)
 
     def drop_clean_pages(self) -> None:
         """Drop the pages that are neither dirty nor in use. It needs no lock."""

@@ -149,7 +149,10 @@ class Volumes:
         is_cut = zero_copy.cut_file or not zero_copy.is_intact()
         if (change := Change.WRITTEN if is_cut else paged.watch.poll()) is Change.NONE:
             return
-        if paged.page_state is not PageState.EMPTY:
+        if paged.page_state is PageState.EMPTY:
+            zero_copy.stop()
+            self._runtime.raise_errors([paged.record])  # its last launches may be unverified
+        else:
             if self._resource.has_open_view:
                 if change is Change.POSSIBLE:
                     return
@@ -161,7 +164,6 @@ class Volumes:
                 self.invalidate(paged)
             elif zero_copy.cut_file:
                 paged.drop_clean_pages()
-        zero_copy.stop()
         zero_copy.end_guard()
         paged.watch.renew(require_same_arrays)
 

@@ -78,7 +78,7 @@ class ZeroCopy:
         self._retry_seconds = QUIET_SECONDS
         # One that kernels may have read since it was cut, so that no cached page can be trusted.
         self.cut_file: DataFile | None = None
-        self._is_cut_new = False
+        self.is_repaired = False  # whether graphs have been told of that, and its pages dropped
 
     @property
     def table_address(self) -> int:
@@ -147,23 +147,18 @@ class ZeroCopy:
                 if self._guarded is not guarded:
                     return
                 if is_cut:
-                    self.cut_file, self._is_cut_new = file, True
+                    self.cut_file = file
                     return self.stop()
                 if is_written and self._pinning:
                     self.stop()
         if is_unpinned:
             self._drop(guarded)
 
-    def take_new_cut(self) -> DataFile | None:
-        """Return `cut_file`, only the first time since it was set."""
-        is_new, self._is_cut_new = self._is_cut_new, False
-        return self.cut_file if is_new else None
-
     def end_guard(self) -> None:
         """After `stop`, forget the files and any cut. Every launch on them has been verified."""
         if guarded := self._guarded:
             self._drop(guarded)
-        self.cut_file = None
+        self.cut_file, self.is_repaired = None, False
 
     def stop(self) -> None:
         """Have later launches use the service. The pages are unpinned once the device is idle."""

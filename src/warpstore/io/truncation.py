@@ -1,7 +1,7 @@
 """A check, in native code, of whether a kernel may have read the zeros of a truncated file.
 
 Truncating a file zeroes the rest of its last folio, even if that is pinned. Linux lowers the size
-first, so a read was sound if the size is still whole after it.
+first, so a check of the size after a read shows the cut, unless the file has grown back by then.
 
 Invariants
 - A pinned file is listed in the file table from before a kernel can read it, until every launch
@@ -49,11 +49,12 @@ class LaunchCounts:
 
     def __init__(self) -> None:
         number = _count_numbers.allocate()
-        weakref.finalize(self, _count_numbers.release, number).atexit = False
         self.offset = LAUNCH_COUNTS + number * _COUNTS_BYTES
         file_table.words(self.offset, _COUNTS_BYTES)[:] = 0
         self.launches = file_table.words(self.offset, _THREADS).data
-        self.threads = file_table.words(self.offset + _THREADS, 8).data
+        threads = file_table.words(self.offset + _THREADS, 8)  # which an error record keeps too
+        weakref.finalize(threads, _count_numbers.release, number).atexit = False
+        self.threads = threads.data
 
 
 class TruncationGuard:

@@ -125,6 +125,6 @@ class Captures:
             if any(wanted(each.lease) for each in capture.bindings) and capture.is_alive()
         ]
 
-    def take_destroyed(self) -> list[Capture]:
-        dead = [key for key, capture in list(self.by_id.items()) if not capture.is_alive()]
-        return [capture for key in dead if (capture := self.by_id.pop(key, None))]
+    def destroyed(self) -> list[int]:
+        """Return the keys of the graphs that can no longer be replayed."""
+        return [key for key, capture in list(self.by_id.items()) if not capture.is_alive()]

@@ -25,13 +25,13 @@ class Verifiable(Protocol):
 
     @property
     def may_mislead_replays(self) -> bool:
-        """False once such a failure has been found, after which replays notice their own."""
+        """False from `repair_for_replays` until the container's next launch."""
 
     def verify_reads(self) -> Exception | None:
-        """Return an error if a read may have failed, in any launch that is not yet verified."""
+        """Return an error if a read may have failed, in a launch or replay not yet verified."""
 
-    def verify_replays(self) -> Exception | None:
-        """Return an error, once, if a read may have failed in a graph's replays."""
+    def repair_for_replays(self) -> None:
+        """After a failed read has been reported, make later replays notice their own."""
 
     def verify_freshness(self) -> Exception | None:
         """Return an error if launches that have just ended may have read outdated data."""

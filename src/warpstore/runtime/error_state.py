@@ -13,7 +13,7 @@ import copy
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from warpstore.runtime import observer
@@ -119,23 +119,26 @@ class ErrorState:
             finally:
                 self._is_polling = was_polling
 
-    def add(
-        self,
-        error: Exception,
-        record: ErrorRecord,
-        callers: Iterable[Caller],
-        *,
-        stops: bool = False,
-    ) -> None:
-        """Queue an error that the host has found. It `stops` its threads if a read has failed."""
-        table, callers = self._open_table(), list(callers)
+    def add(self, error: Exception, record: ErrorRecord, callers: Iterable[Caller]) -> None:
+        """Queue an error that the host has found in finished launches."""
         with self.lock:
             self.count += 1
-            self._has_stopped_any |= stops
-            self._deliver(Failure(error, record, _LAST, callers))
-            for caller in callers if stops else ():
-                if caller.index and not caller.parent:
-                    table.set_word(table.stop_address(caller.index), FAILED)
+            self._deliver(Failure(error, record, _LAST, list(callers)))
+
+    def add_failed_read(
+        self, error: Exception, record: ErrorRecord, readers: set[Caller]
+    ) -> set[Caller]:
+        """Queue an error and stop its threads, as a kernel's report would. Return its callers."""
+        table = self._open_table()
+        with self.lock:
+            threads = {each.parent or each for each in (*readers, *record.callers)}
+            record.failures += 1
+            self._has_stopped_any = True
+            self.add(error, record, readers | threads)
+            for thread in threads:
+                if thread.index:
+                    table.set_word(table.stop_address(thread.index), FAILED)
+        return readers | threads
 
     def admit(self, record: ErrorRecord, caller: Caller, *, raises: bool = True) -> None:
         """List a caller in a record before its launch. The container's lock is held."""
@@ -149,6 +152,8 @@ class ErrorState:
                 busy = self._runtime.callers_using(record)
                 self._collect(record)
                 if any(each.group == record.group for each in self._uncleared):
+                    continue
+                if raises and self._unseen_in([record]):  # the host has just found one
                     continue
                 is_new = caller not in record.callers
                 record.list_callers(callers := list({*busy, caller, caller.parent or caller}))
@@ -262,9 +267,13 @@ class ErrorState:
         caller, records = self.local.caller, list(records)
         self._clear(records)
         with self.lock:
-            found = [e for e in self._unseen if e.record in records and e not in caller.ignored]
+            found = self._unseen_in(records)
             caller.pending += (each for each in found if each not in caller.pending)
         return bool(found)
+
+    def _unseen_in(self, records: Sequence[ErrorRecord]) -> list[Failure]:
+        ignored = self.local.caller.ignored
+        return [each for each in self._unseen if each.record in records and each not in ignored]
 
     def _clear(self, records: Iterable[ErrorRecord]) -> None:
         """Clear what has failed in the groups of these records, once their launches have ended."""

@@ -1,5 +1,6 @@
 """Work that has been queued on a device and may not have ended, with all that it keeps alive."""
 
+import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -39,20 +40,24 @@ class InFlight:
             else:
                 self._queues[key] = deque([work])
 
-    def take_finished(self) -> list[Work]:
-        """Remove what has ended. Usually that is all but the last, which two queries show."""
-        finished: list[Work] = []
+    def move_finished(self, finished: list[Work]) -> None:
+        """Move what has ended to a list. Usually that is all but the last, which two queries show.
+
+        Ctrl-C may leave some in both places, and none in neither.
+        """
         if not self._queues:
-            return finished
+            return
         with self.lock:
             for key, queue in list(self._queues.items()):
                 if len(queue) > 2 and queue[-2].event.done():
-                    finished += [queue.popleft() for _ in range(len(queue) - 1)]
+                    finished += itertools.islice(queue, count := len(queue) - 1)
+                    for _ in range(count):
+                        queue.popleft()
                 while queue and queue[0].event.done():
-                    finished.append(queue.popleft())
+                    finished.append(queue[0])
+                    queue.popleft()
                 if not queue:
                     self._queues.pop(key, None)
-        return finished
 
     def snapshot(self) -> list[Work]:
         with self.lock:

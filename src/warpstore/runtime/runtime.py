@@ -6,14 +6,14 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NoReturn, Protocol
 
 from warpstore.backends.protocol import Backend, Event, Stream
 from warpstore.errors import DeviceError, KernelError
 from warpstore.runtime import observer, verification
 from warpstore.runtime.caller import Caller
-from warpstore.runtime.capture import Capture, Captures
+from warpstore.runtime.capture import Captures
 from warpstore.runtime.container import Lease
 from warpstore.runtime.error_record import ErrorRecord
 from warpstore.runtime.error_state import ErrorState
@@ -52,6 +52,7 @@ class Runtime:
         self.in_flight = InFlight()
         self.unreaped_bytes = 0  # that launches have come to hold since the last reap
         self._reaping, self._reapers = threading.RLock(), 0
+        self._unverified: list[Work] = []  # finished, and kept here in case of Ctrl-C
         self.captures = Captures(self)
         self.resources = ResourceTable(self)
         self.errors = ErrorState(self)
@@ -87,16 +88,17 @@ class Runtime:
     def raise_errors(self, records: Iterable[ErrorRecord] = (), *, orphans: bool = False) -> None:
         """Reap, and raise this thread's errors, or those of these records that none has raised."""
         self.refuse_if_forked()
+        # Destroyed graphs are reaped first, while they hold the containers that explain errors.
+        destroyed = self.captures.destroyed() if self.captures.by_id else ()
         self.reap()
-        if self.captures.by_id and (destroyed := self.captures.take_destroyed()):
-            self.reap(destroyed=destroyed)  # while they hold the containers that explain errors
-            del destroyed
+        for key in destroyed:
+            self.captures.by_id.pop(key, None)
         self.errors.raise_errors(records, orphans=orphans)
         # Only with no other error to raise, which would hide that of a failed flush.
         if self.resources.due:
             self.resources.release_due()
 
-    def reap(self, *, blocking: bool = True, destroyed: Sequence[Capture] = ()) -> None:
+    def reap(self, *, blocking: bool = True) -> None:
         """Free what finished work was keeping alive, and queue its errors for later calls.
 
         If another thread is reaping, wait for it, since it may have this thread's launches.
@@ -106,20 +108,21 @@ class Runtime:
             with self._reaping:
                 try:
                     self._reapers += 1
-                    finished = self._take_finished(destroyed)
+                    finished = self._take_finished()
                 finally:
                     self._reapers -= 1
             del finished  # outside the lock, since that can run finalizers
 
-    def _take_finished(self, destroyed: Sequence[Capture]) -> list[Work]:
+    def _take_finished(self) -> list[Work]:
         try:
-            finished = self.in_flight.take_finished()
+            self.in_flight.move_finished(self._unverified)
         except KernelError:
             self.has_raised_fatal_error = True
             raise
         self.errors.poll()
-        if finished or destroyed or self.captures.by_id:
-            verification.verify(self, finished, destroyed)
+        if self._unverified or self.captures.by_id:
+            verification.verify(self, self._unverified)
+        finished, self._unverified = self._unverified, []
         return finished
 
     def retire(self, pinned: Pinned) -> None:

@@ -7,13 +7,14 @@ Invariants
 - A launch is visible here, as starting, in flight or in a graph, before it is counted.
 - The counts are read first, then what may still run, and then the files. So a launch that is
   counted as verified had ended before its files were checked.
-- Callers are stopped before their launches are listed. One that the list misses writes nothing.
+- Threads are stopped before their launches are listed, so a launch that the list misses writes
+  nothing. A graph cannot be stopped so, but all that it writes is marked.
 - The marks are made before the verified count is stored.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from warpstore.runtime.container import STARTED, VERIFIED, Lease, Verifiable
@@ -27,26 +28,26 @@ if TYPE_CHECKING:
 _NEVER_EQUAL = -1
 
 
-def verify(runtime: Runtime, finished: Sequence[Work], destroyed: Sequence[Capture]) -> None:
+def verify(runtime: Runtime, finished: Sequence[Work]) -> None:
     """Queue the errors of finished launches and of graphs' replays. The caller is reaping.
 
     Unfinished launches and open views are checked too, since the others may have used their reads.
+    If Ctrl-C cuts it short, it is called again.
     """
-    graphs = [*destroyed, *runtime.captures.by_id.values()]
+    captures = runtime.captures
     ended = {lease.source for work in finished for lease in work.leases if lease.source}
-    replayed = _sources(graphs) if graphs else set()
+    replayed = _sources(list(captures.by_id.values()))
     started = [(each, each.launch_counts[STARTED]) for each in ended | replayed]
     running = {e.source for _, leases in runtime.in_flight.leases() for e in leases if e.source}
-    alive = _sources(runtime.captures.using(lambda lease: bool(lease.source))) if started else ()
-    for source in ended | running:
+    alive = _sources(captures.using(lambda lease: bool(lease.source)))
+    for source in ended | running | {each for each in replayed if each.may_mislead_replays}:
         if error := source.verify_reads():
-            _report(runtime, error, source, finished, ())
+            _report(runtime, error, source, finished)
+            if source in replayed and source.may_mislead_replays:
+                source.repair_for_replays()
         elif source in ended and (error := source.verify_freshness()):
             owed = {it.caller for it in finished for lease in it.leases if lease.source is source}
             runtime.errors.add(error, source.record, owed)
-    for source in replayed:
-        if error := source.verify_replays():
-            _report(runtime, error, source, finished, graphs)
     for source, count in started:
         is_busy = source in running or (source in alive and source.may_mislead_replays)
         source.launch_counts[VERIFIED] = _NEVER_EQUAL if is_busy else count
@@ -57,30 +58,23 @@ def _sources(graphs: Iterable[Capture]) -> set[Verifiable]:
 
 
 def _report(
-    runtime: Runtime,
-    error: Exception,
-    source: Verifiable,
-    finished: Sequence[Work],
-    graphs: Sequence[Capture],
+    runtime: Runtime, error: Exception, source: Verifiable, finished: Sequence[Work]
 ) -> None:
-    """Give an error to the source's callers, and mark what their launches write."""
+    """Stop the source's callers, and mark all that they and their graphs write."""
 
-    def launches() -> list[tuple[Caller, Sequence[Lease]]]:
-        of_graphs = [(it.caller, [each.lease for each in it.bindings]) for it in graphs]
-        return [
-            *((it.caller, it.leases) for it in finished),
-            *runtime.in_flight.leases(),
-            *of_graphs,
-        ]
+    def launches() -> Iterator[tuple[Caller, Sequence[Lease]]]:
+        yield from ((work.caller, work.leases) for work in finished)
+        yield from runtime.in_flight.leases()
+        for graph in list(runtime.captures.by_id.values()):
+            yield graph.caller, [each.lease for each in graph.bindings]
 
-    callers = {
-        each
-        for caller, leases in launches()
-        if any(source.record in lease.records for lease in leases)
-        for each in (caller, caller.parent or caller)
-    }
-    runtime.errors.add(error, source.record, callers, stops=True)
-    spoiled = (lease for caller, leases in launches() if caller in callers for lease in leases)
-    for note in {lease.note_lost_writes for lease in spoiled}:
-        if note:
-            note()
+    record = source.record
+    readers = {it for it, leases in launches() if any(record in each.records for each in leases)}
+    stopped = runtime.errors.add_failed_read(error, record, readers)
+    notes = set()
+    for caller, leases in launches():
+        if caller in stopped or caller.parent in stopped:
+            caller.failures += 1  # which discards what a graph has staged for a store
+            notes |= {each.note_lost_writes for each in leases}
+    for note in filter(None, notes):
+        note()
