@@ -85,7 +85,7 @@ def test_a_check_leaves_the_error_of_a_thread_whose_kernels_it_skips(dev, read, 
 
 def test_an_error_that_the_host_finds_after_the_last_launch_is_raised(dev, read, monkeypatch):
     errors = [ws.StorageError("the file changed")]
-    monkeypatch.setattr(PagedFile, "verify", lambda _: errors.pop() if errors else None)
+    monkeypatch.setattr(PagedFile, "verify_freshness", lambda _: errors.pop() if errors else None)
     with pytest.raises(ws.StorageError, match="the file changed"), ws.check():
         read(0)
     dev.synchronize()
