@@ -115,7 +115,32 @@ def test_a_later_kernel_commits_nothing_that_it_is_handed(dev, x, path, new_log,
                 log.commit()
 
 
-def test_nor_does_another_threads_kernel(dev, x, path, new_log):
+@pytest.mark.parametrize("durability", DURABILITIES)
+@pytest.mark.parametrize("seed", range(3))
+def test_a_cut_at_any_moment_leaves_only_true_records(dev, x, path, durability, seed):
+    def log_until_it_fails():
+        while time.monotonic() < deadline:
+            launch(dev, "log_pages", x, log, 64)
+            log.commit()
+
+    random, log_path = np.random.default_rng(seed), path.with_name("x.log")
+    log = ws.Log.create(log_path, partitions=1, capacity="16MiB", durability=durability, device=dev)
+    launch(dev, "log_pages", x, log, 64)
+    log.commit()
+    timer = threading.Timer(random.random() / 50, cut, (path, int(random.integers(1, 100))))
+    deadline = time.monotonic() + 60
+    timer.start()
+    with raises_the_cut():
+        log_until_it_fails()
+    for call in (dev.synchronize, log.close):
+        with contextlib.suppress(ws.StorageError):
+            call()
+    with ws.Log.open(log_path, device=dev) as log:
+        assert len(records := log.read(0, "uint32")) >= 64
+        assert records.all()
+
+
+def test_another_thread_cannot_launch_on_the_zeros(dev, x, path, new_log):
     with new_log("on_commit", fails=False) as log, ThreadPoolExecutor(1) as pool:
         with before_the_start(lambda: cut(path)):
             word = pool.submit(lambda: x[-1:]).result()
@@ -162,7 +187,7 @@ def test_a_replay_commits_nothing(dev, x, path, new_log, durability, is_destroye
 
 @pytest.mark.parametrize("durability", DURABILITIES)
 @pytest.mark.parametrize("is_found_first", [False, True])
-def test_nor_does_a_graph_that_is_handed_the_zeros(
+def test_a_graph_commits_nothing_that_it_is_handed(
     dev, x, path, new_log, durability, is_found_first
 ):
     word, last = dev.zeros(1, "uint32"), dev.asarray([LENGTH - 1])

@@ -20,3 +20,10 @@ __global__ void put_last(Words x, ws::Store<unsigned> store) {
   unsigned word = x[x.size() - 1];
   (void)store.put(1, &word);
 }
+
+// Walks back over the array's last pages, so that each read is a miss.
+__global__ void log_pages(Words x, ws::Log log, int pages) {
+  for (int page = 0; page < pages; ++page) {
+    if (!log.append(x[x.size() - 1 - page * 1024ull])) return;
+  }
+}
