@@ -120,12 +120,13 @@ def test_a_later_kernel_commits_nothing_that_it_is_handed(dev, x, path, new_log,
 def test_a_cut_at_any_moment_leaves_only_true_records(dev, x, path, durability, seed):
     def log_until_it_fails():
         while time.monotonic() < deadline:
-            launch(dev, "log_pages", x, log, 64)
+            launch(dev, "log_pages", x, log, reads)
             log.commit()
 
     random, log_path = np.random.default_rng(seed), path.with_name("x.log")
+    reads = 200 if durability == "always" else 20_000  # so that the cut falls within a launch
     log = ws.Log.create(log_path, partitions=1, capacity="16MiB", durability=durability, device=dev)
-    launch(dev, "log_pages", x, log, 64)
+    launch(dev, "log_pages", x, log, reads)
     log.commit()
     timer = threading.Timer(random.random() / 50, cut, (path, int(random.integers(1, 100))))
     deadline = time.monotonic() + 60
@@ -136,7 +137,7 @@ def test_a_cut_at_any_moment_leaves_only_true_records(dev, x, path, durability, 
         with contextlib.suppress(ws.StorageError):
             call()
     with ws.Log.open(log_path, device=dev) as log:
-        assert len(records := log.read(0, "uint32")) >= 64
+        assert len(records := log.read(0, "uint32")) >= reads
         assert records.all()
 
 

@@ -21,9 +21,9 @@ __global__ void put_last(Words x, ws::Store<unsigned> store) {
   (void)store.put(1, &word);
 }
 
-// Walks back over the array's last pages, so that each read is a miss.
-__global__ void log_pages(Words x, ws::Log log, int pages) {
-  for (int page = 0; page < pages; ++page) {
-    if (!log.append(x[x.size() - 1 - page * 1024ull])) return;
+// Cycles through more of the last pages than the cache holds, so that its reads miss.
+__global__ void log_pages(Words x, ws::Log log, int reads) {
+  for (int read = 0; read < reads; ++read) {
+    if (!log.append(x[x.size() - 1 - read % 32 * 1024ull])) return;
   }
 }
