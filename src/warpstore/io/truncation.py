@@ -2,6 +2,7 @@
 
 Truncating a file zeroes the rest of its last folio, even if that is pinned. Linux lowers the size
 first, so a check of the size after a read shows the cut, unless the file has grown back by then.
+XFS also zeroes the rest of one block a moment before, which no reader of a mapping can detect.
 
 Invariants
 - A pinned file is listed in the file table from before a kernel can read it, until every launch
