@@ -366,6 +366,33 @@ def test_a_file_that_has_grown_again_still_counts_if_the_cpu_faulted_on_it(dev, 
     assert not truncation.may_have_misled(-1)
 
 
+@pytest.mark.parametrize("durability", DURABILITIES)
+def test_a_cut_counts_although_the_file_has_grown_back(dev, x, path, new_log, durability):
+    def cut_and_restore():
+        tail = path.read_bytes()[-9000:]
+        cut(path, len(tail))
+        with path.open("ab") as file:
+            file.write(tail)
+
+    done = dev.asarray([True])
+    with new_log(durability) as log:
+        with before_the_start(cut_and_restore):
+            launch(dev, "log_last", x, log, done)
+        with raises_the_cut():
+            dev.synchronize()
+
+
+@pytest.mark.parametrize("mode", ["r+b", "wb"])
+def test_a_file_that_is_overwritten_or_saved_anew_fails_no_log(dev, x, path, new_log, mode):
+    def write_again():
+        with path.open(mode) as file:
+            file.write(contents)
+
+    contents, last, done = path.read_bytes(), np.load(path)[-1], dev.asarray([True])
+    with new_log(fails=False, expected=[7, last]) as log, before_the_start(write_again):
+        launch(dev, "log_last", x, log, done)
+
+
 def test_a_cut_with_no_launch_under_way_fails_no_log(dev, x, path, new_log):
     with capturing(dev) as graph:
         x[:1]

@@ -364,7 +364,8 @@ def test_a_device_that_is_never_idle_gets_no_second_pinning(
             os.utime(path, (turn, turn))
             for _ in range(2):
                 assert same_bytes(x[ROWS], data[ROWS])
-        assert (mappings_of(path), x.stats().bytes_pinned) == (2, 0)  # one is the service's
+        # The service's, and one pinning's with its two canaries.
+        assert (mappings_of(path), x.stats().bytes_pinned) == (4, 0)
     dev.synchronize()
     x[ROWS]
     assert x.stats().bytes_pinned == data.nbytes

@@ -30,7 +30,7 @@ PIECE_BYTES = 64 << 20  # about 2 ms in the driver
 _PAUSE_SHARE = 0.5  # of a piece's time
 _LEAST_CACHED_SHARE = 0.99  # pinning reads the rest from the disk
 _ENTRY_BYTES = 8
-_MOST_MAPPINGS = 4096  # in a process, where Linux allows 65,530 in all by default
+_MOST_MAPPINGS = 4096  # in a process, each with two canaries. Linux allows 65,530 by default
 
 _Range = tuple[Identity, int, int]  # a file, and where a piece starts in it and its size
 
@@ -168,7 +168,7 @@ class Pinning:
                     return
                 try:
                     self._pin(part, first, end)
-                except Error:  # such as a file system whose pages cannot be pinned
+                except (Error, OSError):  # such as a file system whose pages cannot be pinned
                     self.is_finished = True
                     return
                 time.sleep(pause_share * (time.monotonic() - start))
@@ -176,6 +176,7 @@ class Pinning:
 
     def _pin(self, part: _MappedPart, first: int, end: int) -> None:
         mapping, size = part.mapping, self._region_bytes
+        mapping.watch_for_cuts()
         mapping.populate(first, end)  # outside the driver's lock
         memory = self._queue.pin(mapping.address + first, end - first, mapping, writable=False)
         pinned = part.file.identity, part.start + first, end - first

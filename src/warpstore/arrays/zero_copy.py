@@ -137,11 +137,11 @@ class ZeroCopy:
         """Stop if someone else has changed a file, and set `cut_file` if it has become shorter."""
         if not (guarded := self._guarded) or self.cut_file:
             return
-        is_unpinned, has_faulted = self._latest() is None, guarded.guard.has_faulted
+        is_unpinned, was_cut = self._latest() is None, guarded.guard.cut_files()
         for file, modified in guarded.files.items():
             with contextlib.suppress(OSError):  # another thread has closed the array
                 status = os.fstat(file.descriptor)
-                is_cut = status.st_size < file.size or has_faulted
+                is_cut = status.st_size < file.size or file in was_cut
                 is_known = status.st_mtime_ns in (modified, file.modified)
                 is_written = not (file.writers or is_known)
                 if self._guarded is not guarded:

@@ -213,7 +213,8 @@ class DataFile:
     def truncated_error(self) -> StorageError:
         """Return the error for a file that was truncated while open."""
         before, now = self.get(file_table.SIZE), os.fstat(self.descriptor).st_size
-        reason = f"the file was cut short while open, from {before} bytes to {now}"
+        change = f"from {before} bytes to {now}" if now < before else "and has grown back"
+        reason = f"the file was cut short while open, {change}"
         return StorageError(errno.ENODATA, reason, self.path)
 
     def _take_lock(self, *, shared: bool) -> bool:

@@ -27,7 +27,7 @@ LATEST_ACTION = 256  # the one that it replaced most recently
 
 # A word for each volume: the address of its extent map (see extents.py), or zero.
 VOLUMES = 512
-# For truncation.py: three words for each volume that can be pinned, and one for each record.
+# For truncation.py: three words for each volume, and one for each record.
 LAUNCH_COUNTS = VOLUMES + 8 * MAX_VOLUMES
 GUARDS = LAUNCH_COUNTS + 24 * MAX_VOLUMES
 RECORDS = GUARDS + 8 * MAX_FILES
@@ -46,6 +46,7 @@ ALIGNMENT = 72  # of direct reads
 UNSYNCED = 80  # written since the last sync began
 SYNC_LOCK = 88
 FAILED_AT = 96  # the position of the latest failed read or write
+FIRST_CANARY, LAST_CANARY = 104, 112  # in a Mapping's record: their addresses, once armed
 STAMPS = 120  # in the first member of a set with a writer: the address of its stamps.STATE
 TRAFFIC = 128  # I/O counters: a cache line for each thread, with these words
 READS, BYTES_READ, WRITES, BYTES_WRITTEN, ERRORS = range(0, 40, 8)
@@ -104,9 +105,11 @@ def record_offset(number: int) -> int:
     return RECORDS + number * RECORD_BYTES
 
 
-def map_file(descriptor: int, start: int, nbytes: int) -> int:
-    """Map a part of a file for reading, and return its address, or zero on failure."""
-    return max(int(libc.mmap(0, nbytes, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, start)), 0)
+def map_file(descriptor: int, start: int, nbytes: int, *, is_private: bool = False) -> int:
+    """Map a part of a file to read, or to copy on write. Return its address, or zero on failure."""
+    protection = mmap.PROT_READ | mmap.PROT_WRITE * is_private
+    flags = mmap.MAP_PRIVATE if is_private else mmap.MAP_SHARED
+    return max(int(libc.mmap(0, nbytes, protection, flags, descriptor, start)), 0)
 
 
 def get(offset: int) -> int:

@@ -8,6 +8,7 @@ import weakref
 import numpy as np
 
 from warpstore.io import file_table
+from warpstore.io.canaries import Canaries
 from warpstore.io.datafile import DataFile
 from warpstore.io.file_table import libc
 
@@ -23,6 +24,7 @@ class Mapping:
     def __init__(self, file: DataFile, start: int, nbytes: int) -> None:
         descriptor = file.reopen(os.O_RDONLY)  # or a forked child would keep the file's lock
         try:
+            self._canaries = Canaries(descriptor, file.size)
             self.address = file_table.map_file(descriptor, start, nbytes)
         finally:
             os.close(descriptor)
@@ -37,9 +39,16 @@ class Mapping:
         file_table.put(self._record + file_table.MAPPING, self.address)
 
     @property
-    def has_faulted(self) -> bool:
-        """Whether a read by the CPU has raised SIGBUS, since when it has held zeros."""
-        return bool(file_table.get(self._record + file_table.UNMAPPED))
+    def was_cut(self) -> bool:
+        """Whether SIGBUS or the canaries have shown a cut, even if the file has grown back."""
+        return bool(file_table.get(self._record + file_table.UNMAPPED)) or self._canaries.show_a_cut
+
+    def watch_for_cuts(self) -> None:
+        """Arm the canaries, unless that has been done. It may raise OSError."""
+        if not (canaries := self._canaries).is_armed:
+            canaries.arm()
+            file_table.put(self._record + file_table.FIRST_CANARY, canaries.first)
+            file_table.put(self._record + file_table.LAST_CANARY, canaries.last)
 
     def cached_share(self, first: int, end: int) -> float:
         """Return the share of a range's pages that mincore finds in the OS cache."""

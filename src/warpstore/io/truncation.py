@@ -1,14 +1,14 @@
 """A check, in native code, of whether a kernel may have read the zeros of a truncated file.
 
 Truncating a file zeroes the rest of its last folio, even if that is pinned. Linux lowers the size
-first, so a check of the size after a read shows the cut, unless the file has grown back by then.
+first, so a check of the size after a read shows the cut. If it has grown back, canaries.py does.
 XFS also zeroes the rest of one block a moment before, which no reader of a mapping can detect.
 
 Invariants
 - A pinned file is listed in the file table from before a kernel can read it, until every launch
   that could has been verified, or its errors have been delivered.
 - An entry is one word, and nothing that it names is ever freed. It is removed before its file is
-  closed, and read again after the system call, so a reused descriptor misleads no one.
+  closed, and read again after the system calls, so a reused descriptor or address misleads no one.
 - A volume's two counts differ from before a launch starts until it has been verified.
   runtime/verification.py keeps them.
 
@@ -18,11 +18,13 @@ counts pairs with the store of the verified one: the marks on all that the launc
 
 import weakref
 
-from warpstore.io import file_table
+from warpstore.io import canaries, file_table
 from warpstore.io.datafile import DataFile
 from warpstore.io.file_table import (
     DESCRIPTOR,
+    FIRST_CANARY,
     GUARDS,
+    LAST_CANARY,
     LAUNCH_COUNTS,
     RECORD_BYTES,
     RECORDS,
@@ -62,23 +64,23 @@ class TruncationGuard:
     """Lists a volume's pinned files for `may_have_misled`, until it is closed or collected."""
 
     def __init__(self, mappings: dict[Mapping, DataFile], counts: LaunchCounts) -> None:
-        self._mappings = list(mappings)
+        self._mappings = dict(mappings)
         # It holds the mappings and the counts, whose numbers must not be reused before.
         weakref.finalize(self, _unlist, self._mappings, counts).atexit = False
         for mapping, file in mappings.items():
             record = file.record - file_table.address(0)
             file_table.put(GUARDS + 8 * mapping.number, counts.offset << _COUNTS_SHIFT | record)
 
-    @property
-    def has_faulted(self) -> bool:
-        return any(each.has_faulted for each in self._mappings)
+    def cut_files(self) -> list[DataFile]:
+        """Return the files whose mappings show a cut, whatever their sizes are now."""
+        return [file for mapping, file in self._mappings.copy().items() if mapping.was_cut]
 
     def close(self) -> None:
         _unlist(self._mappings)
 
 
-def _unlist(mappings: list[Mapping], *held: object) -> None:
-    for mapping in mappings[:]:
+def _unlist(mappings: dict[Mapping, DataFile], *held: object) -> None:
+    for mapping in mappings.copy():
         file_table.put(GUARDS + 8 * mapping.number, 0)
     mappings.clear()
 
@@ -96,13 +98,20 @@ def may_have_misled(threads: int) -> bool:
             continue
         mapping = table_address(RECORDS + number * RECORD_BYTES)
         file = table_address(entry % (1 << _COUNTS_SHIFT))
-        if (_is_cut(file) or load64(mapping + UNMAPPED)) and load64(place) == entry:
+        if (_is_short(file) or _was_cut(mapping)) and load64(place) == entry:
             return True
     return False
 
 
 @jit
-def _is_cut(record: int) -> bool:
+def _was_cut(mapping: int) -> bool:
+    last = load64(mapping + LAST_CANARY)
+    first = load64(mapping + FIRST_CANARY)
+    return load64(mapping + UNMAPPED) != 0 or canaries.show_a_cut(first, last)
+
+
+@jit
+def _is_short(record: int) -> bool:
     buffer, empty = stack_words(_STATX_WORDS), stack_words(1)
     store64(empty, 0)
     flags = _AT_EMPTY_PATH | _AT_STATX_DONT_SYNC
