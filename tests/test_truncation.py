@@ -242,7 +242,7 @@ def test_a_launch_that_is_still_starting_is_marked_by_whoever_finds_the_cut(dev,
 
 
 @pytest.mark.parametrize("is_replayed", [False, True])
-@pytest.mark.parametrize("step", ["verify_reads", "spoil"])
+@pytest.mark.parametrize("step", ["verify_reads", "poison"])
 def test_ctrl_c_does_not_lose_the_verification(
     dev, x, path, new_log, monkeypatch, is_replayed, step
 ):
@@ -251,7 +251,7 @@ def test_ctrl_c_does_not_lose_the_verification(
             raise interrupts.pop()
         return real(self)
 
-    owner, interrupts, done = Writer if step == "spoil" else PagedFile, [], dev.asarray([True])
+    owner, interrupts, done = Writer if step == "poison" else PagedFile, [], dev.asarray([True])
     real = getattr(owner, step)
     monkeypatch.setattr(owner, step, interrupt_once)
     with new_log("on_commit") as log:
@@ -360,10 +360,10 @@ def test_a_file_that_has_grown_again_still_counts_if_the_cpu_faulted_on_it(dev, 
     with before_the_start(lambda: cut(path, size - 4096)):
         x[-1:]
     os.truncate(path, size)
-    assert truncation.may_have_misled(-1)
+    assert truncation.has_unverified_cut(-1)
     with raises_the_cut():
         dev.synchronize()
-    assert not truncation.may_have_misled(-1)
+    assert not truncation.has_unverified_cut(-1)
 
 
 @pytest.mark.parametrize("durability", DURABILITIES)

@@ -233,7 +233,7 @@ class PagedFile:
         return LostWritesError(errno.EIO, reason, self.volume.files[0].path)
 
     @property
-    def may_mislead_replays(self) -> bool:
+    def replays_need_verifying(self) -> bool:
         return not self.zero_copy.is_repaired
 
     def verify_reads(self) -> Exception | None:

@@ -61,7 +61,7 @@ class LaunchCounts:
 
 
 class TruncationGuard:
-    """Lists a volume's pinned files for `may_have_misled`, until it is closed or collected."""
+    """Lists a volume's pinned files for `has_unverified_cut`, until it is closed or collected."""
 
     def __init__(self, mappings: dict[Mapping, DataFile], counts: LaunchCounts) -> None:
         self._mappings = dict(mappings)
@@ -86,7 +86,7 @@ def _unlist(mappings: dict[Mapping, DataFile], *held: object) -> None:
 
 
 @jit
-def may_have_misled(threads: int) -> bool:
+def has_unverified_cut(threads: int) -> bool:
     """Return whether a pinned file that any of these threads uses is cut short under a launch."""
     for number in range(load64(table_address(RECORDS_USED))):
         place = table_address(GUARDS + 8 * number)

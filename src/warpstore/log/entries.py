@@ -12,7 +12,7 @@ from warpstore.log.format import MOST_PARTITIONS, PARTITION_BITS
 from warpstore.log.journal import (
     JOURNAL,
     MALFORMED,
-    SPOILED,
+    POISONED,
     append_batch,
     enter,
     journal_at,
@@ -23,7 +23,7 @@ from warpstore.native.decorators import c_function, jit
 from warpstore.native.intrinsics import copy, load64
 from warpstore.service.ring_consumer import COMMIT, CONTINUE, IDLE, UNIT_BYTES
 
-_THREADS_AT, _SPOILED_AT = (JOURNAL.fields[each][1] for each in ("threads", "spoiled"))  # type: ignore[index]
+_THREADS_AT, _POISONED_AT = (JOURNAL.fields[each][1] for each in ("threads", "poisoned"))  # type: ignore[index]
 _LENGTH_MASK = (1 << 64 - PARTITION_BITS) - 1
 
 
@@ -50,7 +50,7 @@ def _take_slot(address: int, slot: int, end: int) -> None:
 def _may_have_zeros(address: int) -> bool:
     """Ask in this order, since Python marks the log before it lifts a file's guard."""
     threads = load64(address + _THREADS_AT)
-    return truncation.may_have_misled(threads) or load64(address + _SPOILED_AT) != 0
+    return truncation.has_unverified_cut(threads) or load64(address + _POISONED_AT) != 0
 
 
 @c_function
@@ -65,7 +65,7 @@ def consume(address: int, slot: int, nbytes: int, action: int) -> int:
     if action == COMMIT and journal.remaining:
         journal.failure = MALFORMED
     if action == COMMIT and _may_have_zeros(address):
-        journal.failure = journal.failure or SPOILED
+        journal.failure = journal.failure or POISONED
     if action != CONTINUE:
         append_batch(address, action == COMMIT)
     if action == COMMIT:

@@ -44,7 +44,7 @@ JOURNAL = np.dtype(
             "written",  # the end of the blocks that are not a hole
             "probe",  # for deletion.is_deleted
             "threads",  # ErrorRecord.threads
-            "spoiled",  # SPOILED or zero. Any thread may set it, unlike `failure`
+            "poisoned",  # POISONED or zero. Any thread may set it, unlike `failure`
             "resume_at",  # the superblock to write first when reopening, then zero
             # For marks.py:
             "marked_size",  # the size in the first superblock
@@ -60,7 +60,7 @@ JOURNAL = np.dtype(
 journal_at = intrinsics.record_at(JOURNAL)
 
 # Statuses, beside those of io/statuses.py.
-DAMAGED, MALFORMED, DELETED, SPOILED = 1, 2, 3, 4
+DAMAGED, MALFORMED, DELETED, POISONED = 1, 2, 3, 4
 SHRUNK = -(1 << 63)  # ws::detail::kShrunk
 MOST_ZEROS = 1 << 20
 

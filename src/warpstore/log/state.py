@@ -123,7 +123,7 @@ class LogState(Resource):
         faults = self.record.describe(arguments.caller)
         view = self._view_start + faults + struct.pack("<Q4?4x", 0, False, *flags)
         holding = (partitions, self.ring) if arguments.is_captured else None
-        note = None if self._read_only_errno else self._writer.spoil
+        note = None if self._read_only_errno else self._writer.poison
         return Lease(view, (self,), (self.record,), True, holding, note_lost_writes=note)
 
     def begin_launch(self) -> Sequence[Poller]:

@@ -36,7 +36,7 @@ class Writer:
         self.address, self._journal = replay.address, replay.journal
         # Each commit reads these, and a record's attributes take microseconds.
         self._end, self._failure = replay.field("end"), replay.field("failure")
-        self._spoiled = replay.field("spoiled")
+        self._poisoned = replay.field("poisoned")
         self._batch = np.zeros(1, frames.BATCH)
         self._buffer, self._zeros = contiguous(frames.BUFFER_BYTES), contiguous(journal.MOST_ZEROS)
         self._journal.batch, self._journal.zeros = self._batch.ctypes.data, self._zeros.ctypes.data
@@ -66,7 +66,7 @@ class Writer:
             return damage(self._file.path, position, "a frame changed while the log was open")
         if status == journal.DELETED:
             return deletion.deleted_error(self._file.path)
-        if status == journal.SPOILED:
+        if status == journal.POISONED:
             reason = (
                 "writes were lost: a file was cut short under kernels that read it, so the log's "
                 "uncommitted changes may hold its zeros. Open it again, for all that was "
@@ -82,16 +82,16 @@ class Writer:
 
     def failure(self) -> Exception | None:
         """Return the error that has stopped all writes, if any."""
-        status = self._failure[0] or self._spoiled[0]
+        status = self._failure[0] or self._poisoned[0]
         return self.explain(status) if status else None
 
     def raise_failure(self) -> None:
-        if status := self._failure[0] or self._spoiled[0]:
+        if status := self._failure[0] or self._poisoned[0]:
             raise self.explain(status)
 
-    def spoil(self) -> None:
+    def poison(self) -> None:
         """Refuse every later commit. Any thread may call it, while the consumer is at work too."""
-        self._spoiled[0] = journal.SPOILED
+        self._poisoned[0] = journal.POISONED
 
     def allow_deferred_marks(self) -> None:
         """Let kernels' commits defer their marks, for a thread to write when they pause."""

@@ -24,7 +24,7 @@ class Verifiable(Protocol):
     launch_counts: memoryview
 
     @property
-    def may_mislead_replays(self) -> bool:
+    def replays_need_verifying(self) -> bool:
         """False from `repair_for_replays` until the container's next launch."""
 
     def verify_reads(self) -> Exception | None:
@@ -45,7 +45,7 @@ class Lease(NamedTuple):
     records: Sequence[ErrorRecord]
     writes: bool
     holding: object = None  # the owners of any other memory that the view points to
-    source: Verifiable | None = None
+    verifiable: Verifiable | None = None
     # Whether the view may change while a graph has it. See Resource.update_graphs.
     may_change: bool = False
     # Keeps the container from being saved as whole, if its launch may have stored a failed read.
@@ -55,8 +55,8 @@ class Lease(NamedTuple):
 def count_launch(leases: Sequence[Lease]) -> None:
     """Count a launch, view or graph that is about to use these leases. Their locks are held."""
     for each in leases:
-        if source := each.source:
-            source.launch_counts[STARTED] += 1
+        if verifiable := each.verifiable:
+            verifiable.launch_counts[STARTED] += 1
 
 
 class Container:

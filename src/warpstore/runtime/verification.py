@@ -35,26 +35,30 @@ def verify(runtime: Runtime, finished: Sequence[Work]) -> None:
     If Ctrl-C cuts it short, it is called again.
     """
     captures = runtime.captures
-    ended = {lease.source for work in finished for lease in work.leases if lease.source}
+    ended = {lease.verifiable for work in finished for lease in work.leases if lease.verifiable}
     replayed = _sources(list(captures.by_id.values()))
     started = [(each, each.launch_counts[STARTED]) for each in ended | replayed]
-    running = {e.source for _, leases in runtime.in_flight.leases() for e in leases if e.source}
-    alive = _sources(captures.using(lambda lease: bool(lease.source)))
-    for source in ended | running | {each for each in replayed if each.may_mislead_replays}:
+    running = {
+        e.verifiable for _, leases in runtime.in_flight.leases() for e in leases if e.verifiable
+    }
+    alive = _sources(captures.using(lambda lease: bool(lease.verifiable)))
+    for source in ended | running | {each for each in replayed if each.replays_need_verifying}:
         if error := source.verify_reads():
             _report(runtime, error, source, finished)
-            if source in replayed and source.may_mislead_replays:
+            if source in replayed and source.replays_need_verifying:
                 source.repair_for_replays()
         elif source in ended and (error := source.verify_freshness()):
-            owed = {it.caller for it in finished for lease in it.leases if lease.source is source}
+            owed = {
+                it.caller for it in finished for lease in it.leases if lease.verifiable is source
+            }
             runtime.errors.add(error, source.record, owed)
     for source, count in started:
-        is_busy = source in running or (source in alive and source.may_mislead_replays)
+        is_busy = source in running or (source in alive and source.replays_need_verifying)
         source.launch_counts[VERIFIED] = _NEVER_EQUAL if is_busy else count
 
 
 def _sources(graphs: Iterable[Capture]) -> set[Verifiable]:
-    return {each.lease.source for it in graphs for each in it.bindings if each.lease.source}
+    return {each.lease.verifiable for it in graphs for each in it.bindings if each.lease.verifiable}
 
 
 def _report(

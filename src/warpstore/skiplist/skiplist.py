@@ -336,7 +336,7 @@ class SkipList(Viewable):
         queue_for(self._device).refuse_capture("SkipList.save()")
         keys, values = (None if each is None else each.numpy() for each in self.range())
         assert keys is not None
-        if self._state.is_spoiled:
+        if self._state.is_poisoned:
             reason = (
                 "the list is not saved: a file was cut short under kernels that read it, so keys "
                 "or values may hold its zeros. Build the list again, or load an earlier save"

@@ -74,7 +74,7 @@ class ListState(Resource):
         self._is_maintained, self._needs_repair = True, False
         self._adding_stream: Stream | None = None  # where a batch may still be taking nodes
         self._has_writing_graph = False
-        self.is_spoiled = False  # it may hold what a kernel made of a failed read
+        self.is_poisoned = False  # it may hold what a kernel made of a failed read
 
     @property
     def nbytes(self) -> int:
@@ -153,7 +153,7 @@ class ListState(Resource):
             else:
                 self._note_change(batch)
         view += self.record.describe(caller)
-        note = self._spoil if changes else None
+        note = self._poison if changes else None
         return Lease(
             view, (self,), (self.record,), changes, parts, may_change=True, note_lost_writes=note
         )
@@ -270,8 +270,8 @@ class ListState(Resource):
             "theirs back only when a call from Python finds no kernel using the list"
         )
 
-    def _spoil(self) -> None:
-        self.is_spoiled = True
+    def _poison(self) -> None:
+        self.is_poisoned = True
 
     def _note_change(self, batch: tuple[int, int] | None = None) -> None:
         upper, self._upper = self._upper, None
