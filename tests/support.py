@@ -75,6 +75,23 @@ def pin_small_files(monkeypatch, *, in_background=False):
     )
 
 
+def pin_again(x):
+    """Launch until a pinning that has become unsafe has been replaced."""
+    from warpstore.arrays import zero_copy
+    from warpstore.arrays.array import handle_of
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(zero_copy, "QUIET_SECONDS", 0)
+        patch.setattr("warpstore.arrays.page_cache._ADMITTED_SECONDS", -1)
+        handle = handle_of(x)
+        handle.admitted_until = handle.quiet_until = handle.paged.zero_copy._next_try = 0
+        handle.paged.zero_copy._retry_seconds = 0
+        for _ in range(4):
+            x[:1].numpy()
+            x._page_cache.device.synchronize()
+    assert x.stats().bytes_pinned == x.nbytes
+
+
 def full_grid(dev):
     """More threads than the device keeps resident."""
     return 8192 if dev.name == "cpu" else 1 << 19

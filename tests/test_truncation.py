@@ -12,9 +12,11 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 from cuda_graphs import capturing
-from support import saved
+from support import pin_again, saved
 
 import warpstore as ws
+from warpstore import scratch
+from warpstore.arrays import zero_copy
 from warpstore.arrays.array import handle_of
 from warpstore.arrays.paged_file import PagedFile
 from warpstore.io import truncation
@@ -322,12 +324,11 @@ def test_launches_that_are_still_running_do_not_bring_the_error_again(dev, x, pa
 
 
 def test_a_launch_is_verified_after_its_pinning_has_stopped(dev, x, path, new_log):
-    zero_copy = handle_of(x).paged.zero_copy
     with new_log() as log:
         with before_the_start(lambda: cut(path)):
             word = x[-1:]
         dev._runtime.backend.synchronize()
-        zero_copy.stop()
+        handle_of(x).paged.zero_copy.stop()
         launch(dev, "log_word", word, log)
         with raises_the_cut():
             dev.synchronize()
@@ -380,6 +381,24 @@ def test_a_cut_counts_although_the_file_has_grown_back(dev, x, path, new_log, du
             launch(dev, "log_last", x, log, done)
         with raises_the_cut():
             dev.synchronize()
+
+
+@pytest.mark.parametrize("had_writer", [False, True])
+def test_a_cut_within_the_last_page_gives_no_zeros(dev, x, path, new_log, had_writer):
+    if had_writer:
+        if scratch.file_system(path) not in zero_copy._COHERENT_FILE_SYSTEMS:
+            pytest.skip("writers do not pin on this file system")
+        with x._cache.open(path, mode="r+"):
+            pin_again(x)
+        pin_again(x)
+    tail, last, done = path.read_bytes()[-100:], np.load(path)[-1], dev.asarray([True])
+    with new_log("on_commit", fails=False, expected=[7, last]) as log:
+        with before_the_start(lambda: cut(path, len(tail))):
+            launch(dev, "log_last", x, log, done)
+        dev._runtime.backend.synchronize()
+        with path.open("ab") as file:
+            file.write(tail)
+        log.commit()
 
 
 @pytest.mark.parametrize("mode", ["r+b", "wb"])

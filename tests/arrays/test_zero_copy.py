@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from blocking import blocked
 from cuda_graphs import capturing, overwrite
-from support import copy_into, pick, pin_small_files, run_script, same_bytes, saved
+from support import copy_into, pick, pin_again, pin_small_files, run_script, same_bytes, saved
 
 import warpstore as ws
 from warpstore import scratch
@@ -255,13 +255,34 @@ def test_written_pages_are_read_back(cache, path, monkeypatch, is_coherent):
     x = cache.open(path)
     assert same_bytes(x[ROWS], data[ROWS])
     y = cache.open(path, mode="r+")
+    if is_coherent:
+        pin_again(y)
     y.stats(reset=True)
     for turn in range(3):
-        y.add_at(ROWS[turn::2], 1)
-        data[ROWS[turn::2]] += 1
+        y.add_at(rows := [*ROWS[turn::2], -1], 1)
+        np.add.at(data, rows, 1)
         assert same_bytes(x[ROWS], data[ROWS])
     assert same_bytes(x[:], data)
     assert zero_copy_share(y) == is_coherent
+
+
+@pytest.mark.parametrize("writer", ["same bytes", "some bytes", "after a rewrite"])
+def test_a_write_to_the_last_page_is_read_back(cache, path, monkeypatch, writer):
+    data = saved(path, SHAPE)
+    x = cache.open(path)
+    if writer == "after a rewrite":  # from then on the cache opens it as another file
+        monkeypatch.setattr(watch, "_UNTRUSTED_SECONDS", 0)
+        os.utime(path, (1, 1))
+        time.sleep(0.6)
+    pin_again(x)
+    part = {"dtype": "uint32", "offset": 128 + 512, "shape": (SHAPE[0] - 1, SHAPE[1])}
+    y = cache.open(path, mode="r+", **(part if writer == "some bytes" else {}))
+    monkeypatch.setattr(watch.FileWatch, "poll", lambda _: watch.Change.NONE)
+    y[-1] = data[-1] = 7
+    assert same_bytes(y[:9], data[1:10] if writer == "some bytes" else data[:9])
+    assert same_bytes(x[-1], data[-1])
+    for _ in range(2):  # the first evicts the page
+        assert same_bytes(x[:], data)
 
 
 @pytest.mark.parametrize("size", [0, 128, 300_001, 128 + 2**20 - 1])

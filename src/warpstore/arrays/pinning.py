@@ -3,6 +3,9 @@
 The driver holds up every thread's launches while it pins, so pieces are small and a pause follows
 each. No caller waits for the thread that pins: a collection on it may run a finaliser that needs
 the caller's lock.
+
+No canary shows a cut within a file's last page, so kernels read a copy of that page. A file that is
+being written has no copy, which would miss the writes.
 """
 
 import contextlib
@@ -84,10 +87,23 @@ class _MappedPart:
         self.skip = segment.start % mmap.PAGESIZE
         self.start, self.end = segment.start - self.skip, self.skip + segment.nbytes
         self.nbytes = self.end + -self.end % mmap.PAGESIZE
+        self.has_last_page = self.start + self.nbytes >= self.file.size
+        self.copies_last_page = self.should_copy_last_page
         self.mapping = Mapping(self.file, self.start, self.nbytes)
         _mappings.add(self.mapping)
         self.shift = part.begin - self.skip  # from a place in the mapping to one in the volume
         self.pins: dict[int, tuple[Memory, _Range]] = {}  # by their places in the mapping
+
+    @property
+    def should_copy_last_page(self) -> bool:
+        return self.has_last_page and not self.file.writers
+
+    def copy_last_page(self) -> None:
+        first = self.nbytes - mmap.PAGESIZE
+        data = self.file.read(self.start + first, self.end - first)
+        if len(data) < self.end - first:
+            raise self.file.truncated_error()
+        self.mapping.replace_page(first, data)
 
     def is_cached(self, first: int, end: int) -> bool:
         if self.can_ask:
@@ -111,6 +127,11 @@ class Pinning:
     @property
     def is_whole(self) -> bool:
         return self.nbytes == self._volume_bytes
+
+    @property
+    def suits_writers(self) -> bool:
+        """Whether it still copies the last pages of just those files that have no writer."""
+        return all(each.copies_last_page == each.should_copy_last_page for each in self._parts)
 
     @property
     def mappings(self) -> dict[Mapping, DataFile]:
@@ -177,6 +198,8 @@ class Pinning:
     def _pin(self, part: _MappedPart, first: int, end: int) -> None:
         mapping, size = part.mapping, self._region_bytes
         mapping.watch_for_cuts()
+        if end == part.nbytes and part.copies_last_page:
+            part.copy_last_page()
         mapping.populate(first, end)  # outside the driver's lock
         memory = self._queue.pin(mapping.address + first, end - first, mapping, writable=False)
         pinned = part.file.identity, part.start + first, end - first

@@ -116,13 +116,11 @@ class ZeroCopy:
             pinning.extend(in_background=not runtime.backend.is_emulated)
 
     def stop_if_unsafe(self) -> None:
-        """Stop if a file has got a writer or a failure with which it may not be pinned."""
-        pinning, guarded = self._pinning, self._guarded
-        if (
-            pinning
-            and guarded
-            and (pinning.is_cancelled or not all(map(self._may_pin, guarded.files)))
-        ):
+        """Stop if a file has got or lost a writer, or may no longer be pinned."""
+        if not ((pinning := self._pinning) and (guarded := self._guarded)):
+            return
+        is_safe = pinning.suits_writers and all(map(self._may_pin, guarded.files))
+        if pinning.is_cancelled or not is_safe:
             self.stop()
 
     def is_intact(self) -> bool:
@@ -220,7 +218,7 @@ class ZeroCopy:
         if file.get(file_table.READ_MODE) == file_table.DIRECT or file.get(file_table.SYNC_ERROR):
             return False
         if not file.writers:
-            return True
+            return not file.has_other_writer
         if file not in self._is_coherent:
             kind = scratch.file_system(Path(f"/proc/self/fd/{file.descriptor}"))
             self._is_coherent[file] = kind in _COHERENT_FILE_SYSTEMS

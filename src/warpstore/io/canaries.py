@@ -1,7 +1,8 @@
 """Private copies of a file's first and last pages, which show a truncation that has been undone.
 
 Writes to the file leave such a copy alone, but truncating it discards the copies past the new end.
-If both are gone the file was emptied, which zeroes no page. A cut within the last page leaves both.
+If both are gone the file was emptied, which zeroes no page. A cut within the last page leaves both,
+so kernels do not read that page itself (see arrays/pinning.py).
 
 Only system calls touch the copies, so a page that is unmapped or past the end raises no signal.
 """

@@ -32,6 +32,7 @@ _MAX_PARALLEL_SYNCS = 16
 _NO_LOCKS = "the file system has no flock, so a writer in another process will not be refused"
 
 _by_number = weakref.WeakValueDictionary[int, "DataFile"]()
+_latest_writers = weakref.WeakValueDictionary[Identity, "DataFile"]()
 
 
 class DataFile:
@@ -81,7 +82,14 @@ class DataFile:
                     warnings.warn(_NO_LOCKS, RuntimeWarning, stacklevel=1)
                 self.put(file_table.UNSYNCED, 1)  # the previous writer may not have synced
                 self.update_sparse()
+                _latest_writers[self.identity] = self
             self.writers += 1
+
+    @property
+    def has_other_writer(self) -> bool:
+        """Whether this process is writing the same file through another DataFile."""
+        writer = _latest_writers.get(self.identity, self)
+        return writer is not self and writer.writers > 0
 
     def lock_shared(self) -> None:
         """Take a shared lock until the file is closed. A forked child must take its own."""

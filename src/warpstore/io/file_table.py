@@ -53,6 +53,8 @@ READS, BYTES_READ, WRITES, BYTES_WRITTEN, ERRORS = range(0, 40, 8)
 TRAFFIC_BYTES = 64
 RECORD_BYTES = TRAFFIC + MAX_IO_THREADS * TRAFFIC_BYTES
 
+MAP_FIXED = 0x10
+
 # Read modes: memcpy from the mapping, queued reads through the OS cache, and queued O_DIRECT reads.
 MAPPED, BUFFERED, DIRECT = range(3)
 

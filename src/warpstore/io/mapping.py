@@ -13,6 +13,7 @@ from warpstore.io.datafile import DataFile
 from warpstore.io.file_table import libc
 
 _MADV_POPULATE_READ = 22  # Linux 5.14
+_ANONYMOUS_IN_PLACE = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | file_table.MAP_FIXED
 
 
 class Mapping:
@@ -49,6 +50,13 @@ class Mapping:
             canaries.arm()
             file_table.put(self._record + file_table.FIRST_CANARY, canaries.first)
             file_table.put(self._record + file_table.LAST_CANARY, canaries.last)
+
+    def replace_page(self, first: int, data: bytes) -> None:
+        """Put private memory with these bytes in place of a page. It may raise OSError."""
+        address, protection = self.address + first, mmap.PROT_READ | mmap.PROT_WRITE
+        if libc.mmap(address, mmap.PAGESIZE, protection, _ANONYMOUS_IN_PLACE, -1, 0) != address:
+            raise OSError(ctypes.get_errno(), "mmap failed")
+        ctypes.memmove(address, data, len(data))
 
     def cached_share(self, first: int, end: int) -> float:
         """Return the share of a range's pages that mincore finds in the OS cache."""

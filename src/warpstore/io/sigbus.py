@@ -28,8 +28,8 @@ from warpstore.native.intrinsics import load32, load64, store64
 _SIGBUS = int(signal.SIGBUS)
 _SA_SIGINFO, _SA_ONSTACK = 0x4, 0x8000000
 _SI_CODE, _SI_ADDR = 8, 16  # in siginfo_t
-_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
-_ZEROS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED | _MAP_NORESERVE
+_MAP_NORESERVE = 0x4000
+_ZEROS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | file_table.MAP_FIXED | _MAP_NORESERVE
 _READABLE = mmap.PROT_READ
 
 _mmap = intrinsics.libc("mmap")
