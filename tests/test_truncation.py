@@ -401,6 +401,25 @@ def test_a_cut_within_the_last_page_gives_no_zeros(dev, x, path, new_log, had_wr
         log.commit()
 
 
+def test_a_graph_does_not_go_on_with_a_closed_writers_last_page(dev, x, path, new_log):
+    if scratch.file_system(path) not in zero_copy._COHERENT_FILE_SYSTEMS:
+        pytest.skip("writers do not pin on this file system")
+    tail, done = path.read_bytes()[-100:], dev.asarray([True])
+    with new_log("on_commit", fails=False) as log:
+        with x._cache.open(path, mode="r+"):
+            pin_again(x)
+            with capturing(dev) as graph:
+                launch(dev, "log_last", x, log, done)
+        assert x.stats().bytes_pinned == 0
+        cut(path, len(tail))
+        graph.replay()
+        dev._runtime.backend.synchronize()
+        with path.open("ab") as file:
+            file.write(tail)
+        with raises_the_cut():
+            dev.synchronize()
+
+
 @pytest.mark.parametrize("mode", ["r+b", "wb"])
 def test_a_file_that_is_overwritten_or_saved_anew_fails_no_log(dev, x, path, new_log, mode):
     def write_again():

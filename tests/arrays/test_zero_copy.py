@@ -17,6 +17,7 @@ from warpstore.arrays import gather_plan, miss_list, pinning
 from warpstore.arrays import zero_copy as module
 from warpstore.arrays.array import handle_of
 from warpstore.io import mapping, watch
+from warpstore.io.datafile import DataFile
 from warpstore.service import layout, service
 
 pytestmark = pytest.mark.usefixtures("zero_copy")
@@ -283,6 +284,29 @@ def test_a_write_to_the_last_page_is_read_back(cache, path, monkeypatch, writer)
     assert same_bytes(x[-1], data[-1])
     for _ in range(2):  # the first evicts the page
         assert same_bytes(x[:], data)
+
+
+def test_the_last_page_follows_a_write_that_moves_no_time(cache, path, monkeypatch, no_waits):
+    saved(path, SHAPE)
+    mapped = np.load(path, mmap_mode="r+")
+    mapped[-1] = 1  # later stores to a dirty page leave the file's times alone
+    x = cache.open(path)
+    assert (x[-1].numpy() == 1).all()
+    mapped[-1] = 2
+    time.sleep(0.6)
+    assert (x[-1].numpy() == 2).all()
+
+
+def test_a_copy_of_the_last_page_that_races_a_cut_is_not_used(cache, path, monkeypatch):
+    def read(self, position, nbytes, real=DataFile.read):  # as if the file grew back at once
+        is_racing = position == data.nbytes and races
+        return races.pop() if is_racing else real(self, position, nbytes)
+
+    data, races = saved(path, SHAPE), [bytes(128)]
+    monkeypatch.setattr(DataFile, "read", read)
+    monkeypatch.setattr(module, "_COMPARE_SECONDS", 1e9)
+    assert same_bytes(cache.open(path)[-1], data[-1])
+    assert not races
 
 
 @pytest.mark.parametrize("size", [0, 128, 300_001, 128 + 2**20 - 1])

@@ -338,6 +338,8 @@ class PageCache(Resource):
         """
         with contextlib.ExitStack() as unlocked_steps, locked, contextlib.ExitStack() as steps:
             drained = self._service.drain(self._volume_numbers)
+            if handles & self.writers:
+                unlocked_steps.callback(self._stop_unsafe_pinnings)  # last, with the writers gone
             self.handles -= handles
             self.writers -= handles
             release = functools.partial(self.sources.release, flushed=flushed, drained=drained)
@@ -366,6 +368,11 @@ class PageCache(Resource):
                     steps.callback(paged.keep_rows, True)
                     if paged.page_state is PageState.DIRTY:
                         steps.callback(self._volumes.invalidate, paged)
+
+    def _stop_unsafe_pinnings(self) -> None:
+        with self.lock:
+            for paged in {handle.paged for handle in self.handles}:
+                paged.zero_copy.stop_if_unsafe()
 
     def _new_volume(self, segments: Sequence[Segment]) -> PagedFile:
         watch = FileWatch(segments, detection.header_bytes, self._is_being_written)

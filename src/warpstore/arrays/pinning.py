@@ -88,7 +88,7 @@ class _MappedPart:
         self.start, self.end = segment.start - self.skip, self.skip + segment.nbytes
         self.nbytes = self.end + -self.end % mmap.PAGESIZE
         self.has_last_page = self.start + self.nbytes >= self.file.size
-        self.copies_last_page = self.should_copy_last_page
+        self.copies_last_page, self.copied = self.should_copy_last_page, b""
         self.mapping = Mapping(self.file, self.start, self.nbytes)
         _mappings.add(self.mapping)
         self.shift = part.begin - self.skip  # from a place in the mapping to one in the volume
@@ -99,11 +99,17 @@ class _MappedPart:
         return self.has_last_page and not self.file.writers
 
     def copy_last_page(self) -> None:
-        first = self.nbytes - mmap.PAGESIZE
-        data = self.file.read(self.start + first, self.end - first)
-        if len(data) < self.end - first:
+        first, data = self.nbytes - mmap.PAGESIZE, self.read_last_page()
+        # A read that races a cut can get zeros, so it is made twice.
+        if len(data) < self.end - first or self.read_last_page() != data:
             raise self.file.truncated_error()
         self.mapping.replace_page(first, data)
+        self.copied = data
+
+    def read_last_page(self) -> bytes:
+        # After a close this may read another file, but by then no kernel has the table.
+        first = self.nbytes - mmap.PAGESIZE
+        return self.file.read(self.start + first, self.end - first)
 
     def is_cached(self, first: int, end: int) -> bool:
         if self.can_ask:
@@ -136,6 +142,12 @@ class Pinning:
     @property
     def mappings(self) -> dict[Mapping, DataFile]:
         return {each.mapping: each.file for each in self._parts}
+
+    def has_stale_copy(self) -> bool:
+        """Return whether a file's last page now differs from its copy, or cannot be read."""
+        with contextlib.suppress(OSError):
+            return any(each.copied and each.copied != each.read_last_page() for each in self._parts)
+        return True
 
     def free_piece(self) -> bool:
         """Unpin one piece, and return whether there was any. No kernel may have the table."""

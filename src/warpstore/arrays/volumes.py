@@ -148,7 +148,9 @@ class Volumes:
         zero_copy = paged.zero_copy
         is_cut = zero_copy.cut_file or not zero_copy.is_intact()
         if (change := Change.WRITTEN if is_cut else paged.watch.poll()) is Change.NONE:
-            return
+            if not zero_copy.has_stale_copy():
+                return
+            change = Change.POSSIBLE
         if paged.page_state is PageState.EMPTY:
             zero_copy.stop()
             self._runtime.raise_errors([paged.record])  # its last launches may be unverified

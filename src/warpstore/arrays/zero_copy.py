@@ -33,6 +33,7 @@ _MOST_CHECKED_FIRST = 8
 _LEAST_REGION_SHIFT, _REGION_SHIFT, _TABLE_SHIFT = 16, 21, 16
 _ALIGNMENT = 4  # narrower loads would waste most of the bus
 QUIET_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 30.0
+_COMPARE_SECONDS = 0.5  # between comparisons of the last pages with their copies
 _STOP_SECONDS = 0.2  # for the piece that is being pinned
 _PRESSED_SECONDS = 1.0  # for the work on the device, when the host is short of memory
 # Where our own writes are sure to go into the pinned pages. Others may drop a file's pages unasked,
@@ -74,7 +75,7 @@ class ZeroCopy:
         # It outlasts the pinning, whose pages the launches in flight may still be reading.
         self._guarded: _Guarded | None = None
         self._is_coherent: dict[DataFile, bool] = {}
-        self._next_try = 0.0
+        self._next_try, self._compared_at = 0.0, time.monotonic()
         self._retry_seconds = QUIET_SECONDS
         # One that kernels may have read since it was cut, so that no cached page can be trusted.
         self.cut_file: DataFile | None = None
@@ -130,6 +131,15 @@ class ZeroCopy:
                 if os.lseek(file.descriptor, 0, os.SEEK_END) < file.size:
                     return False
         return True
+
+    def has_stale_copy(self) -> bool:
+        """Return whether a last page has changed, which the file's times need not show."""
+        now, pinning = time.monotonic(), self._pinning
+        if not pinning or now < self._compared_at + _COMPARE_SECONDS:
+            return False
+        if not (is_stale := pinning.has_stale_copy()):
+            self._compared_at = now
+        return is_stale
 
     def verify(self) -> None:
         """Stop if someone else has changed a file, and set `cut_file` if it has become shorter."""
