@@ -75,7 +75,7 @@ class ZeroCopy:
         # It outlasts the pinning, whose pages the launches in flight may still be reading.
         self._guarded: _Guarded | None = None
         self._is_coherent: dict[DataFile, bool] = {}
-        self._next_try, self._compared_at = 0.0, time.monotonic()
+        self._next_try = self._compared_at = 0.0
         self._retry_seconds = QUIET_SECONDS
         # One that kernels may have read since it was cut, so that no cached page can be trusted.
         self.cut_file: DataFile | None = None
