@@ -28,12 +28,13 @@ def test_grid_barriers_in_a_loop(dev, either_way):
 
 
 def test_tiles_wider_than_a_warp(dev):
+    # Tiles share one barrier word, which can order any pair of warps, but never all of the pairs.
     body = """
     __shared__ int cells[128];
     auto tile = cg::tiled_partition<64>(cg::this_thread_block());
     cells[T] = T;  // RACE
     tile.sync();
-    int value = cells[T ^ (fixed ? 32 : 64)];  // RACE
+    int value = cells[T ^ (fixed ? 32 : 64)] + cells[T ^ (fixed ? 0 : 96)];  // RACE
     data[T] = cg::reduce(tile, value, cg::plus<int>());"""
     headers = ["cooperative_groups.h", "cooperative_groups/reduce.h"]
     case = Case(dev, body, before="namespace cg = cooperative_groups;", headers=headers)
