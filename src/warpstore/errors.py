@@ -53,6 +53,10 @@ class KernelInterruptedError(KernelError):
     """Ctrl-C aborted a kernel's waits."""
 
 
+class UnsupportedInstructionError(KernelError):
+    """A kernel reached an instruction that the cpu device lacks. The kernel may be correct."""
+
+
 class UnsupportedError(FormatError):
     """A file may be intact, but has a format or version that warpstore does not read."""
 

@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from warpstore.backends.tensor_map import TensorMap
+
 Dim3 = tuple[int, int, int]
 
 # A CUstream handle. The `cpu` backend finishes all work before it returns, and ignores streams.
@@ -39,6 +41,8 @@ class Launch:
     pollers: Sequence[Poller] = ()
     # By `time.monotonic`. Such a backend stops a kernel that runs past it; a GPU cannot.
     deadline: float | None = None
+    # The blocks of a cluster. With None, they are as many as the kernel declares, or one.
+    cluster: Dim3 | None = None
 
 
 class Memory(Protocol):
@@ -117,6 +121,9 @@ class Backend(Protocol):
 
     def load(self, ptx: str, entry: str) -> Function:
         """Load a kernel. CompileError if the PTX is malformed."""
+
+    def encode_tensor_map(self, tensor: TensorMap) -> bytes:
+        """Return the bytes of a CUtensorMap. ValueError if no map can describe the tensor."""
 
     def new_stream(self) -> Stream:
         """Create a stream that neither waits for the default stream nor holds it up."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from cuda.bindings import driver as cu
 
-from warpstore.backends.cuda import capture
+from warpstore.backends.cuda import capture, tensor_map
 from warpstore.backends.cuda.assembler import load_ptx
 from warpstore.backends.cuda.driver import (
     OLDEST_ARCHITECTURE,
@@ -23,6 +23,7 @@ from warpstore.backends.cuda.function import CudaFunction
 from warpstore.backends.cuda.libraries import Libraries
 from warpstore.backends.cuda.memory import Adopted, Allocator
 from warpstore.backends.protocol import DLPACK_CUDA, Event, Function, Memory, Stream
+from warpstore.backends.tensor_map import TensorMap
 from warpstore.errors import DeviceError
 
 
@@ -96,6 +97,10 @@ class CudaBackend:
             )
 
         return load_ptx(ptx, self.architecture, driver_version(), load_code)
+
+    def encode_tensor_map(self, tensor: TensorMap) -> bytes:
+        with self.context:
+            return tensor_map.encode(tensor)
 
     def new_stream(self) -> Stream:
         with self.context:

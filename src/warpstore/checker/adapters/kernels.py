@@ -1,11 +1,12 @@
 """Wraps another library's kernel as a LoadedKernel, so that the checker can instrument it."""
 
+import functools
 import os
 import re
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 
-from warpstore.backends.protocol import Launch
+from warpstore.backends.protocol import Function, Launch
 from warpstore.checker.analysis.flow import functions_of, reachable
 from warpstore.compiler.cuda_cpp import Compiled
 from warpstore.compiler.parameters import Parameter
@@ -23,7 +24,7 @@ _UNSAFE_IN_PATH = re.compile(rb"[^\w /.+-]")
 
 
 class ForeignKernel(LoadedKernel):
-    """Only its instrumented variants are loaded here. The library keeps the original."""
+    """On a GPU the library keeps the original, and only instrumented variants are loaded here."""
 
     def __init__(
         self,
@@ -47,6 +48,11 @@ class ForeignKernel(LoadedKernel):
         self.runtime, self.name = runtime_of(device), name
         self.compiled = Compiled(ptx, entry, parameters, source)
         self.variables = Borrowed(runtime_of(device), variables, find)
+
+    @functools.cached_property
+    def function(self) -> Function:  # type: ignore[override]
+        """The kernel as it is, for the CPU device, where its library cannot launch it."""
+        return self.variant(parser.parse(self.compiled.ptx))
 
     def configure(
         self,
