@@ -188,7 +188,7 @@ def device(name: str | None = None, *, seed: int | None = None) -> Device:
     """
     origin = ", which WARPSTORE_DEVICE names" if name is None else ""
     if name is None:
-        name = os.environ.get("WARPSTORE_DEVICE") or ("cuda" if _has_gpu() else "cpu")
+        name = default_name()
     if not isinstance(name, str):
         raise TypeError(f"a device's name is a str, not {name!r}")
     named = _NAME.fullmatch(name.strip().lower())
@@ -207,7 +207,10 @@ def as_device(given: Device | str | None) -> Device:
     return given if isinstance(given, Device) else device(given)
 
 
-def _has_gpu() -> bool:
+def default_name() -> str:
+    """Return the name of the device that `device()` gives, without opening it."""
+    if chosen := os.environ.get("WARPSTORE_DEVICE"):
+        return chosen
     from warpstore.backends.cuda.driver import usable
 
-    return usable()
+    return "cuda" if usable() else "cpu"

@@ -38,8 +38,18 @@ class CpuBackend:
     def pin(self, address: int, nbytes: int, owner: object, *, writable: bool) -> Memory:
         return self.adopt(address, nbytes, owner, writable=writable)
 
-    def adopt(self, address: int, nbytes: int, owner: object, *, writable: bool) -> Memory:
-        return self.space.add(Region(address, nbytes, owner, writable, host_visible=True))
+    def adopt(
+        self,
+        address: int,
+        nbytes: int,
+        owner: object,
+        *,
+        writable: bool,
+        host_visible: bool = True,
+        name: str = "",
+    ) -> Memory:
+        """Wrap another library's memory. A spin on it is a deadlock unless it is `host_visible`."""
+        return self.space.add(Region(address, nbytes, owner, writable, host_visible, name))
 
     def upload(self, target: int, host_source: int, nbytes: int, stream: Stream) -> None:
         ctypes.memmove(target, host_source, nbytes)

@@ -1,10 +1,18 @@
 """Runs another library's launch exactly once: checked, or else as that library would run it."""
 
+import dataclasses
+import time
 from collections.abc import Callable
 
 from warpstore.checker import routing
 from warpstore.errors import KernelError, RaceError
 from warpstore.runtime import doorbell, observer
+from warpstore.runtime.device import default_name
+
+
+def is_emulating() -> bool:
+    """Say whether other libraries' kernels go to the CPU device: it is the default device."""
+    return default_name().strip().lower() == "cpu"
 
 
 def divert(
@@ -26,9 +34,27 @@ def divert(
     natively()
 
 
+def emulate(request: observer.Request, unmodelled: str | None = None) -> None:
+    """Run a launch on the CPU device, and check it if an open check selects it.
+
+    `unmodelled` is the reason why it cannot be checked. It then leaves a gap, and still runs with
+    the check's seed and timeout.
+    """
+    doorbell.answer()
+    name, launch = request.kernel.name, request.launch
+    if checks := routing.recipients(name):
+        if unmodelled:
+            routing.report_unchecked(name, ValueError(unmodelled))
+        elif _started(request):
+            return
+    if timeout := next(filter(None, (each.options.settings.timeout for each in checks)), None):
+        launch = dataclasses.replace(launch, deadline=time.monotonic() + timeout)
+    seeds = (each.seed for each in routing.recipients() if each.seed is not None)
+    request.kernel.function.launch(dataclasses.replace(launch, seed=next(seeds, launch.seed)))
+
+
 def _run(request: observer.Request, natively: Callable[[], None]) -> bool:
     """Run the launch. Return False if the checker failed, and left a gap, before it started."""
-    began = False
     native_errors: list[Exception] = []
 
     def unchanged() -> None:
@@ -37,14 +63,21 @@ def _run(request: observer.Request, natively: Callable[[], None]) -> bool:
         except Exception as error:
             native_errors.append(error)  # the program's own error, and not the checker's
 
+    began = _started(request._replace(natively=unchanged))
+    if native_errors:
+        raise native_errors[0]
+    return began
+
+
+def _started(request: observer.Request) -> bool:
+    """Give the launch to the open checks, and return whether it started."""
+    began = False
     # Not through a queue, which would raise an error that is meant for the next warpstore call.
     try:
-        with observer.intercept(request._replace(natively=unchanged)) as start:
+        with observer.intercept(request) as start:
             start()
             began = True
     except Exception as error:
         if isinstance(error, KernelError | RaceError):
             raise
-    if native_errors:
-        raise native_errors[0]
     return began
