@@ -130,6 +130,11 @@ class Properties(Handler):
         return int(call(cu.cuDeviceTotalMem, self._gpu))
 
 
+def cpu_attribute(number: int) -> int:
+    """Return an attribute of the CPU device by its number, which the driver and runtime share."""
+    return (_ON_THE_CPU | _ON_EVERY_DEVICE).get(_attribute_names().get(number, ""), 0)
+
+
 @functools.cache
 def _attribute_names() -> dict[int, str]:
     return {each.value: each.name.removeprefix("cudaDevAttr") for each in cudart.cudaDeviceAttr}
