@@ -56,11 +56,7 @@ class PreparedLaunch:
         internal: bool = False,
         continues: bool = False,
     ) -> None:
-        grid, block = _extent(grid, "grid", _LARGEST_GRID), _extent(block, "block", _LARGEST_BLOCK)
-        if math.prod(block) > _MOST_BLOCK_THREADS:
-            raise ValueError(f"a block has at most {_MOST_BLOCK_THREADS} threads, not {block}")
-        if not 0 <= (shared := operator.index(shared)) < 2**31:
-            raise ValueError(f"a block cannot have {shared} bytes of shared memory")
+        grid, block, shared = checked_shape(grid, block, shared)
         queue.runtime.refuse_if_forked()
         self._queue, self._kernel, self._is_internal = queue, kernel, internal
         self._continues = continues
@@ -369,6 +365,16 @@ def _all_locks(args: Sequence[object]) -> Iterator[None]:
             else:
                 yield
                 return
+
+
+def checked_shape(grid: Extent, block: Extent, shared: int) -> tuple[Dim3, Dim3, int]:
+    """Return a launch's grid, block and dynamic shared bytes, or raise if no device takes them."""
+    grid, block = _extent(grid, "grid", _LARGEST_GRID), _extent(block, "block", _LARGEST_BLOCK)
+    if math.prod(block) > _MOST_BLOCK_THREADS:
+        raise ValueError(f"a block has at most {_MOST_BLOCK_THREADS} threads, not {block}")
+    if not 0 <= (shared := operator.index(shared)) < 2**31:
+        raise ValueError(f"a block cannot have {shared} bytes of shared memory")
+    return grid, block, shared
 
 
 def _extent(given: Any, what: str, largest: Dim3) -> Dim3:
