@@ -1,4 +1,4 @@
-"""Plain Numba kernels under the race checker. They need a GPU.
+"""Plain Numba kernels under the race checker.
 
 warpstore check examples/check_numba.py              # clean
 warpstore check examples/check_numba.py -- --racy    # a missing barrier, and a lost update

@@ -1,14 +1,25 @@
+import contextlib
+
 import numpy as np
 import pytest
 from checking import assert_clean
-from foreign import assert_races_at, assert_unchecked, marked, needs_gpu_and
+from foreign import assert_races_at, assert_unchecked, marked
 
 import warpstore as ws
 from warpstore.compiler import numba_cuda
 
-needs_gpu_and("numba_cuda")
+pytest.importorskip("numba_cuda")
 cuda = numba_cuda.load()
 pytestmark = pytest.mark.filterwarnings("ignore:.*(Grid size|Host array)")
+
+
+@pytest.fixture(autouse=True)
+def default_device(dev, monkeypatch):
+    """On the CPU device Numba runs only inside a check, so one that selects nothing is open."""
+    monkeypatch.setenv("WARPSTORE_DEVICE", dev.name)
+    idle = ws.check(kernels="no_kernel", raises=False)
+    with idle if dev.name == "cpu" else contextlib.nullcontext():
+        yield
 
 
 def shift(x, step):
@@ -135,7 +146,7 @@ def test_a_debug_kernel_still_raises():
     assert_clean(report)
 
 
-def test_a_kernel_that_links_no_source_runs_unchecked():
+def test_a_kernel_that_links_no_source_runs_unchecked_on_a_gpu(dev):
     from numba.cuda.cudadrv import nvrtc
 
     code = 'extern "C" __device__ int seven(int* result) { *result = 7; return 0; }'
@@ -146,6 +157,10 @@ def test_a_kernel_that_links_no_source_runs_unchecked():
     def call(out):
         out[0] += seven()
 
+    if dev.name == "cpu":
+        with pytest.raises(ws.DeviceError, match="call cannot run .* links seven.ltoir"):
+            call[1, 1](np.zeros(1))
+        return
     with ws.check(raises=False) as report:
         call[1, 1](out := np.zeros(1))
     assert_unchecked(report, "seven.ltoir, which is not source or PTX")

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -32,6 +33,11 @@ def load() -> ModuleType:
         if missing:
             del vars(np)["row_stack"]
     return cuda
+
+
+def is_supported() -> bool:
+    """Say whether the `numba.cuda` that was imported is of the series whose internals are known."""
+    return getattr(sys.modules.get("numba_cuda"), "__version__", "").startswith("0.30.")
 
 
 @contextlib.contextmanager

@@ -18,15 +18,20 @@ def with_lines(compiled: Any, dispatcher: Any) -> tuple[str, str]:
     library = compiled.library
     if dispatcher and not compiled.debug and not all("!dbg" in ir for ir in library.llvm_strs):
         compiled = _recompile_with_lines(compiled, dispatcher)
+    return linked(library, compiled.library.get_asm_strs()), compiled.entry_name
+
+
+def linked(library: Any, own: list[str]) -> str:
+    """Return one module, of a library's `own` PTX and the files that it links."""
     capability = library._ensure_cc(None)
     texts = [
-        *compiled.library.get_asm_strs(),
+        *own,
         *(_ptx_of(each, capability) for each in library._linking_files),
         *([_grid_sync(capability)] if library.use_cooperative else []),
     ]
     if len(texts) > 1:
         texts = [printer.render(linking.link([parser.parse(each) for each in texts]))]
-    return texts[0], compiled.entry_name
+    return texts[0]
 
 
 def _recompile_with_lines(compiled: Any, dispatcher: Any) -> Any:
