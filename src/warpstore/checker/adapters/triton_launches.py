@@ -1,33 +1,24 @@
-"""Intercepts Triton's launches, all of which end in a call of a `CudaLauncher`."""
+"""Intercepts Triton's launches. On a GPU, all of them end in a call of a `CudaLauncher`."""
 
-import ctypes
 import functools
-import operator
-import struct
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from warpstore.checker.adapters import gpu
-from warpstore.checker.adapters.kernels import ForeignKernel, cached_kernel, escape_path, pack_word
-from warpstore.checker.adapters.launches import divert
-from warpstore.checker.adapters.patcher import Patch
-from warpstore.checker.adapters.redundant_loads import without_idle_loads
-from warpstore.checker.adapters.shuffles import with_warp_syncs
-from warpstore.ptx import parser, printer, tree
-from warpstore.runtime.device import Device
-from warpstore.runtime.observer import Request, Span
+from triton.backends.nvidia.driver import CudaLauncher
+from triton.compiler import CompiledKernel
+from triton.runtime import Autotuner, driver
 
-_WARP_SIZE = 32
+from warpstore.checker.adapters import gpu, triton_driver, triton_timing
+from warpstore.checker.adapters.kernels import pack_word
+from warpstore.checker.adapters.launches import divert, is_emulating
+from warpstore.checker.adapters.patcher import Patch
+from warpstore.checker.adapters.triton_cpu_launcher import launch_on_cpu
+from warpstore.checker.adapters.triton_kernels import arguments_of, request_for, unmodelled
+from warpstore.runtime.observer import Request
+
 _SCRATCH_POINTERS = 2  # they follow a kernel's own parameters
-_FLOATS: dict[str, Callable[[float], bytes]] = {
-    "fp16": struct.Struct("<e").pack,
-    "bf16": lambda value: bytes(ctypes.c_float(value))[2:],
-    "fp32": lambda value: bytes(ctypes.c_float(value)),
-    "fp64": struct.Struct("<d").pack,
-}
 
 # A launcher does not know its kernel.
 _kernels = weakref.WeakKeyDictionary[object, weakref.ref[Any]]()
@@ -35,19 +26,20 @@ _benchmark = threading.local()
 
 
 def patches() -> list[Patch]:
-    from triton.backends.nvidia.driver import CudaLauncher
-    from triton.compiler import CompiledKernel
-    from triton.runtime import Autotuner
-
     return [
         Patch(CompiledKernel, "run", _wrap_run_property),
         Patch(CudaLauncher, "__call__", _wrap_launch),
         Patch(Autotuner, "_bench", _wrap_benchmark),
+        *triton_driver.patches(),
+        *triton_timing.patches(),
     ]
 
 
 def _wrap_run_property(run: property) -> property:
-    def launcher_of(kernel: object) -> object:
+    def launcher_of(kernel: Any) -> object:
+        if is_emulating():
+            kernel._init_handles()  # noqa: SLF001
+            return functools.partial(launch_on_cpu, kernel)
         launcher = run.__get__(kernel)
         _kernels[launcher] = weakref.ref(kernel)
         return launcher
@@ -84,67 +76,13 @@ def _wrap_launch(call: Callable[..., None]) -> Callable[..., None]:
     return launch
 
 
-def _describe(compiled: Any, grid: Sequence[int], stream: int, args: Sequence[object]) -> Request:
-    from triton.runtime import driver
-
+def _describe(compiled: Any, grid: Sequence[int], stream: int, given: Sequence[object]) -> Request:
     if compiled is None:
         raise ValueError("its launcher was taken from it before the check began")
-    metadata = compiled.metadata
-    if metadata.num_ctas != 1:
-        raise ValueError("clusters are not modelled")
-    if metadata.tensordesc_meta or metadata.global_scratch_size or metadata.profile_scratch_size:
-        raise ValueError("tensor descriptors and scratch memory are not modelled")
+    if reason := unmodelled(compiled.metadata):
+        raise ValueError(reason)
     device = gpu.device_for(driver.active.get_current_device(), stream)
-    # Gluon lets its user address shared memory, and so does IR that came from a file.
-    function = getattr(compiled.src, "fn", None)
-    private_shared = function is not None and not function.is_gluon()
-    kernel = cached_kernel(compiled, device, lambda: _build(device, compiled, function))
-    values, spans = list[bytes](), list[Span]()
-    for (name, kind), argument in zip(compiled.src.signature.items(), args, strict=True):
-        for part, part_kind, value in _leaves(str(name), kind, argument):
-            values.append(_pack(device, part_kind, value))
-            spans += _storage(part, value)
+    arguments = arguments_of(compiled, given)
+    values = [each.pack(functools.partial(gpu.device_pointer, device)) for each in arguments]
     values += [pack_word(0)] * _SCRATCH_POINTERS
-    block, cooperative = [_WARP_SIZE * metadata.num_warps], metadata.launch_cooperative_grid
-    launch = kernel.configure(grid, block, values, metadata.shared, stream, cooperative)
-    return Request(kernel, launch, spans, private_shared=private_shared)
-
-
-def _build(device: Device, compiled: Any, function: Any) -> ForeignKernel:
-    def adapted(item: tree.Item) -> tree.Item:
-        if isinstance(item, tree.Function) and item.body:
-            return with_warp_syncs(without_idle_loads(item))
-        # Triton's cache is keyed by a kernel's text, so it may name another file with that text.
-        if isinstance(item, tree.File) and item.index == 1 and function is not None:
-            return replace(item, path=escape_path(function.fn.__code__.co_filename))
-        return item
-
-    module = tree.Module(tuple(map(adapted, parser.parse(compiled.asm["ptx"]).items)))
-    return ForeignKernel(device, compiled.name, printer.render(module), compiled.name)
-
-
-def _leaves(name: str, kind: Any, argument: Any) -> Iterator[tuple[str, str, Any]]:
-    if isinstance(kind, tuple):
-        for index, each in enumerate(zip(kind, argument, strict=True)):
-            yield from _leaves(f"{name}[{index}]", *each)
-    elif kind != "constexpr":
-        yield name, kind, argument
-
-
-def _pack(device: Device, kind: str, value: Any) -> bytes:
-    if kind in _FLOATS:
-        return _FLOATS[kind](value)
-    if not kind.startswith("*"):
-        return pack_word(operator.index(value))
-    if value is None or isinstance(value, int):
-        return pack_word(value or 0)
-    return pack_word(gpu.device_pointer(device, value.data_ptr()))
-
-
-def _storage(name: str, value: Any) -> list[Span]:
-    """Return a tensor's whole storage, since a kernel can use its strides as it likes."""
-    if not hasattr(value, "untyped_storage"):
-        return []
-    storage = value.untyped_storage()
-    starts_it = storage.data_ptr() == value.data_ptr()
-    return [Span(storage.data_ptr(), storage.nbytes(), name if starts_it else f"{name}'s storage")]
+    return request_for(device, compiled, grid, stream, arguments, values)

@@ -1,0 +1,63 @@
+"""The memory of PyTorch's CPU tensors: a tensor's extent, and those that pointer tables lead to."""
+
+import contextlib
+import gc
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+
+def extent(tensor: Any) -> range:
+    """Return the addresses from a tensor's first element to the end of its last."""
+    if not tensor.numel():
+        return range(tensor.data_ptr(), tensor.data_ptr())
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
+
+
+def pointed_to(sources: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """Return the live tensors that addresses lead to, each with a name that says how.
+
+    A source is an address, or a tensor, whose elements are addresses if they are 64-bit integers.
+    The tensors that are found are followed in the same way.
+    """
+    tables = [(name, each) for name, each in sources.items() if _may_hold_addresses(each)]
+    if not tables:
+        return []
+    live = list(_live_tensors())
+    bounds = np.array([(span.start, span.stop) for _, span in live], np.uint64).reshape(-1, 2)
+    unreached, found = np.ones(len(live), np.bool_), []
+    while tables:
+        name, table = tables.pop(0)
+        addresses, positions = np.unique(_addresses(table), return_index=True)
+        first, end = np.searchsorted(addresses, bounds.T)
+        for index in np.flatnonzero(unreached & (first < end)).tolist():
+            place = name if isinstance(table, int) else f"{name}[{positions[first[index]]}]"
+            tensor, unreached[index] = live[index][0], False
+            found.append((f"*{place}", tensor))
+            if _may_hold_addresses(tensor):
+                tables.append((f"(*{place})", tensor))
+    return found
+
+
+def _may_hold_addresses(source: Any) -> bool:
+    return isinstance(source, int) or str(source.dtype) in ("torch.int64", "torch.uint64")
+
+
+def _addresses(source: Any) -> np.ndarray[Any, Any]:
+    values = np.array(source % 2**64, np.uint64) if isinstance(source, int) else source.numpy()
+    return values.astype(np.uint64).ravel()
+
+
+def _live_tensors() -> Iterator[tuple[Any, range]]:
+    if not (torch := sys.modules.get("torch")):
+        return
+    objects = gc.get_objects()
+    # Not `isinstance`, which runs the code of proxy objects.
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, torch.Tensor)}
+    for each in objects:
+        if type(each) in kinds and each.is_cpu:
+            with contextlib.suppress(RuntimeError):  # it has no memory of its own, or no strides
+                yield each, extent(each)
