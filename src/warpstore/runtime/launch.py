@@ -29,6 +29,7 @@ Binder = Callable[[Arguments], None]
 
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 _LARGEST_BLOCK = (1024, 1024, 64)
+_LARGEST_CLUSTER = (16, 16, 16)
 _MOST_BLOCK_THREADS = 1024
 # Asking the driver what has ended costs as much as a launch, so it waits for much to free.
 _MOST_UNREAPED_BYTES, _LEAST_HELD_BYTES = 32 << 20, 1 << 20
@@ -53,15 +54,22 @@ class PreparedLaunch:
         *,
         shared: int = 0,
         cooperative: bool = False,
+        cluster: Extent | None = None,
         internal: bool = False,
         continues: bool = False,
     ) -> None:
         grid, block, shared = checked_shape(grid, block, shared)
+        if cluster is not None:
+            cluster = _extent(cluster, "cluster", _LARGEST_CLUSTER)
+            if any(size % step for size, step in zip(grid, cluster, strict=True)):
+                raise ValueError(f"the grid {grid} is not a multiple of the cluster {cluster}")
         queue.runtime.refuse_if_forked()
         self._queue, self._kernel, self._is_internal = queue, kernel, internal
         self._continues = continues
         blank = [bytes(each.nbytes) for each in kernel.slots]
-        self._launch = Launch(grid, block, blank, shared, queue.stream, cooperative, queue.seed)
+        self._launch = Launch(
+            grid, block, blank, shared, queue.stream, cooperative, queue.seed, cluster=cluster
+        )
         self._start = kernel.function.prepare(self._launch)
         self._name, self._slots = kernel.name, kernel.slots
 

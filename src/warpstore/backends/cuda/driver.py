@@ -33,6 +33,7 @@ _EXCEPTIONS: dict[str, type[Exception]] = {
     "UNSUPPORTED_PTX_VERSION": CompileError,
     "LAUNCH_OUT_OF_RESOURCES": ValueError,
     "COOPERATIVE_LAUNCH_TOO_LARGE": ValueError,
+    "INVALID_CLUSTER_SIZE": ValueError,
 }
 
 

@@ -10,14 +10,16 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from warpstore.backends.cuda.driver import call, failure
+from warpstore.backends.cuda.driver import OneInt, call, failure
 from warpstore.backends.cuda.events import CudaEvent, EventPool
 from warpstore.backends.cuda.libraries import Library
 from warpstore.backends.cuda.memory import Adopted
 from warpstore.backends.protocol import Event, Launch, Memory, Start
 
 _Attribute = cu.CUfunction_attribute
-_CONFIG = struct.Struct("<7I4xQ16x")  # a CUlaunchConfig with no attributes
+_CONFIG = struct.Struct("<7I4xQQI4x")  # a CUlaunchConfig
+_ATTRIBUTE = struct.Struct("<I4x3I52x")  # a CUlaunchAttribute, whose value has up to three words
+_COOPERATIVE, _CLUSTER_DIMENSION = 2, 4  # in CUlaunchAttributeID
 
 
 class CudaFunction:
@@ -35,20 +37,27 @@ class CudaFunction:
             self.most_shared = shared - self.static_shared
             dynamic = _Attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             call(cu.cuFuncSetAttribute, self._handle, dynamic, self.most_shared)
+            # Clusters of 16 need this. A GPU with no clusters may refuse it, which does no harm.
+            non_portable = _Attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+            cu.cuFuncSetAttribute(self._handle, non_portable, 1)
 
     def launch(self, launch: Launch) -> None:
         self._check(launch)
         pointers = _pointer_array(len(launch.parameters))(*launch.parameters)
         shape = (*launch.grid, *launch.block, launch.shared, launch.stream)
         with self._context:
-            if launch.cooperative:
+            if launch.cluster:
+                function = ctypes.c_void_p(int(self._handle))
+                if status := self._context.raw.launch(_config(launch), function, pointers, None):
+                    raise failure(status, "cuLaunchKernelEx")
+            elif launch.cooperative:
                 call(cu.cuLaunchCooperativeKernel, self._handle, *shape, ctypes.addressof(pointers))
             else:
                 call(cu.cuLaunchKernel, self._handle, *shape, ctypes.addressof(pointers), 0)
 
     def prepare(self, launch: Launch) -> Start:
         self._check(launch)
-        config = _CONFIG.pack(*launch.grid, *launch.block, launch.shared, launch.stream)
+        config = _config(launch)
         context, events, raw = self._context, self._events, self._context.raw
         push, pop, pointer = raw.push_context, raw.pop_context, context.pointer
         launch_kernel, record, spare = raw.launch, raw.record_event, events.spare
@@ -82,6 +91,15 @@ class CudaFunction:
         with self._context:
             return int(call(occupancy, self._handle, block_threads, shared)) * self._multiprocessors
 
+    def resident_clusters(self, launch: Launch) -> int:
+        """Return how many of a launch's clusters the whole device runs at once."""
+        count, function = OneInt(), ctypes.c_void_p(int(self._handle))
+        with self._context:
+            status = self._context.raw.count_clusters(count, function, _config(launch))
+        if status and status != cu.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE:
+            raise failure(status, "cuOccupancyMaxActiveClusters")
+        return 0 if status else int(count[0])
+
     def variable(self, name: str) -> Memory | None:
         with self._context:
             for find in (cu.cuLibraryGetManaged, cu.cuLibraryGetGlobal):
@@ -111,6 +129,19 @@ class CudaFunction:
             resident = self.resident_blocks(threads, launch.shared)
             if math.prod(launch.grid) > resident:
                 raise ValueError(f"a cooperative grid of this kernel has at most {resident} blocks")
+
+
+def _config(launch: Launch) -> bytes | ctypes.Array[ctypes.c_char]:
+    """Return a CUlaunchConfig. Only that of a launch with clusters has attributes."""
+    shape = *launch.grid, *launch.block, launch.shared, launch.stream
+    if not launch.cluster:
+        return _CONFIG.pack(*shape, 0, 0)
+    attributes = [_ATTRIBUTE.pack(_CLUSTER_DIMENSION, *launch.cluster)]
+    attributes += [_ATTRIBUTE.pack(_COOPERATIVE, 1, 0, 0)] * launch.cooperative
+    # They follow it in one buffer, and so live as long as it does.
+    config = ctypes.create_string_buffer(bytes(_CONFIG.size) + b"".join(attributes))
+    _CONFIG.pack_into(config, 0, *shape, ctypes.addressof(config) + _CONFIG.size, len(attributes))
+    return config
 
 
 @functools.cache

@@ -17,6 +17,7 @@ class RawDriver:
         self.exchange_capture_mode = local.cuThreadExchangeStreamCaptureMode
         self.is_capturing, self.launch = local.cuStreamIsCapturing, shared.cuLaunchKernelEx
         self.record_event, self.query_event = shared.cuEventRecord, shared.cuEventQuery
+        self.count_clusters = shared.cuOccupancyMaxActiveClusters
 
 
 @functools.cache
