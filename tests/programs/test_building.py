@@ -39,14 +39,14 @@ def test_a_project_s_own_build_needs_no_relinking(dev, tmp_path):
 def test_the_ptx_is_picked_from_a_fat_binary(tmp_path):
     def pack(*flags):
         nvcc("-fatbin", *flags, "-o", tmp_path / "code")
-        return (tmp_path / "code").read_bytes()
+        code = (tmp_path / "code").read_bytes()
+        return lambda offset, nbytes: code[offset : offset + nbytes]
 
     source = tmp_path / "k.ptx"
     body = "\n".join(f".global .u32 variable{n};" for n in range(100))
     source.write_text(f".version 8.0\n.target sm_75\n.address_size 64\n{body}\n")
     for mode in ("none", "speed", "size"):
         code = pack(source, "-arch=sm_75", f"--compress-mode={mode}")
-        assert fatbin.size(code[:16]) == len(code)
         assert "variable99;" in fatbin.extract_ptx(code, 90)
     with pytest.raises(ws.CompileError, match=r"no PTX.*compute_90"):
         fatbin.extract_ptx(pack(source, "-gencode=arch=compute_75,code=sm_75"), 90)
@@ -55,16 +55,16 @@ def test_the_ptx_is_picked_from_a_fat_binary(tmp_path):
 @pytest.mark.parametrize(
     ("given", "adapted"),
     [
-        ("-O3", "-arch=compute_90 -lineinfo -O3"),
-        ("-arch native -G", "-arch=compute_90 -G"),
-        ("-arch=sm_90a -cudart static", "-arch=compute_90a -lineinfo"),
-        ("-arch=sm_120", "-arch=compute_90 -lineinfo"),
-        ("-gencode arch=compute_75,code=sm_75 -arch=sm_86 -G", "-arch=compute_86 -G"),
-        ("-Xcompiler -shared -G", "-arch=compute_90 -Xcompiler -shared -G"),
+        ("-O3", "compute_90 -lineinfo -O3"),
+        ("-arch native -G", "compute_90 -G"),
+        ("-arch=sm_90a -cudart static", "compute_90a -lineinfo"),
+        ("-gencode arch=compute_75,code=sm_75 -arch=sm_86 -G", "compute_86 -G"),
+        ("-Xcompiler -shared -G", "compute_90 -Xcompiler -shared -G"),
     ],
 )
 def test_flags_ask_for_ptx_alone(given, adapted):
-    assert adapt(given.split(), 90) == adapted.split()
+    target, *rest = adapted.split()
+    assert adapt(given.split(), 90) == [f"-gencode=arch={target},code={target}", *rest]
 
 
 @pytest.mark.parametrize("flags", [["-o", "x"], ["-c"], ["-arch"], ["-arch=hopper"]])

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
 
 from warpstore.ptx import symbols, tree
+from warpstore.ptx.targets import find as find_target
 
 _HEADERS = ("version", "target", "address_size")
 _LABEL = re.compile(r"^\s*([\w$]+):", re.M)
@@ -166,5 +167,9 @@ def _precedence(symbol: Symbol) -> tuple[bool, bool]:
 
 
 def _newest(directives: list[tree.Directive], name: str) -> tree.Directive:
-    named = (each for each in directives if each.name == name)
-    return max(named, key=lambda each: [int(n) for n in re.findall(r"\d+", each.arguments[0])])
+    def rank(directive: tree.Directive) -> Sequence[int]:
+        if target := find_target(directive.arguments[0]):
+            return target.rank
+        return [int(number) for number in re.findall(r"\d+", directive.arguments[0])]
+
+    return max((each for each in directives if each.name == name), key=rank)

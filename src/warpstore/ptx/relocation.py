@@ -122,5 +122,7 @@ class _Rewriter:
 def _in_global_memory(instruction: tree.Instruction) -> tree.Instruction:
     if instruction.opcode == "isspacep":
         return instruction
+    if instruction.opcode == "prefetch":  # a tensor map in global memory has a generic address
+        return replace(instruction, modifiers=("tensormap",))
     modifiers = tuple("global" if each == "const" else each for each in instruction.modifiers)
     return replace(instruction, modifiers=modifiers)

@@ -1,6 +1,7 @@
 """Builds programs, and the stand-in that they link, with nvcc."""
 
 import contextlib
+import ctypes
 import hashlib
 import os
 import re
@@ -11,9 +12,10 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from warpstore.checker.programs.flags import adapt, check_path
+from warpstore.checker.programs.flags import adapt, check_path, requested_targets, target_for
 from warpstore.compiler import diskcache
 from warpstore.errors import CompileError
+from warpstore.ptx.targets import closest
 from warpstore.runtime.device import Device
 from warpstore.runtime.queue import runtime_of
 
@@ -21,8 +23,13 @@ _SOURCES = Path(__file__).with_name("standin")
 _LIBRARY = "warpstore-libcudart.so"
 # The file name of NVIDIA's library, and the version of each of its symbols.
 _REPLACED = "libcudart.so.13"
-_FUNCTION = re.compile(r"\b(cuda[A-Z]\w*)\s*\(")
+_DRIVER = "libcuda.so.1"
+_RUNTIME_FUNCTION = re.compile(r"\b(cuda[A-Z]\w*)\s*\(")
+_DRIVER_FUNCTION = re.compile(r"\bCUresult\s+(cu[A-Z]\w*)\s*\(")
+_SHARED_LIBRARY = "-shared", "-cudart=none", "-cudadevrt=none", "-nodlink"
+_NO_STAND_IN = "the stand-in for the CUDA runtime did not build; it needs CUDA 13 and g++"
 _HEADERS = """
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 #if __has_include(<cuda_profiler_api.h>)
 #include <cuda_profiler_api.h>
@@ -39,7 +46,8 @@ def build(sources: Sequence[Path], flags: Sequence[str], folder: Path, device: D
             raise ValueError(f"there is no file {source}")
         check_path(source)
     check_path(folder)
-    options = adapt(flags, runtime_of(device).backend.architecture)
+    architecture = runtime_of(device).backend.architecture
+    options = adapt(flags, architecture)
     binary = folder.absolute() / (re.sub(r"[^\w.-]", "_", sources[0].stem) or "program")
     # nvcc would take a name that starts with a dash for a flag.
     inputs = [f"./{each}" if str(each).startswith("-") else str(each) for each in sources]
@@ -47,7 +55,7 @@ def build(sources: Sequence[Path], flags: Sequence[str], folder: Path, device: D
     (folder / "libcudart.a").write_bytes(b"!<arch>\n")
     options = ["-cudart=shared", "-cudadevrt=none", "--no-compress", f"-L{folder}", *options]
     command = [*options, *inputs, str(library()), "-o", str(binary)]
-    _nvcc(command, folder, f"{sources[0]} did not build")
+    _nvcc(command, folder, f"{sources[0]} did not build{_why_retargeted(flags, architecture)}")
     return binary
 
 
@@ -67,6 +75,8 @@ def library() -> Path:
                 built = _build_library(Path(folder))
                 with contextlib.suppress(FileExistsError):
                     (home / _REPLACED).symlink_to(_LIBRARY)
+                (home / "driver").mkdir(exist_ok=True)
+                _build_empty_driver(Path(folder)).replace(home / "driver" / _DRIVER)
                 built.replace(home / _LIBRARY)
         except OSError as error:
             raise CompileError(
@@ -75,17 +85,44 @@ def library() -> Path:
     return home / _LIBRARY
 
 
+def driver_folder() -> Path | None:
+    """Return a folder with an empty driver library, or None if this machine has NVIDIA's.
+
+    A program that was linked with `-lcuda` needs one to start. The stand-in takes its calls.
+    """
+    try:
+        ctypes.CDLL(_DRIVER)
+    except OSError:
+        return library().parent / "driver"
+    return None
+
+
+def _why_retargeted(flags: Sequence[str], architecture: int) -> str:
+    asked = requested_targets(flags)
+    if not asked or (built := target_for(asked, architecture)) in asked:
+        return ""
+    return f" for {built}, which the device runs in place of {closest(asked, architecture)}"
+
+
+def _build_empty_driver(folder: Path) -> Path:
+    (folder / "empty.cpp").touch()
+    _nvcc([*_SHARED_LIBRARY, "empty.cpp", "-o", _DRIVER], folder, _NO_STAND_IN, cwd=folder)
+    return folder / _DRIVER
+
+
 def _build_library(folder: Path) -> Path:
-    failure = "the stand-in for the CUDA runtime did not build; it needs CUDA 13 and g++"
     (folder / "headers.cpp").write_text(_HEADERS)
-    declarations = _nvcc(["-E", str(folder / "headers.cpp")], folder, failure)
-    functions = sorted({*_FUNCTION.findall(declarations), "cudaProfilerStart", "cudaProfilerStop"})
-    (folder / "functions.inc").write_text("".join(f"FORWARD({name})\n" for name in functions))
-    (folder / "exports").write_text(f"{_REPLACED} {{ global: cuda*; __cuda*; local: *; }};\n")
+    declarations = _nvcc(["-E", str(folder / "headers.cpp")], folder, _NO_STAND_IN)
+    runtime = {*_RUNTIME_FUNCTION.findall(declarations), "cudaProfilerStart", "cudaProfilerStop"}
+    driver = set(_DRIVER_FUNCTION.findall(declarations))
+    forwarders = [f"FORWARD({name}, call)\n" for name in sorted(runtime)]
+    forwarders += [f"FORWARD({name}, call_driver)\n" for name in sorted(driver)]
+    (folder / "functions.inc").write_text("".join(forwarders))
+    (folder / "exports").write_text(f"{_REPLACED} {{ global: cu*; __cuda*; local: *; }};\n")
     # With no soname, a program that links it records its whole path, and finds it anywhere.
-    options = ["-shared", "-std=c++17", "-cudart=none", "-cudadevrt=none", "-nodlink", "-I."]
-    options += ["-Xcompiler=-fPIC,-pthread", "-Xlinker=--version-script=exports", "-o", _LIBRARY]
-    _nvcc([*options, *map(str, sorted(_SOURCES.glob("*.cpp")))], folder, failure, cwd=folder)
+    options = [*_SHARED_LIBRARY, "-std=c++17", "-I.", "-ldl", "-Xcompiler=-fPIC,-pthread"]
+    options += ["-Xlinker=--version-script=exports", "-o", _LIBRARY]
+    _nvcc([*options, *map(str, sorted(_SOURCES.glob("*.cpp")))], folder, _NO_STAND_IN, cwd=folder)
     return folder / _LIBRARY
 
 

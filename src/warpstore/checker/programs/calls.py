@@ -14,7 +14,7 @@ Method = TypeVar("Method", bound=Callable[..., None])
 
 
 class Status(enum.IntEnum):
-    """Values of cudaError_t."""
+    """Values of cudaError_t. Those that driver calls return are the same in CUresult."""
 
     SUCCESS = 0
     INVALID_VALUE = 1
@@ -33,6 +33,8 @@ class Status(enum.IntEnum):
     ASSERT = 710
     LAUNCH_FAILURE = 719
     COOPERATIVE_TOO_LARGE = 720
+    NOT_PERMITTED = 800
+    INVALID_CLUSTER_SIZE = 912
 
 
 class RefusedError(Exception):

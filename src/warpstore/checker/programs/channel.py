@@ -7,7 +7,7 @@ import struct
 import threading
 from collections.abc import Iterator
 
-_CALL = struct.Struct("<96s10Q")
+_CALL = struct.Struct("<96s16Q")
 _COMMAND = struct.Struct("<3Q")
 
 

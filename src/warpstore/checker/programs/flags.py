@@ -5,6 +5,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from warpstore.ptx import targets
+from warpstore.ptx.targets import Target
+
 _ARCHITECTURE = {"-arch", "--gpu-architecture", "-gencode", "--generate-code"}
 # These and the above take a value, after a space or an equals sign.
 _REPLACED = {"-code", "--gpu-code", "-compress-mode", "--compress-mode"}
@@ -12,6 +15,7 @@ _REPLACED |= {"-cudart", "--cudart", "-cudadevrt", "--cudadevrt"}
 # Their values are for another tool, and may look like nvcc's own flags.
 _PASS_THROUGH = re.compile(r"-X\w+|--\w+-options")
 _DROPPED = {
+    "-lcuda",
     "-lcudart",
     "-lcudart_static",
     "-lcudadevrt",
@@ -22,7 +26,6 @@ _DROPPED = {
 }
 _NO_PROGRAM = {"-o", "--output-file", "-c", "--compile", "-dc", "--device-c", "-E", "-ptx", "--ptx"}
 _NO_PROGRAM |= {"-cubin", "--cubin", "-lib", "--lib", "-shared", "--shared", "-run", "--run"}
-_VERSION = re.compile(r"(?:sm|compute|lto)_(\d+)([af]?)")
 _UNNUMBERED = ("native", "all", "all-major")
 
 # nvcc runs its tools through a shell. It puts paths and macros in double quotes, escapes only the
@@ -39,9 +42,31 @@ def check_path(path: Path) -> None:
 
 
 def adapt(flags: Sequence[str], architecture: int) -> list[str]:
-    _check_flags(flags)
+    asked, kept = _split(flags)
+    _check_flags(kept)
+    lines = [] if {"-G", "--device-debug", "-lineinfo"} & set(kept) else ["-lineinfo"]
+    # Given -arch=compute_90a, nvcc would also build for compute_90, where wgmma does not compile.
+    virtual = target_for(asked, architecture).virtual
+    return [f"-gencode=arch={virtual},code={virtual}", *lines, *kept]
+
+
+def requested_targets(flags: Sequence[str]) -> list[Target]:
+    return _split(flags)[0]
+
+
+def target_for(asked: Sequence[Target], architecture: int) -> Target:
+    """Return the target to build for, on a device of this architecture."""
+    # The suffix of an older target names features that this device lacks.
+    older = [Target(each.architecture) for each in asked if each.architecture < architecture]
+    chosen = targets.closest([*asked, *older] or [Target(architecture)], architecture)
+    # Portable source builds for any device. Built so, a newer one's own code would be left out.
+    return chosen if chosen.suffix or chosen.runs_on(architecture) else Target(architecture)
+
+
+def _split(flags: Sequence[str]) -> tuple[list[Target], list[str]]:
+    """Return the targets that the flags name, and the flags to pass on."""
     kept: list[str] = []
-    asked: list[tuple[int, str]] = []
+    asked: list[Target] = []
     remaining = iter(flags)
     for flag in remaining:
         name, equals, value = flag.partition("=")
@@ -50,16 +75,12 @@ def adapt(flags: Sequence[str], architecture: int) -> list[str]:
         if name in _ARCHITECTURE or name in _REPLACED:
             value = value if equals else next(remaining, "")
             if name in _ARCHITECTURE and value not in _UNNUMBERED:
-                asked.append(_version(name, value))
+                asked.append(_target(name, value))
         elif _PASS_THROUGH.fullmatch(flag):
             kept += [flag, next(remaining, "")]
         elif flag not in _DROPPED:
             kept.append(flag)
-    runnable = [each for each in asked if each[0] <= architecture]
-    number, suffix = max(runnable, default=(architecture, ""))
-    lines = [] if {"-G", "--device-debug", "-lineinfo"} & set(kept) else ["-lineinfo"]
-    # A suffix such as the "a" of sm_90a applies only to that exact architecture.
-    return [f"-arch=compute_{number}{suffix * (number == architecture)}", *lines, *kept]
+    return asked, kept
 
 
 def _check_flags(flags: Sequence[str]) -> None:
@@ -75,7 +96,8 @@ def _refuse(unsafe: re.Pattern[str], text: str) -> None:
         )
 
 
-def _version(flag: str, value: str) -> tuple[int, str]:
-    if not (found := _VERSION.search(value)):
+def _target(flag: str, value: str) -> Target:
+    """Return the target of the PTX, which -gencode may name after that of the machine code."""
+    if not (found := targets.find(value.rpartition("arch=")[2])):
         raise ValueError(f"{flag} takes an architecture such as sm_90, not {value!r}")
-    return int(found[1]), found[2]
+    return found

@@ -1,4 +1,4 @@
-"""Handles a program's launches, and its queries about kernels."""
+"""Handles a program's launches."""
 
 import contextlib
 import ctypes
@@ -9,24 +9,20 @@ from collections.abc import Sequence
 from warpstore.backends.protocol import Dim3
 from warpstore.checker import routing
 from warpstore.checker.programs.allocations import Allocations
-from warpstore.checker.programs.calls import Handler, Int32, RefusedError, Status, handles, require
+from warpstore.checker.programs.calls import Handler, RefusedError, Status, handles, require
 from warpstore.checker.programs.channel import Channel
-from warpstore.checker.programs.modules import Modules, ptx_architecture
-from warpstore.checker.programs.properties import Properties
+from warpstore.checker.programs.functions import Functions
+from warpstore.checker.programs.launch_config import LaunchConfig
+from warpstore.checker.programs.modules import Modules
 from warpstore.checker.programs.streams import Streams
-from warpstore.errors import KernelError
+from warpstore.errors import KernelError, UnsupportedInstructionError
 from warpstore.runtime.arguments import Arguments
 from warpstore.runtime.launch import PreparedLaunch
 from warpstore.runtime.loaded_kernel import LoadedKernel
 from warpstore.runtime.queue import Queue
 
-# Upper bounds for a checked kernel. Occupancy is always computed as if the kernel were checked.
-_CHECKED_REGISTERS = 64
-_CHECKED_THREAD_BYTES, _CHECKED_BLOCK_BYTES = 40, 1024
 # A launch that takes longer may be waiting for the program to write to managed or pinned memory.
 _BLOCKING_SECONDS = 1.0
-_WARP_SIZE = 32
-_MAX_DYNAMIC_SHARED = 8  # in cudaFuncAttribute
 # The status for each phrase in a kernel's error message, on either device.
 _FAILURES = {
     "assert": Status.ASSERT,
@@ -43,84 +39,39 @@ class Launches(Handler):
         modules: Modules,
         allocations: Allocations,
         streams: Streams,
-        properties: Properties,
+        functions: Functions,
     ) -> None:
         super().__init__(channel)
         self._queue = queue
         self._modules, self._allocations, self._streams = modules, allocations, streams
-        self._attribute = properties.attribute
-        self._allowed_shared: dict[int, int] = {}
+        self._functions = functions
         # The sticky error that every later call returns, once a kernel has failed.
         self.failure = Status.SUCCESS
 
     @handles("cudaLaunchKernel", "__cudaLaunchKernel")
     def launch(self, *words: int) -> None:
-        self._launch(words, cooperative=False)
+        self._launch(words[0], _config(words, cooperative=False), words[5])
 
     @handles("cudaLaunchCooperativeKernel")
     def launch_cooperative(self, *words: int) -> None:
-        self._launch(words, cooperative=True)
+        self._launch(words[0], _config(words, cooperative=True), words[5])
 
-    @handles("cudaFuncSetAttribute")
-    def set_attribute(self, stub: int, attribute: Int32, value: Int32) -> None:
-        static = self._modules.kernel(stub).function.static_shared
-        if attribute == _MAX_DYNAMIC_SHARED:
-            require(0 <= value <= self._attribute("MaxSharedMemoryPerBlockOptin") - static)
-            self._allowed_shared[stub] = value
+    @handles("configuredLaunch")
+    def launch_configured(self, pointers: int, stub: int, flat_config: int) -> None:
+        self._launch(stub, LaunchConfig.read(self._channel, flat_config), pointers)
 
-    @handles("describeKernel")
-    def describe(self, result: int, stub: int) -> None:
+    def _launch(self, stub: int, config: LaunchConfig, pointers: int) -> None:
+        self._streams.check(config.stream)
         kernel = self._modules.kernel(stub)
-        function, backend = kernel.function, kernel.runtime.backend
-        sizes = function.most_threads, function.static_shared, self._max_shared(stub)
-        versions = ptx_architecture(kernel), backend.architecture
-        self._write_result(result, "6Q", *sizes, _CHECKED_REGISTERS, *versions)
-
-    @handles(
-        "cudaOccupancyMaxActiveBlocksPerMultiprocessor",
-        "cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags",
-    )
-    def occupancy(self, result: int, stub: int, threads: Int32, shared: int) -> None:
-        require(threads > 0)
-        function, blocks = self._modules.kernel(stub).function, 0
-        if threads <= function.most_threads and shared <= self._max_shared(stub):
-            resident = function.resident_blocks(threads, shared)
-            blocks = resident // self._attribute("MultiProcessorCount")
-            room = self._attribute("MaxSharedMemoryPerMultiprocessor")
-            whole_warps = threads + -threads % _WARP_SIZE
-            when_checked = min(
-                self._attribute("MaxThreadsPerMultiProcessor") // whole_warps,
-                room // (shared + self._overhead(stub, whole_warps)),
+        if config.shared > (limit := self._functions.max_shared(stub)):
+            why = (
+                f"it asks for {config.shared} bytes of dynamic shared memory, and may have {limit}"
             )
-            blocks = min(blocks, max(when_checked, 1))
-        self._write_result(result, "i", blocks)
-
-    @handles("cudaOccupancyAvailableDynamicSMemPerBlock")
-    def available_shared(self, result: int, stub: int, blocks: Int32, threads: Int32) -> None:
-        require(blocks > 0 and threads > 0)
-        share = self._attribute("MaxSharedMemoryPerMultiprocessor") // blocks
-        available = min(share - self._overhead(stub, threads), self._max_shared(stub))
-        self._write_result(result, "Q", max(available, 0))
-
-    def _overhead(self, stub: int, threads: int) -> int:
-        """Return the shared memory that a checked block needs beyond what its launch asks for."""
-        static = self._modules.kernel(stub).function.static_shared
-        reserved = self._attribute("ReservedSharedMemoryPerBlock")
-        return static + reserved + _CHECKED_BLOCK_BYTES + threads * _CHECKED_THREAD_BYTES
-
-    def _max_shared(self, stub: int) -> int:
-        static = self._modules.kernel(stub).function.static_shared
-        default = self._attribute("MaxSharedMemoryPerBlock") - static
-        return self._allowed_shared.get(stub, max(default, 0))
-
-    def _launch(self, words: Sequence[int], cooperative: bool) -> None:
-        stub, grid, block = words[0], _dim3(*words[1:3]), _dim3(*words[3:5])
-        pointers, shared, stream = words[5:8]
-        self._streams.check(stream)
-        kernel = self._modules.kernel(stub)
-        if shared > (limit := self._max_shared(stub)):
-            why = f"it asks for {shared} bytes of dynamic shared memory, and may have {limit}"
             raise _refusal(kernel, why, Status.INVALID_VALUE)
+        try:
+            cluster = self._functions.cluster(stub, config)
+        except ValueError as error:
+            raise _refusal(kernel, str(error), Status.INVALID_CLUSTER_SIZE) from None
         packed = self._arguments(kernel, pointers)
 
         def bind(bound: Arguments) -> None:
@@ -132,7 +83,13 @@ class Launches(Handler):
                 if self._allocations.shares_memory:
                     stack.enter_context(self._channel.finishing_after(_BLOCKING_SECONDS))
                 launch = PreparedLaunch(
-                    self._queue, kernel, grid, block, shared=shared, cooperative=cooperative
+                    self._queue,
+                    kernel,
+                    config.grid,
+                    config.block,
+                    shared=config.shared,
+                    cooperative=config.cooperative,
+                    cluster=cluster,
                 )
                 launch.launch((), binder=bind)
                 self._queue.device.synchronize()
@@ -140,6 +97,10 @@ class Launches(Handler):
             too_large = "cooperative" in str(error)
             status = Status.COOPERATIVE_TOO_LARGE if too_large else Status.INVALID_CONFIGURATION
             raise _refusal(kernel, str(error), status) from None
+        except UnsupportedInstructionError as error:
+            # No status would be true, and the program would be blamed for what it then does.
+            message = str(error).replace(kernel.compiled.entry, kernel.name, 1)
+            raise UnsupportedInstructionError(message) from None
         except KernelError as error:
             # As on a GPU, the launch succeeds and the next call finds out.
             message = str(error).replace(kernel.compiled.entry, kernel.name, 1)
@@ -156,6 +117,11 @@ class Launches(Handler):
         require(pointers)
         addresses = struct.unpack(f"<{len(sizes)}Q", self._channel.read(pointers, 8 * len(sizes)))
         return [bytes(self._channel.read(*each)) for each in zip(addresses, sizes, strict=True)]
+
+
+def _config(words: Sequence[int], *, cooperative: bool) -> LaunchConfig:
+    """Return the configuration among the arguments of cudaLaunchKernel."""
+    return LaunchConfig(_dim3(*words[1:3]), _dim3(*words[3:5]), words[6], words[7], cooperative)
 
 
 def _dim3(first: int, second: int) -> Dim3:

@@ -1,5 +1,6 @@
 """The device code that a program registers. Each module is loaded when it is first needed."""
 
+import contextlib
 import functools
 import re
 from collections import defaultdict
@@ -9,10 +10,13 @@ from warpstore.checker.programs import fatbin
 from warpstore.checker.programs.allocations import Allocation, Allocations, Kind
 from warpstore.checker.programs.calls import Handler, Int32, RefusedError, Status, handles, require
 from warpstore.checker.programs.channel import Channel
+from warpstore.checker.programs.clusters import ClusterRules
 from warpstore.compiler.cuda_cpp import Compiled
 from warpstore.compiler.parameters import Parameter
+from warpstore.errors import CompileError, DeviceError
 from warpstore.ptx import linking, names, parser, printer, tree
 from warpstore.ptx.signature import declared_parameters
+from warpstore.ptx.targets import Target
 from warpstore.runtime.device import Device
 from warpstore.runtime.loaded_kernel import LoadedKernel
 from warpstore.runtime.observer import Span
@@ -31,6 +35,7 @@ class _Module:
     managed: dict[int, str] = field(default_factory=dict)
     loaded: tuple[linking.Slicer, Allocated] | None = None
     kernels: dict[str, LoadedKernel] = field(default_factory=dict)
+    cluster_rules: dict[str, ClusterRules] = field(default_factory=dict)
 
 
 class Modules(Handler):
@@ -43,19 +48,29 @@ class Modules(Handler):
         # Keyed by the address of the host stub or shadow variable in the program.
         self._kernels: dict[int, tuple[_Module, str]] = {}
         self._variables: dict[int, tuple[_Module, str]] = {}
+        self._backend = runtime_of(device).backend
+        # The target of some device code that is built only for other devices.
+        self.foreign_target: Target | None = None
 
     def kernel(self, stub: int) -> LoadedKernel:
         require(stub in self._kernels, Status.INVALID_FUNCTION)
         module, entry = self._kernels[stub]
         if entry not in module.kernels:
             slicer, variables = self._load(module)
-            ptx = printer.render(slicer.slice(entry))
+            sliced = slicer.slice(entry)
+            module.cluster_rules[entry] = ClusterRules.of(sliced.definitions[entry])
+            ptx = printer.render(sliced)
             parameters = [Parameter.from_ptx(each) for each in declared_parameters(ptx, entry)]
             compiled = Compiled(ptx, entry, parameters)
             module.kernels[entry] = LoadedKernel(
                 runtime_of(self._device), names.readable(entry), compiled, variables
             )
         return module.kernels[entry]
+
+    def cluster_rules(self, stub: int) -> ClusterRules:
+        self.kernel(stub)
+        module, entry = self._kernels[stub]
+        return module.cluster_rules[entry]
 
     def variable(self, symbol: int) -> Span:
         if symbol in self._variables:
@@ -79,6 +94,10 @@ class Modules(Handler):
     @handles("registerCode", after_failure=True)
     def register_code(self, handle: int, address: int) -> None:
         self._modules[handle].fatbins.append(address)
+        # Registration is deferred, so the code's library may have been unloaded since.
+        if not self.foreign_target and self._channel.is_mapped(address):
+            with contextlib.suppress(CompileError):
+                self.foreign_target = self._foreign_target(address)
 
     @handles("unregisterCode", after_failure=True)
     def unregister_code(self, handle: int) -> None:
@@ -126,11 +145,26 @@ class Modules(Handler):
             module.loaded = slicer, variables
         return module.loaded
 
+    def _reader(self, address: int) -> fatbin.Reader:
+        return lambda offset, nbytes: bytes(self._channel.read(address + offset, nbytes))
+
+    def _foreign_target(self, address: int) -> Target | None:
+        target = fatbin.ptx_target(self._reader(address), self._backend.architecture)
+        return None if not target or target.runs_on(self._backend.architecture) else target
+
     def _ptx(self, address: int) -> str | None:
-        nbytes = fatbin.size(bytes(self._channel.read(address, fatbin.HEADER.size)))
-        data = bytes(self._channel.read(address, nbytes))
-        ptx = fatbin.extract_ptx(data, runtime_of(self._device).backend.architecture)
-        return None if _DEVICE_RUNTIME in ptx else ptx
+        architecture = self._backend.architecture
+        ptx = fatbin.extract_ptx(self._reader(address), architecture)
+        if _DEVICE_RUNTIME in ptx:
+            return None
+        # The CPU device runs PTX of any target, until it reaches an instruction that it lacks.
+        if not self._backend.is_emulated and (target := self._foreign_target(address)):
+            raise DeviceError(mismatch(target, architecture))
+        return ptx
+
+
+def mismatch(target: Target, architecture: int) -> str:
+    return f"the program is built for {target}, and the device is {Target(architecture)}"
 
 
 def ptx_architecture(kernel: LoadedKernel) -> int:

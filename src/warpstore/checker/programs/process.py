@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 import typing
 from collections.abc import Callable, Sequence
 
@@ -10,14 +11,19 @@ from warpstore.checker.programs.allocations import Allocations
 from warpstore.checker.programs.calls import Handler, Int32, RefusedError, Status, handles
 from warpstore.checker.programs.channel import Channel
 from warpstore.checker.programs.copies import Copies
+from warpstore.checker.programs.functions import Functions
 from warpstore.checker.programs.launches import Launches
 from warpstore.checker.programs.limits import Limits
 from warpstore.checker.programs.modules import Modules
 from warpstore.checker.programs.properties import Properties
 from warpstore.checker.programs.streams import Streams
+from warpstore.checker.programs.tensor_maps import TensorMaps
 from warpstore.errors import DeviceError
+from warpstore.ptx.targets import Target
 from warpstore.runtime.device import Device
 from warpstore.runtime.queue import queue_for, runtime_of
+
+_DRIVER_CALL = re.compile(r"(cu[A-Z]\w*?)(?:_v\d+)?")
 
 
 class Process(Handler):
@@ -27,13 +33,14 @@ class Process(Handler):
         allocations = self._allocations = Allocations(channel, queue)
         modules = self._modules = Modules(channel, device, allocations)
         streams, properties = Streams(channel), Properties(channel, backend, allocations)
-        self._launches = Launches(channel, queue, modules, allocations, streams, properties)
+        functions = Functions(channel, modules, properties)
+        self._launches = Launches(channel, queue, modules, allocations, streams, functions)
         copies = Copies(channel, queue, allocations, modules)
-        self._limits = Limits(channel, backend)
-        handlers = allocations, modules, streams, properties, copies, self._launches, self._limits
+        self._limits, tensor_maps = Limits(channel, backend), TensorMaps(channel, backend)
+        handlers = allocations, modules, streams, properties, copies, functions
         self._methods = {
             name: getattr(handler, attribute)
-            for handler in (self, *handlers)
+            for handler in (self, *handlers, self._launches, self._limits, tensor_maps)
             for attribute, method in vars(type(handler)).items()
             for name in getattr(method, "calls", ())
         }
@@ -42,11 +49,18 @@ class Process(Handler):
     def failed(self) -> bool:
         return bool(self._launches.failure)
 
+    @property
+    def foreign_target(self) -> Target | None:
+        return self._modules.foreign_target
+
     def serve_call(self) -> None:
         name, words = self._channel.next_call()
+        library = "runtime"
+        if of_driver := _DRIVER_CALL.fullmatch(name):
+            name, library = of_driver[1], "driver"
         if name not in self._methods:
             raise DeviceError(
-                f"the program calls {name}, which warpstore's stand-in for the CUDA runtime lacks"
+                f"the program calls {name}, which warpstore's stand-in for the CUDA {library} lacks"
             )
         method = self._methods[name]
         status = Status.SUCCESS if method.after_failure else self._launches.failure
@@ -83,6 +97,8 @@ class Process(Handler):
         "cudaStreamAttachMemAsync",
         "cudaProfilerStart",
         "cudaProfilerStop",
+        "cuInit",
+        "cuCtxSynchronize",
     )
     def accept(self) -> None:
         """Do nothing: earlier work has finished, and hints change no result."""

@@ -5,7 +5,7 @@ import functools
 from cuda.bindings import driver as cu
 from cuda.bindings import runtime as cudart
 
-from warpstore.backends.cpu.grid import MAX_RESIDENT_BLOCKS
+from warpstore.backends.cpu.grid import MAX_RESIDENT_BLOCKS, MAX_RESIDENT_THREADS
 from warpstore.backends.cpu.program import MAX_SHARED_BYTES
 from warpstore.backends.cuda.driver import OLDEST_DRIVER, call
 from warpstore.backends.protocol import Backend
@@ -14,11 +14,13 @@ from warpstore.checker.programs.calls import Handler, Int32, Status, handles, re
 from warpstore.checker.programs.channel import Channel
 from warpstore.sizes import host_memory_bytes
 
-_CPU_MULTIPROCESSORS = 4
+# As many as the checker's registers leave room for.
+_MULTIPROCESSOR_THREADS = 1024
+# Persistent kernels launch a block for each, so there must be as many as a cluster has blocks.
+_CPU_MULTIPROCESSORS = MAX_RESIDENT_THREADS // _MULTIPROCESSOR_THREADS
 _ON_EVERY_DEVICE = {
-    # As many as the checker's registers leave room for.
-    "MaxThreadsPerMultiProcessor": 1024,
-    **dict.fromkeys(["ClusterLaunch", "PageableMemoryAccess", "HostRegisterSupported"], 0),
+    "MaxThreadsPerMultiProcessor": _MULTIPROCESSOR_THREADS,
+    **dict.fromkeys(["PageableMemoryAccess", "HostRegisterSupported"], 0),
 }
 # Attributes that are not listed are zero.
 _ON_THE_CPU = {
@@ -30,6 +32,8 @@ _ON_THE_CPU = {
     **dict.fromkeys(["CanMapHostMemory", "UnifiedAddressing", "CooperativeLaunch"], 1),
     **dict.fromkeys(["ManagedMemory", "ConcurrentManagedAccess", "MemoryPoolsSupported"], 1),
     **dict.fromkeys(["AsyncEngineCount", "GpuOverlap", "StreamPrioritiesSupported"], 1),
+    # The second is the driver's TENSOR_MAP_ACCESS_SUPPORTED.
+    **dict.fromkeys(["ClusterLaunch", "Reserved127"], 1),
     "MaxBlockDimZ": 64,
     "WarpSize": 32,
     "MultiProcessorCount": _CPU_MULTIPROCESSORS,
@@ -67,7 +71,7 @@ class Properties(Handler):
         version = {"ComputeCapabilityMajor": major, "ComputeCapabilityMinor": minor}
         return (_ON_THE_CPU | version).get(name, 0)
 
-    @handles("cudaDeviceGetAttribute", after_failure=True)
+    @handles("cudaDeviceGetAttribute", "cuDeviceGetAttribute", after_failure=True)
     def get_attribute(self, result: int, number: Int32, device: Int32) -> None:
         self.set_device(device)
         require(number in _attribute_names())
@@ -86,13 +90,31 @@ class Properties(Handler):
         self._write_result(free, "Q", max(self._total_bytes() // 2 - used, 0))
         self._write_result(total, "Q", self._total_bytes())
 
-    @handles("cudaGetDeviceCount", after_failure=True)
+    @handles("cudaGetDeviceCount", "cuDeviceGetCount", after_failure=True)
     def count(self, result: int) -> None:
         self._write_result(result, "i", 1)
 
-    @handles("cudaGetDevice", "cudaChooseDevice", "cudaDeviceCanAccessPeer", after_failure=True)
+    @handles(
+        "cudaGetDevice",
+        "cudaChooseDevice",
+        "cudaDeviceCanAccessPeer",
+        "cuCtxGetDevice",
+        after_failure=True,
+    )
     def return_zero(self, result: int) -> None:
         self._write_result(result, "i", 0)
+
+    @handles("cuDeviceGet", after_failure=True)
+    def get_device(self, result: int, ordinal: Int32) -> None:
+        self.set_device(ordinal)
+        self._write_result(result, "i", ordinal)
+
+    @handles("cuDeviceGetName", after_failure=True)
+    def get_name(self, result: int, room: Int32, device: Int32) -> None:
+        self.set_device(device)
+        require(room > 0)
+        name = self._backend.description.encode()[: room - 1]
+        self._write_result(result, f"{len(name)}sx", name)
 
     @handles("cudaSetDevice", "cudaInitDevice", after_failure=True)
     def set_device(self, device: Int32) -> None:
@@ -106,7 +128,9 @@ class Properties(Handler):
     def get_flags(self, result: int) -> None:
         self._write_result(result, "i", self._flags)
 
-    @handles("cudaDriverGetVersion", "cudaRuntimeGetVersion", after_failure=True)
+    @handles(
+        "cudaDriverGetVersion", "cudaRuntimeGetVersion", "cuDriverGetVersion", after_failure=True
+    )
     def version(self, result: int) -> None:
         self._write_result(result, "i", OLDEST_DRIVER)
 
@@ -123,6 +147,15 @@ class Properties(Handler):
         except ValueError:
             text = b"unrecognized error code"
         self._write_result(result, f"{room - 1}sx", text)
+
+    @handles("describeDriverError", after_failure=True)
+    def describe_driver_error(self, result: int, room: int, status: Int32, as_name: Int32) -> None:
+        """Write nothing for an unknown error. A message is the runtime's, which needs no driver."""
+        if name := next((each.name for each in cu.CUresult if each == status), None):
+            if as_name:
+                self._write_result(result, f"{room - 1}sx", name.encode())
+            else:
+                self.describe_error(result, room, status, as_name)
 
     def _total_bytes(self) -> int:
         if self._gpu is None:

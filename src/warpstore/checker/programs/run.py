@@ -13,13 +13,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from warpstore.checker.processes import job
-from warpstore.checker.programs.build import library
+from warpstore.checker.programs.build import driver_folder, library
 from warpstore.checker.programs.channel import Channel, ProgramGoneError
+from warpstore.checker.programs.modules import mismatch
 from warpstore.checker.programs.process import Process
 from warpstore.checker.session import Stopped
 from warpstore.checker.supervision import Supervisor
 from warpstore.errors import DeviceError
+from warpstore.ptx.targets import Target
 from warpstore.runtime.device import Device
+from warpstore.runtime.queue import runtime_of
 
 _POLL_MILLISECONDS = 10
 _CREDENTIALS = struct.Struct("iII")  # process, user, group
@@ -45,6 +48,10 @@ def run(
         sys.stderr.flush()
         with job.started([str(binary.absolute()), *arguments], environment) as started:
             status = supervisor.follow(started, step) if supervisor else started.wait(step)
+    # Such a program often asks which device it has, and gives up.
+    if supervisor and listener.foreign_target and (status or not supervisor.report.launches):
+        why = mismatch(listener.foreign_target, runtime_of(device).backend.architecture)
+        supervisor.send_event("cut", why)
     return status or int(listener.kernel_failed)
 
 
@@ -53,6 +60,7 @@ class _Listener:
 
     def __init__(self, name: str, device: Device) -> None:
         self.kernel_failed = False
+        self.foreign_target: Target | None = None
         self._device = device
         self._processes: dict[socket.socket, tuple[int, Process]] = {}
         self._socket = socket.socket(socket.AF_UNIX)
@@ -98,6 +106,7 @@ class _Listener:
     def _drop(self, connection: socket.socket) -> None:
         _, process = self._processes.pop(connection)
         self.kernel_failed |= process.failed
+        self.foreign_target = self.foreign_target or process.foreign_target
         process.close()
         connection.close()
 
@@ -113,7 +122,7 @@ def _environment(standin: Path, socket_name: str) -> dict[str, str]:
     """Preload the stand-in, so that it also takes the calls of a program linked to NVIDIA's."""
     environment = {**os.environ, "WARPSTORE_PROGRAM_SOCKET": socket_name}
     leading = {
-        "LD_LIBRARY_PATH": str(standin.parent),
+        "LD_LIBRARY_PATH": ":".join(map(str, filter(None, [standin.parent, driver_folder()]))),
         # By its bare name, since a path with a space cannot be given here.
         "LD_PRELOAD": standin.name,
         "ASAN_OPTIONS": "verify_asan_link_order=0",

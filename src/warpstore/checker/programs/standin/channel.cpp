@@ -147,17 +147,19 @@ Call make_call(const char* name, const Words& words) {
 
 }  // namespace
 
-cudaError_t call(const char* name, const Words& words) {
+cudaError_t call(const char* name, const Words& words) { return note(call_driver(name, words)); }
+
+cudaError_t call_driver(const char* name, const Words& words) {
   Channel& state = channel();
   // As with CUDA itself, a forked child cannot use its parent's context.
-  if (state.owner && state.owner != getpid()) return note(cudaErrorInitializationError);
+  if (state.owner && state.owner != getpid()) return cudaErrorInitializationError;
   // A kernel prints from another process, and must not overtake what this one has buffered.
   if (std::strstr(name, "Launch")) std::fflush(stdout);
   std::lock_guard<std::mutex> held(state.turn);
   if (!state.owner) connect_to_warpstore();
   for (const Call& earlier : state.deferred) converse(earlier);
   state.deferred.clear();
-  return note(converse(make_call(name, words)));
+  return converse(make_call(name, words));
 }
 
 void defer(const char* name, const Words& words) {

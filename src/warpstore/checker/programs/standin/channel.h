@@ -12,10 +12,13 @@
 namespace standin {
 
 using Word = std::uint64_t;
-using Words = std::array<Word, 10>;
+using Words = std::array<Word, 16>;
 
 // Calls from several threads are serialised. A failure becomes the thread's last error.
 cudaError_t call(const char* name, const Words& words);
+
+// For a call of the driver, which leaves the runtime's last error alone. The status is a CUresult.
+cudaError_t call_driver(const char* name, const Words& words);
 
 // For a call that may come before `main`. It is sent ahead of the next one, so that a program can
 // still fork before it first uses CUDA.
@@ -23,6 +26,9 @@ void defer(const char* name, const Words& words);
 
 // Makes `status` the thread's last error if it is an error, and returns it.
 cudaError_t note(cudaError_t status);
+
+// Returns the text that the call `describer` gives for an error. It stays valid for ever.
+const char* error_text(const char* describer, int error, bool as_name);
 
 template <typename... Arguments>
 Words words(Arguments... arguments) {

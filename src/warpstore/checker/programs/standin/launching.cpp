@@ -1,4 +1,4 @@
-// What nvcc's generated code calls, and the launches that take a struct or a host function.
+// What nvcc's generated code calls, and the calls that take a launch's struct or a host function.
 
 #include <fatbinary_section.h>
 
@@ -23,6 +23,31 @@ struct Configuration {
 constexpr int kDeepestLaunch = 32;
 thread_local Configuration configurations[kDeepestLaunch];
 thread_local int depth = 0;
+
+// A cudaLaunchConfig_t with the attributes that matter here. The other end is launch_config.py.
+// Launches never overlap, so the attributes that allow them to are left out.
+struct FlatConfig {
+  dim3 grid, block, cluster;
+  unsigned cooperative;
+  size_t shared;
+  cudaStream_t stream;
+};
+
+cudaError_t call_with_config(const char* name, const void* first, const void* kernel,
+                             const cudaLaunchConfig_t* config) {
+  if (!config || (config->numAttrs && !config->attrs)) return standin::note(cudaErrorInvalidValue);
+  FlatConfig flat = {config->gridDim,          config->blockDim, {0, 0, 0}, 0,
+                     config->dynamicSmemBytes, config->stream};
+  for (unsigned i = 0; i < config->numAttrs; ++i) {
+    cudaLaunchAttributeID id = config->attrs[i].id;
+    const cudaLaunchAttributeValue& value = config->attrs[i].val;
+    if (id == cudaLaunchAttributeCooperative) flat.cooperative = value.cooperative;
+    if (id == cudaLaunchAttributeClusterDimension) {
+      flat.cluster = {value.clusterDim.x, value.clusterDim.y, value.clusterDim.z};
+    }
+  }
+  return call(name, words(first, kernel, &flat));
+}
 
 }  // namespace
 
@@ -90,18 +115,17 @@ cudaError_t cudaGetKernel(cudaKernel_t* kernel, const void* stub) {
 }
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel, void** args) {
-  bool cooperative = false;
-  for (unsigned i = 0; i < config->numAttrs; ++i) {
-    const cudaLaunchAttribute& attribute = config->attrs[i];
-    if (attribute.id == cudaLaunchAttributeCooperative) cooperative = attribute.val.cooperative;
-    if (attribute.id == cudaLaunchAttributeClusterDimension) {
-      auto [x, y, z] = attribute.val.clusterDim;
-      if (x * y * z > 1) return call("cudaLaunchKernelExC with clusters", {});
-    }
-  }
-  auto* launch = cooperative ? cudaLaunchCooperativeKernel : cudaLaunchKernel;
-  return launch(kernel, config->gridDim, config->blockDim, args, config->dynamicSmemBytes,
-                config->stream);
+  return call_with_config("configuredLaunch", args, kernel, config);
+}
+
+cudaError_t cudaOccupancyMaxActiveClusters(int* count, const void* kernel,
+                                           const cudaLaunchConfig_t* config) {
+  return call_with_config("maxActiveClusters", count, kernel, config);
+}
+
+cudaError_t cudaOccupancyMaxPotentialClusterSize(int* size, const void* kernel,
+                                                 const cudaLaunchConfig_t* config) {
+  return call_with_config("maxPotentialClusterSize", size, kernel, config);
 }
 
 cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void* data) {

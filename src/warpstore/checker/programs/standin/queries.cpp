@@ -2,7 +2,8 @@
 
 #include <map>
 #include <mutex>
-#include <utility>
+#include <string>
+#include <tuple>
 
 #include "channel.h"
 
@@ -10,23 +11,23 @@ using standin::call;
 using standin::Word;
 using standin::words;
 
-namespace {
-
-const char* error_text(cudaError_t error, bool as_name) {
-  using Texts = std::map<std::pair<cudaError_t, bool>, std::array<char, 256>>;
+const char* standin::error_text(const char* describer, int error, bool as_name) {
+  using Texts = std::map<std::tuple<std::string, int, bool>, std::array<char, 256>>;
   static Texts* const texts = new Texts;  // callers keep the pointers forever
   static std::mutex turn;
   std::lock_guard<std::mutex> held(turn);
-  auto& text = (*texts)[{error, as_name}];
-  if (!text[0]) call("describeError", words(text.data(), text.size(), error, as_name));
+  auto& text = (*texts)[{describer, error, as_name}];
+  if (!text[0]) call(describer, words(text.data(), text.size(), error, as_name));
   return text.data();
 }
 
-}  // namespace
+const char* cudaGetErrorName(cudaError_t error) {
+  return standin::error_text("describeError", error, true);
+}
 
-const char* cudaGetErrorName(cudaError_t error) { return error_text(error, true); }
-
-const char* cudaGetErrorString(cudaError_t error) { return error_text(error, false); }
+const char* cudaGetErrorString(cudaError_t error) {
+  return standin::error_text("describeError", error, false);
+}
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* p, int device) {
   if (!p) return standin::note(cudaErrorInvalidValue);
@@ -44,6 +45,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* p, int device) {
   }
   fill(p->asyncEngineCount, cudaDevAttrAsyncEngineCount);
   fill(p->canMapHostMemory, cudaDevAttrCanMapHostMemory);
+  fill(p->clusterLaunch, cudaDevAttrClusterLaunch);
   fill(p->concurrentKernels, cudaDevAttrConcurrentKernels);
   fill(p->concurrentManagedAccess, cudaDevAttrConcurrentManagedAccess);
   fill(p->cooperativeLaunch, cudaDevAttrCooperativeLaunch);
@@ -84,6 +86,7 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* ke
   if (!attributes) return standin::note(cudaErrorInvalidValue);
   struct {
     Word threads, static_shared, dynamic_shared, registers, ptx, binary;
+    Word cluster[3], needs_cluster, non_portable;
   } told = {};
   cudaError_t status = call("describeKernel", words(&told, kernel));
   *attributes = {};
@@ -93,6 +96,11 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* ke
   attributes->numRegs = told.registers;
   attributes->ptxVersion = told.ptx;
   attributes->binaryVersion = told.binary;
+  attributes->requiredClusterWidth = told.cluster[0];
+  attributes->requiredClusterHeight = told.cluster[1];
+  attributes->requiredClusterDepth = told.cluster[2];
+  attributes->clusterDimMustBeSet = told.needs_cluster;
+  attributes->nonPortableClusterSizeAllowed = told.non_portable;
   attributes->preferredShmemCarveout = cudaSharedmemCarveoutDefault;
   return status;
 }
