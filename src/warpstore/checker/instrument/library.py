@@ -3,6 +3,7 @@
 import functools
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeGuard
 
 from warpstore.checker.analysis.flow import instructions, reachable
 from warpstore.checker.analysis.normalization import rewritten
@@ -32,6 +33,12 @@ def link(module: tree.Module) -> tree.Module:
         if each.name in wanted and each.body
     ]
     variables = [e for e in library.items if isinstance(e, tree.Variable) and e.name in wanted]
+    # Each dynamic array starts at its own alignment, and the hooks' must not start before another.
+    alignment = max((each.alignment for each in module.items if _is_dynamic(each)), default=1)
+    variables = [
+        replace(each, align=max(each.alignment, alignment)) if _is_dynamic(each) else each
+        for each in variables
+    ]
     items = [_at_least(each, library) for each in module.items]
     start = next(i for i, each in enumerate(items) if not isinstance(each, tree.Directive))
     items[start:start] = [*variables, *(replace(each, body=None) for each in functions)]
@@ -68,6 +75,10 @@ def _as_loaded(load: tree.Instruction, target: tree.Operand, value: tree.Operand
     """Replace a parameter load with a `cvt` of the argument, since the load may widen it."""
     widens = isinstance(target, tree.Name) and target.name.startswith("%rd")
     return tree.Instruction("cvt", ("u64" if widens else "u32", type_of(load)), (target, value))
+
+
+def _is_dynamic(item: tree.Item) -> TypeGuard[tree.Variable]:
+    return isinstance(item, tree.Variable) and (item.space, item.linkage) == ("shared", "extern")
 
 
 def _without_lines(statement: tree.Statement) -> list[tree.Statement]:
