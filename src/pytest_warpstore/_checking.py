@@ -9,10 +9,11 @@ from typing import NoReturn
 import pytest
 
 from pytest_warpstore._outside import BackgroundCheck, describe, has_failed
+from warpstore.checker.failures import first_line
 from warpstore.checker.options import Options
 from warpstore.checker.processes.coordinator import coordinator
 from warpstore.checker.session import Check
-from warpstore.errors import RaceError
+from warpstore.errors import RaceError, UnsupportedInstructionError
 
 _Phase = Generator[None, object, object]
 _OPT_OUT = "no_warpstore_check"
@@ -104,6 +105,9 @@ class CheckPlugin:
                     outcome = yield
                 except (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest) as skip:
                     skipped = skip  # deferred, or it would hide an earlier race
+                except UnsupportedInstructionError as error:  # the kernel may be correct
+                    skipped = pytest.skip.Exception(f"warpstore cannot run it: {first_line(error)}")
+                    check.add_gap(str(skipped))
                 has_run = True
         except Exception as error:
             is_verdict = check.failures or isinstance(error, RaceError)

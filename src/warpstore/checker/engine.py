@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,12 +11,13 @@ from warpstore.backends.protocol import Launch
 from warpstore.checker import layout
 from warpstore.checker.analysis.plan import Plan
 from warpstore.checker.budget import MAX_BYTES, SharedLayout, budget, lay_out_shared
+from warpstore.checker.failures import first_line
 from warpstore.checker.findings import Finding
 from warpstore.checker.layout import Note, Packing
 from warpstore.checker.settings import MIN_MEMORY, Settings
 from warpstore.checker.variants import Variant, variant_for
 from warpstore.checker.workspace import Workspace
-from warpstore.errors import CapacityError, CompileError, KernelError
+from warpstore.errors import CapacityError, CompileError, KernelError, UnsupportedInstructionError
 from warpstore.runtime.observer import Request
 
 _MIN_TIME_BITS = 8
@@ -51,15 +53,15 @@ def checked_launch(
     try:
         yield run.start
         run.wait()
-    except BaseException:
+    except BaseException as error:
         if run.started:
             # The kernel's own failure is the one to raise.
             try:
-                on_result(*run.analyze(finished=False))
+                on_result(*run.analyze(error))
             finally:
                 raise
         raise
-    on_result(*run.analyze(finished=True))
+    on_result(*run.analyze(None))
 
 
 class _CheckedLaunch:
@@ -90,10 +92,14 @@ class _CheckedLaunch:
                 "s, and holds the GPU until this process ends"
             )
 
-    def analyze(self, *, finished: bool) -> tuple[list[Finding], list[str]]:
-        """Return the findings and the gaps, and release the workspace."""
+    def analyze(self, error: BaseException | None) -> tuple[list[Finding], list[str]]:
+        """Return the findings and the gaps, and release the workspace. `error` ended the kernel."""
         findings: list[Finding] = []
-        gaps = self._gaps + ["it did not run to its end"] * (not finished)
+        finished, gaps = error is None, self._gaps.copy()
+        if isinstance(error, UnsupportedInstructionError):
+            gaps.append(f"warpstore cannot run it: {_what_is_lacking(error)}")
+        elif not finished:
+            gaps.append("it did not run to its end")
         if self._checked:
             variant, packing, workspace = self._checked
             notes = workspace.notes()
@@ -115,11 +121,16 @@ class _CheckedLaunch:
         return findings, [f"{self._request.kernel.name}: {gap}" for gap in gaps]
 
     def _start_checked(self) -> bool:
-        """Start the instrumented kernel. Return False if the kernel has nothing to check."""
+        """Start the instrumented kernel. Return False if it is to run unchanged."""
         request, launch, backend = self._request, self._request.launch, self._runtime.backend
         variant, allocations = variant_for(request, self._settings)
         plan = variant.plan
         self._gaps += variant.gaps
+        clusters = plan.program.clusters
+        if clusters.can_synchronize(launch):
+            self._gaps.append("it ran unchecked: clusters are not modelled")
+            return False
+        self._gaps += ["clusters are not modelled"] * clusters.has_peers(launch)
         if plan.is_empty:
             return False
         threads, blocks = math.prod(launch.block), math.prod(launch.grid)
@@ -161,3 +172,8 @@ class _CheckedLaunch:
         except ValueError:
             self.started = False
             raise
+
+
+def _what_is_lacking(error: UnsupportedInstructionError) -> str:
+    """Return the error's first line, without the kernel's mangled name."""
+    return re.sub(r"^kernel .*?: ", "", first_line(error))

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-from warpstore.errors import KernelError
+from warpstore.errors import KernelError, UnsupportedInstructionError
 
 if TYPE_CHECKING:
     from warpstore.runtime.caller import Caller, Failure
@@ -60,6 +60,9 @@ def mark(error: Exception) -> None:
 
 
 def came_from_kernel(error: BaseException) -> bool:
+    """Return whether a kernel failed. One that the device cannot run has not."""
+    if isinstance(error, UnsupportedInstructionError):
+        return False
     return isinstance(error, KernelError) or _MARK in vars(error)
 
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, TypeVar
 from warpstore.checker import failures
 from warpstore.checker.findings import Finding
 from warpstore.checker.settings import Settings
-from warpstore.errors import KernelError
+from warpstore.errors import KernelError, UnsupportedInstructionError
 from warpstore.runtime import observer
 
 if TYPE_CHECKING:
@@ -163,6 +163,8 @@ def _notify_supervisor(
     name, on_gpu = request.kernel.name, request.kernel.runtime.backend.name != "cpu"
     if isinstance(error, KeyboardInterrupt) and on_gpu:
         supervisor.send_event("stuck")
+    elif isinstance(error, UnsupportedInstructionError):
+        supervisor.send_event("unsupported")
     elif isinstance(error, KernelError) and is_late and "timed out" in str(error):
         supervisor.send_event("say", str(error))
         reason = "the program was stopped when a launch passed the timeout"

@@ -14,11 +14,12 @@ from warpstore.checker.processes import procfs
 from warpstore.checker.processes.coordinator import coordinator
 from warpstore.checker.processes.job import Job
 from warpstore.checker.session import Check, Stopped
-from warpstore.errors import Error, KernelError
+from warpstore.errors import Error, KernelError, UnsupportedInstructionError
 
 CLEAN, RACES, UNCHECKED, PROGRAM_FAILED = range(4)
 
 _INTERRUPTED = "the run was interrupted"
+_UNSUPPORTED = "the program needs an instruction that warpstore's CPU device lacks"
 
 
 class Supervisor(Check):
@@ -121,6 +122,8 @@ class Supervisor(Check):
                 self._fail(f"a launch of {kernel} failed{where}")
             case "cut", reason:
                 self._stop_early(reason)
+            case ("unsupported",) | ("uncaught", "unsupported", _):
+                self._stop_early(_UNSUPPORTED)
             case "stop", reason:
                 self._stop_early(reason)
                 self.stoppers |= {origin.pid} if origin else set()
@@ -141,6 +144,9 @@ class Supervisor(Check):
         schedule = "" if self.seed is None else f" with seed {self.seed}"
         try:
             status = program()
+        except UnsupportedInstructionError as error:
+            self._print_message(str(error))
+            self._stop_early(_UNSUPPORTED)
         except KernelError as error:
             self._fail(f"the program failed{schedule}: {error}")
         else:

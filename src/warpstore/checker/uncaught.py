@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from warpstore.checker import failures
-from warpstore.errors import CompileError, Error, RaceError
+from warpstore.errors import CompileError, Error, RaceError, UnsupportedInstructionError
 
 
 def observe(callback: Callable[[str, str], None]) -> None:
@@ -46,6 +46,8 @@ def _kind_of(error: BaseException) -> str | None:
         return "kernel"
     if isinstance(error, RaceError):
         return "race"
+    if isinstance(error, UnsupportedInstructionError):
+        return "unsupported"
     if isinstance(error, CompileError):
         return "compile"
     return "other" if isinstance(error, Error) else None

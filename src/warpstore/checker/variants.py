@@ -56,10 +56,10 @@ class Variant:
         for number in program.sites_with(Role.UNMODELLED):
             instruction = program.sites[number].instruction
             name = ".".join((instruction.opcode, *instruction.modifiers[:2]))
+            if instruction.opcode == "mbarrier":
+                name = "a relaxed mbarrier operation with a fence"
             frame = program.origins.user_frame(program.nodes[number])
             gaps.setdefault(name, f"{name} is not modelled ({frame.file}:{frame.line})")
-        if any("cluster" in each.name for each in program.flow.functions[0].directives):
-            gaps["clusters"] = "clusters are not modelled"
         return list(gaps.values())
 
     def _compile(self, kernel: LoadedKernel, registers: int) -> Function:

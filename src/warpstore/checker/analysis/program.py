@@ -1,8 +1,9 @@
 """The launch-independent analysis of a kernel: its sites, and its phases between barriers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
+from warpstore.checker.analysis.clusters import ClusterUse
 from warpstore.checker.analysis.flow import Flow, reachable
 from warpstore.checker.analysis.normalization import prepare
 from warpstore.checker.analysis.origins import Origins
@@ -24,7 +25,9 @@ class Program:
         self.flow = Flow(self.module, compiled.entry)
         self.origins = Origins(self.module, self.flow, compiled.source)
         self.provenance = Provenance(self.module, self.flow)
+        self.clusters = ClusterUse(self.flow)
         found = [(n, site) for n, each in enumerate(self.flow.code) for site in sites_of(each)]
+        found = list(_with_fenced_mbarriers(self.flow, found))
         if private_shared:
             found = [(node, site) for node, site in found if not site.only_touches_shared]
         self.sites: dict[int, Site] = dict(enumerate((site for _, site in found), 1))
@@ -119,3 +122,21 @@ class Program:
         # A barrier with a thread count may or may not cover the whole block.
         unbounded = phases if counted else [*early_exit_sites, *self.copies]
         return phases | dict.fromkeys(unbounded, EVERY_PHASE), early_exit_sites
+
+
+def _with_fenced_mbarriers(flow: Flow, found: list[tuple[int, Site]]) -> Iterator[tuple[int, Site]]:
+    """Yield the sites, without the relaxed arrives and waits that no fence can make order anything.
+
+    The others count as releases and acquires, which may hide a race, so each is also a gap.
+    """
+    fences = [(node, site) for node, site in found if site.role is Role.FENCE]
+    fenced = {
+        Role.ARRIVE: flow.after(node for node, site in fences if site.releases),
+        Role.DEPART: flow.before(node for node, site in fences if site.acquires),
+    }
+    for node, site in found:
+        if site.role not in fenced or "relaxed" not in site.instruction.modifiers:
+            yield node, site
+        elif node in fenced[site.role]:
+            yield node, site
+            yield node, Site(Role.UNMODELLED, site.instruction)

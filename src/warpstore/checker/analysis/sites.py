@@ -194,7 +194,7 @@ def _barrier(instruction: tree.Instruction) -> Iterator[Site]:
 
 def _mbarrier(instruction: tree.Instruction) -> Iterator[Site]:
     action = instruction.modifiers[0] if instruction.modifiers else ""
-    if "relaxed" not in instruction.modifiers and action.endswith(("arrive", "drop", "wait")):
+    if action.endswith(("arrive", "drop", "wait")):
         role = Role.DEPART if action.endswith("wait") else Role.ARRIVE
         yield Site(role, instruction, _addresses(instruction)[0], _space(instruction))
 
