@@ -1,5 +1,3 @@
-import contextlib
-
 import numpy as np
 import pytest
 from checking import assert_clean
@@ -10,16 +8,10 @@ from warpstore.compiler import numba_cuda
 
 pytest.importorskip("numba_cuda")
 cuda = numba_cuda.load()
-pytestmark = pytest.mark.filterwarnings("ignore:.*(Grid size|Host array)")
-
-
-@pytest.fixture(autouse=True)
-def default_device(dev, monkeypatch):
-    """On the CPU device Numba runs only inside a check, so one that selects nothing is open."""
-    monkeypatch.setenv("WARPSTORE_DEVICE", dev.name)
-    idle = ws.check(kernels="no_kernel", raises=False)
-    with idle if dev.name == "cpu" else contextlib.nullcontext():
-        yield
+pytestmark = [
+    pytest.mark.usefixtures("numba_device"),
+    pytest.mark.filterwarnings("ignore:.*(Grid size|Host array)"),
+]
 
 
 def shift(x, step):
@@ -29,7 +21,14 @@ def shift(x, step):
 
 
 @pytest.mark.parametrize("launched_before", [False, True])
-@pytest.mark.parametrize("options", [{}, {"lineinfo": True}, {"debug": True, "opt": False}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        pytest.param({"lineinfo": True}, marks=pytest.mark.slow),
+        pytest.param({"debug": True, "opt": False}, marks=pytest.mark.slow),
+    ],
+)
 def test_a_race_has_python_lines_however_the_kernel_was_compiled(options, launched_before):
     kernel, x = cuda.jit(**options)(shift), np.zeros(256, "int32")
     if launched_before:
@@ -84,6 +83,7 @@ def test_views_race_only_where_they_overlap():
     assert_races_at(report, marked(copy.py_func))
 
 
+@pytest.mark.slow
 def test_a_grid_barrier_orders_accesses():
     @cuda.jit
     def mirror(x, out, waits):
@@ -158,7 +158,7 @@ def test_a_kernel_that_links_no_source_runs_unchecked_on_a_gpu(dev):
         out[0] += seven()
 
     if dev.name == "cpu":
-        with pytest.raises(ws.DeviceError, match="call cannot run .* links seven.ltoir"):
+        with pytest.raises(ws.DeviceError, match=r"call cannot run .* links seven.ltoir"):
             call[1, 1](np.zeros(1))
         return
     with ws.check(raises=False) as report:

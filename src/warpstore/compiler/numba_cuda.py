@@ -41,6 +41,19 @@ def is_supported() -> bool:
 
 
 @contextlib.contextmanager
+def without_source_parsing() -> Iterator[None]:
+    """Stop Numba from parsing the source, which may be gone, edited or invalid on its own."""
+    from numba.cuda import lowering
+    from numba.cuda.core.compiler_lock import global_compiler_lock
+
+    with (
+        global_compiler_lock,
+        swapped(lowering, "get_func_def_lineno", lambda each: each.__code__.co_firstlineno),
+    ):
+        yield
+
+
+@contextlib.contextmanager
 def compiling_for(architecture: int) -> Iterator[None]:
     """Make Numba compile device functions for `architecture`, without querying the driver."""
     from numba.cuda import dispatcher

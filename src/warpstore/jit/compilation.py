@@ -3,12 +3,11 @@
 import linecache
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from numba import cuda
-from numba.cuda import lowering, types
+from numba.cuda import types
 from numba.cuda.cudadrv import linkable_code
 from numba.cuda.cudadrv.nvvm import llvm_replace
 
@@ -22,7 +21,6 @@ from warpstore.jit.call_sites import Shim
 from warpstore.jit.diagnostics import DIAGNOSED, NO_GLOBAL_MEMORY, explain
 from warpstore.jit.exceptions import coding_exceptions
 from warpstore.jit.signature import Argument
-from warpstore.monkeypatch import swapped
 from warpstore.ptx import linking, parser, printer
 from warpstore.ptx.signature import declared_parameters
 
@@ -41,7 +39,11 @@ def build(dispatcher: Any, arguments: Sequence[Argument], architecture: int) -> 
     function, target = dispatcher.py_func, cuda_cpp.target_for(architecture)
     toolkit.path_of(toolkit.NVVM)  # Numba would not say what is missing
     try:
-        with numba_cuda.compiling_for(target), coding_exceptions(), _without_source_parsing():
+        with (
+            numba_cuda.compiling_for(target),
+            coding_exceptions(),
+            numba_cuda.without_source_parsing(),
+        ):
             result = dispatcher.compile_device(tuple(map(entry.type_of, arguments)))
             if (returned := result.signature.return_type) != types.none:
                 raise CompileError(f"a kernel returns nothing, and this returns {returned}")
@@ -116,11 +118,6 @@ def _linked_sources(library: Any, modules: list[str]) -> Iterator[tuple[str, str
 def _toolchain() -> str:
     components = toolkit.NVVM, toolkit.LIBDEVICE, toolkit.NVJITLINK
     return " ".join([cuda_cpp.toolchain_identity(), *map(toolkit.identity, components)])
-
-
-def _without_source_parsing() -> AbstractContextManager[None]:
-    """Stop Numba from parsing the source, which may be gone, edited or invalid on its own."""
-    return swapped(lowering, "get_func_def_lineno", lambda each: each.__code__.co_firstlineno)
 
 
 def _source_text(function: Any) -> tuple[str, str] | None:

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cuda.core._utils.cuda_utils import ComputeCapability
-from numba.cuda import args, codegen
+from numba.cuda import args, codegen, config
 from numba.cuda.cudadrv import devices, driver, nvrtc
 
 from warpstore.backends.cpu.grid import resident_blocks
@@ -33,8 +33,8 @@ _RELEASES = {
 
 
 def is_chosen() -> bool:
-    """Say whether the default device is the CPU."""
-    return _is_cpu(os.environ.get("WARPSTORE_DEVICE"))
+    """Say whether the default device is the CPU. NUMBA_DISABLE_CUDA still disables Numba."""
+    return not config.DISABLE_CUDA and _is_cpu(os.environ.get("WARPSTORE_DEVICE"))
 
 
 @functools.cache
@@ -116,6 +116,8 @@ _CALLS: dict[str, Callable[..., object]] = {
     "cuMemcpyDtoH": functools.partial(numba_memory.copy, False, True),
     "cuMemcpyDtoD": functools.partial(numba_memory.copy, True, True),
     "cuMemsetD8": numba_memory.fill,
+    "cuMemGetAddressRange": numba_memory.address_range,
+    "cuMemGetInfo": numba_memory.free_and_total,
     "cuDeviceGetAttribute": _attribute,
     "cuEventElapsedTime": _elapsed,
     **dict.fromkeys(["cuCtxSynchronize", "cuStreamSynchronize", "cuStreamWaitEvent"], _wait),

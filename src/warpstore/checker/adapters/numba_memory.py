@@ -78,9 +78,7 @@ class MemoryManager(driver.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
         return Allocation(region).pointer(self.context, HostPointer)
 
     def get_memory_info(self) -> Any:
-        """Report half the memory as free, since the checker's shadow memory needs room too."""
-        total, used = host_memory_bytes(), sum(each.region.nbytes for each in _allocations())
-        return driver.MemoryInfo(max(total // 2 - used, 0), total)
+        return driver.MemoryInfo(*free_and_total())
 
     def get_ipc_handle(self, memory: object) -> None:
         raise DeviceError("the cpu device cannot share an array through CUDA IPC")
@@ -93,6 +91,17 @@ def allocation_at(address: int, nbytes: int, what: str = "the array") -> Allocat
         if start <= address <= end - nbytes:
             return each
     raise DeviceError(f"{what} {_NOT_HERE}")
+
+
+def address_range(address: int) -> tuple[int, int]:
+    region = allocation_at(address, 1).region
+    return region.address, region.nbytes
+
+
+def free_and_total() -> tuple[int, int]:
+    """Report half the memory as free, since the checker's shadow memory needs room too."""
+    total, used = host_memory_bytes(), sum(each.region.nbytes for each in _allocations())
+    return max(total // 2 - used, 0), total
 
 
 def copy(

@@ -90,6 +90,7 @@ class Function:
         # Numba's own, for float16, only warns about speed.
         if not all(getattr(each, "__module__", "").startswith("numba.") for each in callbacks):
             raise DeviceError("the cpu device has no module to give to linked code's callbacks")
+        library.get_cubin()  # never run, but what would not link for a GPU must fail here too
 
     @property
     def module(self) -> "Function":
@@ -125,7 +126,9 @@ class Function:
 
     def __getattr__(self, name: str) -> Any:
         error = AttributeError if name.startswith("_") else DeviceError
-        raise error(f"a kernel has no machine code on the cpu device, so `{name}` needs a GPU")
+        raise error(
+            f"a loaded kernel's `{name}` needs a GPU, and this check runs on the cpu device"
+        )
 
 
 _modules = weakref.WeakKeyDictionary[object, Module]()

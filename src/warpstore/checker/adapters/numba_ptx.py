@@ -2,13 +2,19 @@
 
 # ruff: noqa: SLF001  (Numba keeps a kernel's linked files and compile state private)
 
+import contextlib
 import functools
 from pathlib import Path
 from types import CellType, FunctionType
 from typing import Any
 
 from warpstore.checker.analysis.flow import instructions
-from warpstore.compiler.numba_cuda import GRID_CALLS, GRID_SYNC
+from warpstore.compiler.numba_cuda import (
+    GRID_CALLS,
+    GRID_SYNC,
+    is_supported,
+    without_source_parsing,
+)
 from warpstore.ptx import linking, parser, printer, tree
 from warpstore.runtime.variables import declared_in
 
@@ -43,7 +49,8 @@ def _recompile_with_lines(compiled: Any, dispatcher: Any) -> Any:
     try:
         clone = _clone(dispatcher, {})
         options = clone.targetoptions | {"link": []}
-        recompiled = type(compiled)(clone.py_func, compiled.argument_types, **options)
+        with without_source_parsing() if is_supported() else contextlib.nullcontext():
+            recompiled = type(compiled)(clone.py_func, compiled.argument_types, **options)
     except Exception:
         return compiled
     return recompiled if _fingerprint(recompiled) == _fingerprint(compiled) else compiled
