@@ -199,6 +199,13 @@ def test_the_pytest_option_covers_kernels_that_collection_compiles(tmp_path):
 
 
 @pytest.mark.slow
+def test_numbas_simulator_is_a_gap_that_says_what_to_do(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_ENABLE_CUDASIM", "1")
+    done = run_python("warpstore", "check", "test_script.py", folder=tmp_path)
+    assert "unset NUMBA_ENABLE_CUDASIM" in done.stderr
+
+
+@pytest.mark.slow
 def test_the_commands_seed_picks_the_schedule(tmp_path):
     def order(seed):
         done = run_python("warpstore", "check", "test_script.py", "--seed", seed, folder=tmp_path)

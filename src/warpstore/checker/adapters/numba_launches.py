@@ -19,6 +19,10 @@ _calling = threading.local()
 
 
 def patches() -> list[Patch]:
+    from numba import config
+
+    if config.ENABLE_CUDASIM:
+        raise ValueError("its simulator makes no PTX; unset NUMBA_ENABLE_CUDASIM")
     emulation: list[Patch] = []
     with contextlib.suppress(ModuleNotFoundError):  # Numba's own, older target
         numba_cuda.load()

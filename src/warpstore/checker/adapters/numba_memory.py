@@ -152,12 +152,12 @@ def to_device(hint: Any, afterwards: list[Callable[[], object]], stream: object 
     value = hint.value
     if driver.is_device_memory(value):
         array = value
-    elif isinstance(value, np.ndarray | np.generic):
-        array = _copied(hint, np.asanyarray(value), afterwards)
-    elif hasattr(value, "__dlpack__"):
+    elif hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
         array = _shared(value)
-    else:
+    elif api.is_cuda_array(value):
         array = api.as_cuda_array(value)
+    else:
+        array = _copied(hint, np.asanyarray(value), afterwards)
     afterwards.append(lambda: array)  # which keeps it alive during the launch
     return array._strided_memory_view_shim  # noqa: SLF001
 
