@@ -21,8 +21,10 @@ KERNELS = {
 @pytest.mark.parametrize("racy", [False, True], ids=["correct", "racy"])
 @pytest.mark.parametrize("library", KERNELS)
 def test_the_command_checks_an_unchanged_script(library, racy, tmp_path):
-    if ws.device().name == "cpu" or not importlib.util.find_spec(library):
-        pytest.skip(f"it needs a GPU and {library}")
+    if not importlib.util.find_spec(library):
+        pytest.skip(f"it needs {library}")
+    if ws.device().name == "cpu" and library != "numba":
+        pytest.skip("it needs a GPU")
     script, saved = EXAMPLES / f"check_{library}.py", tmp_path / "report.json"
     words = ["check", script, "--strict", "--json", saved, *["--", "--racy"] * racy]
     done = subprocess.run(
