@@ -134,6 +134,23 @@ def test_a_race_in_a_linked_file_has_its_line(tmp_path):
     assert_races_at(report, {(str(source), 3)})
 
 
+@pytest.mark.slow
+def test_a_linked_c_function_may_return_nothing():
+    source = cuda.CUSource('extern "C" __device__ void put(int* x) { *x = 42; }')
+    signature = cuda.types.void(cuda.types.CPointer(cuda.types.int32))
+    put = cuda.declare_device("put", signature, link=source, abi="c")
+
+    @cuda.jit(signature)
+    def call(pointer):
+        put(pointer)
+
+    x = cuda.device_array(1, "int32")
+    with ws.check() as report:
+        call[1, 1](x.device_ctypes_pointer.value)
+    assert_clean(report)
+    assert x[0] == 42
+
+
 def test_a_debug_kernel_still_raises():
     @cuda.jit(debug=True, opt=False)
     def refuse(x):

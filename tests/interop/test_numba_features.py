@@ -100,6 +100,7 @@ def test_the_device_describes_itself(dev, capsys):
     assert 0 < free <= total
 
 
+@pytest.mark.slow
 def test_every_state_space_with_atomics_and_shuffles():
     table = np.array([1, 10, 100, 1000], "int32")
 

@@ -4,6 +4,7 @@
 
 import contextlib
 import functools
+from dataclasses import replace
 from pathlib import Path
 from types import CellType, FunctionType
 from typing import Any
@@ -15,7 +16,7 @@ from warpstore.compiler.numba_cuda import (
     is_supported,
     without_source_parsing,
 )
-from warpstore.ptx import linking, parser, printer, tree
+from warpstore.ptx import linking, parser, printer, symbols, tree
 from warpstore.runtime.variables import declared_in
 
 
@@ -36,8 +37,27 @@ def linked(library: Any, own: list[str]) -> str:
         *([_grid_sync(capability)] if library.use_cooperative else []),
     ]
     if len(texts) > 1:
-        texts = [printer.render(linking.link([parser.parse(each) for each in texts]))]
+        module = linking.link([parser.parse(each) for each in texts])
+        return printer.render(_without_void_results(module))
     return texts[0]
+
+
+def _without_void_results(module: tree.Module) -> tree.Module:
+    """Drop the result that Numba expects of a `void` C function, which only LTO forgives."""
+    void = {name for name, each in module.definitions.items() if not each.results}
+
+    def mend(statement: tree.Statement, _: object) -> tree.Statement:
+        match statement:
+            case tree.Instruction(opcode="call", operands=(tree.Arguments(), tree.Name(name), *_)):
+                if name in void:
+                    return replace(statement, operands=statement.operands[1:])
+        return statement
+
+    items = (
+        symbols.rewrite_body(each, mend) if isinstance(each, tree.Function) else each
+        for each in module.items
+    )
+    return tree.Module(tuple(items))
 
 
 def _recompile_with_lines(compiled: Any, dispatcher: Any) -> Any:
