@@ -1,4 +1,4 @@
-"""Plain Triton kernels under the race checker. They need a GPU.
+"""Plain Triton kernels under the race checker. With no GPU they run on the CPU device.
 
 warpstore check examples/check_triton.py              # clean
 warpstore check examples/check_triton.py -- --racy    # a race in each of the four
@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 RACY = "--racy" in sys.argv
+DEVICE = triton.runtime.driver.active.get_active_torch_device()
 
 
 @triton.jit
@@ -75,17 +76,17 @@ def expect(got, wanted):
 
 torch.manual_seed(0)
 x, y = torch.randn(2, 100, 1000)
-out = torch.empty(100, 1000, device="cuda")
-add[(triton.cdiv(x.numel(), 1024),)](x.cuda(), y.cuda(), out, x.numel(), 1024, RACY)
+out = torch.empty(100, 1000, device=DEVICE)
+add[(triton.cdiv(x.numel(), 1024),)](x.to(DEVICE), y.to(DEVICE), out, x.numel(), 1024, RACY)
 expect(out, x + y)
-softmax[(100,)](x.cuda(), out, 100, 1000, 1024, RACY)
+softmax[(100,)](x.to(DEVICE), out, 100, 1000, 1024, RACY)
 expect(out, x.softmax(1))
 
 m, n, k = 512, 512, 256
 a, b = torch.randn(m, k).half(), torch.randn(k, n).half()
-c = torch.empty(m, n, device="cuda")
-matmul[m // 128, n // 128](a.cuda(), b.cuda(), c, n, k, 128, 64, RACY, num_warps=8)
+c = torch.empty(m, n, device=DEVICE)
+matmul[m // 128, n // 128](a.to(DEVICE), b.to(DEVICE), c, n, k, 128, 64, RACY, num_warps=8)
 expect(c, a.float() @ b.float())
-locks = torch.zeros(m // 64, n // 64, dtype=torch.int32, device="cuda")
-split_k[m // 64, n // 64, 4](a.cuda(), b.cuda(), c.zero_(), locks, n, k, 64, 32, RACY)
+locks = torch.zeros(m // 64, n // 64, dtype=torch.int32, device=DEVICE)
+split_k[m // 64, n // 64, 4](a.to(DEVICE), b.to(DEVICE), c.zero_(), locks, n, k, 64, 32, RACY)
 expect(c, a.float() @ b.float())
