@@ -193,7 +193,7 @@ def test_a_kernel_keeps_the_native_runtime_that_it_was_linked_with(cpu, monkeypa
     """Threads that load their first kernels together may each link one."""
     linked, link = [], jit.runtime.__wrapped__
 
-    def link_another():
+    def link_another(part):
         linked.append(weakref.ref(library := link()))
         return library
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import warpstore as ws
+from warpstore.errors import UnsupportedInstructionError
 
 HEADER = ".version 8.0\n.target sm_90\n.address_size 64\n"
 
@@ -132,11 +133,11 @@ def test_stack_overflow(cpu, frame):
 
 
 def test_an_instruction_that_is_lacking_fails_only_where_it_is_reached(cpu):
-    lacking = kernel(cpu, 'if (n) asm volatile("barrier.cluster.arrive;"); *x = 3;')
+    lacking = kernel(cpu, 'if (n) asm volatile("tcgen05.fence::before_thread_sync;"); *x = 3;')
     x = cpu.zeros(1, "int32")
     lacking.launch(1, 1, x, 0)
     assert x.numpy()[0] == 3
-    with pytest.raises(ws.KernelError, match=r"(?s)lacks .* barrier\.cluster\.arrive.*k\.cu:2"):
+    with pytest.raises(UnsupportedInstructionError, match=r"(?s)lacks .* tcgen05\.fence.*k\.cu:2"):
         lacking.launch(1, 1, x, 1)
 
 

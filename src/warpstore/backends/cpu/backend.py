@@ -6,10 +6,12 @@ import platform
 import threading
 from collections.abc import Callable
 
+from warpstore.backends.cpu import tensor_map
 from warpstore.backends.cpu.address_space import AddressSpace
 from warpstore.backends.cpu.events import Past
 from warpstore.backends.cpu.memory import Bytes, Region
 from warpstore.backends.protocol import DEFAULT_STREAM, Event, Function, Memory, Stream
+from warpstore.backends.tensor_map import TensorMap
 from warpstore.errors import DeviceError
 
 _NO_GRAPHS = "the cpu device does not capture graphs"
@@ -65,6 +67,9 @@ class CpuBackend:
         from warpstore.backends.cpu.function import CpuFunction
 
         return CpuFunction(ptx, entry, self.space, self.lock)
+
+    def encode_tensor_map(self, tensor: TensorMap) -> bytes:
+        return tensor_map.encode(tensor)
 
     def new_stream(self) -> Stream:
         return DEFAULT_STREAM

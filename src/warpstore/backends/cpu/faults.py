@@ -6,9 +6,18 @@ from collections.abc import Callable, Iterator
 from warpstore.backends.cpu.grid import RECURSION_BYTES, Grid
 from warpstore.backends.cpu.memory import Region
 from warpstore.backends.cpu.program import Site
+from warpstore.backends.cpu.runtime import addressing
 from warpstore.backends.cpu.runtime.primitives import bits
-from warpstore.backends.cpu.runtime.state import BARRIERS, WINDOW_SHIFT, Space, Status, Thread
-from warpstore.errors import KernelError
+from warpstore.backends.cpu.runtime.state import (
+    BARRIERS,
+    RANK_SHIFT,
+    WINDOW_SHIFT,
+    Misuse,
+    Space,
+    Status,
+    Thread,
+)
+from warpstore.errors import KernelError, UnsupportedInstructionError
 
 _NEARBY_BYTES = 1 << 20
 _MAX_PLACES = 6
@@ -16,6 +25,20 @@ _WINDOWS = {space.value: space for space in (Space.SHARED, Space.LOCAL, Space.CO
 _DEADLOCKS = {
     Status.ALL_WAITING: "every thread waits for others that will never arrive",
     Status.ALL_SPINNING: "threads spin, and nothing can change what they read",
+}
+_MISUSES = {
+    Misuse.PARTIAL_WARP: "the instruction needs all 32 lanes, and this warp has fewer",
+    Misuse.DIVERGENT_WARP: "the lanes of a warp are at different matrix instructions",
+    Misuse.DIVERGENT_OPERAND: "the lanes of a warp differ in an address, stride or descriptor",
+    Misuse.ARRIVED_TWICE: "the thread arrives twice in one phase of the cluster's barrier",
+    Misuse.WAIT_WITHOUT_ARRIVAL: "the thread waits at the cluster's barrier, and has not arrived",
+    Misuse.COPY_SIZE: "the size of a bulk copy must be a multiple of 16 bytes",
+    Misuse.BARRIER_ELSEWHERE: "a copy's mbarrier must be in the same block as its destination",
+    Misuse.MAP_KIND: "the tensor map is invalid, or has another rank or mode than the instruction",
+    Misuse.MAP_COORDINATE: "a box's rows must start and end at multiples of 16 bytes",
+    Misuse.NEGATIVE_COORDINATE: "a copy to a tensor cannot have negative coordinates",
+    Misuse.OUTSIDE_BOUNDING_BOX: "an im2col copy starts outside its bounding box",
+    Misuse.REDUCTION_TYPE: "the tensor's element type does not have this reduction",
 }
 
 
@@ -25,7 +48,8 @@ def explain(grid: Grid, status: Status) -> KernelError:
         return _grid_error(grid, f"deadlock: {_DEADLOCKS[status]}", "spinning")
     thread = grid.machine.stopped_thread
     assert thread
-    return thread_error(grid, _CAUSES[status](grid, thread, grid.program.sites[thread.site]))
+    error = thread_error(grid, _CAUSES[status](grid, thread, grid.program.sites[thread.site]))
+    return UnsupportedInstructionError(*error.args) if status == Status.UNSUPPORTED else error
 
 
 def timed_out(grid: Grid) -> KernelError:
@@ -54,28 +78,49 @@ def _describe_thread(grid: Grid, thread: Thread) -> str:
     return f"{who}{source}\n    PTX line {site.ptx_line}: {site.instruction}"
 
 
-def _target(grid: Grid, site: Site) -> tuple[Space, int, str]:
+def _target(grid: Grid) -> tuple[Space, int, str]:
     """Return the state space, the address and a description of the access that failed."""
-    space, address = Space(site.space), grid.machine.detail % 2**64
+    machine = grid.machine
+    access, address = machine.bad_access, machine.detail % 2**64
+    space = Space(access >> addressing.SPACE_SHIFT & 0xFF)
     if space == Space.GENERIC:
         space, address = split_generic(address)
-    size = f"{site.size} byte{'s' * (site.size > 1)}"
-    return space, address, f"{space.name.lower()} {site.note} of {size} at {address:#x}"
+    elif space == Space.CLUSTER:
+        space = Space.SHARED
+    kind = "store" if access & addressing.WRITES else "load"
+    kind = "atomic" if access & addressing.ATOMIC else kind
+    size = f"{machine.bad_bytes} byte{'s' * (machine.bad_bytes > 1)}"
+    return space, address, f"{space.name.lower()} {kind} of {size} at {address:#x}"
 
 
 def _misaligned(grid: Grid, thread: Thread, site: Site) -> str:
-    return f"misaligned {_target(grid, site)[2]}"
+    alignment = grid.machine.bad_access & addressing.SIZE_MASK
+    needs = f", which must be a multiple of {alignment}" * (alignment != grid.machine.bad_bytes)
+    return f"misaligned {_target(grid)[2]}{needs}"
+
+
+def _block_exited(grid: Grid, thread: Thread, site: Site) -> str:
+    _, address, access = _target(grid)
+    return f"{access}, in block {address >> RANK_SHIFT} of the cluster, which has exited"
 
 
 def _bad_address(grid: Grid, thread: Thread, site: Site) -> str:
-    space, address, access = _target(grid, site)
+    machine = grid.machine
+    space, address, access = _target(grid)
     if space == Space.LOCAL:
         return f"out-of-bounds {access}; the thread has {thread.local_bytes} bytes"
-    if space == Space.SHARED and address >> 31 == 1:
-        address -= 1 << 32
+    if space == Space.SHARED:
+        # An offset may have gone below zero, and borrowed from the rank.
+        rank = (address + (1 << RANK_SHIFT - 1)) % 2**32 >> RANK_SHIFT
+        address = (address - (rank << RANK_SHIFT) + 2**31) % 2**32 - 2**31
+        if rank >= machine.cluster_blocks:
+            return f"out-of-bounds {access}, which is in no block of the cluster"
+        is_own = machine.bad_access >> addressing.SPACE_SHIFT & 0xFF == Space.SHARED
+        if is_own and rank not in (0, thread.block.rank):
+            return f"out-of-bounds {access}, in block {rank}, which needs .shared::cluster"
 
     def distance(region: Region) -> int:
-        return max(region.address - address, address + site.size - region.address - region.nbytes)
+        return max(region.address - address, address + machine.bad_bytes - region.span[1])
 
     allocated = grid.space.regions() if space == Space.GLOBAL else []
     nearest = min([*allocated, *grid.own_regions.get(space, [])], key=distance, default=None)
@@ -93,7 +138,10 @@ def _bad_address(grid: Grid, thread: Thread, site: Site) -> str:
 _CAUSES: dict[Status, Callable[[Grid, Thread, Site], str]] = {
     Status.BAD_ADDRESS: _bad_address,
     Status.MISALIGNED: _misaligned,
+    Status.BLOCK_EXITED: _block_exited,
     Status.STOPPED: lambda grid, thread, site: site.note,
+    Status.UNSUPPORTED: lambda grid, thread, site: site.note,
+    Status.MISUSE: lambda grid, thread, site: _MISUSES[Misuse(grid.machine.detail)],
     Status.STACK_OVERFLOW: lambda grid, thread, site: (
         f"stack overflow: recursion may take {RECURSION_BYTES >> 10} KiB a thread"
     ),

@@ -7,6 +7,7 @@ import dataclasses
 import math
 import threading
 import time
+from collections import ChainMap
 from collections.abc import Sequence
 
 from warpstore.backends.cpu import faults, jit
@@ -16,13 +17,14 @@ from warpstore.backends.cpu.grid import Grid, resident_blocks
 from warpstore.backends.cpu.hostcalls import HostCalls
 from warpstore.backends.cpu.image import Image
 from warpstore.backends.cpu.program import ENTRY_SYMBOL, HINTS_SYMBOL, MAX_SHARED_BYTES, Program
-from warpstore.backends.cpu.runtime import lowering, scheduler
+from warpstore.backends.cpu.runtime import exports, lowering, scheduler
 from warpstore.backends.cpu.runtime.state import Space, Status
-from warpstore.backends.protocol import Event, Launch, Memory, Start
+from warpstore.backends.protocol import Dim3, Event, Launch, Memory, Start
 from warpstore.compiler import diskcache
 
 _Run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
 _MOST_THREADS = 1024
+_MOST_CLUSTER_BLOCKS = 16
 
 
 class CpuFunction:
@@ -36,12 +38,14 @@ class CpuFunction:
         self.static_shared = sum(each.nbytes for each in self._image.regions(Space.SHARED))
         self.most_threads = self._program.max_threads or _MOST_THREADS
         self.most_shared = MAX_SHARED_BYTES - self.static_shared
-        self._runtime = jit.runtime()  # threads that race for the first each get their own
-        runtime = self._runtime.addresses
+        # Threads that race for the first each get their own.
+        self._runtime = [jit.runtime(part) for part in (exports.CORE, *self._program.extensions)]
+        runtime = dict(ChainMap(*(part.addresses for part in self._runtime)))
         self._library = jit.Library(code, [ENTRY_SYMBOL, HINTS_SYMBOL], runtime)
         self._run = _Run(runtime[lowering.symbol(scheduler.run)])
 
     def launch(self, launch: Launch) -> None:
+        launch = dataclasses.replace(launch, cluster=self._cluster(launch))
         self._check(launch)
         with self._launching:
             self._image.set_parameters(launch.parameters)
@@ -70,6 +74,25 @@ class CpuFunction:
     def variable(self, name: str) -> Memory | None:
         region = self._image.find(name)
         return self._space.add(region) if region else None
+
+    def _cluster(self, launch: Launch) -> Dim3 | None:
+        """Return the launch's clusters, which the kernel may declare."""
+        program, cluster = self._program, launch.cluster
+        if program.required_cluster:
+            x, y, z = program.required_cluster
+            if cluster not in (None, (x, y, z)):
+                raise ValueError(f"this kernel needs clusters of {(x, y, z)}, not {cluster}")
+            cluster = x, y, z
+        if cluster is None:
+            if program.needs_cluster:
+                raise ValueError("this kernel must be launched with the size of its clusters")
+            return None
+        most = min(program.max_cluster_blocks or _MOST_CLUSTER_BLOCKS, _MOST_CLUSTER_BLOCKS)
+        if min(cluster) < 1 or math.prod(cluster) > most:
+            raise ValueError(f"a cluster of this kernel has 1 to {most} blocks, not {cluster}")
+        if any(map(int.__mod__, launch.grid, cluster)):
+            raise ValueError(f"a grid of {launch.grid} is not whole clusters of {cluster}")
+        return cluster
 
     def _check(self, launch: Launch) -> None:
         program, threads = self._program, math.prod(launch.block)

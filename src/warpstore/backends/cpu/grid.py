@@ -14,7 +14,7 @@ from warpstore.backends.cpu.intervals import merged
 from warpstore.backends.cpu.memory import ALIGNMENT, Bytes, Region
 from warpstore.backends.cpu.program import ENTRY_SYMBOL, HINTS_SYMBOL, Program
 from warpstore.backends.cpu.ranges import RangeTable
-from warpstore.backends.cpu.runtime import state
+from warpstore.backends.cpu.runtime import async_queue, matrices, state
 from warpstore.backends.cpu.runtime.records import WORD, Array, Record
 from warpstore.backends.cpu.runtime.state import WARP_SIZE, Space
 from warpstore.backends.protocol import Launch
@@ -66,7 +66,11 @@ class Grid:
         machine.block_x, machine.block_y, machine.block_z = launch.block
         machine.block_threads = math.prod(launch.block)
         machine.block_warps = -(-machine.block_threads // WARP_SIZE)
-        machine.block_capacity = min(resident_blocks(machine.block_threads), math.prod(launch.grid))
+        machine.cluster_x, machine.cluster_y, machine.cluster_z = launch.cluster or (1, 1, 1)
+        machine.cluster_blocks = size = math.prod(launch.cluster or ())
+        machine.is_explicit_cluster = int(launch.cluster is not None)
+        clusters = max(resident_blocks(machine.block_threads) // size, 1)
+        machine.block_capacity = min(clusters * size, math.prod(launch.grid))
         machine.random = int.from_bytes(hashlib.sha256(b"%d" % launch.seed).digest()[:8], "little")
         machine.pollers = self._new(state.Poller, len(launch.pollers))
         machine.poller_count = len(launch.pollers)
@@ -74,6 +78,7 @@ class Grid:
             machine.pollers[index].step, machine.pollers[index].context = poller
         machine.epoch = 1
         self._lay_out_blocks()
+        self._lay_out_operations()
         self._lay_out_memory()
         self._lay_out_stacks()
 
@@ -105,18 +110,34 @@ class Grid:
         machine = self.machine
         blocks = machine.block_capacity
         warps = blocks * machine.block_warps
+        machine.clusters = self._new(state.Cluster, blocks // machine.cluster_blocks)
         machine.blocks = self._new(state.Block, blocks)
         machine.barriers = self._new(state.Barrier, blocks * state.BARRIERS)
         machine.warps = self._new(state.Warp, warps)
         machine.threads = self._new(state.Thread, warps * WARP_SIZE)
         machine.histories = self._new(state.SpinHistory, warps * WARP_SIZE)
-        machine.free_blocks = self._work_list(blocks)
+        machine.free_clusters = self._work_list(blocks)
         machine.free_stacks = self._work_list(warps * WARP_SIZE)
         machine.ready, machine.sleeping = self._work_list(warps), self._work_list(warps)
         machine.host = self._new(state.Thread)[0]
         machine.host.machine = machine
         # A nonzero stack marks a thread as started.
         machine.host.stack = 1
+
+    def _lay_out_operations(self) -> None:
+        machine, most = self.machine, async_queue.MAX_OPERATIONS * bool(self.program.extensions)
+        machine.pending = self._work_list(most)
+        if not most:
+            return
+        threads = machine.block_capacity * machine.block_warps * WARP_SIZE
+        machine.queues = self._new(state.Queue, threads * async_queue.QUEUES)
+        machine.operations = self._new(state.Operation, most)
+        machine.free_operations = self._work_list(most)
+        machine.scratch = self._allocate(matrices.ALL_SCRATCH_BYTES)
+        payloads = most * async_queue.PAYLOAD_BYTES
+        staging = async_queue.STAGING_BUFFERS * async_queue.STAGING_BYTES
+        self._owned.append(rarely_used := Bytes(payloads + staging, sparse=True))
+        machine.payloads, machine.staging = rarely_used.address, rarely_used.address + payloads
 
     def _lay_out_memory(self) -> None:
         machine, image, launch = self.machine, self.image, self.launch

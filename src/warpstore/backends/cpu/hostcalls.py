@@ -87,5 +87,7 @@ class HostCalls:
         space, offset = faults.split_generic(address)
         if space == Space.LOCAL:
             return thread.stack + offset, max(thread.local_bytes - offset, 0)
+        if space == Space.SHARED:
+            offset -= thread.block.window
         bases = {Space.SHARED: thread.block.shared, Space.CONST: grid.machine.constants}
         return bases.get(space, 0) + offset, grid.readable[space].bytes_from(offset)

@@ -2,39 +2,16 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 import llvmlite
 from llvmlite import binding as llvm
 
 from warpstore import ptx
-from warpstore.backends.cpu.runtime import (
-    addressing,
-    fibers,
-    lowering,
-    run_queue,
-    scheduler,
-    services,
-)
+from warpstore.backends.cpu.runtime import exports, lowering
 from warpstore.compiler import diskcache
 
-_EXPORTS: list[Callable[..., Any]] = [
-    scheduler.run,
-    run_queue.stop,
-    fibers.exit_thread,
-    addressing.resolve,
-    services.preemption_point,
-    services.sleep,
-    services.refuel,
-    services.join_collective,
-    services.barrier,
-    services.active_mask,
-    services.call_host,
-    services.read_clock,
-    services.read_timer,
-]
 # Kernels with more lines of IR than this are not optimised. They consist mostly of the cache's or
 # the checker's slow paths, which spend their time in the scheduler, so optimising gains little and
 # takes five times as long.
@@ -60,10 +37,10 @@ class Library:
 
 
 @functools.cache
-def runtime() -> Library:
-    """Return the native runtime, compiling it on first use."""
-    code = diskcache.cached("cpu", [identity(), "runtime"], _compile_runtime)
-    return Library(code, map(lowering.symbol, _EXPORTS), {})
+def runtime(part: str) -> Library:
+    """Return a part of the native runtime, compiling it on first use."""
+    code = diskcache.cached("cpu", [identity(), "runtime", part], lambda: _compile_runtime(part))
+    return Library(code, map(lowering.symbol, exports.PARTS[part]), {})
 
 
 @functools.cache
@@ -96,9 +73,9 @@ def compile_kernel(text: str) -> tuple[bytes, int]:
         return bytes(target.emit_object(module)), spilled
 
 
-def _compile_runtime() -> bytes:
+def _compile_runtime(part: str) -> bytes:
     target = _target(2)
-    functions, primitives = lowering.lower(_EXPORTS)
+    functions, primitives = lowering.lower(exports.PARTS[part])
     with llvm.create_context() as context, _parse(functions, target, context) as module:
         module.link_in(_parse(primitives, target, context))
         options = llvm.create_pipeline_tuning_options(2)

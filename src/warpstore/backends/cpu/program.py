@@ -16,11 +16,8 @@ class Site(NamedTuple):
     ptx_line: int
     # "file:line", from the innermost inlined function out.
     source: list[str]
-    # The error message, the name of the host function that it calls, or the kind of its access.
+    # The error message, or the name of the host function that it calls.
     note: str = ""
-    # The state space and size of a memory access.
-    space: int = 0
-    size: int = 0
 
 
 class Placement(NamedTuple):
@@ -59,6 +56,12 @@ class Program(NamedTuple):
     # From `.maxntid` and `.reqntid`.
     max_threads: int | None
     required_block: list[int] | None
+    # From `.reqnctapercluster`, `.maxclusterrank` and `.explicitcluster`.
+    required_cluster: list[int] | None
+    max_cluster_blocks: int | None
+    needs_cluster: bool
+    # The parts of the runtime that it calls, besides the core.
+    extensions: list[str]
 
     def pack(self, code: bytes) -> bytes:
         return zlib.compress(json.dumps(self).encode() + b"\0" + code, 1)

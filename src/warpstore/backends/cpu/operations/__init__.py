@@ -7,6 +7,6 @@ floating-point mode alone. Long sequences become internal functions of the build
 
 # Importing a family of instructions registers it in the table.
 from . import approximate, compare, convert, floating, integer, logic  # noqa: F401
-from .table import Operation, forms, lookup, width
+from .table import Operation, apply, forms, lookup, width
 
-__all__ = ["Operation", "forms", "lookup", "width"]
+__all__ = ["Operation", "apply", "forms", "lookup", "width"]

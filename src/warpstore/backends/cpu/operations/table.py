@@ -123,6 +123,12 @@ def lookup(opcode: str, modifiers: Sequence[str]) -> Operation | None:
     return _operations(opcode).get(Form.parse(opcode, modifiers)) if opcode in _ROWS else None
 
 
+def apply(builder: ir.IRBuilder, spelling: str, *values: ir.Value) -> ir.Value:
+    """Emit a form that is known to exist, such as "add.f32", and return its result."""
+    opcode, *modifiers = spelling.split(".")
+    return _operations(opcode)[Form.parse(opcode, modifiers)].emit(builder, values)[0]
+
+
 def forms() -> Iterator[Operation]:
     """Yield every operation that `lookup` can return."""
     for opcode in sorted(_ROWS):

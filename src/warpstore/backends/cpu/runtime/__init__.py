@@ -1,7 +1,6 @@
-"""The native runtime that runs a grid: scheduler, warp and block collectives, address checks.
+"""The native runtime that runs a grid: scheduler, collectives, address checks, copies, matrices.
 
-`scheduler`, `run_queue`, `fibers`, `services`, `collectives`, `addressing` and `livelock` are
-written in a subset of Python, which `lowering` compiles. Python never calls them. They use only
-64-bit words and the records of `state`, so they can run on a fiber's stack, with no interpreter and
-no allocator.
+`lowering` compiles a subset of Python, and `primitives` are what that subset cannot say. `records`
+and `state` lay out the data. The other modules are written in the subset, and Python never runs a
+launch with them. They need no interpreter and no allocator, so they can run on a fiber's stack.
 """

@@ -3,8 +3,9 @@
 As in hardware, a block barrier first gathers the whole warp, and then counts warps.
 """
 
+from warpstore.backends.cpu.runtime.clusters import leave_barrier, release
 from warpstore.backends.cpu.runtime.primitives import bits, count_bits, lowest_bit
-from warpstore.backends.cpu.runtime.run_queue import one_in, put, random_word, wake
+from warpstore.backends.cpu.runtime.run_queue import one_in, random_word, wake
 from warpstore.backends.cpu.runtime.state import (
     BARRIERS,
     Barrier,
@@ -133,6 +134,7 @@ def remove_exited(thread: Thread) -> None:
     for lane in bits(warp.waiting):
         if warp.waiting >> lane & 1:
             try_complete(warp.threads[lane])
+    leave_barrier(thread)
     if not warp.live:
         _retire_warp(thread.machine, warp.block, warp.rank)
 
@@ -146,5 +148,4 @@ def _retire_warp(machine: Machine, block: Block, rank: int) -> None:
         elif barrier.waiting:
             _release_if_complete(machine, block, barrier)
     if not block.live:
-        machine.resident -= 1
-        put(machine.free_blocks, block.index)
+        release(machine, block.cluster)

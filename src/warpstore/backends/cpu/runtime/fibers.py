@@ -4,6 +4,7 @@ A thread that exits passes its fiber to the next thread if that has not started,
 never blocks runs a whole warp with no context switch.
 """
 
+from warpstore.backends.cpu.runtime.async_queue import PRODUCTS, wait_group
 from warpstore.backends.cpu.runtime.collectives import remove_exited
 from warpstore.backends.cpu.runtime.primitives import call, resume_fiber, start_fiber
 from warpstore.backends.cpu.runtime.run_queue import next_scheduled, put, take_last
@@ -38,8 +39,10 @@ def suspend(thread: Thread) -> None:
 
 def exit_thread(thread: Thread) -> None:
     """End a thread from inside a call. Its frames are abandoned along with its fiber."""
-    _retire(thread)
     machine = thread.machine
+    if machine.queues:
+        wait_group(thread, PRODUCTS, -1)
+    _retire(thread)
     put(machine.free_stacks, thread.stack)
     thread.stack = thread.call_site = 0
     resume_fiber(thread, machine.host)

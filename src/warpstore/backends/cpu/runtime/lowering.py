@@ -3,6 +3,9 @@
 Every value is a 64-bit word: an integer, a truth value, or a pointer to a `Record` or an `Array`.
 Arithmetic wraps, comparisons are signed, and `>>`, `//` and `%` are unsigned. `and` and `or` give
 0 or 1. A `for` goes over `range(n)` or `bits(mask)`. A global must be an integer or a function.
+
+The exception is `Lanes`, a vector of 32-bit integers. An operator applies to each lane, with a word
+cut to 32 bits and repeated. A comparison gives -1 or 0, and `a if lanes else b` picks by lane.
 """
 
 import ast
@@ -17,7 +20,8 @@ from llvmlite import ir
 from warpstore.backends.cpu.runtime import primitives
 from warpstore.backends.cpu.runtime.records import WORD, Array, field, plain
 
-I64 = ir.IntType(64)
+I32, I64 = ir.IntType(32), ir.IntType(64)
+_VECTOR = ir.VectorType(I32, primitives.LANES)
 
 _ARITHMETIC = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.FloorDiv: "udiv", ast.Mod: "urem"},
@@ -58,18 +62,24 @@ class _Unit:
         if isinstance(source, primitives.Primitive):
             if source not in self.primitives:
                 name = f"warpstore_primitive{len(self.primitives)}"
-                self.primitives[source] = self._declare(name, len(source.parameters))
+                self.primitives[source] = self._declare(name, source.vectors)
             return self.primitives[source]
         if source not in self.functions:
-            self.functions[source] = self._declare(symbol(source), source.__code__.co_argcount)
+            hints = typing.get_type_hints(source, include_extras=True)
+            names = "return", *inspect.signature(source).parameters
+            vectors = [hints[each] == primitives.Lanes for each in names]
+            self.functions[source] = self._declare(symbol(source), vectors)
             self.functions[source].linkage = "internal"
-            # Inline everything: each frame of a suspended thread costs cache misses on resume.
-            self.functions[source].attributes.add("alwaysinline")
+            # Each frame of a suspended thread costs cache misses on resume.
+            inlining = "noinline" if source in primitives.OUTLINED else "alwaysinline"
+            self.functions[source].attributes.add(inlining)
             _Body(self, source, self.functions[source])
         return self.functions[source]
 
-    def _declare(self, name: str, arity: int) -> ir.Function:
-        function = ir.Function(self.module, ir.FunctionType(I64, [I64] * arity), name)
+    def _declare(self, name: str, vectors: Iterable[bool]) -> ir.Function:
+        """`vectors` says which of the result and the parameters are `Lanes`."""
+        result, *parameters = (_VECTOR if each else I64 for each in vectors)
+        function = ir.Function(self.module, ir.FunctionType(result, parameters), name)
         function.attributes.add("nounwind")
         return function
 
@@ -88,7 +98,7 @@ class _Body:
         self.statements(
             typing.cast(ast.FunctionDef, ast.parse(inspect.getsource(source)).body[0]).body
         )
-        self.builder.ret(I64(0))
+        self.builder.ret(function.ftype.return_type(None))
         self.slots.branch(start)
 
     def statements(self, nodes: list[ast.stmt]) -> None:
@@ -159,7 +169,7 @@ class _Body:
 
     def assign(self, target: ast.expr, value: _Typed) -> None:
         if isinstance(target, ast.Name) and target.id not in self.locals:
-            self.locals[target.id] = _Typed(self.slots.alloca(I64), value.type)
+            self.locals[target.id] = _Typed(self.slots.alloca(value.value.type), value.type)
         self.builder.store(value.value, self.lvalue(target).value)
 
     def lvalue(self, node: ast.expr) -> _Typed:
@@ -183,7 +193,19 @@ class _Body:
         return _Typed(self.builder.inttoptr(address, I64.as_pointer()), kind)
 
     def truth(self, node: ast.expr) -> ir.Value:
-        return self.builder.icmp_signed("!=", self.expression(node).value, I64(0))
+        value = self.expression(node).value
+        return self.builder.icmp_signed("!=", value, value.type(None))
+
+    def splat(self, value: ir.Value) -> ir.Value:
+        if value.type == _VECTOR:
+            return value
+        first = self.builder.insert_element(_VECTOR(None), self.builder.trunc(value, I32), I32(0))
+        return self.builder.shuffle_vector(first, first, _VECTOR([0] * primitives.LANES))
+
+    def alike(self, values: Iterable[ir.Value]) -> list[ir.Value]:
+        """Return the values, all as vectors if one of them is."""
+        values = list(values)
+        return [*map(self.splat, values)] if _VECTOR in (e.type for e in values) else values
 
     def expression(self, node: ast.expr) -> _Typed:
         builder = self.builder
@@ -202,17 +224,18 @@ class _Body:
                 return _Typed(builder.ptrtoint(element.value, I64))
             case ast.BinOp(left, operator, right):
                 apply = getattr(builder, _ARITHMETIC[type(operator)])
-                return _Typed(apply(self.expression(left).value, self.expression(right).value))
+                return _Typed(apply(*self.alike(self.expression(e).value for e in (left, right))))
             case ast.UnaryOp(ast.Invert(), operand):
-                return _Typed(builder.not_(self.expression(operand).value))
+                return self.expression(ast.BinOp(ast.Constant(-1), ast.BitXor(), operand))
             case ast.UnaryOp(ast.USub(), operand):
-                return _Typed(builder.neg(self.expression(operand).value))
+                return self.expression(ast.BinOp(ast.Constant(0), ast.Sub(), operand))
             case ast.UnaryOp(ast.Not(), operand):
                 return _Typed(builder.zext(builder.not_(self.truth(operand)), I64))
             case ast.Compare(left, [comparison], [right]):
-                sides = self.expression(left).value, self.expression(right).value
+                sides = self.alike(self.expression(each).value for each in (left, right))
                 holds = builder.icmp_signed(_COMPARISONS[type(comparison)], *sides)
-                return _Typed(builder.zext(holds, I64))
+                extend = builder.sext if sides[0].type == _VECTOR else builder.zext
+                return _Typed(extend(holds, sides[0].type))
             case ast.BoolOp(connective, [first, *others]):
                 rest = ast.BoolOp(connective, others) if others else None
                 if isinstance(connective, ast.And):
@@ -220,6 +243,9 @@ class _Body:
                 return self.choose(first, ast.Constant(1), rest or ast.Constant(0))
             case ast.IfExp(test, body, orelse):
                 return self.choose(test, body, orelse)
+            case ast.Call(ast.Name("Array"), [address, ast.Name(element)], []):
+                array: Any = Array
+                return _Typed(self.expression(address).value, array[self.globals[element]])
             case ast.Call(ast.Name(name), arguments, []):
                 return self.call(self.globals[name], [self.expression(a).value for a in arguments])
         pointer, kind = self.lvalue(node)
@@ -228,8 +254,11 @@ class _Body:
         return _Typed(builder.load(pointer), kind)
 
     def choose(self, test: ast.expr, body: ast.expr, orelse: ast.expr) -> _Typed:
+        if isinstance((condition := self.truth(test)).type, ir.VectorType):
+            choices = (self.splat(self.expression(each).value) for each in (body, orelse))
+            return _Typed(self.builder.select(condition, *choices))
         slot = self.slots.alloca(I64)
-        with self.builder.if_else(self.truth(test)) as (then, otherwise):
+        with self.builder.if_else(condition) as (then, otherwise):
             with then:
                 value, kind = self.expression(body)
                 self.builder.store(value, slot)
@@ -238,9 +267,15 @@ class _Body:
         return _Typed(self.builder.load(slot), kind)
 
     def call(self, callee: Any, arguments: list[ir.Value]) -> _Typed:
+        if isinstance(callee, type):  # a view of a record at an address
+            return _Typed(arguments[0], callee)
         if callee in (min, max):
+            arguments = self.alike(arguments)
             first_wins = self.builder.icmp_signed("<" if callee is min else ">", *arguments)
             return _Typed(self.builder.select(first_wins, *arguments))
         is_primitive = isinstance(callee, primitives.Primitive)
         kind = int if is_primitive else plain(typing.get_type_hints(callee)["return"])
-        return _Typed(self.builder.call(self.unit.function(callee), arguments), kind)
+        function = self.unit.function(callee)
+        pairs = zip(arguments, function.args, strict=True)
+        arguments = [self.splat(a) if formal.type == _VECTOR else a for a, formal in pairs]
+        return _Typed(self.builder.call(function, arguments), kind)

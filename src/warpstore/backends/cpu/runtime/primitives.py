@@ -1,27 +1,52 @@
-"""Runtime operations that need LLVM IR or assembly. Every parameter and result is an i64."""
+"""Runtime operations that need LLVM IR or assembly."""
 
 import platform
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Annotated, Any, NoReturn, TypeVar
 
+from warpstore.backends.cpu.runtime.records import Record
 from warpstore.backends.cpu.runtime.state import Thread
 from warpstore.errors import DeviceError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+LANES = 8
+LANE_BYTES = 4
+Lanes = Annotated[int, "vector"]
+_VECTOR = f"<{LANES} x i32>"
+
+OUTLINED: set[Callable[..., Any]] = set()
+
+
+def outlined(function: F) -> F:
+    """Keep a long function, which never suspends its thread, from being inlined."""
+    OUTLINED.add(function)
+    return function
 
 
 @dataclass(frozen=True)
 class Primitive:
+    """A parameter is an i64 unless it is named "lanes"."""
+
     parameters: tuple[str, ...]
     body: str
     attributes: str = "alwaysinline"
+    returns_lanes: bool = False
+
+    @property
+    def vectors(self) -> list[bool]:
+        return [self.returns_lanes, *(each == "lanes" for each in self.parameters)]
 
     def __call__(self, *arguments: Any) -> NoReturn:
         raise TypeError("only compiled code can call a primitive")
 
     def definition(self, name: str) -> str:
-        parameters = ", ".join(f"i64 %{each}" for each in self.parameters)
-        return f"define i64 @{name}({parameters}) nounwind {self.attributes} {{\n{self.body}\n}}\n"
+        result, *types = (_VECTOR if each else "i64" for each in self.vectors)
+        parameters = ", ".join(map("{} %{}".format, types, self.parameters))
+        head = f"define {result} @{name}({parameters}) nounwind {self.attributes}"
+        return f"{head} {{\n{self.body}\n}}\n"
 
 
 @dataclass(frozen=True)
@@ -78,13 +103,43 @@ _resume, _start = context_switches(platform.machine())
 resume_fiber: Callable[[Thread, Thread], None] = _resume
 start_fiber: Callable[[Thread, Thread, Callable[[Thread], None]], None] = _start
 
-DECLARATIONS = """
+DECLARATIONS = f"""
 declare i32 @clock_gettime(i32, ptr)
 declare i64 @llvm.cttz.i64(i64, i1)
 declare i64 @llvm.ctpop.i64(i64)
 declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
 declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)
+declare void @llvm.memmove.p0.p0.i64(ptr, ptr, i64, i1)
+declare {_VECTOR} @llvm.ctlz.v{LANES}i32({_VECTOR}, i1)
+declare {_VECTOR} @llvm.ctpop.v{LANES}i32({_VECTOR})
+declare i32 @llvm.vector.reduce.or.v{LANES}i32({_VECTOR})
 """
+
+
+def _load(bits: int) -> Primitive:
+    return Primitive(
+        ("address",),
+        f"""%at = inttoptr i64 %address to ptr
+        %value = load i{bits}, ptr %at, align 1
+        %word = {"zext" if bits < 64 else "bitcast"} i{bits} %value to i64
+        ret i64 %word""",
+    )
+
+
+def _store(bits: int) -> Primitive:
+    return Primitive(
+        ("address", "word"),
+        f"""%at = inttoptr i64 %address to ptr
+        %value = {"trunc" if bits < 64 else "bitcast"} i64 %word to i{bits}
+        store i{bits} %value, ptr %at, align 1
+        ret i64 0""",
+    )
+
+
+def _lanewise(call: str) -> Primitive:
+    body = f"%result = call {_VECTOR} @llvm.{call}\nret {_VECTOR} %result"
+    return Primitive(("lanes",), body, returns_lanes=True)
+
 
 lowest_bit: Callable[[int], int] = Primitive(
     ("word",), "%index = call i64 @llvm.cttz.i64(i64 %word, i1 false)\nret i64 %index"
@@ -92,8 +147,20 @@ lowest_bit: Callable[[int], int] = Primitive(
 count_bits: Callable[[int], int] = Primitive(
     ("word",), "%count = call i64 @llvm.ctpop.i64(i64 %word)\nret i64 %count"
 )
-load: Callable[[int], int] = Primitive(
-    ("address",), "%at = inttoptr i64 %address to ptr\n%word = load i64, ptr %at\nret i64 %word"
+load: Callable[[int], int] = _load(64)
+load32: Callable[[int], int] = _load(32)
+load16: Callable[[int], int] = _load(16)
+load8: Callable[[int], int] = _load(8)
+store: Callable[[int, int], None] = _store(64)
+store32: Callable[[int, int], None] = _store(32)
+store16: Callable[[int, int], None] = _store(16)
+store8: Callable[[int, int], None] = _store(8)
+copy: Callable[[int, int, int], None] = Primitive(
+    ("target", "source", "count"),
+    """%to = inttoptr i64 %target to ptr
+    %from = inttoptr i64 %source to ptr
+    call void @llvm.memmove.p0.p0.i64(ptr %to, ptr %from, i64 %count, i1 false)
+    ret i64 0""",
 )
 prefetch: Callable[[int], None] = Primitive(
     ("address",),
@@ -108,10 +175,16 @@ fill: Callable[[int, int, int], None] = Primitive(
     call void @llvm.memset.p0.i64(ptr %at, i8 %byte, i64 %count, i1 false)
     ret i64 0""",
 )
-call: Callable[[int, int | Thread], int] = Primitive(
+call: Callable[[Any, int | Record], int] = Primitive(
     ("address", "argument"),
     """%function = inttoptr i64 %address to ptr
     %result = call i64 %function(i64 %argument)
+    ret i64 %result""",
+)
+call3: Callable[[int, int, int, int], int] = Primitive(
+    ("address", "a", "b", "c"),
+    """%function = inttoptr i64 %address to ptr
+    %result = call i64 %function(i64 %a, i64 %b, i64 %c)
     ret i64 %result""",
 )
 nanoseconds: Callable[[], int] = Primitive(
@@ -124,6 +197,29 @@ nanoseconds: Callable[[], int] = Primitive(
     %whole = mul i64 %seconds, 1000000000
     %total = add i64 %whole, %fraction
     ret i64 %total""",
+)
+
+splat: Callable[[int], Lanes] = Primitive(("lanes",), f"ret {_VECTOR} %lanes", returns_lanes=True)
+load_lanes: Callable[[int], Lanes] = Primitive(
+    ("address",),
+    f"""%at = inttoptr i64 %address to ptr
+    %lanes = load {_VECTOR}, ptr %at, align 4
+    ret {_VECTOR} %lanes""",
+    returns_lanes=True,
+)
+store_lanes: Callable[[int, Lanes], None] = Primitive(
+    ("address", "lanes"),
+    f"""%at = inttoptr i64 %address to ptr
+    store {_VECTOR} %lanes, ptr %at, align 4
+    ret i64 0""",
+)
+leading_zeros: Callable[[Lanes], Lanes] = _lanewise(f"ctlz.v{LANES}i32({_VECTOR} %lanes, i1 false)")
+count_ones: Callable[[Lanes], Lanes] = _lanewise(f"ctpop.v{LANES}i32({_VECTOR} %lanes)")
+any_lane: Callable[[Lanes], int] = Primitive(
+    ("lanes",),
+    f"""%all = call i32 @llvm.vector.reduce.or.v{LANES}i32({_VECTOR} %lanes)
+    %word = zext i32 %all to i64
+    ret i64 %word""",
 )
 
 

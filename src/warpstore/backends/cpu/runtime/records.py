@@ -86,7 +86,7 @@ class _Word:
     def __get__(self, record: Record, owner: Any) -> Any:
         word = _word_at(record.address + self._offset).value
         kind = field(owner, self._name).type
-        if kind is int:
+        if kind in (int, Any):
             return word
         if isinstance(kind, type):
             return kind(word) if word else None

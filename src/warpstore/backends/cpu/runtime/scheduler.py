@@ -3,6 +3,7 @@
 Every choice comes from the seed. Real time decides only when to return to Python.
 """
 
+from warpstore.backends.cpu.runtime.async_queue import complete_any
 from warpstore.backends.cpu.runtime.collectives import resolve_active_masks
 from warpstore.backends.cpu.runtime.fibers import switch
 from warpstore.backends.cpu.runtime.livelock import all_spinning
@@ -16,7 +17,15 @@ from warpstore.backends.cpu.runtime.run_queue import (
     take_last,
     wake,
 )
-from warpstore.backends.cpu.runtime.state import BARRIERS, WARP_SIZE, Block, Machine, Status, Warp
+from warpstore.backends.cpu.runtime.state import (
+    BARRIERS,
+    RANK_SHIFT,
+    WARP_SIZE,
+    Block,
+    Machine,
+    Status,
+    Warp,
+)
 
 # How long `run` goes before it returns to Python, which bounds the latency of Ctrl-C.
 _SLICE_NS = 20_000_000
@@ -31,6 +40,7 @@ _WAKE_OUT_OF_ORDER = 8
 _RUN_SOME_LANES = 8
 _CONVERGE_EARLY = 8
 _POLL = 16
+_COMPLETE_OPERATION = 16
 
 # Shared memory starts out as garbage, but as the same garbage in every run.
 _UNINITIALIZED = 0xCD
@@ -62,7 +72,10 @@ def _run_quantum(machine: Machine) -> None:
             call(machine.pollers[index].step, machine.pollers[index].context)
     warp = _choose_warp(machine)
     if not warp:
-        machine.status = Status.ALL_WAITING if machine.resident else Status.FINISHED
+        if machine.pending.count:
+            complete_any(machine)
+        else:
+            machine.status = Status.ALL_WAITING if machine.resident else Status.FINISHED
         return
     if warp.converging and (not warp.ready or one_in(machine, _CONVERGE_EARLY)):
         resolve_active_masks(machine, warp)
@@ -88,12 +101,12 @@ def _choose_warp(machine: Machine) -> Warp | None:
             return last
         put(machine.ready, last.index)
     machine.warp = None
-    # Fewer resident blocks run faster, so while there is work, each one makes admitting another
-    # less likely.
     if _can_admit(machine) and (
-        not machine.ready.count or one_in(machine, 1 << min(3 * machine.resident - 2, 12))
+        not (machine.ready.count or machine.pending.count) or one_in(machine, _admission(machine))
     ):
-        _admit_block(machine)
+        _admit_cluster(machine)
+    if machine.pending.count and (not machine.ready.count or one_in(machine, _COMPLETE_OPERATION)):
+        complete_any(machine)
     if machine.sleeping.count and (not machine.ready.count or one_in(machine, _WAKE_SLEEPERS)):
         sleeper = _take_sleeper(machine)
         wake(machine, sleeper, sleeper.asleep)
@@ -119,21 +132,38 @@ def _take_sleeper(machine: Machine) -> Warp:
     return sleeper
 
 
+def _admission(machine: Machine) -> int:
+    """Return the odds against another cluster while there is work, since fewer run faster."""
+    return 1 << min(3 * (machine.resident // machine.cluster_blocks) - 2, 12)
+
+
 def _can_admit(machine: Machine) -> bool:
     more = machine.blocks_started < machine.grid_x * machine.grid_y * machine.grid_z
     return more and machine.resident < machine.block_capacity
 
 
-def _admit_block(machine: Machine) -> None:
-    if not machine.free_blocks.count:
-        _set_up_block(machine)
-    block = machine.blocks[take_last(machine.free_blocks)]
-    number = machine.blocks_started
-    machine.blocks_started += 1
-    machine.resident += 1
-    block.x = number % machine.grid_x
-    block.y = number // machine.grid_x % machine.grid_y
-    block.z = number // machine.grid_x // machine.grid_y
+def _admit_cluster(machine: Machine) -> None:
+    if not machine.free_clusters.count:
+        _set_up_cluster(machine)
+    cluster = machine.clusters[take_last(machine.free_clusters)]
+    number = machine.blocks_started // machine.cluster_blocks
+    machine.blocks_started += machine.cluster_blocks
+    machine.resident += machine.cluster_blocks
+    columns = machine.grid_x // machine.cluster_x
+    rows = machine.grid_y // machine.cluster_y
+    cluster.x = number % columns
+    cluster.y = number // columns % rows
+    cluster.z = number // columns // rows
+    cluster.users = machine.cluster_blocks
+    cluster.live_threads = machine.cluster_blocks * machine.block_threads
+    for rank in range(machine.cluster_blocks):
+        _admit_block(machine, cluster.blocks[rank])
+
+
+def _admit_block(machine: Machine, block: Block) -> None:
+    block.x = block.cluster.x * machine.cluster_x + block.rank_x
+    block.y = block.cluster.y * machine.cluster_y + block.rank_y
+    block.z = block.cluster.z * machine.cluster_z + block.rank_z
     block.live = (1 << machine.block_warps) - 1
     fill(block.shared, _UNINITIALIZED, machine.shared_bytes)
     for rank in range(machine.block_warps):
@@ -142,17 +172,31 @@ def _admit_block(machine: Machine) -> None:
         wake(machine, warp, warp.live)
 
 
-def _set_up_block(machine: Machine) -> None:
-    index = machine.blocks_set_up
+def _set_up_cluster(machine: Machine) -> None:
+    index = machine.blocks_set_up // machine.cluster_blocks
+    cluster = machine.clusters[index]
+    cluster.index = index
+    cluster.blocks = machine.blocks[machine.blocks_set_up :]
+    for rank in range(machine.cluster_blocks):
+        block = cluster.blocks[rank]
+        block.cluster = cluster
+        block.rank = rank
+        block.window = rank << RANK_SHIFT
+        block.rank_x = rank % machine.cluster_x
+        block.rank_y = rank // machine.cluster_x % machine.cluster_y
+        block.rank_z = rank // machine.cluster_x // machine.cluster_y
+        _set_up_block(machine, block)
+    put(machine.free_clusters, index)
+
+
+def _set_up_block(machine: Machine, block: Block) -> None:
+    index = block.index = machine.blocks_set_up
     machine.blocks_set_up += 1
-    block = machine.blocks[index]
-    block.index = index
     block.warps = machine.warps[index * machine.block_warps :]
     block.barriers = machine.barriers[index * BARRIERS :]
     block.shared = machine.shared_memory + index * machine.shared_stride
     for rank in range(machine.block_warps):
         _set_up_warp(machine, block, rank)
-    put(machine.free_blocks, index)
 
 
 def _set_up_warp(machine: Machine, block: Block, rank: int) -> None:

@@ -1,12 +1,20 @@
 """The runtime functions that a translated kernel calls to sleep, yield or synchronise."""
 
 from warpstore.backends.cpu.runtime.addressing import find
+from warpstore.backends.cpu.runtime.clusters import release_if_complete
 from warpstore.backends.cpu.runtime.collectives import try_complete
 from warpstore.backends.cpu.runtime.fibers import FUEL, suspend
 from warpstore.backends.cpu.runtime.livelock import in_cycle, sample
-from warpstore.backends.cpu.runtime.primitives import nanoseconds
-from warpstore.backends.cpu.runtime.run_queue import one_in, put, stop
-from warpstore.backends.cpu.runtime.state import ALL_LANES, BARRIERS, WARP_SIZE, Status, Thread
+from warpstore.backends.cpu.runtime.primitives import bits, nanoseconds
+from warpstore.backends.cpu.runtime.run_queue import one_in, put, stop, wake
+from warpstore.backends.cpu.runtime.state import (
+    ALL_LANES,
+    BARRIERS,
+    WARP_SIZE,
+    Misuse,
+    Status,
+    Thread,
+)
 
 _CYCLES_PER_CLOCK_READ = 64
 _RETRY_NS = 1000
@@ -87,6 +95,53 @@ def barrier(thread: Thread, site: int, kind: int, number: int, threads: int, vot
     expected = 0 if warps == thread.machine.block_warps else warps
     join_collective(thread, site, kind + number, ALL_LANES, vote, expected)
     return thread.warp.barrier_result
+
+
+def arrive_at_cluster(thread: Thread, site: int) -> None:
+    cluster = thread.block.cluster
+    if thread.cluster_phase > cluster.phase:
+        stop(thread, site, Status.MISUSE, Misuse.ARRIVED_TWICE)
+    thread.progressed = 1
+    thread.cluster_phase = cluster.phase + 1
+    cluster.arrivals += 1
+    release_if_complete(thread.machine, cluster)
+
+
+def wait_for_cluster(thread: Thread, site: int) -> None:
+    if not thread.cluster_phase:
+        stop(thread, site, Status.MISUSE, Misuse.WAIT_WITHOUT_ARRIVAL)
+    thread.site = site
+    if thread.cluster_phase > thread.block.cluster.phase:
+        thread.warp.at_cluster_barrier |= 1 << thread.lane
+        suspend(thread)
+    thread.cluster_phase = 0
+
+
+def gather_warp(thread: Thread, site: int, value: int, uniform: int) -> bool:
+    """Block until the whole warp is at this instruction, with the same `uniform` in every lane.
+
+    It returns True only in the last lane. That one does the warp's work, with each lane's `value`,
+    before the others run again.
+    """
+    warp = thread.warp
+    if warp.live != ALL_LANES:
+        stop(thread, site, Status.MISUSE, Misuse.PARTIAL_WARP)
+    thread.site = site
+    thread.value = value
+    thread.operand = uniform
+    others = warp.gathering
+    if others | 1 << thread.lane != ALL_LANES:
+        warp.gathering |= 1 << thread.lane
+        suspend(thread)
+        return False
+    for lane in bits(others):
+        if warp.threads[lane].site != site:
+            stop(thread, site, Status.MISUSE, Misuse.DIVERGENT_WARP)
+        if warp.threads[lane].operand != uniform:
+            stop(thread, site, Status.MISUSE, Misuse.DIVERGENT_OPERAND)
+    warp.gathering = 0
+    wake(thread.machine, warp, others)
+    return True
 
 
 def active_mask(thread: Thread, site: int) -> int:

@@ -6,7 +6,8 @@ lanes, or of a block's warps, is a bit mask.
 
 from __future__ import annotations
 
-from enum import IntEnum
+from enum import IntEnum, auto
+from typing import Any
 
 from warpstore.backends.cpu.runtime.records import Array, Record
 
@@ -16,6 +17,9 @@ BARRIERS = 16
 
 # A generic address is a host address, or an offset into the window `space << WINDOW_SHIFT`.
 WINDOW_SHIFT = 56
+# As on a GPU, a shared address has its block's rank in the cluster from this bit up.
+RANK_SHIFT = 24
+SHARED_OFFSET_MASK = (1 << RANK_SHIFT) - 1
 
 
 class Space(IntEnum):
@@ -25,6 +29,8 @@ class Space(IntEnum):
     CONST = 3
     CODE = 4
     GENERIC = 5
+    # The shared memory of any block of the cluster. Its generic addresses are in SHARED's window.
+    CLUSTER = 6
 
 
 class Status(IntEnum):
@@ -40,6 +46,25 @@ class Status(IntEnum):
     BAD_BARRIER = 9
     # The site's `note` is the error message.
     STOPPED = 10
+    UNSUPPORTED = 11
+    # The detail is a `Misuse`.
+    MISUSE = 12
+    BLOCK_EXITED = 13
+
+
+class Misuse(IntEnum):
+    PARTIAL_WARP = auto()
+    DIVERGENT_WARP = auto()
+    DIVERGENT_OPERAND = auto()
+    ARRIVED_TWICE = auto()
+    WAIT_WITHOUT_ARRIVAL = auto()
+    COPY_SIZE = auto()
+    BARRIER_ELSEWHERE = auto()
+    MAP_KIND = auto()
+    MAP_COORDINATE = auto()
+    NEGATIVE_COORDINATE = auto()
+    OUTSIDE_BOUNDING_BOX = auto()
+    REDUCTION_TYPE = auto()
 
 
 class Collective(IntEnum):
@@ -105,6 +130,8 @@ class Thread(Record):
     value: int
     operand: int
     history: SpinHistory
+    # The phase of the cluster's barrier that it has arrived for and not yet waited for, or zero.
+    cluster_phase: int
 
 
 class SpinHistory(Record):
@@ -117,7 +144,7 @@ class SpinHistory(Record):
 
 
 class Warp(Record):
-    """A live lane is running, is in exactly one of the four sets, or is blocked at a barrier."""
+    """A live lane is running, is in exactly one of the six sets, or is blocked at a barrier."""
 
     threads: Array[Thread]
     block: Block
@@ -130,6 +157,9 @@ class Warp(Record):
     # The lanes that are blocked in `activemask`, and those blocked in any other collective.
     converging: int
     waiting: int
+    # The lanes that are blocked in a matrix instruction, and those at the cluster's barrier.
+    gathering: int
+    at_cluster_barrier: int
     barrier_result: int
 
 
@@ -153,6 +183,71 @@ class Block(Record):
     x: int
     y: int
     z: int
+    cluster: Cluster
+    # Its place in the cluster. `window` is the shared address at which its shared memory starts.
+    rank: int
+    window: int
+    rank_x: int
+    rank_y: int
+    rank_z: int
+
+
+class Cluster(Record):
+    """Blocks that are resident together. A launch with no clusters has one for each block."""
+
+    blocks: Array[Block]
+    index: int
+    # Its live blocks and unfinished operations. Its shared memory is reused once there are none.
+    users: int
+    x: int
+    y: int
+    z: int
+    # The barrier counts threads.
+    live_threads: int
+    arrivals: int
+    phase: int
+
+
+class Operation(Record):
+    """An asynchronous copy or `wgmma`, from its issue until its queue drops it."""
+
+    # The function that does the work. It takes the operation, and cannot fail.
+    perform: Any
+    thread: Thread
+    index: int
+    # Its place in `Machine.pending`, or -1 once it is complete.
+    slot: int
+    queue: Queue | None
+    next: Operation | None
+    group: int
+    # Whether it completes only after all that are ahead of it in its queue.
+    in_order: int
+    # The address of PAYLOAD_BYTES that are its own.
+    payload: int
+    # A copy's host addresses, and the mbarrier that it signals.
+    target: int
+    source: int
+    target_bytes: int
+    source_bytes: int
+    barrier: int
+    reduction: Reduction | None
+    # The buffer that holds its source, once a wait has made it read that.
+    staging: int
+
+
+class Reduction(Record):
+    """`function(old, operand, 0)` returns the new value of an element."""
+
+    function: int
+    element_bytes: int
+
+
+class Queue(Record):
+    """The operations that one wait instruction covers, oldest first."""
+
+    head: Operation | None
+    tail: Operation
+    committed_groups: int
 
 
 class WorkList(Record):
@@ -178,6 +273,11 @@ class Machine(Record):
     block_z: int
     block_threads: int
     block_warps: int
+    cluster_x: int
+    cluster_y: int
+    cluster_z: int
+    cluster_blocks: int
+    is_explicit_cluster: int
     dynamic_shared_bytes: int
     shared_bytes: int
     grid_workspace: int
@@ -193,6 +293,7 @@ class Machine(Record):
     constant_ranges: Ranges
     # Storage for the resident blocks. Each is initialised on first use.
     block_capacity: int
+    clusters: Array[Cluster]
     blocks: Array[Block]
     warps: Array[Warp]
     threads: Array[Thread]
@@ -201,18 +302,28 @@ class Machine(Record):
     shared_memory: int
     shared_stride: int
     blocks_set_up: int
-    free_blocks: WorkList
+    free_clusters: WorkList
     next_stack: int
     stack_stride: int
     free_stacks: WorkList
     frame_limit: int
     local_limit: int
+    # Only a kernel with asynchronous or matrix instructions has these.
+    operations: Array[Operation]
+    operations_set_up: int
+    free_operations: WorkList
+    payloads: int
+    queues: Array[Queue]
+    staging: int
+    busy_staging: int
+    scratch: int
     # Scheduling. `host` is the context of the host thread that called `run`.
     random: int
     blocks_started: int
     resident: int
     ready: WorkList
     sleeping: WorkList
+    pending: WorkList
     warp: Warp | None
     scheduled_lanes: int
     host: Thread
@@ -226,3 +337,6 @@ class Machine(Record):
     status: int
     stopped_thread: Thread | None
     detail: int
+    # For a bad address: the description of the access, and its length.
+    bad_access: int
+    bad_bytes: int

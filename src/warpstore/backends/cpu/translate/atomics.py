@@ -7,7 +7,14 @@ from llvmlite import ir
 from warpstore.backends.cpu import operations
 from warpstore.backends.cpu.runtime.state import Space
 from warpstore.backends.cpu.translate import transfers
-from warpstore.backends.cpu.translate.addresses import SPACES, Access, is_in, locate, stated_space
+from warpstore.backends.cpu.translate.addresses import (
+    SHARED,
+    SPACES,
+    Access,
+    is_in,
+    locate,
+    stated_space,
+)
 from warpstore.backends.cpu.translate.emitter import SINK, Emitter, Handler
 from warpstore.backends.cpu.translate.unit import I1, Unsupported
 from warpstore.ptx import tree
@@ -29,15 +36,14 @@ def _pure(opcode: str, *flags: str) -> Update:
     return update
 
 
-def _increment(e: Emitter, old: ir.Value, limit: ir.Value) -> ir.Value:
-    wraps = e.builder.icmp_unsigned(">=", old, limit)
-    return e.builder.select(wraps, old.type(0), e.builder.add(old, old.type(1)))
+def increment(b: ir.IRBuilder, old: ir.Value, limit: ir.Value) -> ir.Value:
+    return b.select(b.icmp_unsigned(">=", old, limit), old.type(0), b.add(old, old.type(1)))
 
 
-def _decrement(e: Emitter, old: ir.Value, limit: ir.Value) -> ir.Value:
+def decrement(b: ir.IRBuilder, old: ir.Value, limit: ir.Value) -> ir.Value:
     # Zero becomes the largest value, so this also wraps when `old` is zero.
-    less = e.builder.sub(old, old.type(1))
-    return e.builder.select(e.builder.icmp_unsigned(">=", less, limit), limit, less)
+    less = b.sub(old, old.type(1))
+    return b.select(b.icmp_unsigned(">=", less, limit), limit, less)
 
 
 def _compare_and_swap(e: Emitter, old: ir.Value, expected: ir.Value, new: ir.Value) -> ir.Value:
@@ -46,8 +52,8 @@ def _compare_and_swap(e: Emitter, old: ir.Value, expected: ir.Value, new: ir.Val
 
 _UPDATES: dict[str, Update] = {
     **{opcode: _pure(opcode) for opcode in ("add", "min", "max", "and", "or", "xor")},
-    "inc": _increment,
-    "dec": _decrement,
+    "inc": lambda e, old, limit: increment(e.builder, old, limit),
+    "dec": lambda e, old, limit: decrement(e.builder, old, limit),
     "exch": lambda e, old, new: new,
     "cas": _compare_and_swap,
 }
@@ -55,7 +61,7 @@ _UPDATES: dict[str, Update] = {
 
 def _float_addition(e: Emitter, address: tree.Operand, space: Space) -> Update:
     """Return the update for a float add, which differs from `add` except in shared memory."""
-    shared = I1(int(space == Space.SHARED))
+    shared = I1(int(space in SHARED))
     if space == Space.GENERIC and isinstance(address, tree.Address) and address.base:
         shared = is_in(e, e.resize(e.value(address.base), 64), Space.SHARED)
 
@@ -70,10 +76,14 @@ def _global_addition(e: Emitter, old: ir.Value, addend: ir.Value) -> ir.Value:
     """Add as global memory does: flush f32 subnormals, and propagate f64 NaNs without quieting."""
     if e.type() == "f32":
         return _pure("add", "ftz")(e, old, addend)
-    total = _pure("add")(e, old, addend)
+    return add_doubles(e.builder, old, addend)
+
+
+def add_doubles(b: ir.IRBuilder, old: ir.Value, addend: ir.Value) -> ir.Value:
+    total = operations.apply(b, "add.f64", old, addend)
     for each in (old, addend):
-        number = e.builder.bitcast(each, ir.DoubleType())
-        total = e.builder.select(e.builder.fcmp_unordered("uno", number, number), each, total)
+        number = b.bitcast(each, ir.DoubleType())
+        total = b.select(b.fcmp_unordered("uno", number, number), each, total)
     return total
 
 
@@ -98,7 +108,7 @@ def _atomic(e: Emitter) -> None:
     pointer = locate(e, address, Access(space, kind.width // 8 * count, "atomic", True))
     for index, (target, *values) in enumerate(zip(targets, *columns, strict=True)):
         at = e.offset_pointer(pointer, index * kind.width // 8)
-        apply = _in_place if space == Space.SHARED else _with_cas_loop
+        apply = _in_place if space in SHARED else _with_cas_loop
         old, new = apply(e, at, kind, update, values)
         transfers.note_progress(e, old, new)
         e.write(target, old)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from warpstore.backends.cpu.hostcalls import HOST_FUNCTIONS
-from warpstore.backends.cpu.runtime import services
+from warpstore.backends.cpu.runtime import async_queue, services
 from warpstore.backends.cpu.runtime.records import WORD
 from warpstore.backends.cpu.runtime.state import Status
 from warpstore.backends.cpu.translate.control import burn_fuel, stack_pointer
@@ -123,6 +123,8 @@ def _call_host(e: Emitter, name: str, passed: _Actuals) -> None:
     builder = e.builder
     if len(passed.arguments) != HOST_FUNCTIONS[name]:
         raise e.malformed(f"{name} takes {HOST_FUNCTIONS[name]} arguments")
+    if name == "free":  # a copy that is in flight may use the block
+        e.service(async_queue.complete_all)
     words = e.allocate(WORD * len(passed.arguments))
     for index, argument in enumerate(passed.arguments):
         value = builder.load(argument.pointer, typ=_word_of(argument), align=1)

@@ -1,6 +1,7 @@
 """The context for translating an instruction: operands, thread state and runtime calls."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ from llvmlite import ir
 from warpstore.backends.cpu.runtime import records, run_queue
 from warpstore.backends.cpu.runtime.state import WINDOW_SHIFT, Space, Status, Thread
 from warpstore.backends.cpu.translate import special
+from warpstore.backends.cpu.translate.accumulators import Accumulators
 from warpstore.backends.cpu.translate.layout import Symbol
 from warpstore.backends.cpu.translate.registers import Register, Registers
 from warpstore.backends.cpu.translate.scopes import Binding, Local, SymbolTable
@@ -29,6 +31,7 @@ from warpstore.ptx.tokens import malformed
 T = TypeVar("T")
 
 SINK = tree.Name("_")
+OPERAND_FRAME_BYTES = 256
 
 
 def destinations(operand: tree.Operand) -> tuple[tree.Operand, tree.Operand]:
@@ -45,6 +48,7 @@ class Emitter:
         self.builder = ir.IRBuilder(self.function.append_basic_block())
         self.exit = self.function.append_basic_block()
         self.registers = Registers(self.builder, self.prologue)
+        self.accumulators = Accumulators(source, self.prologue)
         self.carry = Register(1)
         self.names = SymbolTable(None)
         self.instruction = tree.Instruction(source.name, line=source.line)
@@ -81,6 +85,17 @@ class Emitter:
             if not any(modifier in group for group in known):
                 raise Unsupported
 
+    def require_target(self, target: str) -> None:
+        if self.unit.target != target:
+            raise self.malformed(
+                f"needs the target {target}, and this PTX is for {self.unit.target}"
+            )
+
+    def immediate(self, operand: tree.Operand, allowed: Sequence[int]) -> int:
+        if not isinstance(operand, tree.Integer) or operand.value not in allowed:
+            raise self.malformed(f"expected one of the constants {', '.join(map(str, allowed))}")
+        return operand.value
+
     def type(self) -> str:
         return self.choice(
             {name: name for name in self.instruction.modifiers if name in tree.TYPE_BITS}
@@ -88,6 +103,8 @@ class Emitter:
 
     def find(self, name: str) -> Binding:
         if binding := self.names.find(name):
+            if name in self.accumulators.names and isinstance(binding, Register):
+                self.accumulators.pin(binding)
             return binding
         if name.startswith("%") and not self.unit.declares(name) and special.is_reserved(name):
             raise Unsupported
@@ -124,7 +141,9 @@ class Emitter:
             case Local(offset):
                 return self.builder.add(self.local_base, I64(offset))
             case Symbol() as symbol if symbol is DYNAMIC_SHARED:
-                return self.builder.load(self.unit.dynamic_shared)
+                return self.shared_address(self.builder.load(self.unit.dynamic_shared))
+            case Symbol(Space.SHARED, offset):
+                return self.shared_address(I64(offset))
             case Symbol(Space.GLOBAL, offset):
                 return self.builder.add(self.constant("machine.variables"), I64(offset))
             case Symbol(Space.CODE, number):
@@ -132,6 +151,9 @@ class Emitter:
             case Symbol(_, offset):
                 return I64(offset)
         raise self.malformed(f"{name} has no value")
+
+    def shared_address(self, offset: ir.Value) -> ir.Value:
+        return self.builder.add(self.constant("block.window"), offset)
 
     def write(self, operand: tree.Operand, value: ir.Value, type_name: str = "b") -> None:
         """Write to a register. A narrower value is sign-extended if `type_name` is signed."""
@@ -211,13 +233,13 @@ class Emitter:
             self._fields[path] = self.prologue.inttoptr(address, POINTER)
         return self._fields[path]
 
-    def site(self, note: str = "", space: int = 0, size: int = 0) -> ir.Value:
+    def site(self, note: str = "") -> ir.Value:
         location = self.instruction.location
         chain = [each for each in location.chain() if each.line] if location else []
         # Debug builds omit `inlined_at`, and optimised code can have no line.
         if self.own_line and all(each.file != self.own_line.file for each in chain):
             chain.append(self.own_line)
-        return I64(self.unit.site(self.instruction, chain, note, space, size))
+        return I64(self.unit.site(self.instruction, chain, note))
 
     def track_location(self, location: tree.Location) -> None:
         in_own_file = not self.own_line or location.file == self.own_line.file
@@ -225,8 +247,14 @@ class Emitter:
             self.own_line = location
 
     def service(self, service: Callable[..., Any], *arguments: ir.Value | int) -> ir.Value:
-        words = [I64(int(each)) if isinstance(each, int) else each for each in arguments]
-        return self.builder.call(self.unit.service(service), [self.thread, *words])
+        return self.builder.call(
+            self.unit.service(service), [self.thread, *map(self.as_word, arguments)]
+        )
+
+    def as_word(self, value: ir.Value | int) -> ir.Value:
+        if isinstance(value, int):
+            return I64(int(value))
+        return value if value.type == I64 else self.builder.ptrtoint(value, I64)
 
     def stop(self, note: str = "", status: Status = Status.STOPPED) -> None:
         self.service(run_queue.stop, self.site(note), status, 0)
@@ -239,6 +267,11 @@ class Emitter:
         self.prologue.store(kind(None), slot)
         slot.type = POINTER
         return slot
+
+    @functools.cached_property
+    def operand_frame(self) -> ir.Value:
+        """Bytes in which an instruction passes registers to the runtime, for one call."""
+        return self.allocate(OPERAND_FRAME_BYTES)
 
     @contextlib.contextmanager
     def if_unlikely(self, condition: ir.Value) -> Iterator[None]:

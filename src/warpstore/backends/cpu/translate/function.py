@@ -2,17 +2,22 @@
 
 from llvmlite import ir
 
-from warpstore.backends.cpu.runtime.state import Space
+from warpstore.backends.cpu.runtime.state import Space, Status
 from warpstore.backends.cpu.translate import (
     addresses,
     arithmetic,
     atomics,
+    bulk_copies,
     calls,
+    clusters,
     control,
     copies,
+    matrices,
     mbarriers,
+    tensor_maps,
     transfers,
     warps,
+    wgmma,
 )
 from warpstore.backends.cpu.translate.emitter import Emitter, Handler
 from warpstore.backends.cpu.translate.layout import align_up
@@ -26,10 +31,13 @@ MAX_LOCAL_BYTES = 512 << 10
 MAX_PARAMETER_BYTES = 32 << 10
 LOCAL_ALIGNMENT = 64
 
+_FAMILIES = (
+    *(addresses, atomics, bulk_copies, calls, clusters, control, copies),
+    *(matrices, mbarriers, tensor_maps, transfers, warps, wgmma),
+)
+# A key is an opcode, or an opcode and one of its modifiers, which takes precedence.
 _HANDLERS: dict[str, Handler] = {
-    opcode: handler
-    for family in (addresses, atomics, calls, control, copies, mbarriers, transfers, warps)
-    for opcode, handler in family.HANDLERS.items()
+    key: handler for family in _FAMILIES for key, handler in family.HANDLERS.items()
 }
 
 
@@ -49,6 +57,7 @@ def translate_function(unit: Unit, source: tree.Function) -> Emitter:
     _bind_parameters(e)
     _scope(e, source.body)
     _fall_through(e, e.exit)
+    wgmma.complete_products(e)
     if source.kind == "func":
         _store_results(e)
         e.set_state("local_bytes", callers_local_bytes)
@@ -61,6 +70,7 @@ def translate_function(unit: Unit, source: tree.Function) -> Emitter:
     builder.branch(body)
     e.prologue.branch(start)
     e.registers.finish()
+    e.frame_bytes += e.accumulators.finish()
     return e
 
 
@@ -81,9 +91,8 @@ def _bind_parameters(e: Emitter) -> None:
     for formal, pointer in zip(formals, e.function.args[1:], strict=True):
         if formal.space == "reg":
             register = bindings[formal.name] = Register(tree.TYPE_BITS[formal.type])
-            e.registers.write(
-                register, e.builder.load(pointer, typ=ir.IntType(register.width), align=1)
-            )
+            value = e.builder.load(pointer, typ=ir.IntType(register.width), align=1)
+            e.write(tree.Name(formal.name), value)
         elif formal.name in address_taken:
             copy = bindings[formal.name] = _local(e, formal)
             e.copy(_local_pointer(e, copy), pointer, I64(copy.nbytes))
@@ -164,10 +173,13 @@ def _fall_through(e: Emitter, block: ir.Block) -> None:
     e.builder.branch(block)
     e.builder.position_at_end(block)
     e.registers.clear_cache()
+    e.accumulators.may_be_pending = True
 
 
 def _instruction(e: Emitter, instruction: tree.Instruction) -> None:
     e.instruction = instruction
+    if e.accumulators.are_moved_by(instruction):
+        wgmma.complete_products(e)
     if not instruction.guard:
         _execute(e)
         return
@@ -186,7 +198,11 @@ def _instruction(e: Emitter, instruction: tree.Instruction) -> None:
 
 
 def _execute(e: Emitter) -> None:
+    opcode = e.instruction.opcode
+    handler = _HANDLERS.get(opcode, arithmetic.compute)
+    for modifier in e.instruction.modifiers:
+        handler = _HANDLERS.get(f"{opcode}.{modifier}", handler)
     try:
-        _HANDLERS.get(e.instruction.opcode, arithmetic.compute)(e)
+        handler(e)
     except Unsupported:
-        e.stop(f"the cpu device lacks this form of {e.instruction.mnemonic}")
+        e.stop(f"the cpu device lacks this form of {e.instruction.mnemonic}", Status.UNSUPPORTED)

@@ -39,6 +39,7 @@ def translate(module: tree.Module, name: str) -> tuple[Program, str]:
     unit.hints.initializer = unit.hints.value_type(None)
     placements, count = unit.layout.placements, len(entry.parameters)
     largest_block = _dimensions(entry, "maxntid")
+    largest_cluster = _dimensions(entry, "maxclusterrank")
     program = Program(
         sites=unit.sites,
         parameters=placements[:count],
@@ -52,6 +53,10 @@ def translate(module: tree.Module, name: str) -> tuple[Program, str]:
         recursive=_has_cycle(unit.callees),
         max_threads=math.prod(largest_block) if largest_block else None,
         required_block=_dimensions(entry, "reqntid"),
+        required_cluster=_dimensions(entry, "reqnctapercluster"),
+        max_cluster_blocks=largest_cluster[0] if largest_cluster else None,
+        needs_cluster=tree.Directive("explicitcluster") in entry.directives,
+        extensions=sorted(unit.extensions),
     )
     return program, str(unit.module)
 

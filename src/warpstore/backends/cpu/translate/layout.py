@@ -13,6 +13,9 @@ SPACES = {"global": Space.GLOBAL, "shared": Space.SHARED, "const": Space.CONST}
 MAX_ALIGNMENT = 4096
 # A red zone around every variable, so that an overrun does not land in the next one.
 _RED_ZONE = 256
+# On a GPU, shared variables start here and lie back to back. Kernels that swizzle tiles of whole
+# KiB rely on the alignment that this gives them.
+_KIB = 1024
 _LIMITS = {Space.GLOBAL: 1 << 40, Space.SHARED: MAX_SHARED_BYTES, Space.CONST: 96 << 10}
 
 
@@ -33,7 +36,7 @@ class Layout:
         self.placements: list[Placement] = []
         self.relocations: list[Relocation] = []
         self._resolve = resolve
-        self._ends = dict.fromkeys(_LIMITS, 0)
+        self._ends = dict.fromkeys(_LIMITS, 0) | {Space.SHARED: _KIB - _RED_ZONE}
         self._used = dict.fromkeys(_LIMITS, 0)
         self._uninitialized: list[tuple[int, tree.Variable]] = []
 
@@ -44,7 +47,8 @@ class Layout:
             raise malformed(variable.line, problem)
         if variable.alignment > MAX_ALIGNMENT:
             raise malformed(variable.line, f"the largest alignment is {MAX_ALIGNMENT}")
-        offset = align_up(self._ends[space] + _RED_ZONE, max(variable.alignment, 16))
+        least = _KIB if space == Space.SHARED and variable.nbytes % _KIB == 0 else 16
+        offset = align_up(self._ends[space] + _RED_ZONE, max(variable.alignment, least))
         self._ends[space] = offset + variable.nbytes
         if variable.initializer is not None:
             self._uninitialized.append((len(self.placements), variable))
@@ -52,7 +56,7 @@ class Layout:
         return Symbol(space, offset, variable.nbytes)
 
     def dynamic_shared_offset(self) -> int:
-        return align_up(self._ends[Space.SHARED] + _RED_ZONE, 1024)
+        return align_up(self._ends[Space.SHARED] + _RED_ZONE, _KIB)
 
     def initialize(self) -> None:
         """Evaluate the initialisers, which may bring in more variables and functions."""

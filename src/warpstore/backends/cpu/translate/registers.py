@@ -18,6 +18,8 @@ from llvmlite import ir
 class Register:
     width: int
     slot: ir.Value | None = None
+    # An accumulator's offset among its kind. Every read and write of one goes to its slot.
+    offset: int | None = None
 
 
 class Registers:
@@ -28,6 +30,8 @@ class Registers:
         self._pending: list[tuple[ir.Block, dict[Register, ir.Value]]] = []
 
     def read(self, register: Register) -> ir.Value:
+        if register.offset is not None:
+            return self._builder.load(register.slot, typ=ir.IntType(register.width))
         if register not in self._cached:
             if register.slot is None:
                 kind = ir.IntType(register.width)
@@ -37,7 +41,10 @@ class Registers:
         return self._cached[register]
 
     def write(self, register: Register, value: ir.Value) -> None:
-        self._cached[register] = self._written[register] = value
+        if register.offset is None:
+            self._cached[register] = self._written[register] = value
+        else:
+            self._builder.store(value, register.slot)
 
     def leave_block(self) -> None:
         """Record the registers that this basic block wrote, for `finish` to store at its end."""

@@ -43,8 +43,13 @@ def _lane_mask(shifted: int, less: int) -> Reader:
     return lambda e: e.builder.sub(e.builder.shl(I64(shifted), e.constant("lane")), I64(less))
 
 
+def _clusters_along(axis: str) -> Reader:
+    sizes = f"machine.grid_{axis}", f"machine.cluster_{axis}"
+    return lambda e: e.builder.udiv(*map(e.constant, sizes))
+
+
 def _reserved_shared(e: Emitter) -> ir.Value:
-    return I64(e.unit.reserved_shared.offset)
+    return e.shared_address(I64(e.unit.reserved_shared.offset))
 
 
 def _clock(e: Emitter) -> ir.Value:
@@ -64,16 +69,15 @@ REGISTERS: dict[str, Reader] = {
             "ntid": "machine.block_",
             "ctaid": "block.",
             "nctaid": "machine.grid_",
-            # Every block is a cluster of one.
-            "clusterid": "block.",
-            "nclusterid": "machine.grid_",
+            "clusterid": "block.cluster.",
+            "cluster_ctaid": "block.rank_",
+            "cluster_nctaid": "machine.cluster_",
         }.items()
     },
-    **{f"%cluster_ctaid.{axis}": _number(0) for axis in "xyz"},
-    **{f"%cluster_nctaid.{axis}": _number(1) for axis in "xyz"},
-    "%cluster_ctarank": _number(0),
-    "%cluster_nctarank": _number(1),
-    "%is_explicit_cluster": _number(0),
+    **{f"%nclusterid.{axis}": _clusters_along(axis) for axis in "xyz"},
+    "%cluster_ctarank": _field("block.rank"),
+    "%cluster_nctarank": _field("machine.cluster_blocks"),
+    "%is_explicit_cluster": _field("machine.is_explicit_cluster"),
     "%laneid": _field("lane"),
     "%warpid": _field("warp.rank"),
     "%nwarpid": _number(64),

@@ -1,13 +1,14 @@
 """The state that the functions of one kernel share: symbols, sites and the work list."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from llvmlite import ir
 
 from warpstore.backends.cpu.program import ENTRY_SYMBOL, HINTS_SYMBOL, Site
-from warpstore.backends.cpu.runtime import lowering
+from warpstore.backends.cpu.runtime import exports, lowering
+from warpstore.backends.cpu.runtime.records import Record
 from warpstore.backends.cpu.runtime.state import WINDOW_SHIFT, Space
 from warpstore.backends.cpu.translate.layout import SPACES, Layout, Symbol
 from warpstore.compiler.cuda_cpp import GENERATED
@@ -30,7 +31,10 @@ class Unsupported(Exception):
 class Unit:
     def __init__(self, source: tree.Module) -> None:
         self.module = ir.Module()
+        directives = (each for each in source.items if isinstance(each, tree.Directive))
+        self.target = next((each.arguments[0] for each in directives if each.name == "target"), "")
         self.layout = Layout(self.symbol)
+        self.extensions: set[str] = set()
         self.definitions = source.definitions
         self.sites = [Site("", 0, [])]
         self.hint_count = 0
@@ -45,6 +49,8 @@ class Unit:
             if isinstance(item, tree.Variable | tree.Function)
         }
         self._symbols: dict[str, Symbol] = {}
+        self._tables: dict[tuple[str, ...], ir.Value] = {}
+        self._helpers: dict[Hashable, ir.Value] = {}
         self._functions: dict[str, ir.Function] = {}
         self._numbers = {name: number for number, name in enumerate(self.definitions, 1)}
         for item in source.items:
@@ -118,9 +124,37 @@ class Unit:
     def service(self, service: Callable[..., Any]) -> ir.Function:
         name = lowering.symbol(service)
         if name not in self.module.globals:
+            self.extensions.update(exports.extensions_with(service))
             signature = ir.FunctionType(I64, [I64] * service.__code__.co_argcount)
             ir.Function(self.module, signature, name).attributes.add("nounwind")
         return self.module.globals[name]
+
+    def table(self, words: Sequence[ir.Value | int]) -> ir.Value:
+        """Return the address of a constant array of words."""
+        values = [I64(int(each)) if isinstance(each, int) else each for each in words]
+        if (key := tuple(each.get_reference() for each in values)) not in self._tables:
+            kind = ir.ArrayType(I64, len(values))
+            table = ir.GlobalVariable(self.module, kind, f"table{len(self._tables)}")
+            table.initializer, table.global_constant, table.linkage = kind(values), True, "internal"
+            self._tables[key] = table.ptrtoint(I64)
+        return self._tables[key]
+
+    def record(self, kind: type[Record], **fields: ir.Value | int) -> ir.Value:
+        """Return the address of a constant record. A field that is not given is zero."""
+        assert fields.keys() <= set(kind.field_names)
+        return self.table([fields.get(name, 0) for name in kind.field_names])
+
+    def helper(self, key: Hashable, body: Callable[..., ir.Value]) -> ir.Value:
+        """Return the address of a function for `call3`. `body` takes a builder and three words."""
+        if key not in self._helpers:
+            signature = ir.FunctionType(I64, [I64] * 3)
+            function = ir.Function(self.module, signature, f"helper{len(self._helpers)}")
+            function.linkage = "internal"
+            function.attributes.add("nounwind")
+            builder = ir.IRBuilder(function.append_basic_block())
+            builder.ret(builder.zext(body(builder, *function.args), I64))
+            self._helpers[key] = function.ptrtoint(I64)
+        return self._helpers[key]
 
     def service_wrapper(self, service: Callable[..., Any], convention: str) -> ir.Function:
         """Return a wrapper that calls the service and has the given calling convention."""
@@ -134,17 +168,10 @@ class Unit:
             builder.ret(builder.call(inner, outer.args))
         return self.module.globals[service.__name__]
 
-    def site(
-        self,
-        instruction: tree.Instruction,
-        chain: list[tree.Location],
-        note: str,
-        space: int,
-        size: int,
-    ) -> int:
+    def site(self, instruction: tree.Instruction, chain: list[tree.Location], note: str) -> int:
         """Add an instruction to the table of sites, and return its index."""
         places = [(self._files.get(at.file, "?"), at.line) for at in chain]
         source = [f"{file}:{line}" for file, line in places if file != GENERATED]
         text = render_instruction(instruction)
-        self.sites.append(Site(text, instruction.line, source, note, space, size))
+        self.sites.append(Site(text, instruction.line, source, note))
         return len(self.sites) - 1
