@@ -30,7 +30,7 @@ def small(monkeypatch, tmp_path):
     monkeypatch.setattr(timing, "TRIALS", 1)
     monkeypatch.setattr(cache_overhead, "_IDLE_SECONDS", 0.01)
     for name in ("ON_CPU", "ON_GPU"):
-        monkeypatch.setattr(suite, name, suite.Workload(1 << 20, 12, 256, 2048))
+        monkeypatch.setattr(suite, name, suite.Workload(1 << 20, 12, 256, 2048, 128))
     monkeypatch.setattr(checker_workloads, "ON_GPU", checker_workloads.TINY)
     monkeypatch.setattr(racecheck, "find_tool", lambda gpu: None)
 
@@ -73,7 +73,7 @@ def test_every_benchmark_runs_and_is_saved(dev, tmp_path, capsys):
 def test_a_chart(tmp_path):
     pytest.importorskip("matplotlib")
     assert run("cpu", "--plot", tmp_path / "chart.svg") == 0
-    assert "saxpy" in (tmp_path / "chart.svg").read_text()
+    assert all(work in (tmp_path / "chart.svg").read_text() for work in ("saxpy", "fp16 matmul"))
 
 
 def test_a_wrong_result_stops_the_benchmark(dev, path):

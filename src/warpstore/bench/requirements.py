@@ -12,6 +12,7 @@ _ON_ANY_DEVICE = {
     "store": ["rocksdict", "lmdb"],
     "jit": ["numba_cuda"],
     "loader": ["torch"],
+    "cpu": ["torch", "triton"],
 }
 _WITH_TORCH_ON_A_GPU = ("calls", "feed", "array", "skiplist", "loader")
 

@@ -34,6 +34,7 @@ class Workload(NamedTuple):
     graph_scale: int
     simulated_threads: int
     keys: int
+    matrix_size: int = 512
 
 
 ON_GPU = Workload(8 << 30, 24, 1 << 14, 1 << 24)
@@ -163,8 +164,10 @@ def _drop_bars_on_cpu(figures: Iterator[Figure | Cost], device: Device) -> Itera
             yield dataclasses.replace(figure, bar=None)
 
 
-def _cpu(device: Device) -> Iterator[Figure]:
-    return cpu_device.measure(workload(device).simulated_threads)
+def _cpu(device: Device) -> Iterator[Figure | Cost]:
+    yield from cpu_device.measure(workload(device).simulated_threads)
+    with scratch.folder() as folder:
+        yield from cpu_device.measure_matmul(workload(device).matrix_size, Path(folder))
 
 
 def _start(device: Device) -> Iterator[Cost]:
