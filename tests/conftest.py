@@ -14,6 +14,11 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
+def pytest_unconfigure():
+    """Triton's bindings would report their frozen objects as leaks."""
+    gc.unfreeze()
+
+
 def present_devices():
     if chosen := os.environ.get("WARPSTORE_DEVICE"):
         return [chosen]
@@ -108,3 +113,24 @@ def disk(system, monkeypatch, tmp_path):
 
     (tmp_path / "disk").mkdir()
     return Disk(system, monkeypatch, tmp_path / "disk")
+
+
+@pytest.fixture
+def triton_device(dev, monkeypatch):
+    """`dev`, as the device of Triton's kernels, of their scratch memory and of new tensors."""
+    import torch
+    from triton.runtime import _allocation
+
+    monkeypatch.setenv("WARPSTORE_DEVICE", dev.name)
+    torch.manual_seed(0)
+    allocator = _allocation._allocator.set(lambda size, *_: torch.empty(size, dtype=torch.int8))
+    with torch.device(dev.name):
+        yield dev
+    _allocation._allocator.reset(allocator)
+
+
+@pytest.fixture
+def hopper(dev):
+    if dev._runtime.backend.architecture != 90:
+        pytest.skip("needs the cpu device or a Hopper GPU")
+    return dev

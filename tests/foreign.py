@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import os
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,12 @@ def needs_gpu_and(library):
     """Skips the calling module, before it imports the library."""
     if importlib.util.find_spec(library) is None or ws.device().name == "cpu":
         pytest.skip(f"it needs a GPU and {library}", allow_module_level=True)
+
+
+def with_this_package():
+    """The environment for a child process. PYTHONPATH may also pick a library's version."""
+    paths = str(Path(ws.__file__).parents[1]), os.environ.get("PYTHONPATH")
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
 def marked(function):

@@ -1,14 +1,11 @@
 import importlib.util
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from foreign import marked_in
-
-import warpstore as ws
+from foreign import marked_in, with_this_package
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 KERNELS = {
@@ -19,17 +16,20 @@ KERNELS = {
 
 
 @pytest.mark.parametrize("racy", [False, True], ids=["correct", "racy"])
-@pytest.mark.parametrize("library", KERNELS)
-def test_the_command_checks_an_unchanged_script(library, racy, tmp_path):
+@pytest.mark.parametrize(
+    "library", ["numba", "cupy", pytest.param("triton", marks=pytest.mark.slow)]
+)
+def test_the_command_checks_an_unchanged_script(dev, library, racy, tmp_path):
     if not importlib.util.find_spec(library):
         pytest.skip(f"it needs {library}")
-    if ws.device().name == "cpu" and library != "numba":
+    if dev.name == "cpu" and library == "cupy":
         pytest.skip("it needs a GPU")
     script, saved = EXAMPLES / f"check_{library}.py", tmp_path / "report.json"
-    words = ["check", script, "--strict", "--json", saved, *["--", "--racy"] * racy]
+    options = ["--device", dev.name, "--strict", "--json", saved]
+    words = ["check", script, *options, *["--", "--racy"] * racy]
     done = subprocess.run(
         [sys.executable, "-m", "warpstore", *words],
-        env=os.environ | {"PYTHONPATH": str(Path(ws.__file__).parents[1])},
+        env=with_this_package(),
         capture_output=True,
         text=True,
         timeout=200,

@@ -1,22 +1,35 @@
-import os
+"""Triton's kernels under a check, on each device."""
+
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from checking import assert_clean
-from foreign import assert_races_at, assert_unchecked, marked, needs_gpu_and
+from foreign import assert_races_at, assert_unchecked, marked, with_this_package
 
 import warpstore as ws
 
-needs_gpu_and("triton")
-import torch  # noqa: E402
-import triton  # noqa: E402
-import triton.language as tl  # noqa: E402
+pytest.importorskip("triton")
+import torch
+import triton
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.nvidia import hopper as hopper_descriptors
+from triton.language.extra import libdevice
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+pytestmark = pytest.mark.usefixtures("triton_device")
 
 
 def zeros(*shape, dtype=torch.float32):
-    return torch.zeros(shape, dtype=dtype, device="cuda")
+    return torch.zeros(shape, dtype=dtype)
+
+
+def unchecked():
+    """Triton needs an open check to run on the cpu device, and this one selects no kernel."""
+    return ws.check(kernels="none", raises=False)
 
 
 @triton.jit
@@ -79,8 +92,8 @@ def test_they_race_if_they_use_what_they_read():
 
 
 def test_a_kernel_that_was_compiled_before_the_check():
-    compiled = bump[(2,)](x := zeros(512), 256, 256)
-    launch = compiled[2, 1, 1]
+    with unchecked():
+        launch = bump[(2,)](x := zeros(512), 256, 256)[2, 1, 1]
     with ws.check(raises=False) as report:
         launch(x, 128, 256)
         bump[(0,)](x, 256, 256)
@@ -111,7 +124,7 @@ def gather(out, pair, none, flag, large, single, half: tl.float16, double: tl.fl
 
 
 def test_every_kind_of_argument_arrives():
-    out, x = zeros(7, dtype=torch.float64), torch.arange(8.0).cuda()
+    out, x = zeros(7, dtype=torch.float64), torch.arange(8.0)
     with ws.check() as report:
         gather[(1,)](out, (x[5:], -7), None, True, 2**40, 1.5, 0.25, 0.1, 1, maxnreg=32)
     assert_clean(report)
@@ -130,9 +143,10 @@ def multiply(a, b, c, k, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr):
 
 @pytest.mark.parametrize(("m", "n", "warps", "stages"), [(16, 16, 1, 2), (128, 256, 8, 4)])
 def test_a_checked_product_is_the_same_to_the_bit(m, n, warps, stages):
-    a, b = torch.randn(m, 512).half().cuda(), torch.randn(512, n).half().cuda()
+    a, b = torch.randn(m, 512).half(), torch.randn(512, n).half()
     plain, checked = zeros(2, m, n, dtype=torch.float16)
-    multiply[(1,)](a, b, plain, 512, m, n, 64, num_warps=warps, num_stages=stages)
+    with unchecked():
+        multiply[(1,)](a, b, plain, 512, m, n, 64, num_warps=warps, num_stages=stages)
     with ws.check() as report:
         multiply[(1,)](a, b, checked, 512, m, n, 64, num_warps=warps, num_stages=stages)
     assert_clean(report)
@@ -140,22 +154,225 @@ def test_a_checked_product_is_the_same_to_the_bit(m, n, warps, stages):
     assert torch.equal(plain, checked)
 
 
-def test_what_cannot_be_checked_runs_once():
-    launcher = (compiled := bump[(1,)](x := zeros(256), 256, 256)).run
-    if torch.cuda.get_device_capability() >= (9, 0):
-        with ws.check(raises=False) as report:
-            bump[(1,)](x, 256, 256, num_ctas=2)
-        assert_unchecked(report, "clusters are not modelled")
-        assert (x == 2).all()
+def test_a_launch_that_a_gpu_refuses_is_a_gap(gpu):
+    launcher = (compiled := bump[(1,)](zeros(256), 256, 256)).run
     with ws.check(raises=False) as report, pytest.raises(ValueError, match="cpu tensor"):
-        bump[(1,)](torch.zeros(256), 256, 256)
+        bump[(1,)](zeros(256).cpu(), 256, 256)
     assert_unchecked(report, "a launch of bump could not be checked")
     assert compiled.run is launcher
+
+
+def test_a_kernel_that_is_not_selected_still_runs():
+    x, y = zeros(256), zeros(64) + 1
+    with ws.check(kernels="normalize") as report:
+        bump[(1,)](x, 256, 256)
+        normalize[(1,)](y, 64)
+    assert_clean(report)
+    assert (report.launches, x.sum().item(), y.sum().item()) == (1, 256, 1)
+
+
+def test_a_kernel_that_is_warmed_up_tells_its_resources_and_runs():
+    x = zeros(512)
+    with ws.check() as report:
+        compiled = bump.warmup(torch.float32, 256, 256, grid=(1,))
+        compiled._init_handles()
+        assert (report.launches, compiled.n_spills, compiled.n_max_threads % 32) == (0, 0, 0)
+        assert 0 < compiled.n_regs < 64
+        compiled[2, 1, 1](x, 256, 256)
+    assert_clean(report)
+    assert (x == 1).all()
+
+
+@pytest.mark.usefixtures("hopper")
+def test_a_cluster_runs_once_and_is_a_gap():
+    x = zeros(3, 1024) + 1
+    with ws.check(raises=False) as report:
+        bump[(3,)](x, 1024, 1024, num_ctas=2)
+    assert_unchecked(report, "clusters are not modelled")
+    assert (x == 2).all()
+
+
+@triton.jit
+def copy_tiles(source, target, rows, columns, TILE: tl.constexpr):
+    tiles = tl.make_tensor_descriptor(target, [rows, columns], [columns, 1], [TILE, TILE])
+    corner = [tl.program_id(0) * TILE, tl.program_id(1) * TILE]
+    tiles.store(corner, source.load(corner) + 1)
+
+
+@pytest.mark.usefixtures("hopper")
+def test_descriptors_of_the_host_and_of_the_kernel_run_and_are_a_gap():
+    source, target = torch.randn(20, 24), zeros(28, 32)
+    with ws.check(raises=False) as report:
+        copy_tiles[2, 2](TensorDescriptor.from_tensor(source, [16, 16]), target, 28, 32, 16)
+    assert_unchecked(report, "tensor descriptors and scratch memory are not modelled")
+    assert torch.equal(target, torch.nn.functional.pad(source, (0, 8, 0, 8)) + 1)
+
+
+@triton.jit
+def chained(x):
+    tl.extra.cuda.gdc_wait()
+    tl.store(x + tl.arange(0, 128), 2 * tl.load(x + tl.arange(0, 128)))
+    tl.extra.cuda.gdc_launch_dependents()
+
+
+@pytest.mark.usefixtures("hopper")
+def test_dependent_launches_run_in_order():
+    x = zeros(128) + 1
+    with ws.check() as report:
+        for _ in range(3):
+            chained[(1,)](x, launch_pdl=True)
+    assert_clean(report)
+    assert (x == 8).all()
+
+
+@triton.jit
+def rotate(x, out, arrived):
+    this, programs, at = tl.program_id(0), tl.num_programs(0), tl.arange(0, 128)
+    tl.store(x + this * 128 + at, this)
+    tl.debug_barrier()
+    tl.atomic_add(arrived, 1)
+    while tl.atomic_add(arrived, 0) < programs:
+        pass
+    tl.store(out + this * 128 + at, tl.load(x + (this + 1) % programs * 128 + at))
+
+
+def test_the_programs_of_a_cooperative_grid_wait_for_each_other():
+    out = zeros(4, 128)
+    with ws.check() as report:
+        rotate[(4,)](zeros(4, 128), out, zeros(1, dtype=torch.int32), launch_cooperative_grid=True)
+    assert_clean(report)
+    assert out.mean(1).tolist() == [1, 2, 3, 0]
+
+
+@gluon.jit
+def transpose(x, out):
+    by_rows: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0])
+    rows = gl.arange(0, 32, gl.SliceLayout(1, by_rows))
+    at = rows[:, None] * 32 + gl.arange(0, 32, gl.SliceLayout(0, by_rows))[None, :]
+    layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
+    tile = gl.allocate_shared_memory(gl.float32, [32, 32], layout, gl.load(x + at))
+    gl.store(out + at, tile.permute((1, 0)).load(by_rows))  # RACE
+
+
+def test_a_gluon_kernel_is_checked():
+    x, out = torch.randn(32, 32), zeros(32, 32)
+    with ws.check() as report:
+        transpose[(1,)](x, out)
+    assert_clean(report)
+    assert torch.equal(out, x.T)
+    with ws.check(raises=False) as report:
+        transpose[(2,)](x, out)
+    assert_races_at(report, marked(transpose.fn))
+
+
+@gluon.jit
+def load_pixels(image, out):
+    tile = gl.allocate_shared_memory(gl.float32, [16, 32], image.layout)
+    arrived = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
+    mbarrier.init(arrived, count=1)
+    mbarrier.expect(arrived, 16 * 32 * 4)
+    tma.async_load_im2col(image, [0, -1, 0, 0], [0, 0], arrived, tile)
+    mbarrier.wait(arrived, 0)
+    layout: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0])
+    rows = gl.arange(0, 16, gl.SliceLayout(1, layout))
+    at = rows[:, None] * 32 + gl.arange(0, 32, gl.SliceLayout(0, layout))[None, :]
+    gl.store(out + at, tile.load(layout))
+
+
+@pytest.mark.skipif(not hasattr(tma, "async_load_im2col"), reason="this Triton has no im2col")
+@pytest.mark.usefixtures("hopper")
+def test_an_im2col_descriptor_pads_an_image():
+    image, out = torch.randn(1, 3, 4, 32), zeros(4, 4, 32)
+    layout = gl.NVMMASharedLayout.get_default_for([16, 32], gl.float32)
+    box = {"pixel_box_lower_corner": [-1, 0], "pixel_box_upper_corner": [0, 0]}
+    described = hopper_descriptors.TensorDescriptorIm2Col.from_tensor(
+        image, [16, 32], layout, **box
+    )
+    with ws.check(raises=False) as report:
+        load_pixels[(1,)](described, out)
+    assert_unchecked(report, "tensor descriptors")
+    assert torch.equal(out, torch.cat([zeros(1, 4, 32), image[0]]))
+
+
+@triton.jit
+def convert(x, out):
+    at = tl.arange(0, 128)
+    tl.store(out + at, (2 * tl.load(x + at).to(tl.float32)).to(out.dtype.element_ty))
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_narrow_floats_round_as_in_pytorch(dtype):
+    x, narrow, out = torch.randn(128), zeros(128).to(dtype), zeros(128)
+    with ws.check() as report:
+        convert[(1,)](x, narrow)
+        convert[(1,)](narrow, out)
+    assert_clean(report)
+    assert torch.equal(out, 2 * (2 * x).to(dtype).float())
+
+
+def test_a_reinterpreted_tensor_has_its_name_in_a_report():
+    x = zeros(512, dtype=torch.int32)
+    with ws.check(raises=False) as report:
+        bump[(2,)](triton.reinterpret(x, tl.float32), 128, 256)
+    assert_races_at(report, marked(bump.fn))
+    assert report.findings[0].buffer == "x"
+    assert (x.view(torch.float32)[:128] == 1).all()
+
+
+@triton.jit
+def special(x, out):
+    at = tl.arange(0, 128)
+    value = tl.load(x + at)
+    tl.store(out + at, libdevice.asin(value) + libdevice.erf(value) + libdevice.tan(1e6 * value))
+
+
+def test_libdevice_matches_pytorch():
+    x, out = torch.linspace(-1, 1, 128), zeros(128)
+    with ws.check() as report:
+        special[(1,)](x, out)
+    assert_clean(report)
+    torch.testing.assert_close(out, x.asin() + x.erf() + (1e6 * x).tan())
+
+
+@triton.jit
+def bump_each(table):
+    x = tl.load(table + tl.program_id(0)).to(tl.pointer_type(tl.float32))
+    tl.store(x + tl.arange(0, 128), tl.load(x + tl.arange(0, 128)) + 1)  # RACE
+
+
+def test_a_table_of_pointers_leads_to_other_tensors():
+    first, second = zeros(128), zeros(2, 128)
+    table = torch.tensor([each.data_ptr() for each in (first, second[1], first)])
+    with ws.check() as report:
+        bump_each[(2,)](table)
+    assert_clean(report)
+    assert (first.mean().item(), second.mean(1).tolist()) == (1, [0, 1])
+    with ws.check(raises=False) as report:
+        bump_each[(3,)](table)
+    assert_races_at(report, marked(bump_each.fn))
+
+
+class Shifted(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        bump[(2,)](gradient := gradient.clone(), 128, 256)
+        return gradient
+
+
+def test_a_race_in_a_backward_pass_is_found():
+    with ws.check(raises=False) as report:
+        Shifted.apply(zeros(512).requires_grad_()).backward(zeros(512))
+    assert_races_at(report, marked(bump.fn))
 
 
 def test_a_launch_in_the_interpreter_is_a_gap(tmp_path):
     (tmp_path / "user.py").write_text("import triton\n@triton.jit\ndef k(): pass\nk[(1,)]()")
     command = [sys.executable, "-m", "warpstore", "check", tmp_path / "user.py"]
-    settings = {"TRITON_INTERPRET": "1", "PYTHONPATH": str(Path(ws.__file__).parents[1])}
-    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    environment = with_this_package() | {"TRITON_INTERPRET": "1"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert "a launch of k could not be checked: it ran in Triton's interpreter" in done.stderr
