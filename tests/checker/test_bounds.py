@@ -163,3 +163,37 @@ def test_the_cpu_device_still_sees_a_spin_on_a_plain_flag(cpu, spinners):
     __syncthreads();"""
     with pytest.raises(ws.KernelError, match="deadlock"):
         Case(cpu, body).run(2, 64, spinners, timeout=20)
+
+
+def test_a_relaxed_mbarrier_orders_nothing_without_fences(dev):
+    if dev._runtime.backend.architecture < 90:
+        pytest.skip("needs relaxed mbarrier operations")
+    body = r"""
+      __shared__ int value; __shared__ long long full;
+      unsigned at = __cvta_generic_to_shared(&full), done = 0;
+      if (T == 0) asm volatile("mbarrier.init.shared.b64 [%0], 1;" :: "r"(at) : "memory");
+      __syncthreads();
+      if (T == 0) {
+        value = fixed;  // RACE
+        asm volatile("mbarrier.arrive.relaxed.cta.shared.b64 _, [%0];" :: "r"(at) : "memory");
+      } else if (T == 32) {
+        while (!done) asm volatile(
+          "{ .reg .pred p; mbarrier.try_wait.parity.relaxed.cta.shared.b64 p, [%1], 0;"
+          "selp.u32 %0, 1, 0, p; }" : "=r"(done) : "r"(at) : "memory");
+        data[0] = value;  // RACE
+      }"""
+    case = Case(dev, body)
+    case.only(case.run(1, 64), "unsynchronized")
+
+
+def test_the_checker_s_state_follows_dynamic_memory_of_any_alignment(dev):
+    body = """
+      __shared__ int first; extern __shared__ __align__(1024) int staged[];
+      if (T == 0) first = 1;
+      int slot = T + data[256];
+      staged[slot] = T;
+      __syncthreads();
+      data[T] = staged[255 - slot] + first;"""
+    case = Case(dev, body)
+    assert_clean(case.run(1, 256, shared=1024))
+    assert case.data.numpy()[:256].tolist() == list(range(256, 0, -1))

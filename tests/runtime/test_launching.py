@@ -3,6 +3,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from warpstore.backends.protocol import DEFAULT_STREAM
+from warpstore.runtime.kernel import loaded
+from warpstore.runtime.launch import PreparedLaunch
+from warpstore.runtime.queue import queue_for
+
 ECHO = """
 #ifdef HALF
 #include <cuda_fp16.h>
@@ -150,3 +155,16 @@ def test_threads_share_a_device(dev):
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(count, range(8))) == [50 * step for step in range(8)]
+
+
+def test_a_prepared_launch_has_clusters(dev):
+    if dev._runtime.backend.architecture < 90:
+        pytest.skip("needs clusters")
+    source = "__global__ void rank(int* out) { out[blockIdx.x] = __clusterRelativeBlockRank(); }"
+    kernel, queue = loaded(dev.compile(source, "rank")), queue_for(dev, DEFAULT_STREAM)
+    launch = PreparedLaunch(queue, kernel, 6, 1, cluster=3)
+    for _ in range(2):
+        launch([out := dev.zeros(6, "int32")])
+        assert out.numpy().tolist() == [0, 1, 2] * 2
+    with pytest.raises(ValueError, match="not a multiple of the cluster"):
+        PreparedLaunch(queue, kernel, 6, 1, cluster=4)

@@ -9,7 +9,8 @@ import pytest
 from support import observing
 
 import warpstore as ws
-from warpstore.ptx import names, parser, tree
+from warpstore.backends.cuda import assembler
+from warpstore.ptx import names, parser, printer, relocation, tree
 from warpstore.runtime.kernel import loaded
 
 PLAIN = """
@@ -109,3 +110,13 @@ def test_the_cpu_device_stops_a_kernel_at_its_deadline(cpu):
 
     with hooked(soon), pytest.raises(ws.KernelError, match=r"timed out\n.* running.*k\.cu:2"):
         kernel.launch(1, 2, cpu.zeros(1, "int32"))
+
+
+def test_a_prefetch_of_a_relocated_tensor_map_assembles():
+    module = parser.parse("""
+        .version 8.0 .target sm_90 .address_size 64
+        .const .align 64 .b8 map[128];
+        .visible .entry k() { prefetch.const.tensormap [map]; ret; }""")
+    relocated, wanted = relocation.relocate(module, ["map"], [])
+    assert wanted == ["map"]
+    assert assembler.assemble(printer.render(relocated), 90)

@@ -1,0 +1,1 @@
+__device__ int portable() { return 7; }
