@@ -16,7 +16,7 @@ from warpstore.runtime.queue import runtime_of
 
 SHARED_BYTES, GLOBAL_BYTES = 16 << 10, 64 << 10
 # By CUtensorMapDataType.
-TYPES = "u8 u16 u32 s32 u64 s64 f16 f32 f64 bf16 f32 f32 f32".split()
+TYPES = ["u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", "f64", "bf16", *["f32"] * 3]
 U8, U16, U32, F16, F32 = 0, 1, 2, 6, 7
 
 # Fills shared memory from `shared`, runs the code in one thread of the first of two blocks, and
@@ -163,7 +163,8 @@ def tensor_copy(direction, tensor, coordinates, offsets=(), start=0, type_name="
         count = tensor.box.channels * tensor.box.pixels
     else:
         steps = [tensor.element_strides[0] if tensor.interleave else 1, *tensor.element_strides[1:]]
-        count = math.prod(-(-box // step) for box, step in zip(tensor.box, steps, strict=True))
+        counts = [-(-box // step) for box, step in zip(tensor.box, steps, strict=True)]
+        count = math.prod(counts) // (counts[-2] if tensor.interleave else 1)
     nbytes = count * [size_of(TYPES[tensor.data_type]), 16, 32][tensor.interleave]
     expected = {"load": (nbytes, 0), "multicast": (nbytes, nbytes), "remote": (0, nbytes)}
     if direction in expected:
@@ -264,6 +265,12 @@ REDUCTIONS = {
         **dict.fromkeys(["and", "or", "xor"], "b32"),
     },
 }
+TENSOR_REDUCTIONS = {
+    "add": [2, 3, 4, *range(6, 13)],
+    **dict.fromkeys(["min", "max"], (2, 3, 4, 5, 6, 9)),
+    **dict.fromkeys(["inc", "dec"], (2,)),
+    **dict.fromkeys(["and", "or", "xor"], (2, 3, 4)),
+}
 
 
 def bulk_copies():
@@ -291,7 +298,7 @@ def bulk_copies():
         code = f"st.async.weak.shared::cluster.{SIGNALS}.{kind} [%peer], {value}, [%peers_barrier];"
         yield bulk(code, (0, size))
     for space, table in REDUCTIONS.items():
-        for action, kind in ((action, kind) for action in table for kind in table[action].split()):
+        for action, kind in [(key, each) for key in table for each in table[key].split()]:
             head, name = f"cp.reduce.async.bulk.{space}.shared::cta", kind.split(".")[-1]
             if space == "global":
                 code = f"{head}.bulk_group.{action}.{kind} [%global], [%at], %size;"
@@ -301,9 +308,33 @@ def bulk_copies():
             yield bulk(code, (0, SHARED_BYTES), name, SHARED_BYTES)
             code = f"red.async.relaxed.cluster.{space}.{SIGNALS}.{action}.{kind}"
             yield bulk(f"{code} [%peer], 77, [%peers_barrier];", (0, size_of(kind)))
-    for action, (data_type, name) in itertools.product(REDUCTIONS["global"], enumerate(TYPES)):
-        tensor = dense(data_type, (64, 32), (64, 32))
-        yield tensor_copy(action, tensor, (0, 0), type_name=name if data_type > U16 else "")
+    for action, data_types in TENSOR_REDUCTIONS.items():
+        yield from (tensor_reduction(action, each) for each in data_types)
+
+
+def tensor_reduction(action, data_type):
+    name = TYPES[data_type] if data_type > U16 else ""
+    return tensor_copy(action, dense(data_type, (64, 32), (64, 32)), (0, 0), type_name=name)
+
+
+def faults():
+    """Copies that end a GPU's context, each with words of the cpu device's error."""
+    tensor = dense(F16, (64, 32), (16, 8))
+    image = dense(F16, (24, 7, 3), Im2col((0,), (0,), 16, 8))
+    return [
+        (tensor_copy("load", tensor, (3, 0)), "multiples of 16 bytes"),
+        (tensor_copy("store", tensor, (3, 0)), "multiples of 16 bytes"),
+        (tensor_copy("store", tensor, (0, -1)), "negative coordinates"),
+        (tensor_copy("load", tensor, (0, 0), start=64), "must be a multiple of 128"),
+        (tensor_copy("load", image, (0, -1, 0), (0,)), "outside its bounding box"),
+        (tensor_copy("load", image, (0, 7, 0), (0,)), "outside its bounding box"),
+        (tensor_copy("load", tensor, (0, 0))._replace(tensor=image), "another rank or mode"),
+        *(
+            (tensor_reduction(action, each), "does not have this reduction")
+            for action, data_types in TENSOR_REDUCTIONS.items()
+            for each in sorted({*range(len(TYPES))} - {*data_types})
+        ),
+    ]
 
 
 class Encoding(NamedTuple):

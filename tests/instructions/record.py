@@ -3,7 +3,7 @@
 PYTHONPATH=tests python -m instructions.record
 """
 
-from instructions import answers
+from instructions import answers, checksums
 from instructions.kernels import KERNELS
 
 import warpstore as ws
@@ -12,7 +12,9 @@ import warpstore as ws
 def main():
     dev = ws.device("cuda")
     answers.save(str(dev), ((kernel, kernel.run(dev)) for kernel in KERNELS))
-    print(f"{answers.PATH}: {answers.PATH.stat().st_size:,} bytes from {dev}")
+    checksums.save(dev)
+    for path in (answers.PATH, checksums.PATH):
+        print(f"{path}: {path.stat().st_size:,} bytes from {dev}")
 
 
 if __name__ == "__main__":

@@ -72,9 +72,8 @@ def _run_quantum(machine: Machine) -> None:
             call(machine.pollers[index].step, machine.pollers[index].context)
     warp = _choose_warp(machine)
     if not warp:
-        if machine.pending.count:
-            complete_any(machine)
-        else:
+        # The operation that just completed may have made room for another cluster.
+        if not machine.pending.count and not _can_admit(machine):
             machine.status = Status.ALL_WAITING if machine.resident else Status.FINISHED
         return
     if warp.converging and (not warp.ready or one_in(machine, _CONVERGE_EARLY)):

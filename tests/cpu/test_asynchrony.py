@@ -1,0 +1,172 @@
+"""Copies and `wgmma` complete late: right on every seed with their waits, wrong on some without."""
+
+import numpy as np
+import pytest
+from cpu.hopper import GIVEN, run
+
+import warpstore as ws
+from warpstore.backends.cpu.runtime.async_queue import MAX_OPERATIONS, STAGING_BUFFERS
+
+SEEDS = range(12)
+ONES = 'tile[T] = 0x01010101; int d[4] = {}; DO("fence.proxy.async;"); __syncthreads();'
+# Each kernel needs what is in WAIT. Then come the first values of its result.
+CASES = {
+    "cp.async": (
+        'copy_word(tile + T, in + T); WAIT(DO("cp.async.wait_all;")); out[T] = tile[T];',
+        GIVEN[:128],
+    ),
+    "the newest group of cp.async": (
+        """copy_word(tile + T, in + T); DO("cp.async.commit_group;");
+        copy_word(tile + 128 + T, in + 128 + T); DO("cp.async.commit_group;");
+        DO("cp.async.wait_group 1;"); WAIT(DO("cp.async.wait_group 0;"));
+        out[T] = tile[T]; out[128 + T] = tile[128 + T];""",
+        GIVEN[:256],
+    ),
+    "an uncommitted cp.async": (
+        """copy_word(tile + T, in + T); WAIT(DO("cp.async.commit_group;"));
+        DO("cp.async.wait_group 0;"); out[T] = tile[T];""",
+        GIVEN[:128],
+    ),
+    "another thread's cp.async": (
+        """copy_word(tile + T, in + T); WAIT(DO("cp.async.wait_all;")); __syncthreads();
+        DO("cp.async.wait_all;"); out[127 - T] = tile[127 - T];""",
+        GIVEN[:128],
+    ),
+    "cp.async behind an mbarrier": (
+        """if (!T) init(&full, 128); __syncthreads(); copy_word(tile + T, in + T);
+        WAIT(PTX("cp.async.mbarrier.arrive.shared.b64 [%0];" :: "r"(at(&full))));
+        expect(&full, 0); wait(&full, 0); out[127 - T] = tile[127 - T];""",
+        GIVEN[:128],
+    ),
+    "a bulk load": (
+        """if (!T) { init(&full, 1); expect(&full, 512); load_bulk(at(tile), in, 512, at(&full)); }
+        __syncthreads(); WAIT(wait(&full, 0)); out[T] = tile[T]; wait(&full, 0);""",
+        GIVEN[:128],
+    ),
+    "a bulk load over data that is in use": (
+        """tile[T] = in[T]; if (!T) init(&full, 1); __syncthreads();
+        out[T] = tile[T]; WAIT(DO("fence.proxy.async;"); __syncthreads());
+        if (!T) { expect(&full, 512); load_bulk(at(tile), in + 512, 512, at(&full)); }
+        wait(&full, 0);""",
+        GIVEN[:128],
+    ),
+    "the source of a bulk store": (
+        """tile[T] = in[T]; __syncthreads();
+        if (!T) { store_bulk(out, tile, 512); WAIT(DO("cp.async.bulk.wait_group.read 0;")); }
+        __syncthreads(); tile[T] = 0; DO("cp.async.bulk.wait_group 0;");""",
+        GIVEN[:128],
+    ),
+    "the target of a bulk store": (
+        """tile[T] = in[T]; __syncthreads();
+        if (!T) {
+          store_bulk(out + 128, tile, 512); DO("cp.async.bulk.wait_group.read 0;");
+          WAIT(DO("cp.async.bulk.wait_group 0;"));
+        }
+        __syncthreads(); out[T] = ((volatile int*)out)[128 + T];""",
+        GIVEN[:128],
+    ),
+    "the accumulators of wgmma": (
+        f"{ONES} multiply(d, tile); WAIT(wait_for_products<0>(d)); out[T] = d[0];",
+        [32] * 128,
+    ),
+    "the newest group of wgmma": (
+        f"""{ONES} multiply(d, tile); multiply(d, tile); wait_for_products<1>(d);
+        WAIT(wait_for_products<0>(d)); out[T] = d[0] + n;""",
+        [64] * 128,
+    ),
+    "the operands of wgmma": (
+        f"""{ONES} multiply(d, tile); WAIT(wait_for_products<0>(d)); __syncthreads();
+        tile[T] = 0; wait_for_products<0>(d); out[T] = d[0];""",
+        [32] * 128,
+    ),
+}
+
+
+def is_right(dev, case, *, waits, options=()):
+    body, expected = CASES[case]
+    options = [f"-DWAIT(...)={'__VA_ARGS__' * waits}", *options]
+    return np.array_equal(run(dev, body, options=options)[: len(expected)], expected)
+
+
+def devices(dev):
+    return [ws.device("cpu", seed=seed) for seed in SEEDS] if dev.name == "cpu" else [dev]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_kernel_with_its_waits_is_right(hopper, case):
+    assert all(is_right(each, case, waits=True) for each in devices(hopper))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_kernel_without_a_wait_is_wrong_on_some_seed(cpu, case):
+    assert not all(is_right(each, case, waits=False) for each in devices(cpu))
+
+
+@pytest.mark.parametrize("case", ["the newest group of wgmma", "the source of a bulk store"])
+def test_a_debug_build_is_right(hopper, case):
+    assert all(is_right(each, case, waits=True, options=["-G"]) for each in devices(hopper)[:3])
+
+
+def test_a_seed_decides_when_copies_complete(cpu):
+    def seen(seed):
+        return run(
+            ws.device("cpu", seed=seed), CASES["cp.async"][0], options=["-DWAIT(x)="]
+        ).tolist()
+
+    assert seen(1) == seen(1) != seen(2)
+
+
+def test_a_store_completes_after_its_block_has_exited(hopper):
+    body = """tile[T] = in[128 * blockIdx.x + T]; DO("fence.proxy.async;"); __syncthreads();
+      if (!T) store_bulk(out + 128 * blockIdx.x, tile, 512);
+      DO("cp.async.bulk.wait_group.read 0;");"""
+    assert all(np.array_equal(run(each, body, grid=8), GIVEN) for each in devices(hopper))
+
+
+def test_more_copies_than_the_device_keeps_in_flight(hopper):
+    body = """for (int i = 0; i < n; i++) copy_word(tile + T, in + T);
+      DO("cp.async.wait_all;"); out[T] = tile[T];"""
+    assert np.array_equal(run(hopper, body, n=MAX_OPERATIONS // 32)[:128], GIVEN[:128])
+
+
+def test_more_stores_than_the_device_can_stage(hopper):
+    body = """for (int i = 0; i < n; i++) {
+        for (int j = 0; j < 4; j++) tile[j] = in[4 * i + j];
+        store_bulk(out + 4 * i, tile, 16); DO("cp.async.bulk.wait_group.read 0;");
+      }"""
+    count = 8 * STAGING_BUFFERS
+    assert np.array_equal(run(hopper, body, block=1, n=count)[: 4 * count], GIVEN[: 4 * count])
+
+
+def test_hints_and_fences_change_no_result(hopper):
+    body = """DO("griddepcontrol.wait; fence.proxy.async.global; fence.proxy.alias;");
+      PTX("cp.async.bulk.prefetch.L2.global [%0], 64;" :: "l"(in));
+      if (T < 128) DO("setmaxnreg.dec.sync.aligned.u32 24;");
+      else DO("setmaxnreg.inc.sync.aligned.u32 40;");
+      out[T] = in[T]; DO("griddepcontrol.launch_dependents;");"""
+    out = run(hopper, body, block=256, options=["--maxrregcount=32"])
+    assert np.array_equal(out[:256], GIVEN[:256])
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("load_bulk(at(tile), in, 24 + n, at(&full));", "must be a multiple of 16 bytes"),
+        ("load_bulk(at(tile + 1), in, 16, at(&full));", "misaligned shared store of 16 bytes"),
+        ("load_bulk(at(tile), in, 1040, at(&full));", "offset 0 in .*tile, which has 1024 bytes"),
+        ("store_bulk(out + 1020, tile, 32);", "out-of-bounds global store of 32 bytes"),
+        ("init(&full, 1); expect(&full, 32); wait(&full, 0);", "deadlock"),
+        ("int d[4] = {}; multiply(d, tile + 224);", "out-of-bounds shared load"),
+        ("int d[4] = {}; multiply(d, tile + T % 2 * 32);", "differ in an address"),
+        ("int d[4] = {}; if (T < 16) multiply(d, tile);", "all 32 lanes|deadlock"),
+    ],
+)
+def test_a_misuse_is_an_error_with_its_line(cpu, body, cause):
+    with pytest.raises(ws.KernelError, match=rf"(?s)({cause}).*k\.cu:4"):
+        run(cpu, body, block=128 if "multiply" in body else 1)
+
+
+def test_wgmma_needs_its_target(cpu):
+    source = '__global__ void k() { asm volatile("wgmma.fence.sync.aligned;"); }'
+    with pytest.raises(ws.CompileError, match="sm_90a"):
+        cpu.compile(source, "k").launch(1, 128)
