@@ -160,7 +160,7 @@ def tensor_copy(direction, tensor, coordinates, offsets=(), start=0, type_name="
     rank, im2col = len(coordinates), isinstance(tensor.box, Im2col)
     place = f"[%map, {{{', '.join(f'%c{each}' for each in range(rank))}}}]"
     if im2col:
-        count = tensor.box.channels * tensor.box.pixels
+        count = tensor.box.pixels * (1 if tensor.interleave else tensor.box.channels)
     else:
         steps = [tensor.element_strides[0] if tensor.interleave else 1, *tensor.element_strides[1:]]
         counts = [-(-box // step) for box, step in zip(tensor.box, steps, strict=True)]
@@ -249,6 +249,11 @@ def im2col_copies():
                 if min(lower) >= 0:
                     for direction in ("store", "max"):
                         yield tensor_copy(direction, tensor, (8, *at[:spatial], 1))
+        for interleave in (1, 2):
+            box = Im2col((-1, 0, 0)[:spatial], (0, 1, 0)[:spatial], 8 * interleave, 20)
+            sizes = (*(7, 5, 2)[:spatial], 3, 3)
+            tensor = dense(F16, sizes, box, interleave=interleave, swizzle=interleave - 1)
+            yield tensor_copy("load", tensor, (1,) * rank, (1, 0, 0)[:spatial])
 
 
 REDUCTIONS = {
@@ -319,8 +324,11 @@ def tensor_reduction(action, data_type):
 
 def faults():
     """Copies that end a GPU's context, each with words of the cpu device's error."""
-    tensor = dense(F16, (64, 32), (16, 8))
-    image = dense(F16, (24, 7, 3), Im2col((0,), (0,), 16, 8))
+
+    def padded(lower, upper):
+        return dense(F16, (24, 7, 3), Im2col(lower, upper, 16, 8))
+
+    tensor, image = dense(F16, (64, 32), (16, 8)), padded((0,), (0,))
     return [
         (tensor_copy("load", tensor, (3, 0)), "multiples of 16 bytes"),
         (tensor_copy("store", tensor, (3, 0)), "multiples of 16 bytes"),
@@ -328,6 +336,8 @@ def faults():
         (tensor_copy("load", tensor, (0, 0), start=64), "must be a multiple of 128"),
         (tensor_copy("load", image, (0, -1, 0), (0,)), "outside its bounding box"),
         (tensor_copy("load", image, (0, 7, 0), (0,)), "outside its bounding box"),
+        (tensor_copy("store", padded((-1,), (0,)), (0, 0, 0)), "must lie within its tensor"),
+        (tensor_copy("store", padded((0,), (1,)), (0, 0, 0)), "must lie within its tensor"),
         (tensor_copy("load", tensor, (0, 0))._replace(tensor=image), "another rank or mode"),
         *(
             (tensor_reduction(action, each), "does not have this reduction")

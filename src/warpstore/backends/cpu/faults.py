@@ -38,6 +38,7 @@ _MISUSES = {
     Misuse.MAP_COORDINATE: "a box's rows must start and end at multiples of 16 bytes",
     Misuse.NEGATIVE_COORDINATE: "a copy to a tensor cannot have negative coordinates",
     Misuse.OUTSIDE_BOUNDING_BOX: "an im2col copy starts outside its bounding box",
+    Misuse.PADDED_STORE: "the bounding box of an im2col store must lie within its tensor",
     Misuse.REDUCTION_TYPE: "the tensor's element type does not have this reduction",
 }
 

@@ -64,6 +64,7 @@ class Misuse(IntEnum):
     MAP_COORDINATE = auto()
     NEGATIVE_COORDINATE = auto()
     OUTSIDE_BOUNDING_BOX = auto()
+    PADDED_STORE = auto()
     REDUCTION_TYPE = auto()
 
 

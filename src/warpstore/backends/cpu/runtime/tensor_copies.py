@@ -150,6 +150,9 @@ def _prepare(operation: Operation, site: int, request: Request, writes: int) -> 
         axis = box.axes[index]
         if axis.start < axis.restart or axis.start > axis.last:
             stop(thread, site, Status.MISUSE, Misuse.OUTSIDE_BOUNDING_BOX)
+        is_spatial = request.is_im2col and index < request.rank - 2
+        if writes and is_spatial and (axis.restart < 0 or axis.last >= axis.size):
+            stop(thread, site, Status.MISUSE, Misuse.PADDED_STORE)
     _rewind(box)
     access = describe(Space.GLOBAL, 1, writes)
     for _ in range(box.rows):

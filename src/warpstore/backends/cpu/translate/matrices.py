@@ -37,6 +37,7 @@ _MATRIX_COUNTS = {"x1": 1, "x2": 2, "x4": 4}
 _ROWS = {False: "c0 x0 x1 | c1 c2 r0 r1 r2", True: "r0 x0 x1 | r1 r2 c0 c1 c2"}
 _ROW_STRIDES = {"x": 64, "r": 8, "c": 1}
 _ROUNDINGS = ("rn", "rz", "rm", "rp")
+_MINUS_ZERO = 1 << 31
 
 
 def form_of(e: Emitter) -> MatrixForm:
@@ -183,13 +184,17 @@ def _f16_element(
     def widen(half: ir.Value) -> ir.Value:
         return apply(builder, "cvt.f32.f16", builder.trunc(half, ir.IntType(16)))
 
-    # Only the sign of a zero tells whether the first product is added to anything.
-    total = I32((form.type_of("d") == "f16") << 31)
-    for pair in pairs:
-        total = apply(builder, "fma.rn.f32", *map(widen, pair), total)
+    def add(addend: ir.Value, terms: list[tuple[ir.Value, ir.Value]], zero: int) -> ir.Value:
+        total = I32(zero)
+        for pair in terms:
+            total = apply(builder, "fma.rn.f32", *map(widen, pair), total)
+        return apply(builder, "add.f32", total, addend)
+
     addend = widen(c) if form.type_of("c") == "f16" else builder.trunc(c, I32)
-    total = apply(builder, "add.f32", total, addend)
-    return apply(builder, "cvt.rn.f16.f32", total) if form.type_of("d") == "f16" else total
+    if form.type_of("d") == "f32":
+        return add(addend, pairs, 0)
+    total = add(add(addend, pairs[:2], _MINUS_ZERO), pairs[2:], _MINUS_ZERO)
+    return apply(builder, "cvt.rn.f16.f32", total)
 
 
 def _transfer_fragment(e: Emitter) -> None:
