@@ -168,3 +168,14 @@ def test_a_prepared_launch_has_clusters(dev):
         assert out.numpy().tolist() == [0, 1, 2] * 2
     with pytest.raises(ValueError, match="not a multiple of the cluster"):
         PreparedLaunch(queue, kernel, 6, 1, cluster=4)
+
+
+@pytest.mark.parametrize("alignment", [16, 128, 1024])
+def test_dynamic_shared_memory_has_its_alignment_after_static(dev, alignment):
+    source = f"""__global__ void place(unsigned* out) {{
+        __shared__ int first; extern __shared__ __align__({alignment}) int rest[];
+        out[0] = __cvta_generic_to_shared(&first); out[1] = __cvta_generic_to_shared(rest);
+    }}"""
+    dev.compile(source, "place").launch(1, 1, out := dev.zeros(2, "uint32"), shared=64)
+    first, rest = out.numpy()
+    assert first < rest and rest % alignment == 0

@@ -17,19 +17,21 @@ _OUR_FUNCTIONS = "_ZN2ws6detail"
 _CALLEE_REGISTERS = 40
 _MOST_CALLEE_REGISTERS, _REGISTER_FILE = 64, 65536
 _ENTRY = re.compile(r"\.entry\s[^{;]*\{")
+_DYNAMIC_SHARED = re.compile(r"\.extern\s+\.shared\s+\.align\s+(\d+)")
+_STATIC_SHARED = re.compile(r"\.shared\s+\.[^;]*(?<!\[\]);")
 _OCCUPANCY = re.compile(r"\.(?:maxntid|minnctapersm)\s+([\d,\s]+)")
 
 
 def load_ptx(
     ptx: str, architecture: int, driver: tuple[int, int], load: Callable[[bytes], Function]
 ) -> Function:
-    """Call `load` with a cubin, or with PTX where only the driver knows the GPU or the PTX."""
+    """Call `load` with a cubin, or with PTX where only the driver can assemble it."""
     in_driver = versions.of_cuda(*driver)
 
     def by_driver() -> Function:
         return load(versions.lower(ptx, in_driver).encode() + b"\0")
 
-    if not linker.supports(architecture):
+    if not linker.supports(architecture) or _linker_misaligns(ptx):
         return by_driver()
     try:
         cubin = assemble(ptx, architecture)
@@ -50,6 +52,12 @@ def assemble(ptx: str, architecture: int) -> bytes:
         options.append(f"-Xptxas=-func-maxrregcount={_callee_registers(ptx)}")
     inputs = [ptx, toolkit.identity(toolkit.NVJITLINK), *options]
     return diskcache.cached("cubin", inputs, lambda: _assemble(ptx, options))
+
+
+def _linker_misaligns(ptx: str) -> bool:
+    """nvJitLink starts dynamic shared memory after the static, at a multiple of only 16 bytes."""
+    alignments = map(int, _DYNAMIC_SHARED.findall(ptx))
+    return max(alignments, default=0) > 16 and _STATIC_SHARED.search(ptx) is not None
 
 
 def _callee_registers(ptx: str) -> int:
