@@ -8,7 +8,6 @@ GPU's driver starts no earlier than Numba would have started it, and a program c
 
 import contextlib
 import functools
-import os
 import time
 from collections.abc import Callable
 from typing import Any
@@ -34,13 +33,7 @@ _RELEASES = {
 
 def is_chosen() -> bool:
     """Say whether the default device is the CPU. NUMBA_DISABLE_CUDA still disables Numba."""
-    return not config.DISABLE_CUDA and _is_cpu(os.environ.get("WARPSTORE_DEVICE"))
-
-
-@functools.cache
-def _is_cpu(setting: str | None) -> bool:
-    """Ask once for each setting, since looking for a driver is slow."""
-    return is_emulating()
+    return not config.DISABLE_CUDA and is_emulating()
 
 
 def patches() -> list[Patch]:
