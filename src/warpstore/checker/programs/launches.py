@@ -16,6 +16,7 @@ from warpstore.checker.programs.launch_config import LaunchConfig
 from warpstore.checker.programs.modules import Modules
 from warpstore.checker.programs.streams import Streams
 from warpstore.errors import KernelError, UnsupportedInstructionError
+from warpstore.ptx import names
 from warpstore.runtime.arguments import Arguments
 from warpstore.runtime.launch import PreparedLaunch
 from warpstore.runtime.loaded_kernel import LoadedKernel
@@ -99,11 +100,10 @@ class Launches(Handler):
             raise _refusal(kernel, str(error), status) from None
         except UnsupportedInstructionError as error:
             # No status would be true, and the program would be blamed for what it then does.
-            message = str(error).replace(kernel.compiled.entry, kernel.name, 1)
-            raise UnsupportedInstructionError(message) from None
+            raise UnsupportedInstructionError(_message(kernel, error)) from None
         except KernelError as error:
             # As on a GPU, the launch succeeds and the next call finds out.
-            message = str(error).replace(kernel.compiled.entry, kernel.name, 1)
+            message = _message(kernel, error)
             causes = (status for words, status in _FAILURES.items() if words in message)
             self.failure = next(causes, Status.LAUNCH_FAILURE)
             print(f"warpstore: {message}", file=sys.stderr, flush=True)
@@ -129,11 +129,16 @@ def _dim3(first: int, second: int) -> Dim3:
     return first % 2**32, first >> 32, second % 2**32
 
 
+def _message(kernel: LoadedKernel, error: Exception) -> str:
+    return str(error).replace(kernel.compiled.entry, names.abbreviate(kernel.name), 1)
+
+
 def _refusal(kernel: LoadedKernel, why: str, status: Status) -> RefusedError:
     """Print why a launch was rejected, add a gap, and return the error for the program.
 
     Many programs ignore the status, and their users would think that the kernel was checked.
     """
-    print(f"warpstore: {kernel.name} was not launched: {why}", file=sys.stderr, flush=True)
+    name = names.abbreviate(kernel.name)
+    print(f"warpstore: {name} was not launched: {why}", file=sys.stderr, flush=True)
     routing.report_unchecked(kernel.name, ValueError(why))
     return RefusedError(status)
