@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from cpu.hopper import GIVEN, run
+from cpu.hopper import GIVEN, kernel, run
 
 import warpstore as ws
 from warpstore.backends.cpu.runtime.async_queue import MAX_OPERATIONS, STAGING_BUFFERS
@@ -79,6 +79,17 @@ CASES = {
         tile[T] = 0; wait_for_products<0>(d); out[T] = d[0];""",
         [32] * 128,
     ),
+    "the operands of another warp's wgmma": (
+        f"""{ONES} multiply(d, tile); WAIT(wait_for_products<0>(d));
+        if (!T) for (int i = 0; i < 128; i++) tile[i] = 0;
+        wait_for_products<0>(d); out[T] = d[0];""",
+        [32] * 128,
+    ),
+    "the source of a bulk store whose block exits": (
+        """tile[T] = in[T]; __syncthreads();
+        if (!T) { store_bulk(out, tile, 512); WAIT(DO("cp.async.bulk.wait_group.read 0;")); }""",
+        GIVEN[:128],
+    ),
 }
 
 
@@ -123,6 +134,39 @@ def test_a_store_completes_after_its_block_has_exited(hopper):
     assert all(np.array_equal(run(each, body, grid=8), GIVEN) for each in devices(hopper))
 
 
+@pytest.mark.parametrize("newest", [0, 1])
+def test_one_thread_releases_a_stage_for_its_warpgroup(hopper, newest):
+    """This is CUTLASS's pipeline in a cluster. There are enough blocks to reuse their places."""
+    body = f"""__shared__ long filled[2], empty[2]; int d[4] = {{}};
+      if (T < 2) init(filled + T, 1), init(empty + T, 1);
+      if (T < 128) for (int i = 0; i < 8; i++) in[128 * i + T] = 0x01010101 * i;
+      DO("fence.proxy.async;"); __syncthreads();
+      for (int i = 0; i < 8; i++) {{
+        int stage = i % 2, parity = i / 2 % 2;
+        if (T == 128) {{
+          wait(empty + stage, !parity); expect(filled + stage, 512);
+          load_bulk(at(tile + 128 * stage), in + 128 * i, 512, at(filled + stage));
+        }} else if (T < 128) {{
+          wait(filled + stage, parity); multiply(d, tile + 128 * stage);
+          wait_for_products<{newest}>(d);
+          if (!T && i >= {newest}) expect(empty + (i - {newest}) % 2, 0);
+        }}
+      }}
+      if (T < 128) wait_for_products<0>(d), atomicAdd(out + T, d[0]);"""
+    expected = 40 * 32 * sum(i * i for i in range(8))
+    assert all((run(each, body, 40, 160)[:128] == expected).all() for each in devices(hopper))
+
+
+def test_copies_that_take_long_are_no_deadlock(cpu):
+    body = """extern __shared__ __align__(128) int big[];
+      for (int i = 0; i < n; i++)
+        PTX("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.noftz.f16 [%0], [%1], 131072;"
+            :: "l"(out), "r"(at(big)));"""
+    out = cpu.zeros(1 << 15, "int32")
+    kernel(cpu, body).launch(1, 32, out, out, 100, shared=1 << 17)
+    assert (out.numpy().view(np.float16) < -1000).all()  # each term is 0xCDCD, or -23.2
+
+
 def test_more_copies_than_the_device_keeps_in_flight(hopper):
     body = """for (int i = 0; i < n; i++) copy_word(tile + T, in + T);
       DO("cp.async.wait_all;"); out[T] = tile[T];"""
@@ -155,10 +199,15 @@ def test_hints_and_fences_change_no_result(hopper):
         ("load_bulk(at(tile + 1), in, 16, at(&full));", "misaligned shared store of 16 bytes"),
         ("load_bulk(at(tile), in, 1040, at(&full));", "offset 0 in .*tile, which has 1024 bytes"),
         ("store_bulk(out + 1020, tile, 32);", "out-of-bounds global store of 32 bytes"),
+        (
+            'PTX("cp.async.cg.shared.global [%0], [%1], 16, 8;" :: "r"(at(tile)), "l"(in + 1));',
+            "misaligned global load of 16 bytes",
+        ),
         ("init(&full, 1); expect(&full, 32); wait(&full, 0);", "deadlock"),
         ("int d[4] = {}; multiply(d, tile + 224);", "out-of-bounds shared load"),
         ("int d[4] = {}; multiply(d, tile + T % 2 * 32);", "differ in an address"),
         ("int d[4] = {}; if (T < 16) multiply(d, tile);", "all 32 lanes|deadlock"),
+        ("int d[4] = {}; if (T < 32) { multiply(d, tile); wait_for_products<0>(d); }", "deadlock"),
     ],
 )
 def test_a_misuse_is_an_error_with_its_line(cpu, body, cause):

@@ -243,3 +243,9 @@ def test_a_launch_that_asks_too_much_is_refused(cpu, launch, problem):
     options = {key: launch[key] for key in launch.keys() - {"grid", "block"}}
     with pytest.raises(ValueError, match=problem):
         bounded.launch(launch["grid"], launch["block"], **options)
+
+
+def test_a_special_register_that_is_lacking_is_named(cpu):
+    body = 'asm("mov.u32 %0, %%total_smem_size;" : "=r"(*x));'
+    with pytest.raises(UnsupportedInstructionError, match="lacks the register %total_smem_size"):
+        kernel(cpu, body).launch(1, 1, cpu.zeros(1, "int32"), 0)

@@ -73,8 +73,13 @@ def commit_group(thread: Thread, kind: int) -> None:
 def wait_group(thread: Thread, kind: int, allowed: int) -> None:
     """Complete all but the newest `allowed` groups. With -1, uncommitted operations too."""
     queue = queue_of(thread, kind)
-    while queue.head and queue.head.group < queue.committed_groups - allowed:
-        _complete(thread.machine, queue.head)
+    complete_groups(thread.machine, queue, queue.committed_groups - allowed)
+
+
+def complete_groups(machine: Machine, queue: Queue, count: int) -> None:
+    """Complete the first `count` groups that the queue has had."""
+    while queue.head and queue.head.group < count:
+        _complete(machine, queue.head)
 
 
 def wait_for_reads(thread: Thread, allowed: int) -> None:

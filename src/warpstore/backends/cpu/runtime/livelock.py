@@ -58,6 +58,9 @@ def in_cycle(thread: Thread) -> bool:
 
 def all_spinning(machine: Machine) -> bool:
     """Return whether every runnable thread has long been in a cycle. Call it between quanta."""
+    if machine.pending.count:
+        machine.spinning_since = 0
+        return False
     for index in range(machine.blocks_set_up * machine.block_warps):
         warp = machine.warps[index]
         for lane in bits(warp.ready | warp.asleep | warp.converging):

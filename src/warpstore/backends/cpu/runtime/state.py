@@ -14,6 +14,8 @@ from warpstore.backends.cpu.runtime.records import Array, Record
 WARP_SIZE = 32
 ALL_LANES = (1 << WARP_SIZE) - 1
 BARRIERS = 16
+# Shared memory is garbage before and after its block, but the same garbage in every run.
+UNINITIALIZED = 0xCD
 
 # A generic address is a host address, or an offset into the window `space << WINDOW_SHIFT`.
 WINDOW_SHIFT = 56
@@ -145,7 +147,7 @@ class SpinHistory(Record):
 
 
 class Warp(Record):
-    """A live lane is running, is in exactly one of the six sets, or is blocked at a barrier."""
+    """A live lane is running, is in exactly one of the seven sets, or is blocked at a barrier."""
 
     threads: Array[Thread]
     block: Block
@@ -161,6 +163,8 @@ class Warp(Record):
     # The lanes that are blocked in a matrix instruction, and those at the cluster's barrier.
     gathering: int
     at_cluster_barrier: int
+    # The lanes that wait for a group of products which another warp has yet to commit.
+    ahead_of_warpgroup: int
     barrier_result: int
 
 

@@ -2,6 +2,9 @@
 
 That reads shared memory and updates the lanes' accumulators, in their frames, when it completes.
 A warp's products complete in order. An A in registers is read at once.
+
+A wait covers the products of the whole warpgroup. CUTLASS relies on that: after a wait, one thread
+of the 128 releases the operands' buffer.
 """
 
 from __future__ import annotations
@@ -10,16 +13,25 @@ from warpstore.backends.cpu.runtime.addressing import describe, find, resolve_ra
 from warpstore.backends.cpu.runtime.async_queue import (
     PRODUCTS,
     commit_group,
+    complete_groups,
     issue,
     new_operation,
     queue_of,
-    wait_group,
 )
 from warpstore.backends.cpu.runtime.bitfields import load_bits
 from warpstore.backends.cpu.runtime.copies import CHUNK_BYTES
+from warpstore.backends.cpu.runtime.fibers import suspend
 from warpstore.backends.cpu.runtime.matrices import Fragment, frames_of, gather, scatter
-from warpstore.backends.cpu.runtime.primitives import LANE_BYTES, copy, fill, outlined, store32
+from warpstore.backends.cpu.runtime.primitives import (
+    LANE_BYTES,
+    bits,
+    copy,
+    fill,
+    outlined,
+    store32,
+)
 from warpstore.backends.cpu.runtime.records import WORD, Array, Record
+from warpstore.backends.cpu.runtime.run_queue import wake
 from warpstore.backends.cpu.runtime.services import gather_warp
 from warpstore.backends.cpu.runtime.state import WARP_SIZE, Operation, Space, Thread
 from warpstore.backends.cpu.runtime.tensor_copies import swizzled
@@ -81,11 +93,31 @@ def multiply_async(
 def commit_products(thread: Thread, site: int) -> None:
     if gather_warp(thread, site, 0, 0):
         commit_group(thread, PRODUCTS)
+        for rank in bits(_warpgroup(thread)):
+            warp = thread.block.warps[rank]
+            if warp.ahead_of_warpgroup:
+                wake(thread.machine, warp, warp.ahead_of_warpgroup)
+                warp.ahead_of_warpgroup = 0
 
 
 def wait_for_products(thread: Thread, site: int, allowed: int) -> None:
+    """Complete all but the newest `allowed` groups, once each warp has committed its part."""
+    warps = thread.block.warps
+    groups = queue_of(thread, PRODUCTS).committed_groups - allowed
+    thread.site = site
+    for rank in bits(_warpgroup(thread)):
+        while queue_of(warps[rank].threads[0], PRODUCTS).committed_groups < groups:
+            thread.warp.ahead_of_warpgroup |= 1 << thread.lane
+            suspend(thread)
     if gather_warp(thread, site, 0, 0):
-        wait_group(thread, PRODUCTS, allowed)
+        for rank in bits(_warpgroup(thread)):
+            complete_groups(thread.machine, queue_of(warps[rank].threads[0], PRODUCTS), groups)
+
+
+def _warpgroup(thread: Thread) -> int:
+    """Return the set of the block's warps that are in the thread's warpgroup."""
+    first = thread.warp.rank // _GROUP_WARPS * _GROUP_WARPS
+    return ((1 << _GROUP_WARPS) - 1 << first) & (1 << thread.machine.block_warps) - 1
 
 
 def _first_row(thread: Thread) -> int:
@@ -161,11 +193,11 @@ def _read(thread: Thread, form: Form, descriptor: int, is_a: bool) -> None:
     across = LANE_BYTES * (product.k if is_a else 1)
     along = LANE_BYTES * (1 if is_a else product.n)
     step = across if is_transposed else along
-    bits = form.bits
-    count = 8 * CHUNK_BYTES // bits
+    width = form.bits
+    count = 8 * CHUNK_BYTES // width
     for chunk in range((WARP_ROWS if is_a else product.n) * _CHUNKS_ALONG_K):
         source = thread.block.shared + _offset(descriptor, is_transposed, first, chunk)
         k = chunk % WARP_ROWS if is_transposed else chunk % _CHUNKS_ALONG_K * count
         target = matrix + _position(chunk, is_transposed) * across + k * along
         for index in range(count):
-            store32(target + index * step, load_bits(source, index * bits, bits))
+            store32(target + index * step, load_bits(source, index * width, width))

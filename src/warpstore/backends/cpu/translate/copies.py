@@ -22,7 +22,7 @@ def _copy(e: Emitter) -> None:
     pointer = locate(e, target, Access(Space.SHARED, size, "store"))
     if rest:
         count = _source_bytes(e, rest[0], size)
-        origin = _locate_prefix(e, source, count)
+        origin = _locate_prefix(e, source, count, size)
     else:
         count, origin = I64(size), locate(e, source, Access(Space.GLOBAL, size, "load"))
     e.service(copies.copy_async, pointer, origin, size, count)
@@ -37,9 +37,11 @@ def _source_bytes(e: Emitter, operand: tree.Operand, size: int) -> ir.Value:
     return builder.select(builder.icmp_unsigned("<", count, I64(size)), count, I64(size))
 
 
-def _locate_prefix(e: Emitter, source: tree.Operand, count: ir.Value) -> ir.Value:
+def _locate_prefix(e: Emitter, source: tree.Operand, count: ir.Value, size: int) -> ir.Value:
     builder, start = e.builder, address_in(e, source, Space.GLOBAL)
     with builder.if_then(builder.icmp_unsigned("!=", count, I64(0))):
+        with e.if_unlikely(builder.icmp_unsigned("!=", builder.and_(start, I64(size - 1)), I64(0))):
+            check(e, start, Access(Space.GLOBAL, size, "load"))
         # An aligned copy this small cannot step over the gap between two allocations.
         for address in (start, builder.add(start, builder.sub(count, I64(1)))):
             check(e, address, Access(Space.GLOBAL, 1, "load"))

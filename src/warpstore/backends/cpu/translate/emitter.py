@@ -107,7 +107,7 @@ class Emitter:
                 self.accumulators.pin(binding)
             return binding
         if name.startswith("%") and not self.unit.declares(name) and special.is_reserved(name):
-            raise Unsupported
+            raise Unsupported(f"the register {name}")
         return self.unit.symbol(name, self.instruction.line)
 
     def read(self, operand: tree.Operand, type_name: str) -> ir.Value:

@@ -204,5 +204,6 @@ def _execute(e: Emitter) -> None:
         handler = _HANDLERS.get(f"{opcode}.{modifier}", handler)
     try:
         handler(e)
-    except Unsupported:
-        e.stop(f"the cpu device lacks this form of {e.instruction.mnemonic}", Status.UNSUPPORTED)
+    except Unsupported as error:
+        lacking = str(error) or f"this form of {e.instruction.mnemonic}"
+        e.stop(f"the cpu device lacks {lacking}", Status.UNSUPPORTED)

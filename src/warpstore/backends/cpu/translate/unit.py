@@ -25,7 +25,10 @@ DYNAMIC_SHARED = Symbol(Space.SHARED, -1)
 
 
 class Unsupported(Exception):
-    """An instruction that may be valid PTX, but that this device cannot run."""
+    """An instruction that may be valid PTX, but that this device cannot run.
+
+    Its argument, if any, says what is lacking.
+    """
 
 
 class Unit:
