@@ -1,10 +1,12 @@
 """What is particular to Triton on the cpu device: its driver, its autotuner and its errors."""
 
+import contextvars
 import gc
 import subprocess
 import sys
 import weakref
 
+import numpy as np
 import pytest
 from checking import assert_clean
 from foreign import assert_races_at, marked, with_this_package
@@ -130,6 +132,38 @@ def test_a_descriptor_that_is_larger_than_its_tensor_is_an_error():
     message = error_of(lambda: load_tile[(1,)](tiles, torch.zeros(16, 16)))
     assert "in tiles, which has 1024 bytes" in message
     assert line_of(load_tile, "READS") in message
+
+
+@triton.jit
+def describe_and_load(x, out):
+    load_tile(tl.make_tensor_descriptor(x, [32, 16], [16, 1], [16, 16]), out)
+
+
+def launch_with_scratch(scratch):
+    x, out = torch.randn(32, 16), torch.zeros(16, 16)
+
+    def launch():
+        triton.set_allocator(lambda *_: scratch)
+        describe_and_load[(1,)](x, out)
+
+    with ws.check(raises=False):
+        contextvars.copy_context().run(launch)
+    assert torch.equal(out, x[16:])
+
+
+@pytest.mark.parametrize("remainder", [0, 64])
+def test_scratch_memory_is_aligned_as_a_gpus_allocation_is(remainder):
+    memory = np.zeros(512, np.int8)
+    scratch = torch.from_numpy(memory[(remainder - memory.ctypes.data) % 128 :][:128])
+    launch_with_scratch(scratch)
+    assert scratch.any()
+
+
+def test_scratch_memory_that_would_fault_on_a_gpu_is_an_error():
+    with pytest.raises(ws.KernelError, match="misaligned"):
+        launch_with_scratch(torch.zeros(256, dtype=torch.int8)[16:])
+    with pytest.raises(ws.KernelError, match="Triton's allocator, which has 64 bytes"):
+        launch_with_scratch(torch.zeros(64, dtype=torch.int8))
 
 
 @triton.jit

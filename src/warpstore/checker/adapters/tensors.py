@@ -1,12 +1,15 @@
 """The memory of PyTorch's CPU tensors: a tensor's extent, and those that pointer tables lead to."""
 
 import contextlib
+import ctypes
 import gc
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+
+from warpstore.backends.cpu.memory import Bytes
 
 
 def extent(tensor: Any) -> range:
@@ -15,6 +18,25 @@ def extent(tensor: Any) -> range:
         return range(tensor.data_ptr(), tensor.data_ptr())
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
+
+
+@contextlib.contextmanager
+def aligned_as_on_a_gpu(tensor: Any, alignment: int) -> Iterator[tuple[range, object]]:
+    """Yield a tensor's extent and its owner, or those of an aligned copy that is written back.
+
+    PyTorch aligns a storage to 512 bytes on a GPU, and to only 64 on the CPU. A view that would be
+    misaligned on a GPU stays so.
+    """
+    start, nbytes = tensor.data_ptr(), len(extent(tensor))
+    if not start % alignment or (start - tensor.untyped_storage().data_ptr()) % alignment:
+        yield extent(tensor), tensor
+        return
+    copy = Bytes(nbytes, alignment)
+    ctypes.memmove(copy.address, start, nbytes)
+    try:
+        yield range(copy.address, copy.address + nbytes), copy
+    finally:
+        ctypes.memmove(start, copy.address, nbytes)
 
 
 def pointed_to(sources: Mapping[str, Any]) -> list[tuple[str, Any]]:

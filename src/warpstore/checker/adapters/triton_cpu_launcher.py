@@ -27,6 +27,8 @@ from warpstore.runtime.launch import checked_shape
 from warpstore.runtime.observer import Span
 from warpstore.runtime.queue import runtime_of
 
+_Owned = tuple[Span, object]  # memory, and the object that keeps it alive
+
 _SCRATCH = "the memory from Triton's allocator"
 # In Triton's IR: a pointer that is made from an integer, or loaded from memory.
 _INDIRECT = re.compile(r"tt\.int_to_ptr|!tt\.ptr<!tt\.ptr")
@@ -52,24 +54,25 @@ def launch_on_cpu(
     if enter_hook:
         enter_hook(launch_metadata)
     if x and y and z:
-        _run(compiled, checked_shape((x, y, z), 1, 0)[0], arguments)
+        grid, metadata = checked_shape((x, y, z), 1, 0)[0], compiled.metadata
+        with contextlib.ExitStack() as stack:
+            scratch = _scratch(metadata, math.prod(grid) * metadata.num_ctas)
+            _run(compiled, grid, arguments, [stack.enter_context(each) for each in scratch])
     if exit_hook:
         exit_hook(launch_metadata)
 
 
-def _run(compiled: Any, grid: Sequence[int], arguments: Sequence[Argument]) -> None:
+def _run(
+    compiled: Any, grid: Sequence[int], arguments: Sequence[Argument], scratch: list[_Owned]
+) -> None:
     metadata = compiled.metadata
     direct = [(each.name, _on_cpu(each)) for each in arguments if each.tensor is not None]
     indirect = tensors.pointed_to(_sources_of_addresses(compiled, arguments))
     memory = [(_span(name, tensors.extent(each)), each) for name, each in direct + indirect]
     bounds = {span.name: span for span, _ in memory}
-    scratch = list(_scratch(metadata, math.prod(grid) * metadata.num_ctas))
 
-    values, pointers, layouts = (
-        list[bytes](),
-        dict[int, Span](),
-        iter(metadata.tensordesc_meta or ()),
-    )
+    values, pointers = list[bytes](), dict[int, Span]()
+    layouts = iter(metadata.tensordesc_meta or ())
     for argument in arguments:
         if argument.is_descriptor:
             values += _descriptor(argument.value, next(layouts, None))
@@ -86,8 +89,8 @@ def _run(compiled: Any, grid: Sequence[int], arguments: Sequence[Argument]) -> N
 
 
 @contextlib.contextmanager
-def _reachable(memory: Sequence[tuple[Span, object]]) -> Iterator[None]:
-    """Let kernels access these spans, each of which has an owner, until the block ends."""
+def _reachable(memory: Sequence[_Owned]) -> Iterator[None]:
+    """Let kernels access these spans until the block ends."""
     backend = cast(CpuBackend, runtime_of(device("cpu")).backend)
     adopted = [
         backend.adopt(address, nbytes, owner, writable=True, host_visible=False, name=name)
@@ -135,15 +138,29 @@ def _descriptor(descriptor: object, layout: object) -> Iterator[bytes]:
             yield pack_word(part.data_ptr() if hasattr(part, "data_ptr") else int(part))
 
 
-def _scratch(metadata: Any, blocks: int) -> Iterator[tuple[Span, object]]:
-    """Yield the kernel's scratch memory and its buffer, and then a profiler's."""
-    allocators = _allocation._allocator, _allocation._profile_allocator  # noqa: SLF001
-    sizes = metadata.global_scratch_size, metadata.profile_scratch_size
-    alignments = metadata.global_scratch_align, metadata.profile_scratch_align
-    for allocator, size, alignment in zip(allocators, sizes, alignments, strict=True):
-        buffer: Any = allocator.get()(blocks * size, alignment, 0) if size else None
-        argument = Argument(_SCRATCH, "*i8", buffer)
-        if argument.tensor is None:
-            yield Span(buffer.data_ptr() if size else 0, blocks * size, _SCRATCH), buffer
-        else:
-            yield _span(_SCRATCH, tensors.extent(_on_cpu(argument))), buffer
+def _scratch(metadata: Any, blocks: int) -> Iterator[contextlib.AbstractContextManager[_Owned]]:
+    """Yield the kernel's scratch memory, and then that of a profiler or a sanitizer."""
+    own, profile = _allocation._allocator.get(), _allocation._profile_allocator.get()  # noqa: SLF001
+    if isinstance(profile, _allocation.NullAllocator):
+        profile = _allocate_zeros
+    yield _allocated(own, blocks * metadata.global_scratch_size, metadata.global_scratch_align)
+    yield _allocated(
+        profile, blocks * metadata.profile_scratch_size, metadata.profile_scratch_align
+    )
+
+
+@contextlib.contextmanager
+def _allocated(allocate: Callable[..., Any], nbytes: int, alignment: int) -> Iterator[_Owned]:
+    buffer = allocate(nbytes, alignment, 0) if nbytes else None
+    argument = Argument(_SCRATCH, "*i8", buffer)
+    if argument.tensor is None:
+        yield Span(int.from_bytes(argument.pack(), "little"), nbytes, _SCRATCH), buffer
+    else:
+        with tensors.aligned_as_on_a_gpu(_on_cpu(argument), alignment) as (addresses, owner):
+            yield _span(_SCRATCH, addresses), owner
+
+
+def _allocate_zeros(nbytes: int, alignment: int, stream: int) -> object:
+    import torch
+
+    return torch.zeros(nbytes, dtype=torch.int8, device="cpu")
