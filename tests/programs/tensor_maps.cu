@@ -167,6 +167,21 @@ void queries() {
   EXPECT(!found && outcome == cudaDriverEntryPointSymbolNotFound);
 }
 
+void fills() {
+  unsigned seen[6];
+  int* values = counting_from(0, 6);
+  auto start = reinterpret_cast<CUdeviceptr>(values);
+  EXPECT(!cuMemsetD32Async(start, 0xFEDCBA98, 2, nullptr) && !cuMemsetD32(start + 16, 7, 1));
+  EXPECT(!cuMemsetD16Async(start + 8, 0x8001, 2, nullptr) && !cuMemsetD16(start + 10, 5, 1));
+  EXPECT(!cuMemsetD8Async(start + 12, 0x80, 3, nullptr) && !cuMemsetD8(start + 13, 1, 1));
+  EXPECT(!cuMemsetD32(start + 20, 9, 0));
+  EXPECT(cuMemsetD32(start + 2, 0, 1) == CUDA_ERROR_INVALID_VALUE);
+  EXPECT(cuMemsetD32(start, 0, 1 << 28) == CUDA_ERROR_INVALID_VALUE);
+  OK(cudaMemcpy(seen, values, sizeof seen, cudaMemcpyDeviceToHost));
+  unsigned expected[] = {0xFEDCBA98, 0xFEDCBA98, 0x00058001, 0x00800180, 7, 5};
+  EXPECT(!std::memcmp(seen, expected, sizeof seen));
+}
+
 int main(int, char** argv) {
   std::string how = argv[1];
   CUdeviceptr memory;
@@ -174,6 +189,7 @@ int main(int, char** argv) {
   if (how == "pixels") pixels();
   if (how == "refusals") refusals();
   if (how == "queries") queries();
+  if (how == "fills") fills();
   if (how == "linked") cuMemAlloc(&memory, 4);
   if (how == "looked-up") looked_up("cuMemAlloc", cuMemAlloc)(&memory, 4);
 }

@@ -40,6 +40,10 @@ def test_queries_of_the_driver(hopper, program):
     assert run(program, ["queries"], hopper) == 0
 
 
+def test_the_driver_fills_memory_with_elements_of_each_size(hopper, program):
+    assert run(program, ["fills"], hopper) == 0
+
+
 @pytest.mark.parametrize("how", ["linked", "looked-up"])
 def test_another_call_of_the_driver_is_named(hopper, program, how):
     with pytest.raises(ws.DeviceError, match=r"calls cuMemAlloc, which .* CUDA driver lacks"):

@@ -76,18 +76,34 @@ class Copies(Handler):
     def from_symbol(self, target: int, symbol: int, nbytes: int, offset: int, kind: Int32) -> None:
         self.copy(target, self._within(symbol, offset, nbytes), nbytes, kind)
 
-    @handles("cudaMemset", "cudaMemsetAsync")
+    @handles("cudaMemset", "cudaMemsetAsync", "cuMemsetD8", "cuMemsetD8Async")
     def fill(self, target: int, value: Int32, nbytes: int) -> None:
         self.fill_rows(target, nbytes, value, nbytes, 1)
 
     @handles("cudaMemset2D", "cudaMemset2DAsync")
     def fill_rows(self, target: int, pitch: int, value: Int32, width: int, height: int) -> None:
         require(width <= pitch)
+        self._fill(target, pitch, bytearray([value % 256]), width, height)
+
+    @handles("cuMemsetD16", "cuMemsetD16Async")
+    def fill_16_bits(self, target: int, value: int, count: int) -> None:
+        self._fill_elements(target, value, count, 2)
+
+    @handles("cuMemsetD32", "cuMemsetD32Async")
+    def fill_32_bits(self, target: int, value: int, count: int) -> None:
+        self._fill_elements(target, value, count, 4)
+
+    def _fill_elements(self, target: int, value: int, count: int, size: int) -> None:
+        require(target % size == 0)
+        element = bytearray(value.to_bytes(8, "little")[:size])
+        self._fill(target, count * size, element, count * size, 1)
+
+    def _fill(self, target: int, pitch: int, element: bytearray, width: int, height: int) -> None:
         if not width * height:
             return
         to = self._locate(target, pitch * (height - 1) + width, True)
         for row, offset, nbytes in _pieces(width, height):
-            self._write(to, row * pitch + offset, bytearray([value % 256]) * nbytes)
+            self._write(to, row * pitch + offset, element * (nbytes // len(element)))
 
     def _within(self, symbol: int, offset: int, nbytes: int) -> int:
         span = self._modules.variable(symbol)
