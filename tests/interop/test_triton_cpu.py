@@ -17,6 +17,7 @@ pytest.importorskip("triton")
 import torch
 import triton
 import triton.language as tl
+from torch._subclasses import FakeTensorMode
 from triton.backends.nvidia.driver import CudaLauncher
 from triton.runtime import OutOfResources, driver
 from triton.testing import do_bench as imported_do_bench
@@ -121,6 +122,14 @@ def test_an_empty_tensor_has_no_element_to_access():
     assert "in x, which has 0 bytes" in message
 
 
+@pytest.mark.parametrize("nbytes", [0, 256])
+def test_a_tensor_ends_with_a_storage_that_has_shrunk(nbytes):
+    x = torch.zeros(128)
+    x.untyped_storage().resize_(nbytes)  # as FSDP frees a parameter
+    message = error_of(lambda: add[(1,)](x, torch.zeros(128), 128, 128))
+    assert f"in x, which has {nbytes} bytes" in message
+
+
 @triton.jit
 def load_tile(tiles, out):
     at = tl.arange(0, 16)
@@ -166,6 +175,19 @@ def test_scratch_memory_that_would_fault_on_a_gpu_is_an_error():
         launch_with_scratch(torch.zeros(64, dtype=torch.int8))
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(triton.__version__.startswith("3.6"), reason="it has neither of these")
+def test_a_sanitizer_gets_scratch_memory_or_is_refused_by_name():
+    tiles, out = TensorDescriptor.from_tensor(torch.ones(32, 16), [16, 16]), torch.zeros(16, 16)
+    with ws.check(raises=False), triton.knobs.compilation.scope():
+        triton.knobs.compilation.instrumentation_mode = "consan"
+        assert load_tile[(1,)](tiles, out).metadata.profile_scratch_size
+        triton.knobs.compilation.instrumentation_mode = "gsan"
+        with pytest.raises(ws.DeviceError, match="GSan needs a GPU"):
+            add[(1,)](out, out, 128, 128)
+    assert out.all()
+
+
 @triton.jit
 def fill_through(table, DEPTH: tl.constexpr):
     for _ in tl.static_range(DEPTH):
@@ -186,6 +208,17 @@ def test_a_tensor_that_a_table_leads_to_has_bounds_too():
     short = torch.zeros(127)
     message = error_of(lambda: fill_through[(1,)](torch.tensor([short.data_ptr()]), 1))
     assert "offset 508 in *table[0], which has 508 bytes" in message
+
+
+def test_live_tensors_with_no_memory_are_passed_over():
+    x = torch.zeros(128)
+    with FakeTensorMode():
+        others = [torch.zeros(128)]
+    others += [torch.nn.UninitializedParameter(), x.to_sparse(), x.to("meta")]
+    with ws.check():
+        fill_through[(1,)](torch.tensor([x.data_ptr()]), 1)
+    assert x.sum() == 128
+    assert "near no allocation" in error_of(lambda: fill_through[(1,)](torch.tensor([0]), 1))
 
 
 @triton.jit(debug=True)

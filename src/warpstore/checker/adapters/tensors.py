@@ -13,11 +13,16 @@ from warpstore.backends.cpu.memory import Bytes
 
 
 def extent(tensor: Any) -> range:
-    """Return the addresses from a tensor's first element to the end of its last."""
-    if not tensor.numel():
-        return range(tensor.data_ptr(), tensor.data_ptr())
+    """Return the addresses from a tensor's first element to the end of its last.
+
+    They stop where its storage does, which may have been shrunk or freed.
+    """
+    storage, start = tensor.untyped_storage(), tensor.data_ptr()
+    if not tensor.numel() or not storage.data_ptr():
+        return range(start, start)
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
+    stop = start + (last + 1) * tensor.element_size()
+    return range(start, max(start, min(stop, storage.data_ptr() + storage.nbytes())))
 
 
 @contextlib.contextmanager
@@ -80,6 +85,13 @@ def _live_tensors() -> Iterator[tuple[Any, range]]:
     # Not `isinstance`, which runs the code of proxy objects.
     kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, torch.Tensor)}
     for each in objects:
-        if type(each) in kinds and each.is_cpu:
-            with contextlib.suppress(RuntimeError):  # it has no memory of its own, or no strides
-                yield each, extent(each)
+        if type(each) in kinds and (addresses := _extent_on_cpu(each)):
+            yield each, addresses
+
+
+def _extent_on_cpu(tensor: Any) -> range | None:
+    """Return any tensor's extent, or None if it is sparse, lazy, fake or on another device."""
+    try:
+        return extent(tensor) if tensor.untyped_storage().device.type == "cpu" else None
+    except Exception:  # each subclass refuses in its own way
+        return None

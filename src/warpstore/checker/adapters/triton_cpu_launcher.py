@@ -22,6 +22,7 @@ from warpstore.checker.adapters.triton_kernels import (
     storage_of,
     unmodelled,
 )
+from warpstore.errors import DeviceError
 from warpstore.runtime.device import device
 from warpstore.runtime.launch import checked_shape
 from warpstore.runtime.observer import Span
@@ -50,6 +51,8 @@ def launch_on_cpu(
     *given: object,
 ) -> None:
     """Run a kernel to its end. After the kernel, the parameters are those of Triton's launchers."""
+    if "gsan" in compiled.metadata.instrumentation_mode:
+        raise DeviceError("Triton's GSan needs a GPU; take gsan out of TRITON_INSTRUMENTATION_MODE")
     arguments = arguments_of(compiled, given)
     if enter_hook:
         enter_hook(launch_metadata)
