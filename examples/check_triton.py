@@ -54,7 +54,7 @@ def matmul(a, b, c, n, k, TILE: tl.constexpr, DEPTH: tl.constexpr, RACY: tl.cons
 
 @triton.jit
 def split_k(a, b, c, locks, n, k, TILE: tl.constexpr, DEPTH: tl.constexpr, RACY: tl.constexpr):
-    """The race: one thread unlocks for its program, and does not wait for the others' stores."""
+    """The race: the unlock is relaxed, so the next holder may not see this program's stores."""
     rows = tl.program_id(0) * TILE + tl.arange(0, TILE)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     steps = k // DEPTH // tl.num_programs(2)
@@ -64,9 +64,8 @@ def split_k(a, b, c, locks, n, k, TILE: tl.constexpr, DEPTH: tl.constexpr, RACY:
     while tl.atomic_cas(lock, 0, 1) == 1:
         pass
     tl.store(tile, tl.load(tile) + part)  # RACE
-    if not RACY:
-        tl.debug_barrier()
-    tl.atomic_xchg(lock, 0)
+    tl.debug_barrier()  # one thread unlocks, and the others may not have stored yet
+    tl.atomic_xchg(lock, 0, sem="relaxed" if RACY else "acq_rel")
 
 
 def expect(got, wanted):
