@@ -80,7 +80,8 @@ CASES = {
         [32] * 128,
     ),
     "the operands of another warp's wgmma": (
-        f"""{ONES} multiply(d, tile); WAIT(wait_for_products<0>(d));
+        f"""{ONES} if (T >= 96) __nanosleep(500000);
+        multiply(d, tile); WAIT(wait_for_products<0>(d));
         if (!T) for (int i = 0; i < 128; i++) tile[i] = 0;
         wait_for_products<0>(d); out[T] = d[0];""",
         [32] * 128,
@@ -116,6 +117,13 @@ def test_a_kernel_without_a_wait_is_wrong_on_some_seed(cpu, case):
 @pytest.mark.parametrize("case", ["the newest group of wgmma", "the source of a bulk store"])
 def test_a_debug_build_is_right(hopper, case):
     assert all(is_right(each, case, waits=True, options=["-G"]) for each in devices(hopper)[:3])
+
+
+def test_a_product_starts_when_its_whole_warpgroup_has_issued_it(hopper):
+    body = """tile[T] = 0; __syncthreads(); if (T / 32 == 1) __nanosleep(500000);
+      tile[T] = 0x01010101; int d[4] = {}; DO("fence.proxy.async;");
+      multiply(d, tile); wait_for_products<0>(d); out[T] = d[0];"""
+    assert all((run(each, body)[:128] == 32).all() for each in devices(hopper))
 
 
 def test_a_seed_decides_when_copies_complete(cpu):

@@ -123,6 +123,14 @@ def gather_warp(thread: Thread, site: int, value: int, uniform: int) -> bool:
     It returns True only in the last lane. That one does the warp's work, with each lane's `value`,
     before the others run again.
     """
+    if not hold_warp(thread, site, value, uniform):
+        return False
+    wake(thread.machine, thread.warp, ALL_LANES ^ 1 << thread.lane)
+    return True
+
+
+def hold_warp(thread: Thread, site: int, value: int, uniform: int) -> bool:
+    """Gather the warp as `gather_warp` does, and leave it to the last lane to wake the others."""
     warp = thread.warp
     if warp.live != ALL_LANES:
         stop(thread, site, Status.MISUSE, Misuse.PARTIAL_WARP)
@@ -140,7 +148,6 @@ def gather_warp(thread: Thread, site: int, value: int, uniform: int) -> bool:
         if warp.threads[lane].operand != uniform:
             stop(thread, site, Status.MISUSE, Misuse.DIVERGENT_OPERAND)
     warp.gathering = 0
-    wake(thread.machine, warp, others)
     return True
 
 

@@ -147,7 +147,7 @@ class SpinHistory(Record):
 
 
 class Warp(Record):
-    """A live lane is running, is in exactly one of the seven sets, or is blocked at a barrier."""
+    """A live lane is running, is in exactly one of the six sets, or is blocked at a barrier."""
 
     threads: Array[Thread]
     block: Block
@@ -163,8 +163,8 @@ class Warp(Record):
     # The lanes that are blocked in a matrix instruction, and those at the cluster's barrier.
     gathering: int
     at_cluster_barrier: int
-    # The lanes that wait for a group of products which another warp has yet to commit.
-    ahead_of_warpgroup: int
+    # Its part of a `wgmma`, while its lanes are blocked until the rest of the warpgroup arrives.
+    product: Operation | None
     barrier_result: int
 
 

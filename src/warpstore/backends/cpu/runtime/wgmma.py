@@ -3,8 +3,8 @@
 That reads shared memory and updates the lanes' accumulators, in their frames, when it completes.
 A warp's products complete in order. An A in registers is read at once.
 
-A wait covers the products of the whole warpgroup. CUTLASS relies on that: after a wait, one thread
-of the 128 releases the operands' buffer.
+The four warps of a warpgroup issue their parts together, and a wait covers all four. CUTLASS relies
+on that: after a wait, one thread of the 128 releases the operands' buffer.
 """
 
 from __future__ import annotations
@@ -32,8 +32,8 @@ from warpstore.backends.cpu.runtime.primitives import (
 )
 from warpstore.backends.cpu.runtime.records import WORD, Array, Record
 from warpstore.backends.cpu.runtime.run_queue import wake
-from warpstore.backends.cpu.runtime.services import gather_warp
-from warpstore.backends.cpu.runtime.state import WARP_SIZE, Operation, Space, Thread
+from warpstore.backends.cpu.runtime.services import gather_warp, hold_warp
+from warpstore.backends.cpu.runtime.state import ALL_LANES, WARP_SIZE, Operation, Space, Thread
 from warpstore.backends.cpu.runtime.tensor_copies import swizzled
 from warpstore.backends.cpu.runtime.tensor_core import A, B, C, Product, multiply
 
@@ -72,7 +72,7 @@ def multiply_async(
     thread: Thread, site: int, frame: int, form: Form, a: int, b: int, adds: int
 ) -> None:
     """Issue `wgmma.mma_async`, with the descriptors `a` and `b`."""
-    if gather_warp(thread, site, frame, a * 3 + b * 2 + adds):
+    if hold_warp(thread, site, frame, a * 3 + b * 2 + adds):
         operation = new_operation(thread)
         operation.perform = _multiply
         operation.in_order = True
@@ -87,31 +87,38 @@ def multiply_async(
         else:
             _check(thread, site, a, form.a_is_transposed, _first_row(thread), WARP_ROWS)
         _check(thread, site, b, form.b_is_transposed, 0, form.product.n)
-        issue(operation, queue_of(thread, PRODUCTS))
+        _issue_together(thread, operation)
 
 
 def commit_products(thread: Thread, site: int) -> None:
     if gather_warp(thread, site, 0, 0):
         commit_group(thread, PRODUCTS)
-        for rank in bits(_warpgroup(thread)):
-            warp = thread.block.warps[rank]
-            if warp.ahead_of_warpgroup:
-                wake(thread.machine, warp, warp.ahead_of_warpgroup)
-                warp.ahead_of_warpgroup = 0
 
 
 def wait_for_products(thread: Thread, site: int, allowed: int) -> None:
-    """Complete all but the newest `allowed` groups, once each warp has committed its part."""
-    warps = thread.block.warps
-    groups = queue_of(thread, PRODUCTS).committed_groups - allowed
-    thread.site = site
-    for rank in bits(_warpgroup(thread)):
-        while queue_of(warps[rank].threads[0], PRODUCTS).committed_groups < groups:
-            thread.warp.ahead_of_warpgroup |= 1 << thread.lane
-            suspend(thread)
+    """Complete all but the newest `allowed` groups, in each warp of the warpgroup."""
     if gather_warp(thread, site, 0, 0):
+        groups = queue_of(thread, PRODUCTS).committed_groups - allowed
         for rank in bits(_warpgroup(thread)):
-            complete_groups(thread.machine, queue_of(warps[rank].threads[0], PRODUCTS), groups)
+            queue = queue_of(thread.block.warps[rank].threads[0], PRODUCTS)
+            complete_groups(thread.machine, queue, groups)
+
+
+def _issue_together(thread: Thread, operation: Operation) -> None:
+    """Block until each warp of the warpgroup has its part. The last one issues them all."""
+    warps = thread.block.warps
+    thread.warp.product = operation
+    for rank in bits(_warpgroup(thread)):
+        if not warps[rank].product:
+            suspend(thread)
+            return
+    for rank in bits(_warpgroup(thread)):
+        warp = warps[rank]
+        part = warp.product
+        warp.product = None
+        if part:
+            issue(part, queue_of(part.thread, PRODUCTS))
+        wake(thread.machine, warp, ALL_LANES ^ (warp is thread.warp) << thread.lane)
 
 
 def _warpgroup(thread: Thread) -> int:
