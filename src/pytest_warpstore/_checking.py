@@ -106,7 +106,8 @@ class CheckPlugin:
                 except (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest) as skip:
                     skipped = skip  # deferred, or it would hide an earlier race
                 except UnsupportedInstructionError as error:  # the kernel may be correct
-                    skipped = pytest.skip.Exception(f"warpstore cannot run it: {first_line(error)}")
+                    reason = f"warpstore cannot run it: {first_line(error)}"
+                    skipped = pytest.skip.Exception(reason, _use_item_location=True)
                     check.add_gap(str(skipped))
                 has_run = True
         except Exception as error:

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from warpstore.checker import text as report_text
 from warpstore.ptx import names
 
 TYPES = [f"Argument{number:03}" for number in range(100)]
@@ -33,3 +34,9 @@ def test_a_long_symbol_is_kept_without_binutils(monkeypatch, tmp_path):
 )
 def test_long_template_arguments_are_abbreviated(text, short):
     assert names.abbreviate(text) == short
+
+
+def test_a_report_abbreviates_the_names_in_its_gaps():
+    gaps = [f"k<{MANY}, {stages}>: clusters are not modelled" for stages in (4, 5)]
+    lines = report_text.render([], gaps, 2, 0).splitlines()
+    assert lines[:-1] == ["incomplete: k<...>: clusters are not modelled"]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from warpstore.checker.findings import Access, Finding, Origin
+from warpstore.ptx.names import abbreviate
 from warpstore.sizes import format_count
 
 _LONGEST_SOURCE = 200
@@ -10,7 +11,7 @@ _LONGEST_SOURCE = 200
 
 def render(findings: Sequence[Finding], gaps: Sequence[str], launches: int, suppressed: int) -> str:
     lines = [line for finding in findings for line in (*_describe(finding), "")]
-    lines += [f"incomplete: {gap}" for gap in gaps]
+    lines += dict.fromkeys(f"incomplete: {abbreviate(gap)}" for gap in gaps)
     lines.append(summary(findings, gaps, launches, suppressed))
     return "\n".join(map(printable, lines))
 
@@ -49,7 +50,8 @@ def printable(line: str) -> str:
 
 
 def _describe(finding: Finding) -> Iterator[str]:
-    yield f"{finding.severity}: {finding.kind} in {finding.space} memory, kernel {finding.kernel}"
+    kernel = abbreviate(finding.kernel)
+    yield f"{finding.severity}: {finding.kind} in {finding.space} memory, kernel {kernel}"
     facts = [*_location(finding), f"seen {format_count(finding.count, 'time', 'times')}"]
     if finding.seed is not None:
         facts.append(f"first with seed {finding.seed}")
