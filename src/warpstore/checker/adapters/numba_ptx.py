@@ -45,12 +45,18 @@ def linked(library: Any, own: list[str]) -> str:
 def _without_void_results(module: tree.Module) -> tree.Module:
     """Drop the result that Numba expects of a `void` C function, which only LTO forgives."""
     void = {name for name, each in module.definitions.items() if not each.results}
+    dropped: set[str] = set()  # by the latest call
 
     def mend(statement: tree.Statement, _: object) -> tree.Statement:
+        nonlocal dropped
         match statement:
             case tree.Instruction(opcode="call", operands=(tree.Arguments(), tree.Name(name), *_)):
-                if name in void:
+                dropped = set(tree.names(statement.operands[:1])) if name in void else set()
+                if dropped:
                     return replace(statement, operands=statement.operands[1:])
+            # ptxas crashes on a load of a result that no call has set.
+            case tree.Instruction(opcode="ld") if dropped & set(tree.names(statement.operands)):
+                return tree.Scope(())
         return statement
 
     items = (
