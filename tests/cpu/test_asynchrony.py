@@ -86,11 +86,6 @@ CASES = {
         wait_for_products<0>(d); out[T] = d[0];""",
         [32] * 128,
     ),
-    "the source of a bulk store whose block exits": (
-        """tile[T] = in[T]; __syncthreads();
-        if (!T) { store_bulk(out, tile, 512); WAIT(DO("cp.async.bulk.wait_group.read 0;")); }""",
-        GIVEN[:128],
-    ),
 }
 
 
@@ -135,11 +130,13 @@ def test_a_seed_decides_when_copies_complete(cpu):
     assert seen(1) == seen(1) != seen(2)
 
 
-def test_a_store_completes_after_its_block_has_exited(hopper):
+@pytest.mark.parametrize("reads_first", [False, True])
+def test_a_store_completes_after_its_block_has_exited(hopper, reads_first):
     body = """tile[T] = in[128 * blockIdx.x + T]; DO("fence.proxy.async;"); __syncthreads();
       if (!T) store_bulk(out + 128 * blockIdx.x, tile, 512);
-      DO("cp.async.bulk.wait_group.read 0;");"""
-    assert all(np.array_equal(run(each, body, grid=8), GIVEN) for each in devices(hopper))
+      if (n) DO("cp.async.bulk.wait_group.read 0;");"""
+    results = (run(each, body, grid=8, n=int(reads_first)) for each in devices(hopper))
+    assert all(np.array_equal(each, GIVEN) for each in results)
 
 
 @pytest.mark.parametrize("newest", [0, 1])

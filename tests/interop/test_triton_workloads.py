@@ -48,6 +48,21 @@ def test_a_matrix_product(dtype, shape, tile, tolerance):
 
 
 @triton.jit
+def square_in_steps(x, out):
+    at = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    tile = tl.load(x + at)
+    tl.store(out + at, tl.dot(tile, tile.T, max_num_imprecise_acc=32))
+
+
+@pytest.mark.usefixtures("hopper")
+def test_partial_sums_of_fp8_are_read_before_their_products_are_committed():
+    x, out = torch.randn(64, 64).to(torch.float8_e4m3fn), torch.zeros(64, 64)
+    with ws.check():
+        square_in_steps[(1,)](x, out)
+    assert_close(out, x.double() @ x.double().T, 2e-2)
+
+
+@triton.jit
 def standardized(x, width, WIDTH: tl.constexpr):
     """Return this program's row with a mean of 0 and a variance of 1, and the factor for that."""
     inside = tl.arange(0, WIDTH) < width

@@ -4,11 +4,10 @@ As in hardware, a block barrier first gathers the whole warp, and then counts wa
 """
 
 from warpstore.backends.cpu.runtime.clusters import leave_barrier, release
-from warpstore.backends.cpu.runtime.primitives import bits, count_bits, fill, lowest_bit
+from warpstore.backends.cpu.runtime.primitives import bits, count_bits, lowest_bit
 from warpstore.backends.cpu.runtime.run_queue import one_in, random_word, wake
 from warpstore.backends.cpu.runtime.state import (
     BARRIERS,
-    UNINITIALIZED,
     Barrier,
     Block,
     Collective,
@@ -149,7 +148,4 @@ def _retire_warp(machine: Machine, block: Block, rank: int) -> None:
         elif barrier.waiting:
             _release_if_complete(machine, block, barrier)
     if not block.live:
-        if machine.pending.count:
-            # A copy that the block did not wait for finds its source gone.
-            fill(block.shared, UNINITIALIZED, machine.shared_bytes)
         release(machine, block.cluster)

@@ -20,7 +20,6 @@ from warpstore.backends.cpu.runtime.run_queue import (
 from warpstore.backends.cpu.runtime.state import (
     BARRIERS,
     RANK_SHIFT,
-    UNINITIALIZED,
     WARP_SIZE,
     Block,
     Machine,
@@ -42,6 +41,9 @@ _RUN_SOME_LANES = 8
 _CONVERGE_EARLY = 8
 _POLL = 16
 _COMPLETE_OPERATION = 16
+
+# Shared memory starts out as garbage, but as the same garbage in every run.
+_UNINITIALIZED = 0xCD
 
 
 def run(machine: Machine) -> int:
@@ -162,7 +164,7 @@ def _admit_block(machine: Machine, block: Block) -> None:
     block.y = block.cluster.y * machine.cluster_y + block.rank_y
     block.z = block.cluster.z * machine.cluster_z + block.rank_z
     block.live = (1 << machine.block_warps) - 1
-    fill(block.shared, UNINITIALIZED, machine.shared_bytes)
+    fill(block.shared, _UNINITIALIZED, machine.shared_bytes)
     for rank in range(machine.block_warps):
         warp = block.warps[rank]
         warp.live = (1 << min(machine.block_threads - rank * WARP_SIZE, WARP_SIZE)) - 1

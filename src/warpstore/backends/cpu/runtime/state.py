@@ -14,8 +14,6 @@ from warpstore.backends.cpu.runtime.records import Array, Record
 WARP_SIZE = 32
 ALL_LANES = (1 << WARP_SIZE) - 1
 BARRIERS = 16
-# Shared memory is garbage before and after its block, but the same garbage in every run.
-UNINITIALIZED = 0xCD
 
 # A generic address is a host address, or an offset into the window `space << WINDOW_SHIFT`.
 WINDOW_SHIFT = 56

@@ -1,8 +1,8 @@
 """The registers that `wgmma` accumulates in, which live in the frame so that it can write late.
 
 A read between the instruction and its completion gets the old value. But a compiler may itself
-copy or spill an accumulator there, and ptxas then makes the copy wait. So such moves complete the
-warp's products first.
+copy or spill an accumulator there, and Triton adds up partial sums of fp8 before it commits their
+products. ptxas makes those uses wait, so here they complete the warp's products first.
 """
 
 from llvmlite import ir
@@ -25,6 +25,8 @@ class Accumulators:
         }
         # Whether a product can be in flight at the instruction that is being translated.
         self.may_be_pending = True
+        # Whether that instruction is between a product and its `wgmma.commit_group`.
+        self.is_uncommitted = False
         self._prologue, self._nbytes = prologue, _FIRST_OFFSET
         if self.names:
             self.frame = prologue.alloca(I64)
@@ -37,11 +39,14 @@ class Accumulators:
             self._prologue.store(ir.IntType(register.width)(0), register.slot)
             self._nbytes += max(register.width // 8, 4)
 
-    def are_moved_by(self, instruction: tree.Instruction) -> bool:
-        if not self.names or instruction.opcode not in ("mov", "selp", "st", "call"):
+    def are_awaited_by(self, instruction: tree.Instruction) -> bool:
+        """Say whether the instruction is a compiler's use of an accumulator, which must wait."""
+        if not self.names or instruction.opcode == "wgmma":
             return False
         is_result = any(each.startswith(("global", "shared")) for each in instruction.modifiers)
-        return not is_result and not self.names.isdisjoint(tree.names(instruction.operands))
+        is_move = instruction.opcode in ("mov", "selp", "st", "call") and not is_result
+        is_used = not self.names.isdisjoint(tree.names(instruction.operands))
+        return is_used and (is_move or self.is_uncommitted)
 
     def finish(self) -> int:
         """Give the frame its size, and return that."""

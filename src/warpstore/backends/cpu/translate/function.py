@@ -178,7 +178,7 @@ def _fall_through(e: Emitter, block: ir.Block) -> None:
 
 def _instruction(e: Emitter, instruction: tree.Instruction) -> None:
     e.instruction = instruction
-    if e.accumulators.are_moved_by(instruction):
+    if e.accumulators.are_awaited_by(instruction):
         wgmma.complete_products(e)
     if not instruction.guard:
         _execute(e)

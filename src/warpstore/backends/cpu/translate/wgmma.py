@@ -50,7 +50,7 @@ def _multiply(e: Emitter) -> None:
     descriptors = 0 if in_registers else e.word(a, "u64"), e.word(b, "u64")
     frame = e.accumulators.frame
     e.service(wgmma.multiply_async, e.site(), frame, table, *descriptors, e.word(adds, "pred"))
-    e.accumulators.may_be_pending = True
+    e.accumulators.may_be_pending = e.accumulators.is_uncommitted = True
 
 
 def _fragment(e: Emitter, form: MatrixForm, matrix: str, places: list[int]) -> ir.Value:
@@ -83,6 +83,7 @@ def _fence(e: Emitter) -> None:
 def _commit(e: Emitter) -> None:
     e.require_target("sm_90a")
     e.service(wgmma.commit_products, e.site())
+    e.accumulators.is_uncommitted = False
 
 
 def _wait(e: Emitter) -> None:
