@@ -244,9 +244,10 @@ def take(lock):
         pass
 
 
-def test_a_lock_that_is_never_released_is_a_deadlock():
+@pytest.mark.parametrize("warps", [1, 4])
+def test_a_lock_that_is_never_released_is_a_deadlock(warps):
     lock = torch.zeros(1, dtype=torch.int32)
-    assert "deadlock" in error_of(lambda: take[(2,)](lock, num_warps=1), timeout=60)
+    assert "deadlock" in error_of(lambda: take[(2,)](lock, num_warps=warps), timeout=60)
 
 
 @triton.jit

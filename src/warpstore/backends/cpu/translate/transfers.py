@@ -77,14 +77,18 @@ def _store(e: Emitter) -> None:
     access, kind = _access(e, "store"), element_type(e)
     address, source, *_ = e.operands(2, 3)
     pointer = locate(e, address, access)
+    # A spin loop may store the same word each time: Triton broadcasts an atomic's result that way.
+    is_compared = access.synchronizes or access.space in (Space.SHARED, Space.CLUSTER)
     for index, each in enumerate(elements(e, source)):
         at, value = e.offset_pointer(pointer, index * kind.width // 8), e.read(each, e.type())
         if access.synchronizes:
             note_progress(e, load_atomically(e, at, kind), value)
             e.builder.store_atomic(value, e.typed(at, kind), "release", kind.width // 8)
         else:
+            if is_compared:
+                note_progress(e, e.builder.load(at, typ=kind, align=1), value)
             e.builder.store(value, at, align=1)
-    if not access.synchronizes and not any(m.startswith("param") for m in e.instruction.modifiers):
+    if not is_compared and not any(m.startswith("param") for m in e.instruction.modifiers):
         e.set_state("progressed", I64(1))
 
 
