@@ -57,4 +57,5 @@ def test_a_sum_of_products_is_within_its_bound(hopper):
     got = given[2].numpy()
     largest = np.maximum(abs(a[..., None] * b[:, None]).max(axis=2), abs(c))
     error = abs(got - (a @ b + c))
-    assert error.any() and (error <= 17 * 2.0**-25 * largest + np.spacing(abs(got))).all()
+    assert error.any()
+    assert (error <= 17 * 2.0**-25 * largest + np.spacing(abs(got))).all()

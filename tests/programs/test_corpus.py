@@ -19,7 +19,7 @@ GAPS = {
     "wgmma_operands_without_proxy_fence": "wgmma.mma_async.sync is not modelled",
     "wmma_load_without_barrier": "wmma.load.a is not modelled",
 }
-# These run only unchecked: on a GPU the checker disturbs their radix sort, and reports a false race.
+# These run only unchecked: on a GPU the checker disturbs their radix sort, and sees a false race.
 LIBRARIES = {"clean_cub_radix_sort_pairs", "clean_thrust_sort_by_key"}
 CASES = {each.stem for each in Path(__file__).with_name("corpus").glob("*.cu")}
 

@@ -178,4 +178,5 @@ def test_dynamic_shared_memory_has_its_alignment_after_static(dev, alignment):
     }}"""
     dev.compile(source, "place").launch(1, 1, out := dev.zeros(2, "uint32"), shared=64)
     first, rest = out.numpy()
-    assert first < rest and rest % alignment == 0
+    assert first < rest
+    assert rest % alignment == 0

@@ -167,9 +167,9 @@ def _precedence(symbol: Symbol) -> tuple[bool, bool]:
 
 
 def _newest(directives: list[tree.Directive], name: str) -> tree.Directive:
-    def rank(directive: tree.Directive) -> Sequence[int]:
+    def rank(directive: tree.Directive) -> tuple[int, ...]:
         if target := find_target(directive.arguments[0]):
             return target.rank
-        return [int(number) for number in re.findall(r"\d+", directive.arguments[0])]
+        return tuple(map(int, re.findall(r"\d+", directive.arguments[0])))
 
     return max((each for each in directives if each.name == name), key=rank)
