@@ -194,7 +194,7 @@ def test_a_kernel_keeps_the_native_runtime_that_it_was_linked_with(cpu, monkeypa
     linked, link = [], jit.runtime.__wrapped__
 
     def link_another(part):
-        linked.append(weakref.ref(library := link()))
+        linked.append(weakref.ref(library := link(part)))
         return library
 
     monkeypatch.setattr(jit, "runtime", link_another)
