@@ -193,7 +193,8 @@ def test_one_compiled_kernel_runs_on_both_devices(gpu, monkeypatch, cpu_first):
 
 
 def test_the_pytest_option_covers_kernels_that_collection_compiles(tmp_path):
-    done = run_python("pytest", "--warpstore-check", "-p", "no:cacheprovider", folder=tmp_path)
+    options = "-p", "pytest_warpstore", "--warpstore-check", "-p", "no:cacheprovider"
+    done = run_python("pytest", *options, folder=tmp_path)
     assert "1 failed, 1 passed" in done.stdout, done.stdout
     assert "test_script.py:11" in done.stdout
 

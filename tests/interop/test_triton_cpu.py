@@ -195,11 +195,16 @@ def fill_through(table, DEPTH: tl.constexpr):
     tl.store(table.to(tl.pointer_type(tl.float32)) + tl.arange(0, 128), 1)
 
 
+@triton.jit
+def fill_at(address: tl.int64):  # or else a low address would be passed in 32 bits
+    fill_through(address, 0)
+
+
 def test_addresses_are_followed_from_integers_and_through_tables_of_tables():
     x, y = torch.zeros(128), torch.zeros(128)
     inner = torch.tensor([y.data_ptr()])
     with ws.check():
-        fill_through[(1,)](x.data_ptr(), 0)
+        fill_at[(1,)](x.data_ptr())
         fill_through[(1,)](torch.tensor([inner.data_ptr()]), 2)
     assert (x.sum().item(), y.sum().item()) == (128, 128)
 

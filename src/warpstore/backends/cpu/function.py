@@ -45,7 +45,8 @@ class CpuFunction:
         self._run = _Run(runtime[lowering.symbol(scheduler.run)])
 
     def launch(self, launch: Launch) -> None:
-        launch = dataclasses.replace(launch, cluster=self._cluster(launch))
+        if (cluster := self._cluster(launch)) != launch.cluster:
+            launch = dataclasses.replace(launch, cluster=cluster)
         self._check(launch)
         with self._launching:
             self._image.set_parameters(launch.parameters)

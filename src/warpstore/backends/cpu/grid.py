@@ -129,6 +129,7 @@ class Grid:
         machine.pending = self._work_list(most)
         if not most:
             return
+        machine.is_extended = 1
         threads = machine.block_capacity * machine.block_warps * WARP_SIZE
         machine.queues = self._new(state.Queue, threads * async_queue.QUEUES)
         machine.operations = self._new(state.Operation, most)

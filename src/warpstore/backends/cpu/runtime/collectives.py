@@ -134,7 +134,8 @@ def remove_exited(thread: Thread) -> None:
     for lane in bits(warp.waiting):
         if warp.waiting >> lane & 1:
             try_complete(warp.threads[lane])
-    leave_barrier(thread)
+    if thread.machine.is_extended:
+        leave_barrier(thread)
     if not warp.live:
         _retire_warp(thread.machine, warp.block, warp.rank)
 

@@ -22,7 +22,8 @@ from warpstore.backends.cpu.runtime import (
 )
 
 CORE = "core"
-PARTS: dict[str, list[Callable[..., Any]]] = {
+_Functions = list[Callable[..., Any]]
+PARTS: dict[str, _Functions] = {
     CORE: [
         scheduler.run,
         run_queue.stop,
@@ -35,8 +36,6 @@ PARTS: dict[str, list[Callable[..., Any]]] = {
         services.refuel,
         services.join_collective,
         services.barrier,
-        services.arrive_at_cluster,
-        services.wait_for_cluster,
         services.active_mask,
         services.call_host,
         services.read_clock,
@@ -68,6 +67,7 @@ PARTS: dict[str, list[Callable[..., Any]]] = {
         wgmma.commit_products,
         wgmma.wait_for_products,
     ],
+    "clusters": _Functions([services.arrive_at_cluster, services.wait_for_cluster]),
 }
 
 

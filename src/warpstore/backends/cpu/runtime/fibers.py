@@ -40,7 +40,7 @@ def suspend(thread: Thread) -> None:
 def exit_thread(thread: Thread) -> None:
     """End a thread from inside a call. Its frames are abandoned along with its fiber."""
     machine = thread.machine
-    if machine.queues:
+    if machine.is_extended:
         wait_group(thread, PRODUCTS, -1)
     _retire(thread)
     put(machine.free_stacks, thread.stack)

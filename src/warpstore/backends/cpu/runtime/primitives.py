@@ -2,7 +2,7 @@
 
 import platform
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, NoReturn, TypeVar
 
@@ -12,10 +12,10 @@ from warpstore.errors import DeviceError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-LANES = 8
+LANES = 16
 LANE_BYTES = 4
 Lanes = Annotated[int, "vector"]
-_VECTOR = f"<{LANES} x i32>"
+_VECTOR, _HALF = f"<{LANES} x i32>", f"<{LANES // 2} x i32>"
 
 OUTLINED: set[Callable[..., Any]] = set()
 
@@ -141,6 +141,11 @@ def _lanewise(call: str) -> Primitive:
     return Primitive(("lanes",), body, returns_lanes=True)
 
 
+def _shuffle(kind: str, x: str, y: str, picks: Iterable[int]) -> str:
+    indices = [f"i32 {each}" for each in picks]
+    return f"shufflevector {kind} {x}, {kind} {y}, <{len(indices)} x i32> <{', '.join(indices)}>"
+
+
 lowest_bit: Callable[[int], int] = Primitive(
     ("word",), "%index = call i64 @llvm.cttz.i64(i64 %word, i1 false)\nret i64 %index"
 )
@@ -211,6 +216,36 @@ store_lanes: Callable[[int, Lanes], None] = Primitive(
     ("address", "lanes"),
     f"""%at = inttoptr i64 %address to ptr
     store {_VECTOR} %lanes, ptr %at, align 4
+    ret i64 0""",
+)
+splat_halves: Callable[[int, int], Lanes] = Primitive(
+    ("low", "high"),
+    f"""%first = trunc i64 %low to i32
+    %second = trunc i64 %high to i32
+    %x = insertelement {_HALF} poison, i32 %first, i32 0
+    %y = insertelement {_HALF} poison, i32 %second, i32 0
+    %lanes = {_shuffle(_HALF, "%x", "%y", (each & LANES // 2 for each in range(LANES)))}
+    ret {_VECTOR} %lanes""",
+    returns_lanes=True,
+)
+load_halves: Callable[[int, int], Lanes] = Primitive(
+    ("low", "high"),
+    f"""%first = inttoptr i64 %low to ptr
+    %second = inttoptr i64 %high to ptr
+    %x = load {_HALF}, ptr %first, align 4
+    %y = load {_HALF}, ptr %second, align 4
+    %lanes = {_shuffle(_HALF, "%x", "%y", range(LANES))}
+    ret {_VECTOR} %lanes""",
+    returns_lanes=True,
+)
+store_halves: Callable[[int, int, Lanes], None] = Primitive(
+    ("low", "high", "lanes"),
+    f"""%first = inttoptr i64 %low to ptr
+    %second = inttoptr i64 %high to ptr
+    %x = {_shuffle(_VECTOR, "%lanes", "poison", range(LANES // 2))}
+    %y = {_shuffle(_VECTOR, "%lanes", "poison", range(LANES // 2, LANES))}
+    store {_HALF} %x, ptr %first, align 4
+    store {_HALF} %y, ptr %second, align 4
     ret i64 0""",
 )
 leading_zeros: Callable[[Lanes], Lanes] = _lanewise(f"ctlz.v{LANES}i32({_VECTOR} %lanes, i1 false)")

@@ -311,7 +311,8 @@ class Machine(Record):
     free_stacks: WorkList
     frame_limit: int
     local_limit: int
-    # Only a kernel with asynchronous or matrix instructions has these.
+    # Only a kernel that calls more of the runtime than its core has these.
+    is_extended: int
     operations: Array[Operation]
     operations_set_up: int
     free_operations: WorkList

@@ -4,6 +4,8 @@ A, B and C are row-major in the launch's scratch memory, an element to 32 bits, 
 Products are exact. Each group of them is aligned with its addend to their largest exponent, every
 term is truncated there, and the terms are summed exactly. The sum is truncated to f32, or rounded
 to the nearest f16.
+
+A vector holds eight columns of two rows, since the narrowest matrix has eight columns.
 """
 
 from __future__ import annotations
@@ -18,19 +20,23 @@ from warpstore.backends.cpu.runtime.primitives import (
     count_ones,
     leading_zeros,
     load32,
+    load_halves,
     load_lanes,
     outlined,
     splat,
+    splat_halves,
+    store_halves,
     store_lanes,
 )
 from warpstore.backends.cpu.runtime.records import Record
 
 # Offsets in the scratch memory. An operand's exponents lie `_EXPONENTS` after it.
-A, B, C = 0, 4 << 10, 36 << 10
-_EXPONENTS = 52 << 10
+A, _TWO_ROWS, B, C = 0, 4 << 10, 8 << 10, 40 << 10
+_EXPONENTS = 56 << 10
 SCRATCH_BYTES = _EXPONENTS + C
 
 _VECTOR_BYTES = LANES * LANE_BYTES
+_COLUMNS = LANES // 2
 # The fraction bits of A's significands, of B's, and so of a product.
 _A_POINT, _B_POINT, POINT = 15, 10, 25
 # The exponents that stand for zero, and for an infinity or NaN. NaN has a significand of zero.
@@ -77,26 +83,46 @@ def multiply(scratch: int, product: Product) -> None:
         _unpack(scratch + A, product.m * product.k, product.a, _A_POINT, product.negates)
         _unpack(scratch + B, product.k * product.n, product.b, _B_POINT, 0)
     row_bytes = product.n * LANE_BYTES
-    for row in range(product.m):
-        a = scratch + A + row * product.k * LANE_BYTES
-        for column in range(product.n // LANES):
-            b = scratch + B + column * _VECTOR_BYTES
-            c = scratch + C + row * row_bytes + column * _VECTOR_BYTES
-            total = load_lanes(c)
+    a = scratch + _TWO_ROWS
+    for pair in range(product.m // 2):
+        rows = scratch + A + 2 * pair * product.k * LANE_BYTES
+        _spread(a, rows, product.k)
+        _spread(a + _EXPONENTS, rows + _EXPONENTS, product.k)
+        for strip in range(product.n // _COLUMNS):
+            b = scratch + B + strip * _COLUMNS * LANE_BYTES
+            c = scratch + C + 2 * pair * row_bytes + strip * _COLUMNS * LANE_BYTES
+            total = load_halves(c, c + row_bytes)
             if product.arithmetic == Arithmetic.FLOAT:
                 for index in range(product.k // product.group):
                     k = index * product.group
-                    total = _add_floats(product, a + k * LANE_BYTES, b + k * row_bytes, total)
+                    total = _add_floats(product, a + k * _VECTOR_BYTES, b + k * row_bytes, total)
             else:
                 total = _add_integers(product, a, b, total)
-            store_lanes(c, total)
+            store_halves(c, c + row_bytes, total)
+
+
+def _spread(target: int, rows: int, length: int) -> None:
+    """Store a vector for each column of two rows of A, which every strip of B then uses."""
+    for k in range(length):
+        low = load32(rows + k * LANE_BYTES)
+        high = load32(rows + (length + k) * LANE_BYTES)
+        store_lanes(target + k * _VECTOR_BYTES, splat_halves(low, high))
+
+
+def _of_a(a: int, k: int) -> Lanes:
+    return load_lanes(a + k * _VECTOR_BYTES)
+
+
+def _of_b(product: Product, b: int, k: int) -> Lanes:
+    row = b + k * product.n * LANE_BYTES
+    return load_halves(row, row)
 
 
 def _add_integers(product: Product, a: int, b: int, addend: Lanes) -> Lanes:
     total = splat(0)
     for k in range(product.k):
-        x = splat(load32(a + k * LANE_BYTES))
-        y = load_lanes(b + k * product.n * LANE_BYTES)
+        x = _of_a(a, k)
+        y = _of_b(product, b, k)
         if product.arithmetic == Arithmetic.AND:
             total += count_ones(x & y)
         elif product.arithmetic == Arithmetic.XOR:
@@ -152,16 +178,15 @@ def _exponent(raw: Lanes, format: Format) -> Lanes:
 
 
 def _add_floats(product: Product, a: int, b: int, addend: Lanes) -> Lanes:
-    row_bytes = product.n * LANE_BYTES
     top = max(_exponent(addend, product.c), _LEAST_EXPONENT)
     for k in range(product.group):
-        top = max(top, _exponent_sum(a + _EXPONENTS, b + _EXPONENTS, k, row_bytes))
+        top = max(top, _exponent_sum(product, a, b, k))
     # The exponent of a term's lowest bit, if it had POINT fraction bits.
     scale = top + POINT - product.precision
     total = splat(0)
     for k in range(product.group):
-        exponent = _exponent_sum(a + _EXPONENTS, b + _EXPONENTS, k, row_bytes)
-        term = load32(a + k * LANE_BYTES) * load_lanes(b + k * row_bytes)
+        exponent = _exponent_sum(product, a, b, k)
+        term = _of_a(a, k) * _of_b(product, b, k)
         total += _truncate(term, scale - exponent)
     last = _truncate(_significand(addend, product.c, POINT), scale - _exponent(addend, product.c))
     # The sum may need 33 bits, but its magnitude fits in 32.
@@ -174,8 +199,8 @@ def _add_floats(product: Product, a: int, b: int, addend: Lanes) -> Lanes:
     return result
 
 
-def _exponent_sum(a_exponents: int, b_exponents: int, k: int, row_bytes: int) -> Lanes:
-    return load32(a_exponents + k * LANE_BYTES) + load_lanes(b_exponents + k * row_bytes)
+def _exponent_sum(product: Product, a: int, b: int, k: int) -> Lanes:
+    return _of_a(a + _EXPONENTS, k) + _of_b(product, b + _EXPONENTS, k)
 
 
 def _truncate(term: Lanes, shift: Lanes) -> Lanes:
@@ -205,14 +230,13 @@ def _pack(product: Product, magnitude: Lanes, exponent: Lanes) -> Lanes:
 
 def _special(product: Product, a: int, b: int, addend: Lanes) -> Lanes:
     """Return the sums that have an infinite or NaN term. A NaN counts as both infinities."""
-    row_bytes = product.n * LANE_BYTES
     term = _significand(addend, product.c, POINT)
     is_special = _exponent(addend, product.c) > _SPECIAL // 2
     positive = is_special & (term >= 0)
     negative = is_special & (term <= 0)
     for k in range(product.group):
-        term = load32(a + k * LANE_BYTES) * load_lanes(b + k * row_bytes)
-        is_special = _exponent_sum(a + _EXPONENTS, b + _EXPONENTS, k, row_bytes) > _SPECIAL // 2
+        term = _of_a(a, k) * _of_b(product, b, k)
+        is_special = _exponent_sum(product, a, b, k) > _SPECIAL // 2
         positive |= is_special & (term >= 0)
         negative |= is_special & (term <= 0)
     infinity = _infinity(product.c) | negative & product.c.sign

@@ -192,6 +192,14 @@ def _multiply(operation: Operation) -> None:
 @outlined
 def _read(thread: Thread, form: Form, descriptor: int, is_a: bool) -> None:
     """Copy the warp's rows of A, or all of B, from shared to scratch memory."""
+    # With a constant width, the usual case compiles to a tight loop.
+    if form.bits == 16:
+        _read_elements(thread, form, descriptor, is_a, 16)
+    else:
+        _read_elements(thread, form, descriptor, is_a, form.bits)
+
+
+def _read_elements(thread: Thread, form: Form, descriptor: int, is_a: bool, width: int) -> None:
     product = form.product
     is_transposed = form.a_is_transposed if is_a else form.b_is_transposed
     matrix = thread.machine.scratch + (A if is_a else B)
@@ -200,7 +208,6 @@ def _read(thread: Thread, form: Form, descriptor: int, is_a: bool) -> None:
     across = LANE_BYTES * (product.k if is_a else 1)
     along = LANE_BYTES * (1 if is_a else product.n)
     step = across if is_transposed else along
-    width = form.bits
     count = 8 * CHUNK_BYTES // width
     for chunk in range((WARP_ROWS if is_a else product.n) * _CHUNKS_ALONG_K):
         source = thread.block.shared + _offset(descriptor, is_transposed, first, chunk)
