@@ -1,8 +1,6 @@
 """Runs another library's launch exactly once: checked, or else as that library would run it."""
 
 import dataclasses
-import functools
-import os
 import time
 from collections.abc import Callable
 
@@ -14,12 +12,6 @@ from warpstore.runtime.device import default_name
 
 def is_emulating() -> bool:
     """Say whether other libraries' kernels go to the CPU device: it is the default device."""
-    return _is_cpu_under(os.environ.get("WARPSTORE_DEVICE"))
-
-
-@functools.cache
-def _is_cpu_under(setting: str | None) -> bool:
-    """Ask once for each setting, since looking for a driver is slow."""
     return default_name().strip().lower() == "cpu"
 
 

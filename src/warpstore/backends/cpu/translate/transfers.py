@@ -4,7 +4,7 @@ from llvmlite import ir
 
 from warpstore.backends.cpu.runtime import services
 from warpstore.backends.cpu.runtime.state import Space
-from warpstore.backends.cpu.translate.addresses import SPACES, Access, locate, stated_space
+from warpstore.backends.cpu.translate.addresses import SHARED, SPACES, Access, locate, stated_space
 from warpstore.backends.cpu.translate.emitter import Emitter, Handler
 from warpstore.backends.cpu.translate.unit import I64
 from warpstore.ptx import tree
@@ -78,7 +78,7 @@ def _store(e: Emitter) -> None:
     address, source, *_ = e.operands(2, 3)
     pointer = locate(e, address, access)
     # A spin loop may store the same word each time: Triton broadcasts an atomic's result that way.
-    is_compared = access.synchronizes or access.space in (Space.SHARED, Space.CLUSTER)
+    is_compared = access.synchronizes or access.space in SHARED
     for index, each in enumerate(elements(e, source)):
         at, value = e.offset_pointer(pointer, index * kind.width // 8), e.read(each, e.type())
         if access.synchronizes:
