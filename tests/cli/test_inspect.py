@@ -7,7 +7,7 @@ import stores
 from logs import Call, Script, append
 
 import warpstore as ws
-from warpstore.log import writer
+from warpstore.log import inspection, writer
 
 
 def rows(outcome):
@@ -50,6 +50,20 @@ def test_a_busy_writer_is_not_taken_for_damage(run, dev, monkeypatch):
         while thread.is_alive():
             statuses.add(run("inspect", "busy.log").status)
     assert statuses - {2} == {0}
+
+
+def test_an_error_that_repeats_between_commits_is_not_damage(run, log, monkeypatch):
+    replay, errors = inspection.Replay.run, [ws.CorruptionError("a torn read")] * 2
+
+    def disturbed(self):
+        if errors:
+            append(log, 8)
+            raise errors.pop()
+        replay(self)
+
+    monkeypatch.setattr(inspection.Replay, "run", disturbed)
+    assert "intact" in rows(run("inspect", "x.log"))["state"]
+    assert not errors
 
 
 def test_damage_is_status_1(run, log, tmp_path):

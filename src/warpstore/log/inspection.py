@@ -33,16 +33,20 @@ def describe(file: DataFile) -> list[tuple[str, str]] | None:
 
 
 def _replay(file: DataFile) -> Replay:
-    """Replay with no lock. A writer can make the file look damaged, so an error must repeat."""
-    last_message = None
+    """Replay with no lock. A writer can make the file look damaged, so an error must repeat.
+
+    The header must repeat too, since compactions bring the journal back to the same offsets.
+    """
+    last_failure = None
     for _ in range(_TRIES):
         try:
             replay = Replay(file)
             replay.run()
         except (CorruptionError, StorageError) as error:
-            if str(error) == last_message:
+            failure = str(error), file.read(0, FRAMES_START)
+            if failure == last_failure:
                 raise
-            last_message = str(error)
+            last_failure = failure
         else:
             return replay
     raise StorageError(errno.EBUSY, "it is being written too fast to be read", file.path)
