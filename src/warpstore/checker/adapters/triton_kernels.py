@@ -8,9 +8,10 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from warpstore.checker.adapters.kernels import ForeignKernel, cached_kernel, escape_path, pack_word
+from warpstore.checker.adapters.kernels import ForeignKernel, cached_kernel, pack_word
 from warpstore.checker.adapters.redundant_loads import without_idle_loads
 from warpstore.checker.adapters.shuffles import with_warp_syncs
+from warpstore.checker.adapters.triton_paths import with_current_paths
 from warpstore.ptx import parser, printer, tree
 from warpstore.runtime.device import Device
 from warpstore.runtime.observer import Request, Span
@@ -114,9 +115,6 @@ def _build(device: Device, compiled: Any, function: Any) -> ForeignKernel:
     def adapted(item: tree.Item) -> tree.Item:
         if isinstance(item, tree.Function) and item.body:
             return with_warp_syncs(without_idle_loads(item))
-        # Triton's cache is keyed by a kernel's text, so it may name another file with that text.
-        if isinstance(item, tree.File) and item.index == 1 and function is not None:
-            return dataclasses.replace(item, path=escape_path(function.fn.__code__.co_filename))
         return item
 
     if "ptx" not in compiled.asm:
@@ -124,6 +122,8 @@ def _build(device: Device, compiled: Any, function: Any) -> ForeignKernel:
     # From Triton 3.8, LLVM counts each line of inline assembly as a further line of the source.
     ptx = _INLINE_ASSEMBLY.sub(lambda block: _LOCATION.sub("", block[0]), compiled.asm["ptx"])
     module = tree.Module(tuple(map(adapted, parser.parse(ptx).items)))
+    if function is not None:
+        module = with_current_paths(module, compiled.src)
     return ForeignKernel(device, compiled.name, printer.render(module), compiled.name)
 
 
