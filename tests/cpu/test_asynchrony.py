@@ -6,6 +6,8 @@ from cpu.hopper import GIVEN, kernel, run
 
 import warpstore as ws
 from warpstore.backends.cpu.runtime.async_queue import MAX_OPERATIONS, STAGING_BUFFERS
+from warpstore.backends.tensor_map import TensorMap
+from warpstore.runtime.buffer import address
 
 SEEDS = range(12)
 ONES = 'tile[T] = 0x01010101; int d[4] = {}; DO("fence.proxy.async;"); __syncthreads();'
@@ -107,6 +109,35 @@ def test_a_kernel_with_its_waits_is_right(hopper, case):
 @pytest.mark.parametrize("case", CASES)
 def test_a_kernel_without_a_wait_is_wrong_on_some_seed(cpu, case):
     assert not all(is_right(each, case, waits=False) for each in devices(cpu))
+
+
+# `in` is a tensor map of `out`. Each kernel copies its second 128 words over its first.
+TENSOR_COPIES = {
+    "load": """if (!T) {
+        init(&full, 1); expect(&full, 512);
+        PTX("cp.async.bulk.tensor.1d.shared::cluster.global.mbarrier::complete_tx::bytes"
+            " [%0], [%1, {128}], [%2];" :: "r"(at(tile)), "l"(in), "r"(at(&full)));
+      }
+      __syncthreads(); if (n) wait(&full, 0); out[T] = tile[T]; wait(&full, 0);""",
+    "store": """tile[T] = out[128 + T]; DO("fence.proxy.async;"); __syncthreads();
+      if (!T) PTX("cp.async.bulk.tensor.1d.global.shared::cta.bulk_group [%0, {0}], [%1];"
+                  "cp.async.bulk.commit_group;" :: "l"(in), "r"(at(tile)));
+      if (n) DO("cp.async.bulk.wait_group.read 0;");
+      __syncthreads(); tile[T] = 0; DO("cp.async.bulk.wait_group 0;");""",
+}
+
+
+@pytest.mark.parametrize("case", TENSOR_COPIES)
+@pytest.mark.parametrize("waits", [True, False])
+def test_a_tensor_copy_is_right_on_every_seed_only_with_its_wait(cpu, case, waits):
+    def copies(dev):
+        out = dev.asarray(GIVEN)
+        tensor = TensorMap(3, address(out), [1024], strides=[], box=[128], element_strides=[1])
+        encoded = np.frombuffer(dev._runtime.backend.encode_tensor_map(tensor), np.int32)
+        kernel(dev, TENSOR_COPIES[case]).launch(1, 128, dev.asarray(encoded), out, int(waits))
+        return np.array_equal(out.numpy()[:128], GIVEN[128:256])
+
+    assert all(map(copies, devices(cpu))) == waits
 
 
 @pytest.mark.parametrize("case", ["the newest group of wgmma", "the source of a bulk store"])
