@@ -109,6 +109,7 @@ class Packing(NamedTuple):
     thread_shift: int
     block_shift: int
     time_shift: int
+    rank_bits: int = 0  # the low bits of a block's number, which give its rank in its cluster
 
     @classmethod
     def of(cls, sites: int, block_threads: int, blocks: int) -> "Packing":

@@ -56,7 +56,7 @@ class Workspace:
             *(start + layout.HEADER_BYTES, heads, unzeroed),
             *(self._budget.table_words - 1, self._budget.first_page, self._budget.pages),
             *(self._capacity, self._budget.tracked_events),
-            *(self._nonce, shared.cells, own_bytes, *packing, *plan.granule_shifts),
+            *(self._nonce, shared.cells, own_bytes, *packing[:3], *plan.granule_shifts),
             cold_bytes(plan),
             *(bool(plan.exchanges), plan.keeps_sites, plan.releases),
         )

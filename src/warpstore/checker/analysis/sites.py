@@ -40,7 +40,9 @@ class Site:
     strength: Strength = Strength.PLAIN
     acquires: bool = False
     releases: bool = False
-    wide: bool = False  # its scope is wider than the block
+    wide: bool = False  # its scope is wider than the cluster
+    cluster: bool = False  # its scope is exactly the cluster
+    shared_only: bool = False  # a `sync_restrict` fence, which orders only shared memory
     # By role: a sequentially consistent fence, an aligned barrier, or a sync of the whole warp.
     total: bool = False
     # Only lanes with an id below this make the access.
@@ -101,7 +103,7 @@ def _space(instruction: tree.Instruction) -> str:
 
 
 def _is_wide(instruction: tree.Instruction) -> bool:
-    """Return whether the scope exceeds a block. Clusters are not modelled, so count as a block."""
+    """Return whether the scope exceeds a cluster."""
     return {"cta", "cluster"}.isdisjoint(instruction.modifiers)
 
 
@@ -114,7 +116,7 @@ def _access(instruction: tree.Instruction) -> Iterator[Site]:
         return
     wide = _is_wide(instruction)
     strength = Strength.PLAIN
-    if modifiers & {"volatile", "mmio"}:
+    if "volatile" in modifiers:
         strength = Strength.VOLATILE
     elif modifiers & _ORDERS or opcode in ("atom", "red"):
         strength = Strength.WIDE_ATOMIC if wide else Strength.BLOCK_ATOMIC
@@ -131,6 +133,7 @@ def _access(instruction: tree.Instruction) -> Iterator[Site]:
         acquires=bool(modifiers & {"acquire", "acq_rel"}),
         releases=bool(modifiers & {"release", "acq_rel"}),
         wide=wide,
+        cluster="cluster" in modifiers,
         exchanges=bool(modifiers & {"cas", "exch"}),
     )
 
@@ -172,6 +175,8 @@ def _fence(instruction: tree.Instruction) -> Iterator[Site]:
             acquires="release" not in modifiers,
             releases="acquire" not in modifiers,
             wide=_is_wide(instruction),
+            cluster="cluster" in modifiers,
+            shared_only=any(each.startswith("sync_restrict") for each in modifiers),
             total=instruction.opcode == "membar" or "sc" in modifiers,
         )
 
