@@ -5,9 +5,13 @@ the empty set. Nodes are numbered in log order, so every edge leads to a higher 
 
 Each thread has a row of nodes, much like a set of vector clocks. KNOWN is what happens before its
 next access. SENT is what its fences have prepared for its next write to release. RECEIVED is what
-its reads have picked up for its next fence to acquire. Both exist at block scope and at a wider
-one, and separately for sequentially consistent fences: such a fence before a write precedes any
-such fence after a read of that write, even with a barrier between the fence and the access.
+its reads have picked up for its next fence to acquire. Both exist at each level of scope, and
+separately for sequentially consistent fences: such a fence before a write precedes any such fence
+after a read of that write, even with a barrier between the fence and the access.
+
+Scope matters twice. A write reaches a read through a release sequence in which every two neighbours
+are morally strong. What it carries at a level then passes only between threads of one group of that
+level, from a release to an acquire whose scopes both cover the group.
 """
 
 from typing import NamedTuple
@@ -19,31 +23,36 @@ from warpstore.checker.layout import ARRIVE, DEPART, FENCE, READ, TEAM, WRITE
 from warpstore.checker.verdicts.loops import Bools, Ints, compiled_if_hot, helper
 from warpstore.checker.verdicts.trace import (
     ACQUIRES,
+    BLOCK,
+    CLUSTER,
+    DEVICE,
     NAMED,
     OBSERVES,
     RELEASES,
     TOTAL,
     UPDATES,
-    WIDE,
 )
 
 Nodes = NDArray[np.int32]
 
-# A channel is an offset from SENT or RECEIVED. It adds FAR for the wider scope, and OWN for the
-# per-thread columns, which barriers do not propagate.
-KNOWN, SENT, RECEIVED, FAR, OWN = 0, 1, 3, 1, 4
-SHARED_COLUMNS, COLUMNS = 5, 9
-CHANNELS = (0, FAR, OWN, OWN + FAR)
+# SENT and RECEIVED each start a column for each level. Those are for sequentially consistent
+# fences. Adding OWN gives the columns for any fence, which barriers do not propagate.
+LEVELS = DEVICE + 1
+KNOWN, SENT, RECEIVED, OWN = 0, 1, 1 + LEVELS, 2 * LEVELS
+SHARED_COLUMNS, COLUMNS = 1 + OWN, 1 + 2 * OWN
 
 _STEPS_PER_RECORD = 30
 _NODES_PER_RECORD = 8
 
 # One row for each log record, after an empty first row. All ids are renumbered densely. If the log
-# has TEAM records, a thread's id is 32 * its warp's id + its lane.
+# has TEAM records, a thread's id is 32 * its warp's id + its lane. `levels` has a bit for each
+# level that the event's scope covers. overlaps.py explains `size` and `clobbered_by`.
 EVENT = np.dtype(
     [
         *((name, "i4") for name in ("kind", "traits", "exited_early", "thread", "block", "warp")),
-        *((name, "i4") for name in ("place", "place_in_block", "place_in_thread")),
+        *((name, "i4") for name in ("cluster", "levels", "size", "clobbered_by")),
+        *((name, "i4") for name in ("place", "place_in_cluster", "place_in_block")),
+        ("place_in_thread", "i4"),
         *((name, "i8") for name in ("detail", "block_floor", "warp_floor")),
     ]
 )
@@ -78,16 +87,16 @@ class _Threads(NamedTuple):
 
 
 class _Places(NamedTuple):
-    # By place, by place and block, and by place and thread.
+    # All but `head` have a column for each level. By place and group: the last write. By place and
+    # thread: what its releases released, and what its reads received that it has not acquired.
     last_write: Nodes
-    last_in_block: Nodes
     released: Nodes
     unacquired: Nodes
-    # For each write: what it releases, the previous write, its block's previous write, and the
-    # store that heads its release sequence of read-modify-writes.
+    # For each write: what its group has put in the release sequence so far, from any release and
+    # from sequentially consistent fences; its group's previous write; and the sequence's first.
     carried: Nodes
+    carried_total: Nodes
     previous: Nodes
-    previous_in_block: Nodes
     head: Nodes
     # The phases of named barriers and mbarriers. A phase's id is an event number.
     open_phase: Nodes
@@ -116,8 +125,8 @@ def build(events: Events) -> Graph:
             next_active=nodes(threads, 2),
         )
         places = _Places(
-            *(nodes(count), nodes(count), nodes(count, 2), nodes(count, 2)),
-            *(nodes(count, OWN + FAR + 1), nodes(count), nodes(count), nodes(count)),
+            *(nodes(count, LEVELS), nodes(count, LEVELS), nodes(count, LEVELS)),
+            *(nodes(count, LEVELS), nodes(count, LEVELS), nodes(count, LEVELS), nodes(count)),
             *(nodes(count), nodes(count), nodes(count, SHARED_COLUMNS)),
         )
         compiled_if_hot(_replay, count * _STEPS_PER_RECORD)(events, graph, thread_state, places)
@@ -141,9 +150,7 @@ def _replay(events: Events, graph: Graph, threads: _Threads, places: _Places) ->
         if kind == READ or (kind == WRITE and traits & OBSERVES):
             _read(events, number, graph, rows, places)
         elif kind == FENCE and traits & ACQUIRES:
-            for channel in CHANNELS:
-                if _fence_covers(traits, channel):
-                    rows[me, KNOWN] = _join(edges, rows[me, KNOWN], rows[me, RECEIVED + channel])
+            _acquire_fence(edges, event, rows)
         elif kind == TEAM:
             for lane in range(32):
                 if event["detail"] >> lane & 1:
@@ -155,10 +162,7 @@ def _replay(events: Events, graph: Graph, threads: _Threads, places: _Places) ->
         if kind == WRITE:
             _write(events, number, graph, rows, places)
         elif kind == FENCE and traits & RELEASES:
-            for channel in CHANNELS:
-                if _fence_covers(traits, channel):
-                    before = 0 if channel & OWN else rows[me, SENT + channel]
-                    rows[me, SENT + channel] = _join(edges, before, rows[me, KNOWN])
+            _release_fence(edges, event, rows)
         elif kind == TEAM:
             for lane in range(32):
                 for column in range(SHARED_COLUMNS * (event["detail"] >> lane & 1)):
@@ -192,14 +196,71 @@ def _merge(edges: Nodes, into: Nodes, row: int, other: Nodes, source: int) -> No
 
 
 @helper
-def _fence_covers(traits: int, channel: int) -> bool:
-    return bool(traits & WIDE or not channel & FAR) and bool(channel & OWN or traits & TOTAL)
+def _covers(event: np.void, level: int) -> bool:
+    return bool(event["levels"] >> level & 1)
 
 
 @helper
-def _morally_strong(events: Events, first: int, second: int) -> bool:
-    both_wide = events[first]["traits"] & events[second]["traits"] & WIDE
-    return bool(first) and bool(both_wide or events[first]["block"] == events[second]["block"])
+def _acquire_fence(edges: Nodes, event: np.void, rows: Nodes) -> None:
+    me = event["thread"]
+    for level in range(LEVELS):
+        if _covers(event, level):
+            rows[me, KNOWN] = _join(edges, rows[me, KNOWN], rows[me, RECEIVED + OWN + level])
+            if event["traits"] & TOTAL:
+                rows[me, KNOWN] = _join(edges, rows[me, KNOWN], rows[me, RECEIVED + level])
+
+
+@helper
+def _release_fence(edges: Nodes, event: np.void, rows: Nodes) -> None:
+    me = event["thread"]
+    for level in range(LEVELS):
+        if _covers(event, level):
+            rows[me, SENT + OWN + level] = rows[me, KNOWN]
+            if event["traits"] & TOTAL:
+                rows[me, SENT + level] = _join(edges, rows[me, SENT + level], rows[me, KNOWN])
+
+
+@helper
+def _send(edges: Nodes, event: np.void, level: int, rows: Nodes, places: _Places) -> int:
+    """Return what a strong write releases at a level, by its own qualifier or an earlier fence.
+
+    What sequentially consistent fences add to that is in the thread's column `SENT + level`.
+    """
+    me, own = event["thread"], event["place_in_thread"]
+    # A release also covers its thread's later writes to the same address.
+    if event["traits"] & RELEASES and _covers(event, level):
+        places.released[own, level] = rows[me, KNOWN]
+        return int(rows[me, KNOWN])
+    return _join(edges, rows[me, SENT + OWN + level], places.released[own, level])
+
+
+@helper
+def _receive(
+    edges: Nodes, event: np.void, level: int, rows: Nodes, places: _Places, node: int, total: int
+) -> None:
+    """Give a strong read what was sent at a level, to acquire now or at a later fence.
+
+    `node` is from `_send`, and `total` is from the column `SENT + level`.
+    """
+    me, own = event["thread"], event["place_in_thread"]
+    rows[me, RECEIVED + level] = _join(edges, rows[me, RECEIVED + level], total)
+    # An acquire also covers its thread's earlier reads of the same address.
+    node = _join(edges, node, places.unacquired[own, level])
+    acquires = bool(event["traits"] & ACQUIRES) and _covers(event, level)
+    places.unacquired[own, level] = 0 if acquires else node
+    column = KNOWN if acquires else RECEIVED + OWN + level
+    rows[me, column] = _join(edges, rows[me, column], node)
+
+
+@helper
+def _morally_strong(events: Events, write: int, later: int) -> bool:
+    """Return whether both scopes cover both threads, and the accesses overlap completely."""
+    first, second = events[write], events[later]
+    if write <= second["clobbered_by"] or first["size"] != second["size"]:
+        return False
+    level = CLUSTER if first["cluster"] == second["cluster"] else DEVICE
+    level = BLOCK if first["block"] == second["block"] else level
+    return _covers(first, level) and _covers(second, level)
 
 
 @helper
@@ -229,58 +290,57 @@ def _apply_barriers(edges: Nodes, threads: _Threads, event: np.void, level: int)
 
 
 @helper
-def _block_write(places: _Places, event: np.void, write: int) -> int:
-    """Return the last write by the event's block in the release sequence that ends at `write`."""
-    near = places.last_in_block[event["place_in_block"]]
-    while near > write:
-        near = places.previous_in_block[near]
-    return int(near) if places.head[near] == places.head[write] else 0
+def _place_in_group(event: np.void, level: int) -> int:
+    if level == DEVICE:
+        return int(event["place"])
+    return int(event["place_in_cluster"] if level == CLUSTER else event["place_in_block"])
+
+
+@helper
+def _last_write(places: _Places, event: np.void, level: int, limit: int) -> int:
+    """Return the last write to the event's place by its group, up to the event number `limit`."""
+    write = places.last_write[_place_in_group(event, level), level] if limit else 0
+    while write > limit:
+        write = places.previous[write, level]
+    return int(write)
+
+
+@helper
+def _last_in_sequence(places: _Places, event: np.void, level: int, end: int) -> int:
+    """Return the last write by the event's group in the release sequence that ends at `end`."""
+    write = _last_write(places, event, level, end)
+    return write if places.head[write] == places.head[end] else 0
 
 
 @helper
 def _read(events: Events, number: int, graph: Graph, rows: Nodes, places: _Places) -> None:
     event, edges = events[number], graph.edges
-    me, traits, write = event["thread"], event["traits"], places.last_write[event["place"]]
-    while event["kind"] == READ and write > event["detail"]:
-        write = places.previous[write]
-    near = _block_write(places, event, write)
-    if _morally_strong(events, write, number):
-        rows[me, KNOWN] = _join(edges, rows[me, KNOWN], graph.of_write[write])
-    for channel in CHANNELS:
-        reaches = bool(traits & WIDE or not channel & FAR)
-        node = places.carried[write if channel & FAR else near, channel] if reaches else 0
-        graph.received[number] |= node != 0
-        column = KNOWN if channel & OWN and traits & ACQUIRES and reaches else RECEIVED + channel
-        if channel & OWN:
-            # An acquire also covers its thread's earlier reads of the same address.
-            own, far = event["place_in_thread"], channel & FAR
-            node = _join(edges, node, places.unacquired[own, far])
-            places.unacquired[own, far] = 0 if column == KNOWN else node
-        rows[me, column] = _join(edges, rows[me, column], node)
+    seen = _last_write(places, event, DEVICE, event["detail"] if event["kind"] == READ else number)
+    seen = seen if _morally_strong(events, seen, number) else 0
+    me = event["thread"]
+    rows[me, KNOWN] = _join(edges, rows[me, KNOWN], graph.of_write[seen])
+    for level in range(LEVELS):
+        write = _last_in_sequence(places, event, level, seen)
+        node, total = places.carried[write, level], places.carried_total[write, level]
+        graph.received[number] |= node != 0 or total != 0
+        _receive(edges, event, level, rows, places, node, total)
 
 
 @helper
 def _write(events: Events, number: int, graph: Graph, rows: Nodes, places: _Places) -> None:
     event, edges = events[number], graph.edges
-    me, traits = event["thread"], event["traits"]
-    places.previous[number] = places.last_write[event["place"]]
-    sequence = places.previous[number] if traits & UPDATES else 0
-    near = _block_write(places, event, sequence)
-    places.head[number] = places.head[sequence] if sequence else number
-    places.previous_in_block[number] = places.last_in_block[event["place_in_block"]]
-    places.last_write[event["place"]] = places.last_in_block[event["place_in_block"]] = number
-    seen = graph.of_write[sequence] if _morally_strong(events, sequence, number) else 0
-    graph.of_write[number] = _node(edges, seen, 0)
-    for channel in CHANNELS:
-        node, reaches = rows[me, SENT + channel], bool(traits & WIDE or not channel & FAR)
-        if channel & OWN:
-            # A release also covers its thread's later writes to the same address.
-            own, far = event["place_in_thread"], channel & FAR
-            if traits & RELEASES and reaches:
-                node = places.released[own, far] = rows[me, KNOWN]
-            node = _join(edges, node, places.released[own, far])
-        before = places.carried[sequence if channel & FAR else near, channel]
-        places.carried[number, channel] = _join(edges, before, node if reaches else 0)
+    seen = places.last_write[event["place"], DEVICE] if event["traits"] & UPDATES else 0
+    seen = seen if _morally_strong(events, seen, number) else 0
+    places.head[number] = places.head[seen] if seen else number
+    graph.of_write[number] = _node(edges, graph.of_write[seen], 0)
+    for level in range(LEVELS):
+        before, place = _last_in_sequence(places, event, level, seen), _place_in_group(event, level)
+        node, total = _send(edges, event, level, rows, places), rows[event["thread"], SENT + level]
+        places.carried[number, level] = _join(edges, places.carried[before, level], node)
+        total = _join(edges, places.carried_total[before, level], total)
+        places.carried_total[number, level] = total
+        places.previous[number, level] = places.last_write[place, level]
+        places.last_write[place, level] = number
 
 
 @helper

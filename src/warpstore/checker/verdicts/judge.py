@@ -7,9 +7,10 @@ import numpy as np
 
 from warpstore.checker import layout
 from warpstore.checker.layout import Space, Strength
+from warpstore.checker.verdicts.lock_fences import LockFences
 from warpstore.checker.verdicts.locks import Locks
 from warpstore.checker.verdicts.loops import Bools, Ints, dense_ranks
-from warpstore.checker.verdicts.order import Order, are_volatile
+from warpstore.checker.verdicts.order import Memory, Order, are_volatile
 from warpstore.checker.verdicts.trace import (
     ACQUIRES,
     DECIDES,
@@ -19,6 +20,7 @@ from warpstore.checker.verdicts.trace import (
     WIDE,
     Pairs,
     Trace,
+    scope_of,
 )
 
 # A race's kind is the smallest change that would have ordered the pair.
@@ -66,6 +68,8 @@ class Judge:
         return pairs.take(~(ours & self._order.are_managed(pairs)))
 
     def _all_verdicts(self, pairs: Pairs) -> Iterator[Verdict]:
+        if self._trace.packing.rank_bits:
+            pairs = pairs.take(~self._are_morally_strong(pairs))
         ordered, volatile = self._order.holds(pairs), are_volatile(pairs)
         # Users cannot fix the toolkit's volatile protocols, or its lanes that store the same value.
         traits, first, second = self._trace.site_traits, pairs.earlier, pairs.later
@@ -81,11 +85,26 @@ class Judge:
             lenient = len(errors.place) > 0 or not self._whole
             yield from self._classify(warnings.take(~self._on_flags(warnings, lenient)), "warning")
         if len(self._locks.acquires):
-            yield from self._lockset_warnings(
-                pairs.take(
-                    ordered & ~np.isin(pairs.place, self._trace.granule(self._locks.words[:-1]))
-                )
+            data = ~np.isin(pairs.place, self._trace.granule(self._locks.words[:-1]))
+            yield self._unguarded(pairs.take(ordered & data))
+            data &= ~(toolkit & volatile)
+            yield from self._unfenced(pairs.take(ordered & data), swapped=False)
+            # A pair that is not ordered has been counted, but may lack more the other way round.
+            yield from self._unfenced(
+                pairs._replace(counts=pairs.counts * ordered).take(data), swapped=True
             )
+
+    def _are_morally_strong(self, pairs: Pairs) -> Bools:
+        """Return whether each pair is of atomics that cover each other, as in one cluster.
+
+        A certain race is one example of many, so it is never taken for such a pair.
+        """
+        found = pairs.record >= 0
+        needed = self._trace.scope_between(pairs.earlier, pairs.later)
+        for side in (pairs.earlier, pairs.later):
+            found &= side.kind >> 1 >= Strength.BLOCK_ATOMIC
+            found &= scope_of(self._trace.site_traits[side.site]) >= needed
+        return found
 
     def _compare_locksets(self, pairs: Pairs) -> tuple[Ints, Bools, Bools]:
         """Compare the locksets of each pair.
@@ -140,7 +159,7 @@ class Judge:
         fences = fences[trace.traits[fences] & ACQUIRES != 0]
         np.maximum.at(last_fence, blocks[fences], fences)
         acquired = (trace.traits[signals] & ACQUIRES != 0) | (last_fence[blocks[signals]] > signals)
-        received = self._order.graph_of(with_ours=True).received[signals]
+        received = self._order.graph_of(Memory(managed=True)).received[signals]
         is_handoff = acquired | received if lenient else acquired & received
         flags = trace.granule(trace.place[signals[is_handoff]])
         # A line that sets flags may also set some that no thread waits for.
@@ -149,29 +168,56 @@ class Judge:
         by_site = np.isin(pairs.earlier.site, setters) | np.isin(pairs.later.site, setters)
         return np.asarray(np.isin(pairs.place, flags) | by_site)
 
-    def _lockset_warnings(self, pairs: Pairs) -> Iterator[Verdict]:
-        """Yield warnings for pairs that are ordered only by the order in which locks were taken."""
-        trace, locks, order = self._trace, self._locks, self._order
+    def _on_locks(self) -> Bools:
+        """Return a mask of the records that read or write a lock."""
+        signals = self._trace.are(layout.READ, layout.WRITE)
+        return signals & np.isin(self._trace.place, self._locks.words)
+
+    def _unguarded(self, pairs: Pairs) -> Verdict:
+        """Return a warning for the pairs that are ordered only by locks that they do not share."""
         common, holding, sure = self._compare_locksets(pairs)
-        signals = trace.are(layout.READ, layout.WRITE)
         # Data that is initialised, handed over and then only read under a lock is not guarded by
         # it.
         guarded = np.isin(pairs.place, pairs.place[common >= 0])
         for side, locked in zip((pairs.earlier, pairs.later), holding, strict=True):
             guarded |= (side.kind & 1 != 0) & locked
         unguarded = pairs.take(holding.any(axis=0) & (common < 0) & sure & guarded)
-        on_locks = signals & np.isin(trace.place, locks.words)
-        yield Verdict(
-            "missing-lock", "warning", unguarded.take(~order.holds(unguarded, without=on_locks))
-        )
-        # A common lock must order the pair without help from other atomics.
-        sites = np.append(trace.entries.site[locks.acquires], 0)
-        for site in np.unique(sites[common[common >= 0]]):
-            others = signals & ~np.isin(trace.place, locks.words[sites == site])
-            weak = pairs.take(sites[common] == site)
-            if others.any():
-                weak = weak.take(~order.holds(weak, without=others))
-                for adding, kind in _FIXES:
-                    fixed = order.holds(weak, adding, others)
-                    yield Verdict(kind, "warning", weak.take(fixed))
-                    weak = weak.take(~fixed)
+        ordered = self._order.holds(unguarded, without=self._on_locks())
+        return Verdict("missing-lock", "warning", unguarded.take(~ordered))
+
+    def _unfenced(self, pairs: Pairs, *, swapped: bool) -> Iterator[Verdict]:
+        """Yield the pairs whose common lock lacks a fence, in the run's order or in the other.
+
+        Locks can be taken in any order, so that is an error, unless something else orders the pair.
+        """
+        order = self._order
+        shares, ordered = self._locks_would_order(pairs, 0, swapped)
+        pairs = pairs.take(shares & ~ordered)
+        if swapped:
+            # A read that waits for a signal from after the write cannot come first.
+            waits = pairs.later.kind & 1 == 0
+            waits[waits] = order.holds(pairs.take(waits), _FIXES[-1][0], self._on_locks())
+            pairs = pairs.take(~waits)
+        if not len(pairs.place):
+            return
+        volatile = are_volatile(pairs)
+        mild = volatile | order.holds(pairs, without=self._on_locks())
+        remaining = ~(volatile & self._on_flags(pairs, lenient=False))
+        for adding, kind in _FIXES:
+            fixed = self._locks_would_order(pairs, adding, swapped)[1] | (adding == _FIXES[-1][0])
+            yield Verdict(kind, "error", pairs.take(remaining & fixed & ~mild))
+            yield Verdict(kind, "warning", pairs.take(remaining & fixed & mild))
+            remaining &= ~fixed
+
+    def _locks_would_order(self, pairs: Pairs, adding: int, swapped: bool) -> tuple[Bools, Bools]:
+        """Return whether each pair shares a lock, and whether a lock alone would order it."""
+        shares, ordered = np.zeros((2, len(pairs.place)), np.bool_)
+        traits = self._order.traits_with(adding)
+        for memory, chosen in self._order.by_memory(pairs):
+            fences = LockFences(self._trace, self._locks, traits, self._order.ignored_in(memory))
+            first, second = pairs.earlier.take(chosen), pairs.later.take(chosen)
+            # An item that the lock hands over may be written and read outside the fences.
+            handed_over = (second.kind & 1 == 0) & swapped
+            sides = (second, first) if swapped else (first, second)
+            shares[chosen], ordered[chosen] = fences.would_order(*sides, handed_over)
+        return shares, ordered

@@ -25,12 +25,12 @@ _Interval = tuple[int | np.integer, ...]
 class Locks:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
-        self.acquires, self._releases = _sections(trace)
+        self.acquires, self.releases = _sections(trace)
         # Each section's lock word. The extra last element serves index -1, which means no section.
         self.words = np.append(trace.place[self.acquires], -1)
         entries = trace.entries
         own = [entries.thread[self.acquires], entries.time[self.acquires] + 1]
-        own += [entries.time[self._releases] + 1, np.arange(len(self.acquires))]
+        own += [entries.time[self.releases] + 1, np.arange(len(self.acquires))]
         lanes: list[_Interval] = []
         blocks: list[_Interval] = []
         for of_block, interval in self._shared_intervals():
@@ -72,7 +72,7 @@ class Locks:
             syncs[int(entries.thread[record]) >> 5].append(record)
         in_warp = {warp: np.array(records) for warp, records in syncs.items()}
         for section in np.flatnonzero(np.isin(entries.thread[self.acquires] >> 5, list(in_warp))):
-            acquire, release = self.acquires[section], self._releases[section]
+            acquire, release = self.acquires[section], self.releases[section]
             holder, records = (
                 int(entries.thread[acquire]),
                 in_warp[int(entries.thread[acquire]) >> 5],

@@ -1,6 +1,7 @@
 """Happens-before queries, for the run as it was or with its synchronisation changed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,16 +9,30 @@ from warpstore.checker import layout
 from warpstore.checker.layout import Space, Strength
 from warpstore.checker.verdicts import happens_before
 from warpstore.checker.verdicts.loops import Bools, Ints, dense_ranks, lower_bound
+from warpstore.checker.verdicts.overlaps import clobbering_writes, scalar_sizes
 from warpstore.checker.verdicts.reachability import reaches
 from warpstore.checker.verdicts.trace import (
     ACQUIRES,
+    CLUSTER,
     DECIDES,
     OURS,
     RELEASES,
+    SHARED_ONLY,
     Entries,
     Pairs,
     Trace,
+    scope_of,
 )
+
+_NOT_SHARED = -1
+
+
+class Memory(NamedTuple):
+    """A class of memory, for all of which the same atomics and fences count."""
+
+    managed: bool  # by warpstore's headers
+    # In a kernel with `sync_restrict` fences, the rank in its cluster of a shared memory's block.
+    owner: int = _NOT_SHARED
 
 
 def are_volatile(pairs: Pairs) -> Bools:
@@ -31,6 +46,7 @@ def _events(trace: Trace) -> happens_before.Events:
     warps = dense_ranks(distinct >> 5)[0][threads]
     blocks, count = dense_ranks(distinct >> trace.packing.block_shift - trace.packing.thread_shift)
     places, blocks = dense_ranks(trace.place)[0], blocks[threads]
+    clusters, sizes = dense_ranks(entries.block >> trace.packing.rank_bits)[0], scalar_sizes(trace)
     if trace.are(layout.TEAM).any():
         threads = warps << 5 | entries.thread & 31
     columns = {
@@ -41,7 +57,11 @@ def _events(trace: Trace) -> happens_before.Events:
         "thread": threads,
         "block": blocks,
         "warp": count + warps,
+        "cluster": clusters,
+        "size": sizes,
+        "clobbered_by": clobbering_writes(trace, sizes) + 1,
         "place": places,
+        "place_in_cluster": dense_ranks(places << 32 | clusters)[0],
         "place_in_block": dense_ranks(places << 32 | blocks)[0],
         "place_in_thread": dense_ranks(places << 32 | threads)[0],
         "detail": trace.detail,
@@ -59,24 +79,56 @@ class Order:
         self._trace = trace
         self._is_user_memory = is_user_memory
         self._events = _events(trace)
-        self._as_run: dict[bool, happens_before.Graph] = {}
+        self._as_run: dict[Memory, happens_before.Graph] = {}
 
     def holds(self, pairs: Pairs, adding: int = 0, without: Bools | None = None) -> Bools:
         """Return whether happens-before orders each pair.
 
         `adding` gives traits to every atomic and fence, and `without` masks out records.
+        """
+        found = np.zeros(len(pairs.place), np.bool_)
+        for memory, chosen in self.by_memory(pairs):
+            graph = self.graph_of(memory, adding, without)
+            found[chosen] = self._search(graph, pairs.take(chosen))
+        return found
+
+    def by_memory(self, pairs: Pairs) -> Iterator[tuple[Memory, Bools]]:
+        """Yield each class of memory with a mask of its pairs. Certain races are in none."""
+        managed, owners = self.are_managed(pairs), np.full(len(pairs.place), _NOT_SHARED)
+        if (self._trace.site_traits & SHARED_ONLY).any():
+            shared = pairs.place >> layout.SPACE_SHIFT == Space.SHARED
+            owners[shared] = self._rank(pairs.place[shared] >> layout.BLOCK_PLACE_SHIFT)
+        for owner in np.flatnonzero(np.bincount(owners - _NOT_SHARED)) + _NOT_SHARED:
+            for is_managed in (False, True):
+                chosen = (owners == owner) & (managed == is_managed) & (pairs.record >= 0)
+                if chosen.any():
+                    yield Memory(is_managed, int(owner)), chosen
+
+    def ignored_in(self, memory: Memory) -> Bools:
+        """Return a mask of the atomics and fences that do not order a class of memory.
 
         The atomics in warpstore's headers order the memory that those manage, but not the user's,
         since two threads synchronise in the page cache only by chance. An atomic on an array's
         element counts as the user's.
+
+        A `sync_restrict` acquire orders the shared memory of its cluster, and a release only that
+        of its own block.
         """
-        managed = self.are_managed(pairs)
-        found = np.zeros(len(managed), np.bool_)
-        for with_ours in (False, True):
-            if (chosen := (managed == with_ours) & (pairs.record >= 0)).any():
-                graph = self.graph_of(with_ours, adding, without)
-                found[chosen] = self._search(graph, pairs.take(chosen))
-        return found
+        trace, traits = self._trace, self._trace.traits
+        on_elements = trace.place >> layout.SPACE_SHIFT == Space.ARRAY
+        ours = (traits & OURS != 0) & ~on_elements & (not memory.managed)
+        elsewhere = (traits & RELEASES != 0) & (self._rank(trace.entries.block) != memory.owner)
+        restricted = (traits & SHARED_ONLY != 0) & (elsewhere | (memory.owner == _NOT_SHARED))
+        return np.asarray(trace.are(layout.READ, layout.WRITE, layout.FENCE) & (ours | restricted))
+
+    def traits_with(self, adding: int) -> Ints:
+        """Return each record's traits, after giving `adding` to every atomic and fence."""
+        traits = self._trace.traits
+        added = adding * self._trace.are(layout.READ, layout.WRITE, layout.FENCE)
+        if adding & RELEASES:
+            # With no fence on either side, only a read whose result is tested counts as a handoff.
+            added &= ~(ACQUIRES * (traits & DECIDES == 0))
+        return np.asarray(traits | added)
 
     def are_managed(self, pairs: Pairs) -> Bools:
         """Return whether each pair is in memory that warpstore's headers manage."""
@@ -87,26 +139,25 @@ class Order:
         return managed
 
     def graph_of(
-        self, with_ours: bool, adding: int = 0, without: Bools | None = None
+        self, memory: Memory, adding: int = 0, without: Bools | None = None
     ) -> happens_before.Graph:
-        """Return the graph, with or without the atomics of warpstore's headers."""
+        """Return the graph that orders a class of memory."""
         as_run = not adding and without is None
-        if as_run and with_ours in self._as_run:
-            return self._as_run[with_ours]
-        traits, events = self._trace.traits, self._events.copy()
-        orders = self._trace.are(layout.READ, layout.WRITE, layout.FENCE)
-        on_elements = self._trace.place >> layout.SPACE_SHIFT == Space.ARRAY
-        absent = orders & (traits & OURS != 0) & ~on_elements & (not with_ours)
-        added = adding * orders
-        if adding & RELEASES:
-            # With no fence on either side, only a read whose result is tested counts as a handoff.
-            added &= ~(ACQUIRES * (traits & DECIDES == 0))
+        if as_run and memory in self._as_run:
+            return self._as_run[memory]
+        events, absent = self._events.copy(), self.ignored_in(memory)
         events["kind"][1:][absent if without is None else absent | without] = 0
-        events["traits"][1:] |= added
+        events["traits"][1:] = traits = self.traits_with(adding)
+        # Where each cluster is one block, its level would only repeat the block's.
+        unused = 0 if self._trace.packing.rank_bits else 1 << CLUSTER
+        events["levels"][1:] = (2 << scope_of(traits)) - 1 & ~unused
         graph = happens_before.build(events)
         if as_run:
-            self._as_run[with_ours] = graph
+            self._as_run[memory] = graph
         return graph
+
+    def _rank(self, blocks: Ints) -> Ints:
+        return blocks & (1 << self._trace.packing.rank_bits) - 1
 
     def _search(self, graph: happens_before.Graph, pairs: Pairs) -> Bools:
         """Query the graph. An access enters it at its thread's, warp's or block's next release."""

@@ -28,7 +28,12 @@ from warpstore.checker.verdicts.loops import Bools, Ints, lower_bound
     TOOLKIT,
     BARRIER_ONLY,
     DECIDES,
-) = (1 << bit for bit in range(12))
+    CLUSTER_WIDE,
+    SHARED_ONLY,
+) = (1 << bit for bit in range(14))
+
+# The levels of scope, from the narrowest.
+BLOCK, CLUSTER, DEVICE = range(3)
 
 
 _site_traits = weakref.WeakKeyDictionary[Plan, Ints]()
@@ -120,9 +125,19 @@ class Trace:
         """Return keys that sort by thread, warp or block, and then by time."""
         return group << self.packing.time_bits | time
 
+    def scope_between(self, first: Entries, second: Entries) -> Ints:
+        """Return the level of the narrowest scope that covers both threads of each pair."""
+        apart = first.block ^ second.block
+        return np.where(apart >> self.packing.rank_bits, DEVICE, np.where(apart, CLUSTER, BLOCK))
+
     def granule(self, place: Ints) -> Ints:
         shift = np.array(self.plan.granule_shifts)[place >> layout.SPACE_SHIFT]
         return np.asarray(place >> shift << shift)
+
+
+def scope_of(traits: Ints) -> Ints:
+    """Return the level of each atomic's or fence's scope."""
+    return np.where(traits & WIDE, DEVICE, np.where(traits & CLUSTER_WIDE, CLUSTER, BLOCK))
 
 
 def _traits(plan: Plan, number: int) -> int:
@@ -136,6 +151,8 @@ def _traits(plan: Plan, number: int) -> int:
         ACQUIRES * site.acquires
         | RELEASES * site.releases
         | WIDE * site.wide
+        | CLUSTER_WIDE * site.cluster
+        | SHARED_ONLY * site.shared_only
         | TOTAL * site.total
         | OBSERVES * (number in plan.observing)
         | UPDATES * (site.reads and site.writes)
