@@ -12,9 +12,9 @@ from warpstore.bench import (
     cache_overhead,
     checker_workloads,
     logs,
-    racecheck,
     reports,
     rows,
+    sanitizer,
     skiplists,
     startup,
     stores,
@@ -32,7 +32,7 @@ def small(monkeypatch, tmp_path):
     for name in ("ON_CPU", "ON_GPU"):
         monkeypatch.setattr(suite, name, suite.Workload(1 << 20, 12, 256, 2048, 128))
     monkeypatch.setattr(checker_workloads, "ON_GPU", checker_workloads.TINY)
-    monkeypatch.setattr(racecheck, "find_tool", lambda gpu: None)
+    monkeypatch.setattr(sanitizer, "find_program", lambda gpu: None)
 
 
 def run(*arguments):

@@ -49,7 +49,10 @@ class _Row(NamedTuple):
 def write(path: Path, results: Sequence[Result]) -> None:
     """Draw the chart to a file. Figures with no peer are left out."""
     panels = [
-        (f"{name}: {conditions}", [_row(f, f.peer_value) for f in figures if f.peer_value])
+        (
+            f"{name}: {conditions}",
+            [_row(f, f.peer_value) for f in _by_peer(figures) if f.peer_value],
+        )
         for name, conditions, figures in results
     ]
     with matplotlib.style.context(["default", _STYLE]):
@@ -62,7 +65,7 @@ def write(path: Path, results: Sequence[Result]) -> None:
 
 def redraw(json_path: str, chart_path: str, *globs: str) -> None:
     """Draw a chart from a `bench --json` file. Globs select figures by "WORK against PEER"."""
-    results = read_json(Path(json_path))
+    results = [r._replace(figures=_by_peer(r.figures)) for r in read_json(Path(json_path))]
     titles = {each: f"{each.work} against {each.peer}" for r in results for each in r.figures}
     picked: set[str] = set()
     for glob in globs or ["*"]:
@@ -72,6 +75,17 @@ def redraw(json_path: str, chart_path: str, *globs: str) -> None:
     for result in results:
         result.figures[:] = [each for each in result.figures if titles[each] in picked]
     write(Path(chart_path), [result for result in results if result.figures])
+
+
+def _by_peer(figures: Sequence[Figure | Cost]) -> list[Figure | Cost]:
+    """Split each cost that has several peers into one for each."""
+    split: list[Figure | Cost] = []
+    for figure in figures:
+        if isinstance(figure, Cost) and figure.more_peers:
+            split += [figure.beside([peer]) for peer in figure.peers]
+        else:
+            split.append(figure)
+    return split
 
 
 def _row(figure: Figure | Cost, peer_value: float) -> _Row:

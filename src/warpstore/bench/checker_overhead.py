@@ -1,20 +1,22 @@
-"""The slowdown of launches under the checker, and under NVIDIA's racecheck."""
+"""The slowdown of launches under the checker, and under NVIDIA's racecheck and memcheck."""
 
-import dataclasses
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
 
-from warpstore.bench import checker_workloads, racecheck
-from warpstore.bench.timing import Cost, median_seconds, require
+from warpstore.bench import checker_real_workloads, checker_workloads, sanitizer
+from warpstore.bench.timing import Cost, Peer, median_seconds, require
 from warpstore.checker.options import Options
 from warpstore.checker.session import Check
 from warpstore.runtime.device import Device
 
 _UNIT = "x slower"
-_PEER = "racecheck"
-_BAR = 5
+# Each group's workloads, and the bar of their geometric mean.
+_GROUPS = {
+    "textbook": (checker_workloads.TEXTBOOK, 3),
+    "real": (checker_real_workloads.WORKLOADS, 15),
+}
 
 
 class Times(NamedTuple):
@@ -28,17 +30,20 @@ class Times(NamedTuple):
 
 
 def conditions(device: Device) -> str:
-    if racecheck.find_tool(device):
-        peer = f"racecheck sees only shared memory, and is stopped after {racecheck.LIMIT:g} s"
+    tools = " and ".join(sanitizer.TOOLS)
+    if sanitizer.find_program(device):
+        peers = f"racecheck sees only shared memory; {tools} stop after {sanitizer.LIMIT:g} s"
     elif device.name == "cpu":
-        peer = "racecheck is not measured, since it needs a GPU"
+        peers = f"{tools} are not measured, since they need a GPU"
     else:
-        peer = "racecheck is not measured, since compute-sanitizer is not installed"
-    return f"{device}; the time checked, with analysis, over the time unchecked; {peer}"
+        peers = f"{tools} are not measured, since compute-sanitizer is not installed"
+    absent = checker_real_workloads.left_out(device)
+    notes = "".join(f"; {name} is left out, since {why}" for name, why in absent.items())
+    return f"{device}; the time checked, with analysis, over the time unchecked; {peers}{notes}"
 
 
 def time_workload(device: Device, name: str) -> Times:
-    """Return a workload's median seconds, unchecked and checked."""
+    """Return the median seconds of one of `checker_workloads.WORKLOADS`, unchecked and checked."""
     work, launches, trial = checker_workloads.WORKLOADS[name](
         device, checker_workloads.sizes_for(device)
     )
@@ -56,28 +61,34 @@ def time_workload(device: Device, name: str) -> Times:
 
 
 def measure(device: Device) -> Iterator[Cost]:
-    ours = {name: time_workload(device, name) for name in checker_workloads.WORKLOADS}
-    tool = racecheck.find_tool(device)
-    theirs = racecheck.time_workloads(tool, device, list(ours)) if tool else {}
-    costs = [_cost(times, theirs.get(name)) for name, times in ours.items()]
-    yield from costs
-    yield _mean(costs, None if device.name == "cpu" else _BAR)
+    absent = checker_real_workloads.left_out(device)
+    names = [name for name in checker_workloads.WORKLOADS if name not in absent]
+    ours = {name: time_workload(device, name) for name in names}
+    program = sanitizer.find_program(device)
+    theirs = sanitizer.time_workloads(program, device, names) if program else {}
+    tools = sanitizer.TOOLS if program else ()
+    for group, (workloads, bar) in _GROUPS.items():
+        rows = {
+            ours[name]: [_peer(tool, theirs[name, tool], ours[name]) for tool in tools]
+            for name in workloads
+            if name in ours
+        }
+        for times, peers in rows.items():
+            yield Cost(times.work, _UNIT, times.slowdown).beside(peers)
+        mean = statistics.geometric_mean(times.slowdown for times in rows)
+        work = f"geometric mean, {group} kernels"
+        cost = Cost(work, _UNIT, mean, None if device.name == "cpu" else bar)
+        yield cost.beside(list(map(_mean, tools, zip(*rows.values(), strict=True))))
 
 
-def _cost(ours: Times, theirs: racecheck.Timing | None) -> Cost:
-    cost = Cost(ours.work, _UNIT, ours.slowdown)
-    if theirs is None:
-        return cost
+def _peer(tool: str, theirs: sanitizer.Timing, ours: Times) -> Peer:
     if theirs.seconds is None:
-        return dataclasses.replace(cost, peer=f"{_PEER} failed: {theirs.failure}")
-    slowdown = theirs.seconds / ours.unchecked
-    return dataclasses.replace(cost, peer=_PEER, peer_value=slowdown, peer_stopped=theirs.stopped)
+        return Peer(f"{tool} failed: {theirs.failure}")
+    return Peer(tool, theirs.seconds / ours.unchecked, theirs.stopped)
 
 
-def _mean(costs: list[Cost], bar: float | None) -> Cost:
-    mean = Cost("geometric mean", _UNIT, statistics.geometric_mean(c.value for c in costs), bar)
-    theirs = [each.peer_value for each in costs if each.peer_value is not None]
-    if len(theirs) < len(costs):
-        return mean
-    value, stopped = statistics.geometric_mean(theirs), any(each.peer_stopped for each in costs)
-    return dataclasses.replace(mean, peer=_PEER, peer_value=value, peer_stopped=stopped)
+def _mean(tool: str, peers: Sequence[Peer]) -> Peer:
+    values = [each.value for each in peers if each.value is not None]
+    if len(values) < len(peers):
+        return Peer(f"{tool} failed")
+    return Peer(tool, statistics.geometric_mean(values), any(each.stopped for each in peers))

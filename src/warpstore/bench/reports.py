@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from warpstore.bench.timing import Cost, Figure
+from warpstore.bench.timing import Cost, Figure, Peer
 from warpstore.extras import require
 
 _CHART_SUFFIXES = (".png", ".svg", ".pdf")
@@ -53,7 +53,10 @@ def read_json(path: Path) -> list[Result]:
 
 
 def _figure(fields: dict[str, Any]) -> Figure | Cost:
-    return Cost(**fields) if "peer_stopped" in fields else Figure(**fields)
+    if "peer_stopped" not in fields:
+        return Figure(**fields)
+    more = tuple(Peer(*each) for each in fields.pop("more_peers", ()))
+    return Cost(**fields, more_peers=more)
 
 
 def _why_unwritable(path: Path) -> str | None:

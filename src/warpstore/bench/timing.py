@@ -5,8 +5,8 @@ import functools
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
 
 from warpstore.errors import Error
 
@@ -33,6 +33,14 @@ class Figure:
         return self.value / self.peer_value
 
 
+class Peer(NamedTuple):
+    """A baseline of a Cost."""
+
+    name: str
+    value: float | None = None
+    stopped: bool = False
+
+
 @dataclass(frozen=True)
 class Cost:
     """A measurement of which less is better. `bar` is its target."""
@@ -44,6 +52,19 @@ class Cost:
     peer: str | None = None
     peer_value: float | None = None  # None if the peer failed
     peer_stopped: bool = False  # at a time limit, so that its true value is higher
+    more_peers: tuple[Peer, ...] = ()
+
+    @property
+    def peers(self) -> list[Peer]:
+        first = [] if self.peer is None else [Peer(self.peer, self.peer_value, self.peer_stopped)]
+        return [*first, *self.more_peers]
+
+    def beside(self, peers: Sequence[Peer]) -> "Cost":
+        """Return this cost with these peers, or unchanged if there are none."""
+        if not peers:
+            return self
+        (name, value, stopped), more = peers[0], tuple(peers[1:])
+        return replace(self, peer=name, peer_value=value, peer_stopped=stopped, more_peers=more)
 
 
 def format_number(value: float) -> str:

@@ -79,10 +79,10 @@ def bench(
 def _format_figure(figure: Figure | Cost) -> str:
     text = f"{format_number(figure.value):>7} {figure.unit}"
     if isinstance(figure, Cost):
-        if figure.peer is not None:
-            text += f"; {figure.peer}"
-        if figure.peer_value is not None:
-            text += f" {'more than ' * figure.peer_stopped}{format_number(figure.peer_value)}"
+        for name, value, stopped in figure.peers:
+            text += f"; {name}"
+            if value is not None:
+                text += f" {'more than ' * stopped}{format_number(value)}"
         if figure.bar is not None:
             text += f"; bar {format_number(figure.bar)} {_verdict(figure.value <= figure.bar)}"
         return text
