@@ -184,12 +184,35 @@ def test_a_kernel_that_is_warmed_up_tells_its_resources_and_runs():
 
 
 @pytest.mark.usefixtures("hopper")
-def test_a_cluster_runs_once_and_is_a_gap():
+def test_clusters_whose_tiles_overlap_race():
     x = zeros(3, 1024) + 1
-    with ws.check(raises=False) as report:
+    with ws.check() as report:
         bump[(3,)](x, 1024, 1024, num_ctas=2)
-    assert_unchecked(report, "clusters are not modelled")
+    assert_clean(report)
     assert (x == 2).all()
+    with ws.check(raises=False) as report:
+        bump[(3,)](x, 512, 1024, num_ctas=2)
+    assert_races_at(report, marked(bump.fn))
+
+
+@triton.jit
+def read_back(x, out, SHIFT: tl.constexpr):
+    at = tl.arange(0, 1024)
+    tl.store(x + at, at)  # RACE
+    tl.store(out + at, tl.load(x + at + SHIFT))  # RACE
+
+
+@pytest.mark.usefixtures("hopper")
+def test_a_block_that_reads_its_peers_half_of_a_program_races():
+    x, out = zeros(1536), zeros(1024)
+    with ws.check() as report:
+        read_back[(1,)](x, out, 0, num_ctas=2)
+    assert_clean(report)
+    assert out.tolist() == list(range(1024))
+    with ws.check(raises=False) as report:
+        read_back[(1,)](x, out, 512, num_ctas=2)
+    assert_races_at(report, marked(read_back.fn))
+    assert {each.block[0] for each in report.findings[0].accesses} == {0, 1}
 
 
 @triton.jit
@@ -200,12 +223,54 @@ def copy_tiles(source, target, rows, columns, TILE: tl.constexpr):
 
 
 @pytest.mark.usefixtures("hopper")
-def test_descriptors_of_the_host_and_of_the_kernel_run_and_are_a_gap():
+def test_descriptors_of_the_host_and_of_the_kernel_are_checked():
     source, target = torch.randn(20, 24), zeros(28, 32)
-    with ws.check(raises=False) as report:
+    with ws.check() as report:
         copy_tiles[2, 2](TensorDescriptor.from_tensor(source, [16, 16]), target, 28, 32, 16)
-    assert_unchecked(report, "tensor descriptors and scratch memory are not modelled")
+    assert_clean(report)
     assert torch.equal(target, torch.nn.functional.pad(source, (0, 8, 0, 8)) + 1)
+
+
+@triton.jit
+def fill_tile(tiles, step):
+    tiles.store([tl.program_id(0) * step, 0], tl.full([16, 16], 1, tl.float32))  # RACE
+
+
+@triton.jit
+def describe_and_fill(x, step):
+    fill_tile(tl.make_tensor_descriptor(x, [32, 16], [16, 1], [16, 16]), step)
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("described_by", ["host", "kernel"])
+def test_descriptor_stores_that_overlap_race(described_by):
+    x = zeros(32, 16)
+    kernel, target = describe_and_fill, x
+    if described_by == "host":
+        kernel, target = fill_tile, TensorDescriptor.from_tensor(x, [16, 16])
+    with ws.check() as report:
+        kernel[(2,)](target, 16)
+    assert_clean(report)
+    assert (x == 1).all()
+    with ws.check(raises=False) as report:
+        kernel[(2,)](target, 8)
+    assert_races_at(report, marked(fill_tile.fn))
+    assert report.findings[0].buffer == ("tiles" if described_by == "host" else "x")
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("kernels", ["*", "none"], ids=["checked", "unchecked"])
+def test_scratch_memory_is_allocated_once_for_all_the_programs(kernels):
+    sizes = []
+
+    def allocate(size, alignment, stream):
+        sizes.append(size)
+        return torch.empty(size, dtype=torch.int8)
+
+    triton.set_allocator(allocate)
+    with ws.check(kernels=kernels, raises=False):
+        compiled = describe_and_fill[(2,)](zeros(32, 16), 16)
+    assert sizes == [2 * compiled.metadata.global_scratch_size]
 
 
 @triton.jit
@@ -288,9 +353,9 @@ def test_an_im2col_descriptor_pads_an_image():
     described = hopper_descriptors.TensorDescriptorIm2Col.from_tensor(
         image, [16, 32], layout, **box
     )
-    with ws.check(raises=False) as report:
+    with ws.check() as report:
         load_pixels[(1,)](described, out)
-    assert_unchecked(report, "tensor descriptors")
+    assert_clean(report)
     assert torch.equal(out, torch.cat([zeros(1, 4, 32), image[0]]))
 
 

@@ -261,7 +261,7 @@ def count(counter):
         pass
 
 
-@pytest.mark.parametrize("blocks", [1, 2], ids=["checked", "cluster"])
+@pytest.mark.parametrize("blocks", [1, 2], ids=["block", "cluster"])
 def test_the_timeout_stops_a_kernel(blocks):
     counter = torch.zeros(1, dtype=torch.int64)
     assert "timed out" in error_of(lambda: count[(1,)](counter, num_ctas=blocks), timeout=0.1)

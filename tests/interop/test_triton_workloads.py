@@ -2,7 +2,6 @@
 
 import pytest
 from checking import assert_clean
-from foreign import assert_unchecked
 
 import warpstore as ws
 
@@ -197,7 +196,7 @@ def test_a_persistent_product_with_tensor_copies(described_by, tile, cluster):
     if described_by == "host":
         blocks = [tile, depth], [tile, depth], [tile, tile]
         kernel, matrices = multiply_tiles, map(TensorDescriptor.from_tensor, matrices, blocks)
-    with ws.check(raises=False) as report:
+    with ws.check() as report:
         kernel[(3,)](*matrices, m, n, k, tile, depth, num_ctas=cluster)
-    assert_unchecked(report, "are not modelled")
+    assert_clean(report)
     assert_close(c, a.double() @ b.double().T, 1e-3)

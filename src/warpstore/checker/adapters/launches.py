@@ -34,19 +34,24 @@ def divert(
     natively()
 
 
-def emulate(request: observer.Request, unmodelled: str | None = None) -> None:
-    """Run a launch on the CPU device, and check it if an open check selects it.
-
-    `unmodelled` is the reason why it cannot be checked. It then leaves a gap, and still runs with
-    the check's seed and timeout.
-    """
+def emulate(request: observer.Request) -> None:
+    """Run a launch on the CPU device, and check it if an open check selects it."""
     doorbell.answer()
-    name, launch = request.kernel.name, request.launch
-    if checks := routing.recipients(name):
-        if unmodelled:
-            routing.report_unchecked(name, ValueError(unmodelled))
-        elif _started(request):
-            return
+    if not (routing.recipients(request.kernel.name) and _started(request)):
+        _emulate_unchanged(request)
+
+
+def emulate_as_gap(request: observer.Request, reason: str) -> None:
+    """Run a launch that cannot be checked on the CPU device, and tell the checks that select it."""
+    doorbell.answer()
+    if routing.recipients(request.kernel.name):
+        routing.report_unchecked(request.kernel.name, ValueError(reason))
+    _emulate_unchanged(request)
+
+
+def _emulate_unchanged(request: observer.Request) -> None:
+    """Run a launch unchecked, but with the open checks' seed and timeout."""
+    checks, launch = routing.recipients(request.kernel.name), request.launch
     if timeout := next(filter(None, (each.options.settings.timeout for each in checks)), None):
         launch = dataclasses.replace(launch, deadline=time.monotonic() + timeout)
     seeds = (each.seed for each in routing.recipients() if each.seed is not None)

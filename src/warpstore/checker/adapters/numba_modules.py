@@ -11,7 +11,7 @@ from warpstore.backends import protocol
 from warpstore.backends.cpu.memory import Region
 from warpstore.checker.adapters import numba_arguments, numba_memory, numba_ptx
 from warpstore.checker.adapters.kernels import ForeignKernel
-from warpstore.checker.adapters.launches import emulate
+from warpstore.checker.adapters.launches import emulate, emulate_as_gap
 from warpstore.compiler.cuda_cpp import Compiled
 from warpstore.compiler.parameters import Parameter
 from warpstore.errors import DeviceError, KernelError
@@ -57,10 +57,12 @@ class Module:
         spans = numba_arguments.spans(compiled, dispatcher, values)
         try:
             with numba_memory.narrowed_to(spans, keep_whole=_has_pointers(compiled)):
-                if may_check:
-                    emulate(Request(self.kernel, launch, spans), self._unmodelled)
-                else:
+                if not may_check:
                     self.kernel.function.launch(launch)
+                elif self._unmodelled:
+                    emulate_as_gap(Request(self.kernel, launch, spans), self._unmodelled)
+                else:
+                    emulate(Request(self.kernel, launch, spans))
         except KernelError as error:
             error.args = (str(error).replace(self.kernel.compiled.entry, self.kernel.name),)
             raise

@@ -1,18 +1,12 @@
 """Launches a compiled Triton kernel on the CPU device, with PyTorch's CPU tensors as its memory."""
 
 import contextlib
-import inspect
-import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
-from triton.backends.nvidia.driver import make_tensordesc_arg
-from triton.runtime import _allocation
-
 from warpstore.backends.cpu.backend import CpuBackend
 from warpstore.checker.adapters import tensors
-from warpstore.checker.adapters.kernels import pack_word
 from warpstore.checker.adapters.launches import emulate
 from warpstore.checker.adapters.overruns import naming_the_argument
 from warpstore.checker.adapters.triton_kernels import (
@@ -20,8 +14,8 @@ from warpstore.checker.adapters.triton_kernels import (
     arguments_of,
     request_for,
     storage_of,
-    unmodelled,
 )
+from warpstore.checker.adapters.triton_parameters import Scratch, allocate_scratch, parameters_of
 from warpstore.errors import DeviceError
 from warpstore.runtime.device import device
 from warpstore.runtime.launch import checked_shape
@@ -30,11 +24,8 @@ from warpstore.runtime.queue import runtime_of
 
 _Owned = tuple[Span, object]  # memory, and the object that keeps it alive
 
-_SCRATCH = "the memory from Triton's allocator"
 # In Triton's IR: a pointer that is made from an integer, or loaded from memory.
 _INDIRECT = re.compile(r"tt\.int_to_ptr|!tt\.ptr<!tt\.ptr")
-# From Triton 3.8 it has a third parameter, which it ignores.
-_IGNORED = [None] * (len(inspect.signature(make_tensordesc_arg).parameters) - 2)
 
 
 def launch_on_cpu(
@@ -57,9 +48,9 @@ def launch_on_cpu(
     if enter_hook:
         enter_hook(launch_metadata)
     if x and y and z:
-        grid, metadata = checked_shape((x, y, z), 1, 0)[0], compiled.metadata
+        grid = checked_shape((x, y, z), 1, 0)[0]
         with contextlib.ExitStack() as stack:
-            scratch = _scratch(metadata, math.prod(grid) * metadata.num_ctas)
+            scratch = map(_aligned, allocate_scratch(compiled.metadata, grid, 0))
             _run(compiled, grid, arguments, [stack.enter_context(each) for each in scratch])
     if exit_hook:
         exit_hook(launch_metadata)
@@ -68,27 +59,23 @@ def launch_on_cpu(
 def _run(
     compiled: Any, grid: Sequence[int], arguments: Sequence[Argument], scratch: list[_Owned]
 ) -> None:
-    metadata = compiled.metadata
     direct = [(each.name, _on_cpu(each)) for each in arguments if each.tensor is not None]
     indirect = tensors.pointed_to(_sources_of_addresses(compiled, arguments))
     memory = [(_span(name, tensors.extent(each)), each) for name, each in direct + indirect]
     bounds = {span.name: span for span, _ in memory}
 
-    values, pointers = list[bytes](), dict[int, Span]()
-    layouts = iter(metadata.tensordesc_meta or ())
-    for argument in arguments:
-        if argument.is_descriptor:
-            values += _descriptor(argument.value, next(layouts, None))
-            continue
-        if argument.name in bounds:
-            pointers[len(values)] = bounds[argument.name]
-        values.append(argument.pack())
-    values += [pack_word(span.address) for span, _ in scratch]
+    parameters = parameters_of(compiled.metadata, arguments)
+    pointers = {
+        position: bounds[argument.name]
+        for position, (argument, _) in enumerate(parameters)
+        if argument.is_pointer and argument.name in bounds
+    }
+    values, scratch_spans = [value for _, value in parameters], [span for span, _ in scratch]
 
-    request = request_for(device("cpu"), compiled, grid, 0, arguments, values)
+    request = request_for(device("cpu"), compiled, grid, 0, arguments, values, scratch_spans)
     spans = [*request.spans, *(storage_of(*each) for each in indirect)]
     with _reachable(memory + scratch), naming_the_argument(request.kernel.compiled, pointers):
-        emulate(request._replace(spans=spans), unmodelled(metadata))
+        emulate(request._replace(spans=spans))
 
 
 @contextlib.contextmanager
@@ -132,38 +119,11 @@ def _sources_of_addresses(compiled: Any, arguments: Sequence[Argument]) -> dict[
     return sources | addresses if is_indirect else addresses
 
 
-def _descriptor(descriptor: object, layout: object) -> Iterator[bytes]:
-    """Yield a descriptor's parameters: a tensor map or else a pointer, then shapes and strides."""
-    for part in make_tensordesc_arg(descriptor, layout, *_IGNORED):
-        if isinstance(part, bytes):
-            yield part
-        else:
-            yield pack_word(part.data_ptr() if hasattr(part, "data_ptr") else int(part))
-
-
-def _scratch(metadata: Any, blocks: int) -> Iterator[contextlib.AbstractContextManager[_Owned]]:
-    """Yield the kernel's scratch memory, and then that of a profiler or a sanitizer."""
-    own, profile = _allocation._allocator.get(), _allocation._profile_allocator.get()  # noqa: SLF001
-    if isinstance(profile, _allocation.NullAllocator):
-        profile = _allocate_zeros
-    yield _allocated(own, blocks * metadata.global_scratch_size, metadata.global_scratch_align)
-    yield _allocated(
-        profile, blocks * metadata.profile_scratch_size, metadata.profile_scratch_align
-    )
-
-
 @contextlib.contextmanager
-def _allocated(allocate: Callable[..., Any], nbytes: int, alignment: int) -> Iterator[_Owned]:
-    buffer = allocate(nbytes, alignment, 0) if nbytes else None
-    argument = Argument(_SCRATCH, "*i8", buffer)
-    if argument.tensor is None:
-        yield Span(int.from_bytes(argument.pack(), "little"), nbytes, _SCRATCH), buffer
+def _aligned(scratch: Scratch) -> Iterator[_Owned]:
+    if scratch.pointer.tensor is None:
+        yield scratch.span, scratch.pointer.value
     else:
-        with tensors.aligned_as_on_a_gpu(_on_cpu(argument), alignment) as (addresses, owner):
-            yield _span(_SCRATCH, addresses), owner
-
-
-def _allocate_zeros(nbytes: int, alignment: int, stream: int) -> object:
-    import torch
-
-    return torch.zeros(nbytes, dtype=torch.int8, device="cpu")
+        tensor = _on_cpu(scratch.pointer)
+        with tensors.aligned_as_on_a_gpu(tensor, scratch.alignment) as (addresses, owner):
+            yield _span(scratch.pointer.name, addresses), owner

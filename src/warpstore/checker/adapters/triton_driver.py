@@ -178,6 +178,11 @@ class CpuDriver:
     def get_benchmarker(self) -> Any:
         return testing.do_bench
 
+    def allocate_default_profile_scratch(self, nbytes: int, alignment: int, stream: int) -> object:
+        import torch
+
+        return torch.zeros(nbytes, dtype=torch.int8, device="cpu")
+
     def get_empty_cache_for_benchmark(self) -> None:
         """Return no buffer, since the CPU device has no L2 cache to flush with one."""
 

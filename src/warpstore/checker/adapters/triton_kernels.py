@@ -73,15 +73,6 @@ def arguments_of(compiled: Any, given: Sequence[object]) -> list[Argument]:
     return [leaf for (name, kind), value in pairs for leaf in _leaves(str(name), kind, value)]
 
 
-def unmodelled(metadata: Any) -> str | None:
-    """Return why the checker cannot judge a kernel, or None if it can."""
-    if metadata.num_ctas != 1:
-        return "clusters are not modelled"
-    if metadata.tensordesc_meta or metadata.global_scratch_size or metadata.profile_scratch_size:
-        return "tensor descriptors and scratch memory are not modelled"
-    return None
-
-
 def request_for(
     device: Device,
     compiled: Any,
@@ -89,16 +80,19 @@ def request_for(
     stream: int,
     arguments: Sequence[Argument],
     values: Sequence[bytes],
+    scratch: Sequence[Span],
 ) -> Request:
-    """Describe a launch. `values` are all its parameters, the two scratch pointers included."""
+    """Describe a launch. Its parameters are `values`, and then the addresses of `scratch`."""
     metadata, function = compiled.metadata, getattr(compiled.src, "fn", None)
     kernel = cached_kernel(compiled, device, lambda: _build(device, compiled, function))
     blocks, threads = (grid[0] * metadata.num_ctas, *grid[1:]), [WARP_SIZE * metadata.num_warps]
     cooperative = metadata.launch_cooperative_grid
+    values = [*values, *(pack_word(each.address) for each in scratch)]
     launch = kernel.configure(blocks, threads, values, metadata.shared, stream, cooperative)
     if metadata.num_ctas != 1:
         launch = dataclasses.replace(launch, cluster=(metadata.num_ctas, 1, 1))
     spans = [storage_of(each.name, each.tensor) for each in arguments if each.tensor is not None]
+    spans += [each for each in scratch if each.nbytes]
     # Gluon lets its user address shared memory, and so does IR that came from a file.
     private_shared = function is not None and not function.is_gluon()
     return Request(kernel, launch, spans, private_shared=private_shared)

@@ -11,14 +11,17 @@ from triton.compiler import CompiledKernel
 from triton.runtime import Autotuner, driver
 
 from warpstore.checker.adapters import gpu, triton_driver, triton_timing
-from warpstore.checker.adapters.kernels import pack_word
 from warpstore.checker.adapters.launches import divert, is_emulating
 from warpstore.checker.adapters.patcher import Patch
 from warpstore.checker.adapters.triton_cpu_launcher import launch_on_cpu
-from warpstore.checker.adapters.triton_kernels import arguments_of, request_for, unmodelled
+from warpstore.checker.adapters.triton_kernels import arguments_of, request_for
+from warpstore.checker.adapters.triton_parameters import (
+    Scratch,
+    allocate_scratch,
+    allocating_once,
+    parameters_of,
+)
 from warpstore.runtime.observer import Request
-
-_SCRATCH_POINTERS = 2  # they follow a kernel's own parameters
 
 # A launcher does not know its kernel.
 _kernels = weakref.WeakKeyDictionary[object, weakref.ref[Any]]()
@@ -71,18 +74,27 @@ def _wrap_launch(call: Callable[..., None]) -> Callable[..., None]:
             return natively()
         kernel = _kernels[launcher]() if launcher in _kernels else None
         name = kernel.name if kernel else gpu.kernel_name(*given[4:5])
-        divert(name, lambda: _describe(kernel, given[:3], given[3], given[9:]), natively)
+        scratch: list[Scratch] = []  # alive until the launch is queued, as in Triton
+        with allocating_once():
+            describe = functools.partial(_describe, kernel, given[:3], given[3], given[9:], scratch)
+            divert(name, describe, natively)
 
     return launch
 
 
-def _describe(compiled: Any, grid: Sequence[int], stream: int, given: Sequence[object]) -> Request:
+def _describe(
+    compiled: Any, grid: Sequence[int], stream: int, given: Sequence[object], scratch: list[Scratch]
+) -> Request:
+    """Describe a launch, and put the memory that it allocates in `scratch`.
+
+    A programmatic dependent launch becomes an ordinary one, which starts later and is as valid.
+    """
     if compiled is None:
         raise ValueError("its launcher was taken from it before the check began")
-    if reason := unmodelled(compiled.metadata):
-        raise ValueError(reason)
     device = gpu.device_for(driver.active.get_current_device(), stream)
+    translate = functools.partial(gpu.device_pointer, device)
     arguments = arguments_of(compiled, given)
-    values = [each.pack(functools.partial(gpu.device_pointer, device)) for each in arguments]
-    values += [pack_word(0)] * _SCRATCH_POINTERS
-    return request_for(device, compiled, grid, stream, arguments, values)
+    values = [value for _, value in parameters_of(compiled.metadata, arguments, translate)]
+    scratch += allocate_scratch(compiled.metadata, grid, stream)
+    spans = [each.span._replace(address=translate(each.span.address)) for each in scratch]
+    return request_for(device, compiled, grid, stream, arguments, values, spans)
