@@ -8,13 +8,13 @@ import sys
 import warpstore as ws
 from stress.memcheck import runner
 from stress.memcheck.sanitizer import Sanitizer
-from warpstore.bench.racecheck import find_tool
+from warpstore.bench.sanitizer import find_program
 
 
 def main() -> int:
     options = (parser := _parser()).parse_args()
     device = ws.device(options.device)
-    if not (tool := find_tool(device)):
+    if not (tool := find_program(device)):
         parser.error("it needs a GPU, and compute-sanitizer on PATH or in CUDA_HOME")
     os.environ["WARPSTORE_DEVICE"] = device.name
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the children end too
