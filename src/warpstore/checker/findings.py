@@ -15,7 +15,11 @@ FIXES = {
     "narrow-scope": "give the fence, atomic or lock a scope that covers both threads",
     "missing-lock": "hold the same lock around both accesses",
     "divergent-barrier": "let every thread of the block reach the same barrier",
+    "out-of-bounds": "keep every byte of the access inside the array, or make the array larger",
+    "uninitialized-read": "write the memory first, or leave out the elements that were not written",
 }
+# A finding of one of these kinds has one access, twice.
+SINGLE_ACCESS_KINDS = ("out-of-bounds", "uninitialized-read")
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,7 @@ class Finding:
         seed: The seed of the CPU device's schedule, or None on a GPU.
         pid: The child process that made the launch, or None for the main process.
         process: That child's name, if it has one.
+        buffer_bytes: The buffer's size, for an out-of-bounds access or an uninitialised read.
     """
 
     kind: str
@@ -85,6 +90,7 @@ class Finding:
     seed: int | None
     pid: int | None = None
     process: str | None = None
+    buffer_bytes: int | None = None
 
     @property
     def fix(self) -> str:
