@@ -3,32 +3,35 @@
 import dataclasses
 
 from warpstore.checker import text
-from warpstore.checker.findings import Finding, Lines, lines_of
+from warpstore.checker.findings import SINGLE_ACCESS_KINDS, Finding, Lines, lines_of
+
+# A finding's lines, and its kind unless it is a race: one fix covers all races between two lines.
+_Key = tuple[Lines, str]
 
 
 class Results:
     """What a Report shows, in the form in which a check adds to it."""
 
     def __init__(self) -> None:
-        self.findings: dict[Lines, Finding] = {}
-        self.suppressed: set[Lines] = set()
+        self.findings: dict[_Key, Finding] = {}
+        self.suppressed: set[_Key] = set()
         self.gaps: dict[str, None] = {}
         self.launches = 0
 
     def add(self, finding: Finding) -> bool:
         """Merge a finding, and return whether its lines are new or it upgrades a warning."""
-        lines = lines_of(finding)
-        known = self.findings.get(lines)
+        key = _key(finding)
+        known = self.findings.get(key)
         if known is None:
-            self.findings[lines] = finding
+            self.findings[key] = finding
             return True
         worse = (known.severity, finding.severity) == ("warning", "error")
         kept = finding if worse else known
-        self.findings[lines] = dataclasses.replace(kept, count=known.count + finding.count)
+        self.findings[key] = dataclasses.replace(kept, count=known.count + finding.count)
         return worse
 
     def add_suppressed(self, finding: Finding) -> None:
-        self.suppressed.add(lines_of(finding))
+        self.suppressed.add(_key(finding))
 
     def add_gap(self, gap: str) -> None:
         self.gaps[gap] = None
@@ -68,6 +71,10 @@ class Report:
             self.findings, self.gaps, self.launches, len(self._results.suppressed)
         )
         return f"<Report: {summary}>"
+
+
+def _key(finding: Finding) -> _Key:
+    return lines_of(finding), finding.kind if finding.kind in SINGLE_ACCESS_KINDS else ""
 
 
 def results_of(report: Report) -> Results:

@@ -15,11 +15,13 @@ from typing import TYPE_CHECKING, TypeVar
 
 from warpstore.checker import failures
 from warpstore.checker.findings import Finding
+from warpstore.checker.memory import shadows
 from warpstore.checker.settings import Settings
 from warpstore.errors import KernelError, UnsupportedInstructionError
 from warpstore.runtime import observer
 
 if TYPE_CHECKING:
+    from warpstore.backends.protocol import Memory
     from warpstore.checker.session import Check
     from warpstore.runtime.runtime import Runtime
 
@@ -48,6 +50,18 @@ def recipients(kernel: str | None = None) -> list[Check]:
 class Router(observer.Observer):
     """Sends each launch to the checks that select it."""
 
+    def observe(self, operation: observer.Operation) -> None:
+        if not shadows.is_watching():
+            return
+        if operation.is_internal:
+            shadows.forget()
+        elif operation.action in (observer.Action.COPY, observer.Action.CLEAR):
+            for span in operation.writes:
+                shadows.note_copy(operation.device, span)
+
+    def note_undefined(self, device: str, memory: Memory, nbytes: int) -> None:
+        shadows.watch(device, memory, nbytes)
+
     def intercept(self, request: observer.Request) -> AbstractContextManager[Callable[[], None]]:
         checks = _open_checks()
         if request.is_captured:
@@ -56,6 +70,7 @@ class Router(observer.Observer):
             )
         elif chosen := _selecting(checks, request.kernel.name):
             return _launch(request, chosen, _supervisor_among(checks))
+        shadows.forget()
         return observer.unchanged(request)
 
 
@@ -194,6 +209,7 @@ def _after_fork() -> None:
     """Drop the child's copies of its parent's checks, whose reports nobody would read."""
     observer.installed[:] = [each for each in observer.installed if each not in local]
     local.clear()
+    shadows.forget()
 
 
 observer.error_observers.append(_on_kernel_error)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from warpstore.checker import failures, plugins, routing
 from warpstore.checker.findings import Finding, Origin
+from warpstore.checker.memory import shadows
 from warpstore.checker.options import Options, validated
 from warpstore.checker.processes import procfs, stragglers
 from warpstore.checker.processes.coordinator import coordinator
@@ -238,6 +239,8 @@ class Check(routing.Router):
         finally:
             observer.installed.remove(self)
             routing.local.remove(self)
+            if not observer.installed:
+                shadows.forget()
             with self._active_plugins:
                 coordinator.close(self)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from warpstore.checker.findings import Access, Finding, Origin
+from warpstore.checker.findings import SINGLE_ACCESS_KINDS, Access, Finding, Origin
 from warpstore.ptx.names import abbreviate
 from warpstore.sizes import format_count
 
@@ -56,7 +56,7 @@ def _describe(finding: Finding) -> Iterator[str]:
     if finding.seed is not None:
         facts.append(f"first with seed {finding.seed}")
     yield f"  {', '.join(facts)}{in_process(_origin(finding))}"
-    for access in finding.accesses:
+    for access in finding.accesses[: 1 if finding.kind in SINGLE_ACCESS_KINDS else 2]:
         yield from _describe_access(access)
     yield f"  fix: {finding.fix}"
 
@@ -70,7 +70,8 @@ def _location(finding: Finding) -> Iterator[str]:
         yield finding.buffer
     if finding.offset is not None:
         named = finding.buffer is not None
-        yield f"byte {finding.offset}" if named else f"address {finding.offset:#x}"
+        size = "" if finding.buffer_bytes is None else f" of {finding.buffer_bytes}"
+        yield f"byte {finding.offset}{size}" if named else f"address {finding.offset:#x}"
 
 
 def _describe_access(access: Access) -> Iterator[str]:

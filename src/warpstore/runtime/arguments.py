@@ -58,7 +58,7 @@ class Arguments:
 
     __slots__ = (
         *("queue", "caller", "is_captured", "packed", "containers", "leases"),
-        *("outputs", "inputs", "holding", "held_bytes", "spans"),
+        *("outputs", "inputs", "holding", "held_bytes", "spans", "views", "reach"),
     )
 
     def __init__(self, queue: Queue, caller: Caller, is_captured: bool = False) -> None:
@@ -72,6 +72,8 @@ class Arguments:
         self.held_bytes = 0
         # What the kernel can reach, and whether it may write it. Only an observer needs them.
         self.spans: list[tuple[Span, bool]] | None = [] if observer.installed else None
+        self.views: dict[int, Span] = {}
+        self.reach: observer.Reach | None = None  # set by a binder that knows more than the views
 
     def bind(self, name: str, slots: Sequence[Slot], values: Sequence[Any]) -> None:
         if len(values) != len(slots):
@@ -161,7 +163,9 @@ class Arguments:
     def _add_span(self, parameter: Parameter, address: int, nbytes: int) -> None:
         assert self.spans is not None
         writes = parameter.writes or parameter.shape is ParamKind.UNKNOWN
-        self.spans.append((Span(address, nbytes, f"argument {len(self.packed) + 1}"), writes))
+        position = len(self.packed)
+        self.views[position] = span = Span(address, nbytes, f"argument {position + 1}")
+        self.spans.append((span, writes))
 
 
 def must_outlive_launch(lease: Lease) -> bool:

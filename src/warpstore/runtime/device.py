@@ -12,6 +12,7 @@ from warpstore.backends.protocol import DLPACK_CUDA, Stream
 from warpstore.compiler.cuda_cpp import Compiled, compile_source
 from warpstore.compiler.parameters import Parameter
 from warpstore.ptx.signature import declared_parameters
+from warpstore.runtime import observer
 from warpstore.runtime.buffer import Buffer
 from warpstore.runtime.kernel import Kernel
 from warpstore.runtime.loaded_kernel import LoadedKernel
@@ -54,7 +55,9 @@ class Device:
         Raises:
             CapacityError: The device has no room for it.
         """
-        return self._new(shape, dtype, zeroed=False)
+        buffer = self._new(shape, dtype, zeroed=False)
+        observer.note_undefined(self.name, buffer._memory, buffer.nbytes)
+        return buffer
 
     def zeros(self, shape: int | Sequence[int], dtype: DTypeLike) -> Buffer:
         """Allocate a Buffer of zeros.

@@ -278,13 +278,14 @@ class PreparedLaunch:
                 self._launch, parameters=bound.packed, pollers=sorted(pollers)
             )
             spans = bound.spans or []
-            request = observer.Request(self._kernel, launch, [span for span, _ in spans])
+            reach = bound.reach or observer.Reach(bound.views)
+            request = observer.Request(self._kernel, launch, [s for s, _ in spans], reach=reach)
             if capture:
                 capture.holding += self._kernel, holding
                 request = capture.add(request, bound)
             written = [span for span, writes in spans if writes]
-            queue.observe(observer.Action.LAUNCH, request.spans, written)
             is_seen = bound.spans is not None and not self._is_internal
+            queue.observe(observer.Action.LAUNCH, request.spans, written, is_internal=not is_seen)
             start = afterwards.enter_context(
                 observer.intercept(request) if is_seen else observer.unchanged(request)
             )

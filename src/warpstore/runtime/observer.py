@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, NamedTuple
 
-from warpstore.backends.protocol import Event, Launch, Stream
+from warpstore.backends.protocol import Event, Launch, Memory, Stream
 from warpstore.runtime import doorbell
 
 if TYPE_CHECKING:
@@ -42,6 +42,16 @@ class Operation(NamedTuple):
     reads: Sequence[Span] = ()
     writes: Sequence[Span] = ()
     event: Event | None = None
+    is_internal: bool = False  # a launch of the package's own, which is not intercepted
+
+
+class Reach(NamedTuple):
+    """What is known of the memory that a launch may access, besides its spans."""
+
+    # By a parameter's position, the bytes of the array that it points into.
+    views: Mapping[int, Span] = {}
+    others: Sequence[Span] = ()  # valid memory that no argument leads to
+    is_complete: bool = False  # no further memory is valid
 
 
 class Request(NamedTuple):
@@ -55,6 +65,7 @@ class Request(NamedTuple):
     # Only the kernel's compiler addresses its shared memory, so no user's race can lie there.
     private_shared: bool = False
     is_captured: bool = False  # into a CUDA graph, so it does not run now
+    reach: Reach = Reach()
 
     def start_unchanged(self, launch: Launch) -> None:
         if self.natively:
@@ -66,6 +77,9 @@ class Request(NamedTuple):
 class Observer:
     def observe(self, operation: Operation) -> None:
         """Take note of an operation, in the thread that queues it."""
+
+    def note_undefined(self, device: str, memory: Memory, nbytes: int) -> None:
+        """Take note that the user has allocated memory whose contents are undefined."""
 
     def intercept(self, request: Request) -> AbstractContextManager[Callable[[], None]]:
         """Give the call that starts a kernel. The package's own bookkeeping kernels skip this.
@@ -87,6 +101,11 @@ def unchanged(request: Request) -> AbstractContextManager[Callable[[], None]]:
 def observe(operation: Operation) -> None:
     for each in installed[-1:]:
         each.observe(operation)
+
+
+def note_undefined(device: str, memory: Memory, nbytes: int) -> None:
+    for each in installed[-1:]:
+        each.note_undefined(device, memory, nbytes)
 
 
 def intercept(request: Request) -> AbstractContextManager[Callable[[], None]]:

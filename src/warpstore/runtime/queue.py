@@ -361,10 +361,12 @@ class Queue:
         reads: Sequence[Span] = (),
         writes: Sequence[Span] = (),
         event: Event | None = None,
+        *,
+        is_internal: bool = False,
     ) -> None:
         if observer.installed:
-            name = self._backend.name
-            observer.observe(observer.Operation(action, name, self.stream, reads, writes, event))
+            where = self._backend.name, self.stream
+            observer.observe(observer.Operation(action, *where, reads, writes, event, is_internal))
 
     def _observe_copy(self, source: int, target: int, nbytes: int) -> None:
         if observer.installed:

@@ -14,10 +14,11 @@ from warpstore.checker import routing
 from warpstore.checker.adapters import cupy_ptx, gpu
 from warpstore.checker.adapters.kernels import ForeignKernel, cached_kernel, pack_word
 from warpstore.checker.adapters.launches import divert
+from warpstore.checker.adapters.numba_arguments import extent
 from warpstore.checker.adapters.patcher import Patch
 from warpstore.ptx.names import readable
 from warpstore.runtime.device import Device
-from warpstore.runtime.observer import Request, Span
+from warpstore.runtime.observer import Reach, Request, Span
 from warpstore.runtime.queue import runtime_of
 
 
@@ -86,7 +87,9 @@ def _describe(
     cooperative = raw.enable_cooperative_groups
     launch = kernel.configure(next(shape), next(shape), values, shared_mem, handle, cooperative)
     spans = (_allocation(f"argument {position}", each) for position, each in enumerate(args, 1))
-    return Request(kernel, launch, [each for each in spans if each])
+    arrays = enumerate(args[: len(values)])
+    views = {n: view for n, each in arrays if (view := _base_array(f"argument {n + 1}", each))}
+    return Request(kernel, launch, [each for each in spans if each], reach=Reach(views))
 
 
 def _build(device: Device, name: str, raw: Any, module: int) -> ForeignKernel:
@@ -111,6 +114,19 @@ def _pack(value: Any) -> bytes:
         if array.size == 1 and not array.dtype.hasobject:
             return array.tobytes()
     raise TypeError(f"it was given a value of type {type(value).__name__}")
+
+
+def _base_array(name: str, value: Any) -> Span | None:
+    """Return the array that owns an argument's memory. The pool rounds its allocation up."""
+    import cupy
+
+    if not isinstance(value, cupy.ndarray):
+        return None
+    base = value.base if isinstance(value.base, cupy.ndarray) else value
+    addresses = extent(base.data.ptr, base.shape, base.strides, base.itemsize)
+    if base.data.ptr != base.data.mem.ptr or value.data.ptr not in addresses:
+        return None
+    return Span(addresses.start, len(addresses), name if base is value else f"{name}'s base")
 
 
 def _allocation(name: str, value: Any) -> Span | None:

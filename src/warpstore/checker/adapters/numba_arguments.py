@@ -14,14 +14,14 @@ def packed(values: Sequence[Any]) -> list[bytes]:
     return [pack_word(v) if isinstance(v, int) else bytes(memoryview(v)) for v in values]
 
 
-def spans(compiled: Any, dispatcher: Any, values: Sequence[Any]) -> list[Span]:
-    """Return the memory of the arrays and records among the arguments, under their names."""
+def views(compiled: Any, dispatcher: Any, values: Sequence[Any]) -> dict[int, Span]:
+    """Return the memory of the arrays and records, by the positions of their pointers."""
     # An extension can put anything in an argument's place. With no spans, all is checked.
     if not dispatcher or compiled.extensions:
-        return []
-    names, remaining = inspect.signature(dispatcher.py_func).parameters, iter(values)
+        return {}
+    names, remaining = inspect.signature(dispatcher.py_func).parameters, enumerate(values)
     pairs = zip(names, compiled.argument_types, strict=False)
-    return [span for name, kind in pairs for span in _spans_of(name, kind, remaining)]
+    return dict(each for name, kind in pairs for each in _spans_of(name, kind, remaining))
 
 
 def extent(data: int, shape: Sequence[int], strides: Sequence[int], itemsize: int) -> range:
@@ -31,7 +31,9 @@ def extent(data: int, shape: Sequence[int], strides: Sequence[int], itemsize: in
     return range(first, first + (sum(map(abs, reaches)) + itemsize if all(shape) else 0))
 
 
-def _spans_of(name: str, kind: Any, values: Iterator[Any]) -> Iterator[Span]:
+def _spans_of(
+    name: str, kind: Any, values: Iterator[tuple[int, Any]]
+) -> Iterator[tuple[int, Span]]:
     """Consume one argument's flattened values, and yield the spans of its memory."""
     from numba.cuda import types
 
@@ -39,11 +41,13 @@ def _spans_of(name: str, kind: Any, values: Iterator[Any]) -> Iterator[Span]:
         for index, each in enumerate(kind):
             yield from _spans_of(f"{name}[{index}]", each, values)
     elif isinstance(kind, types.Array):
-        _, _, _, itemsize, data, *axes = itertools.islice(values, 5 + 2 * kind.ndim)
+        positions, fields = zip(*itertools.islice(values, 5 + 2 * kind.ndim), strict=True)
+        _, _, _, itemsize, data, *axes = fields
         addresses = extent(data, axes[: kind.ndim], axes[kind.ndim :], itemsize)
-        yield Span(addresses.start, len(addresses), name)
+        yield positions[4], Span(addresses.start, len(addresses), name)
     elif isinstance(kind, types.Record):
-        yield Span(next(values), kind.size, name)
+        position, address = next(values)
+        yield position, Span(address, kind.size, name)
     else:
         for _ in range(2 if isinstance(kind, types.Complex) else 1):
             next(values)

@@ -13,7 +13,7 @@ from warpstore.checker.adapters.launches import divert
 from warpstore.checker.adapters.patcher import Patch
 from warpstore.compiler import numba_cuda
 from warpstore.runtime.device import Device
-from warpstore.runtime.observer import Request
+from warpstore.runtime.observer import Reach, Request
 
 _calling = threading.local()
 
@@ -107,7 +107,8 @@ def _describe(
     kernel = cached_kernel(compiled, device, lambda: _build(device, name, compiled, dispatcher))
     packed, shape = numba_arguments.packed(values), (config.grid, config.block)
     launch = kernel.configure(*shape, packed, config.shmem_size or 0, handle, compiled.cooperative)
-    return Request(kernel, launch, numba_arguments.spans(compiled, dispatcher, values))
+    views = numba_arguments.views(compiled, dispatcher, values)
+    return Request(kernel, launch, list(views.values()), reach=Reach(views))
 
 
 def _build(device: Device, name: str, compiled: Any, dispatcher: Any) -> ForeignKernel:

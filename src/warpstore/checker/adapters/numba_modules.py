@@ -20,7 +20,7 @@ from warpstore.ptx.signature import declared_parameters
 from warpstore.runtime.device import device
 from warpstore.runtime.launch import checked_shape
 from warpstore.runtime.loaded_kernel import LoadedKernel
-from warpstore.runtime.observer import Request
+from warpstore.runtime.observer import Reach, Request
 from warpstore.runtime.queue import runtime_of
 from warpstore.runtime.variables import Allocated
 
@@ -54,7 +54,8 @@ class Module:
         """Run the kernel to its end. The last arguments are those of `cuda.core.launch`."""
         values = rest[1:]
         launch = self._configure(config, numba_arguments.packed(values))
-        spans = numba_arguments.spans(compiled, dispatcher, values)
+        views = numba_arguments.views(compiled, dispatcher, values)
+        spans = list(views.values())
         try:
             with numba_memory.narrowed_to(spans, keep_whole=_has_pointers(compiled)):
                 if not may_check:
@@ -62,7 +63,7 @@ class Module:
                 elif self._unmodelled:
                     emulate_as_gap(Request(self.kernel, launch, spans), self._unmodelled)
                 else:
-                    emulate(Request(self.kernel, launch, spans))
+                    emulate(Request(self.kernel, launch, spans, reach=Reach(views)))
         except KernelError as error:
             error.args = (str(error).replace(self.kernel.compiled.entry, self.kernel.name),)
             raise

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 from warpstore.backends.cpu.backend import CpuBackend
+from warpstore.checker import routing
 from warpstore.checker.adapters import tensors
 from warpstore.checker.adapters.launches import emulate
 from warpstore.checker.adapters.overruns import naming_the_argument
@@ -74,6 +75,9 @@ def _run(
 
     request = request_for(device("cpu"), compiled, grid, 0, arguments, values, scratch_spans)
     spans = [*request.spans, *(storage_of(*each) for each in indirect)]
+    if routing.recipients(compiled.name) and not unmodelled(metadata):
+        # As on a GPU, a checked kernel can leave a view for its storage. Its guards report that.
+        memory += [(storage_of(name, each), each) for name, each in direct]
     with _reachable(memory + scratch), naming_the_argument(request.kernel.compiled, pointers):
         emulate(request._replace(spans=spans))
 

@@ -8,13 +8,14 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from warpstore.checker.adapters import tensors
 from warpstore.checker.adapters.kernels import ForeignKernel, cached_kernel, pack_word
 from warpstore.checker.adapters.redundant_loads import without_idle_loads
 from warpstore.checker.adapters.shuffles import with_warp_syncs
 from warpstore.checker.adapters.triton_paths import with_current_paths
 from warpstore.ptx import parser, printer, tree
 from warpstore.runtime.device import Device
-from warpstore.runtime.observer import Request, Span
+from warpstore.runtime.observer import Reach, Request, Span
 
 WARP_SIZE = 32
 
@@ -95,7 +96,8 @@ def request_for(
     spans += [each for each in scratch if each.nbytes]
     # Gluon lets its user address shared memory, and so does IR that came from a file.
     private_shared = function is not None and not function.is_gluon()
-    return Request(kernel, launch, spans, private_shared=private_shared)
+    reach = Reach(_views(arguments, values))
+    return Request(kernel, launch, spans, private_shared=private_shared, reach=reach)
 
 
 def storage_of(name: str, tensor: Any) -> Span:
@@ -103,6 +105,18 @@ def storage_of(name: str, tensor: Any) -> Span:
     storage = tensor.untyped_storage()
     starts_it = storage.data_ptr() == tensor.data_ptr()
     return Span(storage.data_ptr(), storage.nbytes(), name if starts_it else f"{name}'s storage")
+
+
+def _views(arguments: Sequence[Argument], values: Sequence[bytes]) -> dict[int, Span]:
+    """Return each tensor's own bytes, by the position of the parameter that points to it."""
+    views, position = {}, 0
+    for argument in arguments:
+        if argument.is_pointer and argument.tensor is not None:
+            position = values.index(argument.pack(), position)  # a descriptor has several values
+            addresses = tensors.extent(argument.tensor)
+            views[position] = Span(addresses.start, len(addresses), argument.name)
+        position += 1
+    return views
 
 
 def _build(device: Device, compiled: Any, function: Any) -> ForeignKernel:

@@ -12,6 +12,7 @@ from warpstore.checker.programs.arena import Arena
 from warpstore.checker.programs.calls import Handler, RefusedError, Status, handles, require
 from warpstore.checker.programs.channel import Channel
 from warpstore.errors import CapacityError, DeviceError
+from warpstore.runtime import observer
 from warpstore.runtime.observer import Span
 from warpstore.runtime.queue import Queue
 from warpstore.sizes import format_size
@@ -53,6 +54,11 @@ class Allocations(Handler):
     def spans(self) -> Collection[Span]:
         """The live allocations, without the modules' variables."""
         return self._spans.values()
+
+    @property
+    def variables(self) -> list[Span]:
+        """The variables and constants of the modules that are loaded."""
+        return [each.span for each in self._live.values() if not each.memory]
 
     @property
     def shares_memory(self) -> bool:
@@ -146,6 +152,7 @@ class Allocations(Handler):
                 # Its end must not be the next one's start, or a pointer could mean either.
                 padded = nbytes + (self._queue.device.name != "cpu")
                 memory = self._queue.allocate(padded, zeroed=True)
+                observer.note_undefined(self._queue.device.name, memory, nbytes)
             else:
                 memory = self.arena.allocate(nbytes)
         except CapacityError:

@@ -20,6 +20,7 @@ from warpstore.ptx import names
 from warpstore.runtime.arguments import Arguments
 from warpstore.runtime.launch import PreparedLaunch
 from warpstore.runtime.loaded_kernel import LoadedKernel
+from warpstore.runtime.observer import Reach
 from warpstore.runtime.queue import Queue
 
 # A launch that takes longer may be waiting for the program to write to managed or pinned memory.
@@ -78,6 +79,8 @@ class Launches(Handler):
         def bind(bound: Arguments) -> None:
             bound.packed = packed
             bound.spans = [(span, True) for span in self._allocations.spans]
+            is_complete = not self._modules.uses_heap
+            bound.reach = Reach(others=self._allocations.variables, is_complete=is_complete)
 
         try:
             with contextlib.ExitStack() as stack:

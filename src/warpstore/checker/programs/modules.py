@@ -51,6 +51,8 @@ class Modules(Handler):
         self._backend = runtime_of(device).backend
         # The target of some device code that is built only for other devices.
         self.foreign_target: Target | None = None
+        # Whether some kernel may call malloc, whose memory is not among the allocations.
+        self.uses_heap = False
 
     def kernel(self, stub: int) -> LoadedKernel:
         require(stub in self._kernels, Status.INVALID_FUNCTION)
@@ -142,6 +144,8 @@ class Modules(Handler):
                 self._allocations.add(Allocation(span, kind, None))
             for pointer, name in module.managed.items():
                 self._write_result(pointer, "Q", variables.places[name].address)
+            declared = (each for each in linked.items if isinstance(each, tree.Function))
+            self.uses_heap |= any("malloc" in each.name for each in declared if not each.body)
             module.loaded = slicer, variables
         return module.loaded
 

@@ -1,0 +1,182 @@
+"""Puts guards around a kernel's instructions, outside whatever another rewriter makes of them."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from warpstore.checker.analysis.normalization import Rewriter, rewritten
+from warpstore.checker.analysis.sites import callee_of
+from warpstore.checker.instrument.library import inlined, link
+from warpstore.checker.instrument.snippets import render_operand
+from warpstore.checker.memory import layout
+from warpstore.checker.memory.accesses import Access
+from warpstore.checker.memory.layout import Event
+from warpstore.checker.memory.plan import GuardPlan
+from warpstore.checker.memory.snippets import PARAMETER, REGISTERS, SKIPPED, Snippets
+from warpstore.checker.memory.taint import Taint
+from warpstore.ptx import tree
+from warpstore.ptx.parser import parse
+
+_SOURCE = Path(__file__).with_name("guards.cu")
+# What a guard needs in any function: its register, its type and its offset in the header.
+_PASSED = (("%wg_area", "b64", 0), ("%wg_table", "b64", 8), ("%wg_dynamic", "b32", 16))
+# A call would serialise the first, and could need more registers than the second leaves.
+_WITHOUT_CALLS = {"wgmma", "setmaxnreg"}
+_REGISTER_LIMITS = ("maxnreg", "minnctapersm", "maxnctapersm")
+_DYNAMIC_SIZE = tree.Name("%dynamic_smem_size")
+
+
+class GuardRewriter:
+    """Rewrites one module: pass every function through `around`, in order, and then `finish`."""
+
+    def __init__(self, plan: GuardPlan, is_emulated: bool) -> None:
+        self._plan, self._program = plan, plan.accesses.program
+        self._snippets, self._taint = Snippets(plan, is_emulated), Taint(plan)
+        self._nodes = itertools.count()
+        self._bounded: dict[int, list[Access]] = defaultdict(list)
+        for each in plan.bounded:
+            self._bounded[each.node].append(each)
+        self._reads = {each.node: each for each in plan.reads}
+        self._marks = {each.node: each for each in plan.marks}
+        flow = self._program.flow
+        self._inlines = self._needs_inlining(is_emulated)
+        # The functions that get the header as further parameters.
+        is_passed = plan.accesses.has_only_direct_calls
+        self._callees = {each.name for each in flow.functions[1:] if is_passed}
+
+    def alone(self, registers: int | None) -> tree.Module:
+        """Return the module with only these guards, and at most so many registers a thread."""
+        changed = {}
+        for function in self._program.flow.functions:
+            body = rewritten(function.body or tree.Scope(()), self.around(lambda each: [each]))
+            changed[function.name] = replace(function, body=body)
+        if registers:
+            entry = changed[self._program.entry]
+            kept = [each for each in entry.directives if each.name not in _REGISTER_LIMITS]
+            limit = tree.Directive("maxnreg", (str(registers),))
+            changed[entry.name] = replace(entry, directives=(*kept, limit))
+        items = (
+            changed.get(each.name, each) if isinstance(each, tree.Function) and each.body else each
+            for each in self._program.module.items
+        )
+        return self.finish(tree.Module(tuple(items)))
+
+    def around(self, inner: Rewriter) -> Rewriter:
+        """Return a rewriter that guards what `inner` makes, so a skipped access skips that too."""
+
+        def rewrite(statement: tree.Statement) -> Iterable[tree.Statement]:
+            if not isinstance(statement, tree.Instruction):
+                return inner(statement)
+            before, after = self._guards(node := next(self._nodes), statement)
+            name = self._program.flow.owners[node].name
+            if _DYNAMIC_SIZE in statement.operands and name in {
+                self._program.entry,
+                *self._callees,
+            }:
+                own = tree.Name("%wg_dynamic")
+                operands = tuple(own if e == _DYNAMIC_SIZE else e for e in statement.operands)
+                statement = replace(statement, operands=operands)
+            if not before and not after:
+                return inner(statement)
+            return [tree.Scope((*self._parse(before), *inner(statement), *self._parse(after)))]
+
+        return rewrite
+
+    def finish(self, module: tree.Module) -> tree.Module:
+        """Give the kernel its last parameter and its prologue, and link the slow paths."""
+        items = (self._function(e) if isinstance(e, tree.Function) else e for e in module.items)
+        return link(tree.Module(tuple(items)), _SOURCE)
+
+    def _needs_inlining(self, is_emulated: bool) -> bool:
+        return not is_emulated and any(e.opcode in _WITHOUT_CALLS for e in self._program.flow.code)
+
+    def _guards(self, node: int, instruction: tree.Instruction) -> tuple[str, str]:
+        """Return the PTX that goes before an instruction, and after it."""
+        snippets, guard = self._snippets, instruction.guard
+        used = self._plan.uses.sinks.get(node, [])
+        deciding = [name for name in used if guard and name == guard.name]
+        before = self._report_use(node, [name for name in used if name not in deciding])
+        before, after = before + self._taint.update(node), ""
+        for access in self._bounded.get(node, ()):
+            before += snippets.locate(access) + snippets.bounds(access)
+        read, mark = self._reads.get(node), self._marks.get(node)
+        if shadowed := read or mark:
+            before += snippets.locate(shadowed)
+        if read and read.site.writes:
+            before += snippets.test(read, ["%wg_other"])
+        elif read:
+            target = instruction.operands[0]
+            lanes = target.items if isinstance(target, tree.Vector) else [target]
+            after += snippets.test(read, [self._taint.bit(node, each) for each in lanes])
+        if mark:
+            before += snippets.mark(mark)
+        if node in self._bounded:
+            after += f"bra $wg_done; {SKIPPED}: {snippets.zeros(self._bounded[node][0])}"
+        if guard and (before or after):
+            skipping = render_operand(replace(guard, negated=not guard.negated))
+            before = f"@{skipping} bra $wg_done; {before}"
+        return self._report_use(node, deciding) + before, after + "$wg_done:" * bool(
+            before or after
+        )
+
+    def _report_use(self, node: int, names: list[str]) -> str:
+        if not names:
+            return ""
+        return f"""{{
+            {self._taint.is_used(node, names)} @!%wg_test bra $wg_unused;
+            mov.u64 %wg_wide, 0; {self._snippets.report(node, Event.USED, "%wg_wide")} $wg_unused:
+        }}"""
+
+    def _function(self, function: tree.Function) -> tree.Function:
+        if function.name == self._program.entry:
+            nbytes = layout.HEADER.size + layout.BOUNDS.size * len(self._plan.pointers)
+            added = [tree.Variable("param", "b8", PARAMETER, shape=(nbytes,), align=8)]
+            prologue = "".join(f"ld.param.{t} {r}, [{PARAMETER}+{at}];" for r, t, at in _PASSED)
+            prologue += self._taint.declarations() + self._clear_shadows()
+        elif function.name in self._callees:
+            added = [tree.Variable("param", t, f"{PARAMETER}_{at}") for _, t, at in _PASSED]
+            prologue = "".join(f"ld.param.{t} {r}, [{PARAMETER}_{at}];" for r, t, at in _PASSED)
+        else:
+            return function
+        function = replace(function, parameters=(*function.parameters, *added))
+        if not function.body:
+            return function
+        body = rewritten(function.body, self._pass_header).statements
+        return replace(function, body=tree.Scope((*self._parse(REGISTERS + prologue), *body)))
+
+    def _pass_header(self, statement: tree.Statement) -> list[tree.Statement]:
+        if not isinstance(statement, tree.Instruction) or statement.opcode != "call":
+            return [statement]
+        if callee_of(statement) not in self._callees:
+            return [statement]
+        *operands, last = statement.operands
+        if not isinstance(last, tree.Arguments):
+            operands, last = [*operands, last], tree.Arguments(())
+        passed = tree.Arguments((*last.items, *(tree.Name(name) for name, _, _ in _PASSED)))
+        return [replace(statement, operands=(*operands, passed))]
+
+    def _clear_shadows(self) -> str:
+        """Return the prologue that zeroes the shadow of shared memory, if the block has room."""
+        if not self._plan.shadowed:
+            return ""
+        return f"""
+            ld.param.u32 %wg_offset, [{PARAMETER}+20]; ld.param.u32 %wg_bytes, [{PARAMETER}+24];
+            setp.ne.u32 %wg_has_shadows, %wg_bytes, 0;
+            mov.u32 %wg_shadows, __ws_shared_shadow; add.u32 %wg_shadows, %wg_shadows, %wg_offset;
+            call __ws_guard_clear, (%wg_offset, %wg_bytes);
+            barrier.sync 0;
+        """
+
+    def _parse(self, text: str) -> tuple[tree.Statement, ...]:
+        body = parse(f".version 9.0\n.func f() {{ {text} }}").definitions["f"].body
+        return rewritten(body or tree.Scope(()), self._inline).statements
+
+    def _inline(self, statement: tree.Statement) -> list[tree.Statement]:
+        match statement:
+            case tree.Instruction("call") if self._inlines or callee_of(statement).endswith(
+                "clear"
+            ):
+                return [inlined(statement, _SOURCE)]
+        return [statement]

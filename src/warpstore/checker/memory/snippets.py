@@ -1,0 +1,229 @@
+"""The PTX of the guards. Each function returns text that uses the registers declared here."""
+
+from warpstore.checker.analysis.provenance import Root
+from warpstore.checker.analysis.sites import type_of
+from warpstore.checker.instrument.snippets import render_operand
+from warpstore.checker.memory import layout
+from warpstore.checker.memory.accesses import Access
+from warpstore.checker.memory.dataflow import results
+from warpstore.checker.memory.layout import Event
+from warpstore.checker.memory.plan import GuardPlan
+from warpstore.ptx import tree
+
+PARAMETER = "__ws_guards"
+# Only the first two lines' registers stay live between guards.
+REGISTERS = """
+    .reg .b64 %wg_area, %wg_table; .reg .b32 %wg_dynamic;
+    .reg .b32 %wg_shadows; .reg .pred %wg_has_shadows;
+    .reg .b64 %wg_address, %wg_start, %wg_end, %wg_wide, %wg_marks, %wg_place;
+    .reg .b32 %wg_shared, %wg_variable, %wg_offset, %wg_word, %wg_bytes;
+    .reg .pred %wg_is_shared, %wg_inside, %wg_test, %wg_other;
+"""
+SKIPPED = "$wg_skipped"  # the label to which a guard branches if its access is not to be made
+
+_OFFSET_MASK = (1 << layout.SHARED_OFFSET_BITS) - 1
+_VECTORS = ("v2", "v4", "v8")
+
+
+class Snippets:
+    def __init__(self, plan: GuardPlan, is_emulated: bool) -> None:
+        self._plan, self._is_emulated = plan, is_emulated
+        self._program, self._sizes = plan.accesses.program, plan.accesses.sizes
+
+    def report(self, node: int, event: Event, place: str) -> str:
+        return f"call __ws_guard_report, (%wg_area, {self._plan.slot(node, event)}, {place});"
+
+    def locate(self, access: Access) -> str:
+        """Put a global or generic address in %wg_address, and a shared one in %wg_shared."""
+        base, offset, space = access.address.base, access.address.offset, access.site.space
+        declared = self._program.provenance.spaces.get(base or "")
+        if space == "shared":
+            move = "cvt.u32.u32" if base and not declared else "mov.u32"
+            return f"{move} %wg_shared, {base or 0}; add.s32 %wg_shared, %wg_shared, {offset};"
+        move = f"cvta.{declared}.u64" if declared else "mov.u64"
+        text = f"{move} %wg_address, {base or 0}; add.s64 %wg_address, %wg_address, {offset};"
+        if space == "generic":
+            text += """
+                isspacep.shared %wg_is_shared, %wg_address;
+                cvta.to.shared.u64 %wg_wide, %wg_address; cvt.u32.u64 %wg_shared, %wg_wide;
+            """
+        return text
+
+    # Bounds
+
+    def bounds(self, access: Access) -> str:
+        """Check a located access, and branch to SKIPPED if it is not to be made."""
+        text = "".join(
+            f"{{ {check(access)} $wg_checked: }}"
+            for check, applies in (
+                (self._in_shared, access.variables),
+                (self._in_global, access.roots or access.is_anywhere),
+            )
+            if applies
+        )
+        if access.site.instruction.opcode not in ("ldmatrix", "stmatrix"):
+            return text
+        # A warp makes the access together or not at all, and ignores its last lanes' addresses.
+        return f"""{{
+            .reg .pred %wg_fails; setp.ne.u32 %wg_fails, 0, 0;
+            mov.u32 %wg_word, %laneid; setp.ge.u32 %wg_test, %wg_word, {access.site.lanes};
+            @%wg_test bra $wg_vote;
+            {{ {text} bra $wg_vote; {SKIPPED}: setp.eq.u32 %wg_fails, 0, 0; }}
+            $wg_vote: vote.sync.any.pred %wg_test, %wg_fails, -1; @%wg_test bra {SKIPPED};
+        }}"""
+
+    def zeros(self, access: Access) -> str:
+        """Give zeros to the results of an access that is skipped."""
+        instruction = access.site.instruction
+        if instruction.opcode == "ldmatrix":
+            return "".join(f"mov.b32 {name}, 0;" for name in results(instruction))
+        if not results(instruction):
+            return ""
+        vector = "".join(f".{each}" for each in instruction.modifiers if each in _VECTORS)
+        bits, target = tree.TYPE_BITS[type_of(instruction)], instruction.operands[0]
+        return f"ld.global{vector}.b{bits} {render_operand(target)}, [%wg_area];"
+
+    def _in_shared(self, access: Access) -> str:
+        text = "@!%wg_is_shared bra $wg_checked;" * (access.site.space == "generic")
+        for name in access.variables:
+            text += self._is_in_variable(access, name) + "@%wg_inside bra $wg_checked;"
+        text += "mov.b64 %wg_place, -1;"
+        for name in access.variables:  # the one that it follows most closely
+            text += self._is_in_variable(access, name) + self._place(name)
+            text += "min.u64 %wg_place, %wg_place, %wg_wide;"
+        report = self.report(access.node, Event.OUTSIDE_SHARED, "%wg_place")
+        return f"{text} {report} bra {SKIPPED};"
+
+    def _in_global(self, access: Access) -> str:
+        site, text = access.site, self._count_bytes(access)
+        for root in access.roots:
+            text += self._is_in_root(root) + "@%wg_inside bra $wg_checked;"
+        if site.space == "generic":
+            text += "isspacep.global %wg_test, %wg_address; @!%wg_test bra $wg_checked;"
+        # An aligned load that starts in valid memory cannot fault on a GPU, and its first bytes
+        # may be all that the kernel uses.
+        needed = "%wg_bytes" if site.writes or self._is_emulated else 1
+        hook, slot = (
+            "stray" if access.roots else "look_up",
+            self._plan.slot(access.node, Event.OUTSIDE),
+        )
+        return f"""{text}
+            call (%wg_word), __ws_guard_{hook},
+                (%wg_area, %wg_table, {slot}, %wg_address, %wg_bytes, {needed});
+            setp.eq.u32 %wg_test, %wg_word, 0; @%wg_test bra {SKIPPED};
+        """
+
+    def _count_bytes(self, access: Access) -> str:
+        """Put the size of a global access in %wg_bytes.
+
+        A copy may have a fourth operand: how many bytes to read, or a predicate to read none.
+        """
+        instruction, text = access.site.instruction, f"mov.u32 %wg_bytes, {access.site.nbytes};"
+        end = -1 if "L2::cache_hint" in instruction.modifiers else None
+        if instruction.opcode != "cp" or not (operands := instruction.operands[3:end]):
+            return text
+        count = render_operand(operands[0])
+        if self._plan.accesses.is_predicate(access.node, operands[0]):
+            return f"{text} @{count} bra $wg_checked;"
+        return f"""{text}
+            min.u32 %wg_bytes, %wg_bytes, {count};
+            setp.eq.u32 %wg_test, %wg_bytes, 0; @%wg_test bra $wg_checked;
+        """
+
+    def _field(self, root: Root, index: int) -> str:
+        offset = layout.HEADER.size + layout.BOUNDS.size * self._plan.pointers.index(root)
+        return f"[{PARAMETER}+{offset + 8 * index}]"
+
+    def _is_in_root(self, root: Root) -> str:
+        """Set %wg_inside to whether the %wg_bytes at %wg_address are within a pointer's bounds."""
+        return f"""
+            ld.param.u64 %wg_start, {self._field(root, 0)};
+            ld.param.u64 %wg_end, {self._field(root, 1)};
+            cvt.u64.u32 %wg_wide, %wg_bytes; sub.s64 %wg_end, %wg_end, %wg_wide;
+            setp.ge.s64 %wg_inside, %wg_address, %wg_start;
+            setp.le.and.s64 %wg_inside, %wg_address, %wg_end, %wg_inside;
+        """
+
+    def _is_in_variable(self, access: Access, name: str) -> str:
+        """Set %wg_offset to the offset in a variable, and %wg_inside to whether it is within."""
+        size = self._sizes[name]
+        return f"""
+            mov.u32 %wg_variable, {name}; sub.s32 %wg_offset, %wg_shared, %wg_variable;
+            and.b32 %wg_offset, %wg_offset, {_OFFSET_MASK};
+            sub.s32 %wg_word, {"%wg_dynamic" if size is None else size}, {access.site.nbytes};
+            setp.le.s32 %wg_inside, %wg_offset, %wg_word;
+        """
+
+    def _place(self, name: str) -> str:
+        """Put %wg_offset and the variable's number in %wg_wide."""
+        return f"""
+            cvt.u64.u32 %wg_wide, %wg_offset; shl.b64 %wg_wide, %wg_wide, 32;
+            or.b64 %wg_wide, %wg_wide, {list(self._sizes).index(name)};
+        """
+
+    # Shadows
+
+    def mark(self, access: Access) -> str:
+        """Record that a located access writes its words."""
+        text, bits = "", _shadow_bits(access)
+        for target in (*access.roots, *access.variables):
+            find, place = self._find_shadow(access, target)
+            text += f"{find} @%wg_inside st{place.format(f'b{bits}')}, {(1 << bits) - 1};"
+        return text
+
+    def test(self, access: Access, lanes: list[str | None]) -> str:
+        """Report a located read of what nothing has written, and set its lanes' taint bits.
+
+        `lanes` has the bit for each element of the access, or None if that is never used.
+        """
+        text, width = "", access.site.nbytes // len(lanes)
+        mask = (1 << 8 * max(width >> layout.WORD_SHIFT, 1)) - 1
+        for target in (*access.roots, *access.variables):
+            find, place = self._find_shadow(access, target)
+            load = place.format(f"u{_shadow_bits(access)} %wg_marks,")
+            is_shared = target in access.variables
+            text += f"{{ {find} @!%wg_inside bra $wg_tested; ld{load}; mov.u32 %wg_word, -1;"
+            for index, lane in reversed(list(enumerate(lanes))):
+                if lane:
+                    shift = 8 * (index * width >> layout.WORD_SHIFT)
+                    text += f"""
+                        and.b64 %wg_wide, %wg_marks, {mask << shift};
+                        setp.eq.u64 {lane}, %wg_wide, 0; @{lane} mov.u32 %wg_word, {index * width};
+                    """
+            text += "setp.lt.s32 %wg_test, %wg_word, 0; @%wg_test bra $wg_tested;"
+            if is_shared:
+                text += "add.u32 %wg_offset, %wg_offset, %wg_word;" + self._place(str(target))
+            else:
+                text += "cvt.u64.u32 %wg_wide, %wg_word; add.u64 %wg_wide, %wg_wide, %wg_address;"
+            event = Event.UNWRITTEN_SHARED if is_shared else Event.UNWRITTEN
+            text += f"{self.report(access.node, event, '%wg_wide')} $wg_tested: }}"
+        return text
+
+    def _find_shadow(self, access: Access, target: Root) -> tuple[str, str]:
+        """Return PTX that finds an access's shadow if %wg_inside, and a template to access that.
+
+        Whatever orders the program's access also orders that of its shadow.
+        """
+        order = ".volatile" * bool(access.site.strength)
+        if target not in access.variables:
+            find = f"""
+                mov.u32 %wg_bytes, {access.site.nbytes}; {self._is_in_root(target)}
+                ld.param.u64 %wg_place, {self._field(target, 2)};
+                shr.u64 %wg_wide, %wg_address, {layout.WORD_SHIFT};
+                add.s64 %wg_place, %wg_place, %wg_wide;
+            """
+            return find, f"{order}.global.{{}} [%wg_place]"
+        find = self._is_in_variable(access, str(target))
+        find += "and.pred %wg_inside, %wg_inside, %wg_is_shared;" * (access.site.space == "generic")
+        find += f"""
+            and.pred %wg_inside, %wg_inside, %wg_has_shadows;
+            and.b32 %wg_variable, %wg_variable, {layout.WIDEST_ACCESS - 1};
+            add.u32 %wg_variable, %wg_variable, %wg_offset;
+            shr.u32 %wg_variable, %wg_variable, {layout.WORD_SHIFT};
+            add.u32 %wg_variable, %wg_variable, %wg_shadows;
+        """
+        return find, f"{order}.shared.{{}} [%wg_variable+{self._plan.shadowed[str(target)]}]"
+
+
+def _shadow_bits(access: Access) -> int:
+    return 8 * max(access.site.nbytes >> layout.WORD_SHIFT, 1)
