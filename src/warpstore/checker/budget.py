@@ -26,6 +26,7 @@ _PAGE_COST = (
 class SharedLayout(NamedTuple):
     cells: int
     dynamic_bytes: int
+    state_bytes: int  # of the threads and the block, which the hooks find from the end
 
 
 def lay_out_shared(plan: Plan, launch: Launch, backend: Backend, limit: int) -> SharedLayout:
@@ -45,7 +46,8 @@ def lay_out_shared(plan: Plan, launch: Launch, backend: Backend, limit: int) -> 
     # A plain write replaces all that its cell holds, so such cells need no extras.
     heads_only = all(site.writes and not site.strength for site in sites)
     with_cells = fixed + cells * (layout.HEAD_BYTES + layout.EXTRAS_BYTES * (not heads_only))
-    return SharedLayout(cells, with_cells) if with_cells <= limit else SharedLayout(0, fixed)
+    cells, total = (cells, with_cells) if with_cells <= limit else (0, fixed)
+    return SharedLayout(cells, total, fixed - own)
 
 
 def cold_bytes(plan: Plan) -> int:

@@ -1,6 +1,7 @@
 """Runs one checked launch: instruments the kernel, waits for it, and analyses the result."""
 
 import dataclasses
+import functools
 import math
 import re
 import time
@@ -14,6 +15,7 @@ from warpstore.checker.budget import MAX_BYTES, SharedLayout, budget, lay_out_sh
 from warpstore.checker.failures import first_line
 from warpstore.checker.findings import Finding
 from warpstore.checker.layout import Note, Packing
+from warpstore.checker.memory.launch import GuardedLaunch
 from warpstore.checker.settings import MIN_MEMORY, Settings
 from warpstore.checker.variants import Variant, variant_for
 from warpstore.checker.workspace import Workspace
@@ -70,6 +72,7 @@ class _CheckedLaunch:
         self._runtime = request.kernel.runtime
         self._gaps: list[str] = []
         self._checked: tuple[Variant, Packing, Workspace] | None = None
+        self._guards = GuardedLaunch(request)
         self._deadline = math.inf
         self.started = False
 
@@ -81,7 +84,7 @@ class _CheckedLaunch:
         except (CompileError, CapacityError, ValueError) as error:
             self._checked, self.started = None, False
             self._gaps.append(f"it ran unchecked: {' '.join(str(error).split())}")
-        self._launch(self._request.start_unchanged, self._request.launch)
+        self._launch(self._guards.alone(), self._request.launch)
 
     def wait(self) -> None:
         event = self._runtime.queue(self._request.launch.stream).record()
@@ -95,7 +98,7 @@ class _CheckedLaunch:
     def analyze(self, error: BaseException | None) -> tuple[list[Finding], list[str]]:
         """Return the findings and the gaps, and release the workspace. `error` ended the kernel."""
         findings: list[Finding] = []
-        finished, gaps = error is None, self._gaps.copy()
+        finished, gaps = error is None, self._gaps + self._guards.gaps
         if isinstance(error, UnsupportedInstructionError):
             gaps.append(f"warpstore cannot run it: {_what_is_lacking(error)}")
         elif not finished:
@@ -118,6 +121,7 @@ class _CheckedLaunch:
                 workspace.release()
             else:
                 _abandoned.append(self._checked)
+        findings += self._guards.findings(findings, finished)
         return findings, [f"{self._request.kernel.name}: {gap}" for gap in gaps]
 
     def _start_checked(self) -> bool:
@@ -125,6 +129,7 @@ class _CheckedLaunch:
         request, launch, backend = self._request, self._request.launch, self._runtime.backend
         variant, allocations = variant_for(request, self._settings)
         plan = variant.plan
+        self._guards.prepare(plan.program)
         self._gaps += variant.gaps
         clusters = plan.program.clusters
         if clusters.can_synchronize(launch):
@@ -138,7 +143,7 @@ class _CheckedLaunch:
         too_many = len(plan.program.sites) >= layout.MAX_SITES or blocks > 2**32
         if too_many or packing.time_bits < _MIN_TIME_BITS:
             raise CapacityError("it has too many threads and instructions to number")
-        function = variant.function(request)
+        function = variant.function(request, self._guards.plan)
         shared = lay_out_shared(plan, launch, backend, function.most_shared)
         if launch.cooperative and function.resident_blocks(threads, shared.dynamic_bytes) < blocks:
             shared = lay_out_shared(plan, launch, backend, 0)
@@ -148,7 +153,7 @@ class _CheckedLaunch:
         parameters = [*launch.parameters, workspace.config(plan, packing, shared, launch.shared)]
         self._checked = variant, packing, workspace
         changed = dataclasses.replace(launch, parameters=parameters, shared=shared.dynamic_bytes)
-        self._launch(function.launch, changed)
+        self._launch(functools.partial(self._guards.launch, function, shared.state_bytes), changed)
         return True
 
     def _workspace(self, plan: Plan, allocations: list[range], shared: SharedLayout) -> Workspace:

@@ -20,6 +20,8 @@ from warpstore.checker.analysis.program import Program
 from warpstore.checker.analysis.provenance import Root
 from warpstore.checker.analysis.sites import Role
 from warpstore.checker.instrument.kernel import instrument
+from warpstore.checker.memory.plan import GuardPlan
+from warpstore.checker.memory.rewriter import GuardRewriter
 from warpstore.checker.settings import Settings
 from warpstore.runtime.loaded_kernel import LoadedKernel
 from warpstore.runtime.observer import Request, Span
@@ -36,9 +38,9 @@ class Variant:
 
     def __init__(self, plan: Plan, lock: threading.RLock) -> None:
         self.plan, self._lock = plan, lock
-        self._functions: dict[int, Function] = {}
+        self._functions: dict[tuple[int, GuardPlan | None], Function] = {}
 
-    def function(self, request: Request) -> Function:
+    def function(self, request: Request, guards: GuardPlan | None) -> Function:
         """Return the instrumented kernel for this launch's block size, compiling it if need be."""
         registers = _REGISTERS
         if self._multiplies_matrices:
@@ -46,9 +48,9 @@ class Variant:
                 65536 // (-(-math.prod(request.launch.block) // 128) * 128) // 8 * 8, 255
             )
         with self._lock:
-            if registers not in self._functions:
-                self._functions[registers] = self._compile(request.kernel, registers)
-            return self._functions[registers]
+            if (key := (registers, guards)) not in self._functions:
+                self._functions[key] = self._compile(request.kernel, *key)
+            return self._functions[key]
 
     @cached_property
     def gaps(self) -> list[str]:
@@ -62,13 +64,18 @@ class Variant:
             gaps.setdefault(name, f"{name} is not modelled ({frame.file}:{frame.line})")
         return list(gaps.values())
 
-    def _compile(self, kernel: LoadedKernel, registers: int) -> Function:
+    def _compile(self, kernel: LoadedKernel, registers: int, guards: GuardPlan | None) -> Function:
         on_cpu = kernel.runtime.backend.name == "cpu"
         max_inlined = MAX_INLINED_ON_CPU if on_cpu else MAX_INLINED
         # On an H100, lanes that sync on an `activemask` between tracked atomics can hang.
         single_lane = bool(self.plan.tracked) and not on_cpu
-        module = instrument(self.plan, registers, max_inlined, single_lane_masks=single_lane)
-        return kernel.variant(module)
+        hooked = partial(
+            instrument, self.plan, registers, max_inlined, single_lane_masks=single_lane
+        )
+        if not guards:
+            return kernel.variant(hooked())
+        rewriter = GuardRewriter(guards, on_cpu)
+        return kernel.variant(rewriter.finish(hooked(around=rewriter.around)))
 
     @cached_property
     def _multiplies_matrices(self) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from warpstore.checker import layout
-from warpstore.checker.analysis.normalization import rewritten
+from warpstore.checker.analysis.normalization import Rewriter, rewritten
 from warpstore.checker.analysis.plan import Plan
 from warpstore.checker.analysis.program import Program
 from warpstore.checker.analysis.sites import Role, Site, callee_of
@@ -31,7 +31,12 @@ _REGISTER_LIMITS = ("maxnreg", "minnctapersm", "maxnctapersm")
 
 
 def instrument(
-    plan: Plan, registers: int, max_inlined: int, *, single_lane_masks: bool
+    plan: Plan,
+    registers: int,
+    max_inlined: int,
+    *,
+    single_lane_masks: bool,
+    around: Callable[[Rewriter], Rewriter] = lambda rewrite: rewrite,
 ) -> tree.Module:
     """Return the instrumented module.
 
@@ -51,7 +56,7 @@ def instrument(
             for e in functions
         ]
     changed = {
-        each.name: _Rewriter(Context(plan, each, quick), sites, nodes).function(each)
+        each.name: _Rewriter(Context(plan, each, quick), sites, nodes).function(each, around)
         for each in functions
     }
     entry = changed[program.entry]
@@ -115,12 +120,14 @@ class _Rewriter:
             Role.UNMODELLED: lambda number, site, inner: inner,
         }
 
-    def function(self, function: tree.Function) -> tree.Function:
+    def function(
+        self, function: tree.Function, around: Callable[[Rewriter], Rewriter]
+    ) -> tree.Function:
         context = self._context
         prologue = REGISTERS + (
             _prologue(context.plan.program) if context.in_entry else LOAD_COPY * context.quick
         )
-        body = rewritten(function.body or tree.Scope(()), self._statement)
+        body = rewritten(function.body or tree.Scope(()), around(self._statement))
         if context.quick:
             body = with_copy_reloads(body, write_back=context.quick_barriers)
         return replace(function, body=tree.Scope((*statements(prologue), *body.statements)))
