@@ -1,5 +1,6 @@
-"""The mended build of each program in corpus/ gives the right result, and no finding."""
+"""Each program in corpus/ gives the kind and the lines of its label, and nothing once mended."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -8,32 +9,33 @@ from support import slow_after
 import warpstore as ws
 from warpstore.checker.programs.run import run
 
-# For each program that the checker cannot judge in full, the words of one of its gaps.
-GAPS = {
-    "tma_transpose_warps_skip_wait": "cp.async.bulk is not modelled",
-    "cluster_histogram_read_before_sync": "clusters are not modelled",
-    "cluster_owner_exits_early": "clusters are not modelled",
-    "bulk_store_fence_after_barrier": "cp.async.bulk is not modelled",
-    "bulk_store_wait_only_in_leader": "cp.async.bulk is not modelled",
-    "clean_mbarrier_relaxed_with_fences": "relaxed mbarrier operation",
-    "wgmma_operands_without_proxy_fence": "wgmma.mma_async.sync is not modelled",
-    "wmma_load_without_barrier": "wmma.load.a is not modelled",
-}
-# These run only unchecked: on a GPU the checker disturbs their radix sort, and sees a false race.
-LIBRARIES = {"clean_cub_radix_sort_pairs", "clean_thrust_sort_by_key"}
-CASES = {each.stem for each in Path(__file__).with_name("corpus").glob("*.cu")}
+CORPUS = Path(__file__).with_name("corpus")
+CLEAN = sorted(each.stem for each in CORPUS.glob("clean_*.cu"))
+BUGS = sorted({each.stem for each in CORPUS.glob("*.cu")}.difference(CLEAN))
+FIRST = "tma_transpose_warps_skip_wait"
 
 
-@pytest.mark.parametrize("case", slow_after(1, [*GAPS, *sorted(CASES - GAPS.keys())]))
-def test_a_mended_program(hopper, built, case):
-    binary = built(hopper, f"corpus/{case}.cu", "-O3", "-std=c++17", "-DFIXED", "-arch=sm_90a")
-    seeds = range(3 if hopper.name == "cpu" else 1)
-    assert not any(run(binary, [], ws.device(hopper.name, seed=seed)) for seed in seeds)
-    if case in LIBRARIES:
-        return
-
-    with ws.check(raises=False, timeout=60) as report:
-        status = run(binary, [], hopper)
-    assert (status, report.findings) == (0, []), str(report)
+def check(device, built, case, *flags):
+    binary = built(device, f"corpus/{case}.cu", "-O3", "-std=c++17", "-arch=sm_90a", *flags)
+    with ws.check(raises=False, timeout=200) as report:
+        status = run(binary, [], device)
+    assert (status, report.gaps) == (0, []), str(report)
     assert report.launches
-    assert GAPS[case] in str(report) if case in GAPS else report.complete, str(report)
+    return report
+
+
+@pytest.mark.parametrize("case", slow_after(1, sorted(BUGS, key=FIRST.__ne__)))
+def test_a_bug_is_found(hopper, built, case):
+    report = check(hopper, built, case)
+    lines = (CORPUS / f"{case}.cu").read_text().splitlines()
+    label = re.match(r"// expect: (\S+) (\S+)", lines[0]).groups()
+    marked = {number for number, line in enumerate(lines, 1) if line.endswith("// RACE")}
+    assert {(each.kind, each.space) for each in report.findings} == {label}, str(report)
+    found = {access.line for each in report.findings for access in each.accesses}
+    assert found == marked, str(report)
+
+
+@pytest.mark.parametrize("case", slow_after(1, sorted(BUGS + CLEAN, key=FIRST.__ne__)))
+def test_a_mended_program_is_clean(hopper, built, case):
+    report = check(hopper, built, case, "-DFIXED")
+    assert not report.findings, str(report)

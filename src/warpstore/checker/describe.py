@@ -1,5 +1,6 @@
 """Turns verdicts on pairs of accesses into findings, one for each pair of source lines."""
 
+import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -7,11 +8,12 @@ import numpy as np
 
 from warpstore.backends.protocol import Dim3
 from warpstore.checker import layout
+from warpstore.checker.advice import advice_for
 from warpstore.checker.analysis.program import Program
 from warpstore.checker.analysis.sites import Role
 from warpstore.checker.findings import Access, Finding, lines_of
 from warpstore.checker.layout import Packing, Space, Strength
-from warpstore.checker.variants import spans_of
+from warpstore.checker.variants import cluster_of, spans_of
 from warpstore.checker.verdicts.judge import Verdict
 from warpstore.checker.verdicts.loops import Bools, Ints
 from warpstore.checker.verdicts.trace import Entries, Pairs
@@ -21,6 +23,8 @@ from warpstore.runtime.observer import Request, Span
 # One fix must cover every race between two lines, so the race that lacks the most synchronisation
 # names the finding. With a truncated log, though, a race may only seem to have no handoff.
 _HANDOFFS = ("missing-release", "missing-acquire", "narrow-scope")
+_BEFORE_ALL = ("divergent-barrier", "out-of-bounds", "missing-async-wait")
+_AFTER_ALL = ("missing-proxy-fence", "stale-read")
 _BY_NEED = ("missing-lock", "unsynchronized", *_HANDOFFS, "missing-warp-sync")
 _BY_EVIDENCE = ("missing-lock", *_HANDOFFS, "unsynchronized", "missing-warp-sync")
 
@@ -41,14 +45,22 @@ class Describer:
         return found
 
     def findings(self, verdicts: Iterable[Verdict], log_is_complete: bool) -> list[Finding]:
-        ranks = ("divergent-barrier", *(_BY_NEED if log_is_complete else _BY_EVIDENCE))
+        ranks = (*_BEFORE_ALL, *(_BY_NEED if log_is_complete else _BY_EVIDENCE), *_AFTER_ALL)
         found = [each for verdict in verdicts for each in self._by_sites(verdict)]
         merged: dict[object, Finding] = {}
         for finding in sorted(found, key=lambda each: (each.severity, ranks.index(each.kind))):
-            key = lines_of(finding), finding.kind == "divergent-barrier"
+            key = lines_of(finding), finding.kind in ("divergent-barrier", "out-of-bounds")
             first = merged.get(key, replace(finding, count=0))
             merged[key] = replace(first, count=first.count + finding.count)
-        return list(merged.values())
+        # The wait that a copy lacks before another line also keeps it from racing with itself.
+        waits = [lines_of(each) for each in merged.values() if each.kind == "missing-async-wait"]
+        return [
+            each
+            for each in merged.values()
+            if not (
+                any(lines_of(each) < lines for lines in waits) and each.kind == "missing-async-wait"
+            )
+        ]
 
     def _by_sites(self, verdict: Verdict) -> Iterator[Finding]:
         pairs = verdict.pairs
@@ -65,8 +77,11 @@ class Describer:
         buffer, offset = None, None
         if verdict.kind == "divergent-barrier":
             shared = bool(self._program.shared_variables)
-        else:
+        elif verdict.kind != "out-of-bounds":
             buffer, offset = self._locate(place)
+        sites = [
+            self._program.sites[int(each.site[index])] for each in (pairs.earlier, pairs.later)
+        ]
         seed = self._request.launch.seed if kernel.runtime.backend.name == "cpu" else None
         space = "shared" if shared else "global"
         return Finding(
@@ -79,6 +94,7 @@ class Describer:
             buffer,
             offset,
             seed,
+            advice=advice_for(verdict.kind, *sites, space),
         )
 
     def _access(self, entries: Entries, index: int) -> Access:
@@ -94,12 +110,21 @@ class Describer:
         )
         frame = program.origins.user_frame(node)
         block, thread = (
-            _unravel(int(entries.block[index]), launch.grid),
+            self._block_index(int(entries.block[index])),
             _unravel(rank, launch.block),
         )
         return Access(
             frame.file, frame.line, frame.source, op, block, thread, program.origins.frames(node)
         )
+
+    def _block_index(self, number: int) -> Dim3:
+        launch = self._request.launch
+        sizes = cluster_of(launch, self._program)
+        cluster, rank = divmod(number, 1 << self._packing.rank_bits)
+        x, y, z = map(operator.floordiv, launch.grid, sizes)
+        starts = map(operator.mul, _unravel(cluster, (x, y, z)), sizes)
+        x, y, z = map(operator.add, starts, _unravel(rank, sizes))
+        return x, y, z
 
     def _locate(self, place: int) -> tuple[str | None, int]:
         """Return the name of the buffer that holds a place, if known, and the offset in it."""

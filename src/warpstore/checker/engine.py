@@ -8,16 +8,17 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from warpstore.backends.protocol import Launch
+from warpstore.backends.protocol import Function, Launch
 from warpstore.checker import layout
 from warpstore.checker.analysis.plan import Plan
-from warpstore.checker.budget import MAX_BYTES, SharedLayout, budget, lay_out_shared
+from warpstore.checker.arena import MBARRIERS, Arena, has_reader_sets, lay_out_arena
+from warpstore.checker.budget import MAX_BYTES, SharedLayout, budget, shared_layouts
 from warpstore.checker.failures import first_line
 from warpstore.checker.findings import Finding
 from warpstore.checker.layout import Note, Packing
 from warpstore.checker.memory.launch import GuardedLaunch
 from warpstore.checker.settings import MIN_MEMORY, Settings
-from warpstore.checker.variants import Variant, variant_for
+from warpstore.checker.variants import Variant, cluster_of, variant_for
 from warpstore.checker.workspace import Workspace
 from warpstore.errors import CapacityError, CompileError, KernelError, UnsupportedInstructionError
 from warpstore.runtime.observer import Request
@@ -33,7 +34,9 @@ _GAPS = {
     Note.PAIRS_FULL: f"there are races between more than {layout.PAIRS} pairs of instructions",
     Note.SHARED_OUT_OF_BOUNDS: "an access lay past the end of shared memory",
     Note.LANE_EXITED: "a word was written after lanes had read it and exited before a __syncwarp",
-    Note.COPIES_FULL: f"a thread had more than {layout.MAX_COPIES} copies under way",
+    Note.MBARRIERS_FULL: f"a block has more than {MBARRIERS} mbarriers, or its cluster too many",
+    Note.EXIT_UNJUDGED: "only atomics may keep a block from exiting while a peer uses its memory",
+    Note.READERS_MERGED: "lanes of one warp read a word at three times that nothing orders",
     Note.ARRAYS_FULL: f"it used more than {layout.ARRAYS} arrays, or one past 16 TiB",
 }
 
@@ -126,42 +129,62 @@ class _CheckedLaunch:
 
     def _start_checked(self) -> bool:
         """Start the instrumented kernel. Return False if it is to run unchanged."""
-        request, launch, backend = self._request, self._request.launch, self._runtime.backend
+        request, launch = self._request, self._request.launch
         variant, allocations = variant_for(request, self._settings)
         plan = variant.plan
         self._guards.prepare(plan.program)
         self._gaps += variant.gaps
-        clusters = plan.program.clusters
-        if clusters.can_synchronize(launch):
-            self._gaps.append("it ran unchecked: clusters are not modelled")
-            return False
-        self._gaps += ["clusters are not modelled"] * clusters.has_peers(launch)
         if plan.is_empty:
             return False
-        threads, blocks = math.prod(launch.block), math.prod(launch.grid)
-        packing = Packing.of(len(plan.program.sites), threads, blocks)
-        too_many = len(plan.program.sites) >= layout.MAX_SITES or blocks > 2**32
-        if too_many or packing.time_bits < _MIN_TIME_BITS:
+        cluster = math.prod(cluster_of(launch, plan.program))
+        sites, blocks = len(plan.program.sites), math.prod(launch.grid)
+        packing = Packing.of(sites, math.prod(launch.block), blocks, cluster)
+        packing = packing.for_reader_sets() if has_reader_sets(plan) else packing
+        if sites >= layout.MAX_SITES or blocks > 2**32 or packing.time_bits < _MIN_TIME_BITS:
             raise CapacityError("it has too many threads and instructions to number")
-        function = variant.function(request, self._guards.plan)
-        shared = lay_out_shared(plan, launch, backend, function.most_shared)
-        if launch.cooperative and function.resident_blocks(threads, shared.dynamic_bytes) < blocks:
-            shared = lay_out_shared(plan, launch, backend, 0)
-        if (extra := shared.dynamic_bytes - launch.shared) > function.most_shared - launch.shared:
-            raise CapacityError(f"a block has no room for {extra} more bytes of shared memory")
-        workspace = self._workspace(plan, allocations, shared)
+        function, shared, workspace = self._fit(variant, allocations, cluster)
         parameters = [*launch.parameters, workspace.config(plan, packing, shared, launch.shared)]
         self._checked = variant, packing, workspace
         changed = dataclasses.replace(launch, parameters=parameters, shared=shared.dynamic_bytes)
         self._launch(functools.partial(self._guards.launch, function, shared.state_bytes), changed)
         return True
 
-    def _workspace(self, plan: Plan, allocations: list[range], shared: SharedLayout) -> Workspace:
+    def _fit(
+        self, variant: Variant, allocations: list[range], cluster: int
+    ) -> tuple[Function, SharedLayout, Workspace]:
+        """Return the fastest layout for which a block and the device have room."""
+        launch, plan = self._request.launch, variant.plan
+        threads, blocks = math.prod(launch.block), math.prod(launch.grid)
+        error = None
+        for shared in shared_layouts(plan, launch, self._runtime.backend):
+            function = variant.function(self._request, shared.features, self._guards.plan)
+            if shared.dynamic_bytes > function.most_shared:
+                continue
+            arena = Arena()
+            if launch.cooperative or shared.features:
+                resident = function.resident_blocks(threads, shared.dynamic_bytes)
+                if launch.cooperative and resident < blocks:
+                    error = CapacityError("its cooperative grid no longer fits on the device")
+                    continue
+                if shared.features:
+                    arena = lay_out_arena(plan, shared.features, threads, cluster, shared.cells)
+                    arena = arena._replace(slots=max(min(resident, blocks) // cluster, 1))
+            try:
+                return function, shared, self._workspace(plan, allocations, shared, arena)
+            except CapacityError as full:
+                error = full
+        raise error or CapacityError(
+            f"a block has no room for {layout.BLOCK_BYTES} more bytes of shared memory"
+        )
+
+    def _workspace(
+        self, plan: Plan, allocations: list[range], shared: SharedLayout, arena: Arena
+    ) -> Workspace:
         """Allocate the workspace, halving the memory limit until the device has room."""
         launch, memory = self._request.launch, self._settings.memory
         while True:
+            planned = budget(plan, launch, allocations, shared, arena, memory)
             try:
-                planned = budget(plan, launch, allocations, shared, memory)
                 return Workspace(self._runtime.queue(launch.stream), planned)
             except CapacityError:
                 if (memory := (memory or MAX_BYTES) // 2) < MIN_MEMORY:

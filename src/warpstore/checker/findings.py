@@ -15,6 +15,9 @@ FIXES = {
     "narrow-scope": "give the fence, atomic or lock a scope that covers both threads",
     "missing-lock": "hold the same lock around both accesses",
     "divergent-barrier": "let every thread of the block reach the same barrier",
+    "missing-async-wait": "wait for the asynchronous operation, and then synchronise",
+    "missing-proxy-fence": "put a fence.proxy.async between the write and the operation",
+    "stale-read": "load it without __ldg or const __restrict__, since this launch writes it",
     "out-of-bounds": "keep every byte of the access inside the array, or make the array larger",
     "uninitialized-read": "write the memory first, or leave out the elements that were not written",
 }
@@ -77,6 +80,7 @@ class Finding:
         pid: The child process that made the launch, or None for the main process.
         process: That child's name, if it has one.
         buffer_bytes: The buffer's size, for an out-of-bounds access or an uninitialised read.
+        advice: A fix for these two instructions, where their kind's would be too vague.
     """
 
     kind: str
@@ -91,11 +95,12 @@ class Finding:
     pid: int | None = None
     process: str | None = None
     buffer_bytes: int | None = None
+    advice: str | None = None
 
     @property
     def fix(self) -> str:
         """A one-line suggestion for fixing this kind of race."""
-        return FIXES[self.kind]
+        return self.advice or FIXES[self.kind]
 
 
 class Origin(NamedTuple):

@@ -8,10 +8,35 @@ import numpy as np
 
 # The bits of a tag, and the low bits of a shadow entry. device/state.cuh explains them.
 MAY_EXIT_EARLY, CHECKED_IN_GLOBAL, CHECKED_IN_SHARED, CHECKED_IN_ARRAY = 1, 2, 4, 8
-MAY_BE_ON_ELEMENT = 16
-CLASS_SHIFT, SITE_SHIFT = 5, 10
+MAY_BE_ON_ELEMENT, UNTRACKED_ATOMIC = 16, CHECKED_IN_ARRAY
+CLASS_SHIFT, QUEUE_SHIFT, SITE_SHIFT = 5, 10, 13
 SYNC_IN_BLOCK, SYNC_ACROSS_BLOCKS = 1 << 8, 1 << 9
-MAX_SITES = 1 << 19
+CLUSTER_SCOPE = NONCOHERENT = FIRST_PHASE = 1 << 12
+MAX_SITES = 1 << 17
+
+# The qualifiers of a barrier's operation. device/clocks.cuh and device/phases.cuh explain them.
+ORDERS, COVERS_CLUSTER, MAY_BE_REMOTE, DROPS, AFTER_COPIES = 1, 2, 4, 8, 16
+OWN_PHASE = 2
+
+
+class Feature(enum.IntFlag):
+    """What the hooks are compiled for. Any of these gives each block a part of the arena."""
+
+    ASYNC = 1  # asynchronous accesses
+    PHASES = 2  # named barriers, mbarriers, the cluster's barrier and the async proxy
+    CLUSTERS = 4  # of more than one block
+    CELLS_IN_ARENA = 8  # those of shared memory
+    THREADS_IN_ARENA = 16
+
+
+class Queue(enum.IntEnum):
+    """How an asynchronous access completes. An entry has no bits for PRODUCTS."""
+
+    NONE = 0
+    COPIES = 1
+    BULK = 2
+    SIGNALLED = 3
+    PRODUCTS = 4
 
 
 class Strength(enum.IntEnum):
@@ -53,25 +78,35 @@ class Note(enum.IntEnum):
     LANE_EXITED = 9
     SUBSUMPTION_UNSOUND = 10
     ARRAYS_FULL = 11
-    COPIES_FULL = 12
+    MBARRIERS_FULL = 12
+    EXIT_UNJUDGED = 13
+    READERS_MERGED = 14
 
 
 # The kinds of log record. They are plain integers, for loops that run with and without Numba.
 SUSPECT, CELL_ENTRY, ACCESS, READ, WRITE, FENCE = range(1, 7)
-TEAM, ARRIVE, DEPART, PASSED, EARLY_EXIT = range(7, 12)
-RECENT_ACQUIRE = 1 << 8
+TEAM, ARRIVE, DEPART, PASSED, EARLY_EXIT, SIGNAL, GROUP, PROXY_FENCE = range(7, 15)
+RECENT_ACQUIRE, CAUSE_SHIFT, COMMIT = 1 << 8, 16, 2**32 - 1
+# The kind of a certain race, by its cause. The device has no cause for most.
+CAUSES = {
+    1: "missing-async-wait",
+    2: "missing-proxy-fence",
+    3: "stale-read",
+    4: "narrow-scope",
+    5: "out-of-bounds",
+}
 
 SPACE_SHIFT, BLOCK_PLACE_SHIFT, ARRAY_PLACE_SHIFT = 50, 18, 44
 PAGE_CELLS, MAX_PAGES = 1024, (1 << 22) - 2
 HEAD_BYTES, EXTRAS_BYTES = 8, 16
-BLOCK_BYTES, THREAD_BYTES = 272, 16
+BLOCK_BYTES, THREAD_BYTES = 448, 16
 # The sizes of a thread's ColdState, of its first part, and of an Element.
 COLD_BYTES, UNTRACKED_COLD_BYTES, ELEMENT_BYTES = 48, 16, 32
-MAX_COPIES, COPIES_BYTES = 64, 1040
 PAIRS, MIRRORED_RECORDS, ARRAYS, SHARED_VARIABLES = 2048, 16384, 64, 256
 
 WINDOWS, WINDOW_BYTES = 4, 24
-CONFIG = struct.Struct(f"<{3 * WINDOWS}Q9Q8I7B3?6x")
+ARENA = struct.Struct("<3Q14I5H2B5?7x")
+CONFIG = struct.Struct(f"<{3 * WINDOWS}Q{ARENA.size}s10Q8I7B3?6x")
 
 RECORD = np.dtype(
     [
@@ -112,10 +147,15 @@ class Packing(NamedTuple):
     rank_bits: int = 0  # the low bits of a block's number, which give its rank in its cluster
 
     @classmethod
-    def of(cls, sites: int, block_threads: int, blocks: int) -> "Packing":
-        thread_shift = thread_shift_for(sites)
+    def of(cls, sites: int, block_threads: int, blocks: int, cluster_blocks: int = 1) -> "Packing":
+        thread_shift, rank_bits = thread_shift_for(sites), (cluster_blocks - 1).bit_length()
         block_shift = thread_shift + max((block_threads - 1).bit_length(), 5)
-        return cls(thread_shift, block_shift, max(block_shift + (blocks - 1).bit_length(), 33))
+        time_shift = block_shift + rank_bits + (blocks // cluster_blocks - 1).bit_length()
+        return cls(thread_shift, block_shift, max(time_shift, 33), rank_bits)
+
+    def for_reader_sets(self) -> "Packing":
+        """Return a packing whose times fit in a word of device/readers.cuh, beside a site."""
+        return self._replace(time_shift=max(self.time_shift, 33 + self.thread_shift - SITE_SHIFT))
 
     @property
     def time_bits(self) -> int:
@@ -123,6 +163,7 @@ class Packing(NamedTuple):
 
     @property
     def masks(self) -> list[int]:
-        """The masks of the bits that identify an entry's thread, warp and block."""
-        starts = self.thread_shift, self.thread_shift + 5, self.block_shift
+        """The masks of the bits that identify an entry's thread, warp, block and cluster."""
+        cluster_shift = self.block_shift + self.rank_bits
+        starts = self.thread_shift, self.thread_shift + 5, self.block_shift, cluster_shift
         return [(1 << self.time_shift) - (1 << start) for start in starts]

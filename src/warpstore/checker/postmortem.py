@@ -14,13 +14,14 @@ from warpstore.checker.settings import Settings
 from warpstore.checker.verdicts.escalated import escalated_pairs
 from warpstore.checker.verdicts.judge import Judge, Verdict
 from warpstore.checker.verdicts.reachability import TooMuchWork
-from warpstore.checker.verdicts.trace import Entries, Pairs, Trace
+from warpstore.checker.verdicts.trace import DEVICE, Entries, Pairs, Trace
 from warpstore.checker.workspace import Workspace
 from warpstore.runtime.observer import Request
 
 _TOO_MUCH_WORK = (
     "too many accesses are ordered only through atomics to analyse; check a smaller launch"
 )
+_TOO_LONG = "some accesses follow too many barriers and waits to analyse; check a smaller launch"
 _UNOBSERVED = "plain accesses follow too many atomics to tell which of those they saw"
 
 
@@ -46,8 +47,12 @@ def analyze(
 
     at_barriers = np.isin(certain.later.site, plan.program.sites_with(Role.BARRIER))
     verdicts = [Verdict("divergent-barrier", "error", certain.take(at_barriers))]
+    causes = records["kind"] >> layout.CAUSE_SHIFT
+    verdicts += [
+        Verdict(kind, "error", certain.take(causes == n)) for n, kind in layout.CAUSES.items()
+    ]
     suspects = trace.where(layout.SUSPECT)
-    parts = [certain.take(~at_barriers), Pairs.of(log[suspects], suspects, packing)]
+    parts = [certain.take(~at_barriers & (causes == 0)), Pairs.of(log[suspects], suspects, packing)]
     gaps = []
     try:
         partial = np.zeros(0, np.int64)
@@ -60,6 +65,9 @@ def analyze(
     except TooMuchWork:
         gaps.append(_TOO_MUCH_WORK)
         verdicts += judge.verdicts(parts[0])
+    if plan.features and len(log) > workspace.tracked_events:
+        verdicts, lost = _within_log(trace, verdicts, workspace.tracked_events)
+        gaps += [_TOO_LONG] * lost
     if finished and not is_complete and not plan.releases:
         certain_only = [
             each._replace(pairs=_racing_regardless(each.pairs, plan)) for each in verdicts
@@ -72,6 +80,23 @@ def analyze(
     verdicts = [each for each in verdicts if settings.warps or each.kind != "missing-warp-sync"]
     verdicts += list(_skipped_barriers(trace, verdicts))
     return describer.findings(verdicts, is_complete), gaps
+
+
+def _within_log(trace: Trace, verdicts: list[Verdict], end: int) -> tuple[list[Verdict], bool]:
+    """Drop the races that barriers or waits after record `end` may have ordered.
+
+    Also return whether that drops the last race between some two sites.
+    """
+    kept, dropped, reported = [], set[frozenset[int]](), set[frozenset[int]]()
+    for verdict in verdicts:
+        pairs = verdict.pairs
+        near = trace.scope_between(pairs.earlier, pairs.later) < DEVICE
+        unsure = (pairs.record >= end) & (near | trace.are_async(pairs.earlier))
+        kept.append(verdict._replace(pairs=pairs.take(~unsure)))
+        for sites, chosen in ((dropped, unsure), (reported, ~unsure)):
+            both = np.stack([pairs.earlier.site[chosen], pairs.later.site[chosen]], 1)
+            sites.update(map(frozenset, np.unique(both, axis=0).tolist()))
+    return kept, not dropped <= reported
 
 
 def _racing_regardless(pairs: Pairs, plan: Plan) -> Pairs:

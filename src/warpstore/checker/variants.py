@@ -11,15 +11,18 @@ import math
 import operator
 import threading
 import weakref
+from collections.abc import Iterator
 from functools import cached_property, partial
 
-from warpstore.backends.protocol import Function, Launch
+from warpstore.backends.cpu import tensor_map
+from warpstore.backends.protocol import Dim3, Function, Launch
 from warpstore.checker.analysis.disjointness import Proofs
 from warpstore.checker.analysis.plan import DisjointSites, Plan
 from warpstore.checker.analysis.program import Program
 from warpstore.checker.analysis.provenance import Root
 from warpstore.checker.analysis.sites import Role
 from warpstore.checker.instrument.kernel import instrument
+from warpstore.checker.layout import Feature
 from warpstore.checker.memory.plan import GuardPlan
 from warpstore.checker.memory.rewriter import GuardRewriter
 from warpstore.checker.settings import Settings
@@ -38,9 +41,9 @@ class Variant:
 
     def __init__(self, plan: Plan, lock: threading.RLock) -> None:
         self.plan, self._lock = plan, lock
-        self._functions: dict[tuple[int, GuardPlan | None], Function] = {}
+        self._functions: dict[tuple[Feature, int, GuardPlan | None], Function] = {}
 
-    def function(self, request: Request, guards: GuardPlan | None) -> Function:
+    def function(self, request: Request, features: Feature, guards: GuardPlan | None) -> Function:
         """Return the instrumented kernel for this launch's block size, compiling it if need be."""
         registers = _REGISTERS
         if self._multiplies_matrices:
@@ -48,7 +51,7 @@ class Variant:
                 65536 // (-(-math.prod(request.launch.block) // 128) * 128) // 8 * 8, 255
             )
         with self._lock:
-            if (key := (registers, guards)) not in self._functions:
+            if (key := (features, registers, guards)) not in self._functions:
                 self._functions[key] = self._compile(request.kernel, *key)
             return self._functions[key]
 
@@ -58,19 +61,19 @@ class Variant:
         for number in program.sites_with(Role.UNMODELLED):
             instruction = program.sites[number].instruction
             name = ".".join((instruction.opcode, *instruction.modifiers[:2]))
-            if instruction.opcode == "mbarrier":
-                name = "a relaxed mbarrier operation with a fence"
             frame = program.origins.user_frame(program.nodes[number])
             gaps.setdefault(name, f"{name} is not modelled ({frame.file}:{frame.line})")
         return list(gaps.values())
 
-    def _compile(self, kernel: LoadedKernel, registers: int, guards: GuardPlan | None) -> Function:
+    def _compile(
+        self, kernel: LoadedKernel, features: Feature, registers: int, guards: GuardPlan | None
+    ) -> Function:
         on_cpu = kernel.runtime.backend.name == "cpu"
         max_inlined = MAX_INLINED_ON_CPU if on_cpu else MAX_INLINED
         # On an H100, lanes that sync on an `activemask` between tracked atomics can hang.
         single_lane = bool(self.plan.tracked) and not on_cpu
         hooked = partial(
-            instrument, self.plan, registers, max_inlined, single_lane_masks=single_lane
+            instrument, self.plan, features, registers, max_inlined, single_lane_masks=single_lane
         )
         if not guards:
             return kernel.variant(hooked())
@@ -90,10 +93,13 @@ class _AliasClass:
         program: Program,
         allocations: dict[Root, int],
         settings: Settings,
+        has_peers: bool,
         lock: threading.RLock,
     ) -> None:
         self._lock = lock
-        self._plan = partial(Plan, program, allocations, settings.granularity, settings.locks)
+        self._plan = partial(
+            Plan, program, allocations, settings.granularity, settings.locks, has_peers
+        )
         unproven = self._plan()
         self._proofs = Proofs(unproven, allocations, settings.granularity)
         self._variants: dict[DisjointSites, Variant] = {frozenset(): Variant(unproven, lock)}
@@ -117,9 +123,12 @@ class _KernelCache:
             if self._program is None:
                 self._program = Program(request.kernel.compiled, request.private_shared)
             allocations, addresses = _number_allocations(request, self._program)
-            key = (*allocations.items(), settings.granularity, settings.locks)
+            has_peers = math.prod(cluster_of(request.launch, self._program)) > 1
+            key = (*allocations.items(), settings.granularity, settings.locks, has_peers)
             if key not in self._classes:
-                self._classes[key] = _AliasClass(self._program, allocations, settings, self._lock)
+                self._classes[key] = _AliasClass(
+                    self._program, allocations, settings, has_peers, self._lock
+                )
             return self._classes[key].variant(request.launch, addresses), addresses
 
 
@@ -132,6 +141,10 @@ def spans_of(request: Request) -> list[Span]:
     return sorted(spans, key=operator.attrgetter("address", "nbytes", "name"))
 
 
+def cluster_of(launch: Launch, program: Program) -> Dim3:
+    return launch.cluster or program.declared_cluster
+
+
 def variant_for(request: Request, settings: Settings) -> tuple[Variant, list[range]]:
     """Return a launch's variant, and the addresses of the allocations that its plan numbers."""
     return _caches.setdefault(request.kernel, _KernelCache()).variant(request, settings)
@@ -139,7 +152,7 @@ def variant_for(request: Request, settings: Settings) -> tuple[Variant, list[ran
 
 def _number_allocations(request: Request, program: Program) -> tuple[dict[Root, int], list[range]]:
     """Return the number of the allocation that each pointer is in, and those allocations."""
-    starts, ends = _allocations(spans_of(request))
+    starts, ends = _allocations(sorted([*spans_of(request), *_mapped_tensors(request, program)]))
     numbers: dict[int, int] = {}
     allocations: dict[Root, int] = {}
     for root in program.provenance.roots:
@@ -147,6 +160,14 @@ def _number_allocations(request: Request, program: Program) -> tuple[dict[Root, 
         if (index := bisect.bisect(starts, address) - 1) >= 0 and address <= ends[index]:
             allocations[root] = numbers.setdefault(index, len(numbers))
     return allocations, [range(starts[index], ends[index]) for index in numbers]
+
+
+def _mapped_tensors(request: Request, program: Program) -> Iterator[Span]:
+    """Yield the tensors of the maps in a launch's parameters, which need not be arguments."""
+    for position, offset in set(program.provenance.tensor_maps.values()):
+        addresses = tensor_map.extent(request.launch.parameters[position][offset:])
+        if not any(0 <= addresses.start - each.address < each.nbytes for each in request.spans):
+            yield Span(addresses.start, len(addresses), "")
 
 
 def _allocations(spans: list[Span]) -> tuple[list[int], list[int]]:

@@ -29,8 +29,9 @@ class Workspace:
         self._log_offset = cells * layout.EXTRAS_BYTES
         zeroed = self._heads_offset + cells * layout.HEAD_BYTES
         unzeroed = self._log_offset + self._capacity * layout.RECORD.itemsize
-        self._zeroed = queue.allocate(zeroed, zeroed=True)
-        self._unzeroed = queue.allocate(unzeroed)
+        self._arena_offsets = zeroed, unzeroed + -unzeroed % 256
+        self._zeroed = queue.allocate(zeroed + budget.arena.total_zeroed, zeroed=True)
+        self._unzeroed = queue.allocate(self._arena_offsets[1] + budget.arena.total_scratch)
         self._spare = _spare_mirrors.setdefault(queue.runtime.backend, [])
         try:
             self._host, self.mirror = self._spare.pop()
@@ -51,6 +52,9 @@ class Workspace:
             windows[3 * index : 3 * index + 3] = first, nbytes, cells
         return layout.CONFIG.pack(
             *windows,
+            self._budget.arena.pack(
+                start + self._arena_offsets[0], unzeroed + self._arena_offsets[1]
+            ),
             *packing.masks,
             *(start, self._host.address, unzeroed + self._log_offset),
             *(start + layout.HEADER_BYTES, heads, unzeroed),
@@ -60,6 +64,11 @@ class Workspace:
             cold_bytes(plan),
             *(bool(plan.exchanges), plan.keeps_sites, plan.releases),
         )
+
+    @property
+    def tracked_events(self) -> int:
+        """How many records the log takes before it leaves out atomics, barriers and waits."""
+        return self._budget.tracked_events
 
     def release(self) -> None:
         """Free the mirror for reuse. The kernel must have finished, and its results been read."""

@@ -10,6 +10,7 @@ from warpstore.backends.cpu import tensor_map
 from warpstore.backends.cpu.address_space import AddressSpace
 from warpstore.backends.cpu.events import Past
 from warpstore.backends.cpu.memory import Bytes, Region
+from warpstore.backends.cpu.program import MAX_SHARED_BYTES
 from warpstore.backends.protocol import DEFAULT_STREAM, Event, Function, Memory, Stream
 from warpstore.backends.tensor_map import TensorMap
 from warpstore.errors import DeviceError
@@ -22,6 +23,7 @@ class CpuBackend:
     architecture = 90
     dlpack_device = (1, 0)
     is_emulated = True
+    block_shared = MAX_SHARED_BYTES
 
     def __init__(self) -> None:
         self.description = f"{platform.machine()} CPU, running PTX for sm_{self.architecture}"

@@ -81,6 +81,22 @@ def encode(tensor: TensorMap) -> bytes:
     return sum(value << at for at, value in fields.items()).to_bytes(TENSOR_MAP_BYTES, "little")
 
 
+def extent(encoded: bytes) -> range:
+    """Return the addresses from the start of a map's tensor to its end."""
+    bits = int.from_bytes(encoded[:TENSOR_MAP_BYTES], "little")
+
+    def field(position: int, width: int, index: int = 0) -> int:
+        return bits >> position + index * width & (1 << width) - 1
+
+    interleave, address = field(Bit.INTERLEAVE, 2), field(Bit.ADDRESS, 64)
+    element_bytes = 8 << interleave if interleave else TYPE_BYTES[field(Bit.TYPE, 4) % len(TYPES)]
+    nbytes = (field(Bit.SIZES, 32) + 1) * element_bytes
+    for index in range(min(field(Bit.RANK, 3), MAX_RANK - 1)):
+        stride = field(Bit.HIGH_STRIDES, 4, index) << 36 | field(Bit.STRIDES, 32, index) << 4
+        nbytes += field(Bit.SIZES, 32, index + 1) * stride
+    return range(address, address + min(nbytes, 1 << 57))
+
+
 def _array(position: int, width: int, values: Sequence[int]) -> dict[int, int]:
     return {position + index * width: each % (1 << width) for index, each in enumerate(values)}
 

@@ -46,7 +46,7 @@ class CudaBackend:
             raise DeviceError(f"the {name} is too old; warpstore needs compute capability 7.5")
         self.dlpack_device = (DLPACK_CUDA, ordinal)
         self._multiprocessors = gpu_attribute(ordinal, "MULTIPROCESSOR_COUNT")
-        self._block_shared = gpu_attribute(ordinal, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.block_shared = gpu_attribute(ordinal, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.context = Context(ordinal)
         self._events = EventPool(self.context)
         self._allocator = Allocator(self.context, self._events)
@@ -93,7 +93,7 @@ class CudaBackend:
         def load_code(code: bytes) -> Function:
             library = self._libraries.load(code)
             return CudaFunction(
-                self._events, library, entry, self._multiprocessors, self._block_shared
+                self._events, library, entry, self._multiprocessors, self.block_shared
             )
 
         return load_ptx(ptx, self.architecture, driver_version(), load_code)

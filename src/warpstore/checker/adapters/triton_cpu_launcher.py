@@ -75,7 +75,7 @@ def _run(
 
     request = request_for(device("cpu"), compiled, grid, 0, arguments, values, scratch_spans)
     spans = [*request.spans, *(storage_of(*each) for each in indirect)]
-    if routing.recipients(compiled.name) and not unmodelled(metadata):
+    if routing.recipients(compiled.name):
         # As on a GPU, a checked kernel can leave a view for its storage. Its guards report that.
         memory += [(storage_of(name, each), each) for name, each in direct]
     with _reachable(memory + scratch), naming_the_argument(request.kernel.compiled, pointers):

@@ -18,6 +18,7 @@ from warpstore.checker.analysis.formulas import Formula, Formulas, Grid, Ints, U
 from warpstore.checker.analysis.plan import DisjointSites, Plan
 from warpstore.checker.analysis.program import EVERY_PHASE, Program
 from warpstore.checker.analysis.provenance import ANYWHERE, SHARED, Root
+from warpstore.checker.analysis.sites import Shape
 
 _MAX_OFFSET = 1 << 48  # so that no sum of offsets overflows
 _MAX_CACHED = 256
@@ -139,9 +140,17 @@ class Proofs:
         return frozenset(
             (number, allocation)
             for allocation, numbers in self._allocations.items()
+            if not self._may_read_stale(numbers)
             if _holds(partial(block.is_disjoint_in_grid, numbers, formulas, blocks))
             for number in numbers
         )
+
+    def _may_read_stale(self, numbers: Sequence[int]) -> bool:
+        """Return whether a thread can reach an `ld.global.nc` among the sites after a write."""
+        program = self._plan.program
+        reads = program.nodes_of(each for each in numbers if program.sites[each].noncoherent)
+        writes = program.nodes_of(each for each in numbers if program.sites[each].writes)
+        return bool(reads) and not reads.isdisjoint(program.flow.after(writes))
 
     def _extents(self, shape: Dim3, formulas: Formulas, grid: Grid) -> list[_Extent]:
         """Return the extents of the known addresses.
@@ -205,7 +214,9 @@ class _Block:
         return _threads_are_disjoint(footprints) and _blocks_are_disjoint(footprints, steps)
 
     def address(self, number: int, formulas: Formulas) -> Formula:
-        return formulas.address(self._program.nodes[number], self._program.sites[number].address)
+        if (site := self._program.sites[number]).shape is not Shape.FIXED:
+            raise Unknown
+        return formulas.address(self._program.nodes[number], site.address)
 
     def bounds(self, number: int, address: Formula, blocks: Dim3) -> list[int]:
         """Return the start and end of what a site accesses over `blocks`, or [] if nothing."""
@@ -231,6 +242,7 @@ class _Block:
         # With a coarser granularity, accesses to neighbouring bytes must be reported.
         if (
             site.nbytes < self._granularity
+            or site.is_async  # which can race within one thread
             or ((starts < -_MAX_OFFSET) | (starts > _MAX_OFFSET)).any()
         ):
             raise Unknown

@@ -2,28 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 
 from warpstore.checker import layout
 from warpstore.checker.analysis.program import EVERY_PHASE, Program
 from warpstore.checker.analysis.provenance import ANYWHERE, SHARED, Root, Value
 from warpstore.checker.analysis.sites import Role, Site, sites_of
-from warpstore.checker.layout import Space, Strength
+from warpstore.checker.layout import Feature, Queue, Space, Strength
 from warpstore.ptx import tree
 
 ARRAYS = -10  # a target for all arrays, in addition to those of provenance.py
 
 _LARGEST_GRANULE = 128
-_SYNCHRONIZING = (Role.NAMED_SYNC, Role.NAMED_ARRIVE, Role.ARRIVE)
+_SYNCHRONIZING = (Role.NAMED_SYNC, Role.NAMED_ARRIVE, Role.ARRIVE, Role.HEAP)
+_PHASED = (Role.NAMED_SYNC, Role.NAMED_ARRIVE, Role.ARRIVE, Role.DEPART, Role.MBARRIER, Role.SIGNAL)
 _STRAIGHT_LINE = 64
 
 Class = tuple[bool, Strength]  # an access class: whether it writes, and its strength
 # The (site, target) pairs for which threads are proven to access disjoint bytes.
 DisjointSites = frozenset[tuple[int, int]]
-
-
-def _conflict(a: Class, b: Class, target: int) -> bool:
-    enough = Strength.BLOCK_ATOMIC if target == SHARED else Strength.WIDE_ATOMIC
-    return (a[0] or b[0]) and min(a[1], b[1]) < enough
 
 
 def _space(target: int) -> Space:
@@ -41,6 +38,8 @@ class Plan:
         releases: Whether the kernel has a tracked write, and a release or an acquire.
         exchanges: The tracked sites that can take a lock.
         keeps_sites: Whether a cell must keep accesses of other sites, which may hold other locks.
+        queues: The queues of the asynchronous accesses that are checked.
+        features: What the hooks must support, wherever their state lies.
         windows: The allocations whose shadow memory is direct-mapped.
         tags: For each site, the constant that its hooks receive. See device/state.cuh.
     """
@@ -51,9 +50,11 @@ class Plan:
         allocations: Mapping[Root, int],
         granularity: int,
         locks: bool,
+        has_peers: bool,
         disjoint: DisjointSites = frozenset(),
     ) -> None:
-        self.program = program
+        """`has_peers` says that the launch's clusters have more than one block."""
+        self.program, self.has_peers = program, has_peers
         sites, pointers = program.sites, program.provenance.solve(allocations)
         self.targets: dict[int, Value] = {
             number: frozenset([ARRAYS])
@@ -62,7 +63,7 @@ class Plan:
             for number in program.sites_with(Role.ACCESS)
         }
         # For each site that is checked, the targets in which it can conflict with some site.
-        self.checked = self._sharing(self.targets, self.targets, _conflict)
+        self.checked = self._sharing(self.targets, self.targets, self._conflict)
         for number, target in disjoint:
             self.checked[number] -= {target}
         self.checked = {
@@ -74,20 +75,24 @@ class Plan:
         self.reached = set[int]().union(*self.checked.values())
         self.windows = sorted(each for each in self.reached if each >= 0)[: layout.WINDOWS]
 
-        strong = [number for number in self.targets if sites[number].strength and self.checked]
+        strong = [s for s in self.targets if sites[s].strength and not sites[s].is_async]
+        strong *= bool(self.checked)
         self.observing = {number for number in strong if self._observes(number)}
         signals = [number for number in strong if sites[number].writes]
         senders = self._sharing(signals, self.observing, lambda a, b, target: True, phased=False)
         receivers = self._sharing(self.observing, signals, lambda a, b, target: True, phased=False)
         self.tracked = senders.keys() | receivers.keys()
         self.releases = bool(senders) and any(
-            each.acquires or each.releases for each in sites.values()
+            sites[each].acquires or sites[each].releases
+            for each in program.sites_with(Role.ACCESS, Role.FENCE)
         )
         # Even with no release, a write happens before the plain accesses of a thread that read it.
         observed = self._sharing(senders, self.targets, lambda a, b, target: not b[1])
         self.observable = list(senders if self.releases else observed)
-        others = Role.WARP_SYNC, Role.DEPART, *_SYNCHRONIZING
-        self.only_barriers = not (self.tracked or program.copies or program.sites_with(*others))
+        self.queues = {sites[number].queue for number in self.checked} - {Queue.NONE}
+        self.features = self._features()
+        others = program.sites_with(Role.WARP_SYNC, Role.HEAP)
+        self.only_barriers = not (self.tracked or self.features or others)
         self.exchanges = {
             number for number in self.tracked & self.observing if locks and sites[number].exchanges
         }
@@ -97,11 +102,32 @@ class Plan:
     @property
     def is_empty(self) -> bool:
         """Whether no check is needed: nothing can race, and barriers cannot diverge."""
-        return not self.checked and not self.program.may_diverge
+        return not self.checked and not self.program.may_diverge and not self.features
+
+    @cached_property
+    def is_distributed(self) -> bool:
+        """Whether a block can access the shared memory of another."""
+        return self.has_peers and any(map(self.program.may_be_remote, self.program.sites.values()))
 
     def sites_in(self, space: Space) -> list[Site]:
         checked = self.checked.items()
         return [self.program.sites[s] for s, targets in checked if space in map(_space, targets)]
+
+    def _conflict(self, a: Class, b: Class, target: int) -> bool:
+        is_private = target == SHARED and not self.is_distributed
+        enough = Strength.BLOCK_ATOMIC if is_private else Strength.WIDE_ATOMIC
+        return (a[0] or b[0]) and min(a[1], b[1]) < enough
+
+    def _features(self) -> Feature:
+        program = self.program
+        # An mbarrier can be misused even if it guards nothing.
+        has_mbarriers = bool(program.sites_with(Role.MBARRIER)) and not program.private_shared
+        if not (self.checked or program.may_diverge or has_mbarriers):
+            return Feature(0)
+        if program.sites_with(*_PHASED) or self.queues - {Queue.COPIES} or self.has_peers:
+            features = Feature.ASYNC | Feature.PHASES | Feature.CELLS_IN_ARENA
+            return features | Feature.CLUSTERS if self.has_peers else features
+        return Feature.ASYNC if self.queues else Feature(0)
 
     def _class(self, number: int) -> Class:
         return self.program.sites[number].writes, self.program.sites[number].strength
@@ -140,7 +166,8 @@ class Plan:
         """Return whether this is the read of `x += 1`, which the check of its write covers."""
         site, flow, node = self.program.sites[number], self.program.flow, self.program.nodes[number]
         read = site.instruction
-        if read.opcode != "ld" or site.strength or not site.address or not read.location:
+        is_plain = read.opcode == "ld" and not site.strength and not site.noncoherent
+        if not is_plain or not site.address or not read.location:
             return False
         for later in range(node, node + _STRAIGHT_LINE):
             instruction = flow.code[later]
@@ -161,7 +188,7 @@ class Plan:
 
         A read of part of a granule races with exactly what a read of all of it does.
         """
-        sizes = [site.nbytes for site in self.sites_in(space) if site.writes]
+        sizes = [site.nbytes for site in self.sites_in(space) if site.writes or site.is_proxied]
         if space is Space.GLOBAL:
             # In its cache slot, an array's atomic writes only its element, whatever word it
             # operates on.
@@ -175,13 +202,20 @@ class Plan:
         used |= number in self.program.array_atomics  # a marker does not show if it is used
         return site.reads and (not site.writes or used or site.acquires)
 
+    def _commutes(self, number: int) -> bool:
+        """Return whether it is an atomic update that no thread observes, and that covers them all."""
+        site = self.program.sites[number]
+        covers = site.wide or site.cluster or not self.has_peers
+        is_update = site.writes and site.strength >= Strength.BLOCK_ATOMIC
+        return is_update and covers and number not in self.tracked
+
     def _make_tags(self) -> dict[int, int]:
         program, flow = self.program, self.program.flow
         signals, seen = self.observable * self.releases, program.nodes_of(self.observable)
         warps = program.sites_with(Role.WARP_SYNC)
         partial_warps = [number for number in warps if not program.sites[number].total]
         local = program.sites_with(*_SYNCHRONIZING) + partial_warps
-        outward = program.nodes_of(signals + program.sites_with(Role.ARRIVE))
+        outward = program.nodes_of(signals + program.sites_with(Role.HEAP))
         fences = program.sites_with(Role.FENCE) if signals else []
         # Except at an aligned barrier, the thread that it synchronises with may be in any other
         # code.
@@ -197,12 +231,16 @@ class Plan:
             tags[number] = (
                 number << layout.SITE_SHIFT
                 | layout.class_of(site.writes, site.strength) << layout.CLASS_SHIFT
-                | layout.SYNC_IN_BLOCK * (exits_early or node in near)
+                | site.queue % Queue.PRODUCTS * site.is_async << layout.QUEUE_SHIFT
+                | layout.CLUSTER_SCOPE * (site.cluster and site.role is Role.ACCESS)
+                | layout.NONCOHERENT * site.noncoherent
+                | layout.SYNC_IN_BLOCK * (exits_early or node in near or site.is_async)
                 | layout.SYNC_ACROSS_BLOCKS * (node in far)
                 | layout.MAY_EXIT_EARLY * exits_early
                 | layout.CHECKED_IN_GLOBAL * (Space.GLOBAL in spaces)
                 | layout.CHECKED_IN_SHARED * (Space.SHARED in spaces)
                 | layout.CHECKED_IN_ARRAY * (Space.ARRAY in spaces)
+                | layout.UNTRACKED_ATOMIC * (Space.SHARED in spaces and self._commutes(number))
                 | layout.MAY_BE_ON_ELEMENT * bool(program.array_atomics)
             )
         return tags

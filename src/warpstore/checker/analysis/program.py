@@ -1,9 +1,10 @@
 """The launch-independent analysis of a kernel: its sites, and its phases between barriers."""
 
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable
 from functools import cached_property
 
-from warpstore.checker.analysis.clusters import ClusterUse
+from warpstore.backends.protocol import Dim3
 from warpstore.checker.analysis.flow import Flow, reachable
 from warpstore.checker.analysis.normalization import prepare
 from warpstore.checker.analysis.origins import Origins
@@ -25,20 +26,22 @@ class Program:
         self.flow = Flow(self.module, compiled.entry)
         self.origins = Origins(self.module, self.flow, compiled.source)
         self.provenance = Provenance(self.module, self.flow)
-        self.clusters = ClusterUse(self.flow)
+        self.private_shared = private_shared
         found = [(n, site) for n, each in enumerate(self.flow.code) for site in sites_of(each)]
-        found = list(_with_fenced_mbarriers(self.flow, found))
         if private_shared:
             found = [(node, site) for node, site in found if not site.only_touches_shared]
         self.sites: dict[int, Site] = dict(enumerate((site for _, site in found), 1))
         self.nodes: dict[int, int] = dict(enumerate((node for node, _ in found), 1))
+        self.sites_at: dict[int, list[int]] = defaultdict(list)
+        for number, node in self.nodes.items():
+            self.sites_at[node].append(number)
+        self.maps_addresses = any(each.opcode == "mapa" for each in self.flow.code)
         used = reachable(self.module, [each.name for each in self.flow.functions])
         self.shared_variables = [
             each
             for each in self.module.items
             if isinstance(each, tree.Variable) and each.space == "shared" and each.name in used
         ]
-        self.copies = [number for number, site in self.sites.items() if site.is_async]
         self.array_atomics = {
             number for number, site in self.sites.items() if site.space == "array" and site.strength
         }
@@ -81,11 +84,50 @@ class Program:
         in_lockstep = len(self.phase_groups) == 1 + len(self._following)
         return len(self._following) > 1 and not in_lockstep
 
+    @cached_property
+    def declared_cluster(self) -> Dim3:
+        """The shape of the clusters that the kernel requires, or one block."""
+        directives = self.flow.functions[0].directives
+        sizes = next((e.arguments for e in directives if e.name == "reqnctapercluster"), ())
+        x, y, z, *_ = (*(int(each, 0) for each in sizes), 1, 1, 1)
+        return x, y, z
+
+    @cached_property
+    def has_fenced_barriers(self) -> bool:
+        """Whether a fence may make an arrival or a wait order more than it does by itself."""
+        for role, side in ((Role.ARRIVE, self.flow.after), (Role.DEPART, self.flow.before)):
+            fences = [
+                number
+                for number in self.sites_with(Role.FENCE)
+                if (self.sites[number].releases, self.sites[number].acquires)[role is Role.DEPART]
+            ]
+            wide = [s for s in fences if self.sites[s].wide or self.sites[s].cluster]
+            fenced, widened = side(self.nodes_of(fences)), side(self.nodes_of(wide))
+            for number in self.sites_with(role):
+                site, node = self.sites[number], self.nodes[number]
+                if (node in fenced and not (site.acquires or site.releases)) or (
+                    node in widened and self.maps_addresses and not site.cluster
+                ):
+                    return True
+        return False
+
+    def may_be_remote(self, site: Site) -> bool:
+        """Return whether a site's address can be in the shared memory of another block."""
+        return site.remote or (self.maps_addresses and site.space == "generic")
+
     def sites_with(self, *roles: Role) -> list[int]:
         return [number for number, site in self.sites.items() if site.role in roles]
 
     def nodes_of(self, sites: Iterable[int]) -> set[int]:
         return {self.nodes[number] for number in sites}
+
+    def refills(self, write: int, read: int) -> bool:
+        """Return whether one site can follow the other, and precedes it only across a barrier."""
+        barriers = self.nodes_of(self.sites_with(Role.BARRIER, Role.NAMED_SYNC, Role.DEPART))
+        first, second = self.nodes[write], self.nodes[read]
+        return first in self.flow.after([second]) and second not in self.flow.after(
+            [first], barriers
+        )
 
     def barriers_before(self, number: int) -> list[int]:
         """Return the aligned barriers that begin a site's phases.
@@ -120,23 +162,8 @@ class Program:
             for number, node in self.nodes.items():
                 phases[number] |= (node in region) << bit
         # A barrier with a thread count may or may not cover the whole block.
-        unbounded = phases if counted else [*early_exit_sites, *self.copies]
+        outlasting = [
+            s for s, site in self.sites.items() if site.is_async or self.may_be_remote(site)
+        ]
+        unbounded = phases if counted else [*early_exit_sites, *outlasting]
         return phases | dict.fromkeys(unbounded, EVERY_PHASE), early_exit_sites
-
-
-def _with_fenced_mbarriers(flow: Flow, found: list[tuple[int, Site]]) -> Iterator[tuple[int, Site]]:
-    """Yield the sites, without the relaxed arrives and waits that no fence can make order anything.
-
-    The others count as releases and acquires, which may hide a race, so each is also a gap.
-    """
-    fences = [(node, site) for node, site in found if site.role is Role.FENCE]
-    fenced = {
-        Role.ARRIVE: flow.after(node for node, site in fences if site.releases),
-        Role.DEPART: flow.before(node for node, site in fences if site.acquires),
-    }
-    for node, site in found:
-        if site.role not in fenced or "relaxed" not in site.instruction.modifiers:
-            yield node, site
-        elif node in fenced[site.role]:
-            yield node, site
-            yield node, Site(Role.UNMODELLED, site.instruction)

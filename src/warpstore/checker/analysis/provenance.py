@@ -5,10 +5,10 @@ pointer's allocation.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from warpstore.checker.analysis.flow import Flow
-from warpstore.checker.analysis.sites import Site, type_of
+from warpstore.checker.analysis.sites import Shape, Site, type_of
 from warpstore.ptx import tree
 
 # A parameter's position and an offset in it, or the name of a variable.
@@ -49,7 +49,10 @@ class Provenance:
             self._index(node, instruction)
         self.defined = {self.register_of(n, r) for n, rs in self._results.items() for r in rs}
         variables = {name for _, name in self._uses if self.spaces.get(name) == "global"}
-        self.roots: list[Root] = [*dict.fromkeys(self.parameter_loads.values()), *sorted(variables)]
+        # A tensor map starts with its tensor's address, so one in a parameter is a root.
+        self.tensor_maps = dict(self._maps_in_parameters())
+        loaded = dict.fromkeys([*self.parameter_loads.values(), *self.tensor_maps.values()])
+        self.roots: list[Root] = [*loaded, *sorted(variables)]
 
     def is_read(self, node: int) -> bool:
         """Return whether any instruction uses the node's result."""
@@ -109,6 +112,30 @@ class Provenance:
     def register_of(self, node: int, name: str) -> Register:
         return self.flow.owners[node].name, name
 
+    def _maps_in_parameters(self) -> Iterator[tuple[int, tuple[int, int]]]:
+        """Yield the tensor copies whose map is known to be in a parameter, and where it is."""
+        flow = self.flow
+        parameters = [each.name for each in flow.functions[0].parameters]
+        maps = [
+            (node, tree.Name(operand.base, operand.offset))
+            for node, each in enumerate(flow.code)
+            if "tensor" in each.modifiers and flow.owners[node].kind == "entry"
+            for operand in each.operands
+            if isinstance(operand, tree.Address) and operand.coordinates and operand.base
+        ]
+        definitions = self.definitions() if maps else {}
+        for node, place in maps:
+            while place.name not in parameters:
+                match definitions.get(place.name):
+                    case tree.Instruction("mov" | "cvta", _, (_, tree.Name(name, offset))):
+                        place = tree.Name(name, place.offset + offset)
+                    case tree.Instruction("add", _, (_, tree.Name(name, 0), tree.Integer(offset))):
+                        place = tree.Name(name, place.offset + offset)
+                    case _:
+                        break
+            else:
+                yield node, (parameters.index(place.name), place.offset)
+
     def _index(self, node: int, instruction: tree.Instruction) -> None:
         operands = instruction.operands
         has_result = operands and not isinstance(operands[0], tree.Address)
@@ -145,6 +172,9 @@ class Pointers:
         """
         if site.space == "shared":
             return frozenset([SHARED])
+        if site.shape is Shape.BOX:
+            root = self._provenance.tensor_maps.get(node, "")
+            return frozenset([self._allocations.get(root, ANYWHERE)])
         base = site.address.base if site.address else None
         value = (self._value(node, tree.Name(base)) if base else None) or _NUMBER
         if value & (_INTEGERS | _UNKNOWN):
@@ -158,6 +188,8 @@ class Pointers:
         opcode, operands = instruction.opcode, instruction.operands
         if root := self._provenance.parameter_loads.get((node, name)):
             return frozenset([self._allocations[root]]) if root in self._allocations else _OPAQUE
+        if opcode == "mapa":
+            return frozenset([SHARED])
         if opcode == "cvta":
             for space in instruction.modifiers:
                 if fixed := _STATE_SPACES.get(space.partition("::")[0]):

@@ -1,7 +1,7 @@
 // Maps an instruction's address to the shadow cells that it touches, and checks them.
 #pragma once
 
-#include "cells.cuh"
+#include "clusters.cuh"
 
 namespace ws {
 namespace detail {
@@ -14,6 +14,7 @@ __device__ __forceinline__ Cell cell_at(Self self, u64 place) {
     SharedCells cells = load_whole(block().cells);
     u32 offset = (u32(place) - cells.first) % (1u << kBlockPlaceShift);
     if (u32 index = offset >> config().granule_shift[kShared]; index < cells.count) {
+      if (kCellsInArena) return arena_cell(place);
       Entry* heads = &in_shared<Entry>(cells.heads);
       return {heads + index, heads + cells.count + 2 * index, place};
     }
@@ -26,30 +27,59 @@ __device__ __forceinline__ Cell cell_at(Self self, u64 place) {
   return {index == kNoCell ? nullptr : config().heads + index, config().extras + 2 * index, place};
 }
 
-// Returns the tag for shared memory, where an atomic of any scope covers every thread.
+// Returns the tag for shared memory, where an atomic that covers the cluster covers every thread.
 __device__ __forceinline__ u32 as_shared(u32 tag) {
-  return tag & kBlockAtomic ? tag | kWideAtomic : tag;
+  return tag & kBlockAtomic && (!kClusters || tag & kClusterScope) ? tag | kWideAtomic : tag;
+}
+
+// Reports the writes that happen before an `ld.global.nc`, which need not see them.
+__device__ __noinline__ inline void check_staleness(Self self, Cell cell, Entry access) {
+  inspect_cell(self, cell, access, false, false);
 }
 
 __device__ __noinline__ inline void check_places(Self self, u64 first, u64 bytes, u32 tag) {
   Thread& me = thread(self);
   me.change(tag & kMayExitEarly ? kExitPending : 0, kLastSite);
   u64 space = first >> kSpaceShift, granule = 1u << config().granule_shift[space];
+  if (kPhases && space == kShared) {
+    u32 rank = owner_of(first);
+    if (rank >= arena().blocks) return note(kSharedOutOfBounds);
+    if (kClusters && rank != block().rank) visit(self, rank, {me.entry(tag)}, first);
+    return check_parts(self, first, bytes, as_shared(tag), 0);
+  }
   Entry access = me.entry(space == kShared ? as_shared(tag) : tag);
 #pragma unroll 1
   for (u64 place = first & -granule; place < first + bytes; place += granule) {
-    if (Cell cell = cell_at(self, place); cell.head) check_cell(self, cell, access);
+    Cell cell = cell_at(self, place);
+    if (!cell.head) continue;
+    if (is_noncoherent(tag)) check_staleness(self, cell, access);
+    check_cell(self, cell, access);
   }
+}
+
+// Returns whether a generic address is in the shared memory of any block of the cluster.
+__device__ __forceinline__ bool is_shared(const void* address) {
+  if (!kClusters) return __isShared(address);
+  u32 found;
+  asm("{ .reg .pred p; isspacep.shared::cluster p, %1; selp.u32 %0, 1, 0, p; }"
+      : "=r"(found)
+      : "l"(address));
+  return found;
+}
+
+// Returns the place of an address in `shared::cluster`, which has its block's rank in the top bits.
+__device__ __forceinline__ u64 remote_place(Self self, u32 address) {
+  return thread(self).cluster_place(kClusters ? address >> kRankShift : 0, address);
 }
 
 __device__ __forceinline__ u64 place_of(Self self, const void* address) {
   if (__isShared(address)) return thread(self).shared_place(shared_address(address));
+  if (is_shared(address)) return remote_place(self, reinterpret_cast<u64>(address));
   return reinterpret_cast<u64>(address) & kWithinSpace;
 }
 
 __device__ __forceinline__ void check_generic(Self self, const void* address, u32 bytes, u32 tag) {
-  if (__isShared(address) ? tag & kCheckedInShared
-                          : tag & kCheckedInGlobal && __isGlobal(address)) {
+  if (is_shared(address) ? tag & kCheckedInShared : tag & kCheckedInGlobal && __isGlobal(address)) {
     check_places(self, place_of(self, address), bytes, tag);
   }
 }

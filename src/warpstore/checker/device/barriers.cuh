@@ -1,4 +1,4 @@
-// Barriers. A barrier of a whole block or warp only raises its floor. Any other goes to the log.
+// Barriers of a block and of a warp. A full one raises its floor, and a partial one is logged.
 //
 // Invariants
 // - A BarrierSlot is written before its barrier and read after it. It is next written after the
@@ -12,18 +12,17 @@
 //   flags.
 #pragma once
 
-#include "reports.cuh"
+#include "completion.cuh"
 
 namespace ws {
 namespace detail {
 namespace checking {
 
-// The places of a block's barriers lie above its shared memory.
-constexpr u32 kFirstBarrier = (1u << kBlockPlaceShift) - 32;
-
-__device__ __forceinline__ u32 lanes_of_warp(const Thread& me) {
-  u32 lanes = block_threads() - (rank_of(me.self) & ~31u);
-  return lanes < 32 ? (1u << lanes) - 1 : kWholeWarp;
+// Gives the lanes one clock that is later than all of theirs, and returns it.
+__device__ __forceinline__ u32 merge_clocks(Thread& me, LaneGroup team) {
+  u32 clock = me.clock(), time = team.from_leader(clock);
+  while (u32 ahead = team.those(clock > time).mask) time = team.from(__ffs(ahead) - 1, clock);
+  return advance(me, time);
 }
 
 // Flags the block if an absent lane has a dropped access. The entries that subsume that access are
@@ -45,9 +44,7 @@ __device__ __noinline__ inline u32 sync_warp(Self self, u32 mask, u32 tag) {
   log_pending(self);
   LaneGroup team = LaneGroup{mask}.those(true);
   team.sync();
-  u32 clock = me.clock(), time = team.from_leader(clock);
-  while (u32 ahead = team.those(clock > time).mask) time = team.from(__ffs(ahead) - 1, clock);
-  time = advance(me, time);
+  u32 time = merge_clocks(me, team);
   u32 everyone = lanes_of_warp(me), flags = 0;
   if (team.any(me.flags & (kMayHaveAcquired | kLogged))) {
     for (u32 flag = kMayHaveAcquired; flag <= kLogged; flag *= 2) {
@@ -62,6 +59,14 @@ __device__ __noinline__ inline u32 sync_warp(Self self, u32 mask, u32 tag) {
     }
     team.sync();
   }
+  if (kPhases && whole && team.any(me.flags & kNewToWarp)) {
+    uint4* join = join_of(block().rank, kFirstWarpJoin + rank_of(me.self) / 32, 0);
+    if (me.flags & kNewToWarp) publish(self, join, kOrders | kCoversCluster);
+    team.sync();
+    acquire(self, join, kOrders | kCoversCluster);
+    team.sync();
+    me.change(0, kNewToWarp);
+  }
   if (whole) {
     me.cold().warp_floor = time;
   } else {
@@ -72,21 +77,12 @@ __device__ __noinline__ inline u32 sync_warp(Self self, u32 mask, u32 tag) {
   return team.mask;
 }
 
-// Logs one thread's arrival or departure. The host matches them up by place.
-__device__ __noinline__ inline void log_barrier_event(Self self, Kind kind, u64 place, u32 tag) {
+// Logs `free` as an arrival, or `malloc` as a departure, at a barrier that stands for the heap.
+__device__ __forceinline__ void log_heap_call(Self self, Kind kind) {
   Thread& me = thread(self);
-  append(self, kind, me.entry(tag), place, 0);
+  append(self, kind, me.entry(0), 0, 0);
   advance(me, me.clock());
   me.change(kind == kDepart ? kMayHaveAcquired | kRecentAcquire | kStalePolls : kStalePolls);
-}
-
-// Logs a warp's arrival or departure. A warp waits at a barrier as a unit, so one lane logs it.
-__device__ __noinline__ inline void log_warp_barrier_event(Self self, Kind kind, u32 barrier,
-                                                           u32 tag) {
-  if (LaneGroup{sync_warp(self, kWholeWarp, tag)}.leads()) {
-    log_barrier_event(self, kind, thread(self).shared_place(kFirstBarrier + barrier), tag);
-  }
-  if (kind == kDepart) sync_warp(self, kWholeWarp, tag);
 }
 
 __device__ __forceinline__ BarrierSlot& barrier_slot_of(const Thread& me) {
@@ -101,6 +97,11 @@ __device__ __noinline__ inline void arrive_at_barrier(Self self, u32 tag, bool a
   log_pending(self);
   if (me.clock() > me.block_floor()) atomicMax(&slot.clock, me.clock());
   if (me.flags & ~slot.flags & kMayHaveAcquired) atomicOr(&slot.flags, kMayHaveAcquired);
+  if (kAsync) announce_copies(me, max(~block().abandoned_copy, 1u));
+  if (kPhases && me.flags & kNewToBlock) {
+    publish(self, join_of(block().rank, kBlockJoin, me.flags), kOrders | kCoversCluster);
+    block().learned_at_barrier[me.flags & kOddBarrier] = me.floor;
+  }
   // Any one thread's store is enough.
   if (aligned) slot.arrival = me.entry(tag);
 }
@@ -127,6 +128,10 @@ __device__ __noinline__ inline void pass_barrier(Self self, u32 tag, bool aligne
   if (slot.flags & kExitNotLogged &&
       atomicAnd(&barrier_slot_of(me).flags, ~kExitNotLogged) & kExitNotLogged) {
     log_early_exits(self, tag);
+  }
+  if (kPhases && block().learned_at_barrier[flags & kOddBarrier] == me.floor) {
+    acquire(self, join_of(block().rank, kBlockJoin, flags), kOrders | kCoversCluster);
+    me.change(0, kNewToWarp | kNewToBlock);
   }
   advance(me, max(me.block_floor(), slot.clock));
   me.floor = (me.self & ~config().thread_bits) >> 32;

@@ -12,14 +12,15 @@
 //   every later access. The head then has a bit for each access class seen since.
 // - A head with no extras changes by compare-and-swap. Everything else changes under the head's
 //   lock, whose holder never waits.
-// - A shared-memory cell whose head predates the last barrier is empty, unless a thread of the
-//   block has exited early.
+// - A shared-memory cell whose head has expired is empty, unless a thread of the block has exited
+//   early. One that an earlier cluster left in the arena is always empty.
 //
 // Pairs
 // - The fences after taking the lock, and around the unlocked read of an extra, pair with the fence
 //   before unlocking. They order the extras, and the log records of an escalation.
 #pragma once
 
+#include "completion.cuh"
 #include "shadow.cuh"
 
 namespace ws {
@@ -38,9 +39,14 @@ __device__ __forceinline__ Entry class_bit(Entry entry) {
   return 1u << kClassShift << ((u32(entry) & kClass) >> kClassShift);
 }
 
+__device__ __forceinline__ bool covers_cluster(Entry atomic) {
+  return (atomic & kStrength) == kWideAtomic || atomic & kClusterScope;
+}
+
 __device__ __forceinline__ bool conflict(Entry a, Entry b) {
   bool atomic = a & b & kBlockAtomic;
   bool covers = (a & b & kStrength) == kWideAtomic || !((a ^ b) & config().block_bits);
+  if (kClusters && share_cluster(a, b)) covers |= covers_cluster(a) && covers_cluster(b);
   return (a | b) & kWrites && !(atomic && covers);
 }
 
@@ -48,7 +54,8 @@ __device__ __forceinline__ bool conflict(Entry a, Entry b) {
 __device__ __forceinline__ bool subsumes(Entry entry, Entry weaker) {
   u32 strength = entry & kStrength;
   if (weaker & ~entry & kWrites) return false;
-  if (strength == kBlockAtomic && (entry ^ weaker) & config().block_bits) return false;
+  u64 scope = config().block_bits | (kClusters ? kClusterScope : 0);
+  if (strength == kBlockAtomic && (entry ^ weaker) & scope) return false;
   return !strength || strength == (weaker & kStrength);
 }
 
@@ -70,10 +77,14 @@ struct Cell {
   u64 place;
 
   __device__ __forceinline__ bool is_shared() const { return place >> kSpaceShift == kShared; }
-  __device__ __forceinline__ void order() const { is_shared() ? block_fence() : fence(); }
+  __device__ __forceinline__ void order() const {
+    is_shared() && !kClusters ? block_fence() : fence();
+  }
 
   __device__ __forceinline__ bool is_empty(const Thread& me, Entry seen) const {
-    return !seen || (is_shared() && !(me.flags & kBlockHasEarlyExit) && me.is_below_floor(seen));
+    if (!seen || !is_shared()) return !seen;
+    if (me.flags & kBlockHasEarlyExit) return kCellsInArena && !share_cluster(seen, me.self);
+    return me.has_expired(seen);
   }
 };
 
@@ -134,6 +145,24 @@ struct CellEntries {
   __device__ __forceinline__ void rotate() { *this = {middle, back, front}; }
 };
 
+// Reads a cell's entries as a seqlock read would. An escalated cell gives only its head, in `back`.
+__device__ __forceinline__ CellEntries entries_of(Self self, Cell cell) {
+#pragma unroll 1
+  for (u32 failures = 0;; ++failures) {
+    if (failures > 1) back_off(self, failures / 2);
+    Entry head = load_volatile(cell.head);
+    if (head & kCellLocked) continue;
+    if (cell.is_empty(thread(self), head)) return {};
+    if (extras_of(head) == kEscalated) return {0, 0, head};
+    if (!extras_of(head)) return {head & ~Entry(kSpare)};
+    cell.order();
+    CellEntries entries{head & ~Entry(kSpare), load_volatile(&cell.extras[0]),
+                        extras_of(head) > 1 ? load_volatile(&cell.extras[1]) : 0};
+    cell.order();
+    if (load_volatile(cell.head) == head) return entries;
+  }
+}
+
 // Checks the access with the cell's lock held, and returns the new head.
 __device__ __forceinline__ Entry check_locked(Self self, Cell cell, Entry head, Entry access,
                                               bool escalate) {
@@ -161,11 +190,15 @@ __device__ __forceinline__ Entry check_locked(Self self, Cell cell, Entry head, 
     bool ordered = me.follows(entry, dist);
     bool races = !ordered && conflict(entry, access);
     if (races) suspect(self, entry, access, cell.place);
-    bool before_barrier = dist != kOtherBlock && me.is_before_barrier(entry);
+    bool before_barrier =
+        dist != kOtherBlock && me.is_before_barrier(entry) && (!is_async(entry) || ordered);
     bool both_strong = entry & kStrength && access & kStrength;
     bool too_narrow = races && entry & access & kBlockAtomic && !(me.flags & kMayHaveAcquired);
     bool weaker = subsumes(access, entry);
-    if (too_narrow || (before_barrier && cell.is_shared())) {
+    // A thread's groups complete in order.
+    bool same_queue = is_async(entry) && !dist && !((entry ^ access) & (kQueue | kClass)) &&
+                      queue_of(entry) != kSignalled;
+    if (too_narrow || same_queue || (!kPhases && before_barrier && cell.is_shared())) {
       entries.front = 0;
     } else if (weaker && (ordered || (races && !both_strong))) {
       // The entry may have held other locks, so the host must compare it with later accesses.
@@ -174,7 +207,8 @@ __device__ __forceinline__ Entry check_locked(Self self, Cell cell, Entry head, 
       escalate |= wanted;
       entries.front = wanted ? entry : 0;
     } else if (weaker && !ordered && !((entry ^ access) & kClass) && dist > cover &&
-               barrier_only(entry | access, dist)) {
+               barrier_only(entry | access, dist) &&
+               !(kClusters && dist == kOtherBlock && share_cluster(entry, access))) {
       partner = entry, cover = dist;
     }
   }
@@ -201,7 +235,8 @@ __device__ __forceinline__ Entry check_locked(Self self, Cell cell, Entry head, 
       if (entries.front) log_access(self, kCellEntry, entries.front, cell.place);
     }
     log_access(self, kCellEntry, access, cell.place);
-    return escalated((me.self & ~config().thread_bits) | classes | kEscalated << kExtrasShift);
+    Entry when = me.self & (~config().thread_bits | config().block_bits);
+    return escalated(when | classes | kEscalated << kExtrasShift);
   }
   if (kept > 0) store_volatile(&cell.extras[0], first);
   if (kept > 1) store_volatile(&cell.extras[1], second);
@@ -213,6 +248,7 @@ __device__ __forceinline__ bool check_lock_free(const Thread& me, Cell cell, Ent
                                                 Entry access) {
   if (!cell.is_empty(me, head)) {
     if ((head ^ access) & config().thread_bits || head & kSpare) return false;
+    if (is_async(head | access)) return false;
     bool same_time = !time_of(head ^ access);
     if (same_time && subsumes(head, access)) return true;
     if (!subsumes(access, head) || (!same_time && config().keeps_sites)) return false;

@@ -20,7 +20,8 @@ struct alignas(16) Element {
 
 // Returns the thread's Element, below its ColdState. Only a kernel with such atomics has one.
 __device__ __forceinline__ Element& element_of(Self self) {
-  return in_shared<Element>(shared_address(&thread(self).cold()) - sizeof(Element));
+  u32 cold = cold_address(Thread::rank_at(self), config().cold_bytes);
+  return in_state<Element>(cold - sizeof(Element));
 }
 
 // An atomic on a byte operates on the enclosing 16-bit word.

@@ -1,48 +1,23 @@
 // The hooks that an instrumented kernel calls. checker/instrument/ inserts the calls.
-#include "copies.cuh"
 #include "quick.cuh"
 #include "signals.cuh"
+#include "startup.cuh"
+#include "transfers.cuh"
 
 using namespace ws::detail;
 using namespace ws::detail::checking;
 
 #define HOOK extern "C" __device__
 
-static_assert(sizeof(Config) == 216 && sizeof(Block) == 272 && sizeof(ColdState) == 48);
-static_assert(sizeof(Copies) == 1040 && sizeof(Element) == 32);
+static_assert(sizeof(Config) == 328 && sizeof(Block) == 448 && sizeof(ColdState) == 48);
+static_assert(sizeof(Element) == 32 && sizeof(Counters) == 32 && sizeof(Line) == 80);
+static_assert(sizeof(Mbarrier) == 64 && sizeof(Visits) == 32);
 
 HOOK Self __ws_self() { return Thread::address_of(thread_in_block()); }
 
 // Initialises the block's and the thread's state, and returns true in the grid's first thread.
 // `first` is the lowest address of the kernel's shared variables.
-HOOK u32 __ws_begin(Self self, u32 first) {
-  Config params = param_config();
-  u32 end = shared_address(__ws_shared_memory) + params.own_dynamic_bytes;
-  u32 shift = params.granule_shift[kShared], rank = thread_in_block();
-  first = min(first, end) >> shift << shift;
-  u32 count = min(params.shared_cells, (end - first + (1u << shift) - 1) >> shift);
-  // The extras follow the heads, and are loaded in pairs. The host left room for an even count.
-  SharedCells cells{((end + 15) & ~15u) + count % 2 * u32(sizeof(Entry)), count, first, end};
-#pragma unroll 1
-  for (u32 cell = rank; cell < count; cell += block_threads()) {
-    (&in_shared<Entry>(cells.heads))[cell] = 0;
-  }
-  if (rank == 0) {
-    block() = {param_config(), 0, false, cells};
-    // A block that starts late learns here that the log is already full.
-    if (params.tracked_events)
-      block().first_flags = log_flags(load_relaxed(&params.header->records));
-  }
-  __syncthreads();
-  u64 number = (u64(blockIdx.z) * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
-  Entry identity = number << params.block_shift | u64(rank) << params.thread_shift;
-  Entry tick = 1ull << params.time_shift;
-  set_copy_of_thread(thread(self) = {identity | tick, u32(tick >> 32), block().first_flags});
-  uint4* cold = reinterpret_cast<uint4*>(&cold_state_of(rank));
-  cold[0] = {};
-  if (params.tracked_events) cold[1] = cold[2] = {};
-  return !identity;
-}
+HOOK u32 __ws_begin(Self self, u32 first) { return begin_thread(self, first); }
 
 HOOK void __ws_place_variable(u32 index, u32 address) {
   config().mirror->shared_variables[index] = address;
@@ -52,12 +27,25 @@ HOOK u32 __ws_dynamic_bytes() { return config().own_dynamic_bytes; }
 
 HOOK void __ws_exit(Self self, u32 tag) { leave_block(self, tag); }
 
+HOOK void __ws_leave_arena(Self self) { leave_arena(self); }
+
 HOOK void __ws_global(Self self, u64 address, u32 bytes, u32 tag) {
   if (bytes) check_places(self, address & kWithinSpace, bytes, tag);
 }
 
 HOOK void __ws_shared(Self self, u32 address, u32 bytes, u32 tag) {
   check_places(self, thread(self).shared_place(address), bytes, tag);
+}
+
+HOOK void __ws_remote(Self self, u32 address, u32 bytes, u32 tag) {
+  check_places(self, remote_place(self, address), bytes, tag);
+}
+
+// Checks the rows of a matrix that a warp loads or stores. Each row belongs to one lane.
+HOOK void __ws_matrix(Self self, const char* address, u64 stride, u32 rows, u32 bytes, u32 tag) {
+#pragma unroll 1
+  for (u32 row = lane_id(); row < rows; row += 32)
+    check_generic(self, address + row * stride, bytes, tag);
 }
 
 HOOK void __ws_quick_global(Self self, u64 address, u32 bytes, u32 tag, u32 shift, u32 thread_shift,
@@ -97,18 +85,21 @@ HOOK void __ws_array_atomic(Self self, u64 identity, u64 offset, u64 bytes, u32 
 
 HOOK void __ws_hold_element(Self self, u64 address) { hold_element(self, address); }
 
-HOOK void __ws_no_copies(Self self, u32 local_address) {
-  thread(self).cold().copies = local_address;
-  copies_of(self).first = copies_of(self).end = copies_of(self).groups = 0;
+#if WS_FEATURES & 1
+HOOK void __ws_quick_begin_copy(Self self) {
+  begin_copy(thread(self).cold(), thread(self).clock());
 }
 
-HOOK void __ws_copy(Self self, u32 address, u32 bytes, u32 tag) {
-  start_copy(self, address, bytes, tag);
+HOOK void __ws_commit(Self self, u32 queue, u32 tag) {
+  log_event(self, kGroup, tag, 0, kCommit);
+  end_group(self, queue, 0, 0);
 }
 
-HOOK void __ws_commit_copies(Self self) { ++copies_of(self).groups; }
-
-HOOK void __ws_check_copies(Self self, u32 unfinished) { check_copies(self, unfinished); }
+HOOK void __ws_wait(Self self, u32 queue, u32 unfinished, u32 only_reads, u32 tag) {
+  wait_for_groups(self, queue, unfinished, only_reads);
+  log_event(self, kGroup, tag, 0, unfinished);
+}
+#endif
 
 HOOK void __ws_before_barrier(Self self, u32 tag, u32 aligned) {
   arrive_at_barrier(self, tag, aligned);
@@ -125,35 +116,87 @@ HOOK void __ws_quick_after_barrier(Self self, u32 tag, u32 aligned, u32 thread_s
   if (!pass_quickly(tag, aligned, thread_shift)) pass_barrier(self, tag, aligned);
 }
 
-// `waiting` is how many threads are known to wait, which may be the whole block.
-HOOK void __ws_before_named(Self self, u32 barrier, u32 waiting, u32 tag) {
-  if (waiting >= block_threads()) return arrive_at_barrier(self, tag, false);
-  log_warp_barrier_event(self, kArrive, barrier, tag);
+#if WS_FEATURES & 2
+// `waiting` is how many threads are known to wait, which may be the whole block, or zero if this
+// one only arrives. Returns the phase.
+HOOK u32 __ws_before_named(Self self, u32 barrier, u32 expected, u32 waiting, u32 tag) {
+  if (waiting <= 1 || waiting < block_threads())
+    return arrive_at_named(self, barrier, expected, waiting, tag);
+  arrive_at_barrier(self, tag, false);
+  return 0;
 }
 
-HOOK void __ws_after_named(Self self, u32 barrier, u32 waiting, u32 tag) {
-  if (waiting >= block_threads()) return pass_barrier(self, tag, false);
-  log_warp_barrier_event(self, kDepart, barrier, tag);
+HOOK void __ws_after_named(Self self, u32 barrier, u32 phase, u32 waiting, u32 tag) {
+  if (waiting > 1 && waiting >= block_threads()) return pass_barrier(self, tag, false);
+  pass_named(self, barrier, phase, tag);
 }
 
-HOOK void __ws_arrive_named(Self self, u32 barrier, u32 tag) {
-  log_barrier_event(self, kArrive, thread(self).shared_place(kFirstBarrier + barrier), tag);
+HOOK void __ws_initialize_mbarrier(Self self, u32 address, u32 count, u32 tag) {
+  initialize_mbarrier(self, address, count, tag);
 }
 
-// Logs an arrival at an mbarrier, or a completed wait.
-HOOK void __ws_mbarrier(Self self, const void* address, u32 departs, u32 tag) {
-  log_barrier_event(self, departs ? kDepart : kArrive, place_of(self, address), tag);
+HOOK void __ws_update_mbarrier(Self self, u32 address, u32 arrivals, int bytes, u32 form, u32 tag) {
+  update_mbarrier(self, address, arrivals, bytes, form, tag);
 }
+
+HOOK void __ws_pass_mbarrier(Self self, u32 address, u32 parity, u32 form, u32 tag) {
+  pass_mbarrier(self, address, parity, form, tag);
+}
+
+HOOK void __ws_arrive_at_cluster(Self self, u32 form, u32 tag) {
+  arrive_at_cluster(self, form, tag);
+}
+
+HOOK void __ws_pass_cluster(Self self, u32 tag) { pass_cluster(self, tag); }
+
+HOOK void __ws_proxy_fence(Self self, u32 spaces, u32 tag) {
+  log_event(self, kProxyFence, tag, 0, spaces);
+  fence_proxy(self, spaces);
+}
+
+HOOK void __ws_bulk_copy(Self self, u64 target, u64 source, u32 barrier, u32 blocks, u32 target_tag,
+                         u32 source_tag, u32 signal_tag, u32 bytes, u32 is_proxied) {
+  Copy copy{target, source, bytes, barrier, blocks, target_tag, source_tag, signal_tag};
+  check_copy(self, copy, nullptr, is_proxied);
+}
+
+// Of `target` and `source`, the one in global memory is the generic address of the tensor map.
+HOOK void __ws_tensor_copy(Self self, u64 target, u64 source, u32 barrier, u32 blocks,
+                           u32 target_tag, u32 source_tag, u32 signal_tag, int x0, int x1, int x2,
+                           int x3, int x4, u64 offsets) {
+  Box box(
+      {reinterpret_cast<const u32*>(signal_tag ? source : target), {x0, x1, x2, x3, x4}, offsets});
+  Copy copy{target,     source,    box.rows * box.row_bytes, barrier, blocks, target_tag,
+            source_tag, signal_tag};
+  check_copy(self, copy, &box, true);
+}
+
+HOOK void __ws_product(Self self, u64 a, u64 b, u32 a_rows, u32 b_rows, u32 transposed, u32 tag) {
+  check_product(self, a, b, a_rows, b_rows, transposed, tag);
+}
+
+HOOK void __ws_commit_products(Self self, u32 tag) {
+  Thread& me = thread(self);
+  log_event(self, kGroup, tag, 0, kCommit);
+  ++counters_of(me.self).groups[0];
+  advance(me, me.clock());
+}
+
+HOOK void __ws_wait_for_products(Self self, u32 unfinished, u32 tag) {
+  wait_for_products(self, unfinished);
+  log_event(self, kGroup, tag, 0, unfinished);
+}
+#endif
 
 // These wrap the real calls. Memory may be reused, so any `free` happens before a later `malloc`.
 HOOK void* __ws_malloc(size_t bytes) {
   void* memory = malloc(bytes);
-  log_barrier_event(__ws_self(), kDepart, 0, 0);
+  log_heap_call(__ws_self(), kDepart);
   return memory;
 }
 
 HOOK void __ws_free(void* memory) {
-  log_barrier_event(__ws_self(), kArrive, 0, 0);
+  log_heap_call(__ws_self(), kArrive);
   free(memory);
 }
 

@@ -63,13 +63,20 @@ struct Quick {
   }
 
   __device__ __forceinline__ bool is_own(Entry head, Entry access) const {
-    return !((head ^ access) >> thread_shift) && !(head & kSpare);
+    return !((head ^ access) >> thread_shift) && !(head & kSpare) && !is_async(head | tag);
   }
 
   // The thread's own entry with the same time either subsumes the access, or is replaced by a plain
   // write.
   __device__ __forceinline__ bool is_subsumed(Entry head, Entry access) const {
+    if (is_noncoherent(tag) && head & kWrites) return false;
     return is_own(head, access) && !(head & kStrength) && (head & kWrites || !(tag & kWrites));
+  }
+
+  // Plain reads of two warps since the last barrier subsume a third, if the cell holds no more.
+  __device__ __forceinline__ bool is_covered(Entry head) const {
+    constexpr u32 kTwoReaders = 1 << kExtrasShift | kSameBlock << kCoverShift;
+    return !(tag & (kClass | kSyncInBlock)) && (head & (kClass | kSpare)) == kTwoReaders;
   }
 
   __device__ __forceinline__ bool can_replace(Entry head, Entry access) const {
@@ -82,10 +89,10 @@ __device__ __forceinline__ bool check_shared_quickly(Quick quick, u32 address, u
   SharedCells cells = load_whole(block().cells);
   u32 index = (address - cells.first) >> shift;
   if (!quick.begin(me) || index >= cells.count) return false;
-  Entry* cell = &in_shared<Entry>(cells.heads + index * sizeof(Entry));
+  Entry* cell = shared_heads(cells, 0) + index;
   Entry access = me.entry(as_shared(quick.tag)), head = load_volatile(cell);
-  if (!me.is_below_floor(head) || head & kCellLocked) {
-    if (quick.is_subsumed(head, access)) return true;
+  if (!me.has_expired(head) || head & kCellLocked) {
+    if (quick.is_subsumed(head, access) || quick.is_covered(head)) return true;
     if (!quick.can_replace(head, access)) return false;
   }
   return atomicCAS(cell, head, access) == head;

@@ -33,7 +33,9 @@ enum Note : u32 {
   kLaneExited,          // a lane with a dropped access exited before its warp's sync
   kSubsumptionUnsound,  // an access was checked against entries that may subsume such a lane's
   kArraysFull,
-  kCopiesFull,
+  kMbarriersFull,
+  kExitUnjudged,
+  kReadersMerged,  // a write was checked against readers whose times had been merged
 };
 
 enum Kind : u32 {
@@ -43,13 +45,21 @@ enum Kind : u32 {
   kRead,         // detail: one more than the index of the last write that it can have seen
   kWrite,        // detail: hashes of the value before and after
   kFence,
-  kTeam,  // a warp sync; detail: the lanes; the entry has their time after it
-  kArrive,
-  kDepart,
+  kTeam,       // a warp sync; detail: the lanes; the entry has their time after it
+  kArrive,     // detail: the phase
+  kDepart,     // detail: the phase that has ended
   kPassed,     // a full barrier, passed by a thread that may hold a lock
   kEarlyExit,  // an early exit, at its ordered_until(); detail: the skipped barrier's entry
+  kSignal,     // asynchronous accesses will complete with a phase; detail: the phase
+  kGroup,      // a commit, or a wait; detail: the groups that may stay in flight
+  kProxyFence,
 };
 constexpr u32 kRecentAcquireRecord = 1 << 8;
+constexpr u32 kCommit = ~0u;  // the detail of a kGroup record that is no wait
+
+// What a certain race lacks, where the device can tell. It is stored above the record's kind.
+enum Cause : u32 { kUnordered, kNoWait, kNoProxyFence, kStale, kNarrowScope, kBlockNotRunning };
+constexpr u32 kCauseShift = 16;
 
 struct alignas(16) Record {
   Entry entry;
@@ -124,6 +134,12 @@ __device__ __forceinline__ u32 append(Self self, Kind kind, Entry entry, u64 pla
   return write_record(self, kind, entry, place, detail);
 }
 
+// Appends a record that only the host's ordering of suspect pairs needs.
+__device__ __forceinline__ void log_event(Self self, Kind kind, u32 tag, u64 place, u64 detail) {
+  const Thread& me = thread(self);
+  if (!(me.flags & kUntracked)) append(self, kind, me.entry(tag), place, detail);
+}
+
 // Handles an overflow. The clock saturates, and the log closes, since its times would mislead.
 __device__ __noinline__ inline void overflow_clock() {
   note(kClockFull);
@@ -139,16 +155,19 @@ __device__ __forceinline__ u32 advance(Thread& me, u32 time) {
 }
 
 // Counts a certain race. The first for each pair of sites and distance is kept as the example.
-__device__ __noinline__ inline void report(Self self, Entry earlier, Entry later, u64 place) {
+__device__ __noinline__ inline void report(Self self, Entry earlier, Entry later, u64 place,
+                                           Cause cause = kUnordered) {
   const Config& c = config();
-  u64 key = u64(site_of(earlier)) << 36 | u64(site_of(later)) << 4 | place >> kSpaceShift << 2 |
+  u64 key = u64(site_of(earlier)) << 36 | u64(site_of(later)) << 8 | cause << 5 |
+            !!((earlier | later) & kFirstPhase) << 4 | place >> kSpaceShift << 2 |
             distance(earlier, later);
 #pragma unroll 1
   for (u32 probe = 0, slot = hash32(key); probe < kPairs; ++probe, ++slot) {
     u64* held = &c.header->pair_keys[slot % kPairs];
     u64 seen = load_relaxed(held);
     if (!seen && !(seen = atomicCAS(held, 0, key))) {
-      c.mirror->pairs[slot % kPairs] = make_record(thread(self), kSuspect, later, place, earlier);
+      c.mirror->pairs[slot % kPairs] =
+          make_record(thread(self), kSuspect | cause << kCauseShift, later, place, earlier);
       note(kRaces);
       __threadfence_system();
     } else if (seen != key) {
@@ -160,13 +179,17 @@ __device__ __noinline__ inline void report(Self self, Entry earlier, Entry later
   note(kPairsFull);
 }
 
+__device__ __forceinline__ Cause cause_of_race(Self self, Entry earlier);
+
 // Reports two conflicting accesses that barriers do not order: as a certain race, or to the log if
 // other synchronisation may order them.
-__device__ __noinline__ inline void suspect(Self self, Entry earlier, Entry later, u64 place) {
+__device__ __noinline__ inline void suspect(Self self, Entry earlier, Entry later, u64 place,
+                                            Cause cause = kUnordered) {
   const Config& c = config();
   const Thread& me = thread(self);
   if (me.clock() == last_time()) return;
-  if (!(me.flags & kMayHaveAcquired)) return report(self, earlier, later, place);
+  if (kAsync && !cause) cause = cause_of_race(self, earlier);
+  if (!(me.flags & kMayHaveAcquired)) return report(self, earlier, later, place, cause);
 
   // If the two blocks can synchronise only as wholes, one pair of threads represents all.
   bool representative = !(earlier & kSyncInBlock) && !(me.flags & kRecentAcquire) &&

@@ -64,7 +64,7 @@ struct Signal {
 // kNotTracked.
 __device__ __forceinline__ u32 read_stripe(Signal signal, u32 failures) {
   Thread& me = thread(signal.self);
-  if (!__isGlobal(signal.address) && !__isShared(signal.address)) return kNotTracked;
+  if (!__isGlobal(signal.address) && !is_shared(signal.address)) return kNotTracked;
   if (failures) {
     back_off(signal.self, failures / kFailuresPerStep);
     me.change(log_flags(load_relaxed(&config().header->records)));

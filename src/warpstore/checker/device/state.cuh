@@ -6,6 +6,7 @@
 //
 // A block's state is in dynamic shared memory, after the kernel's own:
 //   the kernel's bytes | shadow cells | ColdState per thread | Thread per thread | Block
+// Where there is no room, the cells move to the arena, and then the threads' state too.
 //
 // Lanes wait for each other only where the kernel itself does. Reconverging them on a mask from
 // `activemask`, after code that can yield, occasionally hangs an H100.
@@ -19,6 +20,11 @@ namespace ws {
 namespace detail {
 namespace checking {
 
+// The hooks are compiled for each set of features that a kernel needs. See layout.Feature.
+constexpr bool kAsync = WS_FEATURES & 1, kPhases = WS_FEATURES & 2, kClusters = WS_FEATURES & 4;
+constexpr bool kCellsInArena = WS_FEATURES & 8, kThreadsInArena = WS_FEATURES & 16;
+constexpr bool kHasArena = WS_FEATURES != 0;
+
 // A shadow entry: one access in one word. From the top: time, block, thread, site, traits, and five
 // spare bits.
 using Entry = u64;
@@ -31,12 +37,20 @@ constexpr u32 kClass = kWrites | kStrength;
 // Something other than a full barrier may order the access before another thread's: in the same
 // block, or in another.
 constexpr u32 kSyncInBlock = 1 << 8, kSyncAcrossBlocks = 1 << 9;
-constexpr u32 kSiteShift = 10;
+// How an asynchronous access completes, or zero. Its entry has the time of its issue.
+constexpr u32 kQueueShift = 10, kQueue = 3 << kQueueShift;
+enum Queue : u32 { kCopies = 1, kBulk, kSignalled };
+// One bit has a meaning for each of three classes: a narrow atomic covers its cluster, a plain read
+// is `ld.global.nc`, and a copy signals the first phase of its mbarrier.
+constexpr u32 kClusterScope = 1 << 12, kNoncoherent = kClusterScope, kFirstPhase = kClusterScope;
+constexpr u32 kSiteShift = 13;
 
 // A tag is the part of an entry that is known at instrumentation time, with these in the spare
 // bits.
 constexpr u32 kMayExitEarly = 1, kCheckedInGlobal = 2, kCheckedInShared = 4, kCheckedInArray = 8;
 constexpr u32 kMayBeOnElement = 16;  // see elements.cuh
+// With kCheckedInShared, this bit says instead that it is an atomic which no thread reads.
+constexpr u32 kIsUntrackedAtomic = kCheckedInArray;
 
 // A place is an address tagged with its space: a byte of global memory, of one block's shared
 // memory, or of one array.
@@ -57,9 +71,27 @@ struct Window {
 };
 constexpr u32 kWindows = 4;
 
+// Global memory that a cluster has while it runs. The host side is checker/arena.py.
+struct Arena {
+  char *zeroed, *scratch;
+  u32* free_slots;
+  u32 slots, zeroed_bytes, scratch_bytes;  // the bytes are for each block
+  // Where a block's parts start in its zeroed bytes, and in its scratch bytes.
+  u32 lines_at, readers_at, products_at;
+  u32 extras_at, counters_at, rings_at, clocks_at, mbarriers_at, joins_at, arrivals_at, visits_at;
+  u16 warp_quads, quads, dimensions, line_bytes, reader_warps;
+  u8 blocks, warps;
+  bool has_wide_accesses, is_distributed;
+  bool has_narrow_mbarriers;  // an mbarrier operation's scope is less than the cluster
+  bool has_relaxed_waits;
+  bool has_fenced_barriers;  // fences may make a barrier order more than its qualifiers say
+};
+
 struct Config {
   Window windows[kWindows];
-  u64 thread_bits, warp_bits, block_bits;  // masks of an entry, each within the previous one
+  Arena arena;
+  // Masks of an entry, each within the previous one.
+  u64 thread_bits, warp_bits, block_bits, cluster_bits;
   Header* header;
   Mirror* mirror;
   Record* log;
@@ -94,6 +126,13 @@ struct alignas(16) Block {
   u32 has_exited_lanes;  // a lane with a dropped access exited before its warp's sync
   SharedCells cells;
   BarrierSlot barrier_slots[2];  // double-buffered: one is read while the next fills
+  // For each barrier slot: the floor before it, and the complement of the oldest copy in flight.
+  u64 copies_at_barrier[2];
+  u32 learned_at_barrier[2];  // the floor before it, if a thread has joined its vector clock there
+  u32 abandoned_copy;         // the complement of the oldest copy that no thread will wait for
+  u32 exits;
+  char *zeroed, *scratch;  // the cluster's first block's part of the arena
+  u32 slot, rank;
 };
 
 __device__ __forceinline__ u32 shared_address(const void* pointer) {
@@ -114,6 +153,18 @@ __device__ __forceinline__ u32 block_address() {
 __device__ __forceinline__ Block& block() { return in_shared<Block>(block_address()); }
 __device__ __forceinline__ const Config& config() { return block().config; }
 
+// The threads' state lies below this address, which in_state() takes.
+__device__ __forceinline__ u32 state_end() {
+  return kThreadsInArena ? 128 * block_threads() : block_address();
+}
+
+template <class Value>
+__device__ __forceinline__ Value& in_state(u32 address) {
+  if (!kThreadsInArena) return in_shared<Value>(address);
+  u64 offset = u64(block().rank) * config().arena.scratch_bytes + address;
+  return *reinterpret_cast<Value*>(block().scratch + offset);
+}
+
 __device__ __forceinline__ u32 time_of(Entry entry) { return entry >> config().time_shift; }
 __device__ __forceinline__ u32 last_time() { return time_of(~0ull); }
 
@@ -123,6 +174,26 @@ __device__ __forceinline__ u32 site_of(Entry entry) {
 
 __device__ __forceinline__ u32 rank_of(Entry entry) {
   return (entry & config().thread_bits & ~config().block_bits) >> config().thread_shift;
+}
+
+__device__ __forceinline__ Entry at_time(Entry entry, u32 time) {
+  return (entry & ~(~0ull << config().time_shift)) | u64(time) << config().time_shift;
+}
+
+// Returns the rank of the entry's block in its cluster.
+__device__ __forceinline__ u32 block_rank_of(Entry entry) {
+  const Config& c = config();
+  return kClusters ? (entry & c.block_bits & ~c.cluster_bits) >> c.block_shift : 0;
+}
+
+__device__ __forceinline__ bool share_cluster(Entry a, Entry b) {
+  return !((a ^ b) & config().cluster_bits);
+}
+
+__device__ __forceinline__ bool is_async(Entry entry) { return kAsync && entry & kQueue; }
+
+__device__ __forceinline__ bool is_noncoherent(Entry entry) {
+  return (entry & (kClass | kQueue | kNoncoherent)) == kNoncoherent;
 }
 
 __device__ __forceinline__ Distance distance(Entry a, Entry b) {
@@ -145,10 +216,13 @@ enum Flag : u32 {
   kStalePolls = 3 * kStalePoll,
   kExitNotLogged = 2048,  // it has exited early, and the log does not say so yet
   kExited = 4096,         // it has exited
-  kLastSite = ~0u << 13,  // its last fence or poll, if it has done nothing since
+  // Its vector clock has changed since its last sync of the whole warp, and of the whole block.
+  kNewToWarp = 8192,
+  kNewToBlock = 16384,
+  kLastSite = ~0u << 15,  // its last fence or poll, if it has done nothing since
 };
 
-__device__ __forceinline__ u32 as_last_site(u32 tag) { return tag >> kSiteShift << 13; }
+__device__ __forceinline__ u32 as_last_site(u32 tag) { return tag >> kSiteShift << 15; }
 
 // The rarely used state of a thread. Only that thread writes it, except for `dropped_until`. In a
 // kernel that synchronises only at full barriers, all threads share one.
@@ -156,21 +230,30 @@ struct ColdState {
   u32 warp_floor;        // the effective floor is at least the block's
   u32 team, team_floor;  // the mask and time of its last partial warp sync
   u32 dropped_until;     // 1 + the time of its last access that other entries subsume
-  // The remaining fields exist only in a kernel whose atomics or copies are tracked.
+  // The remaining fields exist only in a kernel with tracked atomics or asynchronous accesses.
   u64 poll_place;
   u32 poll_tag, poll_stripe;
   u32 polls[2];  // hashes of its last two polls and of what they saw
   u32 spins;
-  u32 copies;  // the local address of its asynchronous copies
+  u32 oldest_copy;  // see completion.cuh
 };
+
+__device__ __forceinline__ u32 cold_address(u32 rank, u32 cold_bytes) {
+  return state_end() - 16 * block_threads() - sizeof(ColdState) - rank * cold_bytes;
+}
 
 __device__ __forceinline__ ColdState& cold_state_of(u32 rank,
                                                     u32 cold_bytes = config().cold_bytes) {
-  u32 threads = block_address() - 16 * block_threads();
-  return in_shared<ColdState>(threads - sizeof(ColdState) - rank * cold_bytes);
+  return in_state<ColdState>(cold_address(rank, cold_bytes));
 }
 
+// The address of a Thread. Passing a reference to a function that is not inlined would make it a
+// generic pointer.
+using Self = u32;
+
 __device__ __noinline__ inline u32 ordered_until(u32 rank);
+__device__ __noinline__ inline bool is_known(Self self, Entry earlier);
+__device__ __noinline__ inline u32 completion_time(Self self, Entry earlier);
 
 // The hot state of a thread. Only that thread writes it until it exits.
 struct alignas(16) Thread {
@@ -179,7 +262,7 @@ struct alignas(16) Thread {
   u32 flags;
 
   __device__ __forceinline__ static u32 address_of(u32 rank) {
-    return block_address() - (rank + 1) * sizeof(Thread);
+    return state_end() - (rank + 1) * sizeof(Thread);
   }
 
   __device__ __forceinline__ static u32 rank_at(u32 address) {
@@ -199,10 +282,21 @@ struct alignas(16) Thread {
     return u32(entry >> 32) < floor;
   }
 
+  // Returns the time below which every cp.async of the block was complete at the last barrier.
+  __device__ __forceinline__ u32 copy_floor() const {
+    return min(~u32(block().copies_at_barrier[~flags & kOddBarrier]), block_floor());
+  }
+
+  // Returns whether the head of a shared-memory cell is too old to race with anything.
+  __device__ __forceinline__ bool has_expired(Entry head) const {
+    if (kCellsInArena && !share_cluster(head, self)) return true;
+    return !kPhases && (is_async(head) ? time_of(head) < copy_floor() : is_below_floor(head));
+  }
+
   // Returns whether a barrier orders the entry. None orders what a thread did just before exiting.
   __device__ __forceinline__ bool is_before_barrier(Entry entry) const {
     if (!(flags & kBlockHasEarlyExit) || !is_below_floor(entry)) return is_below_floor(entry);
-    const Thread& other = in_shared<Thread>(address_of(rank_of(entry)));
+    const Thread& other = in_state<Thread>(address_of(rank_of(entry)));
     return !(other.flags & kExited) || time_of(entry) < ordered_until(rank_of(entry));
   }
 
@@ -217,8 +311,23 @@ struct alignas(16) Thread {
            address % (1u << kBlockPlaceShift);
   }
 
-  // Returns whether program order and barriers alone make `earlier` happen before now.
+  // Returns the place of an address in the shared memory of the cluster's block `rank`.
+  __device__ __forceinline__ u64 cluster_place(u32 rank, u32 address) const {
+    return shared_place(address) + (u64(rank) - block_rank_of(self) << kBlockPlaceShift);
+  }
+
+  // Returns whether `earlier` happens before now by anything but atomics and fences.
   __device__ __forceinline__ bool follows(Entry earlier, u32 dist) const {
+    if (is_async(earlier)) return completion_time(address_of(rank_of(self)), earlier);
+    return follows_issue(earlier, dist);
+  }
+
+  __device__ __forceinline__ bool follows_issue(Entry earlier, u32 dist) const {
+    return follows_floors(earlier, dist) || (kPhases && share_cluster(earlier, self) &&
+                                             is_known(address_of(rank_of(self)), earlier));
+  }
+
+  __device__ __forceinline__ bool follows_floors(Entry earlier, u32 dist) const {
     if (dist == kOtherBlock) return false;
     if (dist == kSameThread || is_before_barrier(earlier)) return true;
     if (dist == kSameBlock) return false;
@@ -229,11 +338,12 @@ struct alignas(16) Thread {
   }
 };
 
-// The shared address of a Thread. Passing a reference to a function that is not inlined would make
-// it a generic pointer.
-using Self = u32;
+__device__ __forceinline__ Thread& thread(Self self) { return in_state<Thread>(self); }
 
-__device__ __forceinline__ Thread& thread(Self self) { return in_shared<Thread>(self); }
+__device__ __forceinline__ u32 lanes_of_warp(const Thread& me) {
+  u32 lanes = block_threads() - (rank_of(me.self) & ~31u);
+  return lanes < 32 ? (1u << lanes) - 1 : kWholeWarp;
+}
 
 // Returns the time below which a later barrier orders an exited thread's accesses. If another lane
 // of its warp went on to the barrier, that includes the accesses before their last warp sync.

@@ -1,11 +1,12 @@
-"""The instrumentation of loads, stores, atomics and asynchronous copies."""
+"""The instrumentation of loads, stores, atomics and `cp.async`."""
 
 from dataclasses import replace
 
 from warpstore.checker import layout
-from warpstore.checker.analysis.sites import Role, Site, no_op_rule
+from warpstore.checker.analysis.sites import Role, Shape, Site, matrix_rows, no_op_rule
 from warpstore.checker.instrument.snippets import CONFIG, Context, hook, render_operand
-from warpstore.checker.layout import Space
+from warpstore.checker.instrument.transfers import Transfers
+from warpstore.checker.layout import Feature, Queue, Space
 from warpstore.ptx import tree
 from warpstore.ptx.printer import render_instruction
 
@@ -17,13 +18,15 @@ _AGAIN = "setp.ne.u32 %ws_test, %ws_other, 0; @%ws_test bra $ws_again;"
 class Accesses:
     """Each public method takes a site's number, the site and its PTX, and returns new PTX."""
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, transfers: Transfers) -> None:
+        self._context, self._transfers = context, transfers
 
     def access(self, number: int, site: Site, inner: str) -> str:
         if number in self._context.plan.program.array_atomics:
             operands = map(render_operand, site.instruction.operands[1:])
             return hook("array_atomic", *operands, self._context.plan.tags[number])
+        if site.is_async and site.queue is not Queue.COPIES:
+            return self._transfers.access(number, site, inner)
         if number not in self._context.plan.tracked:
             return self._checked(number, site, inner)
         track = self._tracked_update if site.writes else self._tracked_read
@@ -44,32 +47,30 @@ class Accesses:
             return inner
         return hook("hold_element", render_operand(site.instruction.operands[1]))
 
-    def copy_group(self, number: int, site: Site, inner: str) -> str:
-        """Instrument a commit or a wait. An mbarrier that tracks copies completes after them."""
-        action = site.instruction.modifiers[1]
-        unfinished = render_operand(site.instruction.operands[0]) if action == "wait_group" else 0
-        commit = hook("commit_copies") * (action != "wait_group")
-        wait = hook("check_copies", unfinished) * (action != "commit_group")
-        return (commit + wait) * bool(self._context.plan.program.copies) + inner
-
     def _checked(self, number: int, site: Site, inner: str) -> str:
         tag = self._context.plan.tags[number]
         if number not in self._context.plan.checked:
             return inner
         if site.space == "array":
             return hook("array", *map(render_operand, site.instruction.operands[1:]), tag)
+        if site.shape is Shape.MATRIX:
+            return self._matrix(site, tag) + inner
         check = self._context.address(site, generic=site.space == "generic")
         if site.space == "shared":
             check += "cvt.u32.u64 %ws_word, %ws_address;"
         where = "%ws_word" if site.space == "shared" else "%ws_address"
-        if site.instruction.opcode == "cp":
-            return check + self._copy(site, where, tag) + inner
+        if site.is_async:
+            check += hook("quick_begin_copy")
+            if site.reads:
+                return check + self._copy_source(site, where, tag) + inner
         if quick := self._quick_check(number, site, where):
             return check + quick + inner
         if site.lanes < 32:
             check += f"mov.u32 %ws_other, %laneid; setp.lt.u32 %ws_test, %ws_other, {site.lanes};"
             check += "@%ws_test "
-        return check + hook(site.space, where, site.nbytes, tag) + inner
+        return (
+            check + hook("remote" if site.remote else site.space, where, site.nbytes, tag) + inner
+        )
 
     def _quick_check(self, number: int, site: Site, where: str) -> str:
         """Return the inlined fast-path check, or "" if the site cannot have one."""
@@ -85,7 +86,7 @@ class Accesses:
         )
         if not self._context.quick or site.nbytes > 1 << shift or site.lanes < 32:
             return ""
-        if site.space == "shared":
+        if site.space == "shared" and Feature.PHASES not in self._context.features:
             return hook(
                 "quick_warp_read" if self._is_warp_read(number) else "quick_shared", *details
             )
@@ -115,15 +116,23 @@ class Accesses:
             and has_warp_sync
             and self._context.in_entry
             and not plan.keeps_sites
+            and not self._context.features
         )
 
-    def _copy(self, site: Site, where: str, tag: int) -> str:
-        """Instrument one side of a `cp.async`.
+    def _matrix(self, site: Site, tag: int) -> str:
+        rows, elements, bits = matrix_rows(site)
+        stride = next(map(render_operand, site.instruction.operands[2:]), elements)
+        return f"""
+            {self._context.address(site, generic=True)}
+            mul.wide.s32 %ws_value, {stride}, {bits}; shr.s64 %ws_value, %ws_value, 3;
+            {hook("matrix", "%ws_address", "%ws_value", rows, elements * bits // 8, tag)}
+        """
+
+    def _copy_source(self, site: Site, where: str, tag: int) -> str:
+        """Instrument the read of a `cp.async`.
 
         Its optional fourth operand is the number of bytes to read, or a predicate to read none.
         """
-        if site.writes:
-            return hook("copy", where, site.nbytes, tag)
         operands = site.instruction.operands[
             3 : -1 if "L2::cache_hint" in site.instruction.modifiers else None
         ]

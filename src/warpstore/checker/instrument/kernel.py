@@ -1,7 +1,6 @@
 """Inserts hooks at a kernel's sites, and leaves every other instruction unchanged."""
 
 import itertools
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -22,16 +21,18 @@ from warpstore.checker.instrument.snippets import (
     render_operand,
     statements,
 )
+from warpstore.checker.instrument.transfers import Transfers
+from warpstore.checker.layout import Feature, Queue
 from warpstore.ptx import tree
 from warpstore.ptx.printer import render_instruction
 
-_BARRIER_ROLES = Role.BARRIER, Role.NAMED_SYNC, Role.WARP_SYNC, Role.DEPART
 # These would limit the hooks' registers too.
 _REGISTER_LIMITS = ("maxnreg", "minnctapersm", "maxnctapersm")
 
 
 def instrument(
     plan: Plan,
+    features: Feature,
     registers: int,
     max_inlined: int,
     *,
@@ -46,9 +47,7 @@ def instrument(
     """
     program, nodes = plan.program, itertools.count()
     quick = len(plan.checked) + len(program.sites_with(Role.BARRIER, Role.WARP_SYNC)) <= max_inlined
-    sites: dict[int, list[int]] = defaultdict(list)
-    for number, node in program.nodes.items():
-        sites[node].append(number)
+    quick &= Feature.THREADS_IN_ARENA not in features
     functions = program.flow.functions
     if single_lane_masks:
         functions = [
@@ -56,7 +55,7 @@ def instrument(
             for e in functions
         ]
     changed = {
-        each.name: _Rewriter(Context(plan, each, quick), sites, nodes).function(each, around)
+        each.name: _Rewriter(Context(plan, each, quick, features), nodes).function(each, around)
         for each in functions
     }
     entry = changed[program.entry]
@@ -71,7 +70,7 @@ def instrument(
         changed.get(each.name, each) if isinstance(each, tree.Function) and each.body else each
         for each in program.module.items
     )
-    return link(tree.Module(tuple(items)))
+    return link(tree.Module(tuple(items)), features=features)
 
 
 def _single_lane_mask(statement: tree.Statement) -> list[tree.Statement]:
@@ -95,28 +94,35 @@ def _prologue(program: Program) -> str:
     lines.append("$ws_begun: }")
     if program.array_atomics:
         lines.append(hook("no_element"))
-    if program.copies:
-        lines.append(f".local .align 16 .b8 __ws_copies[{layout.COPIES_BYTES}];")
-        lines.append("mov.u32 %ws_word, __ws_copies;" + hook("no_copies", "%ws_word"))
     return "\n".join(lines)
 
 
 class _Rewriter:
-    def __init__(self, context: Context, sites: dict[int, list[int]], nodes: Iterator[int]) -> None:
+    def __init__(self, context: Context, nodes: Iterator[int]) -> None:
         """Share `nodes`, the instruction counter, between the rewriters of all functions."""
-        self._context, self._sites, self._nodes = context, sites, nodes
-        accesses, barriers = Accesses(context), Barriers(context)
+        self._context, self._nodes = context, nodes
+        transfers, barriers = Transfers(context), Barriers(context)
+        accesses = Accesses(context, transfers)
+
+        def signal(number: int, site: Site, inner: str) -> str:
+            method = barriers.arrive_after_copies if site.queue is Queue.COPIES else transfers.copy
+            return method(number, site, inner)
+
         self._roles: dict[Role, Callable[[int, Site, str], str]] = {
             Role.ACCESS: accesses.access,
-            Role.COPY_GROUP: accesses.copy_group,
+            Role.GROUP: transfers.group,
+            Role.SIGNAL: signal,
+            Role.PROXY_FENCE: barriers.proxy_fence,
+            Role.MBARRIER: barriers.mbarrier,
+            Role.HEAP: barriers.heap,
             Role.HOLD: accesses.hold,
             Role.FENCE: barriers.fence,
             Role.BARRIER: barriers.barrier,
-            Role.NAMED_SYNC: barriers.named_sync,
-            Role.NAMED_ARRIVE: barriers.named_arrive,
+            Role.NAMED_SYNC: barriers.named,
+            Role.NAMED_ARRIVE: barriers.named,
             Role.WARP_SYNC: barriers.warp_sync,
-            Role.ARRIVE: barriers.mbarrier,
-            Role.DEPART: barriers.mbarrier,
+            Role.ARRIVE: barriers.arrive,
+            Role.DEPART: barriers.depart,
             Role.UNMODELLED: lambda number, site, inner: inner,
         }
 
@@ -130,7 +136,8 @@ class _Rewriter:
         body = rewritten(function.body or tree.Scope(()), around(self._statement))
         if context.quick:
             body = with_copy_reloads(body, write_back=context.quick_barriers)
-        return replace(function, body=tree.Scope((*statements(prologue), *body.statements)))
+        start = statements(prologue, context.features)
+        return replace(function, body=tree.Scope((*start, *body.statements)))
 
     def _statement(self, statement: tree.Statement) -> list[tree.Statement]:
         if isinstance(statement, tree.Variable):
@@ -141,15 +148,15 @@ class _Rewriter:
         if statement.opcode == "setmaxnreg":  # it would wait for registers that no warp releases
             return []
         original = text = render_instruction(replace(statement, guard=None))
-        for number in self._sites.get(node, ()):
+        for number in program.sites_at.get(node, ()):
             site = program.sites[number]
-            if plan.checked or site.role in (Role.BARRIER, Role.NAMED_SYNC):
+            if plan.checked or plan.features or site.role is Role.BARRIER:
                 text = self._roles[site.role](number, site, text)
             if number in program.early_exit_sites:
                 last = plan.tags[number] if program.barriers_before(number) else 0
                 text += f"mov.u32 %ws_last, {last};"
-            if site.role in _BARRIER_ROLES and program.copies and statement.opcode != "call":
-                text += hook("check_copies", 2**32 - 1)
+        if self._context.features and node in program.flow.exits:
+            text = hook("leave_arena") + text
         if program.early_exit_sites and node in program.flow.exits:
             text = STORE_COPY * self._context.quick_barriers + hook("exit", "%ws_last") + text
         if statement.opcode == "trap" or callee_of(statement) == "__assertfail":
@@ -162,4 +169,4 @@ class _Rewriter:
         if guard := statement.guard:
             skipping = render_operand(replace(guard, negated=not guard.negated))
             text = f"@{skipping} bra $ws_skip; {text} $ws_skip:"
-        return statements(f"{{ {text} }}")
+        return statements(f"{{ {text} }}", self._context.features)

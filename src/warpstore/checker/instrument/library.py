@@ -17,14 +17,15 @@ _ARCHITECTURE = 75  # the oldest that warpstore runs on
 
 
 @functools.cache
-def _library(path: Path = _HOOKS) -> tree.Module:
-    source, folders = path.read_text(), [path.parent]
-    return parse(compile_source(source, "hooks", _ARCHITECTURE, folders, {}, ["-rdc=true"]).ptx)
+def _library(path: Path, features: int) -> tree.Module:
+    source, macros = path.read_text(), {"WS_FEATURES": int(features)}
+    compiled = compile_source(source, "hooks", _ARCHITECTURE, [path.parent], macros, ["-rdc=true"])
+    return parse(compiled.ptx)
 
 
-def link(module: tree.Module, source: Path = _HOOKS) -> tree.Module:
+def link(module: tree.Module, source: Path = _HOOKS, features: int = 0) -> tree.Module:
     """Return the module with the hooks that it calls added."""
-    library = _library(source)
+    library = _library(source, features)
     code = (each for function in module.definitions.values() for each in instructions(function))
     wanted = reachable(library, {name for each in code for name in tree.names(each.operands)})
     functions = [
@@ -45,12 +46,12 @@ def link(module: tree.Module, source: Path = _HOOKS) -> tree.Module:
     return tree.Module((*items, *functions))
 
 
-def inlined(call: tree.Instruction, source: Path = _HOOKS) -> tree.Scope:
+def inlined(call: tree.Instruction, source: Path = _HOOKS, features: int = 0) -> tree.Scope:
     """Return a hook's body to replace a call, since the assembler does not inline linked code.
 
     The arguments must be scalars: constants, or registers whose names the hook does not use.
     """
-    hook = _library(source).definitions[callee_of(call)]
+    hook = _library(source, features).definitions[callee_of(call)]
     *results, passed = (each.items for each in call.operands if isinstance(each, tree.Arguments))
     arguments = {each.name: value for each, value in zip(hook.parameters, passed, strict=True)}
     end = tree.Name("$ws_return")

@@ -1,12 +1,14 @@
 """Helpers that build PTX snippets, and the context of the function being instrumented."""
 
 from dataclasses import replace
+from functools import partial
 
 from warpstore.checker import layout
 from warpstore.checker.analysis.normalization import rewritten
 from warpstore.checker.analysis.plan import Plan
-from warpstore.checker.analysis.sites import Site, callee_of
+from warpstore.checker.analysis.sites import Shape, Site, callee_of
 from warpstore.checker.instrument.library import inlined
+from warpstore.checker.layout import Feature
 from warpstore.ptx import tree
 from warpstore.ptx.parser import parse
 from warpstore.ptx.printer import render_instruction
@@ -28,8 +30,8 @@ _INLINED = ("__ws_self", "__ws_begin", "__ws_exit", "__ws_quick_")
 
 
 class Context:
-    def __init__(self, plan: Plan, function: tree.Function, quick: bool) -> None:
-        self.plan = plan
+    def __init__(self, plan: Plan, function: tree.Function, quick: bool, features: Feature) -> None:
+        self.plan, self.features = plan, features
         self.quick = quick
         self.in_entry = function.kind == "entry"
         self.quick_barriers = quick and plan.only_barriers and self.in_entry
@@ -50,29 +52,31 @@ class Context:
         return self._variables.get(name) or next(matching, None)
 
     def address(self, site: Site, *, generic: bool) -> str:
-        """Return PTX that puts the site's address in %ws_address."""
+        """Return PTX that puts the site's address, or that of its tensor map, in %ws_address."""
         base, offset = (site.address.base, site.address.offset) if site.address else (None, 0)
         variable = self.declaration(base or "")
         narrow = variable and variable.space == "reg" and variable.element_bytes < 8
         text = f"{'cvt.u64.u32' if narrow else 'mov.u64'} %ws_address, {base or 0};"
         text += f"add.s64 %ws_address, %ws_address, {offset};" * bool(offset)
-        space = variable.space if variable and variable.space != "reg" else site.space
+        space = "generic" if site.shape is Shape.BOX and site.space == "global" else site.space
+        space = variable.space if variable and variable.space != "reg" else space
         if space == "shared":
             text += "and.b64 %ws_address, %ws_address, 0xffffffff;"
         convert = generic and space != "generic"
+        space += "::cluster" * site.remote
         return text + f"cvta.{space}.u64 %ws_address, %ws_address;" * convert
 
 
-def statements(text: str) -> list[tree.Statement]:
+def statements(text: str, features: int = 0) -> list[tree.Statement]:
     """Parse a snippet, and inline the fast-path hooks that it calls."""
     body = parse(f".version 9.0\n.func f() {{ {text} }}").definitions["f"].body
-    return list(rewritten(body, _inline).statements if body else ())
+    return list(rewritten(body, partial(_inline, features)).statements if body else ())
 
 
-def _inline(statement: tree.Statement) -> list[tree.Statement]:
+def _inline(features: int, statement: tree.Statement) -> list[tree.Statement]:
     match statement:
         case tree.Instruction("call") if callee_of(statement).startswith(_INLINED):
-            return [inlined(statement)]
+            return [inlined(statement, features=features)]
         # A hook can leave a warp diverged. The assembler misses that if the call is in one basic
         # block with barriers or shuffles on both sides, and lets lanes pass those alone. An
         # always-true predicate splits the block.

@@ -11,7 +11,7 @@ import numpy as np
 from warpstore.checker import layout
 from warpstore.checker.verdicts.loops import Bools, Ints, compiled_if_hot, dense_ranks, helper
 from warpstore.checker.verdicts.reachability import TooMuchWork
-from warpstore.checker.verdicts.trace import BARRIER_ONLY, Pairs, Trace
+from warpstore.checker.verdicts.trace import BARRIER_ONLY, NONCOHERENT, PROXIED, Pairs, Trace
 
 MAX_PAIRS = 1 << 25
 _MAX_STEPS = 4_000_000_000
@@ -38,12 +38,13 @@ class _Accesses(NamedTuple):
     thread: Ints
     block: Ints
     time: Ints
-    time_at_barrier: Ints  # _NEVER if its thread exited first
+    time_at_barrier: Ints  # _NEVER if its thread exited first, or it is asynchronous
     block_floor: Ints
     warp_floor: Ints
     from_cell: Bools  # the device has already checked it against all earlier ones
     recent_acquire: Bools
     barrier_only: Bools
+    is_async: Bools
 
 
 def escalated_pairs(trace: Trace) -> tuple[Pairs, Ints]:
@@ -52,20 +53,30 @@ def escalated_pairs(trace: Trace) -> tuple[Pairs, Ints]:
     records = records[np.argsort(trace.place[records], kind="stable")]
     entries, places = trace.entries.take(records), trace.place[records]
     blocks, block_count = dense_ranks(entries.block)
+    outlasts = trace.are_async(entries)
     accesses = _Accesses(
         *(places, entries.kind, entries.site, entries.thread, blocks, entries.time),
-        np.where(trace.exited_early(entries), _NEVER, entries.time),
+        np.where(trace.exited_early(entries) | outlasts, _NEVER, entries.time),
         *(trace.block_floor[records], trace.warp_floor[records]),
         from_cell=trace.kind[records] == layout.CELL_ENTRY,
         recent_acquire=trace.recent_acquire[records],
         barrier_only=trace.traits[records] & BARRIER_ONLY != 0,
+        is_async=outlasts,
     )
     pair_up = compiled_if_hot(_pair_up, len(records) * _STEPS_PER_RECORD)
     partial = np.zeros(len(records), np.bool_)
     earlier, later, finished = pair_up(accesses, block_count, bool(trace.plan.exchanges), partial)
     if not finished:
         raise TooMuchWork
-    first, second = earlier[1:], later[1:]
+    # A barrier does not save these from an earlier write, so each is also paired with the last one.
+    indices = np.arange(len(records))
+    last_write = np.maximum.accumulate(np.where(entries.kind & 1, indices, -1))
+    last_write = np.append(-1, last_write)[: len(records)]
+    exposed = (trace.traits[records] & (NONCOHERENT | PROXIED) != 0) & (last_write >= 0)
+    exposed &= (places[last_write] == places) & ~accesses.from_cell
+    exposed &= (entries.kind & entries.kind[last_write]) >> 1 != _WIDE_ATOMIC
+    first = np.concatenate([earlier[1:], last_write[exposed]])
+    second = np.concatenate([later[1:], indices[exposed]])
     ones = np.ones(len(first), np.int64)
     pairs = Pairs(entries.take(first), entries.take(second), records[second], places[second], ones)
     return pairs, places[partial]
@@ -135,8 +146,10 @@ def _pair_up(
                     continue
                 representative &= not near
                 distance = _distance(threads[other], threads[me])
-                if distance > 1 or (
-                    distance and accesses.time_at_barrier[other] >= accesses.warp_floor[me]
+                if (
+                    accesses.is_async[other]
+                    or distance > 1
+                    or (distance and accesses.time_at_barrier[other] >= accesses.warp_floor[me])
                 ):
                     earlier.append(int(other))
                     later.append(me)

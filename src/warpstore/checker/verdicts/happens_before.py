@@ -19,14 +19,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from warpstore.checker.layout import ARRIVE, DEPART, FENCE, READ, TEAM, WRITE
+from warpstore.checker.layout import ARRIVE, DEPART, FENCE, READ, SIGNAL, TEAM, WRITE
 from warpstore.checker.verdicts.loops import Bools, Ints, compiled_if_hot, helper
 from warpstore.checker.verdicts.trace import (
     ACQUIRES,
     BLOCK,
     CLUSTER,
     DEVICE,
-    NAMED,
     OBSERVES,
     RELEASES,
     TOTAL,
@@ -46,13 +45,15 @@ _NODES_PER_RECORD = 8
 
 # One row for each log record, after an empty first row. All ids are renumbered densely. If the log
 # has TEAM records, a thread's id is 32 * its warp's id + its lane. `levels` has a bit for each
-# level that the event's scope covers. overlaps.py explains `size` and `clobbered_by`.
+# level that the event's scope covers, and `widest` is the level of all that can meet at its barrier.
+# overlaps.py explains `size` and `clobbered_by`. A SIGNAL is
+# `in_order` if it also stands for its thread's earlier ones that are.
 EVENT = np.dtype(
     [
         *((name, "i4") for name in ("kind", "traits", "exited_early", "thread", "block", "warp")),
-        *((name, "i4") for name in ("cluster", "levels", "size", "clobbered_by")),
+        *((name, "i4") for name in ("cluster", "levels", "widest", "size", "clobbered_by")),
         *((name, "i4") for name in ("place", "place_in_cluster", "place_in_block")),
-        ("place_in_thread", "i4"),
+        *((name, "i4") for name in ("place_in_thread", "phase", "phase_in_block", "in_order")),
         *((name, "i8") for name in ("detail", "block_floor", "warp_floor")),
     ]
 )
@@ -64,7 +65,7 @@ class Graph(NamedTuple):
     # The other fields are indexed by event during the build, and by log record afterwards.
     known: Nodes  # what happens before the event's thread
     # The nodes that the event creates: for the accesses so far of its thread or team, of its warp
-    # and of its block, and for its own write.
+    # and of its block, and for its own write or the asynchronous accesses that it signals.
     of_thread: Nodes
     of_warp: Nodes
     of_block: Nodes
@@ -75,6 +76,7 @@ class Graph(NamedTuple):
 class _Threads(NamedTuple):
     rows: Nodes
     exited: Nodes  # it has exited, and reaches no more barriers
+    signalled: Nodes  # the node of its last SIGNAL that is in order
     # For each block and each warp: the state shared at its last barrier, that barrier's time (the
     # floor), and the head of a linked list of the threads that have had events since.
     bases: Nodes
@@ -98,15 +100,16 @@ class _Places(NamedTuple):
     carried_total: Nodes
     previous: Nodes
     head: Nodes
-    # The phases of named barriers and mbarriers. A phase's id is an event number.
-    open_phase: Nodes
-    arrived_at: Nodes
-    phases: Nodes
+    # For each phase of a barrier: a row from the arrivals of each block, a row from those that
+    # cover the cluster, and a node for the asynchronous accesses that complete with it.
+    arrived_in_block: Nodes
+    arrived: Nodes
+    completed: Nodes
 
 
 def build(events: Events) -> Graph:
     count, threads, groups = len(events), int(events["thread"].max()) + 32, events["warp"].max() + 1
-    capacity = count * _NODES_PER_RECORD
+    capacity, phases = count * _NODES_PER_RECORD, events["phase_in_block"].max() + 1
 
     def nodes(*shape: int) -> Nodes:
         return np.zeros(shape, np.int32)
@@ -118,6 +121,7 @@ def build(events: Events) -> Graph:
         thread_state = _Threads(
             rows=nodes(threads, COLUMNS),
             exited=nodes(threads),
+            signalled=nodes(threads),
             bases=nodes(groups, SHARED_COLUMNS),
             floors=np.zeros(groups, np.int64),
             first_active=nodes(groups),
@@ -127,7 +131,7 @@ def build(events: Events) -> Graph:
         places = _Places(
             *(nodes(count, LEVELS), nodes(count, LEVELS), nodes(count, LEVELS)),
             *(nodes(count, LEVELS), nodes(count, LEVELS), nodes(count, LEVELS), nodes(count)),
-            *(nodes(count), nodes(count), nodes(count, SHARED_COLUMNS)),
+            *(nodes(phases, SHARED_COLUMNS), nodes(phases, SHARED_COLUMNS), nodes(phases)),
         )
         compiled_if_hot(_replay, count * _STEPS_PER_RECORD)(events, graph, thread_state, places)
         size, graph.edges[0, 0] = int(graph.edges[0, 0]) + 1, 0
@@ -156,7 +160,7 @@ def _replay(events: Events, graph: Graph, threads: _Threads, places: _Places) ->
                 if event["detail"] >> lane & 1:
                     _merge(edges, rows, me, rows, me - me % 32 + lane)
 
-        if kind in (TEAM, ARRIVE) or (kind in (FENCE, WRITE) and traits & RELEASES):
+        if kind == TEAM or (kind in (FENCE, WRITE, ARRIVE) and traits & RELEASES):
             graph.of_thread[number] = rows[me, KNOWN] = _node(edges, rows[me, KNOWN], 0)
 
         if kind == WRITE:
@@ -167,8 +171,19 @@ def _replay(events: Events, graph: Graph, threads: _Threads, places: _Places) ->
             for lane in range(32):
                 for column in range(SHARED_COLUMNS * (event["detail"] >> lane & 1)):
                     rows[me - me % 32 + lane, column] = rows[me, column]
-        elif kind in (ARRIVE, DEPART):
-            _arrive_or_depart(edges, event, number, rows, places)
+        elif kind == ARRIVE:
+            _arrive(edges, event, rows, places.arrived_in_block, event["phase_in_block"], BLOCK)
+            _arrive(edges, event, rows, places.arrived, event["phase"], event["widest"])
+        elif kind == DEPART:
+            _depart(edges, event, rows, places.arrived_in_block, event["phase_in_block"], BLOCK)
+            _depart(edges, event, rows, places.arrived, event["phase"], event["widest"])
+            rows[me, KNOWN] = _join(edges, rows[me, KNOWN], places.completed[event["phase"]])
+        elif kind == SIGNAL:
+            node = graph.of_write[number] = _node(
+                edges, threads.signalled[me] * event["in_order"], 0
+            )
+            threads.signalled[me] = node if event["in_order"] else threads.signalled[me]
+            places.completed[event["phase"]] = _join(edges, places.completed[event["phase"]], node)
         graph.known[number], threads.exited[me] = rows[me, KNOWN], event["exited_early"]
 
 
@@ -344,21 +359,24 @@ def _write(events: Events, number: int, graph: Graph, rows: Nodes, places: _Plac
 
 
 @helper
-def _arrive_or_depart(
-    edges: Nodes, event: np.void, number: int, rows: Nodes, places: _Places
+def _arrive(
+    edges: Nodes, event: np.void, rows: Nodes, phases: Nodes, phase: int, level: int
 ) -> None:
-    place, me, own = event["place"], event["thread"], event["place_in_thread"]
-    if event["kind"] == ARRIVE:
-        if not places.open_phase[place]:
-            places.open_phase[place] = number
-        places.arrived_at[own] = places.open_phase[place]
-        _merge(edges, places.phases, places.open_phase[place], rows, me)
-        return
-    phase, places.arrived_at[own] = places.arrived_at[own], 0
-    # When the first thread leaves a named barrier, all have arrived. A thread that waits at an
-    # mbarrier need not have arrived itself, so it acquires every arrival so far.
-    if phase == places.open_phase[place]:
-        places.open_phase[place] = number
-        if not event["traits"] & NAMED:
-            _merge(edges, places.phases, number, places.phases, phase)
-    _merge(edges, rows, me, places.phases, phase if phase else places.open_phase[place])
+    """Add to a phase what an arrival releases at a level, by its qualifier or an earlier fence."""
+    if event["traits"] & RELEASES and _covers(event, level):
+        _merge(edges, phases, phase, rows, event["thread"])
+    else:
+        sent = rows[event["thread"], SENT + OWN + level]
+        phases[phase, KNOWN] = _join(edges, phases[phase, KNOWN], sent)
+
+
+@helper
+def _depart(
+    edges: Nodes, event: np.void, rows: Nodes, phases: Nodes, phase: int, level: int
+) -> None:
+    """Take what a phase holds at a level, to acquire now or at a later fence."""
+    me, column = event["thread"], RECEIVED + OWN + level
+    if event["traits"] & ACQUIRES and _covers(event, level):
+        _merge(edges, rows, me, phases, phase)
+    else:
+        rows[me, column] = _join(edges, rows[me, column], phases[phase, KNOWN])

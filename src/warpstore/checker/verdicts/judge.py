@@ -7,10 +7,12 @@ import numpy as np
 
 from warpstore.checker import layout
 from warpstore.checker.layout import Space, Strength
+from warpstore.checker.verdicts.completion import skip_waits
 from warpstore.checker.verdicts.lock_fences import LockFences
 from warpstore.checker.verdicts.locks import Locks
 from warpstore.checker.verdicts.loops import Bools, Ints, dense_ranks
 from warpstore.checker.verdicts.order import Memory, Order, are_volatile
+from warpstore.checker.verdicts.proxies import are_stale, lack_proxy_fence
 from warpstore.checker.verdicts.trace import (
     ACQUIRES,
     DECIDES,
@@ -80,6 +82,11 @@ class Judge:
         )
         errors = pairs.take(~ordered & ~volatile & ~(toolkit & same_store))
         yield from self._classify(errors, "error", handoffs=True)
+        yield Verdict("stale-read", "error", pairs.take(ordered & are_stale(self._trace, pairs)))
+        if self._trace.plan.queues:
+            some = pairs.take(ordered)
+            unfenced = lack_proxy_fence(self._trace, self._order, some)
+            yield Verdict("missing-proxy-fence", "error", some.take(unfenced))
         warnings = pairs.take(~ordered & volatile & ~toolkit)
         if len(warnings.place):
             lenient = len(errors.place) > 0 or not self._whole
@@ -136,12 +143,16 @@ class Judge:
 
         weaker = np.minimum(pairs.earlier.kind, pairs.later.kind) >> 1
         yield from emit("narrow-scope", weaker == Strength.BLOCK_ATOMIC)
+        issued = self._trace.are_async(pairs.earlier)
+        issued[issued] = self._order.holds_from_issue(pairs.take(issued))
+        yield from emit("missing-async-wait", issued)
         for adding, kind in _FIXES:
             fixed = remaining & (handoffs | (common >= 0))
             fixed[fixed] = self._order.holds(pairs.take(fixed), adding)
             yield from emit(kind, fixed)
         yield from emit("missing-release", common >= 0)
         yield from emit("missing-lock", holding[0] | holding[1])
+        yield from emit("missing-async-wait", skip_waits(self._trace, pairs))
         yield from emit("missing-warp-sync", pairs.earlier.thread >> 5 == pairs.later.thread >> 5)
         yield from emit("unsynchronized", remaining)
 

@@ -6,18 +6,22 @@ from typing import NamedTuple
 import numpy as np
 
 from warpstore.checker import layout
-from warpstore.checker.layout import Space, Strength
+from warpstore.checker.layout import Queue, Space, Strength
 from warpstore.checker.verdicts import happens_before
+from warpstore.checker.verdicts.completion import completing_waits
 from warpstore.checker.verdicts.loops import Bools, Ints, dense_ranks, lower_bound
 from warpstore.checker.verdicts.overlaps import clobbering_writes, scalar_sizes
 from warpstore.checker.verdicts.reachability import reaches
 from warpstore.checker.verdicts.trace import (
     ACQUIRES,
+    BLOCK,
     CLUSTER,
     DECIDES,
+    DEVICE,
     OURS,
     RELEASES,
     SHARED_ONLY,
+    UNCOUNTED,
     Entries,
     Pairs,
     Trace,
@@ -25,6 +29,7 @@ from warpstore.checker.verdicts.trace import (
 )
 
 _NOT_SHARED = -1
+_WARPGROUP = 128
 
 
 class Memory(NamedTuple):
@@ -49,6 +54,9 @@ def _events(trace: Trace) -> happens_before.Events:
     clusters, sizes = dense_ranks(entries.block >> trace.packing.rank_bits)[0], scalar_sizes(trace)
     if trace.are(layout.TEAM).any():
         threads = warps << 5 | entries.thread & 31
+    at_barriers = trace.are(layout.ARRIVE, layout.DEPART, layout.SIGNAL)
+    phases = dense_ranks((places << 32 | trace.detail) * at_barriers)[0]
+    in_cluster = CLUSTER if trace.packing.rank_bits else BLOCK
     columns = {
         # These two kinds hold another thread's entry, so they are not events.
         "kind": np.where(trace.are(layout.CELL_ENTRY, layout.EARLY_EXIT), 0, trace.kind),
@@ -64,6 +72,10 @@ def _events(trace: Trace) -> happens_before.Events:
         "place_in_cluster": dense_ranks(places << 32 | clusters)[0],
         "place_in_block": dense_ranks(places << 32 | blocks)[0],
         "place_in_thread": dense_ranks(places << 32 | threads)[0],
+        "phase": phases,
+        "phase_in_block": dense_ranks(phases << 32 | blocks * at_barriers)[0],
+        "widest": np.where(entries.site, in_cluster, DEVICE),
+        "in_order": trace.site_queues[entries.site] == Queue.COPIES,
         "detail": trace.detail,
         "block_floor": trace.block_floor,
         "warp_floor": trace.warp_floor,
@@ -89,7 +101,17 @@ class Order:
         found = np.zeros(len(pairs.place), np.bool_)
         for memory, chosen in self.by_memory(pairs):
             graph = self.graph_of(memory, adding, without)
-            found[chosen] = self._search(graph, pairs.take(chosen))
+            is_async = self._trace.are_async(pairs.earlier)
+            for part, search in ((~is_async, self._search), (is_async, self._search_completion)):
+                if (part := part & chosen).any():
+                    found[part] = search(graph, pairs.take(part))
+        return found
+
+    def holds_from_issue(self, pairs: Pairs) -> Bools:
+        """Return whether the issue of each pair's earlier access happens before the later one."""
+        found = np.zeros(len(pairs.place), np.bool_)
+        for memory, chosen in self.by_memory(pairs):
+            found[chosen] = self._search(self.graph_of(memory), pairs.take(chosen))
         return found
 
     def by_memory(self, pairs: Pairs) -> Iterator[tuple[Memory, Bools]]:
@@ -124,7 +146,8 @@ class Order:
     def traits_with(self, adding: int) -> Ints:
         """Return each record's traits, after giving `adding` to every atomic and fence."""
         traits = self._trace.traits
-        added = adding * self._trace.are(layout.READ, layout.WRITE, layout.FENCE)
+        kinds = layout.READ, layout.WRITE, layout.FENCE, layout.ARRIVE, layout.DEPART
+        added = adding * self._trace.are(*kinds)
         if adding & RELEASES:
             # With no fence on either side, only a read whose result is tested counts as a handoff.
             added &= ~(ACQUIRES * (traits & DECIDES == 0))
@@ -162,7 +185,8 @@ class Order:
     def _search(self, graph: happens_before.Graph, pairs: Pairs) -> Bools:
         """Query the graph. An access enters it at its thread's, warp's or block's next release."""
         targets = graph.known[pairs.record].astype(np.int64)
-        found = np.zeros(len(targets), np.bool_)
+        earlier, later = pairs.earlier, pairs.later
+        found: Bools = (earlier.thread == later.thread) & (earlier.time <= later.time)
         volatile = are_volatile(pairs)
         routes = self._by_thread, self._by_block, self._by_warp, self._by_observation
         for route in routes:
@@ -174,6 +198,43 @@ class Order:
                 possible = (sources > 0) & (sources <= targets[remaining])
                 remaining = remaining[possible]
                 found[remaining] = reaches(graph.edges, sources[possible], targets[remaining])
+        return found
+
+    def _search_completion(self, graph: happens_before.Graph, pairs: Pairs) -> Bools:
+        """Query the graph for asynchronous accesses, which enter it at a wait or with a phase."""
+        trace, found = self._trace, self._search_signals(graph, pairs)
+        # A wait by any thread of its warpgroup completes a product.
+        is_product = trace.site_queues[pairs.earlier.site] == Queue.PRODUCTS
+        for step in range(_WARPGROUP if is_product.any() else 1):
+            chosen = np.flatnonzero(~found & (is_product | (step == 0)))
+            earlier = pairs.earlier.take(chosen)
+            waits = completing_waits(trace, earlier._replace(thread=earlier.thread ^ step))
+            waited = (waits >= 0) & (waits < pairs.record[chosen])
+            chosen, waits = chosen[waited], trace.entries.take(waits[waited])
+            found[chosen] = self._search(graph, pairs.take(chosen)._replace(earlier=waits))
+        return found
+
+    def _search_signals(self, graph: happens_before.Graph, pairs: Pairs) -> Bools:
+        trace, earlier = self._trace, pairs.earlier
+        records, found = trace.where(layout.SIGNAL), np.zeros(len(pairs.place), np.bool_)
+        signals = trace.entries.take(records)
+        keys, wanted = (
+            trace.time_key(each.thread * len(Queue) + trace.site_queues[each.site], each.time)
+            for each in (signals, earlier)
+        )
+        order = np.argsort(keys, kind="stable")
+        at = lower_bound(keys[order], wanted, trace.packing.time_bits)
+        chosen = np.flatnonzero(at >= 0)
+        signal = records[order[at[chosen]]]
+        sources, targets = (
+            each.astype(np.int64)
+            for each in (graph.of_write[signal], graph.known[pairs.record[chosen]])
+        )
+        possible = sources <= targets
+        possible[possible] = reaches(graph.edges, sources[possible], targets[possible])
+        attached = pairs.take(chosen)._replace(earlier=trace.entries.take(signal))
+        counted = (trace.traits[signal] & UNCOUNTED == 0) | self._search(graph, attached)
+        found[chosen] = possible & counted
         return found
 
     def _next(self, keys: Ints, nodes: happens_before.Nodes, wanted: Ints, shift: int) -> Ints:
@@ -213,7 +274,7 @@ class Order:
 
     def _by_observation(self, graph: happens_before.Graph, earlier: Entries) -> Ints:
         """Return the writes' own nodes: a write happens before whatever follows a read of it."""
-        trace, writes = self._trace, np.flatnonzero(graph.of_write)
+        trace, writes = self._trace, self._trace.where(layout.WRITE)
         bits = trace.packing.thread_shift - layout.SITE_SHIFT
         keys, wanted = (
             trace.time_key(each.thread, each.time) << bits | each.site

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from warpstore.checker import layout
 from warpstore.checker.analysis.plan import Plan
 from warpstore.checker.analysis.sites import Role
-from warpstore.checker.layout import Packing
+from warpstore.checker.layout import Packing, Queue
 from warpstore.checker.verdicts.loops import Bools, Ints, lower_bound
 
 # A site's traits, as bit flags. OURS is in warpstore's headers, TOOLKIT is in a library's,
@@ -24,17 +24,21 @@ from warpstore.checker.verdicts.loops import Bools, Ints, lower_bound
     UPDATES,
     EXCHANGES,
     OURS,
-    NAMED,
     TOOLKIT,
     BARRIER_ONLY,
     DECIDES,
     CLUSTER_WIDE,
     SHARED_ONLY,
-) = (1 << bit for bit in range(14))
+    NONCOHERENT,
+    PROXIED,
+    ONLY_READS,  # a wait that leaves the writes in flight
+    UNCOUNTED,  # a `cp.async.mbarrier.arrive` for which the phase need not wait
+) = (1 << bit for bit in range(17))
 
 # The levels of scope, from the narrowest.
 BLOCK, CLUSTER, DEVICE = range(3)
 
+_HEAP_TRAITS = ACQUIRES | RELEASES | WIDE  # `malloc` and `free` are logged at site 0
 
 _site_traits = weakref.WeakKeyDictionary[Plan, Ints]()
 
@@ -47,6 +51,7 @@ class Entries(NamedTuple):
     block: Ints
     time: Ints
     kind: Ints  # the access class
+    first_phase: Ints  # of a copy that signals an mbarrier: whether it ends the first phase
 
     @classmethod
     def unpack(cls, words: NDArray[np.uint64], packing: Packing) -> "Entries":
@@ -59,6 +64,7 @@ class Entries(NamedTuple):
             field(packing.block_shift, packing.time_shift),
             field(packing.time_shift, 64),
             field(layout.CLASS_SHIFT, layout.CLASS_SHIFT + 3),
+            field(layout.SITE_SHIFT - 1, layout.SITE_SHIFT),
         )
 
     def take(self, which: NDArray[Any]) -> "Entries":
@@ -101,8 +107,13 @@ class Trace:
             log[name].astype(np.int64) for name in ("place", "detail", "block_floor", "warp_floor")
         )
         if plan not in _site_traits:
-            _site_traits[plan] = np.array([0, *(_traits(plan, s) for s in plan.program.sites)])
-        self.site_traits = _site_traits[plan]
+            _site_traits[plan] = np.array(
+                [
+                    (_HEAP_TRAITS, Queue.NONE),
+                    *((_traits(plan, s), site.queue) for s, site in plan.program.sites.items()),
+                ]
+            ).T.copy()
+        self.site_traits, self.site_queues = _site_traits[plan]
         self.traits = self.site_traits[self.entries.site]
 
     def __len__(self) -> int:
@@ -120,6 +131,9 @@ class Trace:
         order = np.argsort(exits.thread)
         found = lower_bound(exits.thread[order], entries.thread, 0)
         return np.asarray((found >= 0) & (entries.time >= np.append(exits.time[order], 0)[found]))
+
+    def are_async(self, entries: Entries) -> Bools:
+        return np.asarray(self.site_queues[entries.site] != Queue.NONE)
 
     def time_key(self, group: Ints, time: Ints) -> Ints:
         """Return keys that sort by thread, warp or block, and then by time."""
@@ -143,6 +157,7 @@ def scope_of(traits: Ints) -> Ints:
 def _traits(plan: Plan, number: int) -> int:
     program = plan.program
     site, node, origins = program.sites[number], program.nodes[number], program.origins
+    modifiers = site.instruction.modifiers
     is_instrumented = number in plan.checked or number in plan.tracked or site.role is Role.FENCE
     decides = number in plan.observing and (
         number in program.array_atomics or program.provenance.decides(node)
@@ -161,6 +176,9 @@ def _traits(plan: Plan, number: int) -> int:
         * (is_instrumented and origins.in_our_headers(node) and not origins.orders_user_data(node))
         | TOOLKIT * (number in plan.checked and origins.in_toolkit(node))
         | BARRIER_ONLY * (not plan.tags[number] & layout.SYNC_IN_BLOCK)
-        | DECIDES * decides
-        | NAMED * (site.role not in (Role.ARRIVE, Role.DEPART))
+        | DECIDES * (decides or site.role is Role.DEPART)
+        | NONCOHERENT * site.noncoherent
+        | PROXIED * site.is_proxied
+        | ONLY_READS * (site.role is Role.GROUP and "read" in modifiers)
+        | UNCOUNTED * (site.queue is Queue.COPIES and "noinc" not in modifiers)
     )

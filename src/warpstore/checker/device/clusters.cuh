@@ -1,0 +1,96 @@
+// The lifetime of a block's shared memory, as the other blocks of its cluster see it.
+//
+// An access to a peer must happen after that has started, and before its last thread exits.
+//
+// Invariants
+// - A block's last thread stays until every block of the cluster has finished, so no access faults.
+//   Meanwhile it passes the cluster's barrier as a thread that has exited would.
+// - It checks the Visits only then, when they no longer change.
+//
+// Pairs
+// - The fences around the counts of exits and of finished blocks pair with each other. They order
+//   the exit join and the Visits.
+#pragma once
+
+#include "lines.cuh"
+
+namespace ws {
+namespace detail {
+namespace checking {
+
+constexpr u32 kRankShift = 24;  // of an address in `shared::cluster`
+
+// A warp's last accesses to a peer.
+struct alignas(16) Visits {
+  Pending copy;
+  Entry latest;
+};
+
+__device__ __forceinline__ void sync_cluster(bool arrives) {
+  if (arrives) asm volatile("barrier.cluster.arrive;" ::: "memory");
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+}
+
+// Records an access to a peer. It is asynchronous if it has a token.
+__device__ __noinline__ inline void visit(Self self, u32 rank, Pending access, u64 place) {
+  if (!kClusters) return;
+  if (!VectorClock(self).of(block_quad(rank)).ceiling && !(thread(self).flags & kMayHaveAcquired)) {
+    report(self, access.entry, access.entry, place, kBlockNotRunning);
+  }
+  Visits* visits = in_scratch<Visits>(rank, arena().visits_at) + warp_quad(access.entry);
+  if (access.token) return post(&visits->copy, access);
+  if (time_of(load_relaxed(&visits->latest)) < time_of(access.entry)) {
+    atomicMax(&visits->latest, access.entry);
+  }
+}
+
+// Waits for the peers, and reports their accesses that may come after this block's exit.
+__device__ __forceinline__ void check_visits(Self self) {
+  const Thread& me = thread(self);
+  ClusterHeader& header = cluster_header();
+  acquire(self, join_of(block().rank, kExitJoin, 0), 0);
+  add_release(&header.finished_blocks, 1);
+  u32 steps = counters_of(me.self).cluster_steps;
+  while (load_acquire(&header.finished_blocks) < arena().blocks) {
+    __nanosleep(200);
+    if (load_relaxed(&header.barrier_arrivals) <= (steps + 1) / 2) continue;
+    sync_cluster(steps % 2 == 0);
+    steps = steps / 2 * 2 + 2;
+  }
+  // Atomics may have ordered them, and the host does not judge exits.
+  bool unsure = me.flags & kMayHaveAcquired;
+#pragma unroll 1
+  for (u32 quad = 0; quad < arena().warp_quads; ++quad) {
+    Visits* visits = in_scratch<Visits>(block().rank, arena().visits_at) + quad;
+    Pending copy = peek(&visits->copy);
+    Entry late = load_relaxed(&visits->latest);
+    if (!late || time_of(late) < bounds_of(self, late).ceiling) {
+      late = is_over(self, copy) ? 0 : copy.entry;
+    }
+    if (late && unsure) note(kExitUnjudged);
+    if (late && !unsure) report(self, late, late, me.shared_place(0), kBlockNotRunning);
+  }
+}
+
+// Counts a thread's exit. A cluster's last thread gives its slot of the arena back.
+__device__ __noinline__ inline void leave_arena(Self self) {
+  const Thread& me = thread(self);
+  if (kAsync && me.cold().oldest_copy) {
+    atomicMax(&block().abandoned_copy, ~(me.cold().oldest_copy / 2));
+    announce_copies(me, ~0u);
+  }
+  bool has_visits = kClusters && arena().is_distributed;
+  if (has_visits) publish(self, join_of(block().rank, kExitJoin, 0), 0);
+  block_fence();
+  if (atomicAdd(&block().exits, 1) + 1 < block_threads()) return;
+  fence();
+  if (has_visits) check_visits(self);
+  if (kClusters) fence();
+  if (!kClusters || atomicAdd(&cluster_header().departed_blocks, 1) + 1 == arena().blocks) {
+    give_slot_back();
+  }
+}
+
+}  // namespace checking
+}  // namespace detail
+}  // namespace ws

@@ -1,0 +1,378 @@
+// Shared memory in a kernel with phases. Above the cells is a coarse shadow of one Line a KiB.
+//
+// A copy of many KiB has one thread to check it, which cannot visit every cell. So a copy that
+// covers a whole line is recorded there, and the line summarises all other accesses to it. Only
+// where the summary cannot prove them ordered does the copy look at the cells. The operands of
+// wgmma are recorded by the 16-byte chunk, and summarised in the same way.
+//
+// Invariants
+// - Every access first records itself, then fences, and then checks the others' records. So of two
+//   that run at once, at least one sees the other.
+// - A summary's times and groups are at least those of what it stands for.
+// - A line's `write` and `read` subsume what they replace, or their race has been reported.
+//
+// Pairs
+// - The fences between recording and checking are sequentially consistent, and pair with each
+// other.
+#pragma once
+
+#include "readers.cuh"
+
+namespace ws {
+namespace detail {
+namespace checking {
+
+constexpr u32 kLineShift = 10, kLineBytes = 1 << kLineShift, kChunkBytes = 16;
+
+// An access that is over once a token has passed a value.
+struct alignas(16) Pending {
+  Entry entry;
+  u32 token, value;
+};
+
+struct alignas(16) LineUse {
+  Entry read;  // the last copy from the whole line
+  // By whether they write: the warps with other accesses since the last copy to the whole line.
+  u32 warps[2];
+};
+
+// A mask of warps has a bit for each remainder by 32.
+struct alignas(16) Line {
+  Pending write;  // the last copy to the whole line
+  LineUse use;
+  uint4 groups[2];  // for each warpgroup: 1 + the last group of products that read the line
+  uint4 sets;       // the warps with a ReaderSet of reads in `x`, and with one of atomics in `y`
+  // After it, by whether they write and then by warp: the time of the last access.
+
+  __device__ __forceinline__ u32* times(bool writes) {
+    return reinterpret_cast<u32*>(this + 1) + writes * arena().reader_warps;
+  }
+};
+
+__device__ __forceinline__ u32 offset_of(u64 place) {
+  return u32(place) % (1u << kBlockPlaceShift);
+}
+
+// Returns the rank of the block whose shared memory holds a place.
+__device__ __forceinline__ u32 owner_of(u64 place) {
+  return block_rank_of(place >> kBlockPlaceShift << config().block_shift);
+}
+
+__device__ __forceinline__ Line& line_at(u64 place) {
+  u32 offset = arena().lines_at + (offset_of(place) >> kLineShift) * arena().line_bytes;
+  return *in_zeroed<Line>(owner_of(place), offset);
+}
+
+__device__ __forceinline__ Entry* shared_heads(SharedCells cells, u32 rank) {
+  return kCellsInArena ? in_zeroed<Entry>(rank, sizeof(ClusterHeader))
+                       : &in_shared<Entry>(cells.heads);
+}
+
+__device__ __forceinline__ Cell arena_cell(u64 place) {
+  u32 index = offset_of(place) >> config().granule_shift[kShared], rank = owner_of(place);
+  return {shared_heads({}, rank) + index, in_scratch<Entry>(rank, arena().extras_at) + 2 * index,
+          place};
+}
+
+// Returns the last read of a chunk by a warpgroup's products.
+__device__ __forceinline__ Pending* product_at(u64 place, u32 warpgroup) {
+  return in_zeroed<Pending>(owner_of(place), arena().products_at) +
+         offset_of(place) / kChunkBytes * warpgroups() + warpgroup;
+}
+
+__device__ __forceinline__ u32 shadowed_bytes() {
+  return min(offset_of(block().cells.end), block().cells.count << config().granule_shift[kShared]);
+}
+
+// Returns whether the bytes are in shared memory, and leaves a gap if not.
+__device__ __forceinline__ bool is_shadowed(u64 place, u32 bytes) {
+  bool inside = u64(offset_of(place)) + bytes <= shadowed_bytes();
+  if (!inside) note(kSharedOutOfBounds);
+  return inside;
+}
+
+__device__ __forceinline__ bool is_over(Self self, Pending pending) {
+  return !pending.entry || VectorClock(self).token(pending.token) > pending.value;
+}
+
+// Checks an access against a cell's entries, and leaves the cell as it is. With `is_proxied`, the
+// access is one of the async proxy. Returns false if the cell is escalated.
+__device__ __forceinline__ bool inspect_cell(Self self, Cell cell, Entry access, bool is_proxied,
+                                             bool reports_races) {
+  CellEntries entries = entries_of(self, cell);
+  if (entries.back & kSpare) return false;
+#pragma unroll 1
+  for (u32 step = 0; step < 3 && entries.front; ++step, entries.rotate()) {
+    Entry entry = entries.front;
+    if (!conflict(entry, access)) continue;
+    if (!thread(self).follows(entry, distance(entry, access))) {
+      if (reports_races) suspect(self, entry, access, cell.place);
+    } else if (kPhases && is_proxied) {
+      require_proxy_fence(self, entry, access, cell.place);
+    } else if (is_noncoherent(access)) {
+      report(self, entry, access, cell.place, kStale);
+    }
+  }
+  return true;
+}
+
+__device__ __noinline__ inline void record_in_cell(Self self, Cell cell, Entry access) {
+  check_cell(self, cell, access);
+}
+
+// How check_granule() treats an access.
+constexpr u32 kProxied = 1;   // it is one of the async proxy
+constexpr u32 kIsInCell = 2;  // the cell has recorded it, and so checked it
+
+// Checks an access against a granule's cell and its ReaderSets.
+__device__ __noinline__ inline void check_granule(Self self, u64 place, Entry access, u32 how) {
+  Cell cell = arena_cell(place);
+  uint4 sets = peek(&line_at(place).sets);
+  if (!(how & kIsInCell) && !inspect_cell(self, cell, access, how & kProxied, true)) {
+    record_in_cell(self, cell, access);
+  }
+  u32 index = offset_of(place) >> config().granule_shift[kShared];
+#pragma unroll 1
+  for (u32 atomic = 0; atomic < 2; ++atomic) {
+    u32 theirs = atomic ? kWideAtomic | kWrites : 0;
+#pragma unroll 1
+    for (u32 warps = atomic ? sets.y : access & kWrites ? sets.x : 0; warps; warps &= warps - 1) {
+#pragma unroll 1
+      for (u32 warp = __ffs(warps) - 1; warp < arena().reader_warps; warp += 32) {
+        Entry identity = entry_of_warp(thread(self), warp, theirs);
+        if (!conflict(identity, access)) continue;
+        ReaderSet* set = sets_of(owner_of(place), atomic, warp) + index;
+        ReaderSet seen = peek(set);
+        if (!(seen.words[0].word | seen.words[1].word)) continue;
+        check_readers(self, seen, identity, access, place);
+        if (Readers last = seen.words[seen.words[1].time() > seen.words[0].time()];
+            how & kProxied && atomic && !unordered_lanes(self, last, identity)) {
+          require_proxy_fence(self, last.entry(identity, __ffs(last.lanes()) - 1), access, place);
+        }
+        if (how & kIsInCell && (access & kClass) == kWrites) post(set, {});
+      }
+    }
+  }
+}
+
+// Checks a write against the products that read some chunks of one line.
+__device__ __noinline__ inline void check_products(Self self, u64 first, u32 bytes, Entry access) {
+  VectorClock clock(self);
+#pragma unroll 1
+  for (u32 warpgroup = 0; warpgroup < warpgroups(); ++warpgroup) {
+    u32 begun = product_token(owner_of(first), warpgroup), finished = clock.token(begun + 1);
+    if (peek(&line_at(first).groups[0].x + warpgroup) <= finished) continue;
+#pragma unroll 1
+    for (u64 place = first & -u64(kChunkBytes); place < first + bytes; place += kChunkBytes) {
+      Pending read = peek(product_at(place, warpgroup));
+      if (!read.entry || !share_cluster(read.entry, access) || finished > read.value) continue;
+      suspect(self, read.entry, access, place,
+              clock.token(begun) > read.value ? kNoWait : kUnordered);
+    }
+  }
+}
+
+__device__ __forceinline__ void set_bit(u32* mask, u32 seen, u32 warp) {
+  if (u32 bit = 1u << warp % 32; !(seen & bit)) or_relaxed(mask, bit);
+}
+
+// Checks an access to part of one line. A plain read or an untracked atomic goes to a ReaderSet.
+__device__ __forceinline__ void check_part(Self self, u64 first, u32 bytes, u32 tag, u32 how) {
+  const Thread& me = thread(self);
+  Entry access = me.entry(tag);
+  Line& line = line_at(first);
+  u32 shift = config().granule_shift[kShared], warp = reader_warp(access);
+  bool writes = tag & kWrites;
+  bool is_in_set = !is_async(tag) && (!(tag & kClass) || tag & kIsUntrackedAtomic);
+  if (arena().has_wide_accesses) {
+    // The time of an asynchronous access says nothing of when it is over.
+    u32 time = is_async(tag) ? last_time() : me.clock();
+    u32 *latest = line.times(writes) + warp, *warps = &line.use.warps[writes];
+    u32 seen = peek(warps);
+    raise(latest, peek(latest), time);
+    set_bit(warps, seen, warp);
+  }
+  if (u32* warps = &line.sets.x + writes; is_in_set) set_bit(warps, peek(warps), warp);
+  u64 start = first >> shift << shift;
+#pragma unroll 1
+  for (u64 place = start; place < first + bytes; place += 1u << shift) {
+    if (is_in_set) {
+      add_reader(self, sets_of(owner_of(place), writes, warp) + (offset_of(place) >> shift),
+                 access);
+      continue;
+    }
+    if (how & kProxied) inspect_cell(self, arena_cell(place), access, true, false);
+    record_in_cell(self, arena_cell(place), access);
+  }
+  cluster_fence();
+  if (arena().has_wide_accesses) {
+    if (Pending write = peek(&line.write); !is_over(self, write)) {
+      suspect(self, write.entry, access, start);
+    }
+    if (Entry read = writes ? peek(&line.use).read : 0; read && !completion_time(self, read)) {
+      suspect(self, read, access, start);
+    }
+    if (writes) check_products(self, first, bytes, access);
+  }
+#pragma unroll 1
+  for (u64 place = start; place < first + bytes; place += 1u << shift) {
+    check_granule(self, place, access, how | (is_in_set ? 0 : kIsInCell));
+  }
+}
+
+__device__ __noinline__ inline void check_parts(Self self, u64 first, u32 bytes, u32 tag, u32 how) {
+  if (!is_shadowed(first, bytes)) return;
+#pragma unroll 1
+  for (u64 end = first + bytes, next; first < end; first = next) {
+    next = min((first | kLineBytes - 1) + 1, end);
+    check_part(self, first, next - first, tag, how);
+  }
+}
+
+// Checks a copy of a whole line against the accesses of the `warps` that wrote, or that read.
+__device__ __noinline__ inline void check_summary(Self self, u64 first, Entry access, u32 warps,
+                                                  bool writes) {
+  bool is_ordered = true;
+#pragma unroll 1
+  for (; warps; warps &= warps - 1) {
+#pragma unroll 1
+    for (u32 warp = __ffs(warps) - 1; warp < arena().reader_warps; warp += 32) {
+      u32 time = peek(line_at(first).times(writes) + warp);
+      Entry latest = at_time(entry_of_warp(thread(self), warp, writes * kWrites), time);
+      is_ordered &= !time || (follows_warp(self, latest) &&
+                              (!writes || is_warp_fenced(self, latest, kShared)));
+    }
+  }
+#pragma unroll 1
+  for (u32 at = 0; at < kLineBytes && !is_ordered; at += 1u << config().granule_shift[kShared]) {
+    check_granule(self, first + at, access, kProxied);
+  }
+}
+
+// Checks a copy to whole lines.
+__device__ __forceinline__ void write_lines(Self self, u64 first, u32 count, Pending copy) {
+  char* lines = reinterpret_cast<char*>(&line_at(first));
+  u32 stride = arena().line_bytes;
+  auto line = [&](u32 index) {
+    return reinterpret_cast<Line*>(lines + min(index, count - 1) * stride);
+  };
+  // Neighbouring lines mostly have the same history, which needs one look.
+  Pending settled{};
+#pragma unroll 1
+  for (u32 batch = 0; batch < count; batch += 2 * kBatch) {
+    Pending old[2 * kBatch];
+#pragma unroll
+    for (u32 step = 0; step < 2 * kBatch; ++step) {
+      if (batch + step >= count) break;
+      Pending* write = &line(batch + step)->write;
+      old[step] = peek(write);
+      old[step].entry = exchange_relaxed(&write->entry, copy.entry);
+      store_relaxed(reinterpret_cast<u64*>(&write->token), u64(copy.value) << 32 | copy.token);
+    }
+#pragma unroll
+    for (u32 step = 0; step < 2 * kBatch; ++step) {
+      if (batch + step >= count || old[step].entry == settled.entry) continue;
+      if (!is_over(self, settled = old[step]) || (settled.entry && !settled.token)) {
+        suspect(self, settled.entry, copy.entry, first + (batch + step) * kLineBytes);
+      }
+    }
+  }
+  cluster_fence();
+  VectorClock clock(self);
+  u32 finished[4];
+  for (u32 warpgroup = 0; warpgroup < 4; ++warpgroup) {
+    u32 token = product_token(owner_of(first), warpgroup) + 1;
+    finished[warpgroup] = warpgroup < warpgroups() ? clock.token(token) : 0;
+  }
+  Entry settled_read = 0;
+#pragma unroll 1
+  for (u32 batch = 0; batch < count; batch += kBatch) {
+    u32 busy = 0;
+#pragma unroll
+    for (u32 step = 0; step < kBatch; ++step) {
+      LineUse use = peek(&line(batch + step)->use);
+      uint4 groups = peek(&line(batch + step)->groups[0]);
+      bool is_read = groups.x > finished[0] | groups.y > finished[1] | groups.z > finished[2] |
+                     groups.w > finished[3] | warpgroups() > 4;
+      busy |= (is_read | !!use.read | !!(use.warps[0] | use.warps[1])) << step;
+    }
+#pragma unroll 1
+    for (; busy && batch + __ffs(busy) <= count; busy &= busy - 1) {
+      u32 index = batch + __ffs(busy) - 1;
+      u64 place = first + index * kLineBytes;
+      LineUse use = peek(&line(index)->use);
+      if (use.read && use.read != settled_read && !completion_time(self, settled_read = use.read)) {
+        suspect(self, use.read, copy.entry, place);
+      }
+      check_products(self, place, kLineBytes, copy.entry);
+      if (use.warps[0]) check_summary(self, place, copy.entry, use.warps[0], false);
+      if (use.warps[1]) check_summary(self, place, copy.entry, use.warps[1], true);
+      post(&line(index)->use, {});
+    }
+  }
+}
+
+// Checks a copy from one whole line.
+__device__ __forceinline__ void read_line(Self self, u64 first, u32 tag) {
+  Entry access = thread(self).entry(tag);
+  Line& line = line_at(first);
+  Entry old = peek(&line.use).read;
+  bool is_in_order = !distance(old, access) && queue_of(old) == kBulk && queue_of(tag) == kBulk;
+  if ((old && !is_in_order && !completion_time(self, old)) ||
+      atomicCAS(&line.use.read, old, access) != old) {
+    return check_parts(self, first, kLineBytes, tag, kProxied);
+  }
+  cluster_fence();
+  u32 writers = peek(&line.use).warps[1];
+  if (Pending write = peek(&line.write); !is_over(self, write)) {
+    suspect(self, write.entry, access, first);
+  }
+  if (writers) check_summary(self, first, access, writers, true);
+}
+
+// Checks one side of a copy by the async proxy. A write is over with the token's phase. Returns
+// whether it left entries that need a Group.
+__device__ __noinline__ inline bool check_tile(Self self, u64 first, u32 bytes, u32 tag, u32 token,
+                                               u32 phase) {
+  if (!is_shadowed(first, bytes)) return false;
+  u64 end = first + bytes, start = (first + kLineBytes - 1) & -u64(kLineBytes);
+  u32 count = start < end && !(tag & kStrength) ? (end - start) / kLineBytes : 0;
+  if (!count) start = end;
+  if (count && tag & kWrites) {
+    write_lines(self, start, count, {thread(self).entry(tag), token, phase});
+  } else {
+#pragma unroll 1
+    for (u32 index = 0; index < count; ++index) read_line(self, start + index * kLineBytes, tag);
+  }
+  u64 rest = start + count * kLineBytes;
+  if (first < start) check_parts(self, first, start - first, tag, kProxied);
+  if (rest < end) check_parts(self, rest, end - rest, tag, kProxied);
+  return count * kLineBytes < bytes || !(tag & kWrites);
+}
+
+// Empties the lines, and the ReaderSets that the last block here used. The whole block calls it.
+__device__ __forceinline__ void clear_lines() {
+  u32 rank = thread_in_block(), lanes = min(block_threads() - rank / 32 * 32, 32u);
+  u32 cells = kLineBytes >> config().granule_shift[kShared], count = config().shared_cells / cells;
+  char* lines = in_zeroed<char>(block().rank, arena().lines_at);
+#pragma unroll 1
+  for (u32 index = rank / 32; index < count; index += arena().warps) {
+    uint4 sets = peek(&reinterpret_cast<Line*>(lines + index * arena().line_bytes)->sets);
+#pragma unroll 1
+    for (u64 used = u64(sets.y) << 32 | sets.x; used; used &= used - 1) {
+      u32 bit = __ffsll(used) - 1;
+#pragma unroll 1
+      for (u32 warp = bit % 32; warp < arena().reader_warps; warp += 32) {
+        ReaderSet* first = sets_of(block().rank, bit / 32, warp) + index * cells;
+#pragma unroll 1
+        for (u32 cell = rank % 32; cell < cells; cell += lanes) first[cell] = {};
+      }
+    }
+  }
+  asm volatile("barrier.sync 0;" ::: "memory");
+  clear_together(lines, count * arena().line_bytes / sizeof(uint4));
+}
+
+}  // namespace checking
+}  // namespace detail
+}  // namespace ws

@@ -1,0 +1,106 @@
+"""The instrumentation of bulk and tensor copies, of `wgmma`, and of the groups that they end in."""
+
+from warpstore.checker.analysis.sites import Role, Shape, Site, product_rows, sites_of
+from warpstore.checker.instrument.snippets import Context, hook, render_operand
+from warpstore.checker.layout import Queue
+from warpstore.ptx import tree
+
+_MAX_RANK = 5
+# A hook can leave a warp diverged, and `wgmma` needs it whole.
+_CONVERGE = "bar.warp.sync 0xffffffff;"
+
+
+class Transfers:
+    """Each public method takes a site's number, the site and its PTX, and returns new PTX."""
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._plan = context, context.plan
+
+    def access(self, number: int, site: Site, inner: str) -> str:
+        """One hook checks both sides of a copy. It goes with the mbarrier's site, if there is one."""
+        if site.queue is Queue.PRODUCTS:
+            return self._product(number, site) * (number in self._plan.checked) + inner
+        is_first = site.queue is Queue.BULK and site.writes and Queue.BULK in self._plan.queues
+        return self.copy(number, site, inner) if is_first else inner
+
+    def copy(self, number: int, site: Site, inner: str) -> str:
+        program, instruction = self._plan.program, site.instruction
+        numbers = {program.sites[each]: each for each in program.sites_at[program.nodes[number]]}
+        text = ".reg .b64 %ws_target, %ws_source; .reg .b32 %ws_barrier, %ws_blocks;"
+        text += "mov.b64 %ws_source, 0; mov.b32 %ws_barrier, 0;" + _blocks(site)
+        tags = {"target": 0, "source": 0, "barrier": 0}
+        # A side that is private has no site, and still tells the copy's block and its size.
+        sides = list(sites_of(instruction))
+        for side in sides:
+            name = "barrier" if side.role is Role.SIGNAL else "target" if side.writes else "source"
+            tags[name] = self._plan.tags.get(numbers.get(side, 0), 0)
+            text += self._context.address(side, generic=side.space == "global")
+            text += f"{'cvt.u32.u64' if name == 'barrier' else 'mov.b64'} %ws_{name}, %ws_address;"
+        common = "%ws_target", "%ws_source", "%ws_barrier", "%ws_blocks", *tags.values()
+        if sides[0].shape is Shape.BOX:
+            text += _im2col_offsets(instruction)
+            return (
+                text + hook("tensor_copy", *common, *_coordinates(instruction), "%ws_value") + inner
+            )
+        is_bulk = sides[0].shape is Shape.BULK
+        nbytes = render_operand(instruction.operands[2]) if is_bulk else sides[0].nbytes
+        return text + hook("bulk_copy", *common, nbytes, int(is_bulk)) + inner
+
+    def group(self, number: int, site: Site, inner: str) -> str:
+        if site.queue not in self._plan.queues:
+            return inner
+        tag, modifiers = self._plan.tags[number], site.instruction.modifiers
+        unfinished = next(map(render_operand, site.instruction.operands), 0)
+        if site.queue is Queue.PRODUCTS:
+            commit, wait = hook("commit_products", tag), hook("wait_for_products", unfinished, tag)
+            commit, wait = commit + _CONVERGE, wait + _CONVERGE
+        else:
+            commit = hook("commit", int(site.queue), tag)
+            wait = hook("wait", int(site.queue), unfinished, int("read" in modifiers), tag)
+        return (
+            inner
+            + commit * ("wait_group" not in modifiers)
+            + wait * ("commit_group" not in modifiers)
+        )
+
+    def _product(self, number: int, site: Site) -> str:
+        a_rows, b_rows = product_rows(site)
+        _, a, b, *options = site.instruction.operands
+        # After the accumulator's predicate and two signs, 16-bit operands say if they are transposed.
+        flags = [each != tree.Integer(0) for each in options[3:]][::-1] + [False, False]
+        transposed = flags[0] << 1 | flags[1]
+        descriptors = render_operand(a) if a_rows else 0, render_operand(b)
+        tag = self._plan.tags[number]
+        return hook("product", *descriptors, a_rows, b_rows, transposed, tag) + _CONVERGE
+
+
+def _blocks(site: Site) -> str:
+    """Return PTX for the mask of a copy's target blocks. It is zero if the address tells."""
+    modifiers, operands = site.instruction.modifiers, site.instruction.operands
+    if "multicast::cluster" in modifiers:
+        mask = operands[-1 - ("L2::cache_hint" in modifiers)]
+        return f"cvt.u32.u16 %ws_blocks, {render_operand(mask)};"
+    if site.remote:
+        return "mov.b32 %ws_blocks, 0;"
+    return "mov.u32 %ws_blocks, %cluster_ctarank; shl.b32 %ws_blocks, 1, %ws_blocks;"
+
+
+def _coordinates(instruction: tree.Instruction) -> list[str]:
+    addresses = (each for each in instruction.operands if isinstance(each, tree.Address))
+    (given,) = next(each.coordinates for each in addresses if each.coordinates)
+    return [*_items(given), *"0" * _MAX_RANK][:_MAX_RANK]
+
+
+def _im2col_offsets(instruction: tree.Instruction) -> str:
+    """Return PTX that packs an im2col load's offsets into %ws_value."""
+    offsets = _items(instruction.operands[3]) if "im2col" in instruction.modifiers else []
+    return "mov.b64 %ws_value, 0;" + "".join(
+        f"cvt.u64.u16 %ws_address, {each}; mad.lo.u64 %ws_value, %ws_value, 65536, %ws_address;"
+        for each in reversed(offsets)
+    )
+
+
+def _items(operand: tree.Operand) -> list[str]:
+    return list(
+        map(render_operand, operand.items if isinstance(operand, tree.Vector) else [operand])
+    )
