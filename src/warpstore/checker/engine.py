@@ -17,6 +17,7 @@ from warpstore.checker.failures import first_line
 from warpstore.checker.findings import Finding
 from warpstore.checker.layout import Note, Packing
 from warpstore.checker.memory.launch import GuardedLaunch
+from warpstore.checker.repeats import Repeats
 from warpstore.checker.settings import MIN_MEMORY, Settings
 from warpstore.checker.variants import Variant, cluster_of, variant_for
 from warpstore.checker.workspace import Workspace
@@ -49,15 +50,19 @@ def checked_launch(
     request: Request,
     settings: Settings,
     on_result: Callable[[Sequence[Finding], Sequence[str]], None],
+    repeats: Repeats,
 ) -> Iterator[Callable[[], None]]:
     """Yield the call that starts the checked kernel, and wait for the kernel as the block ends.
 
-    `on_result` gets the findings and the gaps, even if the kernel fails.
+    `on_result` gets the findings and the gaps, even if the kernel fails. A launch whose verdict is
+    in `repeats` runs unchanged, and is waited for only if it could pass the timeout.
     """
+    repeat, remember = repeats.look_up(request, settings)
     run = _CheckedLaunch(request, settings)
     try:
-        yield run.start
-        run.wait()
+        yield run.start_unchanged if repeat else run.start
+        if not repeat or (repeat.may_hang and settings.timeout):
+            run.wait()
     except BaseException as error:
         if run.started:
             # The kernel's own failure is the one to raise.
@@ -66,7 +71,10 @@ def checked_launch(
             finally:
                 raise
         raise
-    on_result(*run.analyze(None))
+    findings, gaps = (repeat.findings, []) if repeat else run.analyze(None)
+    if not gaps:
+        remember(findings)
+    on_result(findings, gaps)
 
 
 class _CheckedLaunch:
@@ -88,6 +96,9 @@ class _CheckedLaunch:
             self._checked, self.started = None, False
             self._gaps.append(f"it ran unchecked: {' '.join(str(error).split())}")
         self._launch(self._guards.alone(), self._request.launch)
+
+    def start_unchanged(self) -> None:
+        self._launch(self._request.start_unchanged, self._request.launch)
 
     def wait(self) -> None:
         event = self._runtime.queue(self._request.launch.stream).record()

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, TypeVar
 
-from warpstore.checker import failures
+from warpstore.checker import failures, repeats
 from warpstore.checker.findings import Finding
 from warpstore.checker.memory import shadows
 from warpstore.checker.settings import Settings
@@ -51,6 +51,8 @@ class Router(observer.Observer):
     """Sends each launch to the checks that select it."""
 
     def observe(self, operation: observer.Operation) -> None:
+        if operation.action is observer.Action.ALLOCATE:
+            repeats.allocations.add(*operation.writes)
         if not shadows.is_watching():
             return
         if operation.is_internal:
@@ -126,7 +128,7 @@ def _launch(
     try:
         for check in checks:
             check.note_launch(number, name, runtime.errors.local.caller)
-        with engine.checked_launch(request, settings, on_result) as start:
+        with engine.checked_launch(request, settings, on_result, owner.repeats) as start:
             deadline = time.monotonic() + (settings.timeout or math.inf)
             yield start
         _forward_unraised_errors(runtime, checks)

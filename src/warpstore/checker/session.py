@@ -16,6 +16,7 @@ from warpstore.checker.options import Options, validated
 from warpstore.checker.processes import procfs, stragglers
 from warpstore.checker.processes.coordinator import coordinator
 from warpstore.checker.processes.messages import parse_finding
+from warpstore.checker.repeats import Repeats
 from warpstore.checker.report import Report, results_of
 from warpstore.checker.text import in_process, printable
 from warpstore.errors import KernelError, RaceError
@@ -41,7 +42,8 @@ def check(
     """Check every kernel launch inside a `with` block for data races.
 
     This covers the launches of child processes, of threads that have no check of their own, and on
-    a GPU those of your own Numba, CuPy and Triton kernels. A checked launch waits for its kernel.
+    a GPU those of your own Numba, CuPy and Triton kernels. A checked launch waits for its kernel,
+    unless it repeats an earlier launch so closely that it must have the same verdict.
 
     Args:
         strict: Treat warnings as errors.
@@ -101,6 +103,7 @@ class Check(routing.Router):
     def __init__(self, options: Options, *, expects_launches: bool = True) -> None:
         self.options = options
         self.report = Report()
+        self.repeats = Repeats()
         self.thread = 0
         # Messages about failed kernels whose errors no call has raised.
         self.failures: dict[str, None] = {}
