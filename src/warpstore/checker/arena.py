@@ -9,8 +9,9 @@ from warpstore.checker import layout
 from warpstore.checker.analysis.plan import Plan
 from warpstore.checker.analysis.sites import Role
 from warpstore.checker.layout import Feature, Queue, Space, Strength
+from warpstore.checker.shared_layout import SharedLayout
 
-MBARRIERS, CLUSTER_MBARRIERS, LINE_BYTES = 128, 511, 1024
+MBARRIERS, CLUSTER_MBARRIERS = 128, 511
 
 _ALIGNMENT, _QUAD, _BATCH = 128, 16, 4
 _HEADER_BYTES, _STATE_BYTES, _COUNTERS_BYTES, _LINE_STATE_BYTES = 128, 128, 32, 80
@@ -54,10 +55,11 @@ def has_reader_sets(plan: Plan) -> bool:
 
 
 @functools.lru_cache(64)
-def lay_out_arena(plan: Plan, features: Feature, threads: int, blocks: int, cells: int) -> Arena:
-    """Return the layout for clusters of `blocks`, with no slots yet. `cells` shadow shared memory."""
+def lay_out_arena(plan: Plan, shared: SharedLayout, threads: int, blocks: int) -> Arena:
+    """Return the layout for clusters of `blocks`, with no slots yet."""
+    features = shared.features
     phased, warps = Feature.PHASES in features, math.ceil(threads / 32)
-    cells *= Feature.CELLS_IN_ARENA in features
+    cells = shared.cells * (Feature.CELLS_IN_ARENA in features)
     shared_bytes, warpgroups = cells << plan.granule_shifts[Space.SHARED], math.ceil(warps / 4)
     mbarriers = MBARRIERS * bool(plan.program.sites_with(Role.MBARRIER))
     dimensions = 1 + min(mbarriers * blocks, CLUSTER_MBARRIERS)
@@ -67,14 +69,15 @@ def lay_out_arena(plan: Plan, features: Feature, threads: int, blocks: int, cell
     line_bytes = _LINE_STATE_BYTES + math.ceil(8 * reader_warps / _QUAD) * _QUAD
     *zeroed, zeroed_bytes = _ends(
         _HEADER_BYTES + cells * layout.HEAD_BYTES,
-        phased * shared_bytes // LINE_BYTES * line_bytes,
+        phased * shared_bytes // layout.LINE_BYTES * line_bytes,
         phased * _reader_classes(plan) * reader_warps * cells * _QUAD,
         (Queue.PRODUCTS in plan.queues) * shared_bytes * warpgroups,
     )
     rings = _RINGS if phased else Feature.ASYNC in features
     # The device clears from the vector clocks to the last join of a warp, in one go.
     extras, counters, ring, clocks, barriers, visits, joins, arrivals, scratch_bytes = _ends(
-        (Feature.THREADS_IN_ARENA in features) * threads * _STATE_BYTES,
+        (Feature.THREADS_IN_ARENA in features) * threads * _STATE_BYTES
+        + (Feature.COARSE_IN_ARENA in features) * shared.coarse_cells * layout.COARSE_BYTES,
         cells * layout.EXTRAS_BYTES,
         threads * _COUNTERS_BYTES,
         rings * _GROUPS * threads * _QUAD,

@@ -1,15 +1,15 @@
-"""Sizes the checker's memory for a launch: shared memory per block, and global memory."""
+"""Sizes the checker's global memory for a launch: shadow pages and the log."""
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
-from warpstore.backends.protocol import Backend, Launch
+from warpstore.backends.protocol import Launch
 from warpstore.checker import layout
 from warpstore.checker.analysis.plan import ARRAYS, Plan
 from warpstore.checker.analysis.provenance import ANYWHERE, SHARED
-from warpstore.checker.arena import LINE_BYTES, Arena
-from warpstore.checker.layout import Feature, Space
+from warpstore.checker.arena import Arena
+from warpstore.checker.layout import Space
+from warpstore.checker.shared_layout import SharedLayout
 from warpstore.errors import CapacityError
 
 # With no `memory` option: the minimum if a kernel may access any address, and the maximum for all.
@@ -26,55 +26,6 @@ _TABLE_WORDS_PER_PAGE = 4  # at most
 _PAGE_COST = (
     layout.PAGE_CELLS * (layout.HEAD_BYTES + layout.EXTRAS_BYTES) + 8 * _TABLE_WORDS_PER_PAGE
 )
-
-
-class SharedLayout(NamedTuple):
-    features: Feature  # the plan's, and those that say where the state lies
-    cells: int
-    dynamic_bytes: int
-    state_bytes: int  # of the threads and the block, which the hooks find from the end
-
-
-def shared_layouts(plan: Plan, launch: Launch, backend: Backend) -> Iterator[SharedLayout]:
-    """Yield the layouts of a block's dynamic shared memory that may fit, from the fastest.
-
-    What a layout leaves out goes to the arena: first the shadow cells, and then the threads' state.
-    The last but one has the cells in shadow pages, for a launch with no memory for an arena.
-    """
-    own, features = -(-launch.shared // 16) * 16, plan.features
-    threads = (layout.THREAD_BYTES + cold_bytes(plan)) * math.prod(launch.block)
-    state = threads + layout.BLOCK_BYTES + layout.COLD_BYTES
-    sites, variables = plan.sites_in(Space.SHARED), plan.program.shared_variables
-    room = backend.block_shared - sum(each.nbytes for each in variables)
-    # The CPU device leaves gaps between variables.
-    gap = 1536 if backend.is_emulated else 0
-    extent = launch.shared + 128 + sum(each.nbytes + each.alignment + gap for each in variables)
-    shift = plan.granule_shifts[Space.SHARED]
-    if not sites:
-        yield from [SharedLayout(features, 0, own + state, state)] * (own + state <= room)
-    elif Feature.CELLS_IN_ARENA not in features:
-        # A plain write replaces all that its cell holds, so such cells need no extras.
-        heads_only = all(site.writes and not site.strength for site in sites)
-        cells = (extent >> shift | 1) + 1
-        total = own + state + cells * (layout.HEAD_BYTES + layout.EXTRAS_BYTES * (not heads_only))
-        yield from [SharedLayout(features, cells, total, state)] * (total <= room)
-    # In the arena the cells start at address 0, below what the GPU reserves.
-    cells = (extent // LINE_BYTES + 3) * LINE_BYTES >> shift if sites else 0
-    in_arena = features | Feature.CELLS_IN_ARENA
-    if sites and own + state <= room:
-        yield SharedLayout(in_arena, cells, own + state, state)
-        yield from [SharedLayout(features, 0, own + state, state)] * (not features)
-    state = layout.BLOCK_BYTES
-    yield SharedLayout(in_arena | Feature.THREADS_IN_ARENA, cells, own + state, state)
-
-
-def cold_bytes(plan: Plan) -> int:
-    """Return how many bytes of a thread's `ColdState` the plan needs."""
-    if plan.program.array_atomics:
-        return layout.COLD_BYTES + layout.ELEMENT_BYTES
-    if plan.tracked or plan.features:
-        return layout.COLD_BYTES
-    return 0 if plan.only_barriers else layout.UNTRACKED_COLD_BYTES
 
 
 class Budget(NamedTuple):
@@ -110,7 +61,9 @@ def budget(
     page = layout.PAGE_CELLS << plan.granule_shifts[Space.GLOBAL]
     needs = {each: len(allocations[each]) // page + 2 for each in plan.reached if each >= 0}
     wanted = _SPARE_PAGES + sum(needs.values())
-    if plan.reached & {ANYWHERE, ARRAYS} or (SHARED in plan.reached and not shared.cells):
+    if plan.reached & {ANYWHERE, ARRAYS} or (
+        SHARED in plan.reached and not (shared.cells or shared.coarse_cells)
+    ):
         wanted += (
             memory or max(_UNBOUNDED_BYTES, _UNBOUNDED_BYTES_PER_THREAD * threads)
         ) // _PAGE_COST

@@ -12,13 +12,14 @@ from warpstore.backends.protocol import Function, Launch
 from warpstore.checker import layout
 from warpstore.checker.analysis.plan import Plan
 from warpstore.checker.arena import MBARRIERS, Arena, has_reader_sets, lay_out_arena
-from warpstore.checker.budget import MAX_BYTES, SharedLayout, budget, shared_layouts
+from warpstore.checker.budget import MAX_BYTES, budget
 from warpstore.checker.failures import first_line
 from warpstore.checker.findings import Finding
 from warpstore.checker.layout import Note, Packing
 from warpstore.checker.memory.launch import GuardedLaunch
 from warpstore.checker.repeats import Repeats
 from warpstore.checker.settings import MIN_MEMORY, Settings
+from warpstore.checker.shared_layout import SharedLayout, shared_layouts
 from warpstore.checker.variants import Variant, cluster_of, variant_for
 from warpstore.checker.workspace import Workspace
 from warpstore.errors import CapacityError, CompileError, KernelError, UnsupportedInstructionError
@@ -150,10 +151,13 @@ class _CheckedLaunch:
         cluster = math.prod(cluster_of(launch, plan.program))
         sites, blocks = len(plan.program.sites), math.prod(launch.grid)
         packing = Packing.of(sites, math.prod(launch.block), blocks, cluster)
-        packing = packing.for_reader_sets() if has_reader_sets(plan) else packing
         if sites >= layout.MAX_SITES or blocks > 2**32 or packing.time_bits < _MIN_TIME_BITS:
             raise CapacityError("it has too many threads and instructions to number")
         function, shared, workspace = self._fit(variant, allocations, cluster)
+        if has_reader_sets(plan):  # a word of one has a time, a site, a flag and 32 lanes
+            packing = packing.with_time_bits(31 - sites.bit_length())
+        if shared.coarse_cells:
+            packing = packing.with_time_bits(layout.COARSE_TIME_BITS)
         parameters = [*launch.parameters, workspace.config(plan, packing, shared, launch.shared)]
         self._checked = variant, packing, workspace
         changed = dataclasses.replace(launch, parameters=parameters, shared=shared.dynamic_bytes)
@@ -172,13 +176,13 @@ class _CheckedLaunch:
             if shared.dynamic_bytes > function.most_shared:
                 continue
             arena = Arena()
-            if launch.cooperative or shared.features:
+            if launch.cooperative or shared.features.has_arena:
                 resident = function.resident_blocks(threads, shared.dynamic_bytes)
                 if launch.cooperative and resident < blocks:
                     error = CapacityError("its cooperative grid no longer fits on the device")
                     continue
-                if shared.features:
-                    arena = lay_out_arena(plan, shared.features, threads, cluster, shared.cells)
+                if shared.features.has_arena:
+                    arena = lay_out_arena(plan, shared, threads, cluster)
                     arena = arena._replace(slots=max(min(resident, blocks) // cluster, 1))
             try:
                 return function, shared, self._workspace(plan, allocations, shared, arena)

@@ -20,13 +20,19 @@ OWN_PHASE = 2
 
 
 class Feature(enum.IntFlag):
-    """What the hooks are compiled for. Any of these gives each block a part of the arena."""
+    """What the hooks are compiled for."""
 
     ASYNC = 1  # asynchronous accesses
     PHASES = 2  # named barriers, mbarriers, the cluster's barrier and the async proxy
     CLUSTERS = 4  # of more than one block
     CELLS_IN_ARENA = 8  # those of shared memory
     THREADS_IN_ARENA = 16
+    COARSE_CELLS = 32
+    COARSE_IN_ARENA = 64
+
+    @property
+    def has_arena(self) -> bool:
+        return bool(self & ~Feature.COARSE_CELLS)
 
 
 class Queue(enum.IntEnum):
@@ -98,15 +104,17 @@ CAUSES = {
 
 SPACE_SHIFT, BLOCK_PLACE_SHIFT, ARRAY_PLACE_SHIFT = 50, 18, 44
 PAGE_CELLS, MAX_PAGES = 1024, (1 << 22) - 2
-HEAD_BYTES, EXTRAS_BYTES = 8, 16
-BLOCK_BYTES, THREAD_BYTES = 448, 16
+HEAD_BYTES, EXTRAS_BYTES, LINE_BYTES = 8, 16, 1024
+BLOCK_BYTES, THREAD_BYTES = 464, 16
 # The sizes of a thread's ColdState, of its first part, and of an Element.
 COLD_BYTES, UNTRACKED_COLD_BYTES, ELEMENT_BYTES = 48, 16, 32
 PAIRS, MIRRORED_RECORDS, ARRAYS, SHARED_VARIABLES = 2048, 16384, 64, 256
 
+# A coarse cell's bytes, and what its readers have room for.
+COARSE_BYTES, COARSE_SITES, COARSE_TIME_BITS = 17, 1 << 11, 22
 WINDOWS, WINDOW_BYTES = 4, 24
 ARENA = struct.Struct("<3Q14I5H2B5?7x")
-CONFIG = struct.Struct(f"<{3 * WINDOWS}Q{ARENA.size}s10Q8I7B3?6x")
+CONFIG = struct.Struct(f"<{3 * WINDOWS}Q{ARENA.size}s10Q10I8B3?5x")
 
 RECORD = np.dtype(
     [
@@ -153,9 +161,8 @@ class Packing(NamedTuple):
         time_shift = block_shift + rank_bits + (blocks // cluster_blocks - 1).bit_length()
         return cls(thread_shift, block_shift, max(time_shift, 33), rank_bits)
 
-    def for_reader_sets(self) -> "Packing":
-        """Return a packing whose times fit in a word of device/readers.cuh, beside a site."""
-        return self._replace(time_shift=max(self.time_shift, 33 + self.thread_shift - SITE_SHIFT))
+    def with_time_bits(self, most: int) -> "Packing":
+        return self._replace(time_shift=max(self.time_shift, 64 - most))
 
     @property
     def time_bits(self) -> int:

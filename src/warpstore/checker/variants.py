@@ -70,10 +70,8 @@ class Variant:
     ) -> Function:
         on_cpu = kernel.runtime.backend.name == "cpu"
         max_inlined = MAX_INLINED_ON_CPU if on_cpu else MAX_INLINED
-        # On an H100, lanes that sync on an `activemask` between tracked atomics can hang.
-        single_lane = bool(self.plan.tracked) and not on_cpu
         hooked = partial(
-            instrument, self.plan, features, registers, max_inlined, single_lane_masks=single_lane
+            instrument, self.plan, features, registers, max_inlined, for_gpu=not on_cpu
         )
         if not guards:
             return kernel.variant(hooked())

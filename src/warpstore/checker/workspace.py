@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from warpstore.backends.protocol import Backend, Memory
 from warpstore.checker import layout
 from warpstore.checker.analysis.plan import Plan
-from warpstore.checker.budget import Budget, SharedLayout, cold_bytes
+from warpstore.checker.budget import Budget
 from warpstore.checker.layout import Note, Packing, Space
+from warpstore.checker.shared_layout import SharedLayout, cold_bytes
 from warpstore.runtime.memory import as_numpy
 from warpstore.runtime.queue import Queue
 
@@ -60,7 +61,14 @@ class Workspace:
             *(start + layout.HEADER_BYTES, heads, unzeroed),
             *(self._budget.table_words - 1, self._budget.first_page, self._budget.pages),
             *(self._capacity, self._budget.tracked_events),
-            *(self._nonce, shared.cells, own_bytes, *packing[:3], *plan.granule_shifts),
+            *(
+                self._nonce,
+                shared.cells,
+                own_bytes,
+                shared.coarse_cells,
+                shared.state_bytes - layout.BLOCK_BYTES,
+            ),
+            *(*packing[:3], *plan.granule_shifts, plan.coarse.shift),
             cold_bytes(plan),
             *(bool(plan.exchanges), plan.keeps_sites, plan.releases),
         )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 
 from warpstore.checker import layout
+from warpstore.checker.analysis.coarse import CoarseSites, coarse_sites
 from warpstore.checker.analysis.program import EVERY_PHASE, Program
 from warpstore.checker.analysis.provenance import ANYWHERE, SHARED, Root, Value
 from warpstore.checker.analysis.sites import Role, Site, sites_of
@@ -42,6 +43,7 @@ class Plan:
         features: What the hooks must support, wherever their state lies.
         windows: The allocations whose shadow memory is direct-mapped.
         tags: For each site, the constant that its hooks receive. See device/state.cuh.
+        coarse: The shared-memory sites that can use coarse cells, if a block has room for those.
     """
 
     def __init__(
@@ -69,7 +71,7 @@ class Plan:
         self.checked = {
             number: targets
             for number, targets in self.checked.items()
-            if targets and not self._is_overwritten(number)
+            if targets and not self._is_overwritten(number, on_its_line=True)
         }
         self.granule_shifts = [self._granule(each, granularity).bit_length() - 1 for each in Space]
         self.reached = set[int]().union(*self.checked.values())
@@ -98,6 +100,10 @@ class Plan:
         }
         self.keeps_sites = bool(self.exchanges) and self.releases
         self.tags = self._make_tags()
+        self.coarse = CoarseSites()
+        if Feature.PHASES not in self.features and not self.keeps_sites:
+            tags = {s: self.tags[s] for s, targets in self.checked.items() if SHARED in targets}
+            self.coarse = coarse_sites(program, tags, granularity, self._is_overwritten)
 
     @property
     def is_empty(self) -> bool:
@@ -162,7 +168,7 @@ class Plan:
         found = {s: frozenset(t for t in self.targets[s] if shares(s, t)) for s in these}
         return {number: targets for number, targets in found.items() if targets}
 
-    def _is_overwritten(self, number: int) -> bool:
+    def _is_overwritten(self, number: int, *, on_its_line: bool = False) -> bool:
         """Return whether this is the read of `x += 1`, which the check of its write covers."""
         site, flow, node = self.program.sites[number], self.program.flow, self.program.nodes[number]
         read = site.instruction
@@ -177,7 +183,7 @@ class Plan:
                 same = (other.address, other.nbytes) == (site.address, site.nbytes)
                 if same and other.space == site.space and instruction.opcode == "st":
                     lines = [self.program.origins.lines(each) for each in (node, later)]
-                    return not instruction.guard and lines[0] == lines[1]
+                    return not instruction.guard and (lines[0] == lines[1] or not on_its_line)
             results = [] if instruction.opcode == "st" else tree.names(instruction.operands[:1])
             if flow.successors[later] != [later + 1] or site.address.base in list(results):
                 return False
@@ -203,7 +209,7 @@ class Plan:
         return site.reads and (not site.writes or used or site.acquires)
 
     def _commutes(self, number: int) -> bool:
-        """Return whether it is an atomic update that no thread observes, and that covers them all."""
+        """Return whether it is an atomic update that covers all threads, and none observes."""
         site = self.program.sites[number]
         covers = site.wide or site.cluster or not self.has_peers
         is_update = site.writes and site.strength >= Strength.BLOCK_ATOMIC

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "clusters.cuh"
+#include "coarse.cuh"
 
 namespace ws {
 namespace detail {
@@ -27,11 +28,6 @@ __device__ __forceinline__ Cell cell_at(Self self, u64 place) {
   return {index == kNoCell ? nullptr : config().heads + index, config().extras + 2 * index, place};
 }
 
-// Returns the tag for shared memory, where an atomic that covers the cluster covers every thread.
-__device__ __forceinline__ u32 as_shared(u32 tag) {
-  return tag & kBlockAtomic && (!kClusters || tag & kClusterScope) ? tag | kWideAtomic : tag;
-}
-
 // Reports the writes that happen before an `ld.global.nc`, which need not see them.
 __device__ __noinline__ inline void check_staleness(Self self, Cell cell, Entry access) {
   inspect_cell(self, cell, access, false, false);
@@ -55,6 +51,40 @@ __device__ __noinline__ inline void check_places(Self self, u64 first, u64 bytes
     if (is_noncoherent(tag)) check_staleness(self, cell, access);
     check_cell(self, cell, access);
   }
+  if (kCoarseCells && space == kShared) mark_coarse_cells(self, offset_of(first), bytes, tag);
+}
+
+// The slow path of a coarse access that has been recorded, given the write that it saw or replaced.
+__device__ __noinline__ inline void finish_coarse(Self self, u32 address, u32 tag, Entry write) {
+  Thread& me = thread(self);
+  const Config& c = config();
+  CoarseCell coarse(c, address);
+  if (!coarse.exists()) return note(kSharedOutOfBounds);
+  me.change(0, kLastSite);
+  check_coarse_cell(self, address, tag, write);
+  bool is_marked = look_at(coarse.mark()) == u8(me.block_floor());
+  if (!c.shared_cells || !(is_marked || me.flags & kBlockHasEarlyExit)) return;
+#pragma unroll 1
+  for (u32 at = 0; at < 1 << c.coarse_shift; at += 1 << c.granule_shift[kShared]) {
+    Cell cell = cell_at(self, me.shared_place(address + at));
+    if (cell.head && !inspect_cell(self, cell, me.entry(tag), false, true)) {
+      record_in_cell(self, cell, me.entry(tag));
+    }
+  }
+}
+
+__device__ __forceinline__ void check_coarse(Self self, CoarseAccess access, u32 address,
+                                             bool records) {
+  CoarseCell cell(access.c, address);
+  Entry write = 0;
+  if (cell.exists()) {
+    write = record_coarse(access, cell, records);
+    bool is_alone = look_at(cell.mark()) != u8(access.floor());
+    if (is_alone & is_clear(self, access, cell, write) &
+        !(access.me.flags & (kLastSite | kBlockHasEarlyExit)))
+      return;
+  }
+  finish_coarse(self, address, access.tag, write);
 }
 
 // Returns whether a generic address is in the shared memory of any block of the cluster.

@@ -9,7 +9,7 @@ using namespace ws::detail::checking;
 
 #define HOOK extern "C" __device__
 
-static_assert(sizeof(Config) == 328 && sizeof(Block) == 448 && sizeof(ColdState) == 48);
+static_assert(sizeof(Config) == 336 && sizeof(Block) == 464 && sizeof(ColdState) == 48);
 static_assert(sizeof(Element) == 32 && sizeof(Counters) == 32 && sizeof(Line) == 80);
 static_assert(sizeof(Mbarrier) == 64 && sizeof(Visits) == 32);
 
@@ -66,6 +66,26 @@ HOOK void __ws_quick_warp_read(Self self, u32 address, u32 bytes, u32 tag, u32 s
   if (read_with_warp({self, tag, thread_shift}, address, shift)) return;
   __ws_shared(self, address, bytes, tag);
 }
+
+#if WS_FEATURES & 32
+HOOK void __ws_coarse(Self self, u32 address, u32 tag, u32 records) {
+  check_coarse(self, {thread(self), config(), tag, config().thread_shift}, address, records);
+}
+
+HOOK void __ws_quick_coarse(Self self, u32 address, u32 tag, u32 records, u32 thread_shift) {
+  Config params = param_config();
+  check_coarse(self, {copy_of_thread(), params, tag, thread_shift}, address, records);
+}
+
+// Follows the fast path of a fine access, which lies within one coarse cell.
+HOOK void __ws_quick_mark(Self self, u32 address, u32 tag, u32 thread_shift) {
+  Config params = param_config();
+  CoarseCell cell(params, address);
+  if (!cell.exists() || mark_coarse(self, {copy_of_thread(), params, tag, thread_shift}, cell))
+    return;
+  mark_coarse_cells(self, address, 1, tag);
+}
+#endif
 
 HOOK void __ws_generic(Self self, const void* address, u32 bytes, u32 tag) {
   check_generic(self, address, bytes, tag);

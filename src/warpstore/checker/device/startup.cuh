@@ -52,6 +52,7 @@ __device__ __noinline__ inline void enter_arena() {
     own.scratch = arena().scratch + u64(own.slot) * arena().blocks * arena().scratch_bytes;
   }
   asm volatile("barrier.sync 0;" ::: "memory");
+  if (kCoarseInArena) clear_together(coarse_cells(config()), config().coarse_cells / 16 * 17);
   if (kAsync) {
     clear_together(in_scratch<char>(own.rank, arena().counters_at), 2 * block_threads());
   }
@@ -80,6 +81,8 @@ __device__ __forceinline__ bool begin_thread(Self self, u32 first) {
   for (u32 cell = rank; !kCellsInArena && cell < count; cell += block_threads()) {
     (&in_shared<Entry>(cells.heads))[cell] = 0;
   }
+  if (kCoarseCells && !kCoarseInArena)
+    clear_together(coarse_cells(params), params.coarse_cells / 16 * 17);
   Entry identity = block_number(params) << params.block_shift | u64(rank) << params.thread_shift;
   if (rank == 0) {
     block() = {param_config(), 0, false, cells};

@@ -5,7 +5,7 @@
 // the barrier.
 //
 // A block's state is in dynamic shared memory, after the kernel's own:
-//   the kernel's bytes | shadow cells | ColdState per thread | Thread per thread | Block
+//   the kernel's bytes | cells | coarse cells | ColdState per thread | Thread per thread | Block
 // Where there is no room, the cells move to the arena, and then the threads' state too.
 //
 // Lanes wait for each other only where the kernel itself does. Reconverging them on a mask from
@@ -23,7 +23,8 @@ namespace checking {
 // The hooks are compiled for each set of features that a kernel needs. See layout.Feature.
 constexpr bool kAsync = WS_FEATURES & 1, kPhases = WS_FEATURES & 2, kClusters = WS_FEATURES & 4;
 constexpr bool kCellsInArena = WS_FEATURES & 8, kThreadsInArena = WS_FEATURES & 16;
-constexpr bool kHasArena = WS_FEATURES != 0;
+constexpr bool kHasArena = WS_FEATURES & ~32, kCoarseCells = WS_FEATURES & 32;
+constexpr bool kCoarseInArena = WS_FEATURES & 64;
 
 // A shadow entry: one access in one word. From the top: time, block, thread, site, traits, and five
 // spare bits.
@@ -102,8 +103,9 @@ struct Config {
   u32 log_capacity, tracked_events;
   u32 nonce;
   u32 shared_cells, own_dynamic_bytes;
+  u32 coarse_cells, coarse_offset;  // they start this far below the Block
   u8 thread_shift, block_shift, time_shift;
-  u8 granule_shift[3];
+  u8 granule_shift[3], coarse_shift;
   u8 cold_bytes;
   bool has_locks, keeps_sites;
   bool releases;  // the kernel has a release and an acquire, so every event matters
@@ -191,6 +193,11 @@ __device__ __forceinline__ bool share_cluster(Entry a, Entry b) {
 }
 
 __device__ __forceinline__ bool is_async(Entry entry) { return kAsync && entry & kQueue; }
+
+// Returns the tag for shared memory, where an atomic that covers the cluster covers every thread.
+__device__ __forceinline__ u32 as_shared(u32 tag) {
+  return tag & kBlockAtomic && (!kClusters || tag & kClusterScope) ? tag | kWideAtomic : tag;
+}
 
 __device__ __forceinline__ bool is_noncoherent(Entry entry) {
   return (entry & (kClass | kQueue | kNoncoherent)) == kNoncoherent;
@@ -284,7 +291,11 @@ struct alignas(16) Thread {
 
   // Returns the time below which every cp.async of the block was complete at the last barrier.
   __device__ __forceinline__ u32 copy_floor() const {
-    return min(~u32(block().copies_at_barrier[~flags & kOddBarrier]), block_floor());
+    return min(oldest_copy_at_barrier(), block_floor());
+  }
+
+  __device__ __forceinline__ u32 oldest_copy_at_barrier() const {
+    return ~u32(block().copies_at_barrier[~flags & kOddBarrier]);
   }
 
   // Returns whether the head of a shared-memory cell is too old to race with anything.

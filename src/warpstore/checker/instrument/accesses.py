@@ -63,14 +63,25 @@ class Accesses:
             check += hook("quick_begin_copy")
             if site.reads:
                 return check + self._copy_source(site, where, tag) + inner
-        if quick := self._quick_check(number, site, where):
-            return check + quick + inner
         if site.lanes < 32:
-            check += f"mov.u32 %ws_other, %laneid; setp.lt.u32 %ws_test, %ws_other, {site.lanes};"
-            check += "@%ws_test "
-        return (
-            check + hook("remote" if site.remote else site.space, where, site.nbytes, tag) + inner
+            check += f"mov.u32 %ws_other, %laneid; setp.ge.u32 %ws_test, %ws_other, {site.lanes};"
+            check += "@%ws_test bra $ws_checked;"
+        check += (
+            self._coarse_check(number)
+            or self._quick_check(number, site, where)
+            or hook("remote" if site.remote else site.space, where, site.nbytes, tag)
         )
+        return f"{{ {check} $ws_checked: }} {inner}"
+
+    def _coarse_check(self, number: int) -> str:
+        context = self._context
+        records = context.plan.coarse.sites.get(number)
+        if records is None or Feature.COARSE_CELLS not in context.features:
+            return ""
+        details = "%ws_word", context.plan.tags[number], int(records)
+        if context.quick and context.in_entry:
+            return hook("quick_coarse", *details, context.thread_shift)
+        return hook("coarse", *details)
 
     def _quick_check(self, number: int, site: Site, where: str) -> str:
         """Return the inlined fast-path check, or "" if the site cannot have one."""
@@ -84,8 +95,13 @@ class Accesses:
             shift,
             self._context.thread_shift,
         )
-        if not self._context.quick or site.nbytes > 1 << shift or site.lanes < 32:
+        if not self._context.quick or site.nbytes > 1 << shift:
             return ""
+        if site.space == "shared" and Feature.COARSE_CELLS in self._context.features:
+            if not self._context.in_entry or site.nbytes > 1 << self._context.plan.coarse.shift:
+                return ""
+            mark = hook("quick_mark", where, details[2], self._context.thread_shift)
+            return hook("quick_shared", *details) + mark
         if site.space == "shared" and Feature.PHASES not in self._context.features:
             return hook(
                 "quick_warp_read" if self._is_warp_read(number) else "quick_shared", *details

@@ -11,6 +11,7 @@ from warpstore.checker.analysis.program import Program
 from warpstore.checker.analysis.sites import Role, Site, callee_of
 from warpstore.checker.instrument.accesses import Accesses
 from warpstore.checker.instrument.barriers import Barriers
+from warpstore.checker.instrument.collectives import with_outlined_collectives
 from warpstore.checker.instrument.library import link
 from warpstore.checker.instrument.registers import LOAD_COPY, STORE_COPY, with_copy_reloads
 from warpstore.checker.instrument.snippets import (
@@ -36,27 +37,20 @@ def instrument(
     registers: int,
     max_inlined: int,
     *,
-    single_lane_masks: bool,
+    for_gpu: bool,
     around: Callable[[Rewriter], Rewriter] = lambda rewrite: rewrite,
 ) -> tree.Module:
     """Return the instrumented module.
 
     The kernel gains a last parameter, a `Config`, and uses at most `registers` per thread.
-    Fast-path checks are inlined if there are at most `max_inlined` of them. With
-    `single_lane_masks`, `activemask` returns only the calling lane, which PTX always allows.
+    Fast-path checks are inlined if there are at most `max_inlined` of them.
     """
     program, nodes = plan.program, itertools.count()
     quick = len(plan.checked) + len(program.sites_with(Role.BARRIER, Role.WARP_SYNC)) <= max_inlined
     quick &= Feature.THREADS_IN_ARENA not in features
-    functions = program.flow.functions
-    if single_lane_masks:
-        functions = [
-            replace(e, body=rewritten(e.body or tree.Scope(()), _single_lane_mask))
-            for e in functions
-        ]
     changed = {
         each.name: _Rewriter(Context(plan, each, quick, features), nodes).function(each, around)
-        for each in functions
+        for each in program.flow.functions
     }
     entry = changed[program.entry]
     config = tree.Variable("param", "b8", CONFIG, shape=(layout.CONFIG.size,), align=8)
@@ -70,15 +64,8 @@ def instrument(
         changed.get(each.name, each) if isinstance(each, tree.Function) and each.body else each
         for each in program.module.items
     )
-    return link(tree.Module(tuple(items)), features=features)
-
-
-def _single_lane_mask(statement: tree.Statement) -> list[tree.Statement]:
-    match statement:
-        case tree.Instruction("activemask", _, (target,)):
-            operands = target, tree.Name("%lanemask_eq")
-            return [replace(statement, opcode="mov", modifiers=("u32",), operands=operands)]
-    return [statement]
+    module = tree.Module(tuple(items))
+    return link(with_outlined_collectives(module) if for_gpu else module, features=features)
 
 
 def _prologue(program: Program) -> str:
@@ -155,7 +142,7 @@ class _Rewriter:
             if number in program.early_exit_sites:
                 last = plan.tags[number] if program.barriers_before(number) else 0
                 text += f"mov.u32 %ws_last, {last};"
-        if self._context.features and node in program.flow.exits:
+        if self._context.features.has_arena and node in program.flow.exits:
             text = hook("leave_arena") + text
         if program.early_exit_sites and node in program.flow.exits:
             text = STORE_COPY * self._context.quick_barriers + hook("exit", "%ws_last") + text
