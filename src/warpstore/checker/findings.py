@@ -79,7 +79,6 @@ class Finding:
         seed: The seed of the CPU device's schedule, or None on a GPU.
         pid: The child process that made the launch, or None for the main process.
         process: That child's name, if it has one.
-        buffer_bytes: The buffer's size, for an out-of-bounds access or an uninitialised read.
         advice: A fix for these two instructions, where their kind's would be too vague.
     """
 
@@ -94,7 +93,6 @@ class Finding:
     seed: int | None
     pid: int | None = None
     process: str | None = None
-    buffer_bytes: int | None = None
     advice: str | None = None
 
     @property
