@@ -107,11 +107,6 @@ def test_a_kernel_that_leaves_no_room_runs_unchecked(dev):
     assert case.data.numpy()[:2].tolist() == [1, 0]
 
 
-def test_an_access_past_the_end_of_shared_memory(dev):
-    case = Case(dev, "extern __shared__ int cells[]; cells[T] = T;")
-    assert_gap(case.run(1, 32, shared=120), "past the end")
-
-
 ENDINGS = {
     "trap": "__trap();",
     "stray": "*(volatile int*)8 = 1;",

@@ -108,7 +108,9 @@ def test_a_view_that_is_overrun_meets_its_neighbour(cpu, index, beside):
     for grid, block in [(1, 64), (2, 32), (5, 32)]:
         with ws.check(raises=False) as report:
             case.kernel.launch(grid, block, *neighbours, 41)
-        case.only(report, "unsynchronized")
+        race, overrun = report.findings
+        assert (race.kind, overrun.kind) == ("unsynchronized", "out-of-bounds")
+        assert {each.line for each in race.accesses} == case.marked
 
 
 STORES_AT = """

@@ -31,14 +31,14 @@ def test_a_store_past_the_end(dev):
     report = case.run(2, 64, words=100)
     found = outside(case, report, "global")
     access = found.accesses[0]
-    assert (found.buffer, found.buffer_bytes, found.count) == ("argument 1", 400, 28)
+    assert (found.buffer, found.count) == ("argument 1", 28)
     assert (access.op, access.block, found.offset) == (
         "write",
         (1, 0, 0),
         256 + 4 * access.thread[0],
     )
     assert str(report).count("write at") == 1
-    assert f"argument 1, byte {found.offset} of 400" in str(report)
+    assert f"argument 1, byte {found.offset}," in str(report)
     assert case.data.numpy().tolist() == [1] * 100
     assert_clean(case.run(2, 64, 1, words=100))
 
@@ -108,7 +108,7 @@ def test_a_shared_variable_and_not_its_neighbour(dev, index):
     case = Case(dev, body)
     assert_clean(case.run(1, 32, 31))
     found = outside(case, case.run(1, 32, index), "shared")
-    assert (found.buffer, found.offset, found.buffer_bytes) == ("tile", 4 * index, 128)
+    assert (found.buffer, found.offset) == ("tile", 4 * index)
     assert set(case.data.numpy()[:32]) == {3}
 
 

@@ -93,6 +93,7 @@ def test_a_report_places_both_accesses(dev):
     body = """
     __shared__ short cells[64];
     bool chosen = blockIdx.x == 1 && blockIdx.y == 2;
+    cells[8 * threadIdx.y + T] = 0; __syncthreads();
     if (chosen && T == 3 && threadIdx.y == 5) put(cells, 21);
     KEEP;
     if (chosen && T == 1 && threadIdx.y == 0) *data = cells[21 + fixed];  // RACE

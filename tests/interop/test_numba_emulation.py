@@ -68,10 +68,19 @@ def run_python(*words, folder):
     )
 
 
-@pytest.mark.parametrize("kernels", ["copy", "no_kernel"])
-def test_an_access_outside_an_array_names_it_and_the_line(kernels):
+def test_an_access_outside_an_array_is_a_finding():
+    with ws.check(raises=False) as report:
+        x = cuda.to_device(np.arange(8))
+        copy[1, 4](x[:3], x[4:])
+        assert list(x.copy_to_host()) == [4, 5, 6, 3, 4, 5, 6, 7]
+    (found,) = report.findings
+    assert (found.kind, found.buffer, found.offset) == ("out-of-bounds", "target", 24)
+    assert found.accesses[0].line == inspect.getsourcelines(copy.py_func)[1] + 2
+
+
+def test_an_unchecked_access_outside_an_array_names_it_and_the_line():
     line = inspect.getsourcelines(copy.py_func)[1] + 2
-    with ws.check(kernels=kernels, raises=False):
+    with ws.check(kernels="no_kernel", raises=False):
         x = cuda.to_device(np.arange(8))
         with pytest.raises(ws.KernelError, match="offset 56 in source, which has 56") as caught:
             copy[1, 8](x, np.zeros(7, int))
@@ -156,8 +165,8 @@ def test_cpu_tensors_are_used_in_place():
     with ws.check(raises=False) as report:
         copy[1, 4](x[::2], x[1::2])
         assert_clean(report)
-        with pytest.raises(ws.KernelError, match="in target, which has 24 bytes"):
-            copy[1, 4](x[:3].clone(), x)
+        copy[1, 4](x[:3].clone(), x)
+    assert [(each.buffer, each.offset) for each in report.findings] == [("target", 24)]
     assert x.tolist() == [1, 1, 3, 3, 5, 5, 7, 7]
 
 

@@ -91,43 +91,66 @@ def test_a_launch_keeps_no_tensor_alive_or_reachable():
     assert alive() is None
 
 
-@pytest.mark.parametrize("kernels", ["add", "none"], ids=["checked", "unchecked"])
-def test_an_access_past_a_view_names_its_line_and_its_argument(kernels):
+def overrun_of(launch):
+    """The one finding of a checked launch, and the error of an unchecked one."""
+    with ws.check(raises=False) as report:
+        launch()
+    (found,) = report.findings
+    assert (found.kind, report.complete) == ("out-of-bounds", True)
+    return found, error_of(launch, kernels="none")
+
+
+@pytest.mark.parametrize(("beside", "severity"), [(128, "warning"), (4, "error")])
+def test_an_access_past_a_view_names_its_line_and_its_argument(beside, severity):
+    memory = torch.zeros(1024)
+    x, y = memory[:4], memory[beside : beside + 128]
+    with ws.check(raises=False) as report:
+        add[(1,)](x, y, 128, 128)
+    (found,) = (each for each in report.findings if each.kind == "out-of-bounds")
+    assert (found.buffer, found.severity, found.count) == ("x", severity, 124)
+    assert f"{found.accesses[0].file}:{found.accesses[0].line}".endswith(line_of(add, "READS"))
+
+
+def test_an_unchecked_access_past_a_view_is_an_error():
     memory = torch.zeros(1024)
     # The first faulty access is likely to be nearer to the other argument.
     x, y = memory[:4], memory[128:256]
-    message = error_of(lambda: add[(1,)](x, y, 128, 128), kernels=kernels)
+    message = error_of(lambda: add[(1,)](x, y, 128, 128), kernels="none")
     assert "out-of-bounds global load" in message
     assert "in x, which has 16 bytes" in message
     assert line_of(add, "READS") + "\n" in message
 
 
 def test_the_line_is_right_for_a_vector_access():
-    message = error_of(lambda: add[(1,)](torch.zeros(512), torch.zeros(1024), 1024, 1024))
+    found, message = overrun_of(lambda: add[(1,)](torch.zeros(512), torch.zeros(1024), 1024, 1024))
     assert "load of 16 bytes" in message
     assert line_of(add, "READS") + "\n" in message
+    assert (found.severity, found.accesses[0].source[-5:]) == ("error", "READS")
 
 
 def test_a_strided_view_extends_from_its_first_element_to_its_last():
     x, memory = torch.ones(256), torch.zeros(4, 128)
-    with ws.check():
+    with ws.check(strict=True):
         add[(1,)](x, memory[1:3, ::127], 256, 256)
     assert memory.sum(1).tolist() == [0, 128, 128, 0]
-    message = error_of(lambda: add[(1,)](x, memory[1:3, :64], 256, 256))
-    assert "in y, which has 768 bytes" in message
+    with ws.check(raises=False) as report:
+        add[(1,)](x, memory[1:3, :64], 256, 256)
+    assert {(each.buffer, each.offset >= 768) for each in report.findings} == {("y", True)}
 
 
 def test_an_empty_tensor_has_no_element_to_access():
-    message = error_of(lambda: add[(1,)](torch.zeros(0), torch.zeros(128), 128, 128))
+    found, message = overrun_of(lambda: add[(1,)](torch.zeros(0), torch.zeros(128), 128, 128))
     assert "in x, which has 0 bytes" in message
+    assert (found.buffer, found.count) == ("x", 128)
 
 
 @pytest.mark.parametrize("nbytes", [0, 256])
 def test_a_tensor_ends_with_a_storage_that_has_shrunk(nbytes):
     x = torch.zeros(128)
     x.untyped_storage().resize_(nbytes)  # as FSDP frees a parameter
-    message = error_of(lambda: add[(1,)](x, torch.zeros(128), 128, 128))
+    found, message = overrun_of(lambda: add[(1,)](x, torch.zeros(128), 128, 128))
     assert f"in x, which has {nbytes} bytes" in message
+    assert (found.buffer, found.count) == ("x", 128 - nbytes // 4)
 
 
 @triton.jit

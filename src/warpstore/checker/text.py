@@ -70,8 +70,7 @@ def _location(finding: Finding) -> Iterator[str]:
         yield finding.buffer
     if finding.offset is not None:
         named = finding.buffer is not None
-        size = "" if finding.buffer_bytes is None else f" of {finding.buffer_bytes}"
-        yield f"byte {finding.offset}{size}" if named else f"address {finding.offset:#x}"
+        yield f"byte {finding.offset}" if named else f"address {finding.offset:#x}"
 
 
 def _describe_access(access: Access) -> Iterator[str]:

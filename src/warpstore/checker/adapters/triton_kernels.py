@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import itertools
 import operator
 import re
 import struct
@@ -108,14 +109,12 @@ def storage_of(name: str, tensor: Any) -> Span:
 
 
 def _views(arguments: Sequence[Argument], values: Sequence[bytes]) -> dict[int, Span]:
-    """Return each tensor's own bytes, by the position of the parameter that points to it."""
-    views, position = {}, 0
-    for argument in arguments:
-        if argument.is_pointer and argument.tensor is not None:
-            position = values.index(argument.pack(), position)  # a descriptor has several values
-            addresses = tensors.extent(argument.tensor)
-            views[position] = Span(addresses.start, len(addresses), argument.name)
-        position += 1
+    """Return each tensor's own bytes, by its position. A descriptor shifts those that follow it."""
+    views = {}
+    for position, each in enumerate(itertools.takewhile(lambda e: not e.is_descriptor, arguments)):
+        if each.tensor is not None and values[position] == each.pack():
+            addresses = tensors.extent(each.tensor)
+            views[position] = Span(addresses.start, len(addresses), each.name)
     return views
 
 

@@ -65,10 +65,9 @@ class Area:
             queue.clear(self.address + layout.COUNTS_OFFSET, counts.nbytes)
             queue.wait()
             self._mirror[:] = 0
-        return {
-            slot: Example(*examples[slot].tolist()[:3], int(counts[slot]))
-            for slot in np.flatnonzero(examples["is_valid"]).tolist()
-        }
+        slots = np.flatnonzero(examples["is_valid"])
+        found = zip(slots.tolist(), examples[slots].tolist(), counts[slots].tolist(), strict=True)
+        return {slot: Example(at, block, thread, n) for slot, (at, block, thread, _), n in found}
 
 
 _spare = weakref.WeakKeyDictionary[Backend, list[Area]]()

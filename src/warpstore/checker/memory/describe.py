@@ -95,7 +95,6 @@ class Describer:
             span.name if span else None,
             address - (span.address if span else 0),
             launch.seed if kernel.runtime.backend.name == "cpu" else None,
-            buffer_bytes=span.nbytes if span else None,
         )
 
     def _in_shared(self, place: int) -> tuple[Span, int]:
