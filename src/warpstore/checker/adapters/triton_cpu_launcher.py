@@ -77,7 +77,8 @@ def _run(
     spans = [*request.spans, *(storage_of(*each) for each in indirect)]
     if routing.recipients(compiled.name):
         # As on a GPU, a checked kernel can leave a view for its storage. Its guards report that.
-        memory += [(storage_of(name, each), each) for name, each in direct]
+        viewed = (each for each in arguments if each.is_pointer and each.tensor is not None)
+        memory += [(storage_of(each.name, each.tensor), each.tensor) for each in viewed]
     with _reachable(memory + scratch), naming_the_argument(request.kernel.compiled, pointers):
         emulate(request._replace(spans=spans))
 
