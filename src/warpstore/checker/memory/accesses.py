@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from warpstore.checker.analysis.program import Program
 from warpstore.checker.analysis.provenance import PRIVATE, SHARED, Root
-from warpstore.checker.analysis.sites import Role, Site, callee_of
+from warpstore.checker.analysis.sites import Role, Shape, Site, callee_of
 from warpstore.checker.memory.dataflow import Dataflow
 from warpstore.ptx import tree
 
@@ -27,6 +27,11 @@ class Access(NamedTuple):
     roots: tuple[Root, ...]  # the arguments and global variables that its pointer derives from
     is_anywhere: bool  # it may be in global memory, by a pointer of unknown origin
     variables: tuple[str, ...]  # the shared variables that it may be in
+
+    @property
+    def is_through_map(self) -> bool:
+        """Whether it is the global side of a tensor copy, whose root is a tensor map."""
+        return self.site.shape is Shape.BOX and self.site.space == "global"
 
 
 class Accesses:
@@ -105,13 +110,14 @@ class Accesses:
         program = self.program
         solved = program.provenance.solve({root: n for n, root in enumerate(pointers)})
         for number, site in program.sites.items():
-            if not (is_plain(site) and site.address):
+            if not (_can_be_guarded(site) and site.address):
                 continue
             node, base = program.nodes[number], site.address.base or ""
             targets = solved.targets(node, site)
             in_global = targets - {SHARED}
             # A generic pointer to constant memory looks like one to global memory.
-            is_mixed = PRIVATE in solved.values.get(self.dataflow.register(node, base), ())
+            value = solved.values.get(self.dataflow.register(node, base), ())
+            is_mixed = PRIVATE in value and site.shape is not Shape.BOX
             roots = tuple(
                 pointers[each] for each in sorted(in_global) if 0 <= each < _MOST_POINTERS
             )
@@ -134,8 +140,14 @@ class Accesses:
         return all(name in self.sizes for name in self.names if spaces.get(name) == "shared")
 
 
+def _can_be_guarded(site: Site) -> bool:
+    instruction = site.instruction
+    is_im2col = site.space == "global" and any("im2col" in each for each in instruction.modifiers)
+    return site.role is Role.ACCESS and instruction.opcode != "tensormap" and not is_im2col
+
+
 def is_plain(site: Site) -> bool:
-    """Return whether a site accesses a few bytes at the address that it names."""
+    """Return whether a site accesses a few bytes at its address, so that shadows can follow it."""
     opcode, modifiers = site.instruction.opcode, site.instruction.modifiers
     is_copy = opcode == "cp" and modifiers[1] in ("ca", "cg")
     is_simple = opcode in _OPCODES and not {"async", "bulk"} & set(modifiers)

@@ -9,6 +9,7 @@ import numpy as np
 from warpstore.backends.protocol import Dim3
 from warpstore.checker.analysis.formulas import Formula, Formulas, Grid, Ints, Unknown
 from warpstore.checker.analysis.program import Program
+from warpstore.checker.analysis.sites import Shape
 from warpstore.checker.memory.accesses import Access
 
 # By a pointer's place among the parameters, the first and the end offset that are accessed from it.
@@ -61,6 +62,8 @@ class Block:
 
 def stays_in_variable(block: Block, access: Access, nbytes: int) -> bool:
     """Return whether an access is proven to stay in its one shared variable, of `nbytes`."""
+    if access.site.shape is not Shape.FIXED:
+        return False
     try:
         if (block.address(access).base,) != access.variables:
             return False
@@ -83,6 +86,8 @@ def global_extents(
     try:
         for access in accesses:
             address = block.address(access)
+            if access.site.shape is not Shape.FIXED:
+                return None
             if (address.base,) != access.roots or not isinstance(address.base, tuple):
                 return None
             axis = int(np.argmax([abs(each) for each in address.strides]))

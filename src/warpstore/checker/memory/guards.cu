@@ -6,8 +6,11 @@
 // - An example is complete once its `is_valid` is set. The fence before that store pairs with no
 //   acquire: the host reads the mirror after the kernel has ended, trapped or timed out.
 
+#include "../device/footprints.cuh"
+
 #define HOOK extern "C" __device__
 
+using ws::detail::checking::Box;
 using u32 = unsigned;
 using u64 = unsigned long long;
 
@@ -92,6 +95,20 @@ HOOK u32 __ws_guard_look_up(Area* area, const Table* table, u32 slot, u64 addres
   if (is_known(table, address, bytes)) return true;
   report(area, slot, address);
   return is_known(table, address, needed);
+}
+
+// Returns how many bytes a tensor copy moves.
+HOOK u32 __ws_guard_box_bytes(const u32* map) {
+  Box box({map});
+  return box.rows * box.row_bytes;
+}
+
+// Returns the address of the last byte that a tiled copy accesses in its tensor, or zero if none.
+HOOK u64 __ws_guard_box_end(const u32* map, int a, int b, int c, int d, int e) {
+  Box box({map, {a, b, c, d, e}});
+  u64 last_row = 0;
+  for (u32 row = 0; row < box.rows; ++row) last_row = max(last_row, box.next_row());
+  return last_row ? last_row + box.inside - 1 : 0;
 }
 
 // Zeroes this thread's share of the shadow of shared memory. Both numbers are multiples of 4.

@@ -4,11 +4,12 @@ import functools
 import threading
 from collections.abc import Collection, Mapping, Sequence
 
+from warpstore.backends.cpu import tensor_map
 from warpstore.backends.protocol import Dim3, Function, Launch
 from warpstore.checker.analysis.formulas import Grid
 from warpstore.checker.analysis.provenance import Root
 from warpstore.checker.memory import layout, regions
-from warpstore.checker.memory.accesses import Access, Accesses
+from warpstore.checker.memory.accesses import Access, Accesses, is_plain
 from warpstore.checker.memory.coverage import Coverage
 from warpstore.checker.memory.extents import Block, Extents, global_extents, stays_in_variable
 from warpstore.checker.memory.layout import Event
@@ -71,8 +72,14 @@ class Planner:
         self._pointers = {root: number for number, root in enumerate(pointers)}
         self._all = accesses.resolve(pointers)
         self._is_closed = is_closed and not accesses.reaches_hidden_memory
-        self._in_global = [a for a in self._all if a.roots or (a.is_anywhere and self._is_closed)]
-        self._writes = [each for each in self._all if each.site.writes]
+        self._in_global = [each for each in self._all if each.roots and not each.is_through_map]
+        self._maps = {
+            root
+            for each in self._all
+            for root in each.roots
+            if each.is_through_map and isinstance(root, tuple)
+        }
+        self._writes = [each for each in self._all if each.site.writes and is_plain(each.site)]
         # Whether it may write global memory and not mark the shadow.
         self.writes_unseen = accesses.unseen_writes[0] or any(e.is_anywhere for e in self._writes)
         self._in_shared = functools.lru_cache(_MAX_CACHED)(self._prove_in_shared)
@@ -86,18 +93,20 @@ class Planner:
     ) -> GuardPlan | None:
         """Return a launch's plan, or None if it needs no guard. `shadowed` roots have a shadow."""
         inside, written = self._in_shared(launch.block, launch.shared)
-        return self._plan(self._stays_in_bounds(launch, bounds), inside, written, shadowed)
+        in_bounds, maps_fit = self._stays_in_bounds(launch, bounds), self._maps_fit(launch, bounds)
+        return self._plan(in_bounds, maps_fit, inside, written, shadowed)
 
     def _new_plan(
         self,
         in_bounds: bool,
+        maps_fit: bool,
         inside: frozenset[int],
         written: frozenset[int],
         shadowed: frozenset[Root],
     ) -> GuardPlan | None:
         bounded = [
             each._replace(
-                roots=() if in_bounds else each.roots,
+                roots=() if (maps_fit if each.is_through_map else in_bounds) else each.roots,
                 is_anywhere=each.is_anywhere and self._is_closed,
                 variables=() if each.node in inside else each.variables,
             )
@@ -124,7 +133,7 @@ class Planner:
     def _is_judged(self, access: Access) -> bool:
         """Return whether this is a read that can be reported for finding memory uninitialised."""
         instruction = access.site.instruction
-        is_read = instruction.opcode in ("ld", "ldu", "atom", "red")
+        is_read = instruction.opcode in ("ld", "ldu", "atom", "red") and is_plain(access.site)
         return is_read and "exch" not in instruction.modifiers and self._in_entry(access)
 
     def _suspects(self, read: Access) -> Collection[str]:
@@ -153,7 +162,7 @@ class Planner:
             nbytes = dynamic if size is None else size
             own = [each for each in self._all if each.variables == (name,)]
             inside.update(each.node for each in own if stays_in_variable(block, each, nbytes))
-            stores = [each for each in own if each.site.writes and not each.site.reads]
+            stores = [e for e in self._writes if e.variables == (name,) and not e.site.reads]
             coverage = Coverage(self._accesses, block, stores, nbytes)
             reads = (each for each in own if self._is_judged(each) and self._suspects(each))
             written.update(each.node for each in reads if coverage.covers(each))
@@ -180,6 +189,15 @@ class Planner:
         for root, (first, end) in extents.items():
             start = regions.address_in(launch, root) - bounds[root].address
             if start + first < 0 or start + end > bounds[root].nbytes:
+                return False
+        return True
+
+    def _maps_fit(self, launch: Launch, bounds: Mapping[Root, Span]) -> bool:
+        """Return whether each tensor map among the parameters describes only valid memory."""
+        for position, offset in self._maps:
+            span = bounds[position, offset]
+            end = tensor_map.extent(launch.parameters[position][offset:]).stop
+            if end > span.address + span.nbytes:
                 return False
         return True
 

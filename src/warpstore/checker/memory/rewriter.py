@@ -1,5 +1,6 @@
 """Puts guards around a kernel's instructions, outside whatever another rewriter makes of them."""
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable
@@ -7,14 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from warpstore.checker.analysis.normalization import Rewriter, rewritten
-from warpstore.checker.analysis.sites import callee_of
+from warpstore.checker.analysis.sites import Shape, callee_of
 from warpstore.checker.instrument.library import inlined, link
 from warpstore.checker.instrument.snippets import render_operand
-from warpstore.checker.memory import layout
+from warpstore.checker.memory import layout, operations
 from warpstore.checker.memory.accesses import Access
 from warpstore.checker.memory.layout import Event
 from warpstore.checker.memory.plan import GuardPlan
-from warpstore.checker.memory.snippets import PARAMETER, REGISTERS, SKIPPED, Snippets
+from warpstore.checker.memory.snippets import PARAMETER, REGISTERS, SKIPPED, Snippets, deferred
 from warpstore.checker.memory.taint import Taint
 from warpstore.ptx import tree
 from warpstore.ptx.parser import parse
@@ -50,7 +51,7 @@ class GuardRewriter:
         """Return the module with only these guards, and at most so many registers a thread."""
         changed = {}
         for function in self._program.flow.functions:
-            body = rewritten(function.body or tree.Scope(()), self.around(lambda each: [each]))
+            body = rewritten(function.body or tree.Scope(()), self.around(self._unchanged))
             changed[function.name] = replace(function, body=body)
         if registers:
             entry = changed[self._program.entry]
@@ -80,7 +81,10 @@ class GuardRewriter:
                 statement = replace(statement, operands=operands)
             if not before and not after:
                 return inner(statement)
-            return [tree.Scope((*self._parse(before), *inner(statement), *self._parse(after)))]
+            made = tree.Scope(tuple(inner(statement)))
+            if self._is_skipped_within(node):
+                made = rewritten(made, functools.partial(self._unless_failed, statement))
+            return [tree.Scope((*self._parse(before), *made.statements, *self._parse(after)))]
 
         return rewrite
 
@@ -88,6 +92,12 @@ class GuardRewriter:
         """Give the kernel its last parameter and its prologue, and link the slow paths."""
         items = (self._function(e) if isinstance(e, tree.Function) else e for e in module.items)
         return link(tree.Module(tuple(items)), _SOURCE)
+
+    def _unchanged(self, statement: tree.Statement) -> list[tree.Statement]:
+        """Keep a statement, unless it would leave too few registers for the hooks of boxes."""
+        is_limit = isinstance(statement, tree.Instruction) and statement.opcode == "setmaxnreg"
+        is_dropped = is_limit and any(each.site.shape is Shape.BOX for each in self._plan.bounded)
+        return [] if is_dropped else [statement]
 
     def _needs_inlining(self, is_emulated: bool) -> bool:
         return not is_emulated and any(e.opcode in _WITHOUT_CALLS for e in self._program.flow.code)
@@ -99,8 +109,10 @@ class GuardRewriter:
         deciding = [name for name in used if guard and name == guard.name]
         before = self._report_use(node, [name for name in used if name not in deciding])
         before, after = before + self._taint.update(node), ""
-        for access in self._bounded.get(node, ()):
-            before += snippets.locate(access) + snippets.bounds(access)
+        checks = "".join(
+            snippets.locate(e) + snippets.bounds(e) for e in self._bounded.get(node, ())
+        )
+        before += deferred(checks) if self._is_skipped_within(node) else checks
         read, mark = self._reads.get(node), self._marks.get(node)
         if shadowed := read or mark:
             before += snippets.locate(shadowed)
@@ -112,14 +124,31 @@ class GuardRewriter:
             after += snippets.test(read, [self._taint.bit(node, each) for each in lanes])
         if mark:
             before += snippets.mark(mark)
-        if node in self._bounded:
-            after += f"bra $wg_done; {SKIPPED}: {snippets.zeros(self._bounded[node][0])}"
+        if checks and not self._is_skipped_within(node):
+            after += f"bra $wg_done; {SKIPPED}: {operations.stand_in(instruction)}"
         if guard and (before or after):
             skipping = render_operand(replace(guard, negated=not guard.negated))
             before = f"@{skipping} bra $wg_done; {before}"
         return self._report_use(node, deciding) + before, after + "$wg_done:" * bool(
             before or after
         )
+
+    def _is_skipped_within(self, node: int) -> bool:
+        """Return whether to skip only the instruction. The race hooks count an mbarrier's bytes."""
+        return node in self._bounded and bool(operations.mbarrier_of(self._program.flow.code[node]))
+
+    def _unless_failed(
+        self, instruction: tree.Instruction, statement: tree.Statement
+    ) -> list[tree.Statement]:
+        if (
+            not isinstance(statement, tree.Instruction)
+            or statement.mnemonic != instruction.mnemonic
+        ):
+            return [statement]
+        before = (
+            f"@!%wg_fails bra $wg_made; {operations.stand_in(instruction)} bra $wg_over; $wg_made:"
+        )
+        return [tree.Scope((*self._parse(before), statement, tree.Label("$wg_over")))]
 
     def _report_use(self, node: int, names: list[str]) -> str:
         if not names:
@@ -175,8 +204,8 @@ class GuardRewriter:
 
     def _inline(self, statement: tree.Statement) -> list[tree.Statement]:
         match statement:
-            case tree.Instruction("call") if self._inlines or callee_of(statement).endswith(
-                "clear"
-            ):
-                return [inlined(statement, _SOURCE)]
+            case tree.Instruction("call"):
+                hook = callee_of(statement).removeprefix("__ws_guard_")
+                if hook == "clear" or (self._inlines and not hook.startswith("box")):
+                    return [inlined(statement, _SOURCE)]
         return [statement]

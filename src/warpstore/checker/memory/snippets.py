@@ -1,14 +1,11 @@
 """The PTX of the guards. Each function returns text that uses the registers declared here."""
 
 from warpstore.checker.analysis.provenance import Root
-from warpstore.checker.analysis.sites import type_of
-from warpstore.checker.instrument.snippets import render_operand
-from warpstore.checker.memory import layout
+from warpstore.checker.analysis.sites import Shape
+from warpstore.checker.memory import layout, operations
 from warpstore.checker.memory.accesses import Access
-from warpstore.checker.memory.dataflow import results
 from warpstore.checker.memory.layout import Event
 from warpstore.checker.memory.plan import GuardPlan
-from warpstore.ptx import tree
 
 PARAMETER = "__ws_guards"
 # Only the first two lines' registers stay live between guards.
@@ -17,12 +14,11 @@ REGISTERS = """
     .reg .b32 %wg_shadows; .reg .pred %wg_has_shadows;
     .reg .b64 %wg_address, %wg_start, %wg_end, %wg_wide, %wg_marks, %wg_place;
     .reg .b32 %wg_shared, %wg_variable, %wg_offset, %wg_word, %wg_bytes;
-    .reg .pred %wg_is_shared, %wg_inside, %wg_test, %wg_other;
+    .reg .pred %wg_is_shared, %wg_inside, %wg_fails, %wg_test, %wg_other;
 """
 SKIPPED = "$wg_skipped"  # the label to which a guard branches if its access is not to be made
 
 _OFFSET_MASK = (1 << layout.SHARED_OFFSET_BITS) - 1
-_VECTORS = ("v2", "v4", "v8")
 
 
 class Snippets:
@@ -53,56 +49,45 @@ class Snippets:
 
     def bounds(self, access: Access) -> str:
         """Check a located access, and branch to SKIPPED if it is not to be made."""
+        size = operations.measure(access, self._plan.accesses, "$wg_checked")
         text = "".join(
-            f"{{ {check(access)} $wg_checked: }}"
+            f"{{ {size} {check(access)} $wg_checked: }}"
             for check, applies in (
                 (self._in_shared, access.variables),
                 (self._in_global, access.roots or access.is_anywhere),
             )
             if applies
         )
-        if access.site.instruction.opcode not in ("ldmatrix", "stmatrix"):
+        if access.site.instruction.opcode not in ("ldmatrix", "stmatrix", "wmma"):
             return text
         # A warp makes the access together or not at all, and ignores its last lanes' addresses.
         return f"""{{
-            .reg .pred %wg_fails; setp.ne.u32 %wg_fails, 0, 0;
             mov.u32 %wg_word, %laneid; setp.ge.u32 %wg_test, %wg_word, {access.site.lanes};
-            @%wg_test bra $wg_vote;
-            {{ {text} bra $wg_vote; {SKIPPED}: setp.eq.u32 %wg_fails, 0, 0; }}
-            $wg_vote: vote.sync.any.pred %wg_test, %wg_fails, -1; @%wg_test bra {SKIPPED};
+            {deferred(f"@%wg_test bra $wg_passed; {text}")}
+            vote.sync.any.pred %wg_test, %wg_fails, -1; @%wg_test bra {SKIPPED};
         }}"""
-
-    def zeros(self, access: Access) -> str:
-        """Give zeros to the results of an access that is skipped."""
-        instruction = access.site.instruction
-        if instruction.opcode == "ldmatrix":
-            return "".join(f"mov.b32 {name}, 0;" for name in results(instruction))
-        if not results(instruction):
-            return ""
-        vector = "".join(f".{each}" for each in instruction.modifiers if each in _VECTORS)
-        bits, target = tree.TYPE_BITS[type_of(instruction)], instruction.operands[0]
-        return f"ld.global{vector}.b{bits} {render_operand(target)}, [%wg_area];"
 
     def _in_shared(self, access: Access) -> str:
         text = "@!%wg_is_shared bra $wg_checked;" * (access.site.space == "generic")
         for name in access.variables:
-            text += self._is_in_variable(access, name) + "@%wg_inside bra $wg_checked;"
+            text += self._is_in_variable(name) + "@%wg_inside bra $wg_checked;"
         text += "mov.b64 %wg_place, -1;"
         for name in access.variables:  # the one that it follows most closely
-            text += self._is_in_variable(access, name) + self._place(name)
+            text += self._is_in_variable(name) + self._place(name)
             text += "min.u64 %wg_place, %wg_place, %wg_wide;"
         report = self.report(access.node, Event.OUTSIDE_SHARED, "%wg_place")
         return f"{text} {report} bra {SKIPPED};"
 
     def _in_global(self, access: Access) -> str:
-        site, text = access.site, self._count_bytes(access)
+        site, text = access.site, ""
         for root in access.roots:
             text += self._is_in_root(root) + "@%wg_inside bra $wg_checked;"
         if site.space == "generic":
             text += "isspacep.global %wg_test, %wg_address; @!%wg_test bra $wg_checked;"
         # An aligned load that starts in valid memory cannot fault on a GPU, and its first bytes
         # may be all that the kernel uses.
-        needed = "%wg_bytes" if site.writes or self._is_emulated else 1
+        is_harmless = site.shape is Shape.FIXED and not site.writes and not self._is_emulated
+        needed = 1 if is_harmless else "%wg_bytes"
         hook, slot = (
             "stray" if access.roots else "look_up",
             self._plan.slot(access.node, Event.OUTSIDE),
@@ -111,23 +96,6 @@ class Snippets:
             call (%wg_word), __ws_guard_{hook},
                 (%wg_area, %wg_table, {slot}, %wg_address, %wg_bytes, {needed});
             setp.eq.u32 %wg_test, %wg_word, 0; @%wg_test bra {SKIPPED};
-        """
-
-    def _count_bytes(self, access: Access) -> str:
-        """Put the size of a global access in %wg_bytes.
-
-        A copy may have a fourth operand: how many bytes to read, or a predicate to read none.
-        """
-        instruction, text = access.site.instruction, f"mov.u32 %wg_bytes, {access.site.nbytes};"
-        end = -1 if "L2::cache_hint" in instruction.modifiers else None
-        if instruction.opcode != "cp" or not (operands := instruction.operands[3:end]):
-            return text
-        count = render_operand(operands[0])
-        if self._plan.accesses.is_predicate(access.node, operands[0]):
-            return f"{text} @{count} bra $wg_checked;"
-        return f"""{text}
-            min.u32 %wg_bytes, %wg_bytes, {count};
-            setp.eq.u32 %wg_test, %wg_bytes, 0; @%wg_test bra $wg_checked;
         """
 
     def _field(self, root: Root, index: int) -> str:
@@ -144,13 +112,13 @@ class Snippets:
             setp.le.and.s64 %wg_inside, %wg_address, %wg_end, %wg_inside;
         """
 
-    def _is_in_variable(self, access: Access, name: str) -> str:
-        """Set %wg_offset to the offset in a variable, and %wg_inside to whether it is within."""
+    def _is_in_variable(self, name: str) -> str:
+        """Set %wg_offset to the offset in a variable, and %wg_inside to whether %wg_bytes fit."""
         size = self._sizes[name]
         return f"""
             mov.u32 %wg_variable, {name}; sub.s32 %wg_offset, %wg_shared, %wg_variable;
             and.b32 %wg_offset, %wg_offset, {_OFFSET_MASK};
-            sub.s32 %wg_word, {"%wg_dynamic" if size is None else size}, {access.site.nbytes};
+            sub.s32 %wg_word, {"%wg_dynamic" if size is None else size}, %wg_bytes;
             setp.le.s32 %wg_inside, %wg_offset, %wg_word;
         """
 
@@ -213,7 +181,7 @@ class Snippets:
                 add.s64 %wg_place, %wg_place, %wg_wide;
             """
             return find, f"{order}.global.{{}} [%wg_place]"
-        find = self._is_in_variable(access, str(target))
+        find = f"mov.u32 %wg_bytes, {access.site.nbytes}; {self._is_in_variable(str(target))}"
         find += "and.pred %wg_inside, %wg_inside, %wg_is_shared;" * (access.site.space == "generic")
         find += f"""
             and.pred %wg_inside, %wg_inside, %wg_has_shadows;
@@ -223,6 +191,14 @@ class Snippets:
             add.u32 %wg_variable, %wg_variable, %wg_shadows;
         """
         return find, f"{order}.shared.{{}} [%wg_variable+{self._plan.shadowed[str(target)]}]"
+
+
+def deferred(checks: str) -> str:
+    """Return checks that set %wg_fails, where they would branch to SKIPPED."""
+    return f"""{{
+        setp.ne.u32 %wg_fails, 0, 0; {checks} bra $wg_passed;
+        {SKIPPED}: setp.eq.u32 %wg_fails, 0, 0; $wg_passed:
+    }}"""
 
 
 def _shadow_bits(access: Access) -> int:
