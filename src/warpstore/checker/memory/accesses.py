@@ -11,7 +11,9 @@ from warpstore.checker.analysis.sites import Role, Shape, Site, callee_of
 from warpstore.checker.memory.dataflow import Dataflow
 from warpstore.ptx import tree
 
-_OPCODES = {"ld", "ldu", "st", "atom", "red", "ldmatrix", "stmatrix"}
+BY_ROWS = ("ldmatrix", "stmatrix")  # each lane names a row, and the warp accesses them together
+
+_OPCODES = {"ld", "ldu", "st", "atom", "red", *BY_ROWS}
 _SPACES = {"global", "shared", "local", "param"}
 _NEVER_WRITES = re.compile(r"ld|prefetch|.*\.prefetch|wmma\.load|tex|tld4|suld|fence|\w+policy")
 _RESERVED, _RESERVED_BYTES = "%reserved_smem_offset", 1024
@@ -114,7 +116,7 @@ class Accesses:
                 continue
             node, base = program.nodes[number], site.address.base or ""
             targets = solved.targets(node, site)
-            in_global = targets - {SHARED}
+            in_global = frozenset() if site.instruction.opcode in BY_ROWS else targets - {SHARED}
             # A generic pointer to constant memory looks like one to global memory.
             value = solved.values.get(self.dataflow.register(node, base), ())
             is_mixed = PRIVATE in value and site.shape is not Shape.BOX

@@ -42,7 +42,7 @@ def stand_in(instruction: tree.Instruction) -> str:
     """Do what the kernel needs of a skipped access: give zeros, or complete at an mbarrier."""
     if barrier := mbarrier_of(instruction):
         return _size(next(sites_of(instruction))) + _complete(instruction, barrier)
-    if instruction.opcode in ("ldmatrix", "wmma"):
+    if instruction.opcode == "wmma":
         bits = 64 if "f64" in instruction.modifiers else 32
         return "".join(f"mov.b{bits} {name}, 0;" for name in results(instruction))
     if not results(instruction):

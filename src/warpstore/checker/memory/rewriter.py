@@ -9,10 +9,11 @@ from pathlib import Path
 
 from warpstore.checker.analysis.normalization import Rewriter, rewritten
 from warpstore.checker.analysis.sites import Shape, callee_of
+from warpstore.checker.instrument.collectives import with_outlined_collectives
 from warpstore.checker.instrument.library import inlined, link
 from warpstore.checker.instrument.snippets import render_operand
 from warpstore.checker.memory import layout, operations
-from warpstore.checker.memory.accesses import Access
+from warpstore.checker.memory.accesses import BY_ROWS, Access
 from warpstore.checker.memory.layout import Event
 from warpstore.checker.memory.plan import GuardPlan
 from warpstore.checker.memory.snippets import PARAMETER, REGISTERS, SKIPPED, Snippets, deferred
@@ -35,6 +36,7 @@ class GuardRewriter:
     def __init__(self, plan: GuardPlan, is_emulated: bool) -> None:
         self._plan, self._program = plan, plan.accesses.program
         self._snippets, self._taint = Snippets(plan, is_emulated), Taint(plan)
+        self._is_emulated = is_emulated
         self._nodes = itertools.count()
         self._bounded: dict[int, list[Access]] = defaultdict(list)
         for each in plan.bounded:
@@ -42,7 +44,7 @@ class GuardRewriter:
         self._reads = {each.node: each for each in plan.reads}
         self._marks = {each.node: each for each in plan.marks}
         flow = self._program.flow
-        self._inlines = self._needs_inlining(is_emulated)
+        self._inlines = self._needs_inlining()
         # The functions that get the header as further parameters.
         is_passed = plan.accesses.has_only_direct_calls
         self._callees = {each.name for each in flow.functions[1:] if is_passed}
@@ -62,7 +64,11 @@ class GuardRewriter:
             changed.get(each.name, each) if isinstance(each, tree.Function) and each.body else each
             for each in self._program.module.items
         )
-        return self.finish(tree.Module(tuple(items)))
+        module = tree.Module(tuple(items))
+        # Only these guards call a hook in a correct kernel, which can leave a warp diverged.
+        diverges = (self._plan.looks_up or self._plan.reads) and not self._inlines
+        is_outlined = diverges and not self._is_emulated
+        return self.finish(with_outlined_collectives(module) if is_outlined else module)
 
     def around(self, inner: Rewriter) -> Rewriter:
         """Return a rewriter that guards what `inner` makes, so a skipped access skips that too."""
@@ -83,7 +89,9 @@ class GuardRewriter:
                 return inner(statement)
             made = tree.Scope(tuple(inner(statement)))
             if self._is_skipped_within(node):
-                made = rewritten(made, functools.partial(self._unless_failed, statement))
+                made = rewritten(
+                    made, functools.partial(self._unless_failed, self._bounded[node][0])
+                )
             return [tree.Scope((*self._parse(before), *made.statements, *self._parse(after)))]
 
         return rewrite
@@ -99,8 +107,9 @@ class GuardRewriter:
         is_dropped = is_limit and any(each.site.shape is Shape.BOX for each in self._plan.bounded)
         return [] if is_dropped else [statement]
 
-    def _needs_inlining(self, is_emulated: bool) -> bool:
-        return not is_emulated and any(e.opcode in _WITHOUT_CALLS for e in self._program.flow.code)
+    def _needs_inlining(self) -> bool:
+        code = self._program.flow.code
+        return not self._is_emulated and any(each.opcode in _WITHOUT_CALLS for each in code)
 
     def _guards(self, node: int, instruction: tree.Instruction) -> tuple[str, str]:
         """Return the PTX that goes before an instruction, and after it."""
@@ -134,21 +143,26 @@ class GuardRewriter:
         )
 
     def _is_skipped_within(self, node: int) -> bool:
-        """Return whether to skip only the instruction. The race hooks count an mbarrier's bytes."""
-        return node in self._bounded and bool(operations.mbarrier_of(self._program.flow.code[node]))
+        """Return whether a failed guard changes only the instruction, and leaves the race hooks.
 
-    def _unless_failed(
-        self, instruction: tree.Instruction, statement: tree.Statement
-    ) -> list[tree.Statement]:
+        Those count an mbarrier's bytes, and a warp's rows are accessed by all its lanes together.
+        """
+        instruction = self._program.flow.code[node]
+        is_needed = instruction.opcode in BY_ROWS or operations.mbarrier_of(instruction)
+        return node in self._bounded and bool(is_needed)
+
+    def _unless_failed(self, access: Access, statement: tree.Statement) -> Iterable[tree.Statement]:
+        instruction = access.site.instruction
         if (
             not isinstance(statement, tree.Instruction)
             or statement.mnemonic != instruction.mnemonic
         ):
             return [statement]
-        before = (
-            f"@!%wg_fails bra $wg_made; {operations.stand_in(instruction)} bra $wg_over; $wg_made:"
-        )
-        return [tree.Scope((*self._parse(before), statement, tree.Label("$wg_over")))]
+        if instruction.opcode in BY_ROWS:
+            return self._parse(self._snippets.redirected(access))
+        stand_in = operations.stand_in(instruction)
+        before = self._parse(f"@!%wg_fails bra $wg_made; {stand_in} bra $wg_over; $wg_made:")
+        return [tree.Scope((*before, statement, tree.Label("$wg_over")))]
 
     def _report_use(self, node: int, names: list[str]) -> str:
         if not names:

@@ -6,6 +6,8 @@ from warpstore.checker.memory import layout, operations
 from warpstore.checker.memory.accesses import Access
 from warpstore.checker.memory.layout import Event
 from warpstore.checker.memory.plan import GuardPlan
+from warpstore.ptx import tree
+from warpstore.ptx.printer import render_instruction
 
 PARAMETER = "__ws_guards"
 # Only the first two lines' registers stay live between guards.
@@ -18,6 +20,7 @@ REGISTERS = """
 """
 SKIPPED = "$wg_skipped"  # the label to which a guard branches if its access is not to be made
 
+_WARP_SIZE = 32
 _OFFSET_MASK = (1 << layout.SHARED_OFFSET_BITS) - 1
 
 
@@ -58,14 +61,28 @@ class Snippets:
             )
             if applies
         )
-        if access.site.instruction.opcode not in ("ldmatrix", "stmatrix", "wmma"):
+        if access.site.lanes == _WARP_SIZE:
             return text
-        # A warp makes the access together or not at all, and ignores its last lanes' addresses.
         return f"""{{
             mov.u32 %wg_word, %laneid; setp.ge.u32 %wg_test, %wg_word, {access.site.lanes};
-            {deferred(f"@%wg_test bra $wg_passed; {text}")}
-            vote.sync.any.pred %wg_test, %wg_fails, -1; @%wg_test bra {SKIPPED};
+            @%wg_test bra $wg_ignored; {text} $wg_ignored:
         }}"""
+
+    def redirected(self, access: Access) -> str:
+        """Return `ldmatrix` or `stmatrix`, with a valid row in each lane that %wg_fails.
+
+        No lane can skip it, and a vote on skipping would be slow beside the race hooks.
+        """
+        text = f"""
+            mov.u32 %wg_word, {access.variables[0]}; add.u32 %wg_word, %wg_word, 15;
+            @%wg_fails and.b32 %wg_shared, %wg_word, -16;
+        """
+        instruction, row = access.site.instruction, tree.Address("%wg_shared")
+        *modifiers, kind = instruction.modifiers
+        modifiers += ["shared"] * (access.site.space == "generic")
+        operands = tuple(row if each == access.address else each for each in instruction.operands)
+        changed = tree.Instruction(instruction.opcode, (*modifiers, kind), operands)
+        return text + render_instruction(changed)
 
     def _in_shared(self, access: Access) -> str:
         text = "@!%wg_is_shared bra $wg_checked;" * (access.site.space == "generic")
