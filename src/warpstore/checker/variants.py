@@ -76,7 +76,7 @@ class Variant:
         if not guards:
             return kernel.variant(hooked())
         rewriter = GuardRewriter(guards, on_cpu)
-        return kernel.variant(rewriter.finish(hooked(around=rewriter.around)))
+        return kernel.variant(rewriter.finish(hooked(rewriter.around)))
 
     @cached_property
     def _multiplies_matrices(self) -> bool:
