@@ -178,7 +178,7 @@ def test_a_relaxed_mbarrier_orders_nothing_without_fences(dev):
         data[0] = value;  // RACE
       }"""
     case = Case(dev, body)
-    case.only(case.run(1, 64), "unsynchronized")
+    case.only(case.run(1, 64), "missing-release")
 
 
 def test_the_checker_s_state_follows_dynamic_memory_of_any_alignment(dev):

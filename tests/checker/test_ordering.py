@@ -72,7 +72,7 @@ def test_an_asynchronous_copy_lasts_until_its_wait(dev):
     __syncthreads();
     data[1 + T] = cells[!fixed][T ^ 32];  // RACE
     asm volatile("cp.async.wait_all;" ::: "memory");"""
-    Case(dev, body).races_until_fixed(1, 64, "unsynchronized")
+    Case(dev, body).races_until_fixed(1, 64, "missing-async-wait")
 
 
 def test_memory_that_is_freed_and_allocated_again(dev):

@@ -66,7 +66,7 @@ def test_the_json():
     one = place | {"op": "write", "block": [1, 0, 0], "thread": [2, 3, 0], "frames": [place]}
     race = {"kind": "unsynchronized", "severity": "error", "space": "global", "count": 1}
     race |= {"kernel": "k", "buffer": "out", "offset": 8, "seed": 0, "accesses": [one, one]}
-    race |= {"pid": None, "process": None}
+    race |= {"pid": None, "process": None, "advice": None}
     assert document == {
         "version": 1,
         "complete": True,

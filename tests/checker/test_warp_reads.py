@@ -13,6 +13,8 @@ GO_ON, MEET_WARP, MEET_BLOCK = range(3)
 
 PLAYER = f"""
     __shared__ int words[{WORDS}];
+    if (T < {WORDS}) words[T] = 0;
+    __syncthreads();
     int sum = 0;
     #pragma unroll 1
     for (int step = 0; step < {STEPS}; ++step) {{

@@ -14,9 +14,7 @@ def program(hopper, built):
 def test_clusters_of_each_size_under_the_checker(hopper, program):
     with ws.check(raises=False, timeout=60) as report:
         assert run(program, ["sizes"], hopper) == 0
-    assert (report.launches, report.findings) == (8, [])
-    for kernel in ("any_size", "declared", "sized_later"):
-        assert f"{kernel}: it ran unchecked: clusters are not modelled" in report.gaps
+    assert (report.launches, report.findings, report.gaps) == (8, [], []), str(report)
 
 
 def test_a_refused_cluster_gives_a_status_and_a_reason(hopper, program, capfd):
@@ -41,7 +39,7 @@ def test_blocks_that_ignore_their_cluster_are_checked(hopper, program, how, spac
     with ws.check(raises=False, timeout=60) as report:
         assert run(program, [how], hopper) == 0
     assert [each.space for each in report.findings] == spaces
-    assert report.gaps == ["independent: clusters are not modelled"]
+    assert report.gaps == []
 
 
 def test_a_grid_that_counts_clusters_is_named():

@@ -37,6 +37,6 @@ def test_long_template_arguments_are_abbreviated(text, short):
 
 
 def test_a_report_abbreviates_the_names_in_its_gaps():
-    gaps = [f"k<{MANY}, {stages}>: clusters are not modelled" for stages in (4, 5)]
+    gaps = [f"k<{MANY}, {stages}>: it did not run to its end" for stages in (4, 5)]
     lines = report_text.render([], gaps, 2, 0).splitlines()
-    assert lines[:-1] == ["incomplete: k<...>: clusters are not modelled"]
+    assert lines[:-1] == ["incomplete: k<...>: it did not run to its end"]

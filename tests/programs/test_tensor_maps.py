@@ -22,11 +22,10 @@ def test_kernels_copy_through_maps_wherever_those_are(hopper, program, how):
 
 
 @pytest.mark.slow
-def test_a_checked_kernel_copies_too_and_leaves_a_gap(hopper, program):
+def test_a_checked_kernel_copies_too(hopper, program):
     with ws.check(raises=False, timeout=60) as report:
         assert run(program, ["tiles"], hopper) == 0
-    assert (report.launches, report.findings, len(report.gaps)) == (3, [], 3), str(report)
-    assert all("cp.async.bulk is not modelled" in gap for gap in report.gaps)
+    assert (report.launches, report.findings, report.gaps) == (3, [], []), str(report)
 
 
 def test_a_refused_map_gives_a_status_and_a_reason(hopper, program, capfd):
