@@ -220,7 +220,7 @@ __device__ __noinline__ inline bool is_known(Self self, Entry earlier) {
   if (time < bounds.floor || time >= bounds.ceiling) return time < bounds.floor;
   bool is_peer = kClusters && block_rank_of(earlier) != block().rank;
   bool by_mbarriers = !arena().has_relaxed_waits && !(is_peer && arena().has_narrow_mbarriers);
-  bool unsure = arena().has_fenced_barriers || arena().has_relaxed_waits;
+  bool unsure = arena().has_fenced_barriers || !by_mbarriers;
   VectorClock clock(self);
   u32 end = cluster_token() + (by_mbarriers ? barriers_in_use() : 1);
 #pragma unroll 1

@@ -193,7 +193,7 @@ __device__ __noinline__ inline void require_proxy_fence(Self self, Entry write, 
   u32 space = place >> kSpaceShift;
   if (is_warp_fenced(self, complete, space)) return;
   if (search_ring(self, complete, kFirstFenceRing + space)) return;
-  report(self, write, access, place, kNoProxyFence);
+  suspect(self, write, access, place, kNoProxyFence);
 }
 
 }  // namespace checking
