@@ -15,7 +15,7 @@ MBARRIERS, CLUSTER_MBARRIERS = 128, 511
 
 _ALIGNMENT, _QUAD, _BATCH = 128, 16, 4
 _HEADER_BYTES, _STATE_BYTES, _COUNTERS_BYTES, _LINE_STATE_BYTES = 128, 128, 32, 80
-_MBARRIER_BYTES, _NAMED_COUNTS_BYTES, _VISITS_BYTES = 64, 64, 32
+_MBARRIER_BYTES, _NAMED_COUNTS_BYTES, _VISITS_BYTES, _PRODUCTS_BYTES = 80, 64, 32, 4096
 _GROUPS, _RINGS, _FIXED_JOINS = 16, 5, 19
 
 
@@ -29,7 +29,7 @@ class Arena(NamedTuple):
     sizes: tuple[int, ...] = (0,) * 5
     blocks: int = 0
     warps: int = 0
-    traits: tuple[bool, ...] = (False,) * 5
+    traits: tuple[bool, ...] = (False,) * 6
 
     @property
     def total_zeroed(self) -> int:
@@ -71,13 +71,13 @@ def lay_out_arena(plan: Plan, shared: SharedLayout, threads: int, blocks: int) -
         _HEADER_BYTES + cells * layout.HEAD_BYTES,
         phased * shared_bytes // layout.LINE_BYTES * line_bytes,
         phased * _reader_classes(plan) * reader_warps * cells * _QUAD,
-        (Queue.PRODUCTS in plan.queues) * shared_bytes * warpgroups,
     )
     rings = _RINGS if phased else Feature.ASYNC in features
     # The device clears from the vector clocks to the last join of a warp, in one go.
-    extras, counters, ring, clocks, barriers, visits, joins, arrivals, scratch_bytes = _ends(
+    products, extras, counters, ring, clocks, barriers, visits, joins, arrivals, end = _ends(
         (Feature.THREADS_IN_ARENA in features) * threads * _STATE_BYTES
         + (Feature.COARSE_IN_ARENA in features) * shared.coarse_cells * layout.COARSE_BYTES,
+        (Queue.PRODUCTS in plan.queues) * warps * _PRODUCTS_BYTES,
         cells * layout.EXTRAS_BYTES,
         threads * _COUNTERS_BYTES,
         rings * _GROUPS * threads * _QUAD,
@@ -87,19 +87,21 @@ def lay_out_arena(plan: Plan, shared: SharedLayout, threads: int, blocks: int) -
         phased * (_FIXED_JOINS + warps + MBARRIERS) * 2 * quads * _QUAD,
         phased * dimensions * threads * _QUAD,
     )
-    offsets = *zeroed, extras, counters, ring, clocks, barriers, joins, arrivals, visits
+    offsets = *zeroed, products, extras, counters, ring, clocks, barriers, joins, arrivals, visits
     sizes = warp_quads, quads, dimensions, line_bytes, reader_warps
-    return Arena(0, zeroed_bytes, scratch_bytes, offsets, sizes, blocks, warps, _traits(plan))
+    return Arena(0, zeroed_bytes, end, offsets, sizes, blocks, warps, _traits(plan))
 
 
 def _traits(plan: Plan) -> tuple[bool, ...]:
     program = plan.program
     sides = [program.sites[each] for each in program.sites_with(Role.ARRIVE, Role.DEPART)]
+    relaxed = [each for each in sides if not (each.acquires or each.releases)]
     return (
         any(each.is_proxied for each in plan.sites_in(Space.SHARED)),
         plan.is_distributed,
         not all(each.cluster for each in sides),
-        any(each.role is Role.DEPART and not each.acquires for each in sides),
+        any(each.address for each in relaxed),
+        any(each.role is Role.ARRIVE for each in relaxed),
         program.has_fenced_barriers,
     )
 

@@ -15,7 +15,7 @@ from warpstore.checker.arena import MBARRIERS, Arena, has_reader_sets, lay_out_a
 from warpstore.checker.budget import MAX_BYTES, budget
 from warpstore.checker.failures import first_line
 from warpstore.checker.findings import Finding
-from warpstore.checker.layout import Note, Packing
+from warpstore.checker.layout import Feature, Note, Packing
 from warpstore.checker.memory.launch import GuardedLaunch
 from warpstore.checker.repeats import Repeats
 from warpstore.checker.settings import MIN_MEMORY, Settings
@@ -38,6 +38,7 @@ _GAPS = {
     Note.LANE_EXITED: "a word was written after lanes had read it and exited before a __syncwarp",
     Note.MBARRIERS_FULL: f"a block has more than {MBARRIERS} mbarriers, or its cluster too many",
     Note.EXIT_UNJUDGED: "only atomics may keep a block from exiting while a peer uses its memory",
+    Note.PRODUCTS_LOST: "a write follows too many wgmma that may be in flight to tell if it races",
     Note.READERS_MERGED: "lanes of one warp read a word at three times that nothing orders",
     Note.ARRAYS_FULL: f"it used more than {layout.ARRAYS} arrays, or one past 16 TiB",
 }
@@ -156,8 +157,8 @@ class _CheckedLaunch:
         function, shared, workspace = self._fit(variant, allocations, cluster)
         if has_reader_sets(plan):  # a word of one has a time, a site, a flag and 32 lanes
             packing = packing.with_time_bits(31 - sites.bit_length())
-        if shared.coarse_cells:
-            packing = packing.with_time_bits(layout.COARSE_TIME_BITS)
+        if Feature.ASYNC in plan.features:
+            packing = packing.with_time_bits(layout.COPY_TIME_BITS)
         parameters = [*launch.parameters, workspace.config(plan, packing, shared, launch.shared)]
         self._checked = variant, packing, workspace
         changed = dataclasses.replace(launch, parameters=parameters, shared=shared.dynamic_bytes)

@@ -8,14 +8,14 @@ import numpy as np
 
 # The bits of a tag, and the low bits of a shadow entry. device/state.cuh explains them.
 MAY_EXIT_EARLY, CHECKED_IN_GLOBAL, CHECKED_IN_SHARED, CHECKED_IN_ARRAY = 1, 2, 4, 8
-MAY_BE_ON_ELEMENT, UNTRACKED_ATOMIC = 16, CHECKED_IN_ARRAY
+MAY_BE_ON_ELEMENT, UNTRACKED_ATOMIC, SPARE = 16, CHECKED_IN_ARRAY, 31
 CLASS_SHIFT, QUEUE_SHIFT, SITE_SHIFT = 5, 10, 13
 SYNC_IN_BLOCK, SYNC_ACROSS_BLOCKS = 1 << 8, 1 << 9
 CLUSTER_SCOPE = NONCOHERENT = FIRST_PHASE = 1 << 12
 MAX_SITES = 1 << 17
 
 # The qualifiers of a barrier's operation. device/clocks.cuh and device/phases.cuh explain them.
-ORDERS, COVERS_CLUSTER, MAY_BE_REMOTE, DROPS, AFTER_COPIES = 1, 2, 4, 8, 16
+ORDERS, MAY_BE_REMOTE, DROPS, AFTER_COPIES = 1, 2, 4, 8
 OWN_PHASE = 2
 
 
@@ -36,7 +36,7 @@ class Feature(enum.IntFlag):
 
 
 class Queue(enum.IntEnum):
-    """How an asynchronous access completes. An entry has no bits for PRODUCTS."""
+    """How an asynchronous access completes. An entry has SIGNALLED for PRODUCTS too."""
 
     NONE = 0
     COPIES = 1
@@ -87,6 +87,7 @@ class Note(enum.IntEnum):
     MBARRIERS_FULL = 12
     EXIT_UNJUDGED = 13
     READERS_MERGED = 14
+    PRODUCTS_LOST = 15
 
 
 # The kinds of log record. They are plain integers, for loops that run with and without Numba.
@@ -98,8 +99,7 @@ CAUSES = {
     1: "missing-async-wait",
     2: "missing-proxy-fence",
     3: "stale-read",
-    4: "narrow-scope",
-    5: "out-of-bounds",
+    4: "out-of-bounds",
 }
 
 SPACE_SHIFT, BLOCK_PLACE_SHIFT, ARRAY_PLACE_SHIFT = 50, 18, 44
@@ -110,10 +110,10 @@ BLOCK_BYTES, THREAD_BYTES = 464, 16
 COLD_BYTES, UNTRACKED_COLD_BYTES, ELEMENT_BYTES = 48, 16, 32
 PAIRS, MIRRORED_RECORDS, ARRAYS, SHARED_VARIABLES = 2048, 16384, 64, 256
 
-# A coarse cell's bytes, and what its readers have room for.
-COARSE_BYTES, COARSE_SITES, COARSE_TIME_BITS = 17, 1 << 11, 22
+COARSE_BYTES, COARSE_SITES = 17, 1 << 11  # a cell with its mark, and the sites that a key can name
+COPY_TIME_BITS = 24  # see announce_copies() in device/completion.cuh
 WINDOWS, WINDOW_BYTES = 4, 24
-ARENA = struct.Struct("<3Q14I5H2B5?7x")
+ARENA = struct.Struct("<3Q14I5H2B6?6x")
 CONFIG = struct.Struct(f"<{3 * WINDOWS}Q{ARENA.size}s10Q10I8B3?5x")
 
 RECORD = np.dtype(

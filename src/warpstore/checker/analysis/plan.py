@@ -20,6 +20,7 @@ _PHASED = (Role.NAMED_SYNC, Role.NAMED_ARRIVE, Role.ARRIVE, Role.DEPART, Role.MB
 _STRAIGHT_LINE = 64
 
 Class = tuple[bool, Strength]  # an access class: whether it writes, and its strength
+Region = tuple[int, str]  # a target, and in shared memory a variable
 # The (site, target) pairs for which threads are proven to access disjoint bytes.
 DisjointSites = frozenset[tuple[int, int]]
 
@@ -83,7 +84,6 @@ class Plan:
         signals = [number for number in strong if sites[number].writes]
         senders = self._sharing(signals, self.observing, lambda a, b, target: True, phased=False)
         receivers = self._sharing(self.observing, signals, lambda a, b, target: True, phased=False)
-        self.tracked = senders.keys() | receivers.keys()
         self.releases = bool(senders) and any(
             sites[each].acquires or sites[each].releases
             for each in program.sites_with(Role.ACCESS, Role.FENCE)
@@ -91,10 +91,17 @@ class Plan:
         # Even with no release, a write happens before the plain accesses of a thread that read it.
         observed = self._sharing(senders, self.targets, lambda a, b, target: not b[1])
         self.observable = list(senders if self.releases else observed)
+        # Otherwise the log only explains races, by a signal that was meant to release an access.
+        signalling = program.nodes_of(senders)
+        explains = self.observable or signalling & program.flow.after(
+            program.nodes_of(self.checked)
+        )
+        explains = explains or signalling & program.nodes_of(self.checked)
+        self.tracked = senders.keys() | receivers.keys() if explains else set()
         self.queues = {sites[number].queue for number in self.checked} - {Queue.NONE}
         self.features = self._features()
         others = program.sites_with(Role.WARP_SYNC, Role.HEAP)
-        self.only_barriers = not (self.tracked or self.features or others)
+        self.only_barriers = not (self.tracked or Feature.PHASES in self.features or others)
         self.exchanges = {
             number for number in self.tracked & self.observing if locks and sites[number].exchanges
         }
@@ -102,7 +109,7 @@ class Plan:
         self.tags = self._make_tags()
         self.coarse = CoarseSites()
         if Feature.PHASES not in self.features and not self.keeps_sites:
-            tags = {s: self.tags[s] for s, targets in self.checked.items() if SHARED in targets}
+            tags = {s: self.tags[s] for s in self.checked_in(Space.SHARED)}
             self.coarse = coarse_sites(program, tags, granularity, self._is_overwritten)
 
     @property
@@ -115,9 +122,11 @@ class Plan:
         """Whether a block can access the shared memory of another."""
         return self.has_peers and any(map(self.program.may_be_remote, self.program.sites.values()))
 
+    def checked_in(self, space: Space) -> set[int]:
+        return {s for s, targets in self.checked.items() if space in map(_space, targets)}
+
     def sites_in(self, space: Space) -> list[Site]:
-        checked = self.checked.items()
-        return [self.program.sites[s] for s, targets in checked if space in map(_space, targets)]
+        return [self.program.sites[number] for number in self.checked_in(space)]
 
     def _conflict(self, a: Class, b: Class, target: int) -> bool:
         is_private = target == SHARED and not self.is_distributed
@@ -138,6 +147,10 @@ class Plan:
     def _class(self, number: int) -> Class:
         return self.program.sites[number].writes, self.program.sites[number].strength
 
+    def _regions(self, number: int, target: int) -> list[Region]:
+        names = self.program.variables_of(number) if target == SHARED else [""]
+        return [(target, name) for name in names]
+
     def _sharing(
         self,
         these: Iterable[int],
@@ -148,17 +161,18 @@ class Plan:
     ) -> dict[int, Value]:
         """Return, for each of `these`, the targets that it shares with a related one of `those`."""
         phases = self.program.phases
-        present: dict[int, dict[Class, int]] = defaultdict(lambda: defaultdict(int))
+        present: dict[Region, dict[Class, int]] = defaultdict(lambda: defaultdict(int))
         for number in those:
             for target in self.targets[number]:
                 when = phases[number] if phased and target == SHARED else EVERY_PHASE
-                present[target][self._class(number)] |= when
+                for region in self._regions(number, target):
+                    present[region][self._class(number)] |= when
 
         def shares(number: int, target: int) -> bool:
-            overlapping = [target]
+            overlapping = self._regions(number, target)
             if _space(target) is Space.GLOBAL:
-                everything = [each for each in present if _space(each) is Space.GLOBAL]
-                overlapping = everything if target == ANYWHERE else [target, ANYWHERE]
+                everything = [each for each in present if _space(each[0]) is Space.GLOBAL]
+                overlapping = everything if target == ANYWHERE else [*overlapping, (ANYWHERE, "")]
             return any(
                 when & phases[number] and related(self._class(number), other, target)
                 for each in overlapping
@@ -237,7 +251,7 @@ class Plan:
             tags[number] = (
                 number << layout.SITE_SHIFT
                 | layout.class_of(site.writes, site.strength) << layout.CLASS_SHIFT
-                | site.queue % Queue.PRODUCTS * site.is_async << layout.QUEUE_SHIFT
+                | min(site.queue, Queue.SIGNALLED) * site.is_async << layout.QUEUE_SHIFT
                 | layout.CLUSTER_SCOPE * (site.cluster and site.role is Role.ACCESS)
                 | layout.NONCOHERENT * site.noncoherent
                 | layout.SYNC_IN_BLOCK * (exits_early or node in near or site.is_async)

@@ -1,15 +1,16 @@
 """The launch-independent analysis of a kernel: its sites, and its phases between barriers."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property
 
 from warpstore.backends.protocol import Dim3
+from warpstore.checker.analysis.dataflow import Dataflow
 from warpstore.checker.analysis.flow import Flow, reachable
 from warpstore.checker.analysis.normalization import prepare
 from warpstore.checker.analysis.origins import Origins
 from warpstore.checker.analysis.provenance import Provenance
-from warpstore.checker.analysis.sites import Role, Site, sites_of
+from warpstore.checker.analysis.sites import Role, Shape, Site, sites_of
 from warpstore.compiler.cuda_cpp import Compiled
 from warpstore.ptx import tree
 from warpstore.ptx.parser import parse
@@ -114,6 +115,28 @@ class Program:
     def may_be_remote(self, site: Site) -> bool:
         """Return whether a site's address can be in the shared memory of another block."""
         return site.remote or (self.maps_addresses and site.space == "generic")
+
+    def variables_of(self, number: int) -> Collection[str]:
+        """Return the shared variables that a site may access. The dynamic ones are all ""."""
+        names = {
+            each.name: each.name * (each.linkage != "extern") for each in self.shared_variables
+        }
+        everything, address = {*names.values(), ""}, self.sites[number].address
+        if (
+            len(set(names.values())) < 2
+            or not address
+            or self.sites[number].shape is not Shape.FIXED
+        ):
+            return everything
+        known = self._dataflow.variables(self.nodes[number], address.base or "")
+        return {names[each] for each in known} or everything
+
+    @cached_property
+    def _dataflow(self) -> Dataflow:
+        return Dataflow(self.flow, {each.name for each in self.shared_variables})
+
+    def are_in_entry(self, sites: Iterable[int]) -> bool:
+        return all(self.flow.owners[node].kind == "entry" for node in self.nodes_of(sites))
 
     def sites_with(self, *roles: Role) -> list[int]:
         return [number for number, site in self.sites.items() if site.role in roles]

@@ -58,11 +58,9 @@ __device__ __noinline__ inline void check_places(Self self, u64 first, u64 bytes
 __device__ __noinline__ inline void finish_coarse(Self self, u32 address, u32 tag, Entry write) {
   Thread& me = thread(self);
   const Config& c = config();
-  CoarseCell coarse(c, address);
-  if (!coarse.exists()) return note(kSharedOutOfBounds);
   me.change(0, kLastSite);
   check_coarse_cell(self, address, tag, write);
-  bool is_marked = look_at(coarse.mark()) == u8(me.block_floor());
+  bool is_marked = load_volatile(mark_of(coarse_index(address))) == u8(me.block_floor());
   if (!c.shared_cells || !(is_marked || me.flags & kBlockHasEarlyExit)) return;
 #pragma unroll 1
   for (u32 at = 0; at < 1 << c.coarse_shift; at += 1 << c.granule_shift[kShared]) {
@@ -71,20 +69,6 @@ __device__ __noinline__ inline void finish_coarse(Self self, u32 address, u32 ta
       record_in_cell(self, cell, me.entry(tag));
     }
   }
-}
-
-__device__ __forceinline__ void check_coarse(Self self, CoarseAccess access, u32 address,
-                                             bool records) {
-  CoarseCell cell(access.c, address);
-  Entry write = 0;
-  if (cell.exists()) {
-    write = record_coarse(access, cell, records);
-    bool is_alone = look_at(cell.mark()) != u8(access.floor());
-    if (is_alone & is_clear(self, access, cell, write) &
-        !(access.me.flags & (kLastSite | kBlockHasEarlyExit)))
-      return;
-  }
-  finish_coarse(self, address, access.tag, write);
 }
 
 // Returns whether a generic address is in the shared memory of any block of the cluster.

@@ -83,24 +83,6 @@ __device__ __forceinline__ u32 peek(const u32* address) {
   return word;
 }
 
-__device__ __forceinline__ u64 peek(const u64* address) {
-  u64 word;
-  asm volatile("ld.relaxed." WS_SCOPE ".global.u64 %0, [%1];"
-               : "=l"(word)
-               : "l"(address)
-               : "memory");
-  return word;
-}
-
-__device__ __forceinline__ u8 peek(const u8* address) {
-  u32 word;
-  asm volatile("ld.relaxed." WS_SCOPE ".global.u8 %0, [%1];"
-               : "=r"(word)
-               : "l"(address)
-               : "memory");
-  return word;
-}
-
 __device__ __forceinline__ void post(u32* address, u32 word) {
   asm volatile("st.relaxed." WS_SCOPE ".global.u32 [%0], %1;" ::"l"(address), "r"(word) : "memory");
 }

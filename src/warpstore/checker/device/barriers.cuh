@@ -12,7 +12,7 @@
 //   flags.
 #pragma once
 
-#include "completion.cuh"
+#include "coarse.cuh"
 
 namespace ws {
 namespace detail {
@@ -61,9 +61,9 @@ __device__ __noinline__ inline u32 sync_warp(Self self, u32 mask, u32 tag) {
   }
   if (kPhases && whole && team.any(me.flags & kNewToWarp)) {
     uint4* join = join_of(block().rank, kFirstWarpJoin + rank_of(me.self) / 32, 0);
-    if (me.flags & kNewToWarp) publish(self, join, kOrders | kCoversCluster);
+    if (me.flags & kNewToWarp) publish(self, join, kOrders);
     team.sync();
-    acquire(self, join, kOrders | kCoversCluster);
+    acquire(self, join, kOrders);
     team.sync();
     me.change(0, kNewToWarp);
   }
@@ -97,9 +97,9 @@ __device__ __noinline__ inline void arrive_at_barrier(Self self, u32 tag, bool a
   log_pending(self);
   if (me.clock() > me.block_floor()) atomicMax(&slot.clock, me.clock());
   if (me.flags & ~slot.flags & kMayHaveAcquired) atomicOr(&slot.flags, kMayHaveAcquired);
-  if (kAsync) announce_copies(me, max(~block().abandoned_copy, 1u));
+  if (kAsync) announce_copies(me, me.block_floor(), me.cold().oldest_copy);
   if (kPhases && me.flags & kNewToBlock) {
-    publish(self, join_of(block().rank, kBlockJoin, me.flags), kOrders | kCoversCluster);
+    publish(self, join_of(block().rank, kBlockJoin, me.flags), kOrders);
     block().learned_at_barrier[me.flags & kOddBarrier] = me.floor;
   }
   // Any one thread's store is enough.
@@ -130,10 +130,11 @@ __device__ __noinline__ inline void pass_barrier(Self self, u32 tag, bool aligne
     log_early_exits(self, tag);
   }
   if (kPhases && block().learned_at_barrier[flags & kOddBarrier] == me.floor) {
-    acquire(self, join_of(block().rank, kBlockJoin, flags), kOrders | kCoversCluster);
+    acquire(self, join_of(block().rank, kBlockJoin, flags), kOrders);
     me.change(0, kNewToWarp | kNewToBlock);
   }
-  advance(me, max(me.block_floor(), slot.clock));
+  u32 floor = me.block_floor();
+  if (do_keys_wrap(floor, advance(me, max(floor, slot.clock)))) clear_coarse_readers();
   me.floor = (me.self & ~config().thread_bits) >> 32;
   me.flags = ((me.flags ^ kOddBarrier) & ~(kRecentAcquire | kLogged | kExitPending | kLastSite)) |
              (slot.flags & ~kExitNotLogged) | kStalePolls;

@@ -38,7 +38,6 @@ struct alignas(16) Arrival {
 
 // The qualifiers of a barrier's operation.
 constexpr u32 kOrders = 1;  // it releases or acquires
-constexpr u32 kCoversCluster = 2;
 
 // The tokens. Each warpgroup has two, for the groups that it has begun and finished.
 constexpr u32 kAcquiredToken = 0;  // not zero if something only the host can judge may order it
@@ -114,7 +113,8 @@ constexpr u32 kBatch = 4;
 __device__ __noinline__ inline void publish(Self self, uint4* join, u32 form) {
   VectorClock clock(self);
   __builtin_assume(__isGlobal(join));
-  if (thread(self).flags & kMayHaveAcquired) clock.token(kAcquiredToken) = 1;
+  if (thread(self).flags & (kMayHaveAcquired | (kClusters ? kBlockHasEarlyExit : 0)))
+    clock.token(kAcquiredToken) = 1;
   u32 first_whole = form & kOrders ? 0 : arena().warp_quads;
 #pragma unroll 1
   for (u32 first = 0, end = quads_in_use(); first < end; first += kBatch) {
@@ -142,16 +142,14 @@ __device__ __forceinline__ void publish_own(const Thread& me, uint4* join, u32 f
   if (form & kOrders) max_relaxed(&join[warp_quad(me.self)].x, max(floor, me.cold().warp_floor));
   if (!kClusters) return;
   max_relaxed(&join[block_quad(block().rank)].y, me.block_floor());
-  if (form & kOrders) max_relaxed(&join[block_quad(block().rank)].x, me.block_floor());
+  if (form & kOrders && !(me.flags & kBlockHasEarlyExit))
+    max_relaxed(&join[block_quad(block().rank)].x, me.block_floor());
 }
 
-// Joins `join` into the thread's vector clock. It takes floors only within the scope of `form`.
+// Joins `join` into the thread's vector clock. Without kOrders, only ceilings and tokens come.
 __device__ __noinline__ inline void acquire(Self self, const uint4* join, u32 form) {
   VectorClock clock(self);
-  u32 warp_quads = arena().warp_quads, first_whole = 0, whole = form & kOrders ? warp_quads : 0;
-  if (kClusters && form & kOrders && !(form & kCoversCluster)) {
-    whole = arena().warps + 1, first_whole = block().rank * whole;
-  }
+  u32 warp_quads = arena().warp_quads, first_whole = form & kOrders ? 0 : warp_quads;
   u32 flags = 0;
 #pragma unroll 1
   for (u32 first = 0, end = quads_in_use(); first < end; first += kBatch) {
@@ -162,7 +160,7 @@ __device__ __noinline__ inline void acquire(Self self, const uint4* join, u32 fo
     }
 #pragma unroll
     for (u32 step = 0; step < kBatch; ++step) {
-      u32 quad = first + step, mask = quad >= warp_quads || quad - first_whole < whole ? ~0u : 0;
+      u32 quad = first + step, mask = quad >= first_whole ? ~0u : 0;
       uint4 old = mine[step], now = seen[step];
       now = {max(old.x, now.x & mask), max(old.y, now.y), max(old.z, now.z & mask),
              max(old.w, now.w & mask)};
@@ -181,15 +179,10 @@ __device__ __forceinline__ Arrival* arrival_of(Entry entry, u32 token) {
          (token - cluster_token()) * block_threads() + rank_of(entry);
 }
 
-// Tells this cluster's Arrivals from whatever the scratch memory held before.
-__device__ __forceinline__ u32 generation_of(Entry entry) {
-  return scramble(config().nonce) + u32((entry & config().cluster_bits) >> config().block_shift);
-}
-
 __device__ __forceinline__ void record_arrival(const Thread& me, u32 token, u32 phase) {
   Arrival* arrival = arrival_of(me.self, token);
   Arrival last = peek(arrival);
-  u32 generation = generation_of(me.self);
+  u32 generation = block().generation;
   u32 previous = last.phase == phase ? last.previous_time : last.time;
   post(arrival, {generation, phase, me.clock() + 1, last.generation == generation ? previous : 0});
 }
@@ -207,27 +200,38 @@ __device__ __forceinline__ WarpClock bounds_of(Self self, Entry earlier) {
   if (kClusters && block_rank_of(earlier) != block().rank) {
     WarpClock whole = load_whole(clock.of(block_quad(block_rank_of(earlier))));
     warp.floor = max(warp.floor, whole.floor), warp.ceiling = max(warp.ceiling, whole.ceiling);
-    // Pipelines release a peer's buffer with an arrival of block scope, which is enough for reads.
-    if (!(earlier & kWrites)) warp.floor = warp.ceiling;
   }
   return warp;
+}
+
+// Returns whether a barrier may order more than vector clocks can tell.
+__device__ __forceinline__ bool has_weak_barriers() {
+  return arena().has_fenced_barriers || arena().has_relaxed_mbarriers;
+}
+
+// Returns whether the entry is a peer's write that may have come by an mbarrier of too narrow a
+// scope. Pipelines release a peer's buffer with such an arrival, which is enough for its reads.
+__device__ __forceinline__ bool is_out_of_scope(Entry earlier) {
+  return kClusters && block_rank_of(earlier) != block().rank && earlier & kWrites &&
+         arena().has_narrow_mbarriers;
 }
 
 // Returns whether the vector clock orders an entry of this cluster.
 __device__ __noinline__ inline bool is_known(Self self, Entry earlier) {
   WarpClock bounds = bounds_of(self, earlier);
   u32 time = time_of(earlier);
-  if (time < bounds.floor || time >= bounds.ceiling) return time < bounds.floor;
-  bool is_peer = kClusters && block_rank_of(earlier) != block().rank;
-  bool by_mbarriers = !arena().has_relaxed_waits && !(is_peer && arena().has_narrow_mbarriers);
-  bool unsure = arena().has_fenced_barriers || !by_mbarriers;
+  bool needs_scope = is_out_of_scope(earlier);
+  if (time < bounds.floor && !needs_scope) return true;
+  if (time >= bounds.ceiling) return false;
+  bool unsure = needs_scope || has_weak_barriers();
   VectorClock clock(self);
-  u32 end = cluster_token() + (by_mbarriers ? barriers_in_use() : 1);
+  u32 end =
+      cluster_token() + (needs_scope || arena().has_relaxed_mbarriers ? 1 : barriers_in_use());
 #pragma unroll 1
   for (u32 token = cluster_token(); token < end; ++token) {
     u32 known = clock.token(token);
     Arrival arrival = peek(arrival_of(earlier, token));
-    if (arrival.generation != generation_of(earlier)) continue;
+    if (arrival.generation != block().generation) continue;
     u32 until = known > arrival.phase ? arrival.time : arrival.previous_time;
     if (time < until && known >= arrival.phase) return true;
     unsure |= time < until && known > 1;
@@ -243,7 +247,7 @@ __device__ __forceinline__ bool follows_warp(Self self, Entry earlier) {
   if (dist != kOtherBlock && !(me.flags & kBlockHasEarlyExit)) {
     if (time < (dist == kSameBlock ? me.block_floor() : me.warp_floor())) return true;
   }
-  return time < bounds_of(self, earlier).floor;
+  return time < bounds_of(self, earlier).floor && !is_out_of_scope(earlier);
 }
 
 }  // namespace checking

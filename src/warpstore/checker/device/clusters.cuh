@@ -48,7 +48,7 @@ __device__ __noinline__ inline void visit(Self self, u32 rank, Pending access, u
 __device__ __forceinline__ void check_visits(Self self) {
   const Thread& me = thread(self);
   ClusterHeader& header = cluster_header();
-  acquire(self, join_of(block().rank, kExitJoin, 0), 0);
+  acquire(self, join_of(block().rank, kExitJoin, 0), kOrders);
   add_release(&header.finished_blocks, 1);
   u32 steps = counters_of(me.self).cluster_steps;
   while (load_acquire(&header.finished_blocks) < arena().blocks) {
@@ -57,16 +57,18 @@ __device__ __forceinline__ void check_visits(Self self) {
     sync_cluster(steps % 2 == 0);
     steps = steps / 2 * 2 + 2;
   }
-  // Atomics may have ordered them, and the host does not judge exits.
-  bool unsure = me.flags & kMayHaveAcquired;
 #pragma unroll 1
   for (u32 quad = 0; quad < arena().warp_quads; ++quad) {
     Visits* visits = in_scratch<Visits>(block().rank, arena().visits_at) + quad;
     Pending copy = peek(&visits->copy);
     Entry late = load_relaxed(&visits->latest);
-    if (!late || time_of(late) < bounds_of(self, late).ceiling) {
+    // Any arrival after the access keeps the memory alive, a relaxed one too.
+    if (!late || (arena().has_relaxed_arrivals ? time_of(late) < bounds_of(self, late).ceiling
+                                               : is_known(self, late & ~Entry(kWrites)))) {
       late = is_over(self, copy) ? 0 : copy.entry;
     }
+    // Atomics may have ordered them, and the host does not judge exits.
+    bool unsure = me.flags & kMayHaveAcquired;
     if (late && unsure) note(kExitUnjudged);
     if (late && !unsure) report(self, late, late, me.shared_place(0), kBlockNotRunning);
   }
@@ -77,12 +79,16 @@ __device__ __noinline__ inline void leave_arena(Self self) {
   const Thread& me = thread(self);
   if (kAsync && me.cold().oldest_copy) {
     atomicMax(&block().abandoned_copy, ~(me.cold().oldest_copy / 2));
-    announce_copies(me, ~0u);
+    announce_copies(me, me.block_floor(), 0);
   }
   bool has_visits = kClusters && arena().is_distributed;
-  if (has_visits) publish(self, join_of(block().rank, kExitJoin, 0), 0);
+  if (has_visits) publish(self, join_of(block().rank, kExitJoin, 0), kOrders);
   block_fence();
-  if (atomicAdd(&block().exits, 1) + 1 < block_threads()) return;
+  if (atomicAdd(&block().exits, 1) + 1 < block_threads()) {
+    // A lane that returned could wait there for the one that stays.
+    if (has_visits) asm volatile("exit;");
+    return;
+  }
   fence();
   if (has_visits) check_visits(self);
   if (kClusters) fence();

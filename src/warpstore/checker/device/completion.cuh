@@ -9,8 +9,9 @@
 // - Only its thread writes a ring. Whatever orders a Group's completion before another thread also
 //   makes the Group visible to it.
 // - A thread's clock advances after each Group, so a time belongs to one Group of each ring.
-// - An access that is older than the ring completes no later than the oldest Group there. If that
-//   is not known to be complete, the host decides.
+// - A Group's stamp tells its index, so one that is being replaced is never mistaken for another.
+// - If an access is older than the ring, and no later Group shows that it is over, the host
+// decides.
 #pragma once
 
 #include "clocks.cuh"
@@ -27,14 +28,17 @@ struct alignas(16) Group {
   u32 until;  // the time of its last access
   u32 done;   // the time of the wait that completed it, or zero
   u32 phase;  // of its mbarrier; without one, the time of the wait that completed its reads
-  u32 token;  // of its mbarrier, or zero
+  u32 word;   // from the top: a stamp, a flag, and the token of its mbarrier or zero
+
+  __device__ __forceinline__ u32 token() const { return word % 1024; }
 };
-// In a Group's token: the phase waits for these copies only if it has not ended before.
-constexpr u32 kNotCounted = 1u << 31;
+// The flag: the phase waits for these copies only if it has not ended before.
+constexpr u32 kNotCounted = 1 << 10, kStampShift = 11;
 
 struct alignas(16) Counters {
   u32 groups[kRings];  // the first counts groups of products, which need no ring
   u32 cluster_steps;   // its arrivals and waits at the cluster's barrier
+  u32 products;
 };
 
 __device__ __forceinline__ Queue queue_of(Entry entry) {
@@ -48,21 +52,35 @@ __device__ __forceinline__ Counters& counters_of(Entry entry) {
 struct Ring {
   Group* first;
   u32* count;
+  u32 generation;
 
   __device__ __forceinline__ Ring(Entry owner, u32 ring)
       : first(in_scratch<Group>(block_rank_of(owner), arena().rings_at) +
               (ring - 1) * kGroups * block_threads() + rank_of(owner)),
-        count(&counters_of(owner).groups[ring]) {}
+        count(&counters_of(owner).groups[ring]),
+        generation(block().generation) {}
+
+  // The thread's own ring of `cp.async`, in a launch without clusters.
+  __device__ __forceinline__ Ring(Self self, const Config& c)
+      : first(in_scratch<Group>(0, c.arena.rings_at) + Thread::rank_at(self)),
+        count(&in_scratch<Counters>(0, c.arena.counters_at)[Thread::rank_at(self)].groups[kCopies]),
+        generation(block().generation) {}
 
   __device__ __forceinline__ Group* at(u32 index) const {
     return first + index % kGroups * block_threads();
   }
 
-  __device__ __forceinline__ void push(Group group) const {
-    u32 index = peek(count);
+  __device__ __forceinline__ u32 stamp(u32 index) const {
+    return generation + index << kStampShift;
+  }
+
+  __device__ __forceinline__ void put(u32 index, Group group) const {
+    group.word |= stamp(index);
     post(at(index), group);
     post(count, index + 1);
   }
+
+  __device__ __forceinline__ void push(Group group) const { put(peek(count), group); }
 };
 
 // Returns the time at which an access completed in a ring, if that happens before now, or zero.
@@ -74,13 +92,14 @@ __device__ __noinline__ inline u32 search_ring(Self self, Entry earlier, u32 num
 #pragma unroll 1
   for (u32 index = count; index-- > oldest;) {
     Group group = peek(ring.at(index));
+    if ((group.word ^ ring.stamp(index)) >> kStampShift) continue;
     if (group.until < time) return found;
     u32 done = number == kBulk && !(earlier & kWrites) ? group.phase : group.done;
-    bool is_waited_for = group.token & kNotCounted || !group.token;
-    if (kPhases && group.token) {
-      bool covers = number != kSignalled || group.until == time || (oldest && index == oldest);
-      bool is_over = VectorClock(self).token(group.token & ~kNotCounted) > group.phase;
-      done = covers && is_over ? group.until : 0;
+    bool is_waited_for = group.word & kNotCounted || !group.token();
+    if (kPhases && group.token()) {
+      if (number == kSignalled && group.until != time) continue;
+      done = VectorClock(self).token(group.token()) > group.phase ? group.until : 0;
+      if (number == kSignalled) return done;
     }
     if (!done || (is_waited_for && !me.follows_issue(at_time(earlier, done) | kWrites, dist))) {
       continue;
@@ -89,7 +108,7 @@ __device__ __noinline__ inline u32 search_ring(Self self, Entry earlier, u32 num
     if (!kPhases || number != kCopies) return done;
     found = done;
   }
-  if (!found && oldest && number < kFirstFenceRing) defer_to_host(self);
+  if (!found && oldest) defer_to_host(self);
   return found;
 }
 
@@ -103,11 +122,8 @@ __device__ __noinline__ inline u32 completion_time(Self self, Entry earlier) {
 
 __device__ __forceinline__ Cause cause_of_race(Self self, Entry earlier) {
   const Thread& me = thread(self);
-  u32 dist = distance(earlier, me.self);
-  if (is_async(earlier)) return me.follows_issue(earlier, dist) ? kNoWait : kUnordered;
-  bool is_peer = kClusters && dist == kOtherBlock && share_cluster(earlier, me.self);
-  bool has_run = is_peer && time_of(earlier) < bounds_of(self, earlier).ceiling;
-  return has_run && arena().has_narrow_mbarriers ? kNarrowScope : kUnordered;
+  bool is_issued = is_async(earlier) && me.follows_issue(earlier, distance(earlier, me.self));
+  return is_issued ? kNoWait : kUnordered;
 }
 
 // A thread's `oldest_copy` is twice a time below which its cp.async are all complete, or zero if
@@ -117,12 +133,18 @@ __device__ __forceinline__ void begin_copy(ColdState& cold, u32 clock) {
     cold.oldest_copy = (oldest ? oldest : 2 * clock) | 1;
 }
 
-// Lowers the next barrier's copy floor to the thread's oldest copy, or to `limit`.
-__device__ __forceinline__ void announce_copies(const Thread& me, u32 limit) {
-  u32 oldest = me.cold().oldest_copy / 2;
-  u64 word = u64(me.floor) << 32 | ~(oldest ? min(oldest, limit) : limit);
-  u64* slot = &block().copies_at_barrier[me.flags & kOddBarrier];
-  if (load_volatile(slot) < word) atomicMax(slot, word);
+__device__ __forceinline__ void finish_copies(ColdState& cold, u32 until, u32 unfinished) {
+  if (u32 oldest = cold.oldest_copy) {
+    cold.oldest_copy = unfinished || oldest & 1 ? max(oldest, 2 * (until + 1) | (oldest & 1)) : 0;
+  }
+}
+
+// Lowers the next barrier's copy floor to the thread's oldest copy. The barrier keeps a maximum: of
+// the floor before it, and below that of how far the oldest copy lags behind a time a little later.
+__device__ __forceinline__ void announce_copies(const Thread& me, u32 floor, u32 oldest_copy) {
+  u32 oldest = min(oldest_copy ? oldest_copy / 2 : ~0u, ~load_volatile(&block().abandoned_copy));
+  u32 ahead = floor + kCopiesAhead, lag = min(ahead - min(oldest, ahead), 255u);
+  atomicMax(&block().copies_at_barrier[me.flags & kOddBarrier], floor * 256 + lag);
 }
 
 // Ends a group. With a `token`, it completes with that mbarrier's `phase`, and no wait counts it.
@@ -142,15 +164,14 @@ __device__ __forceinline__ void wait_for_groups(Self self, u32 queue, u32 unfini
 #pragma unroll 1
   for (u32 index = count; index-- > count - min(count, kGroups);) {
     Group group = peek(ring.at(index));
-    if (group.token || skipped++ < unfinished) continue;
+    if (group.token() || skipped++ < unfinished) continue;
     until = max(until, group.until);
     if (only_reads ? group.phase : group.done) break;
     u32 now = me.clock();
-    post(ring.at(index), {group.until, only_reads ? 0 : now, group.phase ? group.phase : now, 0});
+    post(ring.at(index),
+         {group.until, only_reads ? 0 : now, group.phase ? group.phase : now, group.word});
   }
-  if (u32& oldest = me.cold().oldest_copy; queue == kCopies && oldest && until) {
-    oldest = unfinished || oldest & 1 ? max(oldest, 2 * (until + 1) | (oldest & 1)) : 0;
-  }
+  if (queue == kCopies && until) finish_copies(me.cold(), until, unfinished);
 }
 
 // Records a proxy fence for the spaces in a mask. It covers whatever happens before it.
@@ -193,6 +214,7 @@ __device__ __noinline__ inline void require_proxy_fence(Self self, Entry write, 
   u32 space = place >> kSpaceShift;
   if (is_warp_fenced(self, complete, space)) return;
   if (search_ring(self, complete, kFirstFenceRing + space)) return;
+  if (has_weak_barriers()) defer_to_host(self);
   suspect(self, write, access, place, kNoProxyFence);
 }
 

@@ -14,6 +14,12 @@ struct TensorCopy {
   u64 offsets;  // of an im2col copy, 16 bits each
 };
 
+// Rows that lie a stride apart. The address of their bytes in the tensor is zero if they have none.
+struct Rows {
+  u64 address, stride;
+  u32 count;
+};
+
 // A box of a tensor, as rows of consecutive bytes. See backends/cpu/tensor_map.py for the map's
 // bits.
 class Box {
@@ -88,6 +94,20 @@ class Box {
       }
     }
     return is_inside ? address : 0;
+  }
+
+  // Advances by at most `limit` rows, along the first axis alone.
+  __device__ __forceinline__ Rows next_rows(u32 limit) {
+    Axis& axis = axes_[0];
+    long long coordinate = (long long)axis.position + axis.offset;
+    u32 more = 0;
+    if (count_ && coordinate >= 0 && coordinate <= axis.last_inside && axis.position <= axis.last) {
+      more = min(u32(axis.last - axis.position), u32(axis.last_inside - coordinate)) / axis.step;
+      more = min(more, limit - 1);
+      axis.position += more * axis.step;
+    }
+    u64 last = next_row(), stride = more ? axis.stride * axis.step : 0;
+    return {last ? last - more * stride : 0, stride, more + 1};
   }
 
  private:

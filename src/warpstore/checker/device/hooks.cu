@@ -11,7 +11,7 @@ using namespace ws::detail::checking;
 
 static_assert(sizeof(Config) == 336 && sizeof(Block) == 464 && sizeof(ColdState) == 48);
 static_assert(sizeof(Element) == 32 && sizeof(Counters) == 32 && sizeof(Line) == 80);
-static_assert(sizeof(Mbarrier) == 64 && sizeof(Visits) == 32);
+static_assert(sizeof(Mbarrier) == 80 && sizeof(Product) == 32 && sizeof(Visits) == 32);
 
 HOOK Self __ws_self() { return Thread::address_of(thread_in_block()); }
 
@@ -69,22 +69,20 @@ HOOK void __ws_quick_warp_read(Self self, u32 address, u32 bytes, u32 tag, u32 s
 
 #if WS_FEATURES & 32
 HOOK void __ws_coarse(Self self, u32 address, u32 tag, u32 records) {
-  check_coarse(self, {thread(self), config(), tag, config().thread_shift}, address, records);
+  finish_coarse(self, address, tag, record_coarse(thread(self), address, tag, records));
 }
 
-HOOK void __ws_quick_coarse(Self self, u32 address, u32 tag, u32 records, u32 thread_shift) {
-  Config params = param_config();
-  check_coarse(self, {copy_of_thread(), params, tag, thread_shift}, address, records);
+HOOK void __ws_finish_coarse(Self self, u32 address, u32 tag, Entry write) {
+  finish_coarse(self, address, tag, write);
 }
 
-// Follows the fast path of a fine access, which lies within one coarse cell.
-HOOK void __ws_quick_mark(Self self, u32 address, u32 tag, u32 thread_shift) {
-  Config params = param_config();
-  CoarseCell cell(params, address);
-  if (!cell.exists() || mark_coarse(self, {copy_of_thread(), params, tag, thread_shift}, cell))
-    return;
-  mark_coarse_cells(self, address, 1, tag);
+HOOK void __ws_mark_coarse(Self self, u32 address, u32 bytes, u32 tag) {
+  mark_coarse_cells(self, offset_of(address), bytes, tag);
 }
+
+HOOK void __ws_quick_find_coarse(Self self) { find_coarse_cells(); }
+
+HOOK void __ws_quick_coarse_times(Self self) { load_coarse_times(self); }
 #endif
 
 HOOK void __ws_generic(Self self, const void* address, u32 bytes, u32 tag) {
@@ -106,8 +104,16 @@ HOOK void __ws_array_atomic(Self self, u64 identity, u64 offset, u64 bytes, u32 
 HOOK void __ws_hold_element(Self self, u64 address) { hold_element(self, address); }
 
 #if WS_FEATURES & 1
+HOOK void __ws_begin_copy(Self self) { begin_copy(thread(self).cold(), thread(self).clock()); }
+
 HOOK void __ws_quick_begin_copy(Self self) {
-  begin_copy(thread(self).cold(), thread(self).clock());
+  begin_copy(own_cold_state(self), copy_of_thread().self >> param_config().time_shift);
+}
+
+HOOK void __ws_quick_commit(Self self, u32 tag) { commit_quickly(self, tag); }
+
+HOOK void __ws_quick_wait(Self self, u32 unfinished, u32 tag) {
+  wait_quickly(self, unfinished, tag);
 }
 
 HOOK void __ws_commit(Self self, u32 queue, u32 tag) {
@@ -130,6 +136,10 @@ HOOK void __ws_after_barrier(Self self, u32 tag, u32 aligned) { pass_barrier(sel
 HOOK void __ws_quick_before_barrier(Self self, u32 tag, u32 aligned) {
   Thread me = copy_of_thread();
   if (aligned) barrier_slot_of(me).arrival = me.entry(tag);
+  if (!kAsync) return;
+  u32 shift = param_config().time_shift;
+  atomicMax(&barrier_slot_of(me).clock, u32(me.self >> shift));
+  announce_copies(me, me.floor >> shift - 32, own_cold_state(self).oldest_copy);
 }
 
 HOOK void __ws_quick_after_barrier(Self self, u32 tag, u32 aligned, u32 thread_shift) {

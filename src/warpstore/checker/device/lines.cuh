@@ -3,7 +3,7 @@
 // A copy of many KiB has one thread to check it, which cannot visit every cell. So a copy that
 // covers a whole line is recorded there, and the line summarises all other accesses to it. Only
 // where the summary cannot prove them ordered does the copy look at the cells. The operands of
-// wgmma are recorded by the 16-byte chunk, and summarised in the same way.
+// wgmma are recorded by their descriptors, and summarised in the same way.
 //
 // Invariants
 // - Every access first records itself, then fences, and then checks the others' records. So of two
@@ -16,6 +16,7 @@
 // other.
 #pragma once
 
+#include "footprints.cuh"
 #include "readers.cuh"
 
 namespace ws {
@@ -74,10 +75,35 @@ __device__ __forceinline__ Cell arena_cell(u64 place) {
           place};
 }
 
-// Returns the last read of a chunk by a warpgroup's products.
-__device__ __forceinline__ Pending* product_at(u64 place, u32 warpgroup) {
-  return in_zeroed<Pending>(owner_of(place), arena().products_at) +
-         offset_of(place) / kChunkBytes * warpgroups() + warpgroup;
+// A wgmma, in its warp's ring buffer. Its operands are in the order A, B.
+struct alignas(16) Product {
+  Entry entry;
+  u32 group;
+  u16 b_rows;
+  u8 a_rows, transposed;  // a bit for each operand
+  u64 descriptors[2];
+
+  __device__ __forceinline__ u32 chunks(bool is_b) const { return 2 * (is_b ? b_rows : a_rows); }
+
+  // Returns the offset of a chunk. They are numbered by core matrix, of which each has eight.
+  __device__ __forceinline__ u32 chunk(bool is_b, u32 number) const {
+    bool is_transposed = transposed >> is_b & 1;
+    if (!is_transposed) number = number / 16 * 16 + number % 8 * 2 + number / 8 % 2;
+    return operand_chunk(is_b ? descriptors[1] : descriptors[0], is_transposed, number);
+  }
+};
+constexpr u32 kProducts = 128;
+
+__device__ __forceinline__ Product* product_at(u32 rank, u32 warp, u32 index) {
+  return in_scratch<Product>(rank, arena().products_at) + warp * kProducts + index % kProducts;
+}
+
+// Returns whether an entry came before the last copy to its whole line, which then subsumes it.
+__device__ __forceinline__ bool is_overwritten(Entry earlier, u64 place) {
+  if (place >> kSpaceShift != kShared || !arena().has_wide_accesses || is_async(earlier))
+    return false;
+  u32 warps = peek(&line_at(place).use.warps[!!(earlier & kWrites)]);
+  return peek(&line_at(place).write).entry && !(warps >> reader_warp(earlier) % 32 & 1);
 }
 
 __device__ __forceinline__ u32 shadowed_bytes() {
@@ -155,20 +181,56 @@ __device__ __noinline__ inline void check_granule(Self self, u64 place, Entry ac
   }
 }
 
-// Checks a write against the products that read some chunks of one line.
+// Returns the offset of a chunk of the product's operands that overlaps a range, or zero.
+__device__ __forceinline__ u32 find_overlap(const Product& product, u32 first, u32 end) {
+#pragma unroll 1
+  for (u32 is_b = 0; is_b < 2; ++is_b) {
+#pragma unroll 1
+    for (u32 chunk = 0; chunk < product.chunks(is_b); ++chunk) {
+      u32 offset = product.chunk(is_b, chunk);
+      if (offset < end && first < offset + kChunkBytes) return max(offset, first);
+      // A core matrix spans no more than a line.
+      if (offset > end + kLineBytes || first > offset + kLineBytes) chunk |= 7;
+    }
+  }
+  return 0;
+}
+
+// Checks a write against the products of a warpgroup, other than its first `finished` groups.
+__device__ __noinline__ inline void search_products(Self self, u64 first, u32 bytes, Entry access,
+                                                    u32 warpgroup, u32 finished) {
+  const Config& c = config();
+  u32 rank = owner_of(first), start = offset_of(first);
+#pragma unroll 1
+  for (u32 warp = 4 * warpgroup; warp < min(4 * warpgroup + 4, arena().warps); ++warp) {
+    u32 count =
+        peek(&counters_of(u64(rank) << c.block_shift | u64(32 * warp) << c.thread_shift).products);
+    cluster_fence();
+#pragma unroll 1
+    for (u32 index = count; index--;) {
+      if (count - index > kProducts) return note(kProductsLost);
+      const uint4* quads = reinterpret_cast<const uint4*>(product_at(rank, warp, index));
+      uint4 both[] = {peek(quads), peek(quads + 1)};
+      Product product;
+      memcpy(&product, both, sizeof product);
+      if (product.group < finished) break;
+      if (u32 offset = find_overlap(product, start, start + bytes)) {
+        bool is_begun = VectorClock(self).token(product_token(rank, warpgroup)) > product.group;
+        return suspect(self, product.entry, access, first - start + offset,
+                       is_begun ? kNoWait : kUnordered);
+      }
+    }
+  }
+}
+
+// Checks a write to one line against the products that may still read it.
 __device__ __noinline__ inline void check_products(Self self, u64 first, u32 bytes, Entry access) {
-  VectorClock clock(self);
 #pragma unroll 1
   for (u32 warpgroup = 0; warpgroup < warpgroups(); ++warpgroup) {
-    u32 begun = product_token(owner_of(first), warpgroup), finished = clock.token(begun + 1);
-    if (peek(&line_at(first).groups[0].x + warpgroup) <= finished) continue;
-#pragma unroll 1
-    for (u64 place = first & -u64(kChunkBytes); place < first + bytes; place += kChunkBytes) {
-      Pending read = peek(product_at(place, warpgroup));
-      if (!read.entry || !share_cluster(read.entry, access) || finished > read.value) continue;
-      suspect(self, read.entry, access, place,
-              clock.token(begun) > read.value ? kNoWait : kUnordered);
-    }
+    u32 latest = peek(&line_at(first).groups[0].x + warpgroup);
+    if (!latest) continue;
+    u32 finished = VectorClock(self).token(product_token(owner_of(first), warpgroup) + 1);
+    if (latest > finished) search_products(self, first, bytes, access, warpgroup, finished);
   }
 }
 

@@ -22,9 +22,9 @@ namespace detail {
 namespace checking {
 
 // More qualifiers of an operation, after those in clocks.cuh.
-constexpr u32 kMayBeRemote = 4;   // its address has a rank
-constexpr u32 kDrops = 8;         // later phases expect fewer arrivals
-constexpr u32 kAfterCopies = 16;  // the thread's cp.async complete before it does
+constexpr u32 kMayBeRemote = 2;  // its address has a rank
+constexpr u32 kDrops = 4;        // later phases expect fewer arrivals
+constexpr u32 kAfterCopies = 8;  // the thread's cp.async complete before it does
 
 // The places of a block's other barriers lie above its shared memory.
 constexpr u32 kFirstBarrier = (1u << kBlockPlaceShift) - 32;
@@ -52,7 +52,8 @@ struct alignas(16) Mbarrier {
   MbarrierName name;
   Count count;
   Entry initialization;
-  Entry latest[2];  // the arrival with the latest time, in an even and in an odd phase
+  // For an even and an odd phase: the arrival with the latest time, and one of another thread.
+  Entry latest[2], other[2];
   u32 last_copy_phase;
 };
 
@@ -98,6 +99,10 @@ __device__ __forceinline__ void initialize_mbarrier(Self self, u32 address, u32 
   Mbarrier& state = *barrier.state;
   Entry entry = thread(self).entry(tag);
   u32 token = barrier.name.token, phase = Count{load_relaxed(&state.count.word)}.phase() + 1;
+  if (Entry last = token ? load_relaxed(&state.latest[phase % 2]) : 0;
+      last && !thread(self).follows_issue(last, distance(last, entry))) {
+    suspect(self, last, entry, barrier.place);
+  }
   if (!token) {
     u32 number = atomicAdd(&cluster_header().mbarriers, 1) + 1;
     if (number >= arena().dimensions) return note(kMbarriersFull);
@@ -175,7 +180,10 @@ __device__ __forceinline__ void check_count(Self self, MbarrierView barrier, Cou
   Entry entry = me.entry(tag);
   if (count.has_too_many()) ++phase;
   if (VectorClock(self).token(barrier.name.token) < phase) {
-    Entry earlier = load_relaxed(&barrier.state->latest[(phase - 1) % 2]);
+    Entry earlier = load_relaxed(&barrier.state->other[(phase - 1) % 2]);
+    if (!earlier || me.follows_issue(earlier, distance(earlier, entry))) {
+      earlier = load_relaxed(&barrier.state->latest[(phase - 1) % 2]);
+    }
     if (!earlier) earlier = entry;
     if (count.has_too_many() || !me.follows_issue(earlier, distance(earlier, entry))) {
       suspect(self, earlier, entry, barrier.place);
@@ -184,7 +192,10 @@ __device__ __forceinline__ void check_count(Self self, MbarrierView barrier, Cou
       report(self, earlier, entry, barrier.place, kNoWait);
     }
   }
-  atomicMax(&barrier.state->latest[phase % 2], entry);
+  if (Entry old = atomicMax(&barrier.state->latest[phase % 2], entry);
+      old && distance(old, entry)) {
+    store_relaxed(&barrier.state->other[phase % 2], min(old, entry));
+  }
 }
 
 // Checks any operation that changes an mbarrier's count, but a copy's.
@@ -193,10 +204,7 @@ __device__ __forceinline__ void update_mbarrier(Self self, u32 address, u32 arri
   Thread& me = thread(self);
   MbarrierView barrier = find_mbarrier(self, address, form);
   if (!is_initialized(self, barrier, tag)) return;
-  if (barrier.rank != block().rank) {
-    visit(self, barrier.rank, {me.entry(tag)}, barrier.place);
-    if (!(form & kCoversCluster)) form &= ~kOrders;
-  }
+  if (barrier.rank != block().rank) visit(self, barrier.rank, {me.entry(tag)}, barrier.place);
   if (form & kDrops) {
     atomicSub(&barrier.state->name.expected, arrivals);
     cluster_fence();
@@ -223,6 +231,12 @@ __device__ __forceinline__ Pending signal_mbarrier(Self self, u32 address, u32 b
   MbarrierView barrier = find_mbarrier(self, address, kMayBeRemote);
   if (!is_initialized(self, barrier, tag)) return {};
   u32 phase = count_at(barrier, 0, -bytes).phase();
+  // The phase before expected too few bytes, and ends with whichever copy lands first.
+  if (VectorClock(self).token(barrier.name.token) < phase &&
+      peek(&barrier.state->last_copy_phase) == phase - 1 &&
+      !(thread(self).flags & kMayHaveAcquired)) {
+    report(self, thread(self).entry(tag), thread(self).entry(tag), barrier.place, kNoWait);
+  }
   post(&barrier.state->last_copy_phase, phase);
   Pending copy{thread(self).entry(tag), barrier.name.token, phase};
   if (barrier.rank != block().rank) {
@@ -243,13 +257,12 @@ __device__ __forceinline__ void pass_mbarrier(Self self, u32 address, u32 parity
   const Thread& me = thread(self);
   MbarrierView barrier = find_mbarrier(self, address, 0);
   if (!is_initialized(self, barrier, tag)) return;
-  if (!(form & kOrders) || (kClusters && !(form & kCoversCluster))) cluster_fence();
+  if (!(form & kOrders) || kClusters) cluster_fence();
   u32 open = Count{load_relaxed(&barrier.state->count.word)}.phase(), token = barrier.name.token;
   if (parity != kOwnPhase) {
     open -= (open - barrier.name.first_phase) % 2 == parity;
   } else if (Arrival own = peek(arrival_of(me.self, token));
-             own.generation == generation_of(me.self) &&
-             own.phase >= VectorClock(self).token(token)) {
+             own.generation == block().generation && own.phase >= VectorClock(self).token(token)) {
     open = min(open, own.phase + 1);
   }
   if (open <= barrier.name.first_phase) return;
@@ -291,7 +304,7 @@ __device__ __forceinline__ u32 arrive_at_named(Self self, u32 barrier, u32 expec
 
 __device__ __forceinline__ void pass_named(Self self, u32 barrier, u32 phase, u32 tag) {
   Thread& me = thread(self);
-  acquire(self, join_of(block().rank, barrier, phase), kOrders | kCoversCluster);
+  acquire(self, join_of(block().rank, barrier, phase), kOrders);
   LaneGroup team = LaneGroup{kWholeWarp}.those(true);
   bool is_whole = team.mask == lanes_of_warp(me);
   if (team.leads() || !is_whole) {
@@ -316,7 +329,7 @@ __device__ __forceinline__ void arrive_at_cluster(Self self, u32 form, u32 tag) 
 __device__ __forceinline__ void pass_cluster(Self self, u32 tag) {
   const Thread& me = thread(self);
   u32 phase = counters_of(me.self).cluster_steps++ / 2 + 1;
-  acquire(self, join_of(0, kClusterJoin, phase), kOrders | kCoversCluster);
+  acquire(self, join_of(0, kClusterJoin, phase), kOrders);
   learn(self, cluster_token(), phase + 1);
   log_event(self, kDepart, tag, me.cluster_place(0, kFirstBarrier + kClusterJoin), phase);
 }

@@ -206,17 +206,82 @@ __device__ __forceinline__ bool sync_warp_quickly(Self self) {
   return true;
 }
 
-// Passes a barrier in a kernel with no other synchronisation, where every clock is at the floor.
+// Passes a barrier in a kernel with no other synchronisation. Unless it commits copies, every clock
+// is at the floor.
 __device__ __forceinline__ bool pass_quickly(u32 tag, bool aligned, u32 thread_shift) {
   Thread me = copy_of_thread();
   BarrierSlot slot = load_whole(barrier_slot_of(me));
-  u32 tick = 1u << (param_config().time_shift - 32);
+  u32 shift = param_config().time_shift - 32, tick = 1u << shift;
+  u32 latest = kAsync ? slot.clock << shift : me.floor;
   bool diverged = aligned && (u32(slot.arrival) ^ tag) << (32 - thread_shift) >>
                                  (32 - thread_shift + kSiteShift);
-  if (diverged || slot.flags & ~me.flags || me.floor >= -2 * tick) return false;
+  if (diverged || slot.flags & ~me.flags || latest >= -2 * tick) return false;
+  if (do_keys_wrap(me.floor >> shift, latest + tick >> shift)) return false;
+  u32 high = kAsync ? u32(me.self >> 32) % tick | latest + tick : u32(me.self >> 32) + tick;
   set_copy_of_thread(
-      {me.self + (u64(tick) << 32), me.floor + tick, (me.flags ^ kOddBarrier) & ~kExitPending});
+      {u64(high) << 32 | u32(me.self), latest + tick, (me.flags ^ kOddBarrier) & ~kExitPending});
   return true;
+}
+
+__device__ __noinline__ inline void finish_commit(Self self, u32 tag) {
+  log_event(self, kGroup, tag, 0, kCommit);
+  advance(thread(self), thread(self).clock());
+}
+
+// Does what end_group() does for `cp.async`, without a load from the arena.
+__device__ __forceinline__ void commit_quickly(Self self, u32 tag) {
+  Thread me = copy_of_thread();
+  u32 shift = param_config().time_shift, clock = me.self >> shift;
+  ColdState& cold = own_cold_state(self);
+  u32 index = cold.groups++;
+  cold.commits[index % 4] = clock, cold.oldest_copy &= ~1u;
+  Ring(self, param_config()).put(index, {clock});
+  if (!(me.flags & kUntracked) || clock >= u32(~0ull >> shift) - 1) {
+    return finish_commit(self, tag);
+  }
+  me.self += 1ull << shift;
+  set_copy_of_thread(thread(self) = me);
+}
+
+// Does what wait_for_groups() does, in a kernel whose commits are all quick.
+__device__ __forceinline__ void wait_quickly(Self self, u32 unfinished, u32 tag) {
+  Thread me = copy_of_thread();
+  ColdState& cold = own_cold_state(self);
+  Ring ring(self, param_config());
+  u32 count = cold.groups, first = cold.finished_groups;
+  if (count - first > unfinished && unfinished < kGroups) {
+    u32 end = cold.finished_groups = count - unfinished;
+#pragma unroll 1
+    for (u32 index = max(first, count - min(count, kGroups)); index < end; ++index) {
+      post(&ring.at(index)->done, u32(me.self >> param_config().time_shift));
+    }
+    u32 until = unfinished < 4 ? cold.commits[(end - 1) % 4] : peek(&ring.at(end - 1)->until);
+    finish_copies(cold, until, unfinished);
+  }
+  if (!(me.flags & kUntracked)) append_event(self, kGroup, tag, 0, unfinished);
+}
+
+// Fills the registers of instrument/coarse.py that never change.
+__device__ __forceinline__ void find_coarse_cells() {
+  Config params = param_config();
+  CoarseCell* cells = coarse_cells(params);
+  u64 first = kCoarseInArena ? __cvta_generic_to_global(cells) : shared_address(cells);
+  asm volatile(
+      "mov.b64 %%ws_cells, %0; mov.b64 %%ws_marks, %1; mov.b32 %%ws_last_cell, %2;" ::"l"(first),
+      "l"(first + params.coarse_cells * sizeof(CoarseCell)), "r"(params.coarse_cells - 1));
+}
+
+// Fills those that change at a barrier. After an early exit, only the slow path can tell.
+__device__ __forceinline__ void load_coarse_times(Self self) {
+  Thread me = copy_of_thread();
+  u32 shift = param_config().time_shift - 32, floor = me.floor >> shift;
+  u32 mask = me.flags & kBlockHasEarlyExit ? 0 : ~0u;
+  u32 warp_floor = max(load_volatile(&own_cold_state(self).warp_floor), floor);
+  asm volatile(
+      "mov.b32 %%ws_key, %0; mov.b32 %%ws_block_time, %1; mov.b32 %%ws_warp_time, %2;"
+      "mov.b32 %%ws_copy_time, %3;" ::"r"(key_of(floor, Thread::rank_at(self))),
+      "r"(me.floor & mask), "r"(warp_floor << shift & mask),
+      "r"(kAsync ? me.copy_floor(floor) << shift & mask : 0));
 }
 
 }  // namespace checking

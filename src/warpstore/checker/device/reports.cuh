@@ -36,6 +36,7 @@ enum Note : u32 {
   kMbarriersFull,
   kExitUnjudged,
   kReadersMerged,  // a write was checked against readers whose times had been merged
+  kProductsLost,   // or against products that had left their ring
 };
 
 enum Kind : u32 {
@@ -58,7 +59,7 @@ constexpr u32 kRecentAcquireRecord = 1 << 8;
 constexpr u32 kCommit = ~0u;  // the detail of a kGroup record that is no wait
 
 // What a certain race lacks, where the device can tell. It is stored above the record's kind.
-enum Cause : u32 { kUnordered, kNoWait, kNoProxyFence, kStale, kNarrowScope, kBlockNotRunning };
+enum Cause : u32 { kUnordered, kNoWait, kNoProxyFence, kStale, kBlockNotRunning };
 constexpr u32 kCauseShift = 16;
 
 struct alignas(16) Record {
@@ -134,10 +135,14 @@ __device__ __forceinline__ u32 append(Self self, Kind kind, Entry entry, u64 pla
   return write_record(self, kind, entry, place, detail);
 }
 
+__device__ __noinline__ inline void append_event(Self self, Kind kind, u32 tag, u64 place,
+                                                 u64 detail) {
+  append(self, kind, thread(self).entry(tag), place, detail);
+}
+
 // Appends a record that only the host's ordering of suspect pairs needs.
 __device__ __forceinline__ void log_event(Self self, Kind kind, u32 tag, u64 place, u64 detail) {
-  const Thread& me = thread(self);
-  if (!(me.flags & kUntracked)) append(self, kind, me.entry(tag), place, detail);
+  if (!(thread(self).flags & kUntracked)) append_event(self, kind, tag, place, detail);
 }
 
 // Handles an overflow. The clock saturates, and the log closes, since its times would mislead.
@@ -180,6 +185,7 @@ __device__ __noinline__ inline void report(Self self, Entry earlier, Entry later
 }
 
 __device__ __forceinline__ Cause cause_of_race(Self self, Entry earlier);
+__device__ __forceinline__ bool is_overwritten(Entry earlier, u64 place);
 
 // Reports two conflicting accesses that barriers do not order: as a certain race, or to the log if
 // other synchronisation may order them.
@@ -188,6 +194,7 @@ __device__ __noinline__ inline void suspect(Self self, Entry earlier, Entry late
   const Config& c = config();
   const Thread& me = thread(self);
   if (me.clock() == last_time()) return;
+  if (kPhases && is_overwritten(earlier, place)) return;
   if (kAsync && !cause) cause = cause_of_race(self, earlier);
   if (!(me.flags & kMayHaveAcquired)) return report(self, earlier, later, place, cause);
 

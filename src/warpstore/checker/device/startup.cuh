@@ -86,9 +86,12 @@ __device__ __forceinline__ bool begin_thread(Self self, u32 first) {
   Entry identity = block_number(params) << params.block_shift | u64(rank) << params.thread_shift;
   if (rank == 0) {
     block() = {param_config(), 0, false, cells};
-    block().copies_at_barrier[1] = ~0u;
     if (kClusters)
       block().rank = (identity & params.block_bits & ~params.cluster_bits) >> params.block_shift;
+    if (kHasArena) {
+      u32 cluster = (identity & params.cluster_bits) >> params.block_shift;
+      block().generation = scramble(scramble(params.nonce) + cluster);
+    }
     // A block that starts late learns here that the log is already full.
     if (params.tracked_events)
       block().first_flags = log_flags(load_relaxed(&params.header->records));

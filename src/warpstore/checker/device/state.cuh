@@ -78,13 +78,14 @@ struct Arena {
   u32* free_slots;
   u32 slots, zeroed_bytes, scratch_bytes;  // the bytes are for each block
   // Where a block's parts start in its zeroed bytes, and in its scratch bytes.
-  u32 lines_at, readers_at, products_at;
-  u32 extras_at, counters_at, rings_at, clocks_at, mbarriers_at, joins_at, arrivals_at, visits_at;
+  u32 lines_at, readers_at;
+  u32 products_at, extras_at, counters_at, rings_at, clocks_at, mbarriers_at, joins_at, arrivals_at,
+      visits_at;
   u16 warp_quads, quads, dimensions, line_bytes, reader_warps;
   u8 blocks, warps;
   bool has_wide_accesses, is_distributed;
   bool has_narrow_mbarriers;  // an mbarrier operation's scope is less than the cluster
-  bool has_relaxed_waits;
+  bool has_relaxed_mbarriers, has_relaxed_arrivals;
   bool has_fenced_barriers;  // fences may make a barrier order more than its qualifiers say
 };
 
@@ -128,11 +129,11 @@ struct alignas(16) Block {
   u32 has_exited_lanes;  // a lane with a dropped access exited before its warp's sync
   SharedCells cells;
   BarrierSlot barrier_slots[2];  // double-buffered: one is read while the next fills
-  // For each barrier slot: the floor before it, and the complement of the oldest copy in flight.
-  u64 copies_at_barrier[2];
+  u32 copies_at_barrier[2];      // for each barrier slot; see announce_copies()
   u32 learned_at_barrier[2];  // the floor before it, if a thread has joined its vector clock there
   u32 abandoned_copy;         // the complement of the oldest copy that no thread will wait for
   u32 exits;
+  u32 generation;          // tells what the cluster writes in scratch memory from what was there
   char *zeroed, *scratch;  // the cluster's first block's part of the arena
   u32 slot, rank;
 };
@@ -238,9 +239,18 @@ struct ColdState {
   u32 team, team_floor;  // the mask and time of its last partial warp sync
   u32 dropped_until;     // 1 + the time of its last access that other entries subsume
   // The remaining fields exist only in a kernel with tracked atomics or asynchronous accesses.
-  u64 poll_place;
-  u32 poll_tag, poll_stripe;
-  u32 polls[2];  // hashes of its last two polls and of what they saw
+  union {
+    struct {
+      u64 poll_place;
+      u32 poll_tag, poll_stripe;
+      u32 polls[2];  // hashes of its last two polls and of what they saw
+    };
+    // In a kernel with no atomics to poll: the groups that it has committed and waited for, and the
+    // times of the last few. See quick.cuh.
+    struct {
+      u32 groups, finished_groups, commits[4];
+    };
+  };
   u32 spins;
   u32 oldest_copy;  // see completion.cuh
 };
@@ -261,6 +271,8 @@ using Self = u32;
 __device__ __noinline__ inline u32 ordered_until(u32 rank);
 __device__ __noinline__ inline bool is_known(Self self, Entry earlier);
 __device__ __noinline__ inline u32 completion_time(Self self, Entry earlier);
+
+constexpr u32 kCopiesAhead = 16;
 
 // The hot state of a thread. Only that thread writes it until it exits.
 struct alignas(16) Thread {
@@ -290,12 +302,11 @@ struct alignas(16) Thread {
   }
 
   // Returns the time below which every cp.async of the block was complete at the last barrier.
-  __device__ __forceinline__ u32 copy_floor() const {
-    return min(oldest_copy_at_barrier(), block_floor());
-  }
+  __device__ __forceinline__ u32 copy_floor() const { return copy_floor(block_floor()); }
 
-  __device__ __forceinline__ u32 oldest_copy_at_barrier() const {
-    return ~u32(block().copies_at_barrier[~flags & kOddBarrier]);
+  __device__ __forceinline__ u32 copy_floor(u32 time) const {
+    u32 word = block().copies_at_barrier[~flags & kOddBarrier], lag = word % 256;
+    return lag == 255 || !word ? 0 : min(word / 256 + kCopiesAhead - lag, time);
   }
 
   // Returns whether the head of a shared-memory cell is too old to race with anything.

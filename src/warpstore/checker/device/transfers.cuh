@@ -2,7 +2,6 @@
 #pragma once
 
 #include "accesses.cuh"
-#include "footprints.cuh"
 #include "phases.cuh"
 
 namespace ws {
@@ -19,23 +18,31 @@ __device__ __forceinline__ Entry load_cached(const Entry* head) {
   return entry;
 }
 
-// Makes one pass over consecutive bytes of global memory.
-__device__ __noinline__ inline void check_row(Self self, u64 first, u32 bytes, Entry access,
-                                              Pass pass) {
-  u32 shift = config().granule_shift[kGlobal];
-  u64 granule = (first & kWithinSpace) >> shift,
-      end = ((first & kWithinSpace) + bytes - 1 >> shift) + 1;
+// Verifies the cells of a copy, and checks those that it did not get.
+__device__ __noinline__ inline void verify_cells(Self self, u64 index, u64 granule, u32 count,
+                                                 Entry access) {
+  // Two reads in different clusters subsume a third.
+  constexpr u32 kCovered = 1 << kExtrasShift | kOtherBlock << kCoverShift;
+  const Config& c = config();
 #pragma unroll 1
-  while (granule < end) {
-    u64 index = find_cell(self, granule << shift);
-    if (index == kNoCell) return;
-    u32 count = min(end - granule, (1u << kPageShift) - index % (1u << kPageShift));
-    Entry* heads = config().heads + index;
-    __builtin_assume(__isGlobal(heads));
-    // Two reads in different clusters subsume a third.
-    constexpr u32 kCovered = 1 << kExtrasShift | kOtherBlock << kCoverShift;
+  for (u64 end = index + count; index < end; ++index, ++granule) {
+    Entry head = load_cached(c.heads + index);
+    if (head == access || (head & (kClass | kSpare)) == (kCovered | (access & kClass))) continue;
+    Cell cell{c.heads + index, c.extras + 2 * index, granule << c.granule_shift[kGlobal]};
+    if (head) inspect_cell(self, cell, access, true, false);
+    record_in_cell(self, cell, access);
+  }
+}
+
+// Makes one pass over `rows` runs of `count` cells, which lie `stride` cells apart.
+__device__ __noinline__ inline void check_runs(Self self, u64 index, u64 granule, u32 count,
+                                               u32 rows, u64 stride, Entry access, Pass pass) {
+  Entry* heads = config().heads + index;
+  __builtin_assume(__isGlobal(heads));
+#pragma unroll 1
+  for (; rows; --rows, heads += stride, index += stride, granule += stride) {
     if (pass == kClaim) {
-#pragma unroll 4
+#pragma unroll 8
       for (u32 cell = 0; cell < count; ++cell) atomicCAS(heads + cell, 0, access);
     } else if (pass == kFetch) {
 #pragma unroll 1
@@ -46,30 +53,49 @@ __device__ __noinline__ inline void check_row(Self self, u64 first, u32 bytes, E
       bool is_claimed = true;
 #pragma unroll 8
       for (u32 cell = 0; cell < count; ++cell) is_claimed &= load_cached(heads + cell) == access;
-#pragma unroll 1
-      for (u32 cell = 0; cell < count && !is_claimed; ++cell) {
-        Entry head = load_cached(heads + cell);
-        if (head == access || (head & (kClass | kSpare)) == (kCovered | (access & kClass)))
-          continue;
-        Cell slow{heads + cell, config().extras + 2 * (index + cell), granule + cell << shift};
-        if (head) inspect_cell(self, slow, access, true, false);
-        record_in_cell(self, slow, access);
-      }
+      if (!is_claimed) verify_cells(self, index, granule, count, access);
     }
-    granule += count;
+  }
+}
+
+// Makes one pass over rows of global memory. In a window, their cells are as regular as they are.
+__device__ __forceinline__ void check_rows(Self self, Rows rows, u32 bytes, Entry access,
+                                           Pass pass) {
+  u32 shift = config().granule_shift[kGlobal];
+  u64 first = rows.address & kWithinSpace, extent = (rows.count - 1) * rows.stride + bytes;
+  bool is_regular = false;
+#pragma unroll 1
+  for (const Window& window : config().windows) {
+    is_regular |=
+        first - window.first < window.bytes && first + extent - window.first <= window.bytes;
+  }
+  u32 together = is_regular && rows.stride % (1 << shift) == 0 ? rows.count : 1;
+#pragma unroll 1
+  for (u32 row = 0; row < rows.count; row += together, first += rows.stride) {
+    u64 granule = first >> shift, end = (first + bytes - 1 >> shift) + 1;
+#pragma unroll 1
+    for (u64 count; granule < end; granule += count) {
+      u64 index = find_cell(self, granule << shift);
+      if (index == kNoCell) return;
+      count =
+          min(end - granule, is_regular ? ~0ull : (1u << kPageShift) - index % (1u << kPageShift));
+      check_runs(self, index, granule, count, together, rows.stride >> shift, access, pass);
+    }
   }
 }
 
 // The global side of a copy: the box of a tensor, or else consecutive bytes.
-__device__ __forceinline__ void check_rows(Self self, Box* box, u64 address, u32 bytes, u32 tag) {
+__device__ __noinline__ inline void check_global_side(Self self, Box* box, u64 address, u32 bytes,
+                                                      u32 tag) {
   Entry access = thread(self).entry(tag);
 #pragma unroll 1
   for (u32 pass = kClaim; pass <= kVerify; ++pass) {
     if (box) box->rewind();
 #pragma unroll 1
-    for (u32 rows = box ? box->rows : 1; rows; --rows) {
-      u64 row = box ? box->next_row() : address;
-      if (row) check_row(self, row, box ? box->inside : bytes, access, Pass(pass));
+    for (u32 left = box ? box->rows : 1; left;) {
+      Rows rows = box ? box->next_rows(left) : Rows{address, 0, 1};
+      if (rows.address) check_rows(self, rows, box ? box->inside : bytes, access, Pass(pass));
+      left -= rows.count;
     }
     if (pass == kClaim) fence();
   }
@@ -86,7 +112,7 @@ struct Copy {
 __device__ __forceinline__ void check_source(Self self, const Copy& copy, Box* box,
                                              u32 tile_bytes) {
   if (copy.source_tag & kCheckedInGlobal) {
-    check_rows(self, box, copy.source, copy.bytes, copy.source_tag);
+    check_global_side(self, box, copy.source, copy.bytes, copy.source_tag);
   } else if (copy.source_tag & kCheckedInShared) {
     check_tile(self, thread(self).shared_place(copy.source), tile_bytes, copy.source_tag, 0, 0);
   }
@@ -102,7 +128,7 @@ __device__ __noinline__ inline void check_copy(Self self, Copy copy, Box* box, b
   if (!copy.signal_tag) {
     check_source(self, copy, box, tile_bytes);
     if (copy.target_tag & kCheckedInGlobal) {
-      check_rows(self, box, copy.target, copy.bytes, copy.target_tag);
+      check_global_side(self, box, copy.target, copy.bytes, copy.target_tag);
     }
     return;
   }
@@ -134,48 +160,56 @@ __device__ __noinline__ inline void check_copy(Self self, Copy copy, Box* box, b
   cluster_fence();
 }
 
-// Checks the reads of a wgmma. The threads of its warpgroup share the chunks of A and of B, so that
-// each warp has its own rows of A.
+// Checks four chunks of a product, which are half of a core matrix. Its first and its last chunk
+// between them lie in every line that it touches, and each half answers for one of those.
+__device__ __noinline__ inline void check_chunks(Self self, Product product, bool is_b, u32 half) {
+  u32 offset = product.chunk(is_b, half / 2 * 8 + half % 2 * 7),
+      shift = config().granule_shift[kShared];
+  if (offset + kChunkBytes > shadowed_bytes()) return note(kSharedOutOfBounds);
+  u64 base = thread(self).shared_place(0);
+  Line& line = line_at(base + offset);
+  u32* group = &line.groups[0].x + Thread::rank_at(self) / 128;
+  u32 seen = peek(group), writers = peek(&line.use.warps[1]);
+  Pending write = peek(&line.write);
+  if (seen <= product.group) {
+    max_relaxed(group, product.group + 1);
+    cluster_fence();
+    writers = peek(&line.use.warps[1]), write = peek(&line.write);
+  }
+  if (!is_over(self, write)) suspect(self, write.entry, product.entry, base + offset);
+#pragma unroll 1
+  for (u32 step = 0; writers && step < 8; ++step) {
+    u32 own = product.chunk(is_b, half / 2 * 8 + step);
+    // If the core matrix is in one line, the halves share it. Otherwise each takes its own line.
+    bool is_split = (product.chunk(is_b, half / 2 * 8 + (1 - half % 2) * 7) ^ offset) >> kLineShift;
+    if (is_split ? (own ^ offset) >> kLineShift : step / 4 != half % 2) continue;
+#pragma unroll 1
+    for (u32 at = 0; at < kChunkBytes && own + at < shadowed_bytes(); at += 1u << shift) {
+      check_granule(self, base + own + at, product.entry, kProxied);
+    }
+  }
+}
+
+// Checks the reads of a wgmma. The threads of its warpgroup share B, and each warp has its own rows
+// of A.
 __device__ __forceinline__ void check_product(Self self, u64 a, u64 b, u32 a_rows, u32 b_rows,
                                               u32 transposed, u32 tag) {
   const Thread& me = thread(self);
-  u32 rank = rank_of(me.self), warpgroup = rank / 128,
-      token = product_token(block().rank, warpgroup);
-  Pending read{me.entry(tag), token + 1, counters_of(me.self).groups[0]};
-  u64 base = me.shared_place(0);
-  u32 shift = config().granule_shift[kShared], end = shadowed_bytes();
-  learn(self, token, read.value + 1);
-#pragma unroll 1
-  for (u32 step = 0; step < 4; ++step) {
-    bool is_b = step % 2, checks = step >= 2;
-    if (step == 2) cluster_fence();
-    u32 chunks = 2 * (is_b ? b_rows : a_rows), last_line = ~0u, writers = 0;
-#pragma unroll 1
-    for (u32 chunk = (rank % 128 * chunks + 127) / 128; 128 * chunk < (rank % 128 + 1) * chunks;
-         ++chunk) {
-      u32 offset = operand_chunk(is_b ? b : a, transposed >> is_b & 1, chunk);
-      if (offset + kChunkBytes > end) return note(kSharedOutOfBounds);
-      u64 place = base + offset;
-      if (offset >> kLineShift != last_line) {
-        last_line = offset >> kLineShift;
-        Line& line = line_at(place);
-        if (!checks) {
-          u32* group = &line.groups[0].x + warpgroup;
-          raise(group, peek(group), read.value + 1);
-        } else {
-          writers = peek(&line.use).warps[1];
-          if (Pending write = peek(&line.write); !is_over(self, write)) {
-            suspect(self, write.entry, read.entry, place);
-          }
-        }
-      }
-      if (!checks) post(product_at(place, warpgroup), read);
-#pragma unroll 1
-      for (u32 at = 0; writers && at < kChunkBytes; at += 1u << shift) {
-        check_granule(self, place + at, read.entry, kProxied);
-      }
-    }
+  Counters& counters = counters_of(me.self);
+  u32 rank = Thread::rank_at(self), lane = rank % 32, index = counters.products;
+  Product product{me.entry(tag), counters.groups[0], u16(b_rows),
+                  u8(a_rows),    u8(transposed),     {a, b}};
+  if (!lane) {
+    *product_at(block().rank, rank / 32, index) = product;
+    cluster_fence();
+    post(&counters.products, index + 1);
+    cluster_fence();
   }
+  learn(self, product_token(block().rank, rank / 128), product.group + 1);
+  __syncwarp();
+  u32 halves = b_rows / 2, half = (rank % 128 * halves + 127) / 128;
+  if (128 * half < (rank % 128 + 1) * halves) check_chunks(self, product, true, half);
+  if (lane < a_rows / 8) check_chunks(self, product, false, rank % 128 / 32 * 8 + lane);
 }
 
 __device__ __forceinline__ void wait_for_products(Self self, u32 unfinished) {

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from warpstore.checker import layout
 from warpstore.checker.analysis.sites import Role, Shape, Site, matrix_rows, no_op_rule
+from warpstore.checker.instrument.coarse import CoarseChecks
 from warpstore.checker.instrument.snippets import CONFIG, Context, hook, render_operand
 from warpstore.checker.instrument.transfers import Transfers
 from warpstore.checker.layout import Feature, Queue, Space
@@ -19,7 +20,7 @@ class Accesses:
     """Each public method takes a site's number, the site and its PTX, and returns new PTX."""
 
     def __init__(self, context: Context, transfers: Transfers) -> None:
-        self._context, self._transfers = context, transfers
+        self._context, self._transfers, self._coarse = context, transfers, CoarseChecks(context)
 
     def access(self, number: int, site: Site, inner: str) -> str:
         if number in self._context.plan.program.array_atomics:
@@ -60,28 +61,18 @@ class Accesses:
             check += "cvt.u32.u64 %ws_word, %ws_address;"
         where = "%ws_word" if site.space == "shared" else "%ws_address"
         if site.is_async:
-            check += hook("quick_begin_copy")
+            check += self._transfers.begin_copy()
             if site.reads:
                 return check + self._copy_source(site, where, tag) + inner
         if site.lanes < 32:
             check += f"mov.u32 %ws_other, %laneid; setp.ge.u32 %ws_test, %ws_other, {site.lanes};"
             check += "@%ws_test bra $ws_checked;"
         check += (
-            self._coarse_check(number)
+            self._coarse.access(number)
             or self._quick_check(number, site, where)
             or hook("remote" if site.remote else site.space, where, site.nbytes, tag)
         )
         return f"{{ {check} $ws_checked: }} {inner}"
-
-    def _coarse_check(self, number: int) -> str:
-        context = self._context
-        records = context.plan.coarse.sites.get(number)
-        if records is None or Feature.COARSE_CELLS not in context.features:
-            return ""
-        details = "%ws_word", context.plan.tags[number], int(records)
-        if context.quick and context.in_entry:
-            return hook("quick_coarse", *details, context.thread_shift)
-        return hook("coarse", *details)
 
     def _quick_check(self, number: int, site: Site, where: str) -> str:
         """Return the inlined fast-path check, or "" if the site cannot have one."""
@@ -97,15 +88,9 @@ class Accesses:
         )
         if not self._context.quick or site.nbytes > 1 << shift:
             return ""
-        if site.space == "shared" and Feature.COARSE_CELLS in self._context.features:
-            if not self._context.in_entry or site.nbytes > 1 << self._context.plan.coarse.shift:
-                return ""
-            mark = hook("quick_mark", where, details[2], self._context.thread_shift)
-            return hook("quick_shared", *details) + mark
         if site.space == "shared" and Feature.PHASES not in self._context.features:
-            return hook(
-                "quick_warp_read" if self._is_warp_read(number) else "quick_shared", *details
-            )
+            name = "quick_warp_read" if self._is_warp_read(number) else "quick_shared"
+            return hook(name, *details) + self._coarse.mark(number)
         for index, window in enumerate(self._context.plan.windows):
             if (
                 site.space == "global"

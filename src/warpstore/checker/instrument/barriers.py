@@ -101,7 +101,7 @@ class Barriers:
         return nbytes + update + inner
 
     def arrive_after_copies(self, number: int, site: Site, inner: str) -> str:
-        """Instrument `cp.async.mbarrier.arrive`. Without `.noinc` it adds the arrival that it makes."""
+        """Instrument `cp.async.mbarrier.arrive`. Only with `.noinc` does its arrival count."""
         counts, tag = int("noinc" in site.instruction.modifiers), self._context.plan.tags[number]
         return (
             self._at_mbarrier(site, "update_mbarrier", counts, 0, layout.AFTER_COPIES, tag) + inner
@@ -114,10 +114,8 @@ class Barriers:
 
 
 def _form(site: Site) -> int:
-    return (
-        layout.ORDERS * (site.acquires or site.releases)
-        | layout.COVERS_CLUSTER * site.cluster
-        | layout.MAY_BE_REMOTE * (site.remote or site.space == "generic")
+    return layout.ORDERS * (site.acquires or site.releases) | layout.MAY_BE_REMOTE * (
+        site.remote or site.space == "generic"
     )
 
 

@@ -9,6 +9,7 @@ from warpstore.checker.analysis.normalization import Rewriter, rewritten
 from warpstore.checker.analysis.plan import Plan
 from warpstore.checker.analysis.program import Program
 from warpstore.checker.analysis.sites import Role, Site, callee_of
+from warpstore.checker.instrument import coarse
 from warpstore.checker.instrument.accesses import Accesses
 from warpstore.checker.instrument.barriers import Barriers
 from warpstore.checker.instrument.collectives import with_outlined_collectives
@@ -42,14 +43,14 @@ def instrument(
 ) -> tree.Module:
     """Return the instrumented module.
 
-    The kernel gains a last parameter, a `Config`, and uses at most `registers` per thread.
-<<<<<<< HEAD
-    Fast-path checks are inlined if there are at most `max_inlined` of them.
-=======
-    Fast-path checks are inlined if there are at most `max_inlined` of them. With
-    `single_lane_masks`, `activemask` returns only the calling lane, which PTX always allows.
-    `around` wraps the rewriting of each statement, so that memory guards go outside the hooks.
->>>>>>> d6272dd (PATCH: Keep a finding's public fields as they are)
+        The kernel gains a last parameter, a `Config`, and uses at most `registers` per thread.
+    <<<<<<< HEAD
+        Fast-path checks are inlined if there are at most `max_inlined` of them.
+    =======
+        Fast-path checks are inlined if there are at most `max_inlined` of them. With
+        `single_lane_masks`, `activemask` returns only the calling lane, which PTX always allows.
+        `around` wraps the rewriting of each statement, so that memory guards go outside the hooks.
+    >>>>>>> d6272dd (PATCH: Keep a finding's public fields as they are)
     """
     program, nodes = plan.program, itertools.count()
     quick = len(plan.checked) + len(program.sites_with(Role.BARRIER, Role.WARP_SYNC)) <= max_inlined
@@ -94,6 +95,7 @@ class _Rewriter:
     def __init__(self, context: Context, nodes: Iterator[int]) -> None:
         """Share `nodes`, the instruction counter, between the rewriters of all functions."""
         self._context, self._nodes = context, nodes
+        self._has_coarse_registers = coarse.is_inlined(context)
         transfers, barriers = Transfers(context), Barriers(context)
         accesses = Accesses(context, transfers)
 
@@ -126,6 +128,8 @@ class _Rewriter:
         prologue = REGISTERS + (
             _prologue(context.plan.program) if context.in_entry else LOAD_COPY * context.quick
         )
+        if self._has_coarse_registers:
+            prologue += coarse.REGISTERS + hook("quick_find_coarse") + hook("quick_coarse_times")
         body = rewritten(function.body or tree.Scope(()), around(self._statement))
         if context.quick:
             body = with_copy_reloads(body, write_back=context.quick_barriers)
@@ -145,6 +149,8 @@ class _Rewriter:
             site = program.sites[number]
             if plan.checked or plan.features or site.role is Role.BARRIER:
                 text = self._roles[site.role](number, site, text)
+            if site.role in (Role.BARRIER, Role.WARP_SYNC) and self._has_coarse_registers:
+                text += hook("quick_coarse_times")
             if number in program.early_exit_sites:
                 last = plan.tags[number] if program.barriers_before(number) else 0
                 text += f"mov.u32 %ws_last, {last};"

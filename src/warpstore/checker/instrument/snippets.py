@@ -14,16 +14,16 @@ from warpstore.ptx.parser import parse
 from warpstore.ptx.printer import render_instruction
 
 CONFIG = "__ws_config"
-# Every function begins with this. Only the first line's registers and %ws_always stay live between
-# snippets.
+# Every function begins with this. Only the first line's registers, %ws_always and %ws_copying
+# stay live between snippets.
 REGISTERS = """
     .reg .b32 %ws_self, %ws_last, %ws_thread<4>;
     .reg .b32 %ws_word, %ws_stripe, %ws_other;
     .reg .b64 %ws_address, %ws_value, %ws_window<3>;
-    .reg .pred %ws_test, %ws_always;
+    .reg .pred %ws_test, %ws_always, %ws_copying;
     call (%ws_self), __ws_self, ();
     setp.ne.u32 %ws_always, %ws_self, 0;
-    mov.u32 %ws_last, 0;
+    mov.u32 %ws_last, 0; mov.pred %ws_copying, 0;
 """
 
 _INLINED = ("__ws_self", "__ws_begin", "__ws_exit", "__ws_quick_")

@@ -2,7 +2,7 @@
 
 from warpstore.checker.analysis.sites import Role, Shape, Site, product_rows, sites_of
 from warpstore.checker.instrument.snippets import Context, hook, render_operand
-from warpstore.checker.layout import Queue
+from warpstore.checker.layout import Feature, Queue
 from warpstore.ptx import tree
 
 _MAX_RANK = 5
@@ -11,13 +11,27 @@ _CONVERGE = "bar.warp.sync 0xffffffff;"
 
 
 class Transfers:
-    """Each public method takes a site's number, the site and its PTX, and returns new PTX."""
+    """A method that takes a site's number, the site and its PTX returns new PTX."""
 
     def __init__(self, context: Context) -> None:
-        self._context, self._plan = context, context.plan
+        self._context, self._plan, program = context, context.plan, context.plan.program
+        # %ws_copying can then say that the open group has a copy.
+        self._sees_commits = context.in_entry and program.are_in_entry(
+            program.sites_with(Role.GROUP)
+        )
+        self._is_quick = context.quick_barriers and self._sees_commits
+
+    def begin_copy(self) -> str:
+        """Return PTX that notes a `cp.async` as in flight."""
+        if not self._is_quick:
+            return hook("begin_copy") * (Feature.PHASES not in self._context.features)
+        return f"""{{
+            @%ws_copying bra $ws_begun; {hook("quick_begin_copy")} mov.pred %ws_copying, 1;
+            $ws_begun:
+        }}"""
 
     def access(self, number: int, site: Site, inner: str) -> str:
-        """One hook checks both sides of a copy. It goes with the mbarrier's site, if there is one."""
+        """Instrument a product or a store. Other copies are checked at their mbarrier's site."""
         if site.queue is Queue.PRODUCTS:
             return self._product(number, site) * (number in self._plan.checked) + inner
         is_first = site.queue is Queue.BULK and site.writes and Queue.BULK in self._plan.queues
@@ -54,6 +68,9 @@ class Transfers:
         if site.queue is Queue.PRODUCTS:
             commit, wait = hook("commit_products", tag), hook("wait_for_products", unfinished, tag)
             commit, wait = commit + _CONVERGE, wait + _CONVERGE
+        elif self._is_quick:
+            commit = hook("quick_commit", tag) + "mov.pred %ws_copying, 0;"
+            wait = hook("quick_wait", unfinished, tag)
         else:
             commit = hook("commit", int(site.queue), tag)
             wait = hook("wait", int(site.queue), unfinished, int("read" in modifiers), tag)
@@ -66,9 +83,9 @@ class Transfers:
     def _product(self, number: int, site: Site) -> str:
         a_rows, b_rows = product_rows(site)
         _, a, b, *options = site.instruction.operands
-        # After the accumulator's predicate and two signs, 16-bit operands say if they are transposed.
-        flags = [each != tree.Integer(0) for each in options[3:]][::-1] + [False, False]
-        transposed = flags[0] << 1 | flags[1]
+        # After a predicate and two signs, 16-bit operands say if they are transposed. B is last.
+        *_, of_a, of_b = False, False, *(each != tree.Integer(0) for each in options[3:])
+        transposed = of_b << 1 | of_a
         descriptors = render_operand(a) if a_rows else 0, render_operand(b)
         tag = self._plan.tags[number]
         return hook("product", *descriptors, a_rows, b_rows, transposed, tag) + _CONVERGE

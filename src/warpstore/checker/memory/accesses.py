@@ -5,10 +5,10 @@ from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
+from warpstore.checker.analysis.dataflow import Dataflow
 from warpstore.checker.analysis.program import Program
 from warpstore.checker.analysis.provenance import PRIVATE, SHARED, Root
 from warpstore.checker.analysis.sites import Role, Shape, Site, callee_of
-from warpstore.checker.memory.dataflow import Dataflow
 from warpstore.ptx import tree
 
 BY_ROWS = ("ldmatrix", "stmatrix")  # each lane names a row, and the warp accesses them together

@@ -1,10 +1,10 @@
 """The PTX that depends on what an access does: its size, and what replaces it if it is skipped."""
 
+from warpstore.checker.analysis.dataflow import results
 from warpstore.checker.analysis.sites import Role, Shape, Site, matrix_rows, sites_of, type_of
 from warpstore.checker.instrument.snippets import render_operand
 from warpstore.checker.layout import Queue
 from warpstore.checker.memory.accesses import Access, Accesses
-from warpstore.checker.memory.dataflow import results
 from warpstore.ptx import tree
 
 _VECTORS = ("v2", "v4", "v8")

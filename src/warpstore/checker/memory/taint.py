@@ -1,8 +1,8 @@
 """The PTX that keeps up the taint bits of uses.py, and reports where a tainted value is used."""
 
+from warpstore.checker.analysis.dataflow import results
 from warpstore.checker.analysis.sites import type_of
 from warpstore.checker.instrument.snippets import render_operand
-from warpstore.checker.memory.dataflow import results
 from warpstore.checker.memory.plan import GuardPlan
 from warpstore.ptx import tree
 

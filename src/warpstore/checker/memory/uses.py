@@ -9,10 +9,10 @@ dropped wherever part of a value may be discarded unseen, as in a shuffle or a m
 import re
 from collections.abc import Collection, Iterable, Sequence
 
+from warpstore.checker.analysis.dataflow import results, sources
 from warpstore.checker.analysis.provenance import Register
 from warpstore.checker.analysis.sites import type_of
 from warpstore.checker.memory.accesses import Access, Accesses
-from warpstore.checker.memory.dataflow import results, sources
 from warpstore.ptx import tree
 
 _COPIES = {"mov", "selp"}
