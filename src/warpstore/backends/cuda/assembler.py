@@ -19,6 +19,7 @@ _MOST_CALLEE_REGISTERS, _REGISTER_FILE = 64, 65536
 _ENTRY = re.compile(r"\.entry\s[^{;]*\{")
 _DYNAMIC_SHARED = re.compile(r"\.extern\s+\.shared\s+\.align\s+(\d+)")
 _STATIC_SHARED = re.compile(r"\.shared\s+\.[^;]*(?<!\[\]);")
+_REGISTER_LIMIT = re.compile(r"\.maxnreg\s+(\d+)")
 _OCCUPANCY = re.compile(r"\.(?:maxntid|minnctapersm)\s+([\d,\s]+)")
 
 
@@ -61,12 +62,14 @@ def _linker_misaligns(ptx: str) -> bool:
 
 
 def _callee_registers(ptx: str) -> int:
-    """Return the registers for callees. Kernels that state their occupancy give what they have."""
+    """Return the registers for callees. Kernels that state a limit give what they have."""
     allowed = []
     for entry in _ENTRY.findall(ptx):
         threads = math.prod(int(n) for each in _OCCUPANCY.findall(entry) for n in each.split(","))
         has_bound = ".minnctapersm" in entry and ".maxntid" in entry
-        allowed.append(_REGISTER_FILE // threads // 8 * 8 if has_bound else _CALLEE_REGISTERS)
+        limit = _REGISTER_LIMIT.search(entry)
+        stated = int(limit[1]) if limit else _CALLEE_REGISTERS
+        allowed.append(_REGISTER_FILE // threads // 8 * 8 if has_bound else stated)
     return max(min([_MOST_CALLEE_REGISTERS, *allowed]), 32)
 
 

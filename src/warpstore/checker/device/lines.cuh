@@ -79,11 +79,14 @@ __device__ __forceinline__ Cell arena_cell(u64 place) {
 struct alignas(16) Product {
   Entry entry;
   u32 group;
-  u16 b_rows;
-  u8 a_rows, transposed;  // a bit for each operand
+  u8 a_chunks, b_chunks;  // in units of 16
+  u8 transposed;          // a bit for each operand
+  u8 lap;                 // of the ring, so that one which is being replaced can be told
   u64 descriptors[2];
 
-  __device__ __forceinline__ u32 chunks(bool is_b) const { return 2 * (is_b ? b_rows : a_rows); }
+  __device__ __forceinline__ u32 chunks(bool is_b) const {
+    return 16 * (is_b ? b_chunks : a_chunks);
+  }
 
   // Returns the offset of a chunk. They are numbered by core matrix, of which each has eight.
   __device__ __forceinline__ u32 chunk(bool is_b, u32 number) const {
@@ -93,6 +96,8 @@ struct alignas(16) Product {
   }
 };
 constexpr u32 kProducts = 128;
+
+__device__ __forceinline__ u8 lap_of(u32 index) { return block().generation + index / kProducts; }
 
 __device__ __forceinline__ Product* product_at(u32 rank, u32 warp, u32 index) {
   return in_scratch<Product>(rank, arena().products_at) + warp * kProducts + index % kProducts;
@@ -118,7 +123,7 @@ __device__ __forceinline__ bool is_shadowed(u64 place, u32 bytes) {
 }
 
 __device__ __forceinline__ bool is_over(Self self, Pending pending) {
-  return !pending.entry || VectorClock(self).token(pending.token) > pending.value;
+  return !pending.entry | VectorClock(self).token(pending.token) > pending.value;
 }
 
 // Checks an access against a cell's entries, and leaves the cell as it is. With `is_proxied`, the
@@ -205,7 +210,6 @@ __device__ __noinline__ inline void search_products(Self self, u64 first, u32 by
   for (u32 warp = 4 * warpgroup; warp < min(4 * warpgroup + 4, arena().warps); ++warp) {
     u32 count =
         peek(&counters_of(u64(rank) << c.block_shift | u64(32 * warp) << c.thread_shift).products);
-    cluster_fence();
 #pragma unroll 1
     for (u32 index = count; index--;) {
       if (count - index > kProducts) return note(kProductsLost);
@@ -213,6 +217,8 @@ __device__ __noinline__ inline void search_products(Self self, u64 first, u32 by
       uint4 both[] = {peek(quads), peek(quads + 1)};
       Product product;
       memcpy(&product, both, sizeof product);
+      // Such a one has yet to look at the line, and will see this write.
+      if (product.lap != lap_of(index)) continue;
       if (product.group < finished) break;
       if (u32 offset = find_overlap(product, start, start + bytes)) {
         bool is_begun = VectorClock(self).token(product_token(rank, warpgroup)) > product.group;
@@ -311,71 +317,95 @@ __device__ __noinline__ inline void check_summary(Self self, u64 first, Entry ac
   }
 }
 
-// Checks a copy to whole lines.
-__device__ __forceinline__ void write_lines(Self self, u64 first, u32 count, Pending copy) {
-  char* lines = reinterpret_cast<char*>(&line_at(first));
-  u32 stride = arena().line_bytes;
-  auto line = [&](u32 index) {
-    return reinterpret_cast<Line*>(lines + min(index, count - 1) * stride);
-  };
-  // Neighbouring lines mostly have the same history, which needs one look.
-  Pending settled{};
+// Up to 32 neighbouring lines. The loops over them make no calls, so that their accesses overlap.
+struct Lines {
+  char* first;
+  u32 stride, count;
+
+  __device__ __forceinline__ Line* at(u32 index) const {
+    char* line = first + min(index, count - 1) * stride;
+    __builtin_assume(__isGlobal(line));
+    return reinterpret_cast<Line*>(line);
+  }
+
+  __device__ __forceinline__ u32 all() const { return ~0u >> 32 - count; }
+
+  // Replaces the write of the lines that have `expected`, and returns a mask of the others.
+  __device__ __forceinline__ u32 replace_writes(Entry expected, Entry write) const {
+    u32 others = 0;
 #pragma unroll 1
-  for (u32 batch = 0; batch < count; batch += 2 * kBatch) {
-    Pending old[2 * kBatch];
+    for (u32 batch = 0; batch < count; batch += 8) {
 #pragma unroll
-    for (u32 step = 0; step < 2 * kBatch; ++step) {
-      if (batch + step >= count) break;
-      Pending* write = &line(batch + step)->write;
-      old[step] = peek(write);
-      old[step].entry = exchange_relaxed(&write->entry, copy.entry);
-      store_relaxed(reinterpret_cast<u64*>(&write->token), u64(copy.value) << 32 | copy.token);
-    }
-#pragma unroll
-    for (u32 step = 0; step < 2 * kBatch; ++step) {
-      if (batch + step >= count || old[step].entry == settled.entry) continue;
-      if (!is_over(self, settled = old[step]) || (settled.entry && !settled.token)) {
-        suspect(self, settled.entry, copy.entry, first + (batch + step) * kLineBytes);
+      for (u32 index = batch; index < batch + 8; ++index) {
+        others |= (atomicCAS(&at(index)->write.entry, expected, write) != expected) << index;
       }
     }
+    return others & all();
+  }
+
+  // Returns a mask of the lines with any other use than by the `finished` groups of products.
+  __device__ __forceinline__ u32 busy(uint4 finished) const {
+    u32 found = 0;
+#pragma unroll 1
+    for (u32 batch = 0; batch < count; batch += kBatch) {
+#pragma unroll
+      for (u32 index = batch; index < batch + kBatch; ++index) {
+        LineUse use = peek(&at(index)->use);
+        uint4 groups = peek(&at(index)->groups[0]);
+        found |= (groups.x > finished.x | groups.y > finished.y | groups.z > finished.z |
+                  groups.w > finished.w | !!(use.read | use.warps[0] | use.warps[1]))
+                 << index;
+      }
+    }
+    return found & all();
+  }
+};
+
+// Checks a copy to a whole line against the other uses of it, which it then subsumes.
+__device__ __noinline__ inline void check_uses(Self self, u64 place, Entry copy) {
+  LineUse use = peek(&line_at(place).use);
+  if (use.read && !completion_time(self, use.read)) suspect(self, use.read, copy, place);
+  check_products(self, place, kLineBytes, copy);
+  if (use.warps[0]) check_summary(self, place, copy, use.warps[0], false);
+  if (use.warps[1]) check_summary(self, place, copy, use.warps[1], true);
+  post(&line_at(place).use, {});
+}
+
+// Checks a copy to at most 32 whole lines. Most often one earlier copy wrote them all.
+__device__ __noinline__ inline void write_lines(Self self, u64 first, u32 count, Pending copy) {
+  Lines lines{reinterpret_cast<char*>(&line_at(first)), arena().line_bytes, count};
+  VectorClock clock(self);
+  auto finished = [&](u32 warpgroup) {
+    return warpgroup < warpgroups() ? clock.token(product_token(owner_of(first), warpgroup) + 1)
+                                    : 0;
+  };
+  uint4 groups{finished(0), finished(1), finished(2), finished(3)};
+#pragma unroll 1
+  for (u32 left = lines.all(); left;) {
+    u32 index = __ffs(left) - 1;
+    Pending old = peek(&lines.at(index)->write);
+    bool is_ordered = is_over(self, old);
+    // Another copy can take a line back, which is then a race that one of the two reports.
+    u32 others =
+        old.entry == copy.entry ? left & left - 1 : lines.replace_writes(old.entry, copy.entry);
+    if (!is_ordered && old.entry != copy.entry)
+      suspect(self, old.entry, copy.entry, first + index * kLineBytes);
+    left &= others;
+  }
+#pragma unroll 4
+  for (u32 index = 0; index < count; ++index) {
+    store_relaxed(reinterpret_cast<u64*>(&lines.at(index)->write.token),
+                  u64(copy.value) << 32 | copy.token);
   }
   cluster_fence();
-  VectorClock clock(self);
-  u32 finished[4];
-  for (u32 warpgroup = 0; warpgroup < 4; ++warpgroup) {
-    u32 token = product_token(owner_of(first), warpgroup) + 1;
-    finished[warpgroup] = warpgroup < warpgroups() ? clock.token(token) : 0;
-  }
-  Entry settled_read = 0;
 #pragma unroll 1
-  for (u32 batch = 0; batch < count; batch += kBatch) {
-    u32 busy = 0;
-#pragma unroll
-    for (u32 step = 0; step < kBatch; ++step) {
-      LineUse use = peek(&line(batch + step)->use);
-      uint4 groups = peek(&line(batch + step)->groups[0]);
-      bool is_read = groups.x > finished[0] | groups.y > finished[1] | groups.z > finished[2] |
-                     groups.w > finished[3] | warpgroups() > 4;
-      busy |= (is_read | !!use.read | !!(use.warps[0] | use.warps[1])) << step;
-    }
-#pragma unroll 1
-    for (; busy && batch + __ffs(busy) <= count; busy &= busy - 1) {
-      u32 index = batch + __ffs(busy) - 1;
-      u64 place = first + index * kLineBytes;
-      LineUse use = peek(&line(index)->use);
-      if (use.read && use.read != settled_read && !completion_time(self, settled_read = use.read)) {
-        suspect(self, use.read, copy.entry, place);
-      }
-      check_products(self, place, kLineBytes, copy.entry);
-      if (use.warps[0]) check_summary(self, place, copy.entry, use.warps[0], false);
-      if (use.warps[1]) check_summary(self, place, copy.entry, use.warps[1], true);
-      post(&line(index)->use, {});
-    }
+  for (u32 busy = warpgroups() > 4 ? lines.all() : lines.busy(groups); busy; busy &= busy - 1) {
+    check_uses(self, first + (__ffs(busy) - 1) * kLineBytes, copy.entry);
   }
 }
 
 // Checks a copy from one whole line.
-__device__ __forceinline__ void read_line(Self self, u64 first, u32 tag) {
+__device__ __noinline__ inline void read_line(Self self, u64 first, u32 tag) {
   Entry access = thread(self).entry(tag);
   Line& line = line_at(first);
   Entry old = peek(&line.use).read;
@@ -394,17 +424,18 @@ __device__ __forceinline__ void read_line(Self self, u64 first, u32 tag) {
 
 // Checks one side of a copy by the async proxy. A write is over with the token's phase. Returns
 // whether it left entries that need a Group.
-__device__ __noinline__ inline bool check_tile(Self self, u64 first, u32 bytes, u32 tag, u32 token,
-                                               u32 phase) {
+__device__ __forceinline__ bool check_tile(Self self, u64 first, u32 bytes, u32 tag, u32 token,
+                                           u32 phase) {
   if (!is_shadowed(first, bytes)) return false;
   u64 end = first + bytes, start = (first + kLineBytes - 1) & -u64(kLineBytes);
   u32 count = start < end && !(tag & kStrength) ? (end - start) / kLineBytes : 0;
   if (!count) start = end;
-  if (count && tag & kWrites) {
-    write_lines(self, start, count, {thread(self).entry(tag), token, phase});
-  } else {
 #pragma unroll 1
-    for (u32 index = 0; index < count; ++index) read_line(self, start + index * kLineBytes, tag);
+  for (u32 index = 0; index < count; index += tag & kWrites ? 32 : 1) {
+    u64 place = start + index * kLineBytes;
+    if (tag & kWrites)
+      write_lines(self, place, min(count - index, 32u), {thread(self).entry(tag), token, phase});
+    if (!(tag & kWrites)) read_line(self, place, tag);
   }
   u64 rest = start + count * kLineBytes;
   if (first < start) check_parts(self, first, start - first, tag, kProxied);

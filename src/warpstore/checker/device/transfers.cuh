@@ -160,32 +160,23 @@ __device__ __noinline__ inline void check_copy(Self self, Copy copy, Box* box, b
   cluster_fence();
 }
 
-// Checks four chunks of a product, which are half of a core matrix. Its first and its last chunk
-// between them lie in every line that it touches, and each half answers for one of those.
+// The first and the last chunk of a core matrix between them lie in every line that it touches. So
+// a thread takes half of one, and answers for the line of that half's outer chunk.
+__device__ __forceinline__ u32 outer_chunk(const Product& product, bool is_b, u32 half) {
+  return product.chunk(is_b, half / 2 * 8 + half % 2 * 7);
+}
+
+// Checks half of a core matrix against the cells, in a line that has had other writes.
 __device__ __noinline__ inline void check_chunks(Self self, Product product, bool is_b, u32 half) {
-  u32 offset = product.chunk(is_b, half / 2 * 8 + half % 2 * 7),
-      shift = config().granule_shift[kShared];
-  if (offset + kChunkBytes > shadowed_bytes()) return note(kSharedOutOfBounds);
-  u64 base = thread(self).shared_place(0);
-  Line& line = line_at(base + offset);
-  u32* group = &line.groups[0].x + Thread::rank_at(self) / 128;
-  u32 seen = peek(group), writers = peek(&line.use.warps[1]);
-  Pending write = peek(&line.write);
-  if (seen <= product.group) {
-    max_relaxed(group, product.group + 1);
-    cluster_fence();
-    writers = peek(&line.use.warps[1]), write = peek(&line.write);
-  }
-  if (!is_over(self, write)) suspect(self, write.entry, product.entry, base + offset);
+  u32 outer = outer_chunk(product, is_b, half);
+  bool is_split = (outer_chunk(product, is_b, half ^ 1) ^ outer) >> kLineShift;
 #pragma unroll 1
-  for (u32 step = 0; writers && step < 8; ++step) {
-    u32 own = product.chunk(is_b, half / 2 * 8 + step);
-    // If the core matrix is in one line, the halves share it. Otherwise each takes its own line.
-    bool is_split = (product.chunk(is_b, half / 2 * 8 + (1 - half % 2) * 7) ^ offset) >> kLineShift;
-    if (is_split ? (own ^ offset) >> kLineShift : step / 4 != half % 2) continue;
+  for (u32 step = 0; step < 8; ++step) {
+    u32 offset = product.chunk(is_b, half / 2 * 8 + step);
+    if (is_split ? (offset ^ outer) >> kLineShift : step / 4 != half % 2) continue;
 #pragma unroll 1
-    for (u32 at = 0; at < kChunkBytes && own + at < shadowed_bytes(); at += 1u << shift) {
-      check_granule(self, base + own + at, product.entry, kProxied);
+    for (u32 at = 0; at < kChunkBytes; at += 1u << config().granule_shift[kShared]) {
+      check_granule(self, thread(self).shared_place(offset + at), product.entry, kProxied);
     }
   }
 }
@@ -196,20 +187,39 @@ __device__ __forceinline__ void check_product(Self self, u64 a, u64 b, u32 a_row
                                               u32 transposed, u32 tag) {
   const Thread& me = thread(self);
   Counters& counters = counters_of(me.self);
-  u32 rank = Thread::rank_at(self), lane = rank % 32, index = counters.products;
-  Product product{me.entry(tag), counters.groups[0], u16(b_rows),
-                  u8(a_rows),    u8(transposed),     {a, b}};
-  if (!lane) {
-    *product_at(block().rank, rank / 32, index) = product;
-    cluster_fence();
-    post(&counters.products, index + 1);
-    cluster_fence();
-  }
+  u32 rank = Thread::rank_at(self), in_group = rank % 128, index = counters.products++;
+  Product product{me.entry(tag),  counters.groups[0], u8(a_rows / 8), u8(b_rows / 8),
+                  u8(transposed), lap_of(index),      {a, b}};
+  u32 halves[] = {in_group / 32 * 8 + rank % 32, (in_group * (b_rows / 2) + 127) / 128};
+  bool has_half[] = {rank % 32 < a_rows / 8, 128 * halves[1] < (in_group + 1) * (b_rows / 2)};
+  if (rank % 32 == 0) *product_at(block().rank, rank / 32, index) = product;
   learn(self, product_token(block().rank, rank / 128), product.group + 1);
+  u32 offsets[2];
+  Line* lines[2];
+#pragma unroll
+  for (u32 is_b = 0; is_b < 2; ++is_b) {
+    offsets[is_b] = has_half[is_b] ? outer_chunk(product, is_b, halves[is_b]) : 0;
+    if (offsets[is_b] + kChunkBytes > shadowed_bytes()) {
+      note(kSharedOutOfBounds);
+      offsets[is_b] = has_half[is_b] = 0;
+    }
+    lines[is_b] = in_zeroed<Line>(
+        block().rank, arena().lines_at + (offsets[is_b] >> kLineShift) * arena().line_bytes);
+    if (has_half[is_b]) max_relaxed(&lines[is_b]->groups[0].x + rank / 128, product.group + 1);
+  }
+  // Lane 0's record must be there before any lane looks.
   __syncwarp();
-  u32 halves = b_rows / 2, half = (rank % 128 * halves + 127) / 128;
-  if (128 * half < (rank % 128 + 1) * halves) check_chunks(self, product, true, half);
-  if (lane < a_rows / 8) check_chunks(self, product, false, rank % 128 / 32 * 8 + lane);
+  cluster_fence();
+  Pending writes[] = {peek(&lines[0]->write), peek(&lines[1]->write)};
+  u32 writers[] = {peek(&lines[0]->use.warps[1]), peek(&lines[1]->use.warps[1])};
+  bool are_over[] = {is_over(self, writes[0]), is_over(self, writes[1])};
+#pragma unroll
+  for (u32 is_b = 0; is_b < 2; ++is_b) {
+    if (!has_half[is_b]) continue;
+    if (!are_over[is_b])
+      suspect(self, writes[is_b].entry, product.entry, me.shared_place(offsets[is_b]));
+    if (writers[is_b]) check_chunks(self, product, is_b, halves[is_b]);
+  }
 }
 
 __device__ __forceinline__ void wait_for_products(Self self, u32 unfinished) {
