@@ -8,7 +8,7 @@ _WAITS = {
     Queue.COPIES: f"commit the copy, and let a cp.async.wait_group cover it {_THEN}",
     Queue.BULK: f"commit the copy, and let a cp.async.bulk.wait_group{{}} cover it {_THEN}",
     Queue.SIGNALLED: "wait for the copy's phase at its mbarrier, with the right parity and bytes",
-    Queue.PRODUCTS: "let a wgmma.wait_group cover the product before its operands are released",
+    Queue.PRODUCTS: "let each warpgroup's wgmma.wait_group precede the release of its operands",
 }
 
 

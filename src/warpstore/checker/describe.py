@@ -79,9 +79,9 @@ class Describer:
             shared = bool(self._program.shared_variables)
         elif verdict.kind != "out-of-bounds":
             buffer, offset = self._locate(place)
-        sites = [
+        earlier, later = (
             self._program.sites[int(each.site[index])] for each in (pairs.earlier, pairs.later)
-        ]
+        )
         seed = self._request.launch.seed if kernel.runtime.backend.name == "cpu" else None
         space = "shared" if shared else "global"
         return Finding(
@@ -94,7 +94,7 @@ class Describer:
             buffer,
             offset,
             seed,
-            advice=advice_for(verdict.kind, *sites, space),
+            advice=advice_for(verdict.kind, earlier, later, space),
         )
 
     def _access(self, entries: Entries, index: int) -> Access:

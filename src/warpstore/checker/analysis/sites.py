@@ -127,7 +127,7 @@ def matrix_rows(site: Site) -> tuple[int, int, int]:
     modifiers = site.instruction.modifiers
     sizes = dict(zip("mnk", _matrix_shape(site.instruction), strict=True))
     axes = "mk" if "a" in modifiers else "kn" if "b" in modifiers else "mn"
-    outer, inner = axes if "row" in modifiers else axes[::-1]
+    outer, inner = (axes[0], axes[1]) if "row" in modifiers else (axes[1], axes[0])
     return sizes[outer], sizes[inner], next(filter(None, map(_ELEMENT_BITS.get, modifiers)))
 
 

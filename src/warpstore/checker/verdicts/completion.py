@@ -1,11 +1,38 @@
 """Finds in the log the wait that completed each asynchronous access."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from warpstore.checker import layout
 from warpstore.checker.layout import Queue
 from warpstore.checker.verdicts.loops import Bools, Ints, lower_bound
 from warpstore.checker.verdicts.trace import ONLY_READS, Entries, Pairs, Trace
+
+_WARPGROUP = 128
+
+
+def stand_ins(trace: Trace, accesses: Entries) -> Iterator[Entries]:
+    """Yield the asynchronous accesses, and then what stands for each in other threads.
+
+    A product belongs to its whole warpgroup, so each thread's commit of its group stands for it.
+    Their clocks differ, and groups are matched by number. Site 0 marks an access with no stand-in.
+    """
+    yield accesses
+    entries, records = trace.entries, trace.where(layout.GROUP)
+    records = records[trace.detail[records] == layout.COMMIT]
+    records = records[trace.site_queues[entries.site[records]] == Queue.PRODUCTS]
+    commits = entries.take(records[np.argsort(entries.thread[records], kind="stable")])
+    keys, wanted = (trace.time_key(each.thread, each.time) for each in (commits, accesses))
+    own = lower_bound(keys, wanted, trace.packing.time_bits)
+    is_product = (trace.site_queues[accesses.site] == Queue.PRODUCTS) & (own >= 0)
+    group = own - np.searchsorted(commits.thread, accesses.thread)
+    for step in range(1, _WARPGROUP * is_product.any()):
+        threads = accesses.thread ^ step
+        index = np.searchsorted(commits.thread, threads) + group
+        other = commits.take(index.clip(0, len(keys) - 1))
+        exists = is_product & (index < len(keys)) & (other.thread == threads)
+        yield other._replace(site=other.site * exists)
 
 
 def completing_waits(trace: Trace, accesses: Entries) -> Ints:

@@ -45,9 +45,9 @@ _NODES_PER_RECORD = 8
 
 # One row for each log record, after an empty first row. All ids are renumbered densely. If the log
 # has TEAM records, a thread's id is 32 * its warp's id + its lane. `levels` has a bit for each
-# level that the event's scope covers, and `widest` is the level of all that can meet at its barrier.
-# overlaps.py explains `size` and `clobbered_by`. A SIGNAL is
-# `in_order` if it also stands for its thread's earlier ones that are.
+# level that the event's scope covers, and `widest` is the level of all that can meet at its
+# barrier. overlaps.py explains `size` and `clobbered_by`. A SIGNAL is `in_order` if it also stands
+# for its thread's earlier ones that are.
 EVENT = np.dtype(
     [
         *((name, "i4") for name in ("kind", "traits", "exited_early", "thread", "block", "warp")),
@@ -158,7 +158,7 @@ def _replay(events: Events, graph: Graph, threads: _Threads, places: _Places) ->
         elif kind == TEAM:
             for lane in range(32):
                 if event["detail"] >> lane & 1:
-                    _merge(edges, rows, me, rows, me - me % 32 + lane)
+                    _merge(edges, rows, me, rows, me - me % 32 + lane, BLOCK)
 
         if kind == TEAM or (kind in (FENCE, WRITE, ARRIVE) and traits & RELEASES):
             graph.of_thread[number] = rows[me, KNOWN] = _node(edges, rows[me, KNOWN], 0)
@@ -204,9 +204,10 @@ def _join(edges: Nodes, first: int, second: int) -> int:
 
 
 @helper
-def _merge(edges: Nodes, into: Nodes, row: int, other: Nodes, source: int) -> None:
+def _merge(edges: Nodes, into: Nodes, row: int, other: Nodes, source: int, level: int) -> None:
+    """Merge the rows of threads that meet at a level. Narrower fences stay behind."""
     for column in range(SHARED_COLUMNS):
-        if other[source, column]:
+        if other[source, column] and (column == KNOWN or (column - SENT) % LEVELS >= level):
             into[row, column] = _join(edges, into[row, column], other[source, column])
 
 
@@ -292,7 +293,7 @@ def _apply_barriers(edges: Nodes, threads: _Threads, event: np.void, level: int)
         while threads.first_active[group]:
             other = threads.first_active[group] - 1
             if not threads.exited[other] or floor > event["block_floor"]:
-                _merge(edges, threads.bases, group, threads.rows, other)
+                _merge(edges, threads.bases, group, threads.rows, other, BLOCK)
             threads.first_active[group] = threads.next_active[other, level]
         node = threads.bases[group, KNOWN] = _node(edges, threads.bases[group, KNOWN], 0)
         threads.floors[group] = floor
@@ -300,7 +301,7 @@ def _apply_barriers(edges: Nodes, threads: _Threads, event: np.void, level: int)
         threads.merged_floor[me, level] = threads.floors[group]
         threads.next_active[me, level] = threads.first_active[group]
         threads.first_active[group] = me + 1
-        _merge(edges, threads.rows, me, threads.bases, group)
+        _merge(edges, threads.rows, me, threads.bases, group, BLOCK)
     return node
 
 
@@ -364,7 +365,7 @@ def _arrive(
 ) -> None:
     """Add to a phase what an arrival releases at a level, by its qualifier or an earlier fence."""
     if event["traits"] & RELEASES and _covers(event, level):
-        _merge(edges, phases, phase, rows, event["thread"])
+        _merge(edges, phases, phase, rows, event["thread"], level)
     else:
         sent = rows[event["thread"], SENT + OWN + level]
         phases[phase, KNOWN] = _join(edges, phases[phase, KNOWN], sent)
@@ -377,6 +378,6 @@ def _depart(
     """Take what a phase holds at a level, to acquire now or at a later fence."""
     me, column = event["thread"], RECEIVED + OWN + level
     if event["traits"] & ACQUIRES and _covers(event, level):
-        _merge(edges, rows, me, phases, phase)
+        _merge(edges, rows, me, phases, phase, level)
     else:
         rows[me, column] = _join(edges, rows[me, column], phases[phase, KNOWN])

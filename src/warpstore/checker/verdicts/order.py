@@ -8,7 +8,7 @@ import numpy as np
 from warpstore.checker import layout
 from warpstore.checker.layout import Queue, Space, Strength
 from warpstore.checker.verdicts import happens_before
-from warpstore.checker.verdicts.completion import completing_waits
+from warpstore.checker.verdicts.completion import completing_waits, stand_ins
 from warpstore.checker.verdicts.loops import Bools, Ints, dense_ranks, lower_bound
 from warpstore.checker.verdicts.overlaps import clobbering_writes, scalar_sizes
 from warpstore.checker.verdicts.reachability import reaches
@@ -29,7 +29,6 @@ from warpstore.checker.verdicts.trace import (
 )
 
 _NOT_SHARED = -1
-_WARPGROUP = 128
 
 
 class Memory(NamedTuple):
@@ -111,7 +110,10 @@ class Order:
         """Return whether the issue of each pair's earlier access happens before the later one."""
         found = np.zeros(len(pairs.place), np.bool_)
         for memory, chosen in self.by_memory(pairs):
-            found[chosen] = self._search(self.graph_of(memory), pairs.take(chosen))
+            graph = self.graph_of(memory)
+            for issues in stand_ins(self._trace, pairs.earlier):
+                part = chosen & ~found & (issues.site > 0)
+                found[part] = self._search(graph, pairs._replace(earlier=issues).take(part))
         return found
 
     def by_memory(self, pairs: Pairs) -> Iterator[tuple[Memory, Bools]]:
@@ -203,15 +205,13 @@ class Order:
     def _search_completion(self, graph: happens_before.Graph, pairs: Pairs) -> Bools:
         """Query the graph for asynchronous accesses, which enter it at a wait or with a phase."""
         trace, found = self._trace, self._search_signals(graph, pairs)
-        # A wait by any thread of its warpgroup completes a product.
-        is_product = trace.site_queues[pairs.earlier.site] == Queue.PRODUCTS
-        for step in range(_WARPGROUP if is_product.any() else 1):
-            chosen = np.flatnonzero(~found & (is_product | (step == 0)))
-            earlier = pairs.earlier.take(chosen)
-            waits = completing_waits(trace, earlier._replace(thread=earlier.thread ^ step))
+        for issues in stand_ins(trace, pairs.earlier):
+            if not len(chosen := np.flatnonzero(~found & (issues.site > 0))):
+                continue
+            waits = completing_waits(trace, issues.take(chosen))
             waited = (waits >= 0) & (waits < pairs.record[chosen])
-            chosen, waits = chosen[waited], trace.entries.take(waits[waited])
-            found[chosen] = self._search(graph, pairs.take(chosen)._replace(earlier=waits))
+            chosen, ends = chosen[waited], trace.entries.take(waits[waited])
+            found[chosen] = self._search(graph, pairs.take(chosen)._replace(earlier=ends))
         return found
 
     def _search_signals(self, graph: happens_before.Graph, pairs: Pairs) -> Bools:
