@@ -24,13 +24,21 @@ __device__ __forceinline__ void unlock(int* p) { __threadfence(); atomicExch(p, 
 
 class Case:
     def __init__(
-        self, dev, body, *, before="", headers=(), parameters="int* data, int fixed", options=()
+        self,
+        dev,
+        body,
+        *,
+        before="",
+        headers=(),
+        parameters="int* data, int fixed",
+        options=(),
+        cluster=None,
     ):
         self.dev = dev
         includes = "".join(f"#include <{each}>\n" for each in headers)
-        self.source = (
-            f'{includes}{HELPERS}{before}\nextern "C" __global__ void k({parameters}) {{{body}}}'
-        )
+        name = f"__cluster_dims__({cluster}) k" if cluster else "k"
+        kernel = f'extern "C" __global__ void {name}({parameters}) {{{body}}}'
+        self.source = f"{includes}{HELPERS}{before}\n{kernel}"
         self.kernel = dev.compile(self.source, "k", options=options)
         lines = enumerate(self.source.split("\n"), 1)
         self.marked = {number for number, line in lines if line.endswith("// RACE")}
@@ -61,6 +69,11 @@ class Case:
 def assert_clean(report):
     assert (list(report.findings), list(report.gaps)) == ([], []), str(report)
     assert report.launches
+
+
+def assert_gap(report, words):
+    assert not report.complete
+    assert [words in gap for gap in report.gaps] == [True], str(report)
 
 
 def check_internal_kernels(monkeypatch):

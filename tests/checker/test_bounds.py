@@ -3,17 +3,12 @@
 import json
 
 import pytest
-from checking import Case, assert_clean
+from checking import Case, assert_clean, assert_gap
 from support import run_script
 
 import warpstore as ws
 from warpstore.checker import budget, layout
 from warpstore.runtime.kernel import loaded
-
-
-def assert_gap(report, words):
-    assert not report.complete
-    assert [words in gap for gap in report.gaps] == [True], str(report)
 
 
 def test_threads_that_differ_only_past_bit_20(dev):
