@@ -25,7 +25,7 @@ class Arena(NamedTuple):
     slots: int = 0
     zeroed_bytes: int = 0
     scratch_bytes: int = 0
-    offsets: tuple[int, ...] = (0,) * 11
+    offsets: tuple[int, ...] = (0,) * 12
     sizes: tuple[int, ...] = (0,) * 5
     blocks: int = 0
     warps: int = 0
@@ -71,6 +71,7 @@ def lay_out_arena(plan: Plan, shared: SharedLayout, threads: int, blocks: int) -
         _HEADER_BYTES + cells * layout.HEAD_BYTES,
         phased * shared_bytes // layout.LINE_BYTES * line_bytes,
         phased * _reader_classes(plan) * reader_warps * cells * _QUAD,
+        (Queue.SIGNALLED in plan.queues) * shared_bytes,
     )
     rings = _RINGS if phased else Feature.ASYNC in features
     # The device clears from the vector clocks to the last join of a warp, in one go.

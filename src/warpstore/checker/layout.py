@@ -113,7 +113,7 @@ PAIRS, MIRRORED_RECORDS, ARRAYS, SHARED_VARIABLES = 2048, 16384, 64, 256
 COARSE_BYTES, COARSE_SITES = 17, 1 << 11  # a cell with its mark, and the sites that a key can name
 COPY_TIME_BITS = 24  # see announce_copies() in device/completion.cuh
 WINDOWS, WINDOW_BYTES = 4, 24
-ARENA = struct.Struct("<3Q14I5H2B6?6x")
+ARENA = struct.Struct("<3Q15I5H2B6?2x")
 CONFIG = struct.Struct(f"<{3 * WINDOWS}Q{ARENA.size}s10Q10I8B3?5x")
 
 RECORD = np.dtype(

@@ -37,7 +37,7 @@ def _layouts(plan: Plan, launch: Launch, extent: int) -> Iterator[SharedLayout]:
     state = threads + layout.BLOCK_BYTES + layout.COLD_BYTES
     sites, shift = plan.sites_in(Space.SHARED), plan.granule_shifts[Space.SHARED]
     # Coarse cells and the arena's start at address 0, below what the GPU reserves.
-    whole = (extent // LINE_BYTES + 3) * LINE_BYTES * bool(sites)
+    whole = (extent // LINE_BYTES + 4) * LINE_BYTES * bool(sites)
     bare, cells = SharedLayout(features, 0, own + state, state), (extent >> shift | 1) + 1
     # A plain write replaces all that its cell holds, so such cells need no extras.
     heads_only = all(site.writes and not site.strength for site in sites)

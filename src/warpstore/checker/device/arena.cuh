@@ -22,6 +22,7 @@ struct alignas(128) ClusterHeader {
   u32 mbarriers;         // how many have a dimension in the vector clocks
   u32 barrier_arrivals;  // the most that any thread has made at the cluster's barrier
   u32 finished_blocks, departed_blocks;
+  u32 line_bias;  // see align_lines()
 };
 
 __device__ __forceinline__ const Arena& arena() { return config().arena; }

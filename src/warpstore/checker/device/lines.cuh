@@ -42,7 +42,9 @@ struct alignas(16) Line {
   Pending write;  // the last copy to the whole line
   LineUse use;
   uint4 groups[2];  // for each warpgroup: 1 + the last group of products that read the line
-  uint4 sets;       // the warps with a ReaderSet of reads in `x`, and with one of atomics in `y`
+  // The warps with a ReaderSet of reads in `x`, and with one of atomics in `y`. If `z` is set, its
+  // chunks have had copies.
+  uint4 sets;
   // After it, by whether they write and then by warp: the time of the last access.
 
   __device__ __forceinline__ u32* times(bool writes) {
@@ -59,9 +61,28 @@ __device__ __forceinline__ u32 owner_of(u64 place) {
   return block_rank_of(place >> kBlockPlaceShift << config().block_shift);
 }
 
+// Fixes where the cluster's lines start, unless that is done. Tiles need only be aligned to 128
+// bytes, so if a copy comes before any other access, the lines start where its tile does.
+__device__ __forceinline__ void align_lines(u32 offset) {
+  if (load_volatile(&block().line_bias)) return;
+  u32 wanted = kLineBytes + -offset % kLineBytes / 128 * 128;
+  u32 found = atomicCAS(&cluster_header().line_bias, 0, wanted);
+  store_volatile(&block().line_bias, found ? found : wanted);
+}
+
+// Returns an offset from the start of the first line.
+__device__ __forceinline__ u32 in_lines(u64 place) {
+  return offset_of(place) + load_volatile(&block().line_bias) % kLineBytes;
+}
+
 __device__ __forceinline__ Line& line_at(u64 place) {
-  u32 offset = arena().lines_at + (offset_of(place) >> kLineShift) * arena().line_bytes;
+  u32 offset = arena().lines_at + (in_lines(place) >> kLineShift) * arena().line_bytes;
   return *in_zeroed<Line>(owner_of(place), offset);
+}
+
+// Returns the last copy to a chunk, of those that covered only part of its line.
+__device__ __forceinline__ Pending* chunk_at(u64 place) {
+  return in_zeroed<Pending>(owner_of(place), arena().chunks_at) + offset_of(place) / kChunkBytes;
 }
 
 __device__ __forceinline__ Entry* shared_heads(SharedCells cells, u32 rank) {
@@ -159,6 +180,10 @@ constexpr u32 kIsInCell = 2;  // the cell has recorded it, and so checked it
 __device__ __noinline__ inline void check_granule(Self self, u64 place, Entry access, u32 how) {
   Cell cell = arena_cell(place);
   uint4 sets = peek(&line_at(place).sets);
+  if (Pending copy = sets.z ? peek(chunk_at(place)) : Pending{};
+      copy.entry != access && share_cluster(copy.entry, access) && !is_over(self, copy)) {
+    suspect(self, copy.entry, access, place);
+  }
   if (!(how & kIsInCell) && !inspect_cell(self, cell, access, how & kProxied, true)) {
     record_in_cell(self, cell, access);
   }
@@ -244,8 +269,10 @@ __device__ __forceinline__ void set_bit(u32* mask, u32 seen, u32 warp) {
   if (u32 bit = 1u << warp % 32; !(seen & bit)) or_relaxed(mask, bit);
 }
 
-// Checks an access to part of one line. A plain read or an untracked atomic goes to a ReaderSet.
-__device__ __forceinline__ void check_part(Self self, u64 first, u32 bytes, u32 tag, u32 how) {
+// Checks an access to part of one line. A plain read or an untracked atomic goes to a ReaderSet,
+// and a copy that is over with a token's phase goes to its chunks.
+__device__ __forceinline__ void check_part(Self self, u64 first, u32 bytes, u32 tag, u32 how,
+                                           u32 token, u32 phase) {
   const Thread& me = thread(self);
   Entry access = me.entry(tag);
   Line& line = line_at(first);
@@ -262,8 +289,17 @@ __device__ __forceinline__ void check_part(Self self, u64 first, u32 bytes, u32 
   }
   if (u32* warps = &line.sets.x + writes; is_in_set) set_bit(warps, peek(warps), warp);
   u64 start = first >> shift << shift;
+  if (token) set_bit(&line.sets.z, peek(&line.sets.z), 0);
 #pragma unroll 1
-  for (u64 place = start; place < first + bytes; place += 1u << shift) {
+  for (u64 place = first; token && place < first + bytes; place += kChunkBytes) {
+    Pending old = peek(chunk_at(place));
+    old.entry = exchange_relaxed(&chunk_at(place)->entry, access);
+    store_relaxed(reinterpret_cast<u64*>(&chunk_at(place)->token), u64(phase) << 32 | token);
+    if (share_cluster(old.entry, access) && !is_over(self, old))
+      suspect(self, old.entry, access, place);
+  }
+#pragma unroll 1
+  for (u64 place = start; !token && place < first + bytes; place += 1u << shift) {
     if (is_in_set) {
       add_reader(self, sets_of(owner_of(place), writes, warp) + (offset_of(place) >> shift),
                  access);
@@ -284,16 +320,18 @@ __device__ __forceinline__ void check_part(Self self, u64 first, u32 bytes, u32 
   }
 #pragma unroll 1
   for (u64 place = start; place < first + bytes; place += 1u << shift) {
-    check_granule(self, place, access, how | (is_in_set ? 0 : kIsInCell));
+    check_granule(self, place, access, how | (is_in_set || token ? 0 : kIsInCell));
   }
 }
 
-__device__ __noinline__ inline void check_parts(Self self, u64 first, u32 bytes, u32 tag, u32 how) {
+__device__ __noinline__ inline void check_parts(Self self, u64 first, u32 bytes, u32 tag, u32 how,
+                                                u32 token = 0, u32 phase = 0) {
   if (!is_shadowed(first, bytes)) return;
+  align_lines(0);
 #pragma unroll 1
   for (u64 end = first + bytes, next; first < end; first = next) {
-    next = min((first | kLineBytes - 1) + 1, end);
-    check_part(self, first, next - first, tag, how);
+    next = min(first + kLineBytes - in_lines(first) % kLineBytes, end);
+    check_part(self, first, next - first, tag, how, token, phase);
   }
 }
 
@@ -427,7 +465,8 @@ __device__ __noinline__ inline void read_line(Self self, u64 first, u32 tag) {
 __device__ __forceinline__ bool check_tile(Self self, u64 first, u32 bytes, u32 tag, u32 token,
                                            u32 phase) {
   if (!is_shadowed(first, bytes)) return false;
-  u64 end = first + bytes, start = (first + kLineBytes - 1) & -u64(kLineBytes);
+  align_lines(bytes < kLineBytes ? 0 : offset_of(first));
+  u64 end = first + bytes, start = first + -in_lines(first) % kLineBytes;
   u32 count = start < end && !(tag & kStrength) ? (end - start) / kLineBytes : 0;
   if (!count) start = end;
 #pragma unroll 1
@@ -438,9 +477,11 @@ __device__ __forceinline__ bool check_tile(Self self, u64 first, u32 bytes, u32 
     if (!(tag & kWrites)) read_line(self, place, tag);
   }
   u64 rest = start + count * kLineBytes;
-  if (first < start) check_parts(self, first, start - first, tag, kProxied);
-  if (rest < end) check_parts(self, rest, end - rest, tag, kProxied);
-  return count * kLineBytes < bytes || !(tag & kWrites);
+  // Reductions do not conflict with each other, so they go to the cells.
+  if (tag & kStrength) token = 0;
+  if (first < start) check_parts(self, first, start - first, tag, kProxied, token, phase);
+  if (rest < end) check_parts(self, rest, end - rest, tag, kProxied, token, phase);
+  return !token;
 }
 
 // Empties the lines, and the ReaderSets that the last block here used. The whole block calls it.
@@ -456,9 +497,13 @@ __device__ __forceinline__ void clear_lines() {
       u32 bit = __ffsll(used) - 1;
 #pragma unroll 1
       for (u32 warp = bit % 32; warp < arena().reader_warps; warp += 32) {
-        ReaderSet* first = sets_of(block().rank, bit / 32, warp) + index * cells;
+        // The last block's lines may have started up to a line earlier.
+        ReaderSet* sets = sets_of(block().rank, bit / 32, warp);
 #pragma unroll 1
-        for (u32 cell = rank % 32; cell < cells; cell += lanes) first[cell] = {};
+        for (u32 cell = (index - !!index) * cells + rank % 32; cell < (index + 1) * cells;
+             cell += lanes) {
+          sets[cell] = {};
+        }
       }
     }
   }

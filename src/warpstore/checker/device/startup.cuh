@@ -57,7 +57,7 @@ __device__ __noinline__ inline void enter_arena() {
     clear_together(in_scratch<char>(own.rank, arena().counters_at), 2 * block_threads());
   }
   if (kPhases) {
-    if (!own.rank) clear_together(&cluster_header(), 1);
+    if (!own.rank) clear_together(&cluster_header(), 2);
     clear_lines();
     // The vector clocks, the mbarriers, the Visits and the other barriers' joins lie together.
     char* end = reinterpret_cast<char*>(join_of(own.rank, kFirstWarpJoin + arena().warps, 0));

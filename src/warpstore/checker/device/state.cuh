@@ -78,7 +78,7 @@ struct Arena {
   u32* free_slots;
   u32 slots, zeroed_bytes, scratch_bytes;  // the bytes are for each block
   // Where a block's parts start in its zeroed bytes, and in its scratch bytes.
-  u32 lines_at, readers_at;
+  u32 lines_at, readers_at, chunks_at;
   u32 products_at, extras_at, counters_at, rings_at, clocks_at, mbarriers_at, joins_at, arrivals_at,
       visits_at;
   u16 warp_quads, quads, dimensions, line_bytes, reader_warps;
@@ -133,6 +133,7 @@ struct alignas(16) Block {
   u32 learned_at_barrier[2];  // the floor before it, if a thread has joined its vector clock there
   u32 abandoned_copy;         // the complement of the oldest copy that no thread will wait for
   u32 exits;
+  u32 line_bias;           // a copy of its cluster's
   u32 generation;          // tells what the cluster writes in scratch memory from what was there
   char *zeroed, *scratch;  // the cluster's first block's part of the arena
   u32 slot, rank;

@@ -169,11 +169,12 @@ __device__ __forceinline__ u32 outer_chunk(const Product& product, bool is_b, u3
 // Checks half of a core matrix against the cells, in a line that has had other writes.
 __device__ __noinline__ inline void check_chunks(Self self, Product product, bool is_b, u32 half) {
   u32 outer = outer_chunk(product, is_b, half);
-  bool is_split = (outer_chunk(product, is_b, half ^ 1) ^ outer) >> kLineShift;
+  bool is_split = (in_lines(outer_chunk(product, is_b, half ^ 1)) ^ in_lines(outer)) >> kLineShift;
 #pragma unroll 1
   for (u32 step = 0; step < 8; ++step) {
     u32 offset = product.chunk(is_b, half / 2 * 8 + step);
-    if (is_split ? (offset ^ outer) >> kLineShift : step / 4 != half % 2) continue;
+    if (is_split ? (in_lines(offset) ^ in_lines(outer)) >> kLineShift : step / 4 != half % 2)
+      continue;
 #pragma unroll 1
     for (u32 at = 0; at < kChunkBytes; at += 1u << config().granule_shift[kShared]) {
       check_granule(self, thread(self).shared_place(offset + at), product.entry, kProxied);
@@ -194,6 +195,7 @@ __device__ __forceinline__ void check_product(Self self, u64 a, u64 b, u32 a_row
   bool has_half[] = {rank % 32 < a_rows / 8, 128 * halves[1] < (in_group + 1) * (b_rows / 2)};
   if (rank % 32 == 0) *product_at(block().rank, rank / 32, index) = product;
   learn(self, product_token(block().rank, rank / 128), product.group + 1);
+  align_lines(0);
   u32 offsets[2];
   Line* lines[2];
 #pragma unroll
@@ -203,8 +205,9 @@ __device__ __forceinline__ void check_product(Self self, u64 a, u64 b, u32 a_row
       note(kSharedOutOfBounds);
       offsets[is_b] = has_half[is_b] = 0;
     }
-    lines[is_b] = in_zeroed<Line>(
-        block().rank, arena().lines_at + (offsets[is_b] >> kLineShift) * arena().line_bytes);
+    lines[is_b] =
+        in_zeroed<Line>(block().rank, arena().lines_at + (in_lines(offsets[is_b]) >> kLineShift) *
+                                                             arena().line_bytes);
     if (has_half[is_b]) max_relaxed(&lines[is_b]->groups[0].x + rank / 128, product.group + 1);
   }
   // Lane 0's record must be there before any lane looks.
