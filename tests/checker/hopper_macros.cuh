@@ -12,6 +12,7 @@
 #define WAIT_ALL DO("cp.async.wait_all;")
 
 #define INIT(barrier, count) PTX("mbarrier.init.shared.b64 [%0], %1;" ::AT(barrier), "r"(count))
+#define INVALIDATE(barrier) PTX("mbarrier.inval.shared.b64 [%0];" ::AT(barrier))
 #define ARRIVE(barrier, ...) PTX("mbarrier.arrive" __VA_ARGS__ ".shared.b64 _, [%0];" ::AT(barrier))
 #define ARRIVE_AT(barrier, rank, ...) \
   PTX("mbarrier.arrive" __VA_ARGS__ ".shared::cluster.b64 _, [%0];" ::PEER(barrier, rank))

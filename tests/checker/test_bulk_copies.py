@@ -37,6 +37,26 @@ WAITS = {
         if (!T) LOAD(tile, data, bytes, bars); // RACE
         AWAIT(bars, 1);""",
     ),
+    "an old load is not waited for, though many later ones are": Scenario(
+        NO_WAIT,
+        """if (T) return;
+        EXPECT(bars, bytes);
+        LOAD(tile, data, bytes, bars); // RACE
+        _Pragma("unroll 1") for (int round = 0; round < 20; round++) {
+          EXPECT(bars + 1, 16); LOAD(tile + 512, data, 16, bars + 1); AWAIT(bars + 1, round % 2);
+        }
+        if (fixed) AWAIT(bars, 0);
+        USE(tile[0]); // RACE
+        AWAIT(bars, 0);""",
+        "mbarrier",
+    ),
+    "a load orders what it overwrote, though its issuer does not arrive": Scenario(
+        "",
+        """if (!T) { tile[0] = 1; PROXY_FENCE(); ARRIVE(bars); }
+        if (T == 32) { AWAIT(bars, 0); LOAD(tile, data, bytes, bars + 1); }
+        if (T == 64) { EXPECT(bars + 1, bytes); AWAIT(bars + 1, 0); USE(tile[0]); }""",
+        block=96,
+    ),
     "a store's source is overwritten": Scenario(
         NO_WAIT,
         """if (!T) STORE(data, tile, bytes); // RACE
@@ -199,6 +219,19 @@ FENCES = {
         if (fixed) __syncthreads();
         if (!T) STORE(data, tile, 256); // RACE
         WAIT_BULK(0);""",
+    ),
+    "the writer has fenced many times since": Scenario(
+        NO_FENCE,
+        """if (T == 32) {
+          tile[0] = 1; // RACE
+          if (fixed) PROXY_FENCE();
+          ARRIVE(bars);
+          _Pragma("unroll 1") for (int i = 0; i < 20; i++) PROXY_FENCE();
+        } else if (!T) {
+          __nanosleep(100000); AWAIT(bars, 0);
+          STORE(data, tile, 256); // RACE
+          WAIT_BULK(0);
+        }""",
     ),
     "only one lane fences": Scenario(
         NO_FENCE,

@@ -65,6 +65,22 @@ PEERS = Scenarios(
             if (fixed) AWAIT(bars, 0, ".acquire.cluster"); else AWAIT(bars, 0);
             USE(tile[0]); // RACE""",
         ),
+        "one lane releases what its warp read in a peer": in_cluster(
+            "unsynchronized",
+            """USE(peer[T]); // RACE
+            if (fixed) __syncwarp();
+            if (!T) ARRIVE_AT(bars, next);
+            AWAIT(bars, 0);
+            tile[T] = 1; // RACE""",
+        ),
+        "a block passes on what it acquired from a peer": in_cluster(
+            "",
+            """if (!T) {
+              peer[0] = 1; ARRIVE_AT(bars, next, ".release.cluster");
+              AWAIT(bars, 0, ".acquire.cluster"); ARRIVE(bars + 1);
+            }
+            AWAIT(bars + 1, 0); USE(tile[0]);""",
+        ),
         "a multicast is not waited for": in_cluster(
             NO_WAIT,
             """if (!T && RANK) EXPECT(bars, 2048);
@@ -154,6 +170,16 @@ LIFETIMES = Scenarios(
             SYNC_CLUSTER;
             if (!T) ARRIVE_AT(bars, RANK ^ 1); // RACE
             if (fixed) AWAIT(bars, 0);""",
+            grid=(2, 2),
+        ),
+        "a peer waits for only one lane before it exits": Scenario(
+            NOT_RUNNING,
+            """if (!T) INIT(bars, 1);
+            SYNC_CLUSTER;
+            if (T == 1) in_block(spare, RANK ^ 1)[0] = 1; // RACE
+            if (fixed) __syncwarp();
+            if (!T) ARRIVE_AT(bars, RANK ^ 1, ".release.cluster");
+            AWAIT(bars, 0, ".acquire.cluster");""",
             grid=(2, 2),
         ),
         "two blocks write to a third": Scenario(

@@ -58,6 +58,23 @@ PHASES = Scenarios(
             "a count of all its arrivals",
             block=96,
         ),
+        "a thread's second arrival is one too many": Scenario(
+            "unsynchronized",
+            """if (!T) INIT(bars, 2 + fixed);
+            __syncthreads(); if (T % 32) return;
+            _Pragma("unroll 1") for (int i = 0; i <= T / 32; i++) ARRIVE(bars); // RACE""",
+            "a count of all its arrivals",
+        ),
+        "it is initialised again while in use": Scenario(
+            "missing-warp-sync",
+            """if (!T) INIT(bars, 2);
+            __syncthreads();
+            if (!T) ARRIVE(bars); // RACE
+            USE(__shfl_sync(~0u, T, 0)); if (fixed) __syncwarp();
+            if (T == 1) { INVALIDATE(bars); INIT(bars, 1); } // RACE""",
+            "initialisation",
+            block=32,
+        ),
         "its initialisation is not visible": Scenario(
             "missing-warp-sync",
             """if (!T) INIT(bars, 1); // RACE
@@ -70,7 +87,7 @@ PHASES = Scenarios(
             "missing-warp-sync",
             """if (!T) INIT(bars, 32);
             __syncthreads(); ARRIVE(bars); AWAIT(bars, 0); __syncthreads();
-            if (!T) PTX("mbarrier.inval.shared.b64 [%0];" :: AT(bars));
+            if (!T) INVALIDATE(bars);
             if (!T) INIT(bars, 1); // RACE
             USE(__shfl_sync(~0u, T, 0)); if (fixed) __syncwarp();
             if (T == 1) ARRIVE(bars); // RACE""",
@@ -87,7 +104,7 @@ PHASES = Scenarios(
               if (T < 32 && !skips) ARRIVE(bars);
               AWAIT(bars, skips);
               if (T >= 32) USE(tile[T - 32]); // RACE
-              __syncthreads(); if (!T) PTX("mbarrier.inval.shared.b64 [%0];" :: AT(bars));
+              __syncthreads(); if (!T) INVALIDATE(bars);
             }""",
         ),
         "a warp drops out": Scenario(

@@ -76,8 +76,9 @@ def test_a_shuffle_is_a_syncwarp_only_between_a_load_and_a_store(after, syncs):
     assert [each.mnemonic for each in code].count("bar.warp.sync") == syncs
 
 
-def test_wgmma_is_no_gap_where_shared_memory_is_private():
-    compiled = Compiled(KERNEL.replace("USE", "wgmma.fence.sync.aligned;"), "k", [])
+def test_a_sparse_wgmma_is_no_gap_where_shared_memory_is_private():
+    product = "wgmma.mma_async.sp.sync.aligned.m64n8k64.s32.s8.s8 {%r7}, 0, 0, %r7, 0, 1;"
+    compiled = Compiled(KERNEL.replace("USE", product), "k", [])
     gaps = [
         len(Program(compiled, private).sites_with(Role.UNMODELLED)) for private in (False, True)
     ]
