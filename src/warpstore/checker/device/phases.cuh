@@ -99,9 +99,12 @@ __device__ __forceinline__ void initialize_mbarrier(Self self, u32 address, u32 
   Mbarrier& state = *barrier.state;
   Entry entry = thread(self).entry(tag);
   u32 token = barrier.name.token, phase = Count{load_relaxed(&state.count.word)}.phase() + 1;
-  if (Entry last = token ? load_relaxed(&state.latest[phase % 2]) : 0;
-      last && !thread(self).follows_issue(last, distance(last, entry))) {
-    suspect(self, last, entry, barrier.place);
+#pragma unroll 1
+  for (u32 parity = 0; token && parity < 2; ++parity) {
+    if (Entry last = load_relaxed(&state.latest[parity]);
+        last && !thread(self).follows_issue(last, distance(last, entry))) {
+      suspect(self, last, entry, barrier.place);
+    }
   }
   if (!token) {
     u32 number = atomicAdd(&cluster_header().mbarriers, 1) + 1;
