@@ -18,9 +18,9 @@ from typing import Any
 
 import numpy as np
 
+from warpstore.checker.analysis.classifier import sites_of
 from warpstore.checker.analysis.flow import instructions
 from warpstore.checker.analysis.normalization import rewritten
-from warpstore.checker.analysis.sites import sites_of
 from warpstore.checker.instrument.snippets import render_operand, statements
 from warpstore.ptx import tree
 

@@ -5,9 +5,10 @@ Otherwise a row that is loaded, reduced within its warp and stored in place woul
 
 from dataclasses import replace
 
+from warpstore.checker.analysis.classifier import sites_of
 from warpstore.checker.analysis.flow import instructions
 from warpstore.checker.analysis.normalization import rewritten
-from warpstore.checker.analysis.sites import Role, sites_of
+from warpstore.checker.analysis.sites import Role
 from warpstore.ptx import tree
 
 

@@ -11,9 +11,10 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
+from warpstore.checker.analysis.classifier import sites_of
 from warpstore.checker.analysis.control import Control
 from warpstore.checker.analysis.program import Program
-from warpstore.checker.analysis.sites import callee_of, sites_of, type_of
+from warpstore.checker.analysis.sites import callee_of, type_of
 from warpstore.ptx import tree
 
 _WITHOUT_RESULT = {"st", "red", "bra", "brx", "nanosleep", "stmatrix"}

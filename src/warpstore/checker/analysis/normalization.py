@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from warpstore.checker.analysis.classifier import sites_of
 from warpstore.checker.analysis.flow import functions_of, instructions, reachable
 from warpstore.checker.analysis.origins import is_user_file
-from warpstore.checker.analysis.sites import callee_of, sites_of
+from warpstore.checker.analysis.sites import callee_of
 from warpstore.ptx import tree
 from warpstore.ptx.paths import unescape
 

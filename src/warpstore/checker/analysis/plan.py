@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 
 from warpstore.checker import layout
+from warpstore.checker.analysis.classifier import sites_of
 from warpstore.checker.analysis.coarse import CoarseSites, coarse_sites
 from warpstore.checker.analysis.program import EVERY_PHASE, Program
 from warpstore.checker.analysis.provenance import ANYWHERE, SHARED, Root, Value
-from warpstore.checker.analysis.sites import Role, Site, sites_of
+from warpstore.checker.analysis.sites import Role, Site
 from warpstore.checker.layout import Feature, Queue, Space, Strength
 from warpstore.ptx import tree
 

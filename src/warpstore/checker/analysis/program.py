@@ -5,12 +5,13 @@ from collections.abc import Collection, Iterable
 from functools import cached_property
 
 from warpstore.backends.protocol import Dim3
+from warpstore.checker.analysis.classifier import sites_of
 from warpstore.checker.analysis.dataflow import Dataflow
 from warpstore.checker.analysis.flow import Flow, reachable
 from warpstore.checker.analysis.normalization import prepare
 from warpstore.checker.analysis.origins import Origins
 from warpstore.checker.analysis.provenance import Provenance
-from warpstore.checker.analysis.sites import Role, Shape, Site, sites_of
+from warpstore.checker.analysis.sites import Role, Shape, Site
 from warpstore.compiler.cuda_cpp import Compiled
 from warpstore.ptx import tree
 from warpstore.ptx.parser import parse

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from warpstore.checker import layout
-from warpstore.checker.analysis.sites import Role, Shape, Site, matrix_rows, no_op_rule
+from warpstore.checker.analysis.sites import Role, Shape, Site, no_op_rule
+from warpstore.checker.analysis.transfers import matrix_rows
 from warpstore.checker.instrument.coarse import CoarseChecks
 from warpstore.checker.instrument.snippets import CONFIG, Context, hook, render_operand
 from warpstore.checker.instrument.transfers import Transfers

@@ -1,6 +1,8 @@
 """The instrumentation of bulk and tensor copies, of `wgmma`, and of the groups that they end in."""
 
-from warpstore.checker.analysis.sites import Role, Shape, Site, product_rows, sites_of
+from warpstore.checker.analysis.classifier import sites_of
+from warpstore.checker.analysis.sites import Role, Shape, Site
+from warpstore.checker.analysis.transfers import product_rows
 from warpstore.checker.instrument.snippets import Context, hook, render_operand
 from warpstore.checker.layout import Feature, Queue
 from warpstore.ptx import tree

@@ -1,7 +1,9 @@
 """The PTX that depends on what an access does: its size, and what replaces it if it is skipped."""
 
+from warpstore.checker.analysis.classifier import sites_of
 from warpstore.checker.analysis.dataflow import results
-from warpstore.checker.analysis.sites import Role, Shape, Site, matrix_rows, sites_of, type_of
+from warpstore.checker.analysis.sites import Role, Shape, Site, type_of
+from warpstore.checker.analysis.transfers import matrix_rows
 from warpstore.checker.instrument.snippets import render_operand
 from warpstore.checker.layout import Queue
 from warpstore.checker.memory.accesses import Access, Accesses
