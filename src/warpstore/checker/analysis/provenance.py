@@ -199,6 +199,9 @@ class Pointers:
             return _NUMBER
         if opcode in ("ld", "ldu", "atom"):
             return _OPAQUE
+        mask = operands[-1] if opcode == "and" else None
+        if isinstance(mask, tree.Integer) and 0 <= mask.value < 2**32:
+            return _NUMBER  # such as a pointer's misalignment, which may be added to another
         values = [self._value(node, each) for each in operands]
         carried = _CHOICES.get(opcode) or _SUMS.get(opcode) or ()
         # A pointer that is scaled or subtracted can later become part of any address.
