@@ -9,7 +9,7 @@ from support import run_script
 
 import warpstore as ws
 from warpstore.checker.memory import rewriter
-from warpstore.runtime.buffer import subarray
+from warpstore.runtime.buffer import address, subarray
 from warpstore.runtime.loaded_kernel import LoadedKernel
 
 
@@ -90,6 +90,31 @@ def test_an_end_pointer_and_a_choice_of_pointers_are_legal(dev):
     a, end, b = (subarray(pool, first, (n,)) for first, n in ((16, 16), (32, 0), (32, 16)))
     assert_clean(launched(case, 1, 1, a, end, b))
     assert pool.numpy().sum() == 24
+
+
+def test_a_pointer_from_memory_with_another_s_misalignment(dev):
+    case = Case(dev, "((char*)*table)[(size_t)table & 15] = 1;", parameters="long long* table")
+    target = dev.zeros(16, "int8")
+    assert_clean(launched(case, 1, 1, dev.asarray(np.array([address(target)]))))
+    assert target.numpy().sum() == 1
+
+
+def test_a_tensor_among_others_in_its_pool(dev):
+    torch = pytest.importorskip("torch")
+    if dev.name != "cpu" and not torch.cuda.is_available():
+        pytest.skip("needs PyTorch on the GPU")
+    tensors = [torch.zeros(100, dtype=torch.int32, device=dev.name) for _ in range(3)]
+    case = Case(dev, "data[T] = 1;  // RACE\n")
+    assert outside(case, launched(case, 1, 256, tensors[1], 0), "global").count == 156
+    assert [int(each.sum()) for each in tensors] == [0, 100, 0]
+
+
+@pytest.mark.slow
+def test_a_spin_on_a_skipped_load_is_a_deadlock(cpu):
+    case, data = Case(cpu, "while (!relaxed(data + fixed)) {}"), cpu.zeros(4, "int32")
+    with pytest.raises(ws.KernelError, match="deadlock"), ws.check(timeout=60) as report:
+        case.kernel.launch(1, 1, data, 4)
+    assert [each.kind for each in report.findings] == ["out-of-bounds"]
 
 
 def test_a_global_variable(dev):

@@ -173,3 +173,15 @@ def test_kernels_that_can_race_and_cannot_be_checked_are_gaps():
         scatter(x, cp.empty_like(x))
         first[1, 1](x)
     assert [gap.split()[3] for gap in report.gaps] == ["scatter", "first"]
+
+
+def test_an_array_ends_before_its_block_of_the_pool_does():
+    source = 'extern "C" __global__ void k(int* p, int at) { p[at + int(threadIdx.x)] = 1; }'
+    kernel, array = cp.RawKernel(source, "k"), cp.zeros(100, "int32")
+    with ws.check(raises=False) as report:
+        kernel((1,), (100,), (array[10:20], cp.int32(-10)))
+        assert not report.findings, str(report)
+        kernel((1,), (101,), (array, cp.int32(0)))
+    assert [(e.kind, e.severity, e.offset) for e in report.findings] == [
+        ("out-of-bounds", "error", 400)
+    ]

@@ -19,6 +19,7 @@ from warpstore.sizes import format_count
 if TYPE_CHECKING:
     from warpstore.runtime.queue import Queue
 
+_NO_REACH = observer.Reach()
 _POINTER_BYTES = 8
 
 
@@ -58,7 +59,7 @@ class Arguments:
 
     __slots__ = (
         *("queue", "caller", "is_captured", "packed", "containers", "leases"),
-        *("outputs", "inputs", "holding", "held_bytes", "spans", "views", "reach"),
+        *("outputs", "inputs", "holding", "held_bytes", "spans", "reach"),
     )
 
     def __init__(self, queue: Queue, caller: Caller, is_captured: bool = False) -> None:
@@ -72,8 +73,7 @@ class Arguments:
         self.held_bytes = 0
         # What the kernel can reach, and whether it may write it. Only an observer needs them.
         self.spans: list[tuple[Span, bool]] | None = [] if observer.installed else None
-        self.views: dict[int, Span] = {}
-        self.reach: observer.Reach | None = None  # set by a binder that knows more than the views
+        self.reach = _NO_REACH
 
     def bind(self, name: str, slots: Sequence[Slot], values: Sequence[Any]) -> None:
         if len(values) != len(slots):
@@ -146,6 +146,10 @@ class Arguments:
             slot.dtypes.add(dtype)
             address, nbytes = tensor.data_ptr(), tensor.nbytes
             self.holding.append(tensor)
+            if self.spans is not None and tensor._base is not None:
+                storage = tensor.untyped_storage()
+                whole = Span(storage.data_ptr(), storage.nbytes(), "a tensor's storage")
+                self.reach = self.reach._replace(others=[*self.reach.others, whole])
         else:
             if dlpack.device_of(tensor) != backend.dlpack_device:
                 raise _elsewhere(queue)
@@ -164,7 +168,8 @@ class Arguments:
         assert self.spans is not None
         writes = parameter.writes or parameter.shape is ParamKind.UNKNOWN
         position = len(self.packed)
-        self.views[position] = span = Span(address, nbytes, f"argument {position + 1}")
+        span = Span(address, nbytes, f"argument {position + 1}")
+        self.reach = self.reach._replace(views={**self.reach.views, position: span})
         self.spans.append((span, writes))
 
 

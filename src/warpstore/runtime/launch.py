@@ -278,8 +278,8 @@ class PreparedLaunch:
                 self._launch, parameters=bound.packed, pollers=sorted(pollers)
             )
             spans = bound.spans or []
-            reach = bound.reach or observer.Reach(bound.views)
-            request = observer.Request(self._kernel, launch, [s for s, _ in spans], reach=reach)
+            reached = [span for span, _ in spans]
+            request = observer.Request(self._kernel, launch, reached, reach=bound.reach)
             if capture:
                 capture.holding += self._kernel, holding
                 request = capture.add(request, bound)

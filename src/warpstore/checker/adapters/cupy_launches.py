@@ -86,9 +86,9 @@ def _describe(
     shape = ([max(each, 1) for each in extent] for extent in (grid, block))
     cooperative = raw.enable_cooperative_groups
     launch = kernel.configure(next(shape), next(shape), values, shared_mem, handle, cooperative)
-    spans = (_allocation(f"argument {position}", each) for position, each in enumerate(args, 1))
     arrays = enumerate(args[: len(values)])
     views = {n: view for n, each in arrays if (view := _base_array(f"argument {n + 1}", each))}
+    spans = (views.get(n) or _allocation(f"argument {n + 1}", each) for n, each in enumerate(args))
     return Request(kernel, launch, [each for each in spans if each], reach=Reach(views))
 
 

@@ -57,15 +57,14 @@ class Describer:
 
         That is legal, and seldom meant. It is never meant if it lands in a separate argument.
         """
-        own, views = [self._bounds[root] for root in access.roots], self._request.reach.views
+        own, reach = [self._bounds[root] for root in access.roots], self._request.reach
 
         def is_own(span: Span) -> bool:
             return any(regions.overlap(span, each) for each in own)
 
         holders = [each for each in self._request.spans if regions.holds(each, address)]
-        return any(map(is_own, holders)) and all(
-            is_own(each) for each in views.values() if regions.holds(each, address)
-        )
+        others = (each for each in reach.views.values() if regions.holds(each, address))
+        return any(map(is_own, holders)) and all(map(is_own, others))
 
     def _finding(
         self, kind: str, severity: str, access: Access, event: Event, example: Example

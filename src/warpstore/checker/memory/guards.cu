@@ -14,6 +14,9 @@ using ws::detail::checking::Box;
 using u32 = unsigned;
 using u64 = unsigned long long;
 
+// Counting stops here, so that the CPU device can see that a spin on a skipped load cannot end.
+constexpr u64 kMaxCount = 1 << 24;
+
 struct Example {
   u64 address;
   u64 block;
@@ -52,7 +55,7 @@ __device__ __forceinline__ u32 thread_in_block() {
 
 __device__ __forceinline__ void report(Area* area, u32 slot, u64 address) {
   __builtin_assume(__isGlobal(area));  // an H100 can give one ticket twice at a generic address
-  if (atomicAdd(area->counts + slot, 1)) return;
+  if (area->counts[slot] >= kMaxCount || atomicAdd(area->counts + slot, 1)) return;
   volatile Mirror* mirror = area->mirror;
   volatile Example* example = mirror->examples + slot;
   example->address = address;
