@@ -80,7 +80,8 @@ extern "C" __global__ void k(ws::Array<const unsigned> x, unsigned* out) {{
 def test_no_ticket_is_taken_at_a_generic_address(dev):
     """An H100 can give such a ticket twice: see take_ticket(). The log would lose a record."""
     kernels = dev.compile(READING, "k"), own_kernel(dev, PLAYER, "play")
-    for module in (library._library(), *(parse(loaded(each).compiled.ptx) for each in kernels)):
+    hooks = library._library(library._HOOKS, 0)
+    for module in (hooks, *(parse(loaded(each).compiled.ptx) for each in kernels)):
         code = (each for function in module.definitions.values() for each in instructions(function))
         adds = [set(e.modifiers) for e in code if e.opcode == "atom" and "add" in e.modifiers]
         wide = [each for each in adds if "u64" in each]

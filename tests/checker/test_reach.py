@@ -164,7 +164,7 @@ def test_lanes_that_share_an_atomic_by_their_active_mask(dev, monkeypatch):
     monkeypatch.setattr(
         variants,
         "instrument",
-        lambda *given, single_lane_masks: instrument(*given, single_lane_masks=True),
+        lambda *given, for_gpu: instrument(*given, for_gpu=True),
     )
     body = """
     unsigned lanes = __activemask(), below = __popc(lanes & (1u << T % 32) - 1), first = 0;
@@ -172,7 +172,8 @@ def test_lanes_that_share_an_atomic_by_their_active_mask(dev, monkeypatch):
     data[1 + __shfl_sync(lanes, first, __ffs(lanes) - 1) + below] = __popc(lanes);"""
     case = Case(dev, body)
     assert_clean(case.run(2, 64))
-    assert case.data.numpy()[:129].tolist() == [128] + [1] * 128
+    assert case.data.numpy()[0] == 128
+    assert case.data.numpy()[1:129].all()
 
 
 def test_matrix_instructions_pass_through_on_a_gpu(dev):

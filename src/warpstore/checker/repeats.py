@@ -8,7 +8,7 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from warpstore.checker.findings import Finding
@@ -131,18 +131,13 @@ class Repeats:
 
 
 def _shape_of(request: Request, settings: Settings) -> Hashable:
-    """Return a launch's fields, except for its parameters and those that affect no verdict."""
-    launch = dataclasses.replace(request.launch, parameters=(), stream=0, pollers=(), deadline=None)
-    fields = request._asdict() | {"kernel": weakref.ref(request.kernel), "natively": None}
-    return _frozen(fields | {"launch": launch, "spans": frozenset(request.spans)}), settings
-
-
-def _frozen(value: object) -> Hashable:
-    if isinstance(value, Mapping):
-        return tuple((key, _frozen(each)) for key, each in value.items())
-    if isinstance(value, list | tuple) and not isinstance(value, Span):
-        return tuple(map(_frozen, value))
-    return value
+    """Return all of a launch that can affect its verdict, except for its parameters."""
+    launch, (views, others, is_complete) = request.launch, request.reach
+    return (
+        (weakref.ref(request.kernel), request.private_shared, settings),
+        (launch.grid, launch.block, launch.cluster, launch.shared, launch.cooperative, launch.seed),
+        (frozenset(request.spans), tuple(views.items()), tuple(others), is_complete),
+    )
 
 
 def _rule_for(request: Request, settings: Settings) -> _Rule | None:

@@ -43,14 +43,9 @@ def instrument(
 ) -> tree.Module:
     """Return the instrumented module.
 
-        The kernel gains a last parameter, a `Config`, and uses at most `registers` per thread.
-    <<<<<<< HEAD
-        Fast-path checks are inlined if there are at most `max_inlined` of them.
-    =======
-        Fast-path checks are inlined if there are at most `max_inlined` of them. With
-        `single_lane_masks`, `activemask` returns only the calling lane, which PTX always allows.
-        `around` wraps the rewriting of each statement, so that memory guards go outside the hooks.
-    >>>>>>> d6272dd (PATCH: Keep a finding's public fields as they are)
+    The kernel gains a last parameter, a `Config`, and uses at most `registers` per thread.
+    Fast-path checks are inlined if there are at most `max_inlined` of them. `around` wraps the
+    rewriting of each statement, so that memory guards go outside the hooks.
     """
     program, nodes = plan.program, itertools.count()
     quick = len(plan.checked) + len(program.sites_with(Role.BARRIER, Role.WARP_SYNC)) <= max_inlined
