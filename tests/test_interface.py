@@ -138,7 +138,7 @@ REPORT = "complete findings gaps launches"
 GIVEN = {
     Stats: "bytes_pinned bytes_read bytes_written bytes_zero_copy evictions hits misses paths",
     PathStats: "bytes_read bytes_written errors reads writes",
-    Finding: "accesses buffer count fix kernel kind offset pid process seed severity space",
+    Finding: "accesses advice buffer count fix kernel kind offset pid process seed severity space",
     Access: "block file frames line op source thread",
     Frame: "file line source",
 }
