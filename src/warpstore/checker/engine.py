@@ -57,13 +57,13 @@ def checked_launch(
     """Yield the call that starts the checked kernel, and wait for the kernel as the block ends.
 
     `on_result` gets the findings and the gaps, even if the kernel fails. A launch whose verdict is
-    in `repeats` runs unchanged, and is waited for only if it could pass the timeout.
+    in `repeats`, or is proven, runs unchanged, and is waited for only if it could pass the timeout.
     """
     repeat, remember = repeats.look_up(request, settings)
     run = _CheckedLaunch(request, settings)
     try:
         yield run.start_unchanged if repeat else run.start
-        if not repeat or (repeat.may_hang and settings.timeout):
+        if not (repeat or run.is_proven) or (settings.timeout and (not repeat or repeat.may_hang)):
             run.wait()
     except BaseException as error:
         if run.started:
@@ -73,7 +73,10 @@ def checked_launch(
             finally:
                 raise
         raise
-    findings, gaps = (repeat.findings, []) if repeat else run.analyze(None)
+    if repeat or run.is_proven:
+        on_result(repeat.findings if repeat else [], [])
+        return
+    findings, gaps = run.analyze(None)
     if not gaps:
         remember(findings)
     on_result(findings, gaps)
@@ -88,6 +91,7 @@ class _CheckedLaunch:
         self._guards = GuardedLaunch(request)
         self._deadline = math.inf
         self.started = False
+        self.is_proven = False  # it has no race, stays in bounds and cannot trap
 
     def start(self) -> None:
         """Start the kernel. One that cannot be checked runs unchanged, and leaves a gap."""
@@ -148,6 +152,7 @@ class _CheckedLaunch:
         self._guards.prepare(plan.program)
         self._gaps += variant.gaps
         if plan.is_empty:
+            self.is_proven = self._guards.is_proven and not (self._gaps or plan.program.may_trap)
             return False
         cluster = math.prod(cluster_of(launch, plan.program))
         sites, blocks = len(plan.program.sites), math.prod(launch.grid)

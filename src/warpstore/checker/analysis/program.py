@@ -87,6 +87,11 @@ class Program:
         return len(self._following) > 1 and not in_lockstep
 
     @cached_property
+    def may_trap(self) -> bool:
+        """Whether it can fail by other means than a bad address."""
+        return any(each.opcode in ("trap", "brkpt", "call") for each in self.flow.code)
+
+    @cached_property
     def declared_cluster(self) -> Dim3:
         """The shape of the clusters that the kernel requires, or one block."""
         directives = self.flow.functions[0].directives

@@ -19,6 +19,7 @@ from warpstore.checker.memory.rewriter import GuardRewriter
 from warpstore.errors import CapacityError, CompileError
 from warpstore.runtime.loaded_kernel import LoadedKernel
 from warpstore.runtime.observer import Request, Span
+from warpstore.runtime.queue import Queue
 
 _REGISTER_FILE = 65536
 # The limits on registers to try, if the guards have left a kernel too large for its launch.
@@ -42,17 +43,22 @@ class GuardedLaunch:
     Attributes:
         plan: The guards that the kernel needs, or None.
         gaps: Why it did not get them.
+        is_proven: Whether it needs none because every access is known to stay in bounds.
     """
 
     def __init__(self, request: Request) -> None:
         self._request = request
-        self._queue = request.kernel.runtime.queue(request.launch.stream)
         self._bounds: dict[Root, Span] = {}
         self._shadows: dict[Root, tuple[shadows.Shadow, int]] = {}
         self._area: area.Area | None = None
         self._is_prepared = False
         self.plan: GuardPlan | None = None
         self.gaps: list[str] = []
+        self.is_proven = False
+
+    @functools.cached_property
+    def _queue(self) -> Queue:
+        return self._request.kernel.runtime.queue(self._request.launch.stream)
 
     def prepare(self, program: Program) -> None:
         request = self._request
@@ -67,7 +73,7 @@ class GuardedLaunch:
                     shadows.forget()
                 self._shadows = shadows.find(self._queue, self._bounds)
             self.plan = planner.plan(request.launch, self._bounds, frozenset(self._shadows))
-        self._is_prepared = True
+        self._is_prepared, self.is_proven = True, planner.sees_all and not self.plan
 
     def alone(self) -> Callable[[Launch], None]:
         """Return the call that starts the kernel with no race hooks, and unchanged if it can be."""

@@ -8,6 +8,7 @@ from warpstore.backends.cpu import tensor_map
 from warpstore.backends.protocol import Dim3, Function, Launch
 from warpstore.checker.analysis.formulas import Grid
 from warpstore.checker.analysis.provenance import Root
+from warpstore.checker.analysis.sites import Role
 from warpstore.checker.memory import layout, regions
 from warpstore.checker.memory.accesses import Access, Accesses, is_plain
 from warpstore.checker.memory.coverage import Coverage
@@ -82,6 +83,10 @@ class Planner:
         self._writes = [each for each in self._all if each.site.writes and is_plain(each.site)]
         # Whether it may write global memory and not mark the shadow.
         self.writes_unseen = accesses.unseen_writes[0] or any(e.is_anywhere for e in self._writes)
+        # Whether every access has known bounds.
+        self.sees_all = len(self._all) == len(self._program.sites_with(Role.ACCESS)) and all(
+            each.roots or (each.variables and not each.is_anywhere) for each in self._all
+        )
         self._in_shared = functools.lru_cache(_MAX_CACHED)(self._prove_in_shared)
         self._plan = functools.cache(self._new_plan)
         self._extents: dict[object, Extents | None] = {}

@@ -53,9 +53,13 @@ class LockFences:
         shares, orders = np.zeros((2, len(needed)), np.bool_)
         held_first, held_second = locks.held(first), locks.held(second)
         for column in range(MAX_HELD):
-            rows = np.flatnonzero(held_first[:, column] >= 0)
-            words = locks.words[held_first[rows, column], None]
-            after = np.where(locks.words[held_second[rows]] == words, held_second[rows], -1).max(1)
+            if not len(rows := np.flatnonzero(held_first[:, column] >= 0)):
+                continue
+            words = locks.words[held_first[rows, column]]
+            after = np.full(len(rows), -1)
+            for sections in held_second.T[held_second.max(0) >= 0]:
+                same = locks.words[sections[rows]] == words
+                after = np.maximum(after, np.where(same, sections[rows], -1))
             before = held_first[rows, column]
             # One thread's sections are in program order, and an ignored lock guards nothing.
             common = (after >= 0) & (self._holders[before] != self._holders[after])
@@ -63,10 +67,11 @@ class LockFences:
             shares[rows[common]] = True
             for level in np.unique(needed[rows[common]]).tolist():
                 chosen = common & (needed[rows] == level)
-                at = rows[chosen]
-                sides = first.take(at), before[chosen], second.take(at), after[chosen]
                 for total in (False, True):
-                    orders[at] |= self._orders(*sides, level, total, anywhere[at])
+                    chosen &= ~orders[rows]
+                    if len(at := rows[chosen]):
+                        sides = first.take(at), before[chosen], second.take(at), after[chosen]
+                        orders[at] = self._orders(*sides, level, total, anywhere[at])
         return shares, orders | (held_first[:, -1] >= 0) | (held_second[:, -1] >= 0)
 
     def _orders(
@@ -102,10 +107,12 @@ class LockFences:
         np.maximum.at(latest, sections[releases], entries.time[releases])
 
         # A thread's next fence has the same time as its access.
-        fences = trace.time_key(entries.thread, entries.time)[releases]
-        released = np.isin(trace.time_key(first.thread, first.time), fences)
-        released |= first.time < latest[before]
+        is_own = (first.thread == self._holders[before]) & (not total)
+        released = first.time < latest[before] + is_own
         released |= anywhere & (earliest < latest)[before]
+        if len(rest := np.flatnonzero(~released)):
+            fences = trace.time_key(entries.thread, entries.time)[releases]
+            released[rest] = np.isin(trace.time_key(first.thread[rest], first.time[rest]), fences)
         acquired = (earliest[after] < second.time) | (anywhere & (earliest < latest)[after])
         scopes = np.minimum(
             self._scopes[locks.releases[before]], self._scopes[locks.acquires[after]]

@@ -1,6 +1,7 @@
 """A launch's log records, as NumPy columns."""
 
 import weakref
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -120,7 +121,11 @@ class Trace:
         return len(self.log)
 
     def are(self, *kinds: int) -> Bools:
-        return np.asarray(sum(1 << kind for kind in kinds) >> self.kind & 1 != 0)
+        return np.asarray(self._kind_bits & sum(1 << kind for kind in kinds) != 0)
+
+    @cached_property
+    def _kind_bits(self) -> NDArray[np.uint32]:
+        return np.asarray(1 << self.kind, np.uint32)
 
     def where(self, *kinds: int) -> Ints:
         return np.flatnonzero(self.are(*kinds))
