@@ -173,8 +173,9 @@ __device__ __noinline__ inline void record_in_cell(Self self, Cell cell, Entry a
 }
 
 // How check_granule() treats an access.
-constexpr u32 kProxied = 1;   // it is one of the async proxy
-constexpr u32 kIsInCell = 2;  // the cell has recorded it, and so checked it
+constexpr u32 kProxied = 1;    // it is one of the async proxy
+constexpr u32 kIsInCell = 2;   // the cell has recorded it, and so checked it
+constexpr u32 kIsInChunk = 4;  // it is a copy that its chunk has recorded, and subsumes the cell
 
 // Checks an access against a granule's cell and its ReaderSets.
 __device__ __noinline__ inline void check_granule(Self self, u64 place, Entry access, u32 how) {
@@ -186,6 +187,10 @@ __device__ __noinline__ inline void check_granule(Self self, u64 place, Entry ac
   }
   if (!(how & kIsInCell) && !inspect_cell(self, cell, access, how & kProxied, true)) {
     record_in_cell(self, cell, access);
+  } else if (Entry head = how & kIsInChunk ? load_volatile(cell.head) : 0;
+             head && !(head & kCellLocked) && extras_of(head) != kEscalated) {
+    // Whatever came to the cell since it was inspected will see the chunk.
+    atomicCAS(cell.head, head, 0);
   }
   u32 index = offset_of(place) >> config().granule_shift[kShared];
 #pragma unroll 1
@@ -205,7 +210,7 @@ __device__ __noinline__ inline void check_granule(Self self, u64 place, Entry ac
             how & kProxied && atomic && !unordered_lanes(self, last, identity)) {
           require_proxy_fence(self, last.entry(identity, __ffs(last.lanes()) - 1), access, place);
         }
-        if (how & kIsInCell && (access & kClass) == kWrites) post(set, {});
+        if (how & (kIsInCell | kIsInChunk) && (access & kClass) == kWrites) post(set, {});
       }
     }
   }
@@ -320,7 +325,7 @@ __device__ __forceinline__ void check_part(Self self, u64 first, u32 bytes, u32 
   }
 #pragma unroll 1
   for (u64 place = start; place < first + bytes; place += 1u << shift) {
-    check_granule(self, place, access, how | (is_in_set || token ? 0 : kIsInCell));
+    check_granule(self, place, access, how | (token ? kIsInChunk : is_in_set ? 0 : kIsInCell));
   }
 }
 
