@@ -69,8 +69,9 @@ LIMITS = Scenarios(
 pytestmark = pytest.mark.slow
 
 
-def test_a_long_pipeline_needs_little_memory(hopper):
-    assert_clean(LIMITS.run(hopper, PIPELINE, fixed=1, memory="4MiB"))
+@pytest.mark.parametrize("on_host", [False, True])
+def test_a_long_pipeline_needs_little_memory(hopper, on_host):
+    assert_clean(LIMITS.run(hopper, PIPELINE, fixed=1, on_host=on_host, memory="4MiB"))
 
 
 @pytest.mark.parametrize("name", [PIPELINE, MANY_BLOCKS])

@@ -1,6 +1,7 @@
 """A `cp.async` reads and writes from its issue until a wait covers its group."""
 
-from scenarios import Scenario, Scenarios
+from checking import Case
+from scenarios import HEADER, OPTIONS, Scenario, Scenarios
 
 NO_WAIT, ADVICE = "missing-async-wait", "cp.async.wait_group"
 COPIES = Scenarios(
@@ -107,3 +108,13 @@ COPIES = Scenarios(
 @COPIES.parametrize
 def test_a_copy_races_until_it_is_waited_for(hopper, name, on_host):
     COPIES.check(hopper, name, on_host)
+
+
+def test_a_copy_races_in_memory_that_only_its_thread_uses(hopper):
+    body = """
+    __shared__ int tile[64];
+    COPY(tile + T, data + 64 * B + T); // RACE
+    if (fixed) WAIT_ALL;
+    data[64 * B + T] = 1; // RACE
+    WAIT_ALL;"""
+    Case(hopper, body, headers=[HEADER], options=OPTIONS).races_until_fixed(2, 64, NO_WAIT)

@@ -108,6 +108,15 @@ STORES = {
         if (!T && !fixed) { EXPECT(bars, 16); AWAIT(bars, 1); }""",
         "bytes",
     ),
+    "a second copy may end the first one's phase": Scenario(
+        NO_WAIT,
+        """EXPECT(bars, 16 + 16 * fixed); LOAD(tile, data, 16, bars);
+        LOAD(tile + 4, data, 16, bars); // RACE
+        AWAIT(bars, 0); USE(tile[0]);
+        if (!fixed) { EXPECT(bars, 16); AWAIT(bars, 1); }""",
+        "the bytes of all its copies",
+        block=1,
+    ),
     "a store's target is read once only its source is free": Scenario(
         NO_WAIT,
         """if (!T) STORE(data, tile, 256); // RACE
@@ -260,6 +269,19 @@ FENCES = {
         STORE(data, tile, 256); // RACE
         WAIT_BULK(0);""",
         block=96,
+    ),
+    "many blocks fence before they write what the last one loads": Scenario(
+        NO_FENCE,
+        """PROXY_FENCE();
+        if (B < 31) data[32 * B + T] = 1; // RACE
+        if (fixed) PROXY_FENCE();
+        release(data + 1024, 1); if (B < 31 || T) return;
+        while (acquire(data + 1024) < 1024) {}
+        EXPECT(bars, 4096);
+        LOAD(tile, data, 4096, bars); // RACE
+        AWAIT(bars, 0);""",
+        grid=32,
+        block=32,
     ),
     **{
         f"a flag leads to a load, and {who} must fence": Scenario(

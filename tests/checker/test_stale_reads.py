@@ -1,5 +1,6 @@
 """`ld.global.nc` need not see what its own launch wrote, whatever orders the two."""
 
+from checking import Case
 from scenarios import Scenario, Scenarios
 
 STALE = "stale-read"
@@ -63,3 +64,13 @@ LOADS = Scenarios(
 @LOADS.parametrize
 def test_a_noncoherent_load_of_what_the_launch_wrote_is_stale(hopper, name, on_host):
     LOADS.check(hopper, name, on_host)
+
+
+def test_memory_that_only_one_thread_uses_can_be_stale(dev):
+    body = """
+    int* own = data + 64 * B + T;
+    _Pragma("unroll 1") for (int round = 0; round < 2 - fixed; round++) {
+      int value = __ldg(own); // RACE
+      *own = value + 1; // RACE
+    }"""
+    Case(dev, body).races_until_fixed(2, 64, STALE)

@@ -17,31 +17,25 @@ STORE, LOAD, IM2COL = range(3)
 MAP = "struct alignas(64) Map { char bytes[128]; };"
 PARAMETERS = """const __grid_constant__ Map map, int* data, int* written, int* loaded, int form,
   int x, int y, int z, int step"""
-# Each even block copies a box, `step` columns on from the last. An odd one writes to `data`.
+# Each block copies a box, `step` columns on from the last. The `written` words race with it.
 BODY = f"""
   __shared__ __align__(1024) int tile[1024]; __shared__ long full;
-  for (int i = T; i < 1024; i += 32) tile[i] = form == {STORE};
-  if (!T) INIT(&full, 1);
-  PROXY_FENCE(); __syncthreads();
-  if (B % 2) {{
-    for (int i = T; i < {WORDS}; i += 32) if (written[i]) data[i] = -1;
-    return;
-  }}
-  if (T) return;
-  x += B / 2 * step;
-  if (form == {STORE}) {{
-    PTX("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {{%1, %2, %3}}], [%4];" // RACE
-        "cp.async.bulk.commit_group;" :: "l"(&map), "r"(x), "r"(y), "r"(z), AT(tile));
-    WAIT_BULK(0);
-    return;
-  }}
   #define TENSOR_LOAD(mode, offsets) PTX("cp.async.bulk.tensor.3d.shared::cluster.global" mode \\
     SIGNALS " [%4], [%0, {{%1, %2, %3}}], [%5]" offsets ";" \\
     :: "l"(&map), "r"(x), "r"(y), "r"(z), AT(tile), AT(&full), "h"(short(1)))
-  EXPECT(&full, 1024);
-  if (form == {LOAD}) TENSOR_LOAD("", ""); else TENSOR_LOAD(".im2col", ", {{%6}}");
-  AWAIT(&full, 0);
-  for (int i = 0; i < 1024; i++) loaded[i] = tile[i];
+  for (int i = T; i < 1024; i += 32) tile[i] = form == {STORE};
+  if (!T) {{ INIT(&full, 1); EXPECT(&full, form == {STORE} ? 0 : 1024); }}
+  PROXY_FENCE(); __syncthreads();
+  x += B * step;
+  if (!T && form == {STORE})
+    PTX("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {{%1, %2, %3}}], [%4];" // RACE
+        "cp.async.bulk.commit_group;" :: "l"(&map), "r"(x), "r"(y), "r"(z), AT(tile));
+  if (!T && form == {LOAD}) TENSOR_LOAD("", "");
+  if (!T && form == {IM2COL}) TENSOR_LOAD(".im2col", ", {{%6}}");
+  __syncthreads();
+  for (int i = T; i < {WORDS}; i += 32) if (written[i]) data[i] = -1;
+  WAIT_BULK(0); AWAIT(&full, 0);
+  for (int i = T; i < 1024 && !B; i += 32) loaded[i] = tile[i];
 """
 # Its rows are padded. Each box has 1,024 bytes.
 TENSOR = TensorMap(S32, 0, [40, 12, 5], [192, 192 * 14], [16, 8, 2], [1, 1, 1])
@@ -88,14 +82,14 @@ def check(*arguments):
 def test_a_copy_races_with_exactly_the_words_that_it_moves(hopper, name):
     moved = launch(hopper, COPIES[name], 1, np.zeros(WORDS))
     assert moved.any()
-    assert_clean(check(hopper, COPIES[name], 2, ~moved))
-    findings = check(hopper, COPIES[name], 2, moved).findings
-    assert [(each.kind, each.count) for each in findings] == [("unsynchronized", moved.sum())]
+    assert_clean(check(hopper, COPIES[name], 1, ~moved))
+    findings = check(hopper, COPIES[name], 1, moved).findings
+    assert [(each.kind, each.count) for each in findings] == [("missing-async-wait", moved.sum())]
 
 
 def test_the_boxes_that_blocks_store_must_not_overlap(hopper):
     copy, nothing = (STORE, TENSOR, (0, 0, 0)), np.zeros(WORDS)
     # The last boxes would reach the next row, if the tensor's edge did not clip them.
-    assert_clean(check(hopper, copy, 7, nothing, 16))
-    finding = case_on(hopper).only(check(hopper, copy, 3, nothing, 12), "unsynchronized")
-    assert {each.block for each in finding.accesses} == {(0, 0, 0), (2, 0, 0)}
+    assert_clean(check(hopper, copy, 4, nothing, 16))
+    finding = case_on(hopper).only(check(hopper, copy, 2, nothing, 12), "unsynchronized")
+    assert {each.block for each in finding.accesses} == {(0, 0, 0), (1, 0, 0)}

@@ -19,7 +19,9 @@ def advice_for(kind: str, earlier: Site, later: Site, space: str) -> str | None:
         suffix = "shared::cta" if space == "shared" else "global"
         return f"put a fence.proxy.async.{suffix} after the write and before the barrier"
     if earlier.role is Role.MBARRIER or later.role is Role.MBARRIER:
-        return "put a barrier between the mbarrier's initialisation and its first use"
+        return "put a barrier between the mbarrier's initialisation and its uses"
+    if later.role is Role.SIGNAL and later.queue is Queue.SIGNALLED:
+        return "let the phase expect the bytes of all its copies, or wait for it before the next"
     if later.role in (Role.ARRIVE, Role.SIGNAL):
         return "give the mbarrier a count of all its arrivals, or wait for a phase before the next"
     if kind == "missing-async-wait":
