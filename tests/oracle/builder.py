@@ -2,8 +2,8 @@
 
 from itertools import count
 
+from oracle.events import Thread
 from oracle.program import SCENARIO_BYTES, Barrier, Exit, Memory, MemoryFence, Scenario, Word
-from oracle.reference import Thread
 
 SYNC_WORDS_START = 3072
 

@@ -53,15 +53,16 @@ class Source:
         for slot, (step, name) in enumerate(names.items()):
             if threads is None or threads & step.threads:
                 index = f"(b * {self.program.block_size} + t) * {self.program.slots} + {slot}"
-                yield f"if ({self.condition(step.threads)}) seen[{index}] = {name};"
+                guard = condition(step.threads, self.program.block_size)
+                yield f"if ({guard}) seen[{index}] = {name};"
 
     def guarded(self, step, names):
-        condition = self.condition(step.threads)
+        guard = condition(step.threads, self.program.block_size)
         match step:
             case Barrier():
                 # Threads that have exited are left out by the device, not by the condition.
                 whole_block = step.statement == "__syncthreads();"
-                condition = f"b == {min(step.threads).block}" if whole_block else condition
+                guard = f"b == {min(step.threads).block}" if whole_block else guard
                 statement = step.statement
             case MemoryFence():
                 statement = fence_statement(step)
@@ -72,24 +73,25 @@ class Source:
             case Memory():
                 statement = memory_statement(step, names.get(step))
                 if step.only_if:
-                    condition = f"({condition}) && {names[step.only_if[0]]} == {step.only_if[1]}"
-        return f"if ({condition}) {{ {statement} }}"
+                    guard = f"({guard}) && {names[step.only_if[0]]} == {step.only_if[1]}"
+        return f"if ({guard}) {{ {statement} }}"
 
-    def condition(self, threads):
-        indices = defaultdict(list)
-        for thread in sorted(threads):
-            indices[thread.block].append(thread.index)
-        terms = []
-        for block, chosen in indices.items():
-            for _, group in groupby(enumerate(chosen), lambda pair: pair[1] - pair[0]):
-                run = [index for _, index in group]
-                if len(run) == self.program.block_size:
-                    terms.append(f"b == {block}")
-                elif len(run) == 1:
-                    terms.append(f"b == {block} && t == {run[0]}")
-                else:
-                    terms.append(f"b == {block} && t >= {run[0]} && t <= {run[-1]}")
-        return terms[0] if len(terms) == 1 else " || ".join(f"({term})" for term in terms)
+
+def condition(threads, block_size):
+    indices = defaultdict(list)
+    for thread in sorted(threads):
+        indices[thread.block].append(thread.index)
+    terms = []
+    for block, chosen in indices.items():
+        for _, group in groupby(enumerate(chosen), lambda pair: pair[1] - pair[0]):
+            run = [index for _, index in group]
+            if len(run) == block_size:
+                terms.append(f"b == {block}")
+            elif len(run) == 1:
+                terms.append(f"b == {block} && t == {run[0]}")
+            else:
+                terms.append(f"b == {block} && t >= {run[0]} && t <= {run[-1]}")
+    return terms[0] if len(terms) == 1 else " || ".join(f"({term})" for term in terms)
 
 
 def fence_statement(fence):

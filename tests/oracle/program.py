@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from oracle.reference import Thread
+from oracle.events import Thread
 
 SCENARIO_BYTES = 4096  # of global memory for a scenario, and of shared memory for a block
 

@@ -1,197 +1,130 @@
-"""A slow race detector that follows the PTX memory model and shares nothing with the checker.
-
-A trace is a list of events in which each thread's events are in program order, a read comes after
-the write that it saw, and all arrivals at a barrier come before its departures. A vector clock maps
-a thread to the position in the trace of its last event that happens before the clock's owner.
-"""
+"""A slow race detector that follows the PTX memory model and shares nothing with the checker."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from itertools import combinations
-from typing import NamedTuple
+from functools import cache
+from itertools import pairwise
+
+from oracle.causality import Causality
+from oracle.events import Access
+
+RACE = "race"  # stands for every kind of finding but the next three
+NO_WAIT, NO_PROXY_FENCE, STALE = "missing-async-wait", "missing-proxy-fence", "stale-read"
 
 
-class Thread(NamedTuple):
-    block: int
-    index: int
+@dataclass
+class Verdict:
+    """What the reference says of one trace. A location is (space, block or None, byte)."""
 
-
-@dataclass(frozen=True)
-class Access:
-    thread: Thread
-    line: int
-    kind: str  # "load", "store", "rmw", "reduction" or "failed-cas"
-    space: str
-    address: int
-    size: int
-    order: str = "weak"  # or "volatile", "relaxed", "acquire", "release", "acq_rel"
-    scope: str | None = None  # None if weak; "sys" if volatile
-    source: int | None = None  # the position of the write that it read
+    races: dict = field(default_factory=dict)  # pairs of lines, lower line first, by location
+    touched: dict = field(default_factory=dict)  # lines, by location
+    # By pair of lines. It also has the pairs that the model lets a checker report or pass.
+    kinds: dict = field(default_factory=lambda: defaultdict(set))
+    asynchronous: set = field(default_factory=set)  # lines
 
     @property
-    def locations(self):
-        block = self.thread.block if self.space == "shared" else None
-        return tuple((self.space, block, self.address + byte) for byte in range(self.size))
+    def pairs(self):
+        return set().union(*self.races.values())
 
 
-@dataclass(frozen=True)
-class Fence:
-    thread: Thread
-    order: str  # "acq_rel" or "sc"
-    scope: str
+def judge(trace, cluster_size=1):
+    accesses = {at: event for at, event in enumerate(trace) if isinstance(event, Access)}
+    verdict = Verdict(asynchronous={each.line for each in accesses.values() if each.engine})
+    rules = cache(lambda space: Rules(Causality(trace, space, cluster_size)))
+    for (space, block), addresses, positions in segments(accesses):
+        pairs, is_written = set(), any(trace[at].kind != "load" for at in positions)
+        for pair, kinds, is_certain in rules(space).faults(positions) if is_written else ():
+            verdict.kinds[pair] |= kinds
+            if is_certain:
+                pairs.add(pair)
+        locations = [(space, block, address) for address in addresses]
+        verdict.touched |= dict.fromkeys(locations, frozenset(trace[at].line for at in positions))
+        if pairs:
+            verdict.races |= dict.fromkeys(locations, pairs)
+    return verdict
 
 
-@dataclass(frozen=True)
-class Arrive:
-    """Half of a barrier or __syncwarp. `bar.arrive` has no other half."""
-
-    thread: Thread
-    barrier: object  # names one use of a barrier
-
-
-@dataclass(frozen=True)
-class Depart:
-    thread: Thread
-    barrier: object
-
-
-def scopes_cover(a, b):
-    """Whether both events are strong, and the scope of each includes the other's thread."""
-    if a.scope is None or b.scope is None:
-        return False
-    return a.thread.block == b.thread.block or "cta" not in (a.scope, b.scope)
+def segments(accesses):
+    """Yield each run of bytes that the same accesses touch, with its memory and those accesses."""
+    edges = defaultdict(lambda: defaultdict(set))
+    for at, access in accesses.items():
+        edges[access.memory][access.address].add(at)
+        edges[access.memory][access.address + access.size].add(at)
+    for memory, toggles in edges.items():
+        inside = set()
+        for start, end in pairwise(sorted(toggles)):
+            inside ^= toggles[start]
+            if inside:
+                yield memory, range(start, end), sorted(inside)
 
 
-def join(a, b):
-    return a | {thread: at for thread, at in b.items() if at > a.get(thread, -1)}
+class Rules:
+    """Decides the pairs of accesses in one space."""
+
+    def __init__(self, order):
+        self.order, self.trace = order, order.trace
+        self.kind = cache(self.kind)
+        self.fences_after = cache(self.fences_after)
+
+    def faults(self, positions):
+        """Yield the lines and kinds of the faults on a byte, and whether each must be reported."""
+        kinds = defaultdict(set)
+        writes = [at for at in positions if self.trace[at].kind != "load"]
+        for second in positions:
+            b = self.trace[second]
+            for first in writes if b.kind == "load" else positions:
+                if first >= second:
+                    break
+                a = self.trace[first]
+                if a.collective is None or a.collective != b.collective:
+                    operations = a.collective or first, b.collective or second
+                    lines = min(a.line, b.line), max(a.line, b.line)
+                    kinds[operations, lines] |= self.outcomes(first, second, positions)
+        # The threads of a collective may disagree, and which of them touches the byte is unknown.
+        for (_, lines), found in kinds.items():
+            if found != {None}:
+                yield lines, found - {None}, None not in found
+
+    def outcomes(self, first, second, positions):
+        """The kinds that a checker may give the pair. None is no finding."""
+        a, b = self.trace[first], self.trace[second]
+        if a.scope and b.scope and a.size != b.size and not (a.engine or b.engine):
+            return {None} if self.order.precedes(first, second) else {None, RACE}
+        kind = self.kind(first, second)
+        if kind is None or self.order.precedes(first, second):
+            return {kind}
+        # A completion releases nothing, but what came before a copy of this byte is over too.
+        between = {
+            self.trace[at].kind
+            for at in positions
+            if first < at < second and self.trace[at].engine
+            if self.order.precedes(at, second) and self.order.precedes(first, at)
+        }
+        return {None} if "store" in between else {None, kind} if between else {kind}
+
+    def kind(self, first, second):
+        a, b, order = self.trace[first], self.trace[second], self.order
+        if order.precedes(first, second):
+            if b.order == "nc":
+                return STALE
+            changes_proxy = a.kind != "load" and not a.uses_async_proxy and b.uses_async_proxy
+            if changes_proxy and not self.is_fenced(first, second):
+                return NO_PROXY_FENCE
+            return None
+        only_a_warning = a.scope and b.scope and "volatile" in (a.order, b.order)
+        if order.scopes_cover(a, b) or only_a_warning:
+            return None
+        if a.engine and order.happens_before(first, second):
+            return NO_WAIT
+        return NO_WAIT if reads_first_copy(a, b) or reads_first_copy(b, a) else RACE
+
+    def is_fenced(self, write, issue):
+        return any(self.order.happens_before(at, issue) for at in self.fences_after(write))
+
+    def fences_after(self, write):
+        return [at for at in self.order.proxy_fences if self.order.precedes(write, at)]
 
 
-@dataclass(frozen=True)
-class Message:
-    """What a read learns from a strong write and the chain of read-modify-writes behind it."""
-
-    writes: frozenset = frozenset()
-    releases: frozenset = frozenset()  # the first operations of release patterns
-    sc_fences: frozenset = frozenset()  # those that happen before one of the writes
-
-
-@dataclass(frozen=True)
-class Past:
-    """What a barrier passes on. Only barriers and program order carry the order of fence.sc."""
-
-    clock: dict = field(default_factory=dict)
-    sc_fences: frozenset = frozenset()
-    observed_sc_fences: frozenset = frozenset()
-
-    def __or__(self, other):
-        return Past(
-            join(self.clock, other.clock),
-            self.sc_fences | other.sc_fences,
-            self.observed_sc_fences | other.observed_sc_fences,
-        )
-
-
-class Causality:
-    """The causality order of a trace. Events are named by their positions."""
-
-    def __init__(self, trace):
-        self.trace = trace
-        self.clocks = []
-        self.pasts = defaultdict(Past)  # by thread
-        self.barriers = defaultdict(Past)
-        self.messages = {}  # by strong write
-        self.observers = defaultdict(list)  # by strong write
-        self.fences = defaultdict(set)  # by thread
-        self.released = defaultdict(set)  # by thread and locations
-        self.observed = defaultdict(lambda: defaultdict(set))  # releases, by thread, then locations
-        steps = {Access: self.access, Fence: self.fence, Arrive: self.arrive, Depart: self.depart}
-        for at, event in enumerate(trace):
-            self.pasts[event.thread] |= Past({event.thread: at})
-            steps[type(event)](at, event)
-            self.clocks.append(self.pasts[event.thread].clock)
-
-    def arrive(self, at, event):
-        self.barriers[event.barrier] |= self.pasts[event.thread]
-
-    def depart(self, at, event):
-        self.pasts[event.thread] |= self.barriers[event.barrier]
-
-    def fence(self, at, fence):
-        for releases in self.observed[fence.thread].values():
-            self.acquire(fence, releases)
-        if fence.order == "sc":
-            self.acquire(fence, self.pasts[fence.thread].observed_sc_fences)
-            self.pasts[fence.thread] |= Past(sc_fences=frozenset({at}))
-        self.fences[fence.thread].add(at)
-
-    def access(self, at, access):
-        if access.scope is None:
-            return
-        message = self.message_for(access)
-        # A reduction passes a chain on, but is no read.
-        if access.kind in ("load", "rmw", "failed-cas"):
-            self.read(at, access, message)
-        if access.kind in ("store", "rmw", "reduction"):
-            self.write(at, access, message)
-
-    def message_for(self, access):
-        if access.kind == "store" or access.source is None:
-            return Message()
-        source = self.trace[access.source]
-        morally_strong = scopes_cover(source, access) and source.locations == access.locations
-        return self.messages[access.source] if morally_strong else Message()
-
-    def read(self, at, access, message):
-        for write in message.writes:
-            self.observers[write].append(at)
-        self.pasts[access.thread] |= Past(observed_sc_fences=message.sc_fences)
-        releases = self.observed[access.thread][access.locations]
-        releases |= message.releases
-        if access.order in ("acquire", "acq_rel"):
-            self.acquire(access, releases)
-
-    def write(self, at, access, message):
-        released = self.released[access.thread, access.locations]
-        if access.order in ("release", "acq_rel"):
-            released.add(at)
-        self.messages[at] = Message(
-            message.writes | {at},
-            message.releases | released | self.fences[access.thread],
-            message.sc_fences | self.pasts[access.thread].sc_fences,
-        )
-
-    def acquire(self, event, releases):
-        for release in releases:
-            if scopes_cover(self.trace[release], event):
-                self.pasts[event.thread] |= Past(self.clocks[release])
-
-    def happens_before(self, first, second):
-        return first < second and first <= self.clocks[second].get(self.trace[first].thread, -1)
-
-    def precedes(self, first, second):
-        """An observed write also precedes what follows the read, though its own past does not."""
-        return any(self.happens_before(at, second) for at in (first, *self.observers[first]))
-
-
-def is_error_if_unordered(a, b):
-    if a.thread == b.thread or a.kind == b.kind == "load" or scopes_cover(a, b):
-        return False
-    only_a_warning = a.scope and b.scope and "volatile" in (a.order, b.order)
-    return not only_a_warning
-
-
-def find_races(trace):
-    """For each racing (space, block or None, byte), the pairs of lines, lower line first."""
-    causality = Causality(trace)
-    accesses = defaultdict(list)
-    for at, event in enumerate(trace):
-        if isinstance(event, Access):
-            for location in event.locations:
-                accesses[location].append(at)
-    races = defaultdict(set)
-    for location, positions in accesses.items():
-        for first, second in combinations(positions, 2):
-            a, b = trace[first], trace[second]
-            if is_error_if_unordered(a, b) and not causality.precedes(first, second):
-                races[location].add((min(a.line, b.line), max(a.line, b.line)))
-    return dict(races)
+def reads_first_copy(read, copy):
+    """Before the first phase of an mbarrier there is nothing to read, so the wait is missing."""
+    return read.kind == "load" and copy.signals is not None and copy.signals.number == 0

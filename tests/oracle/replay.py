@@ -7,8 +7,8 @@ Failed spins leave no record, and the generator sees to it that they cannot chan
 from collections import Counter, defaultdict, deque
 
 from oracle.cuda_source import as_recorded
+from oracle.events import Access, Arrive, Depart, Fence
 from oracle.program import Barrier, Exit, Memory, MemoryFence
-from oracle.reference import Access, Arrive, Depart, Fence
 
 KINDS = {"ld": "load", "st": "store", "red": "reduction", "exch": "rmw", "add": "rmw", "cas": "rmw"}
 

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 import pytest
-from oracle.reference import Access, Arrive, Depart, Fence, Thread, find_races
+from oracle.events import Access, Arrive, Depart, Fence, Thread
+from oracle.reference import judge
 
 A, A2, B, B2, C = Thread(0, 0), Thread(0, 1), Thread(1, 0), Thread(1, 1), Thread(2, 0)
 DATA, FLAG, OTHER = 0, 16, 32
@@ -24,7 +25,7 @@ def barrier(*threads):
 
 def races(*trace):
     numbered = [replace(e, line=at) if isinstance(e, Access) else e for at, e in enumerate(trace)]
-    return find_races(numbered)
+    return judge(numbered).races
 
 
 def pairs(*trace):
