@@ -1,12 +1,12 @@
 """A slow race detector that follows the PTX memory model and shares nothing with the checker."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
-from functools import cache
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 from itertools import pairwise
 
 from oracle.causality import Causality
-from oracle.events import Access
+from oracle.events import Access, CopiesArrive, PhaseArrive, PhaseWait
 
 RACE = "race"  # stands for every kind of finding but the next three
 NO_WAIT, NO_PROXY_FENCE, STALE = "missing-async-wait", "missing-proxy-fence", "stale-read"
@@ -63,7 +63,7 @@ class Rules:
 
     def __init__(self, order):
         self.order, self.trace = order, order.trace
-        self.kind = cache(self.kind)
+        self.kinds = cache(self.kinds)
         self.fences_after = cache(self.fences_after)
 
     def faults(self, positions):
@@ -90,9 +90,9 @@ class Rules:
         a, b = self.trace[first], self.trace[second]
         if a.scope and b.scope and a.size != b.size and not (a.engine or b.engine):
             return {None} if self.order.precedes(first, second) else {None, RACE}
-        kind = self.kind(first, second)
-        if kind is None or self.order.precedes(first, second):
-            return {kind}
+        kinds = self.kinds(first, second)
+        if kinds == {None} or self.order.precedes(first, second):
+            return kinds
         # A completion releases nothing, but what came before a copy of this byte is over too.
         between = {
             self.trace[at].kind
@@ -100,23 +100,50 @@ class Rules:
             if first < at < second and self.trace[at].engine
             if self.order.precedes(at, second) and self.order.precedes(first, at)
         }
-        return {None} if "store" in between else {None, kind} if between else {kind}
+        if "store" in between:
+            return {None}
+        if between or (a.engine and self.is_physically_over(first, second)):
+            return {None, *kinds, NO_PROXY_FENCE} if changes_proxy(a, b) else {None, *kinds}
+        return kinds
 
-    def kind(self, first, second):
+    @cached_property
+    def strengthened(self):
+        """The order if all that reaches an mbarrier or a cluster's barrier were a release."""
+        trace, positions = [], []
+        for event in self.trace:
+            positions.append(len(trace))
+            match event:
+                case PhaseArrive() | PhaseWait():
+                    trace.append(type(event)(event.thread, event.phase, scope="cluster"))
+                case CopiesArrive(phase=phase) | Access(signals=phase) if phase:
+                    trace += [event, PhaseArrive(event.thread, phase, scope="cluster")]
+                case _:
+                    trace.append(event)
+        for at, event in enumerate(trace):
+            if isinstance(event, Access) and event.source is not None:
+                trace[at] = replace(event, source=positions[event.source])
+        return Causality(trace, self.order.space, self.order.cluster_size), positions
+
+    def is_physically_over(self, first, second):
+        """A checker may let a completion pass through a barrier of any order and scope."""
+        order, positions = self.strengthened
+        return order.precedes(positions[first], positions[second])
+
+    def kinds(self, first, second):
         a, b, order = self.trace[first], self.trace[second], self.order
         if order.precedes(first, second):
             if b.order == "nc":
-                return STALE
-            changes_proxy = a.kind != "load" and not a.uses_async_proxy and b.uses_async_proxy
-            if changes_proxy and not self.is_fenced(first, second):
-                return NO_PROXY_FENCE
-            return None
+                return {STALE}
+            if changes_proxy(a, b) and not self.is_fenced(first, second):
+                # Two atomics need no order, so they may need no fence.
+                return {None, NO_PROXY_FENCE} if order.scopes_cover(a, b) else {NO_PROXY_FENCE}
+            return {None}
         only_a_warning = a.scope and b.scope and "volatile" in (a.order, b.order)
         if order.scopes_cover(a, b) or only_a_warning:
-            return None
+            return {None}
         if a.engine and order.happens_before(first, second):
-            return NO_WAIT
-        return NO_WAIT if reads_first_copy(a, b) or reads_first_copy(b, a) else RACE
+            return {NO_WAIT}
+        return {RACE, NO_WAIT} if may_skip_wait(a, b) or may_skip_wait(b, a) else {RACE}
 
     def is_fenced(self, write, issue):
         return any(self.order.happens_before(at, issue) for at in self.fences_after(write))
@@ -125,6 +152,15 @@ class Rules:
         return [at for at in self.order.proxy_fences if self.order.precedes(write, at)]
 
 
-def reads_first_copy(read, copy):
-    """Before the first phase of an mbarrier there is nothing to read, so the wait is missing."""
-    return read.kind == "load" and copy.signals is not None and copy.signals.number == 0
+def changes_proxy(a, b):
+    return a.kind != "load" and not a.uses_async_proxy and b.uses_async_proxy
+
+
+def may_skip_wait(access, other):
+    """Whether a race can be named for a missing wait, although nothing orders the issue either.
+
+    One such reads what an mbarrier's first phase brings. The other refills an asynchronous source.
+    """
+    if access.kind == "load":
+        return other.signals is not None and other.signals.number == 0
+    return not access.engine and other.engine and other.kind == "load"

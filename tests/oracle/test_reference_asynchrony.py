@@ -51,8 +51,10 @@ def verdict_on(*trace):
 
 
 def faults(*trace):
+    """The kinds of a trace's faults, none of which may be passed."""
     verdict = verdict_on(*trace)
-    return {kind for pair in verdict.pairs for kind in verdict.kinds[pair]}
+    assert verdict.pairs == verdict.kinds.keys()
+    return set().union(*verdict.kinds.values())
 
 
 COPY = store(A, engine="cp.async")
@@ -94,10 +96,10 @@ def test_a_counted_arrival_of_copies_releases_only_those_before_it():
     assert not faults(store(A), COPY, *handoff, load(B)), "the copy replaced what A stored"
 
 
-@pytest.mark.parametrize(("order", "expected"), [("release", set()), ("relaxed", {RACE})])
+@pytest.mark.parametrize(("order", "expected"), [("release", set()), ("relaxed", {(0, 4)})])
 def test_an_uncounted_arrival_of_copies_must_happen_before_the_waiter(order, expected):
     arrivals = CopiesArrive(A, FIRST, noinc=False), PhaseArrive(A, FIRST, order)
-    assert faults(COPY, *arrivals, PhaseWait(B, FIRST), load(B)) == expected
+    assert verdict_on(COPY, *arrivals, PhaseWait(B, FIRST), load(B)).kinds.keys() == expected
 
 
 def test_a_wait_for_reads_frees_only_the_source_of_a_bulk_store():
@@ -111,13 +113,17 @@ def test_a_bulk_load_completes_with_its_own_phase():
     issue = store(A, engine="bulk", signals=SECOND)
     assert not faults(issue, PhaseWait(B, SECOND), load(B))
     assert faults(issue, PhaseWait(A, FIRST), *drain(A, "bulk"), load(A)) == {NO_WAIT}
-    relaxed = issue, PhaseWait(A, SECOND, "relaxed")
-    assert faults(*relaxed, load(A)) == {NO_WAIT}
-    assert not faults(*relaxed, Fence(A, "acquire", "cta"), load(A))
 
 
-def test_a_read_beside_the_first_copy_of_an_mbarrier_lacks_its_wait():
-    assert faults(load(B), store(A, engine="bulk", signals=FIRST)) == {NO_WAIT}
+def test_a_completion_that_only_a_relaxed_wait_sees_may_be_reported():
+    relaxed = store(A, engine="bulk", signals=FIRST), PhaseWait(A, FIRST, "relaxed")
+    verdict = verdict_on(*relaxed, load(A))
+    assert (verdict.pairs, verdict.kinds) == (set(), {(0, 2): {NO_WAIT}})
+    assert not verdict_on(*relaxed, Fence(A, "acquire", "cta"), load(A)).kinds
+
+
+def test_a_read_beside_the_first_copy_of_an_mbarrier_may_lack_its_wait():
+    assert faults(load(B), store(A, engine="bulk", signals=FIRST)) == {NO_WAIT, RACE}
     assert faults(load(B), store(A, engine="bulk", signals=SECOND)) == {RACE}
 
 
@@ -213,9 +219,8 @@ def test_a_peer_reaches_another_block_s_shared_memory():
 def test_atomics_of_different_sizes_do_not_synchronise(size):
     flag = {"address": 8, "scope": "cta"}
     handoff = store(A, order="release", **flag), load(B, order="acquire", source=1, **flag)
-    assert bool(faults(store(A), handoff[0], replace(handoff[1], size=size), load(B))) == (
-        size != 4
-    )
+    verdict = verdict_on(store(A), handoff[0], replace(handoff[1], size=size), load(B))
+    assert verdict.pairs == (set() if size == 4 else {(0, 3)})
 
 
 def test_a_noncoherent_load_is_stale_after_a_write_and_clean_before_one():

@@ -23,7 +23,7 @@ FAMILIES = [
         *("open phase", "release with a wgmma in flight", "relaxed wait", "read before the wait"),
         *("flag of another size", "unordered initialisation", "restricted fence"),
         *("completion as a release", "one lane arrives alone", "arrival without its copies"),
-        *("one lane releases a stage alone", "relaxed wait for a copy"),
+        *("one lane releases a stage alone", "no proxy fence"),
     ],
     [
         *("relaxed cluster barrier", "no wait for a remote copy", "early release in a cluster"),

@@ -241,8 +241,7 @@ class Story:
         if skipping:
             skipping = build.choose(skipping, build.warps_of(skipping) & waiters)
             build.endings.append(lambda: sync.wait(build, skipping, signal, scope=scope))
-        order = "relaxed" if build.weakens("relaxed wait for a copy") else "acquire"
-        sync.wait(build, waiters - skipping, signal, order, scope)
+        sync.wait(build, waiters - skipping, signal, scope=scope)
         if skipping or build.chance(0.3):
             accesses.load(build, waiters, self.span("shared", self.points["shared"], 4))
         if issuers and build.weakens("completion as a release"):
