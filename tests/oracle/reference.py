@@ -94,15 +94,11 @@ class Rules:
         if kinds == {None} or self.order.precedes(first, second):
             return kinds
         # A completion releases nothing, but what came before a copy of this byte is over too.
-        between = {
-            self.trace[at].kind
-            for at in positions
-            if first < at < second and self.trace[at].engine
-            if self.order.precedes(at, second) and self.order.precedes(first, at)
-        }
-        if "store" in between:
+        copies = [at for at in positions if first < at < second and self.trace[at].engine]
+        copies = [at for at in copies if self.order.precedes(first, at)]
+        if any(self.trace[at].kind == "store" and self.order.precedes(at, second) for at in copies):
             return {None}
-        if between or (a.engine and self.is_physically_over(first, second)):
+        if any(self.is_physically_over(at, second) for at in copies + [first] * bool(a.engine)):
             return {None, *kinds, NO_PROXY_FENCE} if changes_proxy(a, b) else {None, *kinds}
         return kinds
 
@@ -135,8 +131,9 @@ class Rules:
             if b.order == "nc":
                 return {STALE}
             if changes_proxy(a, b) and not self.is_fenced(first, second):
-                # Two atomics need no order, so they may need no fence.
-                return {None, NO_PROXY_FENCE} if order.scopes_cover(a, b) else {NO_PROXY_FENCE}
+                # PTX does not say if two atomics need a fence, or which proxy st.async uses.
+                is_open = order.scopes_cover(a, b) or a.engine == "st.async"
+                return {None, NO_PROXY_FENCE} if is_open else {NO_PROXY_FENCE}
             return {None}
         only_a_warning = a.scope and b.scope and "volatile" in (a.order, b.order)
         if order.scopes_cover(a, b) or only_a_warning:

@@ -10,7 +10,7 @@ import pytest
 from oracle.comparison import assert_agreement, chosen_seeds, names
 from oracle.cuda_source import KERNEL
 from oracle.hopper.cuda_source import Source
-from oracle.hopper.generator import FAMILIES, generate
+from oracle.hopper.generator import FAMILIES, LAP, generate
 from oracle.hopper.program import BOXES, ROW_BYTES, SCENARIO_BYTES
 from oracle.reference import NO_PROXY_FENCE, NO_WAIT, RACE, STALE, judge
 from support import slow_after
@@ -19,7 +19,7 @@ import warpstore as ws
 from warpstore.backends.tensor_map import TensorMap
 from warpstore.runtime.buffer import address
 
-DEFAULT_SEEDS = range(12)
+DEFAULT_SEEDS = range(len(LAP))
 SCHEDULES = 3
 UINT8 = 0  # as a tensor map's data type
 
@@ -86,4 +86,5 @@ def test_the_default_programs_mix_faults_with_clean_uses_of_every_feature():
             kinds.update(*(verdict.kinds[pair] for pair in verdict.pairs))
     assert kinds == {RACE, NO_WAIT, NO_PROXY_FENCE, STALE}
     assert [name for name in names(FEATURES) if not clean[name]] == []
-    assert [name for each in FAMILIES for name in each if not racy[f"weakened: {name}"]] == []
+    weaknesses = [name for family in FAMILIES.values() for name in family]
+    assert [name for name in weaknesses if not racy[f"weakened: {name}"]] == []

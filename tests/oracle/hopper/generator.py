@@ -16,16 +16,16 @@ from oracle.reference import judge
 
 FAULTS = 4  # in a program
 ATTEMPTS = 20_000  # to draw a scenario that has a place for its weakness
-# The weaknesses of programs with mbarriers, with clusters too, and with neither.
-FAMILIES = [
-    [
+# The weaknesses of each family of programs.
+FAMILIES = {
+    "mbarriers": [
         *("no wait for a copy", "early release", "relaxed arrival", "copy after its arrival"),
         *("open phase", "release with a wgmma in flight", "relaxed wait", "read before the wait"),
         *("flag of another size", "unordered initialisation", "restricted fence"),
         *("completion as a release", "one lane arrives alone", "arrival without its copies"),
-        *("one lane releases a stage alone", "no proxy fence"),
+        *("one lane releases a stage alone", "wait leaves the group"),
     ],
-    [
+    "clusters": [
         *("relaxed cluster barrier", "no wait for a remote copy", "early release in a cluster"),
         *("relaxed remote arrival", "block scope in a cluster", "cluster scope across clusters"),
         *("barriers in two blocks", "source of a remote copy reused", "relaxed remote wait"),
@@ -33,13 +33,23 @@ FAMILIES = [
         *("restricted fence", "no proxy fence", "completion as a release", "named barrier"),
         "block scope at a remote mbarrier",
     ],
-    [
-        *("no cp.async wait", "no proxy fence", "wait only for the source", "no wgmma wait"),
-        *("uncommitted copy", "proxy fence too early", "stale read", "barrier before the wait"),
-        *("wait leaves the group", "proxy fence in a bystander", "bulk wait in another thread"),
-        *("no barrier", "proxy fence of another space", "pipeline waits for too little"),
-        *("named barrier", "lane outside the mask"),
+    "bulk groups": [
+        *("no proxy fence", "wait only for the source", "no wgmma wait", "proxy fence too early"),
+        *("proxy fence in a bystander", "bulk wait in another thread"),
+        *("proxy fence of another space", "pipeline waits for too little"),
     ],
+    "cp.async": [
+        *("no cp.async wait", "uncommitted copy", "stale read", "barrier before the wait"),
+        *("wait leaves the group", "no barrier", "pipeline waits for too little"),
+        "lane outside the mask",
+    ],
+}
+# The family of each seed, and which of its weaknesses come first. One lap has them all.
+LAP = [
+    (family, first)
+    for first in range(0, max(map(len, FAMILIES.values())), FAULTS)
+    for family, weaknesses in FAMILIES.items()
+    if first < len(weaknesses)
 ]
 NEED_FLAGS = {
     *("flag of another size", "unordered initialisation"),
@@ -49,15 +59,16 @@ NEED_FLAGS = {
 
 def generate(seed):
     rng = random.Random(seed)
-    turn, family = divmod(seed, len(FAMILIES))
-    known = FAMILIES[family]
-    weaknesses = [known[(turn * FAULTS + n) % len(known)] for n in range(FAULTS)]
+    family, first = LAP[seed % len(LAP)]
+    weaknesses = FAMILIES[family][first : first + FAULTS]
     multiplies = any("wgmma" in weakness for weakness in weaknesses) or rng.random() < 0.3
     dialect = Dialect(
         block_size=160 if multiplies else rng.choice([64, 96]),
-        cluster_size=2 if family == 1 else 1,
-        has_mbarriers=family != 2,
-        has_flags=not NEED_FLAGS.isdisjoint(weaknesses) or (family != 2 and rng.random() < 0.3),
+        cluster_size=2 if family == "clusters" else 1,
+        has_phases=family != "cp.async",
+        has_mbarriers=family in ("mbarriers", "clusters"),
+        has_flags=not NEED_FLAGS.isdisjoint(weaknesses) or rng.random() < 0.3,
+        copy_sizes=rng.choice([(4,), (8,), (16,), (4, 8, 16)]),
     )
     scenarios, used, plots = [], set(), [story] * 6 + [pipeline] * 2 + [handoff]
     for weakness in weaknesses:
@@ -98,12 +109,13 @@ def pipeline(build):
     if build.dialect.has_mbarriers:
         pipelines.Specialized(build).write()
     else:
-        build.choose(pipelines.copy_pipeline, pipelines.store_pipeline)(build)
+        stores = [pipelines.store_pipeline] * 2 * build.dialect.has_phases
+        build.choose(pipelines.copy_pipeline, *stores)(build)
 
 
 def handoff(build):
-    ways = [handoffs.own_shared_memory] if build.dialect.has_mbarriers else [story]
-    build.choose(*ways, *[handoffs.late_initialization] * build.dialect.has_flags)(build)
+    ways = [handoffs.own_shared_memory] + [handoffs.late_initialization] * build.dialect.has_flags
+    build.choose(*(ways if build.dialect.has_mbarriers else [story]))(build)
 
 
 def finish(build):

@@ -28,7 +28,7 @@ def ways(build, sources, targets):
         found += [mbarrier] * 2 * build.dialect.has_mbarriers
         found += [cluster_barrier] * (build.dialect.cluster_size > 1) * (1 + (source != target))
     if source == target:
-        found += [syncthreads, named_barrier]
+        found += [syncthreads] + [named_barrier] * build.dialect.has_phases
     if len({warp_of(thread) for thread in sources | targets}) == 1:
         found += [syncwarp] * 3
     return found

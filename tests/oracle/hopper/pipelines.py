@@ -41,7 +41,7 @@ def element(span, index, size):
 def copy_pipeline(build):
     """All threads fill and read each stage, with groups of cp.async and one barrier a round."""
     build.note("cp.async pipeline")
-    block, size = build.scenario.blocks[0], build.choose(4, 8, 16)
+    block, size = build.scenario.blocks[0], build.choose(*build.dialect.copy_sizes)
     threads = build.in_block(block)
     ring = Ring(build, size * min(len(threads), 128))
     ahead, fillers = ring.stages - 1, threads & build.warpgroup(block)

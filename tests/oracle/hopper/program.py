@@ -139,8 +139,10 @@ class Dialect:
 
     block_size: int
     cluster_size: int
+    has_phases: bool  # named barriers, bulk copies and wgmma
     has_mbarriers: bool
     has_flags: bool
+    copy_sizes: tuple[int, ...]  # of cp.async
 
 
 @dataclass

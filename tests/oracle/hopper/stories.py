@@ -36,9 +36,10 @@ class Story:
     def choose_operations(self):
         build, dialect = self.build, self.build.dialect
         writes = [self.write_shared] * 3 + [self.copy] * 3 + [self.store_fragment]
-        reads = [self.read_shared] * 3 + [self.bulk_store] * 2 + [self.load_fragment]
+        stores = [self.bulk_store] * dialect.has_phases
+        reads = [self.read_shared] * 3 + stores * 2 + [self.load_fragment]
         writes += [self.bulk_load] * 4 * dialect.has_mbarriers
-        reads += [self.multiply] * 2 * (dialect.block_size > 128)
+        reads += [self.multiply] * 2 * (dialect.has_phases and dialect.block_size > 128)
         if dialect.cluster_size > 1:
             writes += [self.store_async] * 3 + [self.write_shared] * 2
             reads += [self.remote_copy] * 3
@@ -46,7 +47,7 @@ class Story:
         chosen = [build.choose(*writes, *reads[:4], *others)]
         for _ in range(build.choose(1, 2, 2, 3)):
             if chosen[-1] in (self.bulk_store, *others) and build.chance(0.6):
-                choices = [*others, self.copy, self.bulk_store]
+                choices = [*others, self.copy, *stores]
             elif chosen[-1] in writes:
                 choices = reads * 3 + writes + others
             else:
@@ -191,7 +192,7 @@ class Story:
 
     def copy(self):
         build = self.build
-        threads, size = self.cast(self.home, is_crowd=True), build.choose(4, 8, 16, 16)
+        threads, size = self.cast(self.home, is_crowd=True), build.choose(*build.dialect.copy_sizes)
         self.enter(threads)
         target, source = (self.slices(space, threads, size) for space in ("shared", "global"))
         build.endings.append(lambda: accesses.wait_for_all_copies(build, threads))
