@@ -85,7 +85,7 @@ class Specialized:
 
     def __init__(self, build):
         self.build = build
-        self.way = build.choose("bulk", "bulk", "cp.async", "stores")
+        self.way = build.choose("bulk", "cp.async", "stores")
         self.blocks = [build.scenario.blocks[0]]
         if build.dialect.cluster_size > 1 and build.chance(0.7):
             self.way, self.blocks = "multicast", build.cluster_of(self.blocks[0])
