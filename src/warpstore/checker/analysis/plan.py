@@ -80,7 +80,7 @@ class Plan:
         self.windows = sorted(each for each in self.reached if each >= 0)[: layout.WINDOWS]
 
         strong = [s for s in self.targets if sites[s].strength and not sites[s].is_async]
-        strong *= bool(self.checked)
+        strong *= bool(self.checked or program.sites_with(Role.MBARRIER))
         self.observing = {number for number in strong if self._observes(number)}
         signals = [number for number in strong if sites[number].writes]
         senders = self._sharing(signals, self.observing, lambda a, b, target: True, phased=False)
