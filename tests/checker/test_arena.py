@@ -7,6 +7,7 @@ from scenarios import Scenario, Scenarios
 from warpstore.runtime.kernel import loaded
 
 PIPELINE, MANY_BLOCKS = "a long pipeline", "more blocks than are resident"
+THREE_TIMES = "lanes read at three unordered times"
 LIMITS = Scenarios(
     {
         PIPELINE: Scenario(
@@ -43,16 +44,18 @@ LIMITS = Scenarios(
             """long* many = (long*)tile;
             if (!T) for (int i = 0; i < 129 - fixed; i++) INIT(many + i, 1);""",
         ),
-        "lanes read at three unordered times": Scenario(
-            "",
+        THREE_TIMES: Scenario(
+            "unsynchronized",
             """if (!T) { INIT(bars, 3); INIT(bars + 1, 1000); }
             __syncthreads();
-            if (T < 3 && !(fixed && T == 2)) {
+            if (T < 3) {
               _Pragma("unroll 1") for (int i = 0; i < T; i++) ARRIVE(bars + 1);
-              USE(tile[0]);
+              if (T == 2 && !fixed) ARRIVE(bars);
+              USE(tile[0]); // RACE
+              if (T < 2 || fixed) ARRIVE(bars);
             }
-            if (T < 3) ARRIVE(bars);
-            if (T == 32) { AWAIT(bars, 0); tile[0] = 1; }""",
+            if (T == 32) { AWAIT(bars, 0); tile[0] = 1; } // RACE
+            """,
         ),
         "a pair follows more events than the log takes": Scenario(
             "",
@@ -74,7 +77,7 @@ def test_a_long_pipeline_needs_little_memory(hopper, on_host):
     assert_clean(LIMITS.run(hopper, PIPELINE, fixed=1, on_host=on_host, memory="4MiB"))
 
 
-@pytest.mark.parametrize("name", [PIPELINE, MANY_BLOCKS])
+@pytest.mark.parametrize("name", [PIPELINE, MANY_BLOCKS, THREE_TIMES])
 def test_a_late_race_is_found(hopper, name):
     LIMITS.check(hopper, name)
 
@@ -83,7 +86,6 @@ def test_a_late_race_is_found(hopper, name):
     ("name", "words"),
     [
         ("too many mbarriers", "more than 128 mbarriers"),
-        ("lanes read at three unordered times", "at three times"),
         ("a pair follows more events than the log takes", "too many barriers and waits"),
     ],
 )

@@ -39,7 +39,6 @@ _GAPS = {
     Note.MBARRIERS_FULL: f"a block has more than {MBARRIERS} mbarriers, or its cluster too many",
     Note.EXIT_UNJUDGED: "only atomics may keep a block from exiting while a peer uses its memory",
     Note.PRODUCTS_LOST: "a write follows too many wgmma that may be in flight to tell if it races",
-    Note.READERS_MERGED: "lanes of one warp read a word at three times that nothing orders",
     Note.ARRAYS_FULL: f"it used more than {layout.ARRAYS} arrays, or one past 16 TiB",
 }
 

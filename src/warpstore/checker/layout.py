@@ -86,8 +86,7 @@ class Note(enum.IntEnum):
     ARRAYS_FULL = 11
     MBARRIERS_FULL = 12
     EXIT_UNJUDGED = 13
-    READERS_MERGED = 14
-    PRODUCTS_LOST = 15
+    PRODUCTS_LOST = 14
 
 
 # The kinds of log record. They are plain integers, for loops that run with and without Numba.

@@ -305,11 +305,8 @@ __device__ __forceinline__ void check_part(Self self, u64 first, u32 bytes, u32 
   }
 #pragma unroll 1
   for (u64 place = start; !token && place < first + bytes; place += 1u << shift) {
-    if (is_in_set) {
-      add_reader(self, sets_of(owner_of(place), writes, warp) + (offset_of(place) >> shift),
-                 access);
-      continue;
-    }
+    ReaderSet* set = sets_of(owner_of(place), writes, warp) + (offset_of(place) >> shift);
+    if (is_in_set && add_reader(self, set, access)) continue;
     if (how & kProxied) inspect_cell(self, arena_cell(place), access, true, false);
     record_in_cell(self, arena_cell(place), access);
   }

@@ -7,7 +7,8 @@
 // Invariants
 // - Only its warp adds to a set, by compare-and-swap. A plain write that was checked against the
 //   set empties it.
-// - A word leaves its set only when its reads happen before one that stays.
+// - A word leaves its set only when its reads happen before one that stays. A read that finds no
+//   room goes to the cell.
 #pragma once
 
 #include "cells.cuh"
@@ -16,26 +17,23 @@ namespace ws {
 namespace detail {
 namespace checking {
 
-// The lanes that read at one time. From the top: the time, the first one's site, a flag for a time
-// that is too early for some, and the lanes.
+// The lanes that read at one time. From the top: the time, the first one's site, and the lanes.
 struct Readers {
   u64 word;
 
-  static constexpr u64 kMerged = 1ull << 32;
-
   __device__ __forceinline__ static u32 time_shift() {
-    return 33 + config().thread_shift - kSiteShift;
+    return 32 + config().thread_shift - kSiteShift;
   }
   __device__ __forceinline__ u32 lanes() const { return u32(word); }
   __device__ __forceinline__ u32 time() const { return word >> time_shift(); }
 
   __device__ __forceinline__ static Readers of(Entry access, u32 lanes) {
-    return {u64(time_of(access)) << time_shift() | u64(site_of(access)) << 33 | lanes};
+    return {u64(time_of(access)) << time_shift() | u64(site_of(access)) << 32 | lanes};
   }
 
   // Returns the entry of a lane. `warp` has the identity of its warp, and its class.
   __device__ __forceinline__ Entry entry(Entry warp, u32 lane) const {
-    u32 site = (word & ~(~0ull << time_shift())) >> 33;
+    u32 site = (word & ~(~0ull << time_shift())) >> 32;
     return at_time(warp, time()) | u64(lane) << config().thread_shift | site << kSiteShift;
   }
 };
@@ -79,14 +77,10 @@ __device__ __noinline__ inline u32 unordered_lanes(Self self, Readers readers, E
   return unordered;
 }
 
-// Adds an access to its warp's set. Of the lanes that make it together, one adds all.
-__device__ __forceinline__ void add_reader(Self self, ReaderSet* set, Entry access) {
+// Adds the access of some lanes to their warp's set, and returns whether there was room.
+__device__ __forceinline__ bool add_lanes(Self self, ReaderSet* set, Entry access, u32 lanes) {
   const Thread& me = thread(self);
-  LaneGroup here{__activemask()};
-  LaneGroup alike{here.agreeing(reinterpret_cast<u64>(set)).mask &
-                  here.agreeing(access & ~config().thread_bits).mask};
-  if (!alike.leads()) return;
-  Readers mine = Readers::of(access, alike.mask);
+  Readers mine = Readers::of(access, lanes);
 #pragma unroll 1
   for (;;) {
     ReaderSet seen = peek(set);
@@ -102,16 +96,23 @@ __device__ __forceinline__ void add_reader(Self self, ReaderSet* set, Entry acce
     } else if (older.lanes() & ~(newer.lanes() | mine.lanes()) && older.time() >= me.warp_floor()) {
       Entry warp = entry_of_warp(me, reader_warp(access), access & kClass);
       if (unordered_lanes(self, {older.word & ~u64(newer.lanes() | mine.lanes())}, warp)) {
-        u64 earliest = older.time() < mine.time() ? older.word : mine.word;
-        word = earliest | older.lanes() | mine.lanes() | Readers::kMerged;
+        return false;
       }
     }
     u64 old = keeps_newer ? older.word : newer.word;
     if (word == old ||
         atomicCAS(&set->words[second_is_newer != keeps_newer].word, old, word) == old) {
-      return;
+      return true;
     }
   }
+}
+
+// Adds an access as add_lanes() does. Of the lanes that make it together, one adds all.
+__device__ __forceinline__ bool add_reader(Self self, ReaderSet* set, Entry access) {
+  LaneGroup here{__activemask()};
+  LaneGroup alike{here.agreeing(reinterpret_cast<u64>(set)).mask &
+                  here.agreeing(access & ~config().thread_bits).mask};
+  return alike.any(alike.leads() && add_lanes(self, set, access, alike.mask));
 }
 
 // Checks an access against one warp's set, which it conflicts with.
@@ -122,7 +123,6 @@ __device__ __forceinline__ void check_readers(Self self, ReaderSet seen, Entry w
     Readers readers = which ? seen.words[1] : seen.words[0];
     if (!readers.lanes()) continue;
     u32 lanes = unordered_lanes(self, readers, warp);
-    if (!lanes && readers.word & Readers::kMerged) note(kReadersMerged);
 #pragma unroll 1
     for (; lanes; lanes &= lanes - 1) {
       suspect(self, readers.entry(warp, __ffs(lanes) - 1), access, place);

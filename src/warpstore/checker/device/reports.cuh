@@ -35,8 +35,7 @@ enum Note : u32 {
   kArraysFull,
   kMbarriersFull,
   kExitUnjudged,
-  kReadersMerged,  // a write was checked against readers whose times had been merged
-  kProductsLost,   // or against products that had left their ring
+  kProductsLost,  // a write was checked against products that had left their ring
 };
 
 enum Kind : u32 {
