@@ -70,6 +70,11 @@ class Rules:
         """Yield the lines and kinds of the faults on a byte, and whether each must be reported."""
         kinds = defaultdict(set)
         writes = [at for at in positions if self.trace[at].kind != "load"]
+        # A checker may name a lane's read by the line of another read of its warp.
+        namesakes = defaultdict(set)
+        for at in positions:
+            if warp := warp_of_shared_read(self.trace[at]):
+                namesakes[warp].add(self.trace[at].line)
         for second in positions:
             b = self.trace[second]
             for first in writes if b.kind == "load" else positions:
@@ -79,7 +84,12 @@ class Rules:
                 if a.collective is None or a.collective != b.collective:
                     operations = a.collective or first, b.collective or second
                     lines = min(a.line, b.line), max(a.line, b.line)
-                    kinds[operations, lines] |= self.outcomes(first, second, positions)
+                    found = self.outcomes(first, second, positions)
+                    kinds[operations, lines] |= found
+                    for read, write in ((a, b), (b, a)) if found != {None} else ():
+                        for line in namesakes.get(warp_of_shared_read(read), ()):
+                            lines = min(line, write.line), max(line, write.line)
+                            kinds[None, lines] |= {None, *found}
         # The threads of a collective may disagree, and which of them touches the byte is unknown.
         for (_, lines), found in kinds.items():
             if found != {None}:
@@ -147,6 +157,12 @@ class Rules:
 
     def fences_after(self, write):
         return [at for at in self.order.proxy_fences if self.order.precedes(write, at)]
+
+
+def warp_of_shared_read(access):
+    if (access.space, access.kind, access.scope, access.engine) == ("shared", "load", None, None):
+        return access.thread.block, access.thread.index // 32
+    return None
 
 
 def changes_proxy(a, b):

@@ -227,3 +227,9 @@ def test_a_noncoherent_load_is_stale_after_a_write_and_clean_before_one():
     assert faults(store(A, "global"), load(A, "global", order="nc")) == {STALE}
     assert faults(store(B, "global"), load(A, "global", order="nc")) == {RACE}
     assert not faults(load(A, "global", order="nc"), *barrier(A, B), store(B, "global"))
+
+
+def test_a_read_may_be_named_for_another_read_of_its_warp():
+    far = Thread(0, 32)
+    verdict = verdict_on(load(A), load(B), load(far), *barrier(A, C, far), store(C))
+    assert (verdict.pairs, verdict.kinds.keys()) == ({(1, 9)}, {(0, 9), (1, 9)})
