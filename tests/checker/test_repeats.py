@@ -5,7 +5,7 @@ import pytest
 from checking import Case, assert_clean
 
 import warpstore as ws
-from warpstore.checker import repeats
+from warpstore.checker import proven_launches, repeats
 from warpstore.checker.analysis import dependence
 from warpstore.checker.analysis.program import Program
 from warpstore.compiler.cuda_cpp import Compiled
@@ -17,6 +17,12 @@ REVERSE = """
     tile[T] = T < n ? in[T] * scale : 0;
     __syncthreads();
     out[T] += tile[63 - T];"""
+
+
+@pytest.fixture(autouse=True)
+def _without_proofs(monkeypatch):
+    """Most of these kernels could be proven clean, which takes a shorter way."""
+    monkeypatch.setattr(proven_launches, "includes", lambda *_: False)
 
 
 @pytest.fixture

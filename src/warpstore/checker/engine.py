@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from warpstore.backends.protocol import Function, Launch
-from warpstore.checker import layout
+from warpstore.checker import layout, proven_launches
 from warpstore.checker.analysis.plan import Plan
 from warpstore.checker.arena import MBARRIERS, Arena, has_reader_sets, lay_out_arena
 from warpstore.checker.budget import MAX_BYTES, budget
@@ -55,14 +55,19 @@ def checked_launch(
 ) -> Iterator[Callable[[], None]]:
     """Yield the call that starts the checked kernel, and wait for the kernel as the block ends.
 
-    `on_result` gets the findings and the gaps, even if the kernel fails. A launch whose verdict is
-    in `repeats`, or is proven, runs unchanged, and is waited for only if it could pass the timeout.
+    `on_result` gets the findings and the gaps, even if the kernel fails. A launch that is proven
+    clean, or is in `repeats`, runs unchanged, and is waited for only if it could pass the timeout.
     """
+    if not settings.timeout and proven_launches.includes(request, settings):
+        yield functools.partial(request.start_unchanged, request.launch)
+        on_result([], [])
+        return
     repeat, remember = repeats.look_up(request, settings)
     run = _CheckedLaunch(request, settings)
     try:
         yield run.start_unchanged if repeat else run.start
-        if not (repeat or run.is_proven) or (settings.timeout and (not repeat or repeat.may_hang)):
+        may_time_out = settings.timeout and (not repeat or repeat.may_hang)
+        if may_time_out or not (repeat or run.is_proven):
             run.wait()
     except BaseException as error:
         if run.started:
@@ -72,10 +77,7 @@ def checked_launch(
             finally:
                 raise
         raise
-    if repeat or run.is_proven:
-        on_result(repeat.findings if repeat else [], [])
-        return
-    findings, gaps = run.analyze(None)
+    findings, gaps = (repeat.findings, []) if repeat else run.analyze(None)
     if not gaps:
         remember(findings)
     on_result(findings, gaps)
@@ -151,7 +153,9 @@ class _CheckedLaunch:
         self._guards.prepare(plan.program)
         self._gaps += variant.gaps
         if plan.is_empty:
-            self.is_proven = self._guards.is_proven and not (self._gaps or plan.program.may_trap)
+            if self._guards.is_proven and not (self._gaps or plan.program.may_trap):
+                self.is_proven = True
+                proven_launches.add(request, self._settings, plan.program, self._guards.pointers)
             return False
         cluster = math.prod(cluster_of(launch, plan.program))
         sites, blocks = len(plan.program.sites), math.prod(launch.grid)

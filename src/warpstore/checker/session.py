@@ -43,7 +43,7 @@ def check(
 
     This covers the launches of child processes, of threads that have no check of their own, and on
     a GPU those of your own Numba, CuPy and Triton kernels. A checked launch waits for its kernel,
-    unless it repeats an earlier launch so closely that it must have the same verdict.
+    unless its verdict is known beforehand, from a proof or from an earlier launch.
 
     Args:
         strict: Treat warnings as errors.

@@ -224,7 +224,8 @@ class PreparedLaunch:
         if afterwards:
             afterwards.close()
         runtime.unreaped_bytes += bound.held_bytes + _LEAST_HELD_BYTES
-        if afterwards or runtime.unreaped_bytes >= _MOST_UNREAPED_BYTES:
+        may_have_news = afterwards and (capture or bound.leases or runtime.backend.is_emulated)
+        if may_have_news or runtime.unreaped_bytes >= _MOST_UNREAPED_BYTES:
             runtime.reap(blocking=False)
         return event
 
@@ -298,7 +299,9 @@ class PreparedLaunch:
 
             def start_and_record(packed: Sequence[bytes]) -> Event:
                 start()
-                return queue.record()
+                event = backend.record(queue.stream)
+                queue.observe(observer.Action.RECORD, event=event)
+                return event
 
             try:
                 held = bound.holding, holding

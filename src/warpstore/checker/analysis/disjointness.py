@@ -158,7 +158,7 @@ class Proofs:
         The last blocks are evaluated separately, since a guard such as `i < n` takes effect there.
         """
         block = self._block(shape)
-        last = [self._new_block(shape, grid._replace(last_along=axis)) for axis in range(3)]
+        last = [self._new_block(shape, grid.last_along(axis)) for axis in range(3)]
         bounds: dict[tuple[int, tuple[int, int]], list[int]] = defaultdict(list)
         for allocation, numbers in self._allocations.items():
             for number in numbers:

@@ -44,7 +44,15 @@ class Grid(NamedTuple):
     blocks: Dim3
     pointers: Mapping[Root, int]
     read: Callable[[int, int, int], bytes]  # a parameter's bytes, by position, offset and count
-    last_along: int | None = None  # if set, evaluate only the last blocks along this axis
+    part: tuple[range, ...] = ()  # if set, evaluate only the blocks with these indices
+
+    @property
+    def indices(self) -> tuple[range, ...]:
+        return self.part or tuple(map(range, self.blocks))
+
+    def last_along(self, axis: int) -> "Grid":
+        indices = enumerate(self.indices)
+        return self._replace(part=tuple(e[-1:] if at == axis else e for at, e in indices))
 
 
 class Unknown(Exception):
@@ -124,10 +132,9 @@ class Formulas:
             raise Unknown
         if kind == "nctaid":
             return self._constant(self._grid.blocks[axis])
-        if axis == self._grid.last_along:
-            return self._constant(self._grid.blocks[axis] - 1)
-        x, y, z = (int(each == axis and self._grid.blocks[axis] > 1) for each in range(3))
-        return self._constant(0)._replace(strides=(x, y, z))
+        indices = self._grid.indices[axis]
+        x, y, z = (int(each == axis and len(indices) > 1) for each in range(3))
+        return self._constant(indices[0])._replace(strides=(x, y, z))
 
     def _result(self, instruction: tree.Instruction) -> Formula:
         *details, kind = instruction.modifiers or ("",)
@@ -203,7 +210,7 @@ class Formulas:
             if formula.base not in self._shared or bits < 32:
                 raise Unknown
             least, end = 0, _SHARED_EXTENT
-        blocks = self._grid.blocks if self._grid else (1, 1, 1)
+        blocks = map(len, self._grid.indices) if self._grid else (1, 1, 1)
         spreads = [each * (count - 1) for each, count in zip(formula.strides, blocks, strict=True)]
         lowest = int(offsets.min()) + sum(each for each in spreads if each < 0)
         highest = int(offsets.max()) + sum(each for each in spreads if each > 0)

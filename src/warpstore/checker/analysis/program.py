@@ -92,6 +92,13 @@ class Program:
         return any(each.opcode in ("trap", "brkpt", "call") for each in self.flow.code)
 
     @cached_property
+    def narrow_parameters(self) -> set[int]:
+        """The positions of the parameters from which less than a pointer is loaded."""
+        loads = (e for e in self.flow.code if e.mnemonic.startswith("ld.param"))
+        names = {n for e in loads if "64" not in e.modifiers[-1] for n in tree.names(e.operands)}
+        return {at for at, e in enumerate(self.flow.functions[0].parameters) if e.name in names}
+
+    @cached_property
     def declared_cluster(self) -> Dim3:
         """The shape of the clusters that the kernel requires, or one block."""
         directives = self.flow.functions[0].directives

@@ -8,8 +8,8 @@
 //   the kernel's bytes | cells | coarse cells | ColdState per thread | Thread per thread | Block
 // Where there is no room, the cells move to the arena, and then the threads' state too.
 //
-// Lanes wait for each other only where the kernel itself does. Reconverging them on a mask from
-// `activemask`, after code that can yield, occasionally hangs an H100.
+// Lanes wait for each other only where the kernel itself does. A mask from `activemask` is used at
+// once, never after code that can yield: ptxas takes its lanes to be converged still.
 #pragma once
 
 #include <warpstore/lanes.cuh>

@@ -1,7 +1,7 @@
 """The fast paths of coarse cells. See device/coarse.cuh.
 
-A warp that is alone on its scheduler takes several cycles for each instruction, so these are written
-by hand, and what changes only at a barrier stays in registers.
+A warp that is alone on its scheduler takes several cycles for each instruction, so these are
+written by hand, and what changes only at a barrier stays in registers.
 """
 
 from functools import reduce

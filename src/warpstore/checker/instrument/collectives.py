@@ -16,6 +16,7 @@ from warpstore.ptx.parser import parse
 
 _OPCODES = {"shfl", "vote", "match", "redux"}
 _PREFIX = "__collective_"
+_SINK: tree.Operand = tree.Name("_")
 
 
 def with_outlined_collectives(module: tree.Module) -> tree.Module:
@@ -74,8 +75,8 @@ def _function(name: str, instruction: tree.Instruction) -> tree.Function:
 
 def _call(name: str, instruction: tree.Instruction) -> str:
     result, *operands = instruction.operands
-    word, flag = (result.first, result.second) if isinstance(result, tree.Pair) else (result, None)
-    word, flag = (None, word) if _gives_predicate(instruction) else (word, flag)
+    word, flag = (result.first, result.second) if isinstance(result, tree.Pair) else (result, _SINK)
+    word, flag = (_SINK, word) if _gives_predicate(instruction) else (word, flag)
     text = ".reg .b64 %ws_both; .reg .b32 %ws_low, %ws_high;"
     for index, (kind, operand) in enumerate(zip(_input_types(instruction), operands, strict=True)):
         text += f".reg .{kind.replace('pred', 'b32')} %ws_in{index};"
@@ -86,9 +87,9 @@ def _call(name: str, instruction: tree.Instruction) -> str:
             text += f"mov.{kind.replace('pred', 'b32')} %ws_in{index}, {render_operand(operand)};"
     inputs = ", ".join(f"%ws_in{index}" for index in range(len(operands)))
     text += f"call (%ws_both), {name}, ({inputs}); mov.b64 {{%ws_low, %ws_high}}, %ws_both;"
-    if word not in (None, tree.Name("_")):
+    if word != _SINK:
         text += f"mov.b32 {render_operand(word)}, %ws_low;"
-    if flag not in (None, tree.Name("_")):
+    if flag != _SINK:
         text += f"setp.ne.u32 {render_operand(flag)}, %ws_high, 0;"
     if guard := instruction.guard:
         skipping = render_operand(replace(guard, negated=not guard.negated))

@@ -1,7 +1,8 @@
 """Computes from a launch's shape which bytes an access can touch, so that it needs no guard."""
 
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -74,37 +75,37 @@ def stays_in_variable(block: Block, access: Access, nbytes: int) -> bool:
 
 
 def global_extents(
-    program: Program, accesses: Iterable[Access], shape: Dim3, grid: Grid
+    program: Program, accesses: Sequence[Access], shape: Dim3, grid: Grid
 ) -> Extents | None:
     """Return the extents of global accesses, or None if one of their addresses is unknown.
 
-    The last blocks are evaluated separately, since a test such as `i < n` takes effect there.
+    The first and last blocks are evaluated separately, since tests such as `0 < i` and `i < n` take
+    effect there.
     """
-    block = Block(program, shape, grid)
-    last = [Block(program, shape, grid._replace(last_along=axis)) for axis in range(3)]
     found: dict[tuple[int, int], list[int]] = {}
     try:
-        for access in accesses:
-            address = block.address(access)
-            if access.site.shape is not Shape.FIXED:
-                return None
-            if (address.base,) != access.roots or not isinstance(address.base, tuple):
-                return None
-            axis = int(np.argmax([abs(each) for each in address.strides]))
-            x, y, z = (n - (each == axis) for each, n in enumerate(grid.blocks))
-            ends = found.setdefault(address.base, [])
-            ends += _ends(block, access, (x, y, z)) + _ends(last[axis], access, grid.blocks)
+        for part in itertools.product(*map(_first_middle_and_last, grid.indices)):
+            block = Block(program, shape, grid._replace(part=part))
+            for access in accesses:
+                root = block.address(access).base
+                is_known = access.site.shape is Shape.FIXED and (root,) == access.roots
+                if not (is_known and isinstance(root, tuple)):
+                    return None
+                found.setdefault(root, []).extend(_ends(block, access, part))
     except Unknown:
         return None
     return {root: (min(ends), max(ends)) for root, ends in found.items() if ends}
 
 
-def _ends(block: Block, access: Access, blocks: Dim3) -> list[int]:
-    if not all(blocks) or not len(offsets := block.offsets(access)):
+def _first_middle_and_last(indices: range) -> list[range]:
+    return [each for each in dict.fromkeys((indices[:1], indices[1:-1], indices[-1:])) if each]
+
+
+def _ends(block: Block, access: Access, part: tuple[range, ...]) -> list[int]:
+    if not len(offsets := block.offsets(access)):
         return []
-    spreads = [
-        each * (n - 1) for each, n in zip(block.address(access).strides, blocks, strict=True)
-    ]
+    strides = block.address(access).strides
+    spreads = [each * (len(indices) - 1) for each, indices in zip(strides, part, strict=True)]
     return [
         int(offsets.min()) + sum(each for each in spreads if each < 0),
         int(offsets.max()) + sum(each for each in spreads if each > 0) + access.site.nbytes,

@@ -5,7 +5,7 @@ import functools
 import math
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from warpstore.backends.protocol import Function, Launch
 from warpstore.checker.analysis.program import Program
@@ -59,6 +59,10 @@ class GuardedLaunch:
     @functools.cached_property
     def _queue(self) -> Queue:
         return self._request.kernel.runtime.queue(self._request.launch.stream)
+
+    @property
+    def pointers(self) -> Collection[Root]:
+        return self._bounds.keys()
 
     def prepare(self, program: Program) -> None:
         request = self._request

@@ -1,1 +1,1 @@
-"""Extends a check to child processes. docs/internals/checker-model.md describes the protocol."""
+"""Extends a check to child processes. docs/internals/checker-design.md describes the protocol."""
