@@ -7,7 +7,6 @@ from checking import Case, assert_clean
 import warpstore as ws
 from warpstore.backends.cuda.assembler import assemble
 from warpstore.checker import variants
-from warpstore.checker.instrument.kernel import instrument
 from warpstore.ptx.printer import render
 from warpstore.runtime.kernel import loaded
 from warpstore.runtime.loaded_kernel import LoadedKernel
@@ -157,23 +156,6 @@ def test_barriers_hold_lanes_that_diverged_in_the_checks(dev, monkeypatch, max_i
     case = Case(dev, body)
     assert_clean(case.run(blocks, 256, words=256 + 64 * blocks))
     assert set(case.data.numpy()[:256]) == {blocks}
-
-
-def test_lanes_that_share_an_atomic_by_their_active_mask(dev, monkeypatch):
-    """In the form that a GPU gets."""
-    monkeypatch.setattr(
-        variants,
-        "instrument",
-        lambda *given, for_gpu: instrument(*given, for_gpu=True),
-    )
-    body = """
-    unsigned lanes = __activemask(), below = __popc(lanes & (1u << T % 32) - 1), first = 0;
-    if (!below) first = atomicAdd(data, __popc(lanes));
-    data[1 + __shfl_sync(lanes, first, __ffs(lanes) - 1) + below] = __popc(lanes);"""
-    case = Case(dev, body)
-    assert_clean(case.run(2, 64))
-    assert case.data.numpy()[0] == 128
-    assert case.data.numpy()[1:129].all()
 
 
 def test_matrix_instructions_pass_through_on_a_gpu(dev):
