@@ -43,8 +43,8 @@ constexpr u32 kOrders = 1;  // it releases or acquires
 constexpr u32 kAcquiredToken = 0;  // not zero if something only the host can judge may order it
 constexpr u32 kFirstProductToken = 1;
 
-// A block's joins. Those of its mbarriers come last.
-constexpr u32 kNamedBarriers = 16, kBlockJoin = 16, kClusterJoin = 17, kExitJoin = 18;
+// A block's joins. Those of its 16 named barriers come first, and those of its mbarriers last.
+constexpr u32 kBlockJoin = 16, kClusterJoin = 17, kExitJoin = 18;
 constexpr u32 kFirstWarpJoin = 19;
 
 __device__ __forceinline__ u32 warpgroups() { return (arena().warps + 3) / 4; }
