@@ -69,6 +69,7 @@ def generate(seed):
         has_mbarriers=family in ("mbarriers", "clusters"),
         has_flags=not NEED_FLAGS.isdisjoint(weaknesses) or rng.random() < 0.3,
         copy_sizes=rng.choice([(4,), (8,), (16,), (4, 8, 16)]),
+        filling=["bulk", "cp.async", "stores"][(first // FAULTS + seed // len(LAP)) % 3],
     )
     scenarios, used, plots = [], set(), [story] * 6 + [pipeline] * 2 + [handoff]
     for weakness in weaknesses:
@@ -77,7 +78,7 @@ def generate(seed):
     # A weakness that happens to be harmless makes a clean scenario that is nearly a faulty one.
     scenarios.append(next(draft(rng, dialect, scenarios, plots, rng.choice(weaknesses))))
     for plot in (story, story, pipeline, handoff):
-        drafts = islice(draft(rng, dialect, scenarios, [plot]), 8 if plot is story else 1)
+        drafts = islice(draft(rng, dialect, scenarios, [plot]), 16 if plot is story else 1)
         scenarios.append(max(drafts, key=lambda each: len(each.features - used)))
         used |= scenarios[-1].features
     return Program(dialect, scenarios)

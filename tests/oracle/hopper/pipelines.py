@@ -85,18 +85,18 @@ class Specialized:
 
     def __init__(self, build):
         self.build = build
-        self.way = build.choose("bulk", "cp.async", "stores")
+        self.way = build.dialect.filling
         self.blocks = [build.scenario.blocks[0]]
         if build.dialect.cluster_size > 1 and build.chance(0.7):
             self.way, self.blocks = "multicast", build.cluster_of(self.blocks[0])
         self.scope = "cluster" if self.way == "multicast" else "cta"
-        self.multiplies = build.dialect.block_size > 128 and build.chance(0.6)
+        self.multiplies = build.dialect.block_size > 128 and build.chance(0.8)
         is_wide = self.way in ("bulk", "multicast")
         self.ring = Ring(build, build.choose(256, 1024, 1280, 2048) if is_wide else 512)
         early = "early release" + " in a cluster" * (self.way == "multicast")
         self.is_early = build.weakens(early)
         self.is_alone = not self.multiplies and build.weakens("one lane releases a stage alone")
-        self.lag = build.choose(0, 1) if self.multiplies else 0
+        self.lag = build.choose(0, 1, 1, 1) if self.multiplies else 0
         self.is_in_flight = self.multiplies and build.weakens("release with a wgmma in flight")
         # Only a wait for a wgmma shows that the other warps have passed their own waits.
         spacings = [1, 32] + [128] * (self.multiplies and not (self.is_early or self.is_in_flight))

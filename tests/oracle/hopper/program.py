@@ -143,6 +143,7 @@ class Dialect:
     has_mbarriers: bool
     has_flags: bool
     copy_sizes: tuple[int, ...]  # of cp.async
+    filling: str  # of a pipeline's stages within one block: "bulk", "cp.async" or "stores"
 
 
 @dataclass
