@@ -41,7 +41,19 @@ def judge(trace, cluster_size=1):
         verdict.touched |= dict.fromkeys(locations, frozenset(trace[at].line for at in positions))
         if pairs:
             verdict.races |= dict.fromkeys(locations, pairs)
+    widen_reads(verdict.touched, accesses.values())
     return verdict
+
+
+def widen_reads(touched, accesses):
+    """A read of part of the smallest write races with what a read of all of it does."""
+    for space in {each.space for each in accesses if each.kind != "load"}:
+        here = [each for each in accesses if each.space == space]
+        granule = min(16, *(each.size for each in here if each.kind != "load"))
+        for read in (each for each in here if each.size < granule):
+            start = read.address - read.address % granule
+            for location in ((*read.memory, start + byte) for byte in range(granule)):
+                touched[location] = touched.get(location, frozenset()) | {read.line}
 
 
 def segments(accesses):

@@ -42,6 +42,11 @@ def test_only_the_bytes_that_overlap_race():
     assert found == {("global", None, 2): {(0, 1)}, ("global", None, 3): {(0, 1)}}
 
 
+def test_a_narrow_read_touches_as_much_as_the_smallest_write():
+    touched = judge([data(A, "store", 0, 4), replace(data(B, "load", 2, 1), line=1)]).touched
+    assert touched == {("global", None, byte): {0, 1} for byte in range(4)}
+
+
 def test_each_block_has_its_own_shared_memory():
     found = races(*(data(thread, "store", size=1, space="shared") for thread in (A, B, B2)))
     assert found == {("shared", 1, 0): {(1, 2)}}
