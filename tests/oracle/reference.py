@@ -115,11 +115,9 @@ class Rules:
         kinds = self.kinds(first, second)
         if kinds == {None} or self.order.precedes(first, second):
             return kinds
-        # A completion releases nothing, but what came before a copy of this byte is over too.
+        # A completion releases nothing, but what came before a copy of this byte is really over.
         copies = [at for at in positions if first < at < second and self.trace[at].engine]
         copies = [at for at in copies if self.order.precedes(first, at)]
-        if any(self.trace[at].kind == "store" and self.order.precedes(at, second) for at in copies):
-            return {None}
         if any(self.is_physically_over(at, second) for at in copies + [first] * bool(a.engine)):
             return {None, *kinds, NO_PROXY_FENCE} if changes_proxy(a, b) else {None, *kinds}
         return kinds

@@ -93,7 +93,8 @@ def test_a_counted_arrival_of_copies_releases_only_those_before_it():
     assert not faults(COPY, *handoff, load(B))
     assert faults(handoff[0], COPY, handoff[1], load(B)) == {RACE}
     assert faults(store(A, address=8), COPY, *handoff, load(B, address=8)) == {RACE}
-    assert not faults(store(A), COPY, *handoff, load(B)), "the copy replaced what A stored"
+    verdict = verdict_on(store(A), COPY, *handoff, load(B))
+    assert (verdict.pairs, verdict.kinds) == (set(), {(0, 4): {RACE}}), "the copy replaced it"
 
 
 @pytest.mark.parametrize(("order", "expected"), [("release", set()), ("relaxed", {(0, 4)})])
