@@ -172,16 +172,19 @@ LIFETIMES = Scenarios(
             if (fixed) AWAIT(bars, 0);""",
             grid=(2, 2),
         ),
-        "a peer waits for only one lane before it exits": Scenario(
-            NOT_RUNNING,
-            """if (!T) INIT(bars, 1);
-            SYNC_CLUSTER;
-            if (T == 1) in_block(spare, RANK ^ 1)[0] = 1; // RACE
-            if (fixed) __syncwarp();
-            if (!T) ARRIVE_AT(bars, RANK ^ 1, ".release.cluster");
-            AWAIT(bars, 0, ".acquire.cluster");""",
-            grid=(2, 2),
-        ),
+        **{
+            f"a peer waits for only lane {lane} before it exits": Scenario(
+                NOT_RUNNING,
+                f"""if (!T) INIT(bars, 1);
+                SYNC_CLUSTER;
+                if (T < 2) in_block(spare, RANK ^ 1)[T] = 1; // RACE
+                if (fixed) __syncwarp();
+                if (T == {lane}) ARRIVE_AT(bars, RANK ^ 1, ".release.cluster");
+                AWAIT(bars, 0, ".acquire.cluster");""",
+                grid=(2, 2),
+            )
+            for lane in (0, 1)
+        },
         "two blocks write to a third": Scenario(
             "unsynchronized",
             """SYNC_CLUSTER;

@@ -23,7 +23,13 @@ constexpr u32 kRankShift = 24;  // of an address in `shared::cluster`
 // A warp's last accesses to a peer.
 struct alignas(16) Visits {
   Pending copy;
-  Entry latest;
+  // Those of its highest and its lowest lane, so that one lane's arrival cannot cover both.
+  Entry latest[2];
+
+  // Returns what to xor an entry with, so that its maximum has that lane.
+  __device__ __forceinline__ static u64 flip(u32 side) {
+    return side ? config().thread_bits & ~config().warp_bits : 0;
+  }
 };
 
 __device__ __forceinline__ void sync_cluster(bool arrives) {
@@ -39,8 +45,10 @@ __device__ __noinline__ inline void visit(Self self, u32 rank, Pending access, u
   }
   Visits* visits = in_scratch<Visits>(rank, arena().visits_at) + warp_quad(access.entry);
   if (access.token) return post(&visits->copy, access);
-  if (time_of(load_relaxed(&visits->latest)) < time_of(access.entry)) {
-    atomicMax(&visits->latest, access.entry);
+#pragma unroll
+  for (u32 side = 0; side < 2; ++side) {
+    Entry key = access.entry ^ Visits::flip(side);
+    if (load_relaxed(visits->latest + side) < key) atomicMax(visits->latest + side, key);
   }
 }
 
@@ -58,10 +66,11 @@ __device__ __forceinline__ void check_visits(Self self) {
     steps = steps / 2 * 2 + 2;
   }
 #pragma unroll 1
-  for (u32 quad = 0; quad < arena().warp_quads; ++quad) {
-    Visits* visits = in_scratch<Visits>(block().rank, arena().visits_at) + quad;
-    Pending copy = peek(&visits->copy);
-    Entry late = load_relaxed(&visits->latest);
+  for (u32 step = 0; step < 2 * arena().warp_quads; ++step) {
+    Visits* visits = in_scratch<Visits>(block().rank, arena().visits_at) + step / 2;
+    Pending copy = step % 2 ? Pending{} : peek(&visits->copy);
+    Entry late = load_relaxed(visits->latest + step % 2);
+    if (late) late ^= Visits::flip(step % 2);
     // Any arrival after the access keeps the memory alive, a relaxed one too.
     if (!late || (arena().has_relaxed_arrivals ? time_of(late) < bounds_of(self, late).ceiling
                                                : is_known(self, late & ~Entry(kWrites)))) {
