@@ -4,6 +4,8 @@ import pytest
 from checking import assert_gap
 from scenarios import Scenario, Scenarios
 
+pytestmark = pytest.mark.slow
+
 NO_WAIT, NOT_RUNNING = "missing-async-wait", "out-of-bounds"
 SETUP = """if (T < 4) INIT(bars + T, 1);
   int next = (RANK + 1) % 3, *peer = in_block(tile, next);
@@ -213,7 +215,6 @@ def test_peers_race_until_the_cluster_orders_them(hopper, name, on_host):
     PEERS.check(hopper, name, on_host)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [n for n, e in LIFETIMES.programs.items() if e.kind == NOT_RUNNING]
 )
@@ -221,7 +222,6 @@ def test_a_peer_must_be_running(hopper, name):
     LIFETIMES.check(hopper, name)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("on_host", [False, True])
 def test_a_finding_has_the_indices_of_its_blocks(hopper, on_host):
     finding = LIFETIMES.check(hopper, "two blocks write to a third", on_host)
@@ -229,7 +229,6 @@ def test_a_finding_has_the_indices_of_its_blocks(hopper, on_host):
     assert finding.buffer == "tile"
 
 
-@pytest.mark.slow
 def test_an_exit_that_only_atomics_delay_is_a_gap(hopper):
     report = LIFETIMES.run(hopper, "a flag keeps a peer from exiting")
     assert_gap(report, "only atomics may keep a block from exiting")

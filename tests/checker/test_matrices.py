@@ -9,6 +9,8 @@ from scenarios import HEADER, OPTIONS, Scenario, Scenarios
 
 import warpstore as ws
 
+pytestmark = pytest.mark.slow
+
 NO_WAIT = "missing-async-wait"
 PRODUCTS = Scenarios(
     {
@@ -180,7 +182,6 @@ def descriptor(start, swizzle):
     return start // 16 + (leading // 16 << 16) + (stride // 16 << 32) + (swizzle << 62)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("swizzle", range(4))
 @pytest.mark.parametrize("form", FORMS)
 def test_a_product_races_with_exactly_the_chunks_that_change_it(hopper, form, swizzle):
@@ -199,7 +200,6 @@ def test_a_product_races_with_exactly_the_chunks_that_change_it(hopper, form, sw
     assert [(each.kind, each.count) for each in check(used).findings] == [(NO_WAIT, used.sum())]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", FRAGMENTS.programs)
 def test_a_fragment_covers_its_rows(hopper, name):
     FRAGMENTS.check(hopper, name)

@@ -12,6 +12,8 @@ from warpstore.backends.tensor_map import Im2col, TensorMap
 from warpstore.runtime.buffer import address
 from warpstore.runtime.queue import runtime_of
 
+pytestmark = pytest.mark.slow
+
 WORDS, S32 = 4096, 3
 STORE, LOAD, IM2COL = range(3)
 MAP = "struct alignas(64) Map { char bytes[128]; };"

@@ -45,7 +45,7 @@ def listing(source, scenario):
     return [f"{line:4} {source.lines[line - 1].strip()}" for line in lines]
 
 
-@pytest.mark.parametrize("seed", slow_after(2, chosen_seeds(DEFAULT_SEEDS)))
+@pytest.mark.parametrize("seed", slow_after(1, chosen_seeds(DEFAULT_SEEDS)))
 def test_the_checker_agrees_with_the_reference(hopper, seed):
     source = Source(generate(seed))
     scenarios = [(verdict_on(source, s), listing(source, s)) for s in source.program.scenarios]

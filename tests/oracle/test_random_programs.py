@@ -68,6 +68,7 @@ narrow lock, store ends the chain, failed compare-and-swap, another word, fence 
 """
 
 
+@pytest.mark.slow
 def test_the_default_programs_mix_races_with_clean_uses_of_every_feature(cpu):
     clean, racy, totals = Counter(), Counter(), Counter()
     for seed in DEFAULT_SEEDS:
