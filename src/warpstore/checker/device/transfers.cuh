@@ -3,6 +3,7 @@
 
 #include "accesses.cuh"
 #include "phases.cuh"
+#include "tiles.cuh"
 
 namespace ws {
 namespace detail {
