@@ -24,6 +24,7 @@ from warpstore.checker.analysis.sites import Role
 from warpstore.checker.instrument.kernel import instrument
 from warpstore.checker.layout import Feature
 from warpstore.checker.memory.plan import GuardPlan
+from warpstore.checker.memory.regions import address_in
 from warpstore.checker.memory.rewriter import GuardRewriter
 from warpstore.checker.settings import Settings
 from warpstore.runtime.loaded_kernel import LoadedKernel
@@ -185,5 +186,4 @@ def _address(request: Request, root: Root) -> int:
     if isinstance(root, str):
         span = request.kernel.variables.spans.get(root)
         return span.address if span else 0
-    position, offset = root
-    return int.from_bytes(request.launch.parameters[position][offset : offset + 8], "little")
+    return address_in(request.launch, root)

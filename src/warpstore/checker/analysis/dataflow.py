@@ -9,7 +9,7 @@ from warpstore.checker.analysis.flow import Flow
 from warpstore.checker.analysis.provenance import Register
 from warpstore.ptx import tree
 
-_WITHOUT_RESULT = {"st", "red", "bra", "brx", "nanosleep", "stmatrix"}
+WITHOUT_RESULT = {"st", "red", "bra", "brx", "nanosleep", "stmatrix"}
 _PER_THREAD = re.compile(r"%(tid|laneid|warpid|lanemask|clock|globaltimer)")
 _PER_THREAD_OPCODES = {"ld", "ldu", "atom", "shfl", "vote", "elect", "call", "mbarrier", "match"}
 
@@ -25,7 +25,7 @@ def results(instruction: tree.Instruction) -> list[str]:
     """Return the registers that an instruction writes."""
     first = instruction.operands[:1]
     only_reads = instruction.opcode in ("bar", "barrier") and "red" not in instruction.modifiers
-    if only_reads or instruction.opcode in _WITHOUT_RESULT or not first:
+    if only_reads or instruction.opcode in WITHOUT_RESULT or not first:
         return []
     return [] if isinstance(first[0], tree.Address) else [n for n in tree.names(first) if n != "_"]
 

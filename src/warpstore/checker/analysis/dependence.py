@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 from warpstore.checker.analysis.classifier import sites_of
 from warpstore.checker.analysis.control import Control
+from warpstore.checker.analysis.dataflow import WITHOUT_RESULT
 from warpstore.checker.analysis.program import Program
 from warpstore.checker.analysis.sites import callee_of, type_of
 from warpstore.ptx import tree
 
-_WITHOUT_RESULT = {"st", "red", "bra", "brx", "nanosleep", "stmatrix"}
 # Besides the instructions that have an address or a site.
 _EFFECTS = {"bar", "barrier", "fence", "membar", "mbarrier", "cp", "wgmma", "trap", "brkpt"}
 _ONLY_READ = {"ld", "ldu", "ldmatrix", "mbarrier", "prefetch", "fence"}
@@ -282,7 +282,7 @@ def _split(
     """Return the operands that an instruction writes, and those that it reads."""
     operands = instruction.operands
     only_reads = instruction.opcode in ("bar", "barrier") and "red" not in instruction.modifiers
-    if only_reads or instruction.opcode in _WITHOUT_RESULT or _addresses(operands[:1]):
+    if only_reads or instruction.opcode in WITHOUT_RESULT or _addresses(operands[:1]):
         return (), operands
     return operands[:1], operands[1:]
 

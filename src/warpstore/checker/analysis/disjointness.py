@@ -8,7 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from warpstore.checker.analysis.plan import DisjointSites, Plan
 from warpstore.checker.analysis.program import EVERY_PHASE, Program
 from warpstore.checker.analysis.provenance import ANYWHERE, SHARED, Root
 from warpstore.checker.analysis.sites import Shape
+from warpstore.checker.analysis.threads import Threads, ranks_of
 
 _MAX_OFFSET = 1 << 48  # so that no sum of offsets overflows
 _MAX_CACHED = 256
@@ -182,13 +183,12 @@ def _holds(proof: Callable[[], bool]) -> bool:
         return False
 
 
-class _Block:
+class _Block(Threads):
     def __init__(
         self, program: Program, granularity: int, shape: Dim3, grid: Grid | None = None
     ) -> None:
         self._program, self._granularity = program, granularity
-        self._threads = math.prod(shape)
-        self.formulas = Formulas(program, shape, grid)
+        super().__init__(program, shape, grid)
 
     def is_disjoint_in_shared(self, sites: Sequence[int], dynamic_bytes: int) -> bool:
         """Return whether the sites are disjoint. One that overruns its variable fails the proof."""
@@ -236,8 +236,7 @@ class _Block:
 
     def _footprint(self, number: int, address: Formula) -> _Footprint:
         site, node = self._program.sites[number], self._program.nodes[number]
-        bits = (self._reaching_threads[node] & self._outcomes(node)[1]).to_bytes(128, "little")
-        threads = np.flatnonzero(np.unpackbits(np.frombuffer(bits, np.uint8), bitorder="little"))
+        threads = ranks_of(self.running(node))
         starts = address.offsets[threads]
         # With a coarser granularity, accesses to neighbouring bytes must be reported.
         if (
@@ -247,29 +246,6 @@ class _Block:
         ):
             raise Unknown
         return _Footprint(threads, starts, site.nbytes, site.writes)
-
-    def _outcomes(self, node: int) -> tuple[int, int]:
-        """Return bit masks of the threads that may skip an instruction, and that may run it."""
-        flow = self._program.flow
-        if not (guard := flow.code[node].guard):
-            return 0, -1
-        return self.formulas.outcomes(guard) if flow.owners[node].kind == "entry" else (-1, -1)
-
-    @cached_property
-    def _reaching_threads(self) -> list[int]:
-        """For each instruction, a bit mask of the threads that may reach it."""
-        flow = self._program.flow
-        branches = {
-            node: self._outcomes(node)
-            for node, each in enumerate(flow.code)
-            if each.guard and each.opcode in ("bra", "ret", "exit")
-        }
-
-        def transfer(node: int, edge: int) -> int:
-            """Return the threads that take an edge. A predicated branch's edge 0 falls through."""
-            return branches[node][edge > 0] if node in branches else -1
-
-        return flow.propagate((1 << self._threads) - 1, transfer)
 
 
 def _threads_are_disjoint(footprints: Sequence[_Footprint]) -> bool:
