@@ -156,3 +156,17 @@ def test_an_array_that_is_dropped_or_closed_during_a_capture_is_flushed(dev, cac
     graph.replay()
     assert rows.numpy() == data[3]
     assert all(np.load(tmp_path / f"{name}.npy").tolist() == [7] * 4 for name in "yz")
+
+
+def test_a_buffer_that_the_collector_frees_keeps_its_event_out_of_a_capture(dev, torch):
+    twice, a, b = dev.compile(DOUBLE, "twice"), dev.zeros(4, "int32"), dev.zeros(4, "int32")
+    cycle = [dev.zeros(4, "int32") for _ in range(8)]
+    cycle.append(cycle)
+    dev.synchronize()
+    del cycle
+    with capturing(dev) as graph:  # which collects the cycle first
+        for _ in range(32):
+            twice.launch(1, 4, a, b)
+    graph.replay()
+    dev.synchronize()
+    assert b.numpy().tolist() == [0] * 4

@@ -57,7 +57,7 @@ class CudaBackend:
         memory = self._allocator.allocate(nbytes, stream)
         if zeroed and nbytes:
             self.clear(memory.address, nbytes, stream)
-            memory.ready = self.record(stream)
+            self._allocator.note_use(memory, stream)
         return memory
 
     def allocate_host(self, nbytes: int) -> Memory:

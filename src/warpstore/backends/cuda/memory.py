@@ -37,13 +37,12 @@ class Adopted:
 
 
 class CudaMemory:
-    __slots__ = ("__weakref__", "_release", "address", "exported", "nbytes", "ready")
+    __slots__ = ("__weakref__", "_release", "address", "exported", "nbytes")
 
     def __init__(
         self, address: int, nbytes: int, release: Callable[["CudaMemory"], object]
     ) -> None:
         self.address, self.nbytes, self.exported = address, nbytes, False
-        self.ready: Event | None = None  # when it has been allocated and cleared; None for now
         self._release = release
 
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
@@ -73,6 +72,9 @@ class Allocator:
         self._context, self._events = context, events
         self._lock = threading.Lock()
         self._unsorted = deque[tuple[int, int, bool, Event | None]]()
+        # By address, when a live block has been allocated and cleared. The block must not own that
+        # event: in a reference cycle both would be finalised, and the event reused, at once.
+        self._ready: dict[int, Event] = {}
         self._spare = defaultdict[int, list[int]](list)  # addresses by size
         self._retired: list[_Block] = []
         self._fenced = deque[tuple[Event, list[_Block]]]()
@@ -104,10 +106,14 @@ class Allocator:
                         self._fence()
                         self._release_spare()
                 memory = CudaMemory(self.heap.allocate(nbytes, stream), nbytes, self._free)
-                memory.ready = self._events.record(stream)
+                self.note_use(memory, stream)
                 return memory
         total = format_size(self._total)
         raise CapacityError(f"the GPU has no room for {format_size(nbytes)}; it has {total} in all")
+
+    def note_use(self, memory: CudaMemory, stream: Stream) -> None:
+        """Keep a block from being reused before the stream's work so far is done."""
+        self._ready[memory.address] = self._events.record(stream)
 
     @contextlib.contextmanager
     def trimming(self) -> Iterator[None]:
@@ -139,7 +145,8 @@ class Allocator:
         return memory
 
     def _free(self, memory: CudaMemory) -> None:
-        self._unsorted.append((memory.address, memory.nbytes, memory.exported, memory.ready))
+        ready = self._ready.pop(memory.address, None)
+        self._unsorted.append((memory.address, memory.nbytes, memory.exported, ready))
         is_due = memory.nbytes > _SMALL_BYTES or len(self._unsorted) > _MOST_UNSORTED
         if is_due and not self._lock.locked():
             with self._lock:
