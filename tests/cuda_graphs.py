@@ -6,7 +6,6 @@ invalidate the capture.
 
 import contextlib
 import ctypes
-import dataclasses
 import functools
 import gc
 import itertools
@@ -51,7 +50,7 @@ def capturing(dev):
     def launch(function, launch, real=CpuFunction.launch):
         if launch.stream != _STREAM:
             return real(function, launch)
-        frozen = dataclasses.replace(launch, parameters=list(launch.parameters))
+        frozen = launch._replace(parameters=list(launch.parameters))
         steps.append(functools.partial(real, function, frozen))
 
     def clear(target, nbytes, stream):

@@ -27,12 +27,12 @@ def launch(*severities, name="k", line=1, gaps=(), error=None, seed=0, during=la
         Finding("unsynchronized", each, "global", 1, (access, access), name, "out", 8, 0)
         for each in severities
     ]
-    kernel = types.SimpleNamespace(name=name, runtime=_RUNTIME)
+    kernel = type("Kernel", (), {"name": name, "runtime": _RUNTIME})()
     request = observer.Request(
         kernel, Launch((1, 1, 1), (1, 1, 1), [], seed=seed), [], lambda: None
     )
     _results[:] = findings, gaps, error
-    with observer.intercept(request):
+    with observer.intercept(request) or contextlib.nullcontext():
         during()
 
 

@@ -9,13 +9,11 @@ from support import observing
 import warpstore as ws
 from warpstore.checker.programs.run import run
 from warpstore.errors import RaceError
-from warpstore.runtime import observer
 
 
 def watching(look):
     def intercept(request):
         look(request)
-        return observer.unchanged(request)
 
     return observing(intercept=intercept)
 

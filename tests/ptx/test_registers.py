@@ -13,6 +13,7 @@ from warpstore.backends.cuda import assembler
         ([".maxntid 128, 1, 1\n.minnctapersm 8"], 64),
         ([".maxntid 128, 1, 1\n.minnctapersm 1"], 64),
         ([".maxntid 16, 16, 1\n.minnctapersm 5"], 48),
+        ([".maxnreg 168"], 168),
         ([".maxntid 1024, 1, 1\n.minnctapersm 2"], 32),
         ([".maxntid 128, 1, 1\n.minnctapersm 8", ""], 40),
     ],

@@ -1,7 +1,6 @@
 """A rewritten form of a kernel shares the variables of the original."""
 
 import contextlib
-import dataclasses
 import functools
 import time
 
@@ -105,7 +104,7 @@ def test_the_cpu_device_stops_a_kernel_at_its_deadline(cpu):
     kernel = cpu.compile("__global__ void k(volatile int* n) {\n  for (;;) *n += 1;\n}", "k")
 
     def soon(request):
-        launch = dataclasses.replace(request.launch, deadline=time.monotonic() + 0.05)
+        launch = request.launch._replace(deadline=time.monotonic() + 0.05)
         return functools.partial(loaded(kernel).function.launch, launch)
 
     with hooked(soon), pytest.raises(ws.KernelError, match=r"timed out\n.* running.*k\.cu:2"):

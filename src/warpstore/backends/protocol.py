@@ -6,7 +6,6 @@ live above it, once for both. The rest of the package reaches it through runtime
 
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from warpstore.backends.tensor_map import TensorMap
@@ -26,8 +25,7 @@ class Poller(NamedTuple):
     context: int
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(NamedTuple):
     """One launch, already checked against the kernel's signature and the limits of a grid."""
 
     grid: Dim3
@@ -43,6 +41,10 @@ class Launch:
     deadline: float | None = None
     # The blocks of a cluster. With None, they are as many as the kernel declares, or one.
     cluster: Dim3 | None = None
+
+    def with_arguments(self, parameters: Sequence[bytes], pollers: Sequence[Poller]) -> "Launch":
+        """Return what `_replace` would, in a third of its time."""
+        return tuple.__new__(Launch, (*self[:2], parameters, *self[3:7], pollers, *self[8:]))
 
 
 class Memory(Protocol):
@@ -71,6 +73,7 @@ class Function(Protocol):
     """A loaded kernel."""
 
     most_threads: int  # of a block
+    registers: int  # of a thread, or zero where they are not limited
     static_shared: int  # in bytes
     most_shared: int  # the dynamic bytes that a block can have besides
 

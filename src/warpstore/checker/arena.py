@@ -1,6 +1,5 @@
 """Lays out the arena: each resident block's state in global memory. See device/arena.cuh."""
 
-import functools
 import itertools
 import math
 from typing import NamedTuple
@@ -54,7 +53,6 @@ def has_reader_sets(plan: Plan) -> bool:
     return Feature.PHASES in plan.features and _reader_classes(plan) > 0
 
 
-@functools.lru_cache(64)
 def lay_out_arena(plan: Plan, shared: SharedLayout, threads: int, blocks: int) -> Arena:
     """Return the layout for clusters of `blocks`, with no slots yet."""
     features = shared.features

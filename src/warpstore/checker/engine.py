@@ -1,31 +1,31 @@
 """Runs one checked launch: instruments the kernel, waits for it, and analyses the result."""
 
-import dataclasses
 import functools
 import math
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 
-from warpstore.backends.protocol import Function, Launch
+from warpstore.backends.protocol import Launch
 from warpstore.checker import layout, proven_launches
 from warpstore.checker.analysis.plan import Plan
-from warpstore.checker.arena import MBARRIERS, Arena, has_reader_sets, lay_out_arena
+from warpstore.checker.analysis.program import Program
+from warpstore.checker.analysis.provenance import Root
+from warpstore.checker.arena import MBARRIERS
 from warpstore.checker.budget import MAX_BYTES, budget
 from warpstore.checker.failures import first_line
 from warpstore.checker.findings import Finding
-from warpstore.checker.layout import Feature, Note, Packing
+from warpstore.checker.layout import Note, Packing
 from warpstore.checker.memory.launch import GuardedLaunch
+from warpstore.checker.placement import Placement, placements
 from warpstore.checker.repeats import Repeats
 from warpstore.checker.settings import MIN_MEMORY, Settings
-from warpstore.checker.shared_layout import SharedLayout, shared_layouts
-from warpstore.checker.variants import Variant, cluster_of, variant_for
+from warpstore.checker.variants import Variant, variant_for
 from warpstore.checker.workspace import Workspace
 from warpstore.errors import CapacityError, CompileError, KernelError, UnsupportedInstructionError
 from warpstore.runtime.observer import Request
 
-_MIN_TIME_BITS = 8
 # Spin before sleeping: the GPU idles until the wait returns, and a sleep can outlast a kernel.
 _SPIN_SECONDS = 3e-3
 _MORE_MEMORY = "raise the memory option or the granularity, or check a smaller launch"
@@ -58,16 +58,12 @@ def checked_launch(
     `on_result` gets the findings and the gaps, even if the kernel fails. A launch that is proven
     clean, or is in `repeats`, runs unchanged, and is waited for only if it could pass the timeout.
     """
-    if not settings.timeout and proven_launches.includes(request, settings):
-        yield functools.partial(request.start_unchanged, request.launch)
-        on_result([], [])
-        return
     repeat, remember = repeats.look_up(request, settings)
     run = _CheckedLaunch(request, settings)
     try:
         yield run.start_unchanged if repeat else run.start
         may_time_out = settings.timeout and (not repeat or repeat.may_hang)
-        if may_time_out or not (repeat or run.is_proven):
+        if may_time_out or not (repeat or run.proof):
             run.wait()
     except BaseException as error:
         if run.started:
@@ -78,6 +74,8 @@ def checked_launch(
                 raise
         raise
     findings, gaps = (repeat.findings, []) if repeat else run.analyze(None)
+    if run.proof:
+        proven_launches.add(request, settings, *run.proof)
     if not gaps:
         remember(findings)
     on_result(findings, gaps)
@@ -92,7 +90,8 @@ class _CheckedLaunch:
         self._guards = GuardedLaunch(request)
         self._deadline = math.inf
         self.started = False
-        self.is_proven = False  # it has no race, stays in bounds and cannot trap
+        # Its program and pointers, if it has no race, stays in bounds and cannot trap.
+        self.proof: tuple[Program, Collection[Root]] | None = None
 
     def start(self) -> None:
         """Start the kernel. One that cannot be checked runs unchanged, and leaves a gap."""
@@ -154,60 +153,29 @@ class _CheckedLaunch:
         self._gaps += variant.gaps
         if plan.is_empty:
             if self._guards.is_proven and not (self._gaps or plan.program.may_trap):
-                self.is_proven = True
-                proven_launches.add(request, self._settings, plan.program, self._guards.pointers)
+                self.proof = plan.program, self._guards.pointers
             return False
-        cluster = math.prod(cluster_of(launch, plan.program))
-        sites, blocks = len(plan.program.sites), math.prod(launch.grid)
-        packing = Packing.of(sites, math.prod(launch.block), blocks, cluster)
-        if sites >= layout.MAX_SITES or blocks > 2**32 or packing.time_bits < _MIN_TIME_BITS:
-            raise CapacityError("it has too many threads and instructions to number")
-        function, shared, workspace = self._fit(variant, allocations, cluster)
-        if has_reader_sets(plan):  # a word of one has a time, a site, a flag and 32 lanes
-            packing = packing.with_time_bits(31 - sites.bit_length())
-        if Feature.ASYNC in plan.features:
-            packing = packing.with_time_bits(layout.COPY_TIME_BITS)
+        (function, packing, shared, _), workspace = self._fit(variant, allocations)
         parameters = [*launch.parameters, workspace.config(plan, packing, shared, launch.shared)]
         self._checked = variant, packing, workspace
-        changed = dataclasses.replace(launch, parameters=parameters, shared=shared.dynamic_bytes)
+        changed = launch._replace(parameters=parameters, shared=shared.dynamic_bytes)
         self._launch(functools.partial(self._guards.launch, function, shared.state_bytes), changed)
         return True
 
-    def _fit(
-        self, variant: Variant, allocations: list[range], cluster: int
-    ) -> tuple[Function, SharedLayout, Workspace]:
-        """Return the fastest layout for which a block and the device have room."""
-        launch, plan = self._request.launch, variant.plan
-        threads, blocks = math.prod(launch.block), math.prod(launch.grid)
-        error = None
-        for shared in shared_layouts(plan, launch, self._runtime.backend):
-            function = variant.function(self._request, shared.features, self._guards.plan)
-            if shared.dynamic_bytes > function.most_shared:
-                continue
-            arena = Arena()
-            if launch.cooperative or shared.features.has_arena:
-                resident = function.resident_blocks(threads, shared.dynamic_bytes)
-                if launch.cooperative and resident < blocks:
-                    error = CapacityError("its cooperative grid no longer fits on the device")
-                    continue
-                if shared.features.has_arena:
-                    arena = lay_out_arena(plan, shared, threads, cluster)
-                    arena = arena._replace(slots=max(min(resident, blocks) // cluster, 1))
+    def _fit(self, variant: Variant, allocations: list[range]) -> tuple[Placement, Workspace]:
+        """Return the fastest placement for which the device has room, with its workspace."""
+        for placement in placements(self._request, variant, self._guards.plan):
             try:
-                return function, shared, self._workspace(plan, allocations, shared, arena)
-            except CapacityError as full:
-                error = full
-        raise error or CapacityError(
-            f"a block has no room for {layout.BLOCK_BYTES} more bytes of shared memory"
-        )
+                return placement, self._workspace(variant.plan, allocations, placement)
+            except CapacityError as error:
+                full = error
+        raise full
 
-    def _workspace(
-        self, plan: Plan, allocations: list[range], shared: SharedLayout, arena: Arena
-    ) -> Workspace:
+    def _workspace(self, plan: Plan, allocations: list[range], placement: Placement) -> Workspace:
         """Allocate the workspace, halving the memory limit until the device has room."""
         launch, memory = self._request.launch, self._settings.memory
         while True:
-            planned = budget(plan, launch, allocations, shared, arena, memory)
+            planned = budget(plan, launch, allocations, placement.shared, placement.arena, memory)
             try:
                 return Workspace(self._runtime.queue(launch.stream), planned)
             except CapacityError:
@@ -217,7 +185,7 @@ class _CheckedLaunch:
     def _launch(self, run: Callable[[Launch], None], launch: Launch) -> None:
         if self._settings.timeout:
             self._deadline = time.monotonic() + self._settings.timeout
-            launch = dataclasses.replace(launch, deadline=self._deadline)
+            launch = launch._replace(deadline=self._deadline)
         try:
             self.started = True
             run(launch)

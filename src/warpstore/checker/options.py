@@ -22,7 +22,9 @@ class Options(NamedTuple):
     settings: Settings = Settings()
 
     def selects(self, kernel: str) -> bool:
-        return any(kernel == each or fnmatchcase(kernel, each) for each in self.kernels)
+        return "*" in self.kernels or any(
+            kernel == each or fnmatchcase(kernel, each) for each in self.kernels
+        )
 
 
 def validated(

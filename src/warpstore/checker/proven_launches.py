@@ -6,7 +6,6 @@ as they do not overlap.
 
 from __future__ import annotations
 
-import itertools
 import weakref
 from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING
@@ -54,12 +53,14 @@ def includes(request: Request, settings: Settings) -> bool:
 def _without_addresses(request: Request, settings: Settings) -> Hashable:
     """Return all of a launch but where its arrays lie, or None if some overlap."""
     launch, views = request.launch, request.reach.views
-    spans = sorted([*views.values(), *request.kernel.variables.spans.values()])
-    if any(a.address + a.nbytes > b.address for a, b in itertools.pairwise(spans)):
-        return None
+    end = 0
+    for address, nbytes, _ in sorted([*views.values(), *request.kernel.variables.spans.values()]):
+        if address < end:
+            return None
+        end = address + nbytes
     parameters: list[Hashable] = [*launch.parameters]
-    for position, view in views.items():
-        offset = int.from_bytes(launch.parameters[position][:8], "little") - view.address
-        parameters[position] = offset, view.nbytes, launch.parameters[position][8:]
+    for position, (address, nbytes, _) in views.items():
+        packed = launch.parameters[position]
+        parameters[position] = int.from_bytes(packed[:8], "little") - address, nbytes, packed[8:]
     shape = launch.grid, launch.block, launch.cluster, launch.shared
     return *shape, request.private_shared, settings, *parameters

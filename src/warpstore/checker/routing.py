@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import itertools
 import math
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, TypeVar
 
-from warpstore.checker import failures, repeats
+from warpstore.checker import failures, proven_launches, repeats
 from warpstore.checker.findings import Finding
 from warpstore.checker.memory import shadows
 from warpstore.checker.settings import Settings
@@ -53,7 +51,7 @@ class Router(observer.Observer):
     def observe(self, operation: observer.Operation) -> None:
         if operation.action is observer.Action.ALLOCATE:
             repeats.allocations.add(*operation.writes)
-        if not shadows.is_watching():
+        if not (operation.writes or operation.is_internal) or not shadows.is_watching():
             return
         if operation.is_internal:
             shadows.forget()
@@ -64,16 +62,22 @@ class Router(observer.Observer):
     def note_undefined(self, device: str, memory: Memory, nbytes: int) -> None:
         shadows.watch(device, memory, nbytes)
 
-    def intercept(self, request: observer.Request) -> AbstractContextManager[Callable[[], None]]:
+    def intercept(self, request: observer.Request) -> observer.Replacement | None:
         checks = _open_checks()
         if request.is_captured:
             report_unchecked(
                 request.kernel.name, ValueError("it is being captured into a CUDA graph")
             )
         elif chosen := _selecting(checks, request.kernel.name):
-            return _launch(request, chosen, _supervisor_among(checks))
+            supervisor = _supervisor_among(checks)
+            if not _is_proven(request, chosen[0].options.settings, supervisor):
+                return _launch(request, chosen, supervisor)
+            for check in chosen:
+                check.note_caller(request.kernel.runtime.errors.local.caller)
+                check.record((), ())
+            return None
         shadows.forget()
-        return observer.unchanged(request)
+        return None
 
 
 def report_unchecked(kernel: str, reason: Exception) -> None:
@@ -91,18 +95,33 @@ def _inherited_checks() -> list[Check]:
 
 
 def _open_checks() -> list[Check]:
-    return _inherited_checks() + of_thread(local.copy(), threading.get_native_id())
+    own = local.copy()
+    if len(own) > 1:
+        own = of_thread(own, threading.get_native_id())
+    return _inherited_checks() + own if inherited else own
 
 
 def _supervisor_among(checks: Sequence[Check]) -> Check | None:
-    return next((each for each in reversed(checks) if each.supervises), None)
+    for each in reversed(checks):
+        if each.supervises:
+            return each
+    return None
 
 
 def _selecting(checks: list[Check], kernel: str | None) -> list[Check]:
     if supervisor := _supervisor_among(checks):  # its options override those of outer checks
         checks = checks[checks.index(supervisor) :]
     chosen = [each for each in checks if kernel is None or each.options.selects(kernel)]
-    return chosen[-1:] + [each for each in chosen[:-1] if each is supervisor]
+    return [chosen[-1], chosen[0]] if chosen[1:] and chosen[0] is supervisor else chosen[-1:]
+
+
+def _is_proven(request: observer.Request, settings: Settings, supervisor: Check | None) -> bool:
+    """Return whether a launch is known to be clean, and needs no timeout or seed either."""
+    if settings.timeout or (
+        supervisor and (supervisor.options.settings.timeout or supervisor.seed is not None)
+    ):
+        return False
+    return proven_launches.includes(request, settings)
 
 
 @contextlib.contextmanager
@@ -127,7 +146,8 @@ def _launch(
     deadline = math.inf
     try:
         for check in checks:
-            check.note_launch(number, name, runtime.errors.local.caller)
+            check.note_caller(runtime.errors.local.caller)
+            check.send_event("began", number, name)
         with engine.checked_launch(request, settings, on_result, owner.repeats) as start:
             deadline = time.monotonic() + (settings.timeout or math.inf)
             yield start
@@ -150,7 +170,7 @@ def _as_supervised(
     request: observer.Request, settings: Settings, supervisor: Check
 ) -> tuple[observer.Request, Settings]:
     if supervisor.seed is not None:
-        launch = dataclasses.replace(request.launch, seed=supervisor.seed)
+        launch = request.launch._replace(seed=supervisor.seed)
         request = request._replace(launch=launch)
     timeout = settings.timeout or supervisor.options.settings.timeout
     return request, settings._replace(timeout=timeout)

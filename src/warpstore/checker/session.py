@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING, Any
 
-from warpstore.checker import failures, plugins, routing
+from warpstore.checker import failures, plugins, routing, spare_memory
 from warpstore.checker.findings import Finding, Origin
 from warpstore.checker.memory import shadows
 from warpstore.checker.options import Options, validated
@@ -172,11 +172,11 @@ class Check(routing.Router):
                     added.append(finding)
         return added
 
-    def note_launch(self, number: int, kernel: str, caller: "Caller") -> None:
+    def note_caller(self, caller: "Caller") -> None:
         """Record that a thread of this process is starting a launch."""
-        with self._lock:
-            self._callers.add(caller)
-        self.send_event("began", number, kernel)
+        if caller not in self._callers:
+            with self._lock:
+                self._callers.add(caller)
 
     def send_event(self, kind: str, *details: object) -> None:
         """Deliver an event from this process to the check."""
@@ -244,6 +244,7 @@ class Check(routing.Router):
             routing.local.remove(self)
             if not observer.installed:
                 shadows.forget()
+                spare_memory.free()
             with self._active_plugins:
                 coordinator.close(self)
 

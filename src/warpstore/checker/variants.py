@@ -32,8 +32,11 @@ from warpstore.runtime.observer import Request, Span
 
 # Few enough registers that the largest block fits, and that many blocks are resident.
 _REGISTERS = 64
+_MOST_REGISTERS, _REGISTER_FILE = 255, 65536
 # With more sites than this, inlining the fast-path checks would take too long to compile.
 MAX_INLINED, MAX_INLINED_ON_CPU = 400, 24
+# Of fewer blocks, too many start before one has ended to repay a second copy of the code.
+MIN_SYMMETRIC = 256
 _MATRIX_OPCODES = {"mma", "wmma", "wgmma", "tcgen05", "setmaxnreg"}
 
 
@@ -42,17 +45,14 @@ class Variant:
 
     def __init__(self, plan: Plan, lock: threading.RLock) -> None:
         self.plan, self._lock = plan, lock
-        self._functions: dict[tuple[Feature, int, GuardPlan | None], Function] = {}
+        self._functions: dict[tuple[Feature, int, bool, GuardPlan | None], Function] = {}
 
     def function(self, request: Request, features: Feature, guards: GuardPlan | None) -> Function:
         """Return the instrumented kernel for this launch's block size, compiling it if need be."""
-        registers = _REGISTERS
-        if self._multiplies_matrices:
-            registers = min(
-                65536 // (-(-math.prod(request.launch.block) // 128) * 128) // 8 * 8, 255
-            )
+        registers = self._registers(request)
         with self._lock:
-            if (key := (features, registers, guards)) not in self._functions:
+            symmetric = math.prod(request.launch.grid) >= MIN_SYMMETRIC and self.plan.is_symmetric
+            if (key := (features, registers, symmetric, guards)) not in self._functions:
                 self._functions[key] = self._compile(request.kernel, *key)
             return self._functions[key]
 
@@ -66,18 +66,29 @@ class Variant:
             gaps.setdefault(name, f"{name} is not modelled ({frame.file}:{frame.line})")
         return list(gaps.values())
 
+    def _registers(self, request: Request) -> int:
+        """Return a thread's limit, which does not make the kernel spill its own registers."""
+        threads = -(-math.prod(request.launch.block) // 128) * 128
+        most = min(_REGISTER_FILE // threads // 8 * 8, _MOST_REGISTERS)
+        if self._multiplies_matrices:
+            return most
+        own = 0 if request.launch.cooperative else request.kernel.function.registers
+        return min(max(_REGISTERS, -(-own // 32) * 32), most)
+
     def _compile(
-        self, kernel: LoadedKernel, features: Feature, registers: int, guards: GuardPlan | None
+        self,
+        kernel: LoadedKernel,
+        features: Feature,
+        registers: int,
+        symmetric: bool,
+        guards: GuardPlan | None,
     ) -> Function:
         on_cpu = kernel.runtime.backend.name == "cpu"
         max_inlined = MAX_INLINED_ON_CPU if on_cpu else MAX_INLINED
-        hooked = partial(
-            instrument, self.plan, features, registers, max_inlined, for_gpu=not on_cpu
-        )
-        if not guards:
-            return kernel.variant(hooked())
-        rewriter = GuardRewriter(guards, on_cpu)
-        return kernel.variant(rewriter.finish(hooked(rewriter.around)))
+        rewriter = GuardRewriter(guards, on_cpu) if guards else None
+        options = features, registers, max_inlined, rewriter, symmetric
+        module = instrument(self.plan, *options, for_gpu=not on_cpu)
+        return kernel.variant(rewriter.finish(module) if rewriter else module)
 
     @cached_property
     def _multiplies_matrices(self) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warpstore.backends.protocol import Backend, Memory
-from warpstore.checker import layout
+from warpstore.checker import layout, spare_memory
 from warpstore.checker.analysis.plan import Plan
 from warpstore.checker.budget import Budget
 from warpstore.checker.layout import Note, Packing, Space
@@ -31,8 +31,11 @@ class Workspace:
         zeroed = self._heads_offset + cells * layout.HEAD_BYTES
         unzeroed = self._log_offset + self._capacity * layout.RECORD.itemsize
         self._arena_offsets = zeroed, unzeroed + -unzeroed % 256
-        self._zeroed = queue.allocate(zeroed + budget.arena.total_zeroed, zeroed=True)
-        self._unzeroed = queue.allocate(self._arena_offsets[1] + budget.arena.total_scratch)
+        zeroed += budget.arena.total_zeroed
+        zeroed += -zeroed % 256
+        nbytes = zeroed + self._arena_offsets[1] + budget.arena.total_scratch
+        self._memory = spare_memory.take(queue, nbytes, zeroed)
+        self._zeroed, self._unzeroed = self._memory.address, self._memory.address + zeroed
         self._spare = _spare_mirrors.setdefault(queue.runtime.backend, [])
         try:
             self._host, self.mirror = self._spare.pop()
@@ -43,7 +46,7 @@ class Workspace:
 
     def config(self, plan: Plan, packing: Packing, shared: SharedLayout, own_bytes: int) -> bytes:
         """Return the packed `Config`, which is the instrumented kernel's last parameter."""
-        start, unzeroed = self._zeroed.address, self._unzeroed.address
+        start, unzeroed = self._zeroed, self._unzeroed
         heads, granule = start + self._heads_offset, 1 << plan.granule_shifts[Space.GLOBAL]
         windows = [0] * 3 * layout.WINDOWS
         for index, (addresses, page) in enumerate(self._budget.windows):
@@ -79,7 +82,8 @@ class Workspace:
         return self._budget.tracked_events
 
     def release(self) -> None:
-        """Free the mirror for reuse. The kernel must have finished, and its results been read."""
+        """Free it for reuse. The kernel must have finished, and its results been read."""
+        spare_memory.keep(self._queue, self._memory)
         self._spare.append((self._host, self.mirror))
 
     def notes(self) -> set[Note]:
@@ -92,7 +96,7 @@ class Workspace:
         """
         records, counts = self.mirror["pairs"].copy(), np.ones(layout.PAIRS, np.int64)
         if readable:
-            self._queue.copy_out(counts, self._zeroed.address + layout.PAIR_COUNTS_OFFSET)
+            self._queue.copy_out(counts, self._zeroed + layout.PAIR_COUNTS_OFFSET)
         complete = self._are_complete(records)
         return records[complete], np.maximum(counts[complete], 1)
 
@@ -100,9 +104,9 @@ class Workspace:
         """Return the log's records, and whether it has every event that was to be logged."""
         records, appended = self.mirror["log"].copy(), np.zeros(1, np.int64)
         if readable:
-            self._queue.copy_out(appended, self._zeroed.address)
+            self._queue.copy_out(appended, self._zeroed)
             records = np.empty(min(int(appended[0]), self._capacity), layout.RECORD)
-            self._queue.copy_out(records, self._unzeroed.address + self._log_offset)
+            self._queue.copy_out(records, self._unzeroed + self._log_offset)
         if finished and appended[0] <= self._capacity:
             return records, appended[0] < (self._budget.tracked_events or self._capacity)
         return records[: np.argmin(np.append(self._are_complete(records), False))], False

@@ -17,9 +17,10 @@ from warpstore.runtime.scalars import pack_scalar
 from warpstore.sizes import format_count
 
 if TYPE_CHECKING:
+    from warpstore.backends.protocol import Launch
+    from warpstore.runtime.loaded_kernel import LoadedKernel
     from warpstore.runtime.queue import Queue
 
-_NO_REACH = observer.Reach()
 _POINTER_BYTES = 8
 
 
@@ -59,7 +60,8 @@ class Arguments:
 
     __slots__ = (
         *("queue", "caller", "is_captured", "packed", "containers", "leases"),
-        *("outputs", "inputs", "holding", "held_bytes", "spans", "reach"),
+        *("outputs", "inputs", "holding", "held_bytes", "spans", "written"),
+        *("views", "others", "is_complete"),
     )
 
     def __init__(self, queue: Queue, caller: Caller, is_captured: bool = False) -> None:
@@ -71,9 +73,12 @@ class Arguments:
         self.inputs: list[Buffer] = []
         self.holding: list[object] = []
         self.held_bytes = 0
-        # What the kernel can reach, and whether it may write it. Only an observer needs them.
-        self.spans: list[tuple[Span, bool]] | None = [] if observer.installed else None
-        self.reach = _NO_REACH
+        # What the kernel can reach, and those that it may write. Only an observer needs them.
+        self.spans: list[Span] | None = [] if observer.installed else None
+        self.written: list[Span] = []
+        self.views: dict[int, Span] = {}  # these three are as in observer.Reach
+        self.others: list[Span] = []
+        self.is_complete = False
 
     def bind(self, name: str, slots: Sequence[Slot], values: Sequence[Any]) -> None:
         if len(values) != len(slots):
@@ -95,6 +100,10 @@ class Arguments:
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"argument {len(self.packed) + 1} of {name}: {error}") from None
+
+    def request(self, kernel: LoadedKernel, launch: Launch) -> observer.Request:
+        reach = observer.Reach(self.views, self.others, self.is_complete)
+        return observer.Request(kernel, launch, self.spans or (), None, False, False, reach)
 
     def _pack(self, slot: Slot, value: Any) -> bytes | None:
         if type(value) is int and value in slot.integers:
@@ -120,7 +129,7 @@ class Arguments:
         if self.spans is not None:
             # A view begins with the address by which the device side names its container.
             identity = int.from_bytes(view[:_POINTER_BYTES], "little")
-            self.spans.append((Span(identity, 0, repr(container)), lease.writes))
+            self._add_span(Span(identity, 0, repr(container)), lease.writes)
         return view
 
     def _pack_buffer(self, slot: Slot, buffer: Buffer) -> bytes:
@@ -136,7 +145,7 @@ class Arguments:
         self.holding.append(memory)
         self.held_bytes += memory.nbytes
         if self.spans is not None:
-            self._add_span(slot.parameter, memory.address, memory.nbytes)
+            self._add_view(slot, memory.address, memory.nbytes)
         return memory.address.to_bytes(_POINTER_BYTES, "little")
 
     def _tensor_address(self, slot: Slot, tensor: Any) -> int:
@@ -148,8 +157,7 @@ class Arguments:
             self.holding.append(tensor)
             if self.spans is not None and tensor._base is not None:
                 storage = tensor.untyped_storage()
-                whole = Span(storage.data_ptr(), storage.nbytes(), "a tensor's storage")
-                self.reach = self.reach._replace(others=[*self.reach.others, whole])
+                self.others.append(Span(storage.data_ptr(), storage.nbytes(), "a tensor's storage"))
         else:
             if dlpack.device_of(tensor) != backend.dlpack_device:
                 raise _elsewhere(queue)
@@ -161,16 +169,19 @@ class Arguments:
             self.holding.append(queue.adopt(address, nbytes, borrowed, writable=borrowed.writable))
         self.held_bytes += nbytes
         if self.spans is not None:
-            self._add_span(parameter, address, nbytes)
+            self._add_view(slot, address, nbytes)
         return int(address)
 
-    def _add_span(self, parameter: Parameter, address: int, nbytes: int) -> None:
-        assert self.spans is not None
-        writes = parameter.writes or parameter.shape is ParamKind.UNKNOWN
+    def _add_view(self, slot: Slot, address: int, nbytes: int) -> None:
         position = len(self.packed)
-        span = Span(address, nbytes, f"argument {position + 1}")
-        self.reach = self.reach._replace(views={**self.reach.views, position: span})
-        self.spans.append((span, writes))
+        span = self.views[position] = Span(address, nbytes, f"argument {position + 1}")
+        self._add_span(span, slot.writes)
+
+    def _add_span(self, span: Span, writes: bool) -> None:
+        assert self.spans is not None
+        self.spans.append(span)
+        if writes:
+            self.written.append(span)
 
 
 def must_outlive_launch(lease: Lease) -> bool:

@@ -6,7 +6,6 @@ replays is to wait for the whole GPU.
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import threading
 from collections.abc import Callable
@@ -77,7 +76,7 @@ class Capture:
             block = bound.queue.constant_bytes(bytes(image))
             addresses = [block.address + offset for offset in offsets]
             parameters = [block.address.to_bytes(8, "little")]
-            launch = dataclasses.replace(request.launch, parameters=parameters)
+            launch = request.launch._replace(parameters=parameters)
             request = request._replace(natively=functools.partial(function.launch, launch))
         for (owner, parameter, position), lease in zip(bound.containers, bound.leases, strict=True):
             address = addresses[position] if lease.may_change else 0

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from warpstore.backends.protocol import Dim3, Event, Launch, Poller, Start, Stream
+from warpstore.backends.protocol import Dim3, Event, Launch, Start, Stream
 from warpstore.errors import KernelError
 from warpstore.runtime import doorbell, observer
 from warpstore.runtime.arguments import Arguments
@@ -182,7 +182,7 @@ class PreparedLaunch:
                     waiting += (each,)
                 if each._lock is not None and each._lock is not lock:
                     lock = each._lock if lock is _NO_LOCK else _all_locks(args)
-        afterwards = None
+        entered: list[observer.Replacement] = []
         try:
             with lock:
                 for each in waiting:
@@ -201,8 +201,7 @@ class PreparedLaunch:
                 if not self._continues:
                     _inherit_errors(bound)
                 if capture or bound.spans is not None or runtime.backend.is_emulated:
-                    afterwards = contextlib.ExitStack()
-                    event = self._submit_in_full(bound, holding, capture, afterwards)
+                    event = self._submit_in_full(bound, holding, capture, entered)
                 else:
                     for lease in bound.leases:
                         for resource in lease.resources:
@@ -218,13 +217,13 @@ class PreparedLaunch:
                         held,
                     )
         except BaseException as error:
-            if afterwards:
-                afterwards.__exit__(type(error), error, error.__traceback__)
+            for replacement in entered:
+                replacement.__exit__(type(error), error, error.__traceback__)
             raise
-        if afterwards:
-            afterwards.close()
+        for replacement in entered:
+            replacement.__exit__(None, None, None)
         runtime.unreaped_bytes += bound.held_bytes + _LEAST_HELD_BYTES
-        may_have_news = afterwards and (capture or bound.leases or runtime.backend.is_emulated)
+        may_have_news = capture or (entered and bound.leases) or runtime.backend.is_emulated
         if may_have_news or runtime.unreaped_bytes >= _MOST_UNREAPED_BYTES:
             runtime.reap(blocking=False)
         return event
@@ -267,29 +266,29 @@ class PreparedLaunch:
         bound: Arguments,
         holding: object,
         capture: Capture | None,
-        afterwards: contextlib.ExitStack,
+        entered: list[observer.Replacement],
     ) -> Event:
-        """Launch under an observer, into a graph or on the CPU device."""
+        """Launch under an observer, into a graph or on the CPU device.
+
+        The caller exits the observer's replacement, if one is added to `entered`.
+        """
         queue, backend = self._queue, self._queue.runtime.backend
         with backend.lock if backend.is_emulated else _NO_LOCK:
-            leases = [*bound.leases, *self._views_among(bound)]
-            resources = dict.fromkeys(each for lease in leases for each in lease.resources)
-            pollers: set[Poller] = {each for owner in resources for each in owner.begin_launch()}
-            launch = dataclasses.replace(
-                self._launch, parameters=bound.packed, pollers=sorted(pollers)
-            )
-            spans = bound.spans or []
-            reached = [span for span, _ in spans]
-            request = observer.Request(self._kernel, launch, reached, reach=bound.reach)
+            leases = bound.leases + self._views_among(bound)
+            resources = {each: None for lease in leases for each in lease.resources}
+            pollers = sorted({each for owner in resources for each in owner.begin_launch()})
+            launch = self._launch.with_arguments(bound.packed, pollers)
+            request = bound.request(self._kernel, launch)
             if capture:
                 capture.holding += self._kernel, holding
                 request = capture.add(request, bound)
-            written = [span for span, writes in spans if writes]
-            is_seen = bound.spans is not None and not self._is_internal
-            queue.observe(observer.Action.LAUNCH, request.spans, written, is_internal=not is_seen)
-            start = afterwards.enter_context(
-                observer.intercept(request) if is_seen else observer.unchanged(request)
-            )
+            unseen = bound.spans is None or self._is_internal
+            queue.observe(observer.Action.LAUNCH, request.spans, bound.written, is_internal=unseen)
+            replacement = None if unseen else observer.intercept(request)
+            start: Callable[[], None] = functools.partial(request.start_unchanged, launch)
+            if replacement:
+                start = replacement.__enter__()
+                entered.append(replacement)
             if capture:
                 start()
                 _note_use(
@@ -298,8 +297,11 @@ class PreparedLaunch:
                 return event
 
             def start_and_record(packed: Sequence[bytes]) -> Event:
-                start()
-                event = backend.record(queue.stream)
+                if replacement or pollers:
+                    start()
+                    event = backend.record(queue.stream)
+                else:
+                    event = self._start(packed)
                 queue.observe(observer.Action.RECORD, event=event)
                 return event
 
@@ -307,7 +309,7 @@ class PreparedLaunch:
                 held = bound.holding, holding
                 return self._submit(
                     start_and_record,
-                    (),
+                    bound.packed,
                     bound.caller,
                     bound.leases,
                     bound.outputs,

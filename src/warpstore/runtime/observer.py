@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import enum
-import functools
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, NamedTuple
 
 from warpstore.backends.protocol import Event, Launch, Memory, Stream
@@ -74,6 +73,11 @@ class Request(NamedTuple):
             self.kernel.function.launch(launch)
 
 
+# Gives the call that starts a kernel. It is entered with the locks of the launch's containers
+# held, and left once they are free, so it may wait for the kernel.
+Replacement = AbstractContextManager[Callable[[], None]]
+
+
 class Observer:
     def observe(self, operation: Operation) -> None:
         """Take note of an operation, in the thread that queues it."""
@@ -81,21 +85,13 @@ class Observer:
     def note_undefined(self, device: str, memory: Memory, nbytes: int) -> None:
         """Take note that the user has allocated memory whose contents are undefined."""
 
-    def intercept(self, request: Request) -> AbstractContextManager[Callable[[], None]]:
-        """Give the call that starts a kernel. The package's own bookkeeping kernels skip this.
-
-        The block is entered with the locks of the launch's containers held. It is left once they
-        are free, so it may wait for the kernel.
-        """
-        return unchanged(request)
+    def intercept(self, request: Request) -> Replacement | None:
+        """Replace a launch, or return None to let it run. The package's own kernels skip this."""
+        return None
 
 
 # The last one gets the operations of every thread.
 installed: list[Observer] = []
-
-
-def unchanged(request: Request) -> AbstractContextManager[Callable[[], None]]:
-    return nullcontext(functools.partial(request.start_unchanged, request.launch))
 
 
 def observe(operation: Operation) -> None:
@@ -108,9 +104,9 @@ def note_undefined(device: str, memory: Memory, nbytes: int) -> None:
         each.note_undefined(device, memory, nbytes)
 
 
-def intercept(request: Request) -> AbstractContextManager[Callable[[], None]]:
+def intercept(request: Request) -> Replacement | None:
     doorbell.answer()
-    return last[0].intercept(request) if (last := installed[-1:]) else unchanged(request)
+    return last[0].intercept(request) if (last := installed[-1:]) else None
 
 
 # Each is called with a device's name, a kernel's error, and whether a call raises it.

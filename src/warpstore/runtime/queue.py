@@ -364,9 +364,9 @@ class Queue:
         *,
         is_internal: bool = False,
     ) -> None:
-        if observer.installed:
-            where = self._backend.name, self.stream
-            observer.observe(observer.Operation(action, *where, reads, writes, event, is_internal))
+        for each in observer.installed[-1:]:
+            fields = action, self._backend.name, self.stream, reads, writes, event, is_internal
+            each.observe(tuple.__new__(observer.Operation, fields))  # quicker than its own
 
     def _observe_copy(self, source: int, target: int, nbytes: int) -> None:
         if observer.installed:

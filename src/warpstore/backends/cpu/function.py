@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import dataclasses
 import math
 import threading
 import time
@@ -35,6 +34,7 @@ class CpuFunction:
         self._program, code = Program.unpack(packed)
         self._space, self._launching = space, launching
         self._image = Image(self._program)
+        self.registers = 0
         self.static_shared = sum(each.nbytes for each in self._image.regions(Space.SHARED))
         self.most_threads = self._program.max_threads or _MOST_THREADS
         self.most_shared = MAX_SHARED_BYTES - self.static_shared
@@ -46,7 +46,7 @@ class CpuFunction:
 
     def launch(self, launch: Launch) -> None:
         if (cluster := self._cluster(launch)) != launch.cluster:
-            launch = dataclasses.replace(launch, cluster=cluster)
+            launch = launch._replace(cluster=cluster)
         self._check(launch)
         with self._launching:
             self._image.set_parameters(launch.parameters)
@@ -63,7 +63,7 @@ class CpuFunction:
 
     def prepare(self, launch: Launch) -> Start:
         def start(parameters: Sequence[bytes]) -> Event:
-            self.launch(dataclasses.replace(launch, parameters=parameters))
+            self.launch(launch._replace(parameters=parameters))
             return Past()
 
         return start

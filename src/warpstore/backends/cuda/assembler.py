@@ -68,9 +68,9 @@ def _callee_registers(ptx: str) -> int:
         threads = math.prod(int(n) for each in _OCCUPANCY.findall(entry) for n in each.split(","))
         has_bound = ".minnctapersm" in entry and ".maxntid" in entry
         limit = _REGISTER_LIMIT.search(entry)
-        stated = int(limit[1]) if limit else _CALLEE_REGISTERS
-        allowed.append(_REGISTER_FILE // threads // 8 * 8 if has_bound else stated)
-    return max(min([_MOST_CALLEE_REGISTERS, *allowed]), 32)
+        bounded = min(_REGISTER_FILE // threads // 8 * 8, _MOST_CALLEE_REGISTERS)
+        allowed.append(bounded if has_bound else int(limit[1]) if limit else _CALLEE_REGISTERS)
+    return max(min(allowed, default=_CALLEE_REGISTERS), 32)
 
 
 def _assemble(ptx: str, options: list[str]) -> bytes:

@@ -1,7 +1,6 @@
 """A kernel loaded on a GPU."""
 
 import ctypes
-import dataclasses
 import functools
 import math
 import struct
@@ -33,6 +32,7 @@ class CudaFunction:
             kernel = call(cu.cuLibraryGetKernel, library.handle, entry.encode())
             self._handle = call(cu.cuKernelGetFunction, kernel)
             self.most_threads = self._get(_Attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)
+            self.registers = self._get(_Attribute.CU_FUNC_ATTRIBUTE_NUM_REGS)
             self.static_shared = self._get(_Attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)
             self.most_shared = shared - self.static_shared
             dynamic = _Attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -81,7 +81,7 @@ class CudaFunction:
             return event
 
         def start_cooperative(parameters: Sequence[bytes]) -> Event:
-            self.launch(dataclasses.replace(launch, parameters=parameters))
+            self.launch(launch._replace(parameters=parameters))
             return events.record(launch.stream)
 
         return start_cooperative if launch.cooperative else start

@@ -1,6 +1,7 @@
 """Runs another library's launch exactly once: checked, or else as that library would run it."""
 
-import dataclasses
+import contextlib
+import functools
 import time
 from collections.abc import Callable
 
@@ -53,9 +54,9 @@ def _emulate_unchanged(request: observer.Request) -> None:
     """Run a launch unchecked, but with the open checks' seed and timeout."""
     checks, launch = routing.recipients(request.kernel.name), request.launch
     if timeout := next(filter(None, (each.options.settings.timeout for each in checks)), None):
-        launch = dataclasses.replace(launch, deadline=time.monotonic() + timeout)
+        launch = launch._replace(deadline=time.monotonic() + timeout)
     seeds = (each.seed for each in routing.recipients() if each.seed is not None)
-    request.kernel.function.launch(dataclasses.replace(launch, seed=next(seeds, launch.seed)))
+    request.kernel.function.launch(launch._replace(seed=next(seeds, launch.seed)))
 
 
 def _run(request: observer.Request, natively: Callable[[], None]) -> bool:
@@ -79,7 +80,8 @@ def _started(request: observer.Request) -> bool:
     began = False
     # Not through a queue, which would raise an error that is meant for the next warpstore call.
     try:
-        with observer.intercept(request) as start:
+        unchanged = functools.partial(request.start_unchanged, request.launch)
+        with observer.intercept(request) or contextlib.nullcontext(unchanged) as start:
             start()
             began = True
     except Exception as error:

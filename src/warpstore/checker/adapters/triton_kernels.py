@@ -1,7 +1,6 @@
 """A compiled Triton kernel and its arguments, in the form that a warpstore device launches."""
 
 import ctypes
-import dataclasses
 import itertools
 import operator
 import re
@@ -92,7 +91,7 @@ def request_for(
     values = [*values, *(pack_word(each.address) for each in scratch)]
     launch = kernel.configure(blocks, threads, values, metadata.shared, stream, cooperative)
     if metadata.num_ctas != 1:
-        launch = dataclasses.replace(launch, cluster=(metadata.num_ctas, 1, 1))
+        launch = launch._replace(cluster=(metadata.num_ctas, 1, 1))
     spans = [storage_of(each.name, each.tensor) for each in arguments if each.tensor is not None]
     spans += [each for each in scratch if each.nbytes]
     # Gluon lets its user address shared memory, and so does IR that came from a file.

@@ -15,16 +15,18 @@ from warpstore.checker.analysis.classifier import sites_of
 from warpstore.checker.analysis.control import Control
 from warpstore.checker.analysis.dataflow import WITHOUT_RESULT
 from warpstore.checker.analysis.program import Program
-from warpstore.checker.analysis.sites import callee_of, type_of
+from warpstore.checker.analysis.sites import Role, Shape, callee_of, type_of
 from warpstore.ptx import tree
 
 # Besides the instructions that have an address or a site.
 _EFFECTS = {"bar", "barrier", "fence", "membar", "mbarrier", "cp", "wgmma", "trap", "brkpt"}
 _ONLY_READ = {"ld", "ldu", "ldmatrix", "mbarrier", "prefetch", "fence"}
+_ACCESSES = {"ld", "ldu", "st", "atom", "red", "prefetch", "wmma"}
 _COLLECTIVES = {"shfl", "vote", "match", "redux", "bar", "barrier"}
 _WITH_FRAGMENTS = {"stmatrix", "wmma", "wgmma"}
 _HARMLESS_CALLS = {"vprintf", "__assertfail"}
 _VARYING_REGISTER = re.compile(r"%(clock|globaltimer|smid|warpid|gridid|pm\d|envreg|current_graph)")
+_BLOCK_INDEX = re.compile(r"%(ctaid|clusterid)")
 
 
 class Bytes(NamedTuple):
@@ -56,6 +58,7 @@ class _Cell(enum.Enum):
     PHASE = enum.auto()  # the result of an mbarrier operation, which depends on the schedule
     LOCAL = enum.auto()
     SHARED = enum.auto()
+    BLOCK = enum.auto()  # the index of the block
 
 
 def dependence_of(program: Program) -> Dependence | None:
@@ -63,18 +66,23 @@ def dependence_of(program: Program) -> Dependence | None:
     if _may_synchronize_by_atomics(program):
         return None
     graph = _Graph(program)
-    of_effects, of_waits = graph.slice(graph.effects), graph.slice(graph.waits)
-    found = of_effects | of_waits
-    # A wait that fails must lead to another wait, and decide nothing else.
-    is_spin = _Cell.PHASE not in of_effects and all(of_waits & each for each in graph.outcomes)
-    if _Cell.DATA in found or not is_spin:
+    if (found := graph.determinants([*graph.effects, *graph.global_effects])) is None:
         return None
-    others = graph.slice(graph.loops) - found
+    others = graph.slice(graph.loops) - found - {_Cell.BLOCK}
     return Dependence(
         frozenset(each for each in found if isinstance(each, Bytes)),
         _Cell.SHARED in found,
         any(isinstance(each, Bytes | _Cell) for each in others),
     )
+
+
+def are_blocks_symmetric(program: Program) -> bool:
+    """Return whether all blocks of a launch must synchronise and use shared memory alike."""
+    if _may_synchronize_by_atomics(program):
+        return False
+    graph = _Graph(program)
+    found = graph.determinants(graph.effects)
+    return found is not None and _Cell.BLOCK not in found
 
 
 def _may_synchronize_by_atomics(program: Program) -> bool:
@@ -90,8 +98,9 @@ class _Graph:
     """A dependence graph. The vertex of an instruction, its node, stands for whether it runs.
 
     Attributes:
-        effects: What the effects depend on directly, except for the waits at mbarriers.
-        waits: The same, for those waits.
+        effects: What the effects depend on directly, except for the next two.
+        global_effects: The same, for accesses to global memory.
+        waits: The same, for the waits at mbarriers.
         loops: The same, for backward jumps and for calls that may be recursive.
         outcomes: The results of each wait.
     """
@@ -104,6 +113,7 @@ class _Graph:
         self._writers: dict[Hashable, list[int]] = defaultdict(list)
         self._inputs: dict[Hashable, list[Hashable]] = defaultdict(list)
         self.effects: list[Hashable] = []
+        self.global_effects: list[Hashable] = []
         self.waits: list[Hashable] = []
         self.loops: list[Hashable] = [*self._control.loops]
         self.outcomes: list[set[Hashable]] = []
@@ -128,11 +138,19 @@ class _Graph:
                 worklist += self._inputs.get(vertex, ())
         return found
 
+    def determinants(self, effects: Iterable[Hashable]) -> set[Hashable] | None:
+        """Return the slice of some effects and the waits, or None if it has data or a schedule."""
+        of_effects, of_waits = self.slice(effects), self.slice(self.waits)
+        found = of_effects | of_waits
+        # A wait that fails must lead to another wait, and decide nothing else.
+        is_spin = _Cell.PHASE not in of_effects and all(of_waits & each for each in self.outcomes)
+        return found if is_spin and _Cell.DATA not in found else None
+
     def _names(self, node: int, operands: Iterable[tree.Operand]) -> list[Hashable]:
         """Return the vertices of the names in some operands. A vector register is one vertex."""
         owner = self._flow.owners[node].name
         return [
-            _Cell.DATA if _VARYING_REGISTER.match(name) else (owner, name.partition(".")[0])
+            _special_register(name) or (owner, name.partition(".")[0])
             for name in tree.names(operands)
             if name != "_"
         ]
@@ -220,7 +238,10 @@ class _Graph:
         addresses = _addresses(instruction.operands)
         is_wait = opcode == "mbarrier" and instruction.modifiers[0].endswith("wait")
         sinks = self.waits if is_wait else self.effects
-        sinks += node, *self._names(node, _deciding_operands(instruction))
+        if spaces & {"global", "const"}:
+            self.global_effects += node, *self._names(node, _deciding_operands(instruction))
+        if not (spaces & {"global", "const"} and opcode in _ACCESSES):
+            sinks += node, *self._names(node, _without_global_side(instruction))
         if is_wait:
             self.outcomes.append(set(results))
         for tensor_map in (each for each in addresses if each.coordinates):
@@ -276,6 +297,12 @@ class _Graph:
         )
 
 
+def _special_register(name: str) -> _Cell | None:
+    if _VARYING_REGISTER.match(name):
+        return _Cell.DATA
+    return _Cell.BLOCK if _BLOCK_INDEX.match(name) else None
+
+
 def _split(
     instruction: tree.Instruction,
 ) -> tuple[tuple[tree.Operand, ...], tuple[tree.Operand, ...]]:
@@ -295,6 +322,19 @@ def _deciding_operands(effect: tree.Instruction) -> Iterable[tree.Operand]:
     if opcode in _WITH_FRAGMENTS:
         return (each for each in operands if not isinstance(each, tree.Vector))
     return operands[:-1] if opcode in ("bar", "barrier") and "red" in effect.modifiers else operands
+
+
+def _without_global_side(effect: tree.Instruction) -> list[tree.Operand]:
+    """Return the deciding operands, but for those that place a copy in global memory."""
+    operands = list(_deciding_operands(effect))
+    for site in sites_of(effect):
+        if site.role is Role.ACCESS and site.space == "global" and site.is_async and site.address:
+            if site.shape is Shape.FIXED:  # the operands that follow say how much of it is read
+                return operands[:1]
+            # A tensor's map gives the size of the tile.
+            kept = [tree.Name(site.address.base or "")] * (site.shape is Shape.BOX)
+            return [*kept, *(each for each in operands if each is not site.address)]
+    return operands
 
 
 def _addresses(operands: Iterable[tree.Operand]) -> list[tree.Address]:

@@ -1,5 +1,6 @@
 """The instrumentation plan: which sites need which checks, given how the arguments alias."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
@@ -7,6 +8,7 @@ from functools import cached_property
 from warpstore.checker import layout
 from warpstore.checker.analysis.classifier import sites_of
 from warpstore.checker.analysis.coarse import CoarseSites, coarse_sites
+from warpstore.checker.analysis.dependence import are_blocks_symmetric
 from warpstore.checker.analysis.program import EVERY_PHASE, Program
 from warpstore.checker.analysis.provenance import ANYWHERE, SHARED, Root, Value
 from warpstore.checker.analysis.sites import Role, Site
@@ -18,6 +20,7 @@ ARRAYS = -10  # a target for all arrays, in addition to those of provenance.py
 _LARGEST_GRANULE = 128
 _SYNCHRONIZING = (Role.NAMED_SYNC, Role.NAMED_ARRIVE, Role.ARRIVE, Role.HEAP)
 _PHASED = (Role.NAMED_SYNC, Role.NAMED_ARRIVE, Role.ARRIVE, Role.DEPART, Role.MBARRIER, Role.SIGNAL)
+_BLOCK_LEVEL = (*_PHASED, Role.BARRIER, Role.WARP_SYNC, Role.GROUP, Role.PROXY_FENCE)
 _STRAIGHT_LINE = 64
 
 Class = tuple[bool, Strength]  # an access class: whether it writes, and its strength
@@ -46,6 +49,7 @@ class Plan:
         windows: The allocations whose shadow memory is direct-mapped.
         tags: For each site, the constant that its hooks receive. See device/state.cuh.
         coarse: The shared-memory sites that can use coarse cells, if a block has room for those.
+        judges_barriers: Whether barriers get hooks for their own sake, and not only for accesses.
     """
 
     def __init__(
@@ -108,7 +112,7 @@ class Plan:
         }
         self.keeps_sites = bool(self.exchanges) and self.releases
         self.tags = self._make_tags()
-        self.coarse = CoarseSites()
+        self.coarse, self.judges_barriers = CoarseSites(), True
         if Feature.PHASES not in self.features and not self.keeps_sites:
             tags = {s: self.tags[s] for s in self.checked_in(Space.SHARED)}
             self.coarse = coarse_sites(program, tags, granularity, self._is_overwritten)
@@ -122,6 +126,32 @@ class Plan:
     def is_distributed(self) -> bool:
         """Whether a block can access the shared memory of another."""
         return self.has_peers and any(map(self.program.may_be_remote, self.program.sites.values()))
+
+    @cached_property
+    def is_symmetric(self) -> bool:
+        """Whether one block's verdict on shared memory holds for all. See device/symmetry.cuh."""
+        program = self.program
+        accesses = {number: program.sites[number] for number in self.targets}
+        in_shared = [number for number, site in accesses.items() if site.space == "shared"]
+        # A second copy of the entry's code would have its own copy of a variable that it declares.
+        declared = tree.walk(program.flow.functions[0].body or tree.Scope(()))
+        return (
+            bool(self.checked_in(Space.SHARED))
+            and not (self.has_peers or program.sites_with(Role.UNMODELLED, Role.HEAP))
+            and all(each.space in ("shared", "global") for each in accesses.values())
+            and program.are_in_entry(in_shared + program.sites_with(*_BLOCK_LEVEL))
+            and not any(isinstance(e, tree.Variable) and e.space == "shared" for e in declared)
+            and are_blocks_symmetric(program)
+        )
+
+    def without_shared(self) -> "Plan":
+        """Return the plan for a block that shares this plan's launch, and checks global memory."""
+        plan, in_shared = copy.copy(self), self.checked_in(Space.SHARED)
+        plan.checked = {s: each for s, each in self.checked.items() if s not in in_shared}
+        plan.queues = {self.program.sites[number].queue for number in plan.checked} - {Queue.NONE}
+        plan.tags = self.tags | {s: self.tags[s] & ~layout.CHECKED_IN_SHARED for s in in_shared}
+        plan.coarse, plan.judges_barriers = CoarseSites(), False
+        return plan
 
     def checked_in(self, space: Space) -> set[int]:
         return {s for s, targets in self.checked.items() if space in map(_space, targets)}

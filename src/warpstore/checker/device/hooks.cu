@@ -2,6 +2,7 @@
 #include "quick.cuh"
 #include "signals.cuh"
 #include "startup.cuh"
+#include "symmetry.cuh"
 #include "transfers.cuh"
 
 using namespace ws::detail;
@@ -17,7 +18,13 @@ HOOK Self __ws_self() { return Thread::address_of(thread_in_block()); }
 
 // Initialises the block's and the thread's state, and returns true in the grid's first thread.
 // `first` is the lowest address of the kernel's shared variables.
-HOOK u32 __ws_begin(Self self, u32 first) { return begin_thread(self, first); }
+HOOK u32 __ws_begin(Self self, u32 first, u32 is_symmetric) {
+  return begin_thread(self, first, is_symmetric);
+}
+
+HOOK u32 __ws_quick_skips_shared(Self self) { return block().skips_shared; }
+
+HOOK void __ws_clean_exit(Self self) { count_clean_exit(); }
 
 HOOK void __ws_place_variable(u32 index, u32 address) {
   config().mirror->shared_variables[index] = address;

@@ -72,6 +72,7 @@ struct alignas(16) Record {
 struct Header {
   u64 records;
   alignas(128) u32 notes;
+  u32 has_clean_block;  // see symmetry.cuh
   alignas(128) u32 pages;
   alignas(128) u64 arrays[kArrays];
   u64 pair_keys[kPairs], pair_counts[kPairs];

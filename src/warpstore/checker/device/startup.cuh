@@ -69,7 +69,7 @@ __device__ __noinline__ inline void enter_arena() {
 
 // Returns true in the grid's first thread. `first` is the lowest address of the kernel's shared
 // variables. It is inlined into the kernel.
-__device__ __forceinline__ bool begin_thread(Self self, u32 first) {
+__device__ __forceinline__ bool begin_thread(Self self, u32 first, bool is_symmetric) {
   Config params = param_config();
   u32 end = shared_address(__ws_shared_memory) + params.own_dynamic_bytes;
   u32 shift = params.granule_shift[kShared], rank = thread_in_block();
@@ -85,7 +85,9 @@ __device__ __forceinline__ bool begin_thread(Self self, u32 first) {
     clear_together(coarse_cells(params), params.coarse_cells / 16 * 17);
   Entry identity = block_number(params) << params.block_shift | u64(rank) << params.thread_shift;
   if (rank == 0) {
-    block() = {param_config(), 0, false, cells};
+    block() = {
+        param_config(), 0, false, is_symmetric && load_relaxed(&params.header->has_clean_block), 0,
+        cells};
     if (kClusters)
       block().rank = (identity & params.block_bits & ~params.cluster_bits) >> params.block_shift;
     if (kHasArena) {

@@ -125,8 +125,9 @@ struct alignas(16) SharedCells {
 
 struct alignas(16) Block {
   Config config;
-  u32 first_flags;       // the initial flags of its threads
-  u32 has_exited_lanes;  // a lane with a dropped access exited before its warp's sync
+  u32 first_flags;                // the initial flags of its threads
+  u32 has_exited_lanes;           // a lane with a dropped access exited before its warp's sync
+  u32 skips_shared, clean_exits;  // see symmetry.cuh
   SharedCells cells;
   BarrierSlot barrier_slots[2];  // double-buffered: one is read while the next fills
   u32 copies_at_barrier[2];      // for each barrier slot; see announce_copies()

@@ -28,7 +28,8 @@ _KEY_RANKS, _KEY_FLOOR_SHIFT, _LAST_SITE_SHIFT = 1023 << 11, 21, 15
 def is_inlined(context: Context) -> bool:
     """Return whether a function has the registers, which must be refreshed at every barrier."""
     program = context.plan.program
-    is_possible = Feature.COARSE_CELLS in context.features and context.quick and context.in_entry
+    is_used = Feature.COARSE_CELLS in context.features and bool(context.plan.coarse.sites)
+    is_possible = is_used and context.quick and context.in_entry
     return is_possible and program.are_in_entry(program.sites_with(Role.BARRIER))
 
 

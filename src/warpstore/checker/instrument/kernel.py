@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Protocol, Self
 
 from warpstore.checker import layout
 from warpstore.checker.analysis.normalization import Rewriter, rewritten
@@ -32,28 +33,50 @@ from warpstore.ptx.printer import render_instruction
 _REGISTER_LIMITS = ("maxnreg", "minnctapersm", "maxnctapersm")
 
 
+class Guards(Protocol):
+    """Memory guards, which go outside the hooks."""
+
+    has_failed: str  # a predicate: whether one has failed in this thread
+
+    def around(self, inner: Rewriter) -> Rewriter:
+        """Wrap the rewriting of one function. It is called for each, in order."""
+
+    def without_shared(self) -> Self:
+        """Return guards for another copy of the entry, which leave shared memory alone."""
+
+
 def instrument(
     plan: Plan,
     features: Feature,
     registers: int,
     max_inlined: int,
-    around: Callable[[Rewriter], Rewriter] = lambda rewrite: rewrite,
+    guards: Guards | None = None,
+    symmetric: bool = False,
     *,
     for_gpu: bool,
 ) -> tree.Module:
     """Return the instrumented module.
 
     The kernel gains a last parameter, a `Config`, and uses at most `registers` per thread.
-    Fast-path checks are inlined if there are at most `max_inlined` of them. `around` wraps the
-    rewriting of each statement, so that memory guards go outside the hooks.
+    Fast-path checks are inlined if there are at most `max_inlined` of them. With `symmetric`, the
+    entry gets a second copy of its code, as device/symmetry.cuh explains.
     """
     program, nodes = plan.program, itertools.count()
     quick = len(plan.checked) + len(program.sites_with(Role.BARRIER, Role.WARP_SYNC)) <= max_inlined
     quick &= Feature.THREADS_IN_ARENA not in features
-    changed = {
-        each.name: _Rewriter(Context(plan, each, quick, features), nodes).function(each, around)
-        for each in program.flow.functions
-    }
+    changed = {}
+    for function in program.flow.functions:
+        context = Context(plan, function, quick, features)
+        has_copy = symmetric and context.in_entry
+        body = _Rewriter(context, nodes, guards, counts_exits=has_copy).body(function)
+        if has_copy:
+            reduced = Context(plan.without_shared(), function, quick, features)
+            others = guards and guards.without_shared()
+            body = _either(
+                body, _Rewriter(reduced, itertools.count(), others).body(function), features
+            )
+        start = statements(_prologue(context, has_copy), features)
+        changed[function.name] = replace(function, body=tree.Scope((*start, *body.statements)))
     entry = changed[program.entry]
     config = tree.Variable("param", "b8", CONFIG, shape=(layout.CONFIG.size,), align=8)
     directives = [each for each in entry.directives if each.name not in _REGISTER_LIMITS]
@@ -70,12 +93,35 @@ def instrument(
     return link(with_outlined_collectives(module) if for_gpu else module, features=features)
 
 
-def _prologue(program: Program) -> str:
+def _either(whole: tree.Scope, reduced: tree.Scope, features: Feature) -> tree.Scope:
+    """Return code that runs one of two copies of a body. They share their outermost variables."""
+    declared = [each for each in whole.statements if isinstance(each, tree.Variable)]
+    first, second = (
+        tree.Scope(tuple(each for each in body.statements if not isinstance(each, tree.Variable)))
+        for body in (whole, reduced)
+    )
+    choice = hook("quick_skips_shared", result="%ws_word")
+    choice += "setp.ne.u32 %ws_test, %ws_word, 0; @%ws_test bra.uni $ws_reduced;"
+    start = statements(choice, features)
+    return tree.Scope((*declared, *start, first, tree.Label("$ws_reduced"), second))
+
+
+def _prologue(context: Context, symmetric: bool) -> str:
+    text = REGISTERS
+    text += (
+        _begin(context.plan.program, symmetric) if context.in_entry else LOAD_COPY * context.quick
+    )
+    if coarse.is_inlined(context):
+        text += coarse.REGISTERS + hook("quick_find_coarse") + hook("quick_coarse_times")
+    return text
+
+
+def _begin(program: Program, symmetric: bool) -> str:
     variables = program.shared_variables[: layout.SHARED_VARIABLES]
     lines = ["{ mov.u32 %ws_other, -1;"]
     for each in variables:
         lines.append(f"mov.u32 %ws_word, {each.name}; min.u32 %ws_other, %ws_other, %ws_word;")
-    lines.append(hook("begin", "%ws_other", result="%ws_word"))
+    lines.append(hook("begin", "%ws_other", int(symmetric), result="%ws_word"))
     lines.append("setp.eq.u32 %ws_test, %ws_word, 0; @%ws_test bra $ws_begun;")
     for index, each in enumerate(variables):
         lines.append(f"mov.u32 %ws_word, {each.name};")
@@ -87,9 +133,17 @@ def _prologue(program: Program) -> str:
 
 
 class _Rewriter:
-    def __init__(self, context: Context, nodes: Iterator[int]) -> None:
+    def __init__(
+        self,
+        context: Context,
+        nodes: Iterator[int],
+        guards: Guards | None,
+        *,
+        counts_exits: bool = False,
+    ) -> None:
         """Share `nodes`, the instruction counter, between the rewriters of all functions."""
-        self._context, self._nodes = context, nodes
+        self._context, self._nodes, self._guards = context, nodes, guards
+        self._counts_exits = counts_exits
         self._has_coarse_registers = coarse.is_inlined(context)
         transfers, barriers = Transfers(context), Barriers(context)
         accesses = Accesses(context, transfers)
@@ -116,20 +170,11 @@ class _Rewriter:
             Role.UNMODELLED: lambda number, site, inner: inner,
         }
 
-    def function(
-        self, function: tree.Function, around: Callable[[Rewriter], Rewriter]
-    ) -> tree.Function:
+    def body(self, function: tree.Function) -> tree.Scope:
         context = self._context
-        prologue = REGISTERS + (
-            _prologue(context.plan.program) if context.in_entry else LOAD_COPY * context.quick
-        )
-        if self._has_coarse_registers:
-            prologue += coarse.REGISTERS + hook("quick_find_coarse") + hook("quick_coarse_times")
-        body = rewritten(function.body or tree.Scope(()), around(self._statement))
-        if context.quick:
-            body = with_copy_reloads(body, write_back=context.quick_barriers)
-        start = statements(prologue, context.features)
-        return replace(function, body=tree.Scope((*start, *body.statements)))
+        rewrite = self._guards.around(self._statement) if self._guards else self._statement
+        body = rewritten(function.body or tree.Scope(()), rewrite)
+        return with_copy_reloads(body, write_back=context.quick_barriers) if context.quick else body
 
     def _statement(self, statement: tree.Statement) -> list[tree.Statement]:
         if isinstance(statement, tree.Variable):
@@ -142,7 +187,8 @@ class _Rewriter:
         original = text = render_instruction(replace(statement, guard=None))
         for number in program.sites_at.get(node, ()):
             site = program.sites[number]
-            if plan.checked or plan.features or site.role is Role.BARRIER:
+            may_be_misused = plan.features or site.role is Role.BARRIER
+            if plan.checked or (may_be_misused and plan.judges_barriers):
                 text = self._roles[site.role](number, site, text)
             if site.role in (Role.BARRIER, Role.WARP_SYNC) and self._has_coarse_registers:
                 text += hook("quick_coarse_times")
@@ -151,6 +197,9 @@ class _Rewriter:
                 text += f"mov.u32 %ws_last, {last};"
         if self._context.features.has_arena and node in program.flow.exits:
             text = hook("leave_arena") + text
+        if self._counts_exits and node in program.flow.exits:
+            passed = f"@!{self._guards.has_failed} " if self._guards else ""
+            text = passed + hook("clean_exit") + text
         if program.early_exit_sites and node in program.flow.exits:
             text = STORE_COPY * self._context.quick_barriers + hook("exit", "%ws_last") + text
         if statement.opcode == "trap" or callee_of(statement) == "__assertfail":

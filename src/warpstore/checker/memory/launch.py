@@ -1,6 +1,5 @@
 """Runs the memory guards of one launch, with the race hooks or alone."""
 
-import dataclasses
 import functools
 import math
 import threading
@@ -108,7 +107,7 @@ class GuardedLaunch:
                 bias = self._shadows[root][1] if root in self._shadows else 0
                 parameter += layout.BOUNDS.pack(start, start + size, bias)
             parameters = [*launch.parameters, parameter]
-            launch = dataclasses.replace(launch, parameters=parameters, shared=shared)
+            launch = launch._replace(parameters=parameters, shared=shared)
         function.launch(launch)
 
     def findings(self, races: Sequence[Finding], finished: bool) -> list[Finding]:

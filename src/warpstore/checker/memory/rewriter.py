@@ -16,7 +16,14 @@ from warpstore.checker.memory import layout, operations
 from warpstore.checker.memory.accesses import BY_ROWS, Access
 from warpstore.checker.memory.layout import Event
 from warpstore.checker.memory.plan import GuardPlan
-from warpstore.checker.memory.snippets import PARAMETER, REGISTERS, SKIPPED, Snippets, deferred
+from warpstore.checker.memory.snippets import (
+    HAS_FAILED,
+    PARAMETER,
+    REGISTERS,
+    SKIPPED,
+    Snippets,
+    deferred,
+)
 from warpstore.checker.memory.taint import Taint
 from warpstore.ptx import tree
 from warpstore.ptx.parser import parse
@@ -33,16 +40,21 @@ _DYNAMIC_SIZE = tree.Name("%dynamic_smem_size")
 class GuardRewriter:
     """Rewrites one module: pass every function through `around`, in order, and then `finish`."""
 
-    def __init__(self, plan: GuardPlan, is_emulated: bool) -> None:
+    has_failed = HAS_FAILED
+
+    def __init__(self, plan: GuardPlan, is_emulated: bool, *, in_shared: bool = True) -> None:
+        def kept(accesses: Iterable[Access]) -> list[Access]:
+            return [each for each in accesses if in_shared or each.site.space != "shared"]
+
         self._plan, self._program = plan, plan.accesses.program
         self._snippets, self._taint = Snippets(plan, is_emulated), Taint(plan)
         self._is_emulated = is_emulated
         self._nodes = itertools.count()
         self._bounded: dict[int, list[Access]] = defaultdict(list)
-        for each in plan.bounded:
+        for each in kept(plan.bounded):
             self._bounded[each.node].append(each)
-        self._reads = {each.node: each for each in plan.reads}
-        self._marks = {each.node: each for each in plan.marks}
+        self._reads = {each.node: each for each in kept(plan.reads)}
+        self._marks = {each.node: each for each in kept(plan.marks)}
         flow = self._program.flow
         self._inlines = self._needs_inlining()
         # The functions that get the header as further parameters.
@@ -95,6 +107,9 @@ class GuardRewriter:
             return [tree.Scope((*self._parse(before), *made.statements, *self._parse(after)))]
 
         return rewrite
+
+    def without_shared(self) -> "GuardRewriter":
+        return GuardRewriter(self._plan, self._is_emulated, in_shared=False)
 
     def finish(self, module: tree.Module) -> tree.Module:
         """Give the kernel its last parameter and its prologue, and link the slow paths."""

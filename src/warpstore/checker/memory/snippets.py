@@ -13,11 +13,13 @@ PARAMETER = "__ws_guards"
 # Only the first two lines' registers stay live between guards.
 REGISTERS = """
     .reg .b64 %wg_area, %wg_table; .reg .b32 %wg_dynamic;
-    .reg .b32 %wg_shadows; .reg .pred %wg_has_shadows;
+    .reg .b32 %wg_shadows; .reg .pred %wg_has_shadows, %wg_has_failed;
     .reg .b64 %wg_address, %wg_start, %wg_end, %wg_wide, %wg_marks, %wg_place;
     .reg .b32 %wg_shared, %wg_variable, %wg_offset, %wg_word, %wg_bytes;
     .reg .pred %wg_is_shared, %wg_inside, %wg_fails, %wg_test, %wg_other;
+    mov.pred %wg_has_failed, 0;
 """
+HAS_FAILED = "%wg_has_failed"
 SKIPPED = "$wg_skipped"  # the label to which a guard branches if its access is not to be made
 
 _WARP_SIZE = 32
@@ -30,7 +32,8 @@ class Snippets:
         self._program, self._sizes = plan.accesses.program, plan.accesses.sizes
 
     def report(self, node: int, event: Event, place: str) -> str:
-        return f"call __ws_guard_report, (%wg_area, {self._plan.slot(node, event)}, {place});"
+        slot = self._plan.slot(node, event)
+        return f"mov.pred {HAS_FAILED}, 1; call __ws_guard_report, (%wg_area, {slot}, {place});"
 
     def locate(self, access: Access) -> str:
         """Put a global or generic address in %wg_address, and a shared one in %wg_shared."""
@@ -112,7 +115,8 @@ class Snippets:
         return f"""{text}
             call (%wg_word), __ws_guard_{hook},
                 (%wg_area, %wg_table, {slot}, %wg_address, %wg_bytes, {needed});
-            setp.eq.u32 %wg_test, %wg_word, 0; @%wg_test bra {SKIPPED};
+            setp.eq.u32 %wg_test, %wg_word, 0; or.pred {HAS_FAILED}, {HAS_FAILED}, %wg_test;
+            @%wg_test bra {SKIPPED};
         """
 
     def _field(self, root: Root, index: int) -> str:

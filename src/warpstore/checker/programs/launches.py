@@ -20,7 +20,6 @@ from warpstore.ptx import names
 from warpstore.runtime.arguments import Arguments
 from warpstore.runtime.launch import PreparedLaunch
 from warpstore.runtime.loaded_kernel import LoadedKernel
-from warpstore.runtime.observer import Reach
 from warpstore.runtime.queue import Queue
 
 # A launch that takes longer may be waiting for the program to write to managed or pinned memory.
@@ -78,9 +77,9 @@ class Launches(Handler):
 
         def bind(bound: Arguments) -> None:
             bound.packed = packed
-            bound.spans = [(span, True) for span in self._allocations.spans]
-            is_complete = not self._modules.uses_heap
-            bound.reach = Reach(others=self._allocations.variables, is_complete=is_complete)
+            bound.spans = bound.written = list(self._allocations.spans)
+            bound.others = list(self._allocations.variables)
+            bound.is_complete = not self._modules.uses_heap
 
         try:
             with contextlib.ExitStack() as stack:

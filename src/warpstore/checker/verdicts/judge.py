@@ -47,6 +47,7 @@ class Judge:
         self._trace, self._whole = trace, whole
         self._order = Order(trace, is_user_memory)
         self._locks = Locks(trace)
+        self._fences: dict[tuple[Memory, int], LockFences] = {}
 
     def verdicts(self, pairs: Pairs) -> Iterator[Verdict]:
         """Yield the races among `pairs`, grouped by kind and severity.
@@ -223,9 +224,11 @@ class Judge:
     def _locks_would_order(self, pairs: Pairs, adding: int, swapped: bool) -> tuple[Bools, Bools]:
         """Return whether each pair shares a lock, and whether a lock alone would order it."""
         shares, ordered = np.zeros((2, len(pairs.place)), np.bool_)
-        traits = self._order.traits_with(adding)
         for memory, chosen in self._order.by_memory(pairs):
-            fences = LockFences(self._trace, self._locks, traits, self._order.ignored_in(memory))
+            if not (fences := self._fences.get((memory, adding))):
+                traits, ignored = self._order.traits_with(adding), self._order.ignored_in(memory)
+                fences = LockFences(self._trace, self._locks, traits, ignored)
+                self._fences[memory, adding] = fences
             first, second = pairs.earlier.take(chosen), pairs.later.take(chosen)
             # An item that the lock hands over may be written and read outside the fences.
             handed_over = (second.kind & 1 == 0) & swapped

@@ -35,23 +35,21 @@ class Locks:
         blocks: list[_Interval] = []
         for of_block, interval in self._shared_intervals():
             (blocks if of_block else lanes).append(interval)
-        self._by_thread = np.concatenate([np.stack(own, 1), np.array(lanes, int).reshape(-1, 4)])
-        self._by_block = np.array(blocks, int).reshape(-1, 4)
+        by_thread = np.concatenate([np.stack(own, 1), np.array(lanes, int).reshape(-1, 4)])
+        self._by_thread = self._sorted(by_thread)
+        self._by_block = self._sorted(np.array(blocks, int).reshape(-1, 4))
         self._with_named_barriers = entries.block[trace.where(layout.ARRIVE)]
 
     def held(self, accesses: Entries) -> Ints:
         """Return a row for each access with the critical sections that cover it, padded with -1."""
         found = np.full((len(accesses.time), MAX_HELD), -1)
         for groups, rows in ((accesses.thread, self._by_thread), (accesses.block, self._by_block)):
-            group, start, end, section = rows.T
-            order = np.argsort(starts := self._trace.time_key(group, start), kind="stable")
-            ends, wanted = (
-                self._trace.time_key(group, end)[order],
-                self._trace.time_key(groups, accesses.time),
-            )
-            latest = np.searchsorted(starts[order], wanted, side="right") - 1
-            cover = compiled_if_hot(_cover, len(wanted) * 4)
-            cover(wanted, latest, ends, np.maximum.accumulate(ends), section[order], found)
+            starts, ends, sections = rows
+            if len(starts) and len(found):
+                wanted = self._trace.time_key(groups, accesses.time)
+                latest = np.searchsorted(starts, wanted, side="right") - 1
+                cover = compiled_if_hot(_cover, len(wanted) * 4)
+                cover(wanted, latest, ends, np.maximum.accumulate(ends), sections, found)
         return found
 
     def may_hold_more(self, accesses: Entries, held: Ints) -> Bools:
@@ -60,6 +58,12 @@ class Locks:
         Locks that extend to other threads through a named barrier are not computed.
         """
         return np.asarray((held[:, -1] >= 0) | np.isin(accesses.block, self._with_named_barriers))
+
+    def _sorted(self, intervals: Ints) -> tuple[Ints, Ints, Ints]:
+        """Return the intervals' starts and ends as time keys, and their sections, by start."""
+        group, start, end, section = intervals.T
+        order = np.argsort(starts := self._trace.time_key(group, start), kind="stable")
+        return starts[order], self._trace.time_key(group, end)[order], section[order]
 
     def _shared_intervals(self) -> Iterator[tuple[bool, _Interval]]:
         """Yield the intervals in which a lock covers other threads, each with whether for a block.
