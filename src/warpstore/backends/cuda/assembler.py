@@ -15,7 +15,7 @@ _OUR_FUNCTIONS = "_ZN2ws6detail"
 # A kernel is given the registers of its hungriest callee. Left alone, the rare miss path takes all
 # there are, which cuts the occupancy and the largest block of every kernel that can miss.
 _CALLEE_REGISTERS = 40
-_MOST_CALLEE_REGISTERS, _REGISTER_FILE = 64, 65536
+_MOST_CALLEE_REGISTERS, _MOST_REGISTERS, _REGISTER_FILE = 64, 255, 65536
 _ENTRY = re.compile(r"\.entry\s[^{;]*\{")
 _DYNAMIC_SHARED = re.compile(r"\.extern\s+\.shared\s+\.align\s+(\d+)")
 _STATIC_SHARED = re.compile(r"\.shared\s+\.[^;]*(?<!\[\]);")
@@ -63,14 +63,15 @@ def _linker_misaligns(ptx: str) -> bool:
 
 def _callee_registers(ptx: str) -> int:
     """Return the registers for callees. Kernels that state a limit give what they have."""
-    allowed = []
+    # Around `wgmma` a call spills the accumulators anyway, so the callee may as well have the room.
+    allowed, most = [], _MOST_REGISTERS if "wgmma." in ptx else _MOST_CALLEE_REGISTERS
     for entry in _ENTRY.findall(ptx):
         threads = math.prod(int(n) for each in _OCCUPANCY.findall(entry) for n in each.split(","))
         has_bound = ".minnctapersm" in entry and ".maxntid" in entry
         limit = _REGISTER_LIMIT.search(entry)
-        bounded = min(_REGISTER_FILE // threads // 8 * 8, _MOST_CALLEE_REGISTERS)
-        allowed.append(bounded if has_bound else int(limit[1]) if limit else _CALLEE_REGISTERS)
-    return max(min(allowed, default=_CALLEE_REGISTERS), 32)
+        stated = int(limit[1]) if limit else _CALLEE_REGISTERS
+        allowed.append(_REGISTER_FILE // threads // 8 * 8 if has_bound else stated)
+    return max(min([most, *allowed]), 32)
 
 
 def _assemble(ptx: str, options: list[str]) -> bytes:

@@ -28,6 +28,7 @@ class CudaFunction:
         self._events, self._context = events, (context := events.context)
         self._library = library
         self._multiprocessors = multiprocessors
+        self._resident: dict[tuple[int, int], int] = {}
         with context:
             kernel = call(cu.cuLibraryGetKernel, library.handle, entry.encode())
             self._handle = call(cu.cuKernelGetFunction, kernel)
@@ -87,9 +88,11 @@ class CudaFunction:
         return start_cooperative if launch.cooperative else start
 
     def resident_blocks(self, block_threads: int, shared: int) -> int:
-        occupancy = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor
-        with self._context:
-            return int(call(occupancy, self._handle, block_threads, shared)) * self._multiprocessors
+        if (known := self._resident.get(shape := (block_threads, shared))) is None:
+            with self._context:
+                each = call(cu.cuOccupancyMaxActiveBlocksPerMultiprocessor, self._handle, *shape)
+            known = self._resident[shape] = int(each) * self._multiprocessors
+        return known
 
     def resident_clusters(self, launch: Launch) -> int:
         """Return how many of a launch's clusters the whole device runs at once."""

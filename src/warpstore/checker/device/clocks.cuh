@@ -125,12 +125,13 @@ __device__ __noinline__ inline void publish(Self self, uint4* join, u32 form) {
     }
 #pragma unroll
     for (u32 step = 0; step < kBatch; ++step) {
-      uint4* quad = join + first + step;
+      uint4 *quad = join + first + step, own = mine[step], old = seen[step];
+      if (!(own.x > old.x | own.y > old.y | own.z > old.z | own.w > old.w)) continue;
       u32 mask = first + step >= first_whole ? ~0u : 0;
-      raise(&quad->x, seen[step].x, mine[step].x & mask);
-      raise(&quad->y, seen[step].y, mine[step].y);
-      raise(&quad->z, seen[step].z, mine[step].z & mask);
-      raise(&quad->w, seen[step].w, mine[step].w & mask);
+      raise(&quad->x, old.x, own.x & mask);
+      raise(&quad->y, old.y, own.y);
+      raise(&quad->z, old.z, own.z & mask);
+      raise(&quad->w, old.w, own.w & mask);
     }
   }
 }

@@ -1,4 +1,5 @@
 // The hooks that an instrumented kernel calls. checker/instrument/ inserts the calls.
+#include "products.cuh"
 #include "quick.cuh"
 #include "signals.cuh"
 #include "startup.cuh"
@@ -208,8 +209,14 @@ HOOK void __ws_tensor_copy(Self self, u64 target, u64 source, u32 barrier, u32 b
   check_copy(self, copy, &box, true);
 }
 
-HOOK void __ws_product(Self self, u64 a, u64 b, u32 a_rows, u32 b_rows, u32 transposed, u32 tag) {
-  check_product(self, a, b, a_rows, b_rows, transposed, tag);
+HOOK void __ws_products(Self self, u64 a0, u64 b0, u32 tag0, u64 a1, u64 b1, u32 tag1, u64 a2,
+                        u64 b2, u32 tag2, u64 a3, u64 b3, u32 tag3, u32 a_rows, u32 b_rows,
+                        u32 transposed) {
+  check_product_run(self, {{{a0, b0}, {a1, b1}, {a2, b2}, {a3, b3}},
+                           {tag0, tag1, tag2, tag3},
+                           a_rows,
+                           b_rows,
+                           transposed});
 }
 
 HOOK void __ws_commit_products(Self self, u32 tag) {

@@ -1,4 +1,4 @@
-// Checks of the wide asynchronous accesses: bulk and tensor copies, and the operands of wgmma.
+// Checks of bulk and tensor copies.
 #pragma once
 
 #include "accesses.cuh"
@@ -159,78 +159,6 @@ __device__ __noinline__ inline void check_copy(Self self, Copy copy, Box* box, b
     }
   }
   cluster_fence();
-}
-
-// The first and the last chunk of a core matrix between them lie in every line that it touches. So
-// a thread takes half of one, and answers for the line of that half's outer chunk.
-__device__ __forceinline__ u32 outer_chunk(const Product& product, bool is_b, u32 half) {
-  return product.chunk(is_b, half / 2 * 8 + half % 2 * 7);
-}
-
-// Checks half of a core matrix against the cells, in a line that has had other writes.
-__device__ __noinline__ inline void check_chunks(Self self, Product product, bool is_b, u32 half) {
-  u32 outer = outer_chunk(product, is_b, half);
-  bool is_split = (in_lines(outer_chunk(product, is_b, half ^ 1)) ^ in_lines(outer)) >> kLineShift;
-#pragma unroll 1
-  for (u32 step = 0; step < 8; ++step) {
-    u32 offset = product.chunk(is_b, half / 2 * 8 + step);
-    if (is_split ? (in_lines(offset) ^ in_lines(outer)) >> kLineShift : step / 4 != half % 2)
-      continue;
-#pragma unroll 1
-    for (u32 at = 0; at < kChunkBytes; at += 1u << config().granule_shift[kShared]) {
-      check_granule(self, thread(self).shared_place(offset + at), product.entry, kProxied);
-    }
-  }
-}
-
-// Checks the reads of a wgmma. The threads of its warpgroup share B, and each warp has its own rows
-// of A.
-__device__ __forceinline__ void check_product(Self self, u64 a, u64 b, u32 a_rows, u32 b_rows,
-                                              u32 transposed, u32 tag) {
-  const Thread& me = thread(self);
-  Counters& counters = counters_of(me.self);
-  u32 rank = Thread::rank_at(self), in_group = rank % 128, index = counters.products++;
-  Product product{me.entry(tag),  counters.groups[0], u8(a_rows / 8), u8(b_rows / 8),
-                  u8(transposed), lap_of(index),      {a, b}};
-  u32 halves[] = {in_group / 32 * 8 + rank % 32, (in_group * (b_rows / 2) + 127) / 128};
-  bool has_half[] = {rank % 32 < a_rows / 8, 128 * halves[1] < (in_group + 1) * (b_rows / 2)};
-  if (rank % 32 == 0) *product_at(block().rank, rank / 32, index) = product;
-  learn(self, product_token(block().rank, rank / 128), product.group + 1);
-  align_lines(0);
-  u32 offsets[2];
-  Line* lines[2];
-#pragma unroll
-  for (u32 is_b = 0; is_b < 2; ++is_b) {
-    offsets[is_b] = has_half[is_b] ? outer_chunk(product, is_b, halves[is_b]) : 0;
-    if (offsets[is_b] + kChunkBytes > shadowed_bytes()) {
-      note(kSharedOutOfBounds);
-      offsets[is_b] = has_half[is_b] = 0;
-    }
-    lines[is_b] =
-        in_zeroed<Line>(block().rank, arena().lines_at + (in_lines(offsets[is_b]) >> kLineShift) *
-                                                             arena().line_bytes);
-    if (has_half[is_b]) max_relaxed(&lines[is_b]->groups[0].x + rank / 128, product.group + 1);
-  }
-  // Lane 0's record must be there before any lane looks.
-  __syncwarp();
-  cluster_fence();
-  Pending writes[] = {peek(&lines[0]->write), peek(&lines[1]->write)};
-  u32 writers[] = {peek(&lines[0]->use.warps[1]), peek(&lines[1]->use.warps[1])};
-  bool are_over[] = {is_over(self, writes[0]), is_over(self, writes[1])};
-#pragma unroll
-  for (u32 is_b = 0; is_b < 2; ++is_b) {
-    if (!has_half[is_b]) continue;
-    if (!are_over[is_b])
-      suspect(self, writes[is_b].entry, product.entry, me.shared_place(offsets[is_b]));
-    if (writers[is_b]) check_chunks(self, product, is_b, halves[is_b]);
-  }
-}
-
-__device__ __forceinline__ void wait_for_products(Self self, u32 unfinished) {
-  const Thread& me = thread(self);
-  u32 groups = counters_of(me.self).groups[0];
-  learn(self, product_token(block().rank, rank_of(me.self) / 128) + 1,
-        groups - min(groups, unfinished));
 }
 
 }  // namespace checking

@@ -14,12 +14,12 @@ from warpstore.ptx.parser import parse
 from warpstore.ptx.printer import render_instruction
 
 CONFIG = "__ws_config"
-# Every function begins with this. Only the first line's registers, %ws_always and %ws_copying
-# stay live between snippets.
+# Every function begins with this. Only the first line's registers, %ws_operand, %ws_always and
+# %ws_copying stay live between snippets.
 REGISTERS = """
     .reg .b32 %ws_self, %ws_last, %ws_thread<4>;
     .reg .b32 %ws_word, %ws_stripe, %ws_other;
-    .reg .b64 %ws_address, %ws_value, %ws_window<3>;
+    .reg .b64 %ws_address, %ws_value, %ws_window<3>, %ws_operand<8>;
     .reg .pred %ws_test, %ws_always, %ws_copying;
     call (%ws_self), __ws_self, ();
     setp.ne.u32 %ws_always, %ws_self, 0;

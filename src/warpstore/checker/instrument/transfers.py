@@ -8,6 +8,7 @@ from warpstore.checker.layout import Feature, Queue
 from warpstore.ptx import tree
 
 _MAX_RANK = 5
+_RUN_LENGTH = 4  # of the products that one hook checks
 # A hook can leave a warp diverged, and `wgmma` needs it whole.
 _CONVERGE = "bar.warp.sync 0xffffffff;"
 
@@ -22,6 +23,7 @@ class Transfers:
             program.sites_with(Role.GROUP)
         )
         self._is_quick = context.quick_barriers and self._sees_commits
+        self._run: list[str] = []  # the hook's arguments for the products that it has yet to check
 
     def begin_copy(self) -> str:
         """Return PTX that notes a `cp.async` as in flight."""
@@ -35,7 +37,7 @@ class Transfers:
     def access(self, number: int, site: Site, inner: str) -> str:
         """Instrument a product or a store. Other copies are checked at their mbarrier's site."""
         if site.queue is Queue.PRODUCTS:
-            return self._product(number, site) * (number in self._plan.checked) + inner
+            return self._product(number, site, inner) if number in self._plan.checked else inner
         is_first = site.queue is Queue.BULK and site.writes and Queue.BULK in self._plan.queues
         return self.copy(number, site, inner) if is_first else inner
 
@@ -82,15 +84,43 @@ class Transfers:
             + wait * ("commit_group" not in modifiers)
         )
 
-    def _product(self, number: int, site: Site) -> str:
-        a_rows, b_rows = product_rows(site)
-        _, a, b, *options = site.instruction.operands
-        # After a predicate and two signs, 16-bit operands say if they are transposed. B is last.
-        *_, of_a, of_b = False, False, *(each != tree.Integer(0) for each in options[3:])
-        transposed = of_b << 1 | of_a
-        descriptors = render_operand(a) if a_rows else 0, render_operand(b)
-        tag = self._plan.tags[number]
-        return hook("product", *descriptors, a_rows, b_rows, transposed, tag) + _CONVERGE
+    def _product(self, number: int, site: Site, inner: str) -> str:
+        """Note a product's descriptors, and after the last of its run check them all."""
+        _, a, b, *_ = site.instruction.operands
+        index, shape = len(self._run), _product_shape(site)
+        text = f"mov.b64 %ws_operand{2 * index}, {render_operand(a) if shape[0] else 0};"
+        text += f"mov.b64 %ws_operand{2 * index + 1}, {render_operand(b)};" + _CONVERGE + inner
+        self._run.append(
+            f"%ws_operand{2 * index}, %ws_operand{2 * index + 1}, {self._plan.tags[number]}"
+        )
+        if len(self._run) < _RUN_LENGTH and self._is_continued(number, site):
+            return text
+        run, self._run = self._run + ["0, 0, 0"] * (_RUN_LENGTH - len(self._run)), []
+        return text + hook("products", *run, *shape) + _CONVERGE
+
+    def _is_continued(self, number: int, site: Site) -> bool:
+        """Return whether the next site is a like product, which always runs with this one."""
+        program, flow = self._plan.program, self._plan.program.flow
+        if number + 1 not in self._plan.checked:
+            return False
+        following, first = program.sites[number + 1], program.nodes[number]
+        return (
+            following.shape is Shape.OPERANDS
+            and _product_shape(following) == _product_shape(site)
+            and not (site.instruction.guard or following.instruction.guard)
+            and all(
+                flow.successors[node] == [node + 1] and flow.predecessors[node + 1] == [node]
+                for node in range(first, program.nodes[number + 1])
+            )
+        )
+
+
+def _product_shape(site: Site) -> tuple[int, int, int]:
+    """Return the rows of a product's operands in shared memory, and which are transposed."""
+    # After a predicate and two signs, 16-bit operands say if they are transposed. B is last.
+    options = site.instruction.operands[6:]
+    *_, of_a, of_b = False, False, *(each != tree.Integer(0) for each in options)
+    return *product_rows(site), of_b << 1 | of_a
 
 
 def _blocks(site: Site) -> str:
