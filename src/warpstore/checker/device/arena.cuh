@@ -88,6 +88,16 @@ __device__ __forceinline__ void post(u32* address, u32 word) {
   asm volatile("st.relaxed." WS_SCOPE ".global.u32 [%0], %1;" ::"l"(address), "r"(word) : "memory");
 }
 
+// Starts to bring `count` sectors into L1, so that a loop over them does not wait for each in turn.
+// A cluster's loads would not find them there.
+__device__ __forceinline__ void prefetch(const void* first, u32 stride, u32 count) {
+#pragma unroll 4
+  for (u32 index = 0; index < count && !kClusters; ++index) {
+    const char* sector = static_cast<const char*>(first) + index * stride;
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(sector) : "memory");
+  }
+}
+
 __device__ __forceinline__ void cluster_fence() {
   asm volatile("fence.sc." WS_SCOPE ";" ::: "memory");
 }

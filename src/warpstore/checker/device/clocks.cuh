@@ -109,6 +109,14 @@ __device__ __forceinline__ void raise(u32* word, u32 seen, u32 value) {
 // Loops over quads take this many at a time, so that their loads overlap.
 constexpr u32 kBatch = 4;
 
+// Returns the quads in use, and fetches those of a clock and a join. Whole warps' would not fit L1.
+__device__ __forceinline__ u32 prefetch_quads(VectorClock clock, const uint4* join) {
+  u32 count = quads_in_use();
+  prefetch(join, 2 * sizeof(uint4), (count + 1) / 2);
+  if (__popc(__activemask()) <= 2) prefetch(clock.first, clock.stride * sizeof(uint4), count);
+  return count;
+}
+
 // Joins the thread's vector clock into `join`. Without kOrders, only ceilings and tokens go.
 __device__ __noinline__ inline void publish(Self self, uint4* join, u32 form) {
   VectorClock clock(self);
@@ -117,7 +125,7 @@ __device__ __noinline__ inline void publish(Self self, uint4* join, u32 form) {
     clock.token(kAcquiredToken) = 1;
   u32 first_whole = form & kOrders ? 0 : arena().warp_quads;
 #pragma unroll 1
-  for (u32 first = 0, end = quads_in_use(); first < end; first += kBatch) {
+  for (u32 first = 0, end = prefetch_quads(clock, join); first < end; first += kBatch) {
     uint4 mine[kBatch], seen[kBatch];
 #pragma unroll
     for (u32 step = 0; step < kBatch; ++step) {
@@ -153,7 +161,7 @@ __device__ __noinline__ inline void acquire(Self self, const uint4* join, u32 fo
   u32 warp_quads = arena().warp_quads, first_whole = form & kOrders ? 0 : warp_quads;
   u32 flags = 0;
 #pragma unroll 1
-  for (u32 first = 0, end = quads_in_use(); first < end; first += kBatch) {
+  for (u32 first = 0, end = prefetch_quads(clock, join); first < end; first += kBatch) {
     uint4 mine[kBatch], seen[kBatch];
 #pragma unroll
     for (u32 step = 0; step < kBatch; ++step) {

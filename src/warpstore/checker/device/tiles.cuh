@@ -46,9 +46,9 @@ struct Lines {
   __device__ __forceinline__ u32 replace_writes(Entry expected, Entry write) const {
     u32 others = 0;
 #pragma unroll 1
-    for (u32 batch = 0; batch < count; batch += 8) {
+    for (u32 batch = 0; batch < count; batch += 16) {
 #pragma unroll
-      for (u32 index = batch; index < batch + 8; ++index) {
+      for (u32 index = batch; index < batch + 16; ++index) {
         others |= (atomicCAS(&at(index)->write.entry, expected, write) != expected) << index;
       }
     }
@@ -58,6 +58,8 @@ struct Lines {
   // Returns a mask of the lines with any other use than by the `finished` groups of products.
   __device__ __forceinline__ u32 busy(uint4 finished) const {
     u32 found = 0;
+    prefetch(&at(0)->use, stride, count);
+    prefetch(&at(0)->groups[0], stride, count);
 #pragma unroll 1
     for (u32 batch = 0; batch < count; batch += kBatch) {
 #pragma unroll
