@@ -57,7 +57,7 @@ class ScriptedEngine:
         self.queued.append((findings, gaps, error))
 
     @contextmanager
-    def _launch(self, request, settings, on_result, repeats):
+    def _launch(self, request, settings, on_result, repeats, suppress):
         self.seen.append((request, settings))
         findings, gaps, error = self.queued.pop(0) if self.queued else ((), (), None)
         yield lambda: None

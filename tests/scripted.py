@@ -41,7 +41,7 @@ def race():
 
 
 @contextlib.contextmanager
-def _checked_launch(request, settings, on_result, repeats):
+def _checked_launch(request, settings, on_result, repeats, suppress):
     seen.append((request.launch.seed, settings))
     findings, gaps, error = _results
     yield lambda: None

@@ -218,3 +218,18 @@ def test_a_finding_survives_a_trap(dev):
         print(json.dumps([[each.kind, each.offset] for each in report.findings]), flush=True)
     os._exit(0)"""
     assert json.loads(run_script(script, dev).stdout) == [["out-of-bounds", 64]]
+
+
+def test_a_suppressed_access_to_unknown_memory_is_made(dev):
+    """As when a kernel is given the distance from one allocation to another."""
+    case = Case(dev, "data[far + T] = 7;  // RACE\n", parameters="int* data, long long far")
+    data, other = dev.zeros(32, "int32"), dev.zeros(32, "int32")
+    far, (line,) = (address(other) - address(data)) // 4, case.marked
+    with ws.check(raises=False, suppress=f"out-of-bounds k.cu:{line + 1}") as report:
+        case.kernel.launch(1, 32, data, far)
+    case.only(report, "out-of-bounds")
+    assert not other.numpy().any()
+    with ws.check(suppress=f"out-of-bounds k.cu:{line}") as report:
+        case.kernel.launch(1, 32, data, far)
+    assert "1 suppressed" in str(report)
+    assert other.numpy().tolist() == [7] * 32

@@ -21,6 +21,7 @@ from warpstore.checker.memory.launch import GuardedLaunch
 from warpstore.checker.placement import Placement, placements
 from warpstore.checker.repeats import Repeats
 from warpstore.checker.settings import MIN_MEMORY, Settings
+from warpstore.checker.suppressions import Suppression
 from warpstore.checker.variants import Variant, variant_for
 from warpstore.checker.workspace import Workspace
 from warpstore.errors import CapacityError, CompileError, KernelError, UnsupportedInstructionError
@@ -52,14 +53,16 @@ def checked_launch(
     settings: Settings,
     on_result: Callable[[Sequence[Finding], Sequence[str]], None],
     repeats: Repeats,
+    suppress: tuple[Suppression, ...],
 ) -> Iterator[Callable[[], None]]:
     """Yield the call that starts the checked kernel, and wait for the kernel as the block ends.
 
     `on_result` gets the findings and the gaps, even if the kernel fails. A launch that is proven
     clean, or is in `repeats`, runs unchanged, and is waited for only if it could pass the timeout.
+    An access to global memory whose overrun is in `suppress` is reported, and not skipped.
     """
     repeat, remember = repeats.look_up(request, settings)
-    run = _CheckedLaunch(request, settings)
+    run = _CheckedLaunch(request, settings, suppress)
     try:
         yield run.start_unchanged if repeat else run.start
         may_time_out = settings.timeout and (not repeat or repeat.may_hang)
@@ -82,12 +85,14 @@ def checked_launch(
 
 
 class _CheckedLaunch:
-    def __init__(self, request: Request, settings: Settings) -> None:
+    def __init__(
+        self, request: Request, settings: Settings, suppress: tuple[Suppression, ...]
+    ) -> None:
         self._request, self._settings = request, settings
         self._runtime = request.kernel.runtime
         self._gaps: list[str] = []
         self._checked: tuple[Variant, Packing, Workspace] | None = None
-        self._guards = GuardedLaunch(request)
+        self._guards = GuardedLaunch(request, suppress)
         self._deadline = math.inf
         self.started = False
         # Its program and pointers, if it has no race, stays in bounds and cannot trap.

@@ -148,7 +148,8 @@ def _launch(
         for check in checks:
             check.note_caller(runtime.errors.local.caller)
             check.send_event("began", number, name)
-        with engine.checked_launch(request, settings, on_result, owner.repeats) as start:
+        suppress = tuple(each for check in checks for each in check.options.suppress)
+        with engine.checked_launch(request, settings, on_result, owner.repeats, suppress) as start:
             deadline = time.monotonic() + (settings.timeout or math.inf)
             yield start
         _forward_unraised_errors(runtime, checks)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
@@ -23,7 +24,11 @@ class Suppression(NamedTuple):
     def matches(self, finding: Finding) -> bool:
         places = [(access.file, access.line) for access in finding.accesses]
         places += [(each.file, each.line) for access in finding.accesses for each in access.frames]
-        return fnmatchcase(finding.kind, self.kind) and any(
+        return self.covers(finding.kind, places)
+
+    def covers(self, kind: str, places: Iterable[tuple[str, int]]) -> bool:
+        """Return whether it hides a kind of finding at any of these files and lines."""
+        return fnmatchcase(kind, self.kind) and any(
             fnmatchcase(str(line), self.line) and self._matches_file(file) for file, line in places
         )
 

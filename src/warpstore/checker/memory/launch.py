@@ -15,6 +15,7 @@ from warpstore.checker.memory import area, layout, regions, shadows
 from warpstore.checker.memory.accesses import Accesses
 from warpstore.checker.memory.plan import GuardPlan, Planner
 from warpstore.checker.memory.rewriter import GuardRewriter
+from warpstore.checker.suppressions import Suppression
 from warpstore.errors import CapacityError, CompileError
 from warpstore.runtime.loaded_kernel import LoadedKernel
 from warpstore.runtime.observer import Request, Span
@@ -45,8 +46,8 @@ class GuardedLaunch:
         is_proven: Whether it needs none because every access is known to stay in bounds.
     """
 
-    def __init__(self, request: Request) -> None:
-        self._request = request
+    def __init__(self, request: Request, suppress: tuple[Suppression, ...]) -> None:
+        self._request, self._suppress = request, suppress
         self._bounds: dict[Root, Span] = {}
         self._shadows: dict[Root, tuple[shadows.Shadow, int]] = {}
         self._area: area.Area | None = None
@@ -75,7 +76,8 @@ class GuardedLaunch:
                 if planner.writes_unseen:
                     shadows.forget()
                 self._shadows = shadows.find(self._queue, self._bounds)
-            self.plan = planner.plan(request.launch, self._bounds, frozenset(self._shadows))
+            shadowed = frozenset(self._shadows)
+            self.plan = planner.plan(request.launch, self._bounds, shadowed, self._suppress)
         self._is_prepared, self.is_proven = True, planner.sees_all and not self.plan
 
     def alone(self) -> Callable[[Launch], None]:

@@ -15,6 +15,7 @@ from warpstore.checker.memory.coverage import Coverage
 from warpstore.checker.memory.extents import Block, Extents, global_extents, stays_in_variable
 from warpstore.checker.memory.layout import Event
 from warpstore.checker.memory.uses import Uses
+from warpstore.checker.suppressions import Suppression
 from warpstore.runtime.observer import Span
 
 _MAX_CACHED = 256
@@ -27,6 +28,7 @@ class GuardPlan:
         bounded: The accesses whose addresses are checked.
         reads: The reads and atomics that look at a shadow.
         marks: The writes that update a shadow.
+        trusted: The nodes whose accesses to global memory are made even if they are out of bounds.
         pointers: The roots whose bounds are in the kernel's last parameter, in order.
         shadowed: For each shared variable with a shadow, that shadow's offset.
         functions: The kernels that have only these guards, by their limit on registers.
@@ -38,7 +40,9 @@ class GuardPlan:
         bounded: Sequence[Access],
         reads: Sequence[Access],
         marks: Sequence[Access],
+        trusted: frozenset[int],
     ) -> None:
+        self.trusted = trusted
         self.accesses, self.bounded, self.reads, self.marks = accesses, bounded, reads, marks
         every = [*bounded, *reads, *marks]
         self.pointers = list(dict.fromkeys(root for each in every for root in each.roots))
@@ -88,18 +92,33 @@ class Planner:
             each.roots or (each.variables and not each.is_anywhere) for each in self._all
         )
         self._in_shared = functools.lru_cache(_MAX_CACHED)(self._prove_in_shared)
+        self._trusted = functools.lru_cache(_MAX_CACHED)(self._find_trusted)
         self._plan = functools.cache(self._new_plan)
         self._extents: dict[object, Extents | None] = {}
         # The parameters that any proof has read: their positions, offsets and sizes.
         self._parameters_read: dict[tuple[int, int, int], None] = {}
 
     def plan(
-        self, launch: Launch, bounds: Mapping[Root, Span], shadowed: frozenset[Root]
+        self,
+        launch: Launch,
+        bounds: Mapping[Root, Span],
+        shadowed: frozenset[Root],
+        suppress: tuple[Suppression, ...],
     ) -> GuardPlan | None:
         """Return a launch's plan, or None if it needs no guard. `shadowed` roots have a shadow."""
         inside, written = self._in_shared(launch.block, launch.shared)
         in_bounds, maps_fit = self._stays_in_bounds(launch, bounds), self._maps_fit(launch, bounds)
-        return self._plan(in_bounds, maps_fit, inside, written, shadowed)
+        return self._plan(in_bounds, maps_fit, inside, written, shadowed, self._trusted(suppress))
+
+    def _find_trusted(self, suppress: tuple[Suppression, ...]) -> frozenset[int]:
+        """Return the nodes whose overruns are suppressed, and so may be what the program means."""
+        frames = self._program.origins.frames
+        return frozenset(
+            access.node
+            for each in suppress
+            for access in self._all
+            if each.covers("out-of-bounds", [(e.file, e.line) for e in frames(access.node)])
+        )
 
     def _new_plan(
         self,
@@ -108,6 +127,7 @@ class Planner:
         inside: frozenset[int],
         written: frozenset[int],
         shadowed: frozenset[Root],
+        trusted: frozenset[int],
     ) -> GuardPlan | None:
         bounded = [
             each._replace(
@@ -129,7 +149,7 @@ class Planner:
         reads = [each for each in reads if each.site.writes or uses.needs(each)]
         variables = {name for each in reads for name in each.variables}
         marks = _with_targets([_within(each, shadowed, variables) for each in self._writes])
-        plan = GuardPlan(self._accesses, _with_targets(bounded), reads, marks)
+        plan = GuardPlan(self._accesses, _with_targets(bounded), reads, marks, trusted)
         return plan if plan.nodes else None
 
     def _in_entry(self, access: Access) -> bool:

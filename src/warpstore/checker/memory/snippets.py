@@ -112,9 +112,13 @@ class Snippets:
             "stray" if access.roots else "look_up",
             self._plan.slot(access.node, Event.OUTSIDE),
         )
-        return f"""{text}
+        text += f"""
             call (%wg_word), __ws_guard_{hook},
                 (%wg_area, %wg_table, {slot}, %wg_address, %wg_bytes, {needed});
+        """
+        if access.node in self._plan.trusted:
+            return text
+        return f"""{text}
             setp.eq.u32 %wg_test, %wg_word, 0; or.pred {HAS_FAILED}, {HAS_FAILED}, %wg_test;
             @%wg_test bra {SKIPPED};
         """
