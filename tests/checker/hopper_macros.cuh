@@ -56,8 +56,9 @@ __device__ inline unsigned in_cluster(const void* shared, unsigned rank) {
 }
 
 // Both operands are the 256 bytes at `tile`.
-#define MULTIPLY(d, tile)                                                            \
-  PTX("wgmma.fence.sync.aligned;"                                                    \
-      "wgmma.mma_async.sync.aligned.m64n8k32.s32.s8.s8 {%0, %1, %2, %3}, %4, %4, 1;" \
-      "wgmma.commit_group.sync.aligned;" : "+r"(d[0]),                               \
+#define START_PRODUCT(d, tile, after)                                                              \
+  PTX("wgmma.fence.sync.aligned;"                                                                  \
+      "wgmma.mma_async.sync.aligned.m64n8k32.s32.s8.s8 {%0, %1, %2, %3}, %4, %4, 1;" after : "+r"( \
+          d[0]),                                                                                   \
       "+r"(d[1]), "+r"(d[2]), "+r"(d[3]) : "l"((at(tile) >> 4 & 0x3FFFul) | 8 << 16))
+#define MULTIPLY(d, tile) START_PRODUCT(d, tile, "wgmma.commit_group.sync.aligned;")

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 import pytest
-from checking import Case, assert_clean
+from checking import Case, assert_clean, assert_gap
 from scenarios import HEADER, OPTIONS, Scenario, Scenarios
 
 import warpstore as ws
@@ -97,6 +97,62 @@ PRODUCTS = Scenarios(
     setup="int d[4] = {}; if (T < 4) INIT(bars + T, 1); PROXY_FENCE(); __syncthreads();",
 )
 
+
+def in_a_run(racing, before="", after=""):
+    """Six products in one group, which take two hooks. The first two share a line of the tile."""
+    starts = [f'START_PRODUCT(d, tile + {at}, "");' for at in (0, 64, 256, 512, 768)]
+    lines = [*starts, "MULTIPLY(d, tile + 832);"]
+    lines[racing] += " // RACE"
+    return "\n".join([before, *lines, after, "wait_for_products<0>(d);"])
+
+
+RUNS = Scenarios(
+    {
+        **{
+            f"operand {index} is refilled": Scenario(
+                NO_WAIT,
+                in_a_run(
+                    index,
+                    after=f"""if (fixed) wait_for_products<0>(d); __syncthreads();
+                    if (T < 64) tile[{at} + T] = 1; // RACE""",
+                ),
+                block=128,
+            )
+            for index, at in ((1, 64), (3, 512), (4, 768))
+        },
+        "the third has not landed": Scenario(
+            NO_WAIT,
+            in_a_run(
+                2,
+                before="""if (!T) EXPECT(bars, 1024);
+                if (!T) LOAD(tile + 256, data, 1024, bars); // RACE
+                __syncthreads(); if (fixed) AWAIT(bars, 0);""",
+                after="AWAIT(bars, 0);",
+            ),
+            block=128,
+        ),
+        "the second in a line lacks a proxy fence": Scenario(
+            "missing-proxy-fence",
+            in_a_run(
+                1,
+                before="""if (T < 64) tile[64 + T] = 1; // RACE
+                if (fixed) PROXY_FENCE(); __syncthreads();""",
+            ),
+            block=128,
+        ),
+        "too many are in flight": Scenario(
+            "",
+            """MULTIPLY(d, tile);
+            for (int i = 0; i < 130 + on_host; i++) MULTIPLY(d, tile + 256);
+            if (fixed) wait_for_products<0>(d);
+            __syncthreads(); if (!T) tile[0] = 1;
+            wait_for_products<0>(d);""",
+            block=128,
+        ),
+    },
+    setup="int d[4] = {}; if (T < 4) INIT(bars + T, 1); PROXY_FENCE(); __syncthreads();",
+)
+
 CHUNKS = 1024
 # Every element is 1. In a grid of many blocks, each zeroes one chunk first, and says if that
 # `changed` the product. The chunks that are `written` race with it. `form` is an index of FORMS.
@@ -169,6 +225,15 @@ FRAGMENTS = Scenarios(
 @PRODUCTS.parametrize
 def test_a_product_reads_its_operands_until_a_wait(hopper, name, on_host):
     PRODUCTS.check(hopper, name, on_host)
+
+
+@RUNS.parametrize
+def test_each_product_of_a_run_is_checked(hopper, name, on_host):
+    RUNS.check(hopper, name, on_host)
+
+
+def test_a_write_behind_too_many_products_is_a_gap(hopper):
+    assert_gap(RUNS.run(hopper, "too many are in flight"), "too many wgmma")
 
 
 @functools.cache
