@@ -4,6 +4,8 @@ import pytest
 from checking import Case, assert_clean, assert_gap
 from scenarios import Scenario, Scenarios
 
+import warpstore as ws
+from warpstore.checker import spare_memory
 from warpstore.runtime.kernel import loaded
 
 PIPELINE, MANY_BLOCKS = "a long pipeline", "more blocks than are resident"
@@ -114,3 +116,15 @@ def test_a_kernel_that_leaves_under_a_kib_of_shared_memory(dev, sync):
     case.races_until_fixed(3, 128, "missing-warp-sync", shared=shared)
     assert case.data.numpy()[512:516].tolist() == [1, 0, 3, 2]
     assert_gap(case.run(3, 128, 1, shared=shared, memory="1MiB"), "raise the memory option")
+
+
+def test_a_workspace_is_reused_until_the_check_ends(dev):
+    if dev.name == "cpu":
+        pytest.skip("needs a GPU")
+    case, kept = Case(dev, "data[data[4095] + T % (fixed ? 32 : 16)] = T;  // RACE\n"), []
+    with ws.check(raises=False) as report:
+        for fixed in (1, 1, 0, 1):
+            case.kernel.launch(1, 32, dev.zeros(4096, "int32"), fixed)
+            kept += [each.address for each in spare_memory._kept.values()]
+    case.only(report, "missing-warp-sync")
+    assert (len(kept), len(set(kept)), spare_memory._kept) == (4, 1, {})

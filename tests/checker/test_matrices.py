@@ -140,6 +140,15 @@ RUNS = Scenarios(
             ),
             block=128,
         ),
+        "the threads exit in the middle": Scenario(
+            "missing-proxy-fence",
+            """if (T < 64) tile[T] = 1; // RACE
+            if (fixed) PROXY_FENCE(); __syncthreads();
+            START_PRODUCT(d, tile, ""); // RACE
+            PTX("{ .reg .pred p; setp.eq.u32 p, %0, 0; @p exit; }" :: "r"(fixed));
+            MULTIPLY(d, tile + 256); wait_for_products<0>(d);""",
+            block=128,
+        ),
         "too many are in flight": Scenario(
             "",
             """MULTIPLY(d, tile);

@@ -1,14 +1,20 @@
 """A proof is reused for other arrays of the same sizes, and only where it still holds."""
 
+import textwrap
+
 import numpy as np
 import pytest
 from checking import Case, assert_clean
+from support import run_script
 
 import warpstore as ws
 from warpstore.checker import engine, proven_launches
 from warpstore.runtime.buffer import address, subarray
 
 PARAMETERS = "int* out, const int* in, int n"
+STRAY = """#include <warpstore.cuh>
+__global__ void stray(ws::Array<const int> y) { y[9]; }
+__global__ void proven(int* out) { out[threadIdx.x] = 1; }"""
 COPY = "int i = B * 32 + T; if (i < n) out[i] = in[i];"
 
 
@@ -108,3 +114,27 @@ def test_proofs_are_bounded(dev, calls, monkeypatch):
         for n in (1, 2, 1, 3, 1):
             kernel.launch(1, 32, dev.zeros(4, "int32"), dev.zeros(4, "int32"), n)
     assert calls == ["start"] * 4
+
+
+def test_a_proven_launch_in_a_worker_still_forwards_its_unraised_errors(path):
+    script = f"""
+        import concurrent.futures, multiprocessing, os
+        import warpstore as ws
+
+        def work():
+            dev = ws.device("cpu")
+            source = {STRAY!r}
+            stray, proven = dev.compile(source, "stray"), dev.compile(source, "proven")
+            y = ws.Cache("1MiB", device=dev).create({str(path)!r}, 4, "int32")
+            proven.launch(1, 32, out := dev.zeros(32, "int32"))
+            concurrent.futures.ThreadPoolExecutor(1).submit(stray.launch, 1, 1, y).result()
+            proven.launch(1, 32, out)
+            os._exit(0)
+
+        with ws.check(raises=False, kernels="proven") as report:
+            (worker := multiprocessing.get_context("fork").Process(target=work)).start()
+            worker.join()
+        assert ["no call raised its error" in gap for gap in report.gaps] == [True], report
+    """
+    done = run_script(textwrap.dedent(script), ws.device("cpu"))
+    assert done.returncode == 0, done.stderr

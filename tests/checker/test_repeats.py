@@ -281,9 +281,31 @@ def test_a_tensor_map_matters_in_a_parameter_and_is_data_in_memory():
     assert dependence_of_ptx(f"mov.b64 %rd2, %rd1; {COPY} {spin}") is None
 
 
-@pytest.mark.parametrize("then", ["", "@%p1 st.global.u32 [%rd1+4], 1; @!%p1 bra again;"])
+@pytest.mark.parametrize(
+    "then",
+    [
+        "",
+        "@%p1 st.global.u32 [%rd1+4], 1; @!%p1 bra again;",
+        "@%p1 bra done; add.u32 %r0, %r0, 1; setp.lt.u32 %p0, %r0, 9; @%p0 bra again; done:",
+        f"@%p1 bra done; other: {WAIT.replace(', 0', ', 1')} @!%p1 bra other; done:",
+    ],
+    ids=["a test", "a store", "it gives up", "another phase"],
+)
 def test_a_wait_that_is_no_plain_spin_depends_on_the_schedule(then):
     assert dependence_of_ptx(f"again: {WAIT} {then}") is None
+
+
+@pytest.mark.parametrize(
+    "then",
+    [
+        "selp.b32 %r1, 1, 0, %p1; setp.eq.s32 %p0, %r1, 0; @%p0 bra again;",
+        "@%p1 bra done; nanosleep.u32 20; bra again; done:",
+        f"@%p1 bra done; peeled: {WAIT} not.pred %p0, %p1; @%p0 bra peeled; done:",
+    ],
+    ids=["through an integer", "with a sleep", "peeled"],
+)
+def test_a_plain_spin_does_not(then):
+    assert dependence_of_ptx(f"again: {WAIT} {then}")
 
 
 @pytest.mark.parametrize(("step", "may_hang"), [("%f", True), ("0f3F800000", False)])

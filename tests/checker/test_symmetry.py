@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from checking import Case, assert_clean
+from scenarios import HEADER, OPTIONS
 
 import warpstore as ws
 from warpstore.checker import variants
@@ -151,3 +152,27 @@ def test_copies_are_symmetric_and_the_last_blocks_sources_are_checked(dev, block
     """
     Case(dev, body).races_until_fixed(blocks, 64, "missing-async-wait", words=320 * blocks)
     assert chosen == [True]
+
+
+@pytest.mark.slow
+def test_later_blocks_of_a_pipeline_multiply_and_still_order_global_memory(hopper, chosen):
+    body = """
+        __shared__ __align__(1024) int tile[256]; __shared__ long bars[2];
+        int d[4] = {}, *own = data + 512 * B;
+        own[T] = own[128 + T] = 0x01010101;
+        if (T < 2) INIT(bars + T, T ? 64 : 1);
+        PROXY_FENCE(); __syncthreads();
+        if (!T) { EXPECT(bars, 1024); LOAD(tile, own, 1024, bars); }
+        AWAIT(bars, 0);
+        MULTIPLY(d, tile); wait_for_products<0>(d);
+        if (T < 64) { own[256 + T] = d[0]; ARRIVE(bars + 1); return; }
+        AWAIT(bars + 1, 0);
+        own[256 + T] = own[192 + T] + d[3];
+    """
+    case, blocks = (
+        Case(hopper, body, headers=[HEADER], options=OPTIONS),
+        BLOCKS.get(hopper.name, 2000),
+    )
+    assert_clean(case.run(blocks, 128, words=512 * blocks))
+    assert chosen == [True]
+    assert (case.data.numpy().reshape(blocks, 8, 64)[:, 4:6] == [[32], [64]]).all()

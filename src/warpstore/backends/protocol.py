@@ -95,6 +95,7 @@ class Backend(Protocol):
     description: str
     architecture: int  # compute capability to compile for, such as 90
     block_shared: int  # the most shared memory that a block can have, in bytes
+    total_memory: int  # in bytes, or zero if it has none of its own
     dlpack_device: tuple[int, int]
     is_emulated: bool  # launches run in the calling thread, and step their pollers themselves
     # An emulated launch holds it, so that whoever has it knows that no kernel is running.

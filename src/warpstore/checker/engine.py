@@ -61,6 +61,10 @@ def checked_launch(
     clean, or is in `repeats`, runs unchanged, and is waited for only if it could pass the timeout.
     An access to global memory whose overrun is in `suppress` is reported, and not skipped.
     """
+    if proven_launches.includes(request, settings):
+        yield functools.partial(request.start_unchanged, request.launch)
+        on_result([], [])
+        return
     repeat, remember = repeats.look_up(request, settings)
     run = _CheckedLaunch(request, settings, suppress)
     try:

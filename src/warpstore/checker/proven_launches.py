@@ -44,8 +44,11 @@ def add(request: Request, settings: Settings, program: Program, pointers: Iterab
 
 
 def includes(request: Request, settings: Settings) -> bool:
-    """Return whether a launch can run unchanged. None can while fresh memory is being watched."""
-    if (known := _proven.get(request.kernel)) and not shadows.is_watching():
+    """Return whether a launch can run unchanged, with no wait.
+
+    None can under a timeout, or while fresh memory is being watched.
+    """
+    if (known := _proven.get(request.kernel)) and not (settings.timeout or shadows.is_watching()):
         return _without_addresses(request, settings) in known
     return False
 

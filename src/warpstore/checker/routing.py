@@ -69,12 +69,16 @@ class Router(observer.Observer):
                 request.kernel.name, ValueError("it is being captured into a CUDA graph")
             )
         elif chosen := _selecting(checks, request.kernel.name):
-            supervisor = _supervisor_among(checks)
-            if not _is_proven(request, chosen[0].options.settings, supervisor):
+            owner, supervisor = chosen[0], _supervisor_among(checks)
+            # Only a plain check of this process needs no word of how a proven launch ends.
+            if (
+                supervisor
+                or owner not in local
+                or not proven_launches.includes(request, owner.options.settings)
+            ):
                 return _launch(request, chosen, supervisor)
-            for check in chosen:
-                check.note_caller(request.kernel.runtime.errors.local.caller)
-                check.record((), ())
+            owner.note_caller(request.kernel.runtime.errors.local.caller)
+            owner.record((), ())
             return None
         shadows.forget()
         return None
@@ -113,15 +117,6 @@ def _selecting(checks: list[Check], kernel: str | None) -> list[Check]:
         checks = checks[checks.index(supervisor) :]
     chosen = [each for each in checks if kernel is None or each.options.selects(kernel)]
     return [chosen[-1], chosen[0]] if chosen[1:] and chosen[0] is supervisor else chosen[-1:]
-
-
-def _is_proven(request: observer.Request, settings: Settings, supervisor: Check | None) -> bool:
-    """Return whether a launch is known to be clean, and needs no timeout or seed either."""
-    if settings.timeout or (
-        supervisor and (supervisor.options.settings.timeout or supervisor.seed is not None)
-    ):
-        return False
-    return proven_launches.includes(request, settings)
 
 
 @contextlib.contextmanager

@@ -244,6 +244,7 @@ class Check(routing.Router):
             routing.local.remove(self)
             if not observer.installed:
                 shadows.forget()
+            if not routing.local:
                 spare_memory.free()
             with self._active_plugins:
                 coordinator.close(self)

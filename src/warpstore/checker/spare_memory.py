@@ -1,4 +1,4 @@
-"""Keeps a GPU launch's workspace for the next launch, until no check is open.
+"""Keeps a GPU launch's workspace for the next launch, until this process has no check of its own.
 
 To allocate and free one takes longer than most kernels do.
 """
@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from warpstore.runtime import observer
+from warpstore.checker import routing
 
 if TYPE_CHECKING:
     from warpstore.backends.protocol import Backend, Memory
     from warpstore.runtime.queue import Queue
 
-MAX_BYTES = 1 << 30
+MAX_SHARE = 1 / 32  # of the GPU's memory, which is what its allocator keeps too
 
 _kept: dict[Backend, Memory] = {}
 
@@ -27,14 +27,16 @@ def take(queue: Queue, nbytes: int, zeroed: int) -> Memory:
         del memory  # the new block may need its room
         memory = queue.allocate(nbytes)
     queue.clear(memory.address, zeroed)
+    queue.hold_until_done(memory)  # the launch may fail, and drop it
     return memory
 
 
 def keep(queue: Queue, memory: Memory) -> None:
     """Keep memory that no kernel uses any more."""
-    if memory.nbytes <= MAX_BYTES and not queue.runtime.backend.is_emulated:
-        _kept[queue.runtime.backend] = memory
-    if not observer.installed:  # a launch can outlast its check
+    backend = queue.runtime.backend
+    if memory.nbytes <= MAX_SHARE * backend.total_memory:
+        _kept[backend] = memory
+    if not routing.local:  # a launch can outlast its check, or belong to another process's
         free()
 
 

@@ -23,6 +23,7 @@ class CpuBackend:
     architecture = 90
     dlpack_device = (1, 0)
     is_emulated = True
+    total_memory = 0
     block_shared = MAX_SHARED_BYTES
 
     def __init__(self) -> None:

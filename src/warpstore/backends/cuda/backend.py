@@ -50,6 +50,7 @@ class CudaBackend:
         self.context = Context(ordinal)
         self._events = EventPool(self.context)
         self._allocator = Allocator(self.context, self._events)
+        self.total_memory = self._allocator.total
         self._libraries = Libraries(self.context)
         self.lock = threading.RLock()
 

@@ -81,9 +81,9 @@ class Allocator:
         self._spare_bytes = self._retired_bytes = 0  # the first includes the fenced blocks
         self.heap: Heap
         with context:
-            self._total = int(call(cu.cuDeviceTotalMem, call(cu.cuDeviceGet, context.ordinal)))
-            self._most_retired = min(_RETIRED_BYTES, int(self._total * _RETIRED_SHARE))
-            kept = int(self._total * _KEPT_SHARE)
+            self.total = int(call(cu.cuDeviceTotalMem, call(cu.cuDeviceGet, context.ordinal)))
+            self._most_retired = min(_RETIRED_BYTES, int(self.total * _RETIRED_SHARE))
+            kept = int(self.total * _KEPT_SHARE)
             if gpu_attribute(context.ordinal, "MEMORY_POOLS_SUPPORTED"):
                 self.heap = StreamOrderedPool(context.ordinal, kept)
             else:
@@ -98,7 +98,7 @@ class Allocator:
             if spare:
                 self._spare_bytes -= nbytes if nbytes > _LEAST_COST else _LEAST_COST
                 return CudaMemory(spare.pop(), nbytes, self._free)
-        for is_retry in (False, True) if nbytes <= self._total else ():
+        for is_retry in (False, True) if nbytes <= self.total else ():
             with self._context, contextlib.suppress(CapacityError):
                 if is_retry:
                     with self._lock:
@@ -108,7 +108,7 @@ class Allocator:
                 memory = CudaMemory(self.heap.allocate(nbytes, stream), nbytes, self._free)
                 self.note_use(memory, stream)
                 return memory
-        total = format_size(self._total)
+        total = format_size(self.total)
         raise CapacityError(f"the GPU has no room for {format_size(nbytes)}; it has {total} in all")
 
     def note_use(self, memory: CudaMemory, stream: Stream) -> None:

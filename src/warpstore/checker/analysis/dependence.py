@@ -16,6 +16,7 @@ from warpstore.checker.analysis.control import Control
 from warpstore.checker.analysis.dataflow import WITHOUT_RESULT
 from warpstore.checker.analysis.program import Program
 from warpstore.checker.analysis.sites import Role, Shape, callee_of, type_of
+from warpstore.checker.analysis.spins import is_plain_spin
 from warpstore.ptx import tree
 
 # Besides the instructions that have an address or a site.
@@ -102,7 +103,6 @@ class _Graph:
         global_effects: The same, for accesses to global memory.
         waits: The same, for the waits at mbarriers.
         loops: The same, for backward jumps and for calls that may be recursive.
-        outcomes: The results of each wait.
     """
 
     def __init__(self, program: Program) -> None:
@@ -116,7 +116,7 @@ class _Graph:
         self.global_effects: list[Hashable] = []
         self.waits: list[Hashable] = []
         self.loops: list[Hashable] = [*self._control.loops]
-        self.outcomes: list[set[Hashable]] = []
+        self._only_spins = True
         for position, each in enumerate(entry.parameters):
             self._inputs[entry.name, each.name] = [Bytes(position, 0, each.nbytes)]
         for function in self._flow.functions[1:]:
@@ -142,8 +142,7 @@ class _Graph:
         """Return the slice of some effects and the waits, or None if it has data or a schedule."""
         of_effects, of_waits = self.slice(effects), self.slice(self.waits)
         found = of_effects | of_waits
-        # A wait that fails must lead to another wait, and decide nothing else.
-        is_spin = _Cell.PHASE not in of_effects and all(of_waits & each for each in self.outcomes)
+        is_spin = _Cell.PHASE not in of_effects and self._only_spins
         return found if is_spin and _Cell.DATA not in found else None
 
     def _names(self, node: int, operands: Iterable[tree.Operand]) -> list[Hashable]:
@@ -243,7 +242,7 @@ class _Graph:
         if not (spaces & {"global", "const"} and opcode in _ACCESSES):
             sinks += node, *self._names(node, _without_global_side(instruction))
         if is_wait:
-            self.outcomes.append(set(results))
+            self._only_spins &= is_plain_spin(self._flow, node)
         for tensor_map in (each for each in addresses if each.coordinates):
             if not self._is_in_parameter(node, tree.Name(tensor_map.base or ""), frozenset()):
                 sinks.append(_Cell.DATA)

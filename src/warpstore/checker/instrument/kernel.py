@@ -185,6 +185,8 @@ class _Rewriter:
         if statement.opcode == "setmaxnreg":  # it would wait for registers that no warp releases
             return []
         original = text = render_instruction(replace(statement, guard=None))
+        if statement.opcode == "wgmma":  # it needs the whole warp, which a hook can leave diverged
+            text = "bar.warp.sync 0xffffffff;" + text
         for number in program.sites_at.get(node, ()):
             site = program.sites[number]
             may_be_misused = plan.features or site.role is Role.BARRIER

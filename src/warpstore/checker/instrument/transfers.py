@@ -9,8 +9,7 @@ from warpstore.ptx import tree
 
 _MAX_RANK = 5
 _RUN_LENGTH = 4  # of the products that one hook checks
-# A hook can leave a warp diverged, and `wgmma` needs it whole.
-_CONVERGE = "bar.warp.sync 0xffffffff;"
+_LEAVING = ("ret", "exit", "trap", "call")
 
 
 class Transfers:
@@ -71,7 +70,6 @@ class Transfers:
         unfinished = next(map(render_operand, site.instruction.operands), 0)
         if site.queue is Queue.PRODUCTS:
             commit, wait = hook("commit_products", tag), hook("wait_for_products", unfinished, tag)
-            commit, wait = commit + _CONVERGE, wait + _CONVERGE
         elif self._is_quick:
             commit = hook("quick_commit", tag) + "mov.pred %ws_copying, 0;"
             wait = hook("quick_wait", unfinished, tag)
@@ -89,14 +87,14 @@ class Transfers:
         _, a, b, *_ = site.instruction.operands
         index, shape = len(self._run), _product_shape(site)
         text = f"mov.b64 %ws_operand{2 * index}, {render_operand(a) if shape[0] else 0};"
-        text += f"mov.b64 %ws_operand{2 * index + 1}, {render_operand(b)};" + _CONVERGE + inner
+        text += f"mov.b64 %ws_operand{2 * index + 1}, {render_operand(b)};" + inner
         self._run.append(
             f"%ws_operand{2 * index}, %ws_operand{2 * index + 1}, {self._plan.tags[number]}"
         )
         if len(self._run) < _RUN_LENGTH and self._is_continued(number, site):
             return text
         run, self._run = self._run + ["0, 0, 0"] * (_RUN_LENGTH - len(self._run)), []
-        return text + hook("products", *run, *shape) + _CONVERGE
+        return text + hook("products", *run, *shape)
 
     def _is_continued(self, number: int, site: Site) -> bool:
         """Return whether the next site is a like product, which always runs with this one."""
@@ -109,7 +107,9 @@ class Transfers:
             and _product_shape(following) == _product_shape(site)
             and not (site.instruction.guard or following.instruction.guard)
             and all(
-                flow.successors[node] == [node + 1] and flow.predecessors[node + 1] == [node]
+                flow.successors[node] == [node + 1]
+                and flow.predecessors[node + 1] == [node]
+                and flow.code[node].opcode not in _LEAVING
                 for node in range(first, program.nodes[number + 1])
             )
         )
