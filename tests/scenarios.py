@@ -12,6 +12,7 @@ import pytest
 from checking import Case, assert_clean
 
 import warpstore as ws
+from warpstore.runtime.kernel import Kernel, loaded
 
 OPTIONS = ("-arch=compute_90a", f"-I{Path(__file__).with_name('checker')}")
 HEADER = "hopper_macros.cuh"
@@ -53,7 +54,8 @@ class Scenarios:
         return pytest.mark.parametrize("name", self.programs)(judges(test))
 
     def run(self, dev, name, *, fixed=0, on_host=False, **options):
-        each, kernel = self.programs[name], self._case(dev).kernel
+        # Devices that differ only in their seed share a Case.
+        each, kernel = self.programs[name], Kernel(dev, loaded(self._case(dev).kernel))
         buffers = dev.zeros(4096, "int32"), dev.zeros(1 << 15, "int32")
         switches = list(self.programs).index(name), fixed, int(on_host)
         with ws.check(raises=False, timeout=100, **options) as report:

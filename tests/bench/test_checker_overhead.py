@@ -81,7 +81,7 @@ def test_a_report_that_is_not_clean_and_complete_stops_it(cpu, monkeypatch, gaps
     ScriptedEngine(monkeypatch).queue(*([] if gaps else [finding()]), gaps=gaps)
     monkeypatch.setattr(checker_trials, "require", lambda correct, what: None)
     with pytest.raises(ws.Error, match="should check clean and complete"):
-        checker_overhead.time_workload(cpu, "saxpy")
+        checker_overhead.time_workload(cpu, "histogram")
 
 
 def test_a_child_times_a_workload_under_each_tool(cpu, tmp_path):

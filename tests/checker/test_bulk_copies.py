@@ -3,6 +3,8 @@
 import pytest
 from scenarios import Scenario, Scenarios
 
+import warpstore as ws
+
 NO_WAIT, NO_FENCE = "missing-async-wait", "missing-proxy-fence"
 SETUP = "if (T < 4) INIT(bars + T, 1); PROXY_FENCE(); __syncthreads();"
 
@@ -313,3 +315,8 @@ def test_a_bulk_copy_races_until_it_is_waited_for(hopper, name, on_host):
 @PROXIES.parametrize
 def test_a_proxy_fence_must_lie_between_the_write_and_the_copy(hopper, name, on_host):
     PROXIES.check(hopper, name, on_host)
+
+
+def test_a_fence_that_leaves_its_ring_during_the_search_is_no_finding(cpu):
+    for seed in range(40):
+        PROXIES.check(ws.device("cpu", seed=seed), "the writer has fenced many times since")

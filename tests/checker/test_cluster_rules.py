@@ -231,4 +231,9 @@ def test_a_finding_has_the_indices_of_its_blocks(hopper, on_host):
 
 def test_an_exit_that_only_atomics_delay_is_a_gap(hopper):
     report = LIFETIMES.run(hopper, "a flag keeps a peer from exiting")
-    assert_gap(report, "only atomics may keep a block from exiting")
+    assert_gap(report, "only atomics may ensure that a block runs")
+
+
+def test_a_start_that_only_atomics_may_precede_is_a_gap(hopper):
+    report = LIFETIMES.run(hopper, "a peer has not started", on_host=True)
+    assert_gap(report, "only atomics may ensure that a block runs")

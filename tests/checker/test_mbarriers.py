@@ -217,9 +217,10 @@ def test_a_phase_orders_what_precedes_its_arrivals(hopper, name, on_host):
     PHASES.check(hopper, name, on_host)
 
 
-@pytest.mark.parametrize("seed", range(1, 6))
-def test_too_many_arrivals_are_reported_on_any_schedule(cpu, seed):
-    PHASES.check(ws.device("cpu", seed=seed), TOO_MANY)
+@pytest.mark.parametrize("name", [TOO_MANY, "a thread's second arrival is one too many"])
+def test_too_many_arrivals_are_reported_on_any_schedule(cpu, name):
+    for seed in range(1, 60):
+        PHASES.check(ws.device("cpu", seed=seed), name, on_host=seed % 2)
 
 
 @pytest.mark.slow

@@ -40,8 +40,12 @@ __device__ __forceinline__ void sync_cluster(bool arrives) {
 // Records an access to a peer. It is asynchronous if it has a token.
 __device__ __noinline__ inline void visit(Self self, u32 rank, Pending access, u64 place) {
   if (!kClusters) return;
-  if (!VectorClock(self).of(block_quad(rank)).ceiling && !(thread(self).flags & kMayHaveAcquired)) {
-    report(self, access.entry, access.entry, place, kBlockNotRunning);
+  if (!VectorClock(self).of(block_quad(rank)).ceiling) {
+    if (thread(self).flags & kMayHaveAcquired) {
+      note(kLifetimeUnjudged);
+    } else {
+      report(self, access.entry, access.entry, place, kBlockNotRunning);
+    }
   }
   Visits* visits = in_scratch<Visits>(rank, arena().visits_at) + warp_quad(access.entry);
   if (access.token) return post(&visits->copy, access);
@@ -78,7 +82,7 @@ __device__ __forceinline__ void check_visits(Self self) {
     }
     // Atomics may have ordered them, and the host does not judge exits.
     bool unsure = me.flags & kMayHaveAcquired;
-    if (late && unsure) note(kExitUnjudged);
+    if (late && unsure) note(kLifetimeUnjudged);
     if (late && !unsure) report(self, late, late, me.shared_place(0), kBlockNotRunning);
   }
 }

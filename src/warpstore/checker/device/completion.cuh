@@ -89,10 +89,14 @@ __device__ __noinline__ inline u32 search_ring(Self self, Entry earlier, u32 num
   Ring ring(earlier, number);
   u32 count = peek(ring.count), oldest = count - min(count, kGroups);
   u32 time = time_of(earlier), dist = distance(earlier, me.self), found = 0;
+  bool has_lost = oldest;
 #pragma unroll 1
   for (u32 index = count; index-- > oldest;) {
     Group group = peek(ring.at(index));
-    if ((group.word ^ ring.stamp(index)) >> kStampShift) continue;
+    if ((group.word ^ ring.stamp(index)) >> kStampShift) {
+      has_lost = true;  // its thread has gone round the ring since `count` was read
+      continue;
+    }
     if (group.until < time) return found;
     u32 done = number == kBulk && !(earlier & kWrites) ? group.phase : group.done;
     bool is_waited_for = group.word & kNotCounted || !group.token();
@@ -108,7 +112,7 @@ __device__ __noinline__ inline u32 search_ring(Self self, Entry earlier, u32 num
     if (!kPhases || number != kCopies) return done;
     found = done;
   }
-  if (!found && oldest) defer_to_host(self);
+  if (!found && has_lost) defer_to_host(self);
   return found;
 }
 

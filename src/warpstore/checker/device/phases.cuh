@@ -11,7 +11,9 @@
 //   arrivals of the phase before, and that is reported.
 //
 // Pairs
-// - See clocks.cuh.
+// - An arrival records itself, fences and reads the count again. One that may be early takes its
+//   count, fences and reads the records. So at least one of the two sees the other.
+// - See also clocks.cuh.
 #pragma once
 
 #include "barriers.cuh"
@@ -40,7 +42,8 @@ struct Count {
 
   __device__ __forceinline__ u32 phase() const { return word / kPhase; }
   __device__ __forceinline__ bool is_done() const { return word % kPhase == kNothingLeft; }
-  __device__ __forceinline__ bool has_too_many() const { return word % kBytes < kBias; }
+  __device__ __forceinline__ int arrivals_left() const { return word % kBytes - kBias; }
+  __device__ __forceinline__ bool has_too_many() const { return arrivals_left() < 0; }
 };
 
 struct alignas(16) MbarrierName {
@@ -183,12 +186,15 @@ __device__ __forceinline__ void check_count(Self self, MbarrierView barrier, Cou
   Entry entry = me.entry(tag);
   if (count.has_too_many()) ++phase;
   if (VectorClock(self).token(barrier.name.token) < phase) {
+    cluster_fence();
     Entry earlier = load_relaxed(&barrier.state->other[(phase - 1) % 2]);
     if (!earlier || me.follows_issue(earlier, distance(earlier, entry))) {
       earlier = load_relaxed(&barrier.state->latest[(phase - 1) % 2]);
     }
     if (!earlier) earlier = entry;
-    if (count.has_too_many() || !me.follows_issue(earlier, distance(earlier, entry))) {
+    if (count.has_too_many()) {
+      report(self, earlier, entry, barrier.place);
+    } else if (!me.follows_issue(earlier, distance(earlier, entry))) {
       suspect(self, earlier, entry, barrier.place);
     } else if (peek(&barrier.state->last_copy_phase) == phase - 1 &&
                !(me.flags & kMayHaveAcquired)) {
@@ -199,6 +205,17 @@ __device__ __forceinline__ void check_count(Self self, MbarrierView barrier, Cou
       old && distance(old, entry)) {
     store_relaxed(&barrier.state->other[phase % 2], min(old, entry));
   }
+}
+
+// Reports an arrival at the next phase that has overtaken this one, and so may not have seen it.
+__device__ __forceinline__ void check_overtaking(Self self, MbarrierView barrier, u32 phase,
+                                                 u32 tag) {
+  Count now{load_relaxed(&barrier.state->count.word)};
+  if (now.phase() == phase) return;
+  if (now.phase() == phase + 1 && now.arrivals_left() >= int(peek(&barrier.state->name.expected)))
+    return;
+  Entry entry = thread(self).entry(tag), other = load_relaxed(&barrier.state->latest[~phase % 2]);
+  report(self, entry, other ? other : entry, barrier.place);
 }
 
 // Checks any operation that changes an mbarrier's count, but a copy's.
@@ -217,6 +234,7 @@ __device__ __forceinline__ void update_mbarrier(Self self, u32 address, u32 arri
   if (arrivals) {
     check_count(self, barrier, count, tag);
     release_at(self, barrier.join(phase), token, phase, form);
+    check_overtaking(self, barrier, phase, tag);
   }
   if (form & kAfterCopies) {
     log_event(self, kSignal, tag, barrier.place, phase);

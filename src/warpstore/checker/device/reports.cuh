@@ -34,7 +34,7 @@ enum Note : u32 {
   kSubsumptionUnsound,  // an access was checked against entries that may subsume such a lane's
   kArraysFull,
   kMbarriersFull,
-  kExitUnjudged,
+  kLifetimeUnjudged,
   kProductsLost,  // a write was checked against products that had left their ring
 };
 

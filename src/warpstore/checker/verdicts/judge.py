@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from warpstore.checker import layout
+from warpstore.checker.analysis.sites import Role
 from warpstore.checker.layout import Space, Strength
 from warpstore.checker.verdicts.completion import skip_waits
 from warpstore.checker.verdicts.lock_fences import LockFences
@@ -154,7 +155,11 @@ class Judge:
         yield from emit("missing-release", common >= 0)
         yield from emit("missing-lock", holding[0] | holding[1])
         yield from emit("missing-async-wait", skip_waits(self._trace, pairs))
-        yield from emit("missing-warp-sync", pairs.earlier.thread >> 5 == pairs.later.thread >> 5)
+        # Arrivals race when their mbarrier expects too few, which no __syncwarp mends.
+        arrivals = self._trace.plan.program.sites_with(Role.ARRIVE, Role.SIGNAL)
+        miscounted = np.isin(pairs.earlier.site, arrivals) & np.isin(pairs.later.site, arrivals)
+        in_warp = pairs.earlier.thread >> 5 == pairs.later.thread >> 5
+        yield from emit("missing-warp-sync", in_warp & ~miscounted)
         yield from emit("unsynchronized", remaining)
 
     def _on_flags(self, pairs: Pairs, lenient: bool) -> Bools:
