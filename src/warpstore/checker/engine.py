@@ -38,7 +38,7 @@ _GAPS = {
     Note.SHARED_OUT_OF_BOUNDS: "an access lay past the end of shared memory",
     Note.LANE_EXITED: "a word was written after lanes had read it and exited before a __syncwarp",
     Note.MBARRIERS_FULL: f"a block has more than {MBARRIERS} mbarriers, or its cluster too many",
-    Note.LIFETIME_UNJUDGED: "only atomics may ensure that a block runs while a peer uses its memory",
+    Note.LIFETIME_UNJUDGED: "only atomics may ensure that a block runs when a peer uses its memory",
     Note.PRODUCTS_LOST: "a write follows too many wgmma that may be in flight to tell if it races",
     Note.ARRAYS_FULL: f"it used more than {layout.ARRAYS} arrays, or one past 16 TiB",
 }
