@@ -75,7 +75,7 @@ def lay_out_arena(plan: Plan, shared: SharedLayout, threads: int, blocks: int) -
     # The device clears from the vector clocks to the last join of a warp, in one go.
     products, extras, counters, ring, clocks, barriers, visits, joins, arrivals, end = _ends(
         (Feature.THREADS_IN_ARENA in features) * threads * _STATE_BYTES
-        + (Feature.COARSE_IN_ARENA in features) * shared.coarse_cells * layout.COARSE_BYTES,
+        + (Feature.COARSE_IN_ARENA in features) * shared.coarse_cells * (features.coarse_bytes + 1),
         (Queue.PRODUCTS in plan.queues) * warps * _PRODUCTS_BYTES,
         cells * layout.EXTRAS_BYTES,
         threads * _COUNTERS_BYTES,

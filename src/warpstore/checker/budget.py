@@ -1,9 +1,7 @@
 """Sizes the checker's global memory for a launch: shadow pages and the log."""
 
-import math
 from typing import NamedTuple
 
-from warpstore.backends.protocol import Launch
 from warpstore.checker import layout
 from warpstore.checker.analysis.plan import ARRAYS, Plan
 from warpstore.checker.analysis.provenance import ANYWHERE, SHARED
@@ -31,7 +29,7 @@ _PAGE_COST = (
 class Budget(NamedTuple):
     """How global memory is split between shadow pages and the log. Windows come first."""
 
-    windows: list[tuple[range, int]]  # the addresses of each, and its first page
+    windows: list[tuple[int, int]]  # the allocation of each, and its first page
     first_page: int
     pages: int
     records: int
@@ -45,21 +43,20 @@ class Budget(NamedTuple):
 
 def budget(
     plan: Plan,
-    launch: Launch,
-    allocations: list[range],
+    threads: int,
+    sizes: tuple[int, ...],
     shared: SharedLayout,
     arena: Arena,
     memory: int | None,
 ) -> Budget:
-    """Budget shadow pages for all the memory that a launch can reach, up to the `memory` limit."""
-    threads = math.prod(launch.grid) * math.prod(launch.block)
+    """Budget shadow pages for allocations of these sizes, up to the `memory` limit."""
     available = (memory or MAX_BYTES) - layout.HEADER_BYTES
     if (arena_bytes := arena.total_zeroed + arena.total_scratch) > available * 3 // 4:
         raise CapacityError(f"its blocks' state takes {arena_bytes} bytes; raise the memory option")
     available -= arena_bytes
     max_pages = min(available * 3 // 4 // _PAGE_COST, layout.MAX_PAGES)
     page = layout.PAGE_CELLS << plan.granule_shifts[Space.GLOBAL]
-    needs = {each: len(allocations[each]) // page + 2 for each in plan.reached if each >= 0}
+    needs = {each: sizes[each] // page + 2 for each in plan.reached if each >= 0}
     wanted = _SPARE_PAGES + sum(needs.values())
     if plan.reached & {ANYWHERE, ARRAYS} or (
         SHARED in plan.reached and not (shared.cells or shared.coarse_cells)
@@ -69,10 +66,10 @@ def budget(
         ) // _PAGE_COST
     pages, windows, first_page = min(wanted, max_pages), [], 0
     # A window shadows its whole allocation, so there are none if memory is short.
-    has_windows = 2 * sum(needs.values()) <= max_pages or wanted <= max_pages
-    for each in plan.windows:
-        windows.append((allocations[each] if has_windows else range(0), first_page))
-        first_page += needs[each] * has_windows
+    if 2 * sum(needs.values()) <= max_pages or wanted <= max_pages:
+        for each in plan.windows:
+            windows.append((each, first_page))
+            first_page += needs[each]
     log_bytes = available - pages * _PAGE_COST
     if memory is None:
         log_bytes = min(log_bytes, max(_MIN_LOG_BYTES, pages * _PAGE_COST // 3))

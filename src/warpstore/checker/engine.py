@@ -29,6 +29,7 @@ from warpstore.runtime.observer import Request
 
 # Spin before sleeping: the GPU idles until the wait returns, and a sleep can outlast a kernel.
 _SPIN_SECONDS = 3e-3
+_NEED_ANALYSIS = {Note.RACES, Note.SUSPECTS, Note.CONTESTED}
 _MORE_MEMORY = "raise the memory option or the granularity, or check a smaller launch"
 _GAPS = {
     Note.SUSPECT_LOST: f"the log of synchronisation filled up; {_MORE_MEMORY}",
@@ -79,6 +80,7 @@ def checked_launch(
                 on_result(*run.analyze(error))
             finally:
                 raise
+        run.discard()
         raise
     findings, gaps = (repeat.findings, []) if repeat else run.analyze(None)
     if run.proof:
@@ -94,9 +96,10 @@ class _CheckedLaunch:
     ) -> None:
         self._request, self._settings = request, settings
         self._runtime = request.kernel.runtime
+        self._queue = self._runtime.queue(request.launch.stream)
         self._gaps: list[str] = []
         self._checked: tuple[Variant, Packing, Workspace] | None = None
-        self._guards = GuardedLaunch(request, suppress)
+        self._guards = GuardedLaunch(request, self._queue, suppress)
         self._deadline = math.inf
         self.started = False
         # Its program and pointers, if it has no race, stays in bounds and cannot trap.
@@ -108,15 +111,21 @@ class _CheckedLaunch:
             if self._start_checked():
                 return
         except (CompileError, CapacityError, ValueError) as error:
-            self._checked, self.started = None, False
+            self.discard()
             self._gaps.append(f"it ran unchecked: {' '.join(str(error).split())}")
         self._launch(self._guards.alone(), self._request.launch)
+
+    def discard(self) -> None:
+        """Let go of what was prepared for a kernel that did not start."""
+        if self._checked:
+            self._checked[2].discard()
+        self._checked, self.started = None, False
 
     def start_unchanged(self) -> None:
         self._launch(self._request.start_unchanged, self._request.launch)
 
     def wait(self) -> None:
-        event = self._runtime.queue(self._request.launch.stream).record()
+        event = self._queue.record_outside_graphs()
         spin = min(_SPIN_SECONDS, self._deadline - time.monotonic())
         if not self._runtime.wait([event], self._deadline, spin_seconds=spin):
             raise KernelError(
@@ -134,13 +143,9 @@ class _CheckedLaunch:
             gaps.append("it did not run to its end")
         if self._checked:
             variant, packing, workspace = self._checked
-            notes = workspace.notes()
-            if {Note.CONTESTED, Note.ACCESS_LOST} <= notes:
-                notes.add(Note.SUSPECT_LOST)
-            if Note.SUBSUMPTION_UNSOUND not in notes:
-                notes.discard(Note.LANE_EXITED)
-            gaps += [gap for note, gap in _GAPS.items() if note in notes]
-            if notes & {Note.RACES, Note.SUSPECTS, Note.CONTESTED}:
+            if notes := workspace.notes():
+                gaps += _gaps_of(notes)
+            if notes & _NEED_ANALYSIS:
                 from warpstore.checker.postmortem import analyze
 
                 checked = variant.plan, packing, workspace
@@ -164,10 +169,12 @@ class _CheckedLaunch:
             if self._guards.is_proven and not (self._gaps or plan.program.may_trap):
                 self.proof = plan.program, self._guards.pointers
             return False
-        (function, packing, shared, _), workspace = self._fit(variant, allocations)
-        parameters = [*launch.parameters, workspace.config(plan, packing, shared, launch.shared)]
+        (function, packing, shared, *_), workspace = self._fit(variant, allocations)
         self._checked = variant, packing, workspace
-        changed = launch._replace(parameters=parameters, shared=shared.dynamic_bytes)
+        config = workspace.config(plan, allocations, packing, shared, launch.shared)
+        changed = launch._replace(
+            parameters=[*launch.parameters, config], shared=shared.dynamic_bytes
+        )
         self._launch(functools.partial(self._guards.launch, function, shared.state_bytes), changed)
         return True
 
@@ -183,10 +190,15 @@ class _CheckedLaunch:
     def _workspace(self, plan: Plan, allocations: list[range], placement: Placement) -> Workspace:
         """Allocate the workspace, halving the memory limit until the device has room."""
         launch, memory = self._request.launch, self._settings.memory
+        sizes, known = tuple(map(len, allocations)), placement.budgets
         while True:
-            planned = budget(plan, launch, allocations, placement.shared, placement.arena, memory)
+            if not (planned := known.get((sizes, memory))):
+                threads = math.prod(launch.grid) * math.prod(launch.block)
+                planned = budget(plan, threads, sizes, placement.shared, placement.arena, memory)
+                known.clear()
+                known[sizes, memory] = planned
             try:
-                return Workspace(self._runtime.queue(launch.stream), planned)
+                return Workspace(self._queue, planned)
             except CapacityError:
                 if (memory := (memory or MAX_BYTES) // 2) < MIN_MEMORY:
                     raise
@@ -201,6 +213,14 @@ class _CheckedLaunch:
         except ValueError:
             self.started = False
             raise
+
+
+def _gaps_of(notes: set[Note]) -> list[str]:
+    if {Note.CONTESTED, Note.ACCESS_LOST} <= notes:
+        notes = notes | {Note.SUSPECT_LOST}
+    if Note.SUBSUMPTION_UNSOUND not in notes:
+        notes = notes - {Note.LANE_EXITED}
+    return [gap for note, gap in _GAPS.items() if note in notes]
 
 
 def _what_is_lacking(error: UnsupportedInstructionError) -> str:

@@ -29,10 +29,16 @@ class Feature(enum.IntFlag):
     THREADS_IN_ARENA = 16
     COARSE_CELLS = 32
     COARSE_IN_ARENA = 64
+    COARSE_READERS = 128  # without it, a coarse cell holds only a write
 
     @property
     def has_arena(self) -> bool:
-        return bool(self & ~Feature.COARSE_CELLS)
+        return bool(self & ~(Feature.COARSE_CELLS | Feature.COARSE_READERS))
+
+    @property
+    def coarse_bytes(self) -> int:
+        """The size of a coarse cell. Its mark takes one more byte."""
+        return 16 if Feature.COARSE_READERS in self else 8
 
 
 class Queue(enum.IntEnum):
@@ -109,7 +115,7 @@ BLOCK_BYTES, THREAD_BYTES = 464, 16
 COLD_BYTES, UNTRACKED_COLD_BYTES, ELEMENT_BYTES = 48, 16, 32
 PAIRS, MIRRORED_RECORDS, ARRAYS, SHARED_VARIABLES = 2048, 16384, 64, 256
 
-COARSE_BYTES, COARSE_SITES = 17, 1 << 11  # a cell with its mark, and the sites that a key can name
+COARSE_SITES = 1 << 11  # that a key can name
 COPY_TIME_BITS = 24  # see announce_copies() in device/completion.cuh
 WINDOWS, WINDOW_BYTES = 4, 24
 ARENA = struct.Struct("<3Q15I5H2B6?2x")

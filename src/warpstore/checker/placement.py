@@ -8,6 +8,7 @@ from typing import NamedTuple
 from warpstore.backends.protocol import Function
 from warpstore.checker import layout
 from warpstore.checker.arena import Arena, has_reader_sets, lay_out_arena
+from warpstore.checker.budget import Budget
 from warpstore.checker.layout import Feature, Packing
 from warpstore.checker.memory.plan import GuardPlan
 from warpstore.checker.shared_layout import SharedLayout, shared_layouts
@@ -24,6 +25,8 @@ class Placement(NamedTuple):
     packing: Packing
     shared: SharedLayout
     arena: Arena
+    # The budget that it had last, by the sizes of the allocations and the memory limit.
+    budgets: dict[tuple[tuple[int, ...], int | None], Budget]
 
 
 _fastest = weakref.WeakKeyDictionary[Variant, dict[Hashable, Placement]]()
@@ -63,7 +66,7 @@ def _search(request: Request, variant: Variant, guards: GuardPlan | None) -> Ite
                 arena = lay_out_arena(plan, shared, threads, cluster)
                 arena = arena._replace(slots=max(min(resident, blocks) // cluster, 1))
         fits = True
-        yield Placement(function, packing, shared, arena)
+        yield Placement(function, packing, shared, arena, {})
     if not fits:
         raise CapacityError(lack)
 

@@ -54,10 +54,13 @@ def _layouts(plan: Plan, launch: Launch, extent: int) -> Iterator[SharedLayout]:
     coarse, distant = [], []
     if plan.coarse.sites:
         count = whole >> plan.coarse.shift
-        nbytes = state + count * layout.COARSE_BYTES
-        alone = SharedLayout(features | Feature.COARSE_CELLS, 0, own + nbytes, nbytes, count)
+        with_coarse = features | Feature.COARSE_CELLS
+        if plan.coarse.has_readers:
+            with_coarse |= Feature.COARSE_READERS
+        nbytes = state + count * (with_coarse.coarse_bytes + 1)
+        alone = SharedLayout(with_coarse, 0, own + nbytes, nbytes, count)
         coarse = [alone] if len(plan.coarse.sites) == len(sites) else [near(alone), far(alone)]
-        both = features | Feature.COARSE_CELLS | Feature.COARSE_IN_ARENA
+        both = with_coarse | Feature.COARSE_IN_ARENA
         distant = [far(bare._replace(features=both, coarse_cells=count))]
     if not sites:
         yield bare

@@ -19,7 +19,10 @@ _kept: dict[Backend, Memory] = {}
 
 
 def take(queue: Queue, nbytes: int, zeroed: int) -> Memory:
-    """Return at least `nbytes`, of which the first `zeroed` are zeros."""
+    """Return at least `nbytes`, of which the first `zeroed` are zeros.
+
+    Keep it alive until the queue has cleared it.
+    """
     backend = queue.runtime.backend
     if backend.is_emulated:  # its new pages are zeros, and cost nothing until they are touched
         return queue.allocate(nbytes, zeroed=True)
@@ -27,7 +30,6 @@ def take(queue: Queue, nbytes: int, zeroed: int) -> Memory:
         del memory  # the new block may need its room
         memory = queue.allocate(nbytes)
     queue.clear(memory.address, zeroed)
-    queue.hold_until_done(memory)  # the launch may fail, and drop it
     return memory
 
 

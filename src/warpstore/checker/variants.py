@@ -157,12 +157,16 @@ def cluster_of(launch: Launch, program: Program) -> Dim3:
 
 def variant_for(request: Request, settings: Settings) -> tuple[Variant, list[range]]:
     """Return a launch's variant, and the addresses of the allocations that its plan numbers."""
-    return _caches.setdefault(request.kernel, _KernelCache()).variant(request, settings)
+    cache = _caches.get(request.kernel) or _caches.setdefault(request.kernel, _KernelCache())
+    return cache.variant(request, settings)
 
 
 def _number_allocations(request: Request, program: Program) -> tuple[dict[Root, int], list[range]]:
     """Return the number of the allocation that each pointer is in, and those allocations."""
-    starts, ends = _allocations(sorted([*spans_of(request), *_mapped_tensors(request, program)]))
+    spans = [*request.spans, *request.kernel.variables.spans.values()]
+    if program.provenance.tensor_maps:
+        spans += _mapped_tensors(request, program)
+    starts, ends = _allocations(sorted(spans))
     numbers: dict[int, int] = {}
     allocations: dict[Root, int] = {}
     for root in program.provenance.roots:
@@ -184,12 +188,12 @@ def _allocations(spans: list[Span]) -> tuple[list[int], list[int]]:
     """Merge overlapping spans, and return their starts and their ends."""
     starts: list[int] = []
     ends: list[int] = []
-    for span in spans:
-        if ends and span.address < ends[-1]:
-            ends[-1] = max(ends[-1], span.address + span.nbytes)
-        elif span.nbytes:
-            starts.append(span.address)
-            ends.append(span.address + span.nbytes)
+    for address, nbytes, _ in spans:
+        if ends and address < ends[-1]:
+            ends[-1] = max(ends[-1], address + nbytes)
+        elif nbytes:
+            starts.append(address)
+            ends.append(address + nbytes)
     return starts, ends
 
 

@@ -34,8 +34,6 @@ class Workspace:
         zeroed += budget.arena.total_zeroed
         zeroed += -zeroed % 256
         nbytes = zeroed + self._arena_offsets[1] + budget.arena.total_scratch
-        self._memory = spare_memory.take(queue, nbytes, zeroed)
-        self._zeroed, self._unzeroed = self._memory.address, self._memory.address + zeroed
         self._spare = _spare_mirrors.setdefault(queue.runtime.backend, [])
         try:
             self._host, self.mirror = self._spare.pop()
@@ -43,13 +41,23 @@ class Workspace:
             self._host, self.mirror = _new_mirror(queue)
         self.mirror["notes"] = self.mirror["arrays"] = 0
         self._nonce = next(_nonces) % 2**32
+        self._memory = spare_memory.take(queue, nbytes, zeroed)
+        self._zeroed, self._unzeroed = self._memory.address, self._memory.address + zeroed
 
-    def config(self, plan: Plan, packing: Packing, shared: SharedLayout, own_bytes: int) -> bytes:
+    def config(
+        self,
+        plan: Plan,
+        allocations: list[range],
+        packing: Packing,
+        shared: SharedLayout,
+        own_bytes: int,
+    ) -> bytes:
         """Return the packed `Config`, which is the instrumented kernel's last parameter."""
         start, unzeroed = self._zeroed, self._unzeroed
         heads, granule = start + self._heads_offset, 1 << plan.granule_shifts[Space.GLOBAL]
         windows = [0] * 3 * layout.WINDOWS
-        for index, (addresses, page) in enumerate(self._budget.windows):
+        for index, (allocation, page) in enumerate(self._budget.windows):
+            addresses = allocations[allocation]
             first = addresses.start // granule * granule
             nbytes = -((first - addresses.stop) // granule) * granule
             cells = heads + page * layout.PAGE_CELLS * layout.HEAD_BYTES
@@ -85,6 +93,10 @@ class Workspace:
         """Free it for reuse. The kernel must have finished, and its results been read."""
         spare_memory.keep(self._queue, self._memory)
         self._spare.append((self._host, self.mirror))
+
+    def discard(self) -> None:
+        """Let go of a workspace whose launch has failed. The queue may still be clearing it."""
+        self._queue.hold_until_done(self._memory)
 
     def notes(self) -> set[Note]:
         return set(map(Note, self.mirror["notes"].nonzero()[0].tolist()))

@@ -299,10 +299,8 @@ class PreparedLaunch:
             def start_and_record(packed: Sequence[bytes]) -> Event:
                 if replacement or pollers:
                     start()
-                    event = backend.record(queue.stream)
-                else:
-                    event = self._start(packed)
-                queue.observe(observer.Action.RECORD, event=event)
+                    return queue.record_outside_graphs()
+                queue.observe(observer.Action.RECORD, event=(event := self._start(packed)))
                 return event
 
             try:

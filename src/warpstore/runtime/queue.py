@@ -323,6 +323,12 @@ class Queue:
             self.observe(Action.RECORD, event=event)
         return event
 
+    def record_outside_graphs(self) -> Event:
+        """Return what `record` does, for a caller that knows that nothing is being captured."""
+        event = self._backend.record(self.stream)
+        self.observe(Action.RECORD, event=event)
+        return event
+
     def record_all_streams(self) -> Event | None:
         """Return an event that follows all the device's work, or None during any capture."""
         return self._backend.record_all_streams()

@@ -16,6 +16,7 @@ class CoarseSites(NamedTuple):
 
     sites: Mapping[int, bool] = {}
     shift: int = 0
+    has_readers: bool = False  # whether a read is among those that are recorded
 
 
 def coarse_sites(
@@ -50,4 +51,5 @@ def coarse_sites(
     }
     if not copies <= chosen.keys() or len(sites) >= layout.COARSE_SITES:
         return CoarseSites()
-    return CoarseSites(chosen, size.bit_length() - 1)
+    has_readers = any(records and not sites[number].writes for number, records in chosen.items())
+    return CoarseSites(chosen, size.bit_length() - 1, has_readers)

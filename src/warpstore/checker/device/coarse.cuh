@@ -8,7 +8,7 @@
 //
 // Invariants
 // - `write` is the last coarse write. It subsumes the one before, or their race has been reported.
-// - `highest` and `lowest` are the readers with the extreme ranks since one barrier. Each is a
+// - The two readers are those with the extreme ranks since one barrier. Each is a
 //   maximum of keys, and all are emptied when the floor in the keys wraps around.
 // - A mark has the low bits of the floor at a granule's last fine access.
 // - An access first records itself, and then looks at the others' records. Shared memory performs
@@ -25,10 +25,18 @@ namespace checking {
 // A reader's key has, from the top, the low bits of the floor, a rank, and a site.
 constexpr u32 kKeyFloorShift = 21, kKeyRankShift = 11, kKeyRanks = 1023 << kKeyRankShift;
 
-struct alignas(16) CoarseCell {
+// In a kernel whose coarse reads need no record, a cell is only a write.
+struct alignas(8 << kCoarseReaders) CoarseCell {
   Entry write;
-  u32 highest, lowest;  // the rank in `lowest` is inverted
+
+  // The highest and the lowest reader follow it. The rank of the second is inverted.
+  __device__ __forceinline__ u32* readers() { return reinterpret_cast<u32*>(&write + 1); }
 };
+
+// Returns how many quads the cells and their marks take.
+__device__ __forceinline__ u32 coarse_quads(const Config& c) {
+  return c.coarse_cells / 16 * (sizeof(CoarseCell) + 1);
+}
 
 // Returns the coarse cells, which the marks follow: below the threads' state, or else in the arena.
 __device__ __forceinline__ CoarseCell* coarse_cells(const Config& c) {
@@ -51,7 +59,7 @@ __device__ __forceinline__ u32 key_of(u32 floor, u32 rank) {
 }
 
 __device__ __forceinline__ bool do_keys_wrap(u32 floor, u32 next_floor) {
-  return kCoarseCells && (floor ^ next_floor) >> 32 - kKeyFloorShift;
+  return kCoarseReaders && (floor ^ next_floor) >> 32 - kKeyFloorShift;
 }
 
 // Empties the readers, at a barrier. Any thread may have exited, so each of the others does it all.
@@ -59,7 +67,7 @@ __device__ __forceinline__ void clear_coarse_readers() {
   CoarseCell* cells = coarse_cells(config());
 #pragma unroll 4
   for (u32 index = 0; index < config().coarse_cells; ++index) {
-    cells[index].highest = cells[index].lowest = 0;
+    cells[index].readers()[0] = cells[index].readers()[1] = 0;
   }
   asm volatile("barrier.sync 0;" ::: "memory");
 }
@@ -73,9 +81,9 @@ __device__ __noinline__ inline void check_coarse_cell(Self self, u32 address, u3
   if (write && !me.follows(write, distance(write, me.self))) {
     suspect(self, write, me.entry(as_shared(tag)), place);
   }
-  if (!(tag & kWrites)) return;
-  CoarseCell& cell = coarse_cells(c)[coarse_index(address)];
-  u32 highest = load_volatile(&cell.highest), lowest = load_volatile(&cell.lowest) ^ kKeyRanks;
+  if (!kCoarseReaders || !(tag & kWrites)) return;
+  u32* readers = coarse_cells(c)[coarse_index(address)].readers();
+  u32 highest = load_volatile(readers), lowest = load_volatile(readers + 1) ^ kKeyRanks;
   u32 own = key_of(me.block_floor(), rank_of(me.self));
 #pragma unroll 1
   for (u32 which = 0; which < 1 + (highest != lowest); ++which) {
@@ -93,10 +101,10 @@ __device__ __forceinline__ Entry record_coarse(const Thread& me, u32 address, u3
                                                bool records) {
   CoarseCell& cell = coarse_cells(config())[coarse_index(address)];
   Entry replaced = tag & kWrites ? atomicExch(&cell.write, me.entry(tag)) : 0;
-  if (!(tag & kWrites) && records) {
+  if (kCoarseReaders && !(tag & kWrites) && records) {
     u32 key = key_of(me.block_floor(), rank_of(me.self)) | tag >> kSiteShift;
-    atomicMax(&cell.highest, key);
-    atomicMax(&cell.lowest, key ^ kKeyRanks);
+    atomicMax(cell.readers(), key);
+    atomicMax(cell.readers() + 1, key ^ kKeyRanks);
   }
   if (kCoarseInArena) cluster_fence();
   return tag & kWrites ? replaced : load_volatile(&cell.write);

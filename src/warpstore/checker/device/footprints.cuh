@@ -56,7 +56,7 @@ class Box {
         axis.stride = (u64(map[7] >> 4 * (dimension - 1) & 15) << 32 | map[2 + dimension]) << 4;
       }
       axis.step = (steps >> 3 * dimension & 7) + 1, axis.offset = 0;
-      axis.start = axis.restart = axis.last = copy.coordinates[dimension];
+      axis.position = axis.restart = axis.last = copy.coordinates[dimension];
       // A copy takes one slice of an interleaved tensor's channels.
       bool is_slice = interleave && dimension == rank - 2;
       if (!is_im2col && !is_slice) {
@@ -71,12 +71,6 @@ class Box {
         axis.last = 0x7ffffff0;
       }
     }
-    rewind();
-  }
-
-  __device__ __forceinline__ void rewind() {
-#pragma unroll 1
-    for (u32 index = 0; index < count_; ++index) axes_[index].position = axes_[index].start;
   }
 
   // Advances by a row. Returns the address of its bytes in the tensor, or zero if it has none.
@@ -111,11 +105,11 @@ class Box {
   }
 
  private:
-  // `position` goes from `start` by `step`, and past `last` back to `restart`.
+  // `position` goes up by `step`, and past `last` back to `restart`.
   struct Axis {
     long long stride;
     u32 last_inside;
-    int position, start, step, last, restart, offset;
+    int position, step, last, restart, offset;
   };
 
   u64 origin_;

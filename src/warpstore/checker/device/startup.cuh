@@ -52,7 +52,7 @@ __device__ __noinline__ inline void enter_arena() {
     own.scratch = arena().scratch + u64(own.slot) * arena().blocks * arena().scratch_bytes;
   }
   asm volatile("barrier.sync 0;" ::: "memory");
-  if (kCoarseInArena) clear_together(coarse_cells(config()), config().coarse_cells / 16 * 17);
+  if (kCoarseInArena) clear_together(coarse_cells(config()), coarse_quads(config()));
   if (kAsync) {
     clear_together(in_scratch<char>(own.rank, arena().counters_at), 2 * block_threads());
   }
@@ -81,8 +81,7 @@ __device__ __forceinline__ bool begin_thread(Self self, u32 first, bool is_symme
   for (u32 cell = rank; !kCellsInArena && cell < count; cell += block_threads()) {
     (&in_shared<Entry>(cells.heads))[cell] = 0;
   }
-  if (kCoarseCells && !kCoarseInArena)
-    clear_together(coarse_cells(params), params.coarse_cells / 16 * 17);
+  if (kCoarseCells && !kCoarseInArena) clear_together(coarse_cells(params), coarse_quads(params));
   Entry identity = block_number(params) << params.block_shift | u64(rank) << params.thread_shift;
   if (rank == 0) {
     block() = {

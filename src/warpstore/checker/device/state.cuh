@@ -23,8 +23,8 @@ namespace checking {
 // The hooks are compiled for each set of features that a kernel needs. See layout.Feature.
 constexpr bool kAsync = WS_FEATURES & 1, kPhases = WS_FEATURES & 2, kClusters = WS_FEATURES & 4;
 constexpr bool kCellsInArena = WS_FEATURES & 8, kThreadsInArena = WS_FEATURES & 16;
-constexpr bool kHasArena = WS_FEATURES & ~32, kCoarseCells = WS_FEATURES & 32;
-constexpr bool kCoarseInArena = WS_FEATURES & 64;
+constexpr bool kHasArena = WS_FEATURES & ~(32 | 128), kCoarseCells = WS_FEATURES & 32;
+constexpr bool kCoarseInArena = WS_FEATURES & 64, kCoarseReaders = WS_FEATURES & 128;
 
 // A shadow entry: one access in one word. From the top: time, block, thread, site, traits, and five
 // spare bits.

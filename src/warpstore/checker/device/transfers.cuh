@@ -9,59 +9,50 @@ namespace ws {
 namespace detail {
 namespace checking {
 
-// One thread checks a whole copy, and must not wait for each cell in turn. So it claims the cells
-// with atomics whose results it ignores, fetches them all, and then looks at what it got.
-enum Pass : u32 { kClaim, kFetch, kVerify };
-
-__device__ __forceinline__ Entry load_cached(const Entry* head) {
-  Entry entry;
-  asm volatile("ld.global.ca.u64 %0, [%1];" : "=l"(entry) : "l"(head) : "memory");
-  return entry;
-}
-
-// Verifies the cells of a copy, and checks those that it did not get.
-__device__ __noinline__ inline void verify_cells(Self self, u64 index, u64 granule, u32 count,
-                                                 Entry access) {
-  // Two reads in different clusters subsume a third.
-  constexpr u32 kCovered = 1 << kExtrasShift | kOtherBlock << kCoverShift;
+// Checks a cell of a copy that another access had claimed first.
+__device__ __noinline__ inline void check_claimed(Self self, u64 index, u64 granule, Entry access) {
   const Config& c = config();
-#pragma unroll 1
-  for (u64 end = index + count; index < end; ++index, ++granule) {
-    Entry head = load_cached(c.heads + index);
-    if (head == access || (head & (kClass | kSpare)) == (kCovered | (access & kClass))) continue;
-    Cell cell{c.heads + index, c.extras + 2 * index, granule << c.granule_shift[kGlobal]};
-    if (head) inspect_cell(self, cell, access, true, false);
-    record_in_cell(self, cell, access);
-  }
+  Cell cell{c.heads + index, c.extras + 2 * index, granule << c.granule_shift[kGlobal]};
+  inspect_cell(self, cell, access, true, false);
+  record_in_cell(self, cell, access);
 }
 
-// Makes one pass over `rows` runs of `count` cells, which lie `stride` cells apart.
+// Checks `rows` runs of `count` cells, which lie `stride` cells apart. One thread checks a whole
+// copy and must not wait for each cell in turn, so it claims a batch from each of two rows at once.
 __device__ __noinline__ inline void check_runs(Self self, u64 index, u64 granule, u32 count,
-                                               u32 rows, u64 stride, Entry access, Pass pass) {
+                                               u32 rows, u64 stride, Entry access) {
+  // Two reads in different clusters subsume a third.
+  constexpr u32 kCovered = 1 << kExtrasShift | kOtherBlock << kCoverShift, kRun = 8;
   Entry* heads = config().heads + index;
   __builtin_assume(__isGlobal(heads));
 #pragma unroll 1
-  for (; rows; --rows, heads += stride, index += stride, granule += stride) {
-    if (pass == kClaim) {
-#pragma unroll 8
-      for (u32 cell = 0; cell < count; ++cell) atomicCAS(heads + cell, 0, access);
-    } else if (pass == kFetch) {
+  for (u32 row = 0; row < rows; row += 2) {
 #pragma unroll 1
-      for (u32 cell = 0; cell < count + 3; cell += 4) {
-        asm volatile("prefetch.global.L1 [%0];" ::"l"(heads + min(cell, count - 1)));
+    for (u32 first = 0; first < count; first += kRun) {
+      auto offset = [&](u32 step) { return (row + step / kRun) * stride + first + step % kRun; };
+      Entry seen[2 * kRun];
+#pragma unroll
+      for (u32 step = 0; step < 2 * kRun; ++step) {
+        bool exists = row + step / kRun < rows && first + step % kRun < count;
+        seen[step] = exists ? atomicCAS(heads + offset(step), 0, access) : 0;
       }
-    } else {
-      bool is_claimed = true;
-#pragma unroll 8
-      for (u32 cell = 0; cell < count; ++cell) is_claimed &= load_cached(heads + cell) == access;
-      if (!is_claimed) verify_cells(self, index, granule, count, access);
+      u32 taken = 0;
+#pragma unroll
+      for (u32 step = 0; step < 2 * kRun; ++step) {
+        bool is_covered = (seen[step] & (kClass | kSpare)) == (kCovered | (access & kClass));
+        taken |= (seen[step] && seen[step] != access && !is_covered) << step;
+      }
+#pragma unroll 1
+      for (; taken; taken &= taken - 1) {
+        u64 at = offset(__ffs(taken) - 1);
+        check_claimed(self, index + at, granule + at, access);
+      }
     }
   }
 }
 
-// Makes one pass over rows of global memory. In a window, their cells are as regular as they are.
-__device__ __forceinline__ void check_rows(Self self, Rows rows, u32 bytes, Entry access,
-                                           Pass pass) {
+// Checks rows of global memory. In a window, their cells are as regular as they are.
+__device__ __forceinline__ void check_rows(Self self, Rows rows, u32 bytes, Entry access) {
   u32 shift = config().granule_shift[kGlobal];
   u64 first = rows.address & kWithinSpace, extent = (rows.count - 1) * rows.stride + bytes;
   bool is_regular = false;
@@ -80,7 +71,7 @@ __device__ __forceinline__ void check_rows(Self self, Rows rows, u32 bytes, Entr
       if (index == kNoCell) return;
       count =
           min(end - granule, is_regular ? ~0ull : (1u << kPageShift) - index % (1u << kPageShift));
-      check_runs(self, index, granule, count, together, rows.stride >> shift, access, pass);
+      check_runs(self, index, granule, count, together, rows.stride >> shift, access);
     }
   }
 }
@@ -90,15 +81,10 @@ __device__ __noinline__ inline void check_global_side(Self self, Box* box, u64 a
                                                       u32 tag) {
   Entry access = thread(self).entry(tag);
 #pragma unroll 1
-  for (u32 pass = kClaim; pass <= kVerify; ++pass) {
-    if (box) box->rewind();
-#pragma unroll 1
-    for (u32 left = box ? box->rows : 1; left;) {
-      Rows rows = box ? box->next_rows(left) : Rows{address, 0, 1};
-      if (rows.address) check_rows(self, rows, box ? box->inside : bytes, access, Pass(pass));
-      left -= rows.count;
-    }
-    if (pass == kClaim) fence();
+  for (u32 left = box ? box->rows : 1; left;) {
+    Rows rows = box ? box->next_rows(left) : Rows{address, 0, 1};
+    if (rows.address) check_rows(self, rows, box ? box->inside : bytes, access);
+    left -= rows.count;
   }
 }
 

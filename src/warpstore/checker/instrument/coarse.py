@@ -102,7 +102,7 @@ class CoarseChecks:
         return f"""
             bfe.u32 %ws_index, %ws_word, {shift}, {layout.BLOCK_PLACE_SHIFT - shift};
             min.u32 %ws_index, %ws_index, %ws_last_cell;
-            mad.wide.u32 %ws_cell, %ws_index, 16, %ws_cells;
+            mad.wide.u32 %ws_cell, %ws_index, {self._context.features.coarse_bytes}, %ws_cells;
         """
 
     def _locate_mark(self) -> str:
@@ -131,7 +131,7 @@ class CoarseChecks:
         text += "setp.ge.u32 %ws_slow, %ws_high, %ws_limit;"
         return (
             text
-            + writes
+            + (writes and self._plan.coarse.has_readers)
             * f"""
             {self._load}.u32 %ws_high, [%ws_cell+8]; or.b32 %ws_high, %ws_high, {_KEY_RANKS};
             setp.ge.or.u32 %ws_slow, %ws_high, %ws_key, %ws_slow;

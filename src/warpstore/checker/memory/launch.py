@@ -46,8 +46,8 @@ class GuardedLaunch:
         is_proven: Whether it needs none because every access is known to stay in bounds.
     """
 
-    def __init__(self, request: Request, suppress: tuple[Suppression, ...]) -> None:
-        self._request, self._suppress = request, suppress
+    def __init__(self, request: Request, queue: Queue, suppress: tuple[Suppression, ...]) -> None:
+        self._request, self._queue, self._suppress = request, queue, suppress
         self._bounds: dict[Root, Span] = {}
         self._shadows: dict[Root, tuple[shadows.Shadow, int]] = {}
         self._area: area.Area | None = None
@@ -55,10 +55,6 @@ class GuardedLaunch:
         self.plan: GuardPlan | None = None
         self.gaps: list[str] = []
         self.is_proven = False
-
-    @functools.cached_property
-    def _queue(self) -> Queue:
-        return self._request.kernel.runtime.queue(self._request.launch.stream)
 
     @property
     def pointers(self) -> Collection[Root]:
