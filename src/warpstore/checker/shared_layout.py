@@ -9,6 +9,8 @@ from warpstore.checker import layout
 from warpstore.checker.analysis.plan import Plan
 from warpstore.checker.layout import LINE_BYTES, Feature, Space
 
+_COARSE = Feature.COARSE_CELLS | Feature.COARSE_READERS | Feature.COARSE_IN_ARENA
+
 
 class SharedLayout(NamedTuple):
     features: Feature  # the plan's, and those that say where the state lies
@@ -28,7 +30,12 @@ def shared_layouts(plan: Plan, launch: Launch, backend: Backend) -> Iterator[Sha
     # The CPU device leaves gaps between variables.
     gap = 1536 if backend.is_emulated else 0
     extent = launch.shared + 128 + sum(each.nbytes + each.alignment + gap for each in variables)
-    return (each for each in _layouts(plan, launch, extent) if each.dynamic_bytes <= room)
+    # Cells with no readers cost little in the arena, and are not worth the room of a second block.
+    spare = backend.block_shared // 2 * (extent < backend.block_shared // 2)
+    for each in _layouts(plan, launch, extent):
+        has_only_writes = each.features & _COARSE == Feature.COARSE_CELLS
+        if each.dynamic_bytes <= room - spare * has_only_writes:
+            yield each
 
 
 def _layouts(plan: Plan, launch: Launch, extent: int) -> Iterator[SharedLayout]:
