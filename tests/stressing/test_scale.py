@@ -17,6 +17,7 @@ TINY = Workload(file_bytes=1 << 18, graph_scale=6, simulated_threads=256, keys=2
 
 
 @pytest.mark.parametrize("name", PARTS)
+@pytest.mark.slow
 def test_each_part_runs(dev, tmp_path, monkeypatch, name):
     monkeypatch.setattr(cpu_device, "_LAUNCHES", 1)
     rows = list(PARTS[name].measure(Plan(dev, TINY, 2, tmp_path)))
