@@ -83,7 +83,8 @@ def test_hot_rows_outlast_a_scan_of_cold_ones(dev, path):
             x[batch]
         x.stats(reset=True)
         assert same_bytes(x[hot], data[hot])
-        assert x.stats().misses <= 5
+        # Ageing is random, and costs up to a tenth of them. Rows that were read once lose 99.
+        assert x.stats().misses <= 20
 
 
 def test_two_tables_share_a_cache(dev, path):
