@@ -42,10 +42,6 @@ class Launch(NamedTuple):
     # The blocks of a cluster. With None, they are as many as the kernel declares, or one.
     cluster: Dim3 | None = None
 
-    def with_arguments(self, parameters: Sequence[bytes], pollers: Sequence[Poller]) -> "Launch":
-        """Return what `_replace` would, in a third of its time."""
-        return tuple.__new__(Launch, (*self[:2], parameters, *self[3:7], pollers, *self[8:]))
-
 
 class Memory(Protocol):
     """Bytes that kernels may address for as long as this object lives."""

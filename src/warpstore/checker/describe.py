@@ -12,7 +12,7 @@ from warpstore.checker.advice import advice_for
 from warpstore.checker.analysis.program import Program
 from warpstore.checker.analysis.sites import Role
 from warpstore.checker.findings import Access, Finding, lines_of
-from warpstore.checker.layout import Packing, Space, Strength
+from warpstore.checker.layout import Packing, Space, Strength, unravel
 from warpstore.checker.variants import cluster_of, spans_of
 from warpstore.checker.verdicts.judge import Verdict
 from warpstore.checker.verdicts.loops import Bools, Ints
@@ -111,7 +111,7 @@ class Describer:
         frame = program.origins.user_frame(node)
         block, thread = (
             self._block_index(int(entries.block[index])),
-            _unravel(rank, launch.block),
+            unravel(rank, launch.block),
         )
         return Access(
             frame.file, frame.line, frame.source, op, block, thread, program.origins.frames(node)
@@ -122,8 +122,8 @@ class Describer:
         sizes = cluster_of(launch, self._program)
         cluster, rank = divmod(number, 1 << self._packing.rank_bits)
         x, y, z = map(operator.floordiv, launch.grid, sizes)
-        starts = map(operator.mul, _unravel(cluster, (x, y, z)), sizes)
-        x, y, z = map(operator.add, starts, _unravel(rank, sizes))
+        starts = map(operator.mul, unravel(cluster, (x, y, z)), sizes)
+        x, y, z = map(operator.add, starts, unravel(rank, sizes))
         return x, y, z
 
     def _locate(self, place: int) -> tuple[str | None, int]:
@@ -150,7 +150,3 @@ class Describer:
             nbytes = variable.nbytes or self._request.launch.shared
             name = readable(variable.name).rpartition("::")[2]
             yield Span(address % (1 << layout.BLOCK_PLACE_SHIFT), nbytes, name)
-
-
-def _unravel(number: int, extent: Dim3) -> Dim3:
-    return number % extent[0], number // extent[0] % extent[1], number // extent[0] // extent[1]

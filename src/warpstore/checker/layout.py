@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from warpstore.backends.protocol import Dim3
+
 # The bits of a tag, and the low bits of a shadow entry. device/state.cuh explains them.
 MAY_EXIT_EARLY, CHECKED_IN_GLOBAL, CHECKED_IN_SHARED, CHECKED_IN_ARRAY = 1, 2, 4, 8
 MAY_BE_ON_ELEMENT, UNTRACKED_ATOMIC, SPARE = 16, CHECKED_IN_ARRAY, 31
@@ -145,6 +147,11 @@ HEADER_BYTES = PAIR_COUNTS_OFFSET + 8 * PAIRS + 4 * (8192 + 32768)
 
 def class_of(writes: bool, strength: Strength) -> int:
     return strength << 1 | writes
+
+
+def unravel(number: int, extent: Dim3) -> Dim3:
+    """Return the index of a thread or a block, from its number."""
+    return number % extent[0], number // extent[0] % extent[1], number // extent[0] // extent[1]
 
 
 def thread_shift_for(sites: int) -> int:

@@ -277,7 +277,7 @@ class PreparedLaunch:
             leases = bound.leases + self._views_among(bound)
             resources = {each: None for lease in leases for each in lease.resources}
             pollers = sorted({each for owner in resources for each in owner.begin_launch()})
-            launch = self._launch.with_arguments(bound.packed, pollers)
+            launch = self._launch._replace(parameters=bound.packed, pollers=pollers)
             request = bound.request(self._kernel, launch)
             if capture:
                 capture.holding += self._kernel, holding

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from warpstore.checker.analysis.classifier import sites_of
@@ -19,6 +19,8 @@ _CLONE_BUDGET = 40_000
 # Cooperative groups propagate one lane's acquire by a shuffle, which users cannot fix. So such a
 # shuffle is treated as a __syncwarp.
 _GROUP_SYNC = "cooperative_groups/details/sync.h"
+
+_REGISTER_LIMITS = ("maxnreg", "minnctapersm", "maxnctapersm")
 
 Rewriter = Callable[[tree.Statement], Iterable[tree.Statement]]
 
@@ -76,6 +78,21 @@ def rewritten(scope: tree.Scope, rewrite: Rewriter) -> tree.Scope:
     for each in scope.statements:
         statements += [rewritten(each, rewrite)] if isinstance(each, tree.Scope) else rewrite(each)
     return tree.Scope(tuple(statements))
+
+
+def with_register_limit(entry: tree.Function, registers: int) -> tree.Function:
+    """Return a kernel with this limit on a thread's registers, in place of any that it had."""
+    kept = [each for each in entry.directives if each.name not in _REGISTER_LIMITS]
+    return replace(entry, directives=(*kept, tree.Directive("maxnreg", (str(registers),))))
+
+
+def with_functions(module: tree.Module, changed: Mapping[str, tree.Function]) -> tree.Module:
+    """Return the module with these definitions in place of those of the same names."""
+    items = (
+        changed.get(each.name, each) if isinstance(each, tree.Function) and each.body else each
+        for each in module.items
+    )
+    return tree.Module(tuple(items))
 
 
 def _named_by_initializers(module: tree.Module) -> set[str]:

@@ -27,11 +27,7 @@ def is_plain_spin(flow: Flow, node: int) -> bool:
         instruction, known = flow.code[at], dict(facts)
         runs = _value(instruction.guard, known) if instruction.guard else 1
         following = [(at + 1, facts)] * (runs != 1)
-        is_retry = (instruction.mnemonic, instruction.operands[1:]) == (
-            wait.mnemonic,
-            wait.operands[1:],
-        )
-        if runs != 0 and not is_retry:
+        if runs != 0 and not _is_retry(instruction, wait):
             written = results(instruction)
             if (
                 instruction.opcode in _LEAVING
@@ -48,6 +44,10 @@ def is_plain_spin(flow: Flow, node: int) -> bool:
         if len(seen) > _MAX_STEPS:
             return False
     return True
+
+
+def _is_retry(instruction: tree.Instruction, wait: tree.Instruction) -> bool:
+    return instruction.mnemonic == wait.mnemonic and instruction.operands[1:] == wait.operands[1:]
 
 
 def _value(operand: tree.Operand, known: _Known) -> int | None:

@@ -9,6 +9,7 @@ from warpstore.checker.layout import Queue, Strength
 from warpstore.ptx import tree
 
 _CHUNK_BYTES, _TENSOR_MAP_BYTES = 16, 128
+_MAX_RANK = 5  # of a tensor
 _MATRIX_SHAPE = re.compile(r"m(\d+)n(\d+)k(\d+)")
 _ELEMENT_BITS = {**tree.TYPE_BITS, "tf32": 32, "s4": 4, "u4": 4, "b1": 1}
 
@@ -108,6 +109,31 @@ def product_sites(instruction: tree.Instruction) -> Iterator[Site]:
         yield replace(site, shape=Shape.OPERANDS, queue=Queue.PRODUCTS)
     elif "fence" not in instruction.modifiers:
         yield Site(Role.GROUP, instruction, queue=Queue.PRODUCTS)
+
+
+def tensor_operand(copy: tree.Instruction) -> tree.Address:
+    """Return a tensor copy's map, with its coordinates."""
+    return next(each for each in addresses_of(copy) if each.coordinates)
+
+
+def coordinates_of(copy: tree.Instruction) -> list[tree.Operand]:
+    """Return a tensor copy's coordinates, padded with zeros to the highest rank."""
+    (given,) = tensor_operand(copy).coordinates
+    items = given.items if isinstance(given, tree.Vector) else [given]
+    return [*items, *[tree.Integer(0)] * _MAX_RANK][:_MAX_RANK]
+
+
+def multicast_mask(copy: tree.Instruction) -> tree.Operand | None:
+    return _without_cache_hint(copy)[-1] if "multicast::cluster" in copy.modifiers else None
+
+
+def source_size(copy: tree.Instruction) -> tree.Operand | None:
+    """Return how many bytes a `cp.async` reads, or its predicate to read none, if it has either."""
+    return next(iter(_without_cache_hint(copy)[3:]), None)
+
+
+def _without_cache_hint(copy: tree.Instruction) -> tuple[tree.Operand, ...]:
+    return copy.operands[:-1] if "L2::cache_hint" in copy.modifiers else copy.operands
 
 
 def matrix_rows(site: Site) -> tuple[int, int, int]:

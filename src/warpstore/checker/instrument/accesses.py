@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from warpstore.checker import layout
 from warpstore.checker.analysis.sites import Role, Shape, Site, no_op_rule
-from warpstore.checker.analysis.transfers import matrix_rows
+from warpstore.checker.analysis.transfers import matrix_rows, source_size
 from warpstore.checker.instrument.coarse import CoarseChecks
 from warpstore.checker.instrument.snippets import CONFIG, Context, hook, render_operand
 from warpstore.checker.instrument.transfers import Transfers
@@ -131,14 +131,8 @@ class Accesses:
         """
 
     def _copy_source(self, site: Site, where: str, tag: int) -> str:
-        """Instrument the read of a `cp.async`.
-
-        Its optional fourth operand is the number of bytes to read, or a predicate to read none.
-        """
-        operands = site.instruction.operands[
-            3 : -1 if "L2::cache_hint" in site.instruction.modifiers else None
-        ]
-        count = render_operand(operands[0]) if operands else str(site.nbytes)
+        """Instrument the read of a `cp.async`."""
+        count = render_operand(source_size(site.instruction) or tree.Integer(site.nbytes))
         if (declared := self._context.declaration(count)) and declared.type == "pred":
             return f"@!{count} " + hook("global", where, site.nbytes, tag)
         return f"min.u32 %ws_word, {count}, {site.nbytes};" + hook("global", where, "%ws_word", tag)

@@ -6,7 +6,12 @@ from dataclasses import replace
 from typing import Protocol, Self
 
 from warpstore.checker import layout
-from warpstore.checker.analysis.normalization import Rewriter, rewritten
+from warpstore.checker.analysis.normalization import (
+    Rewriter,
+    rewritten,
+    with_functions,
+    with_register_limit,
+)
 from warpstore.checker.analysis.plan import Plan
 from warpstore.checker.analysis.program import Program
 from warpstore.checker.analysis.sites import Role, Site, callee_of
@@ -28,9 +33,6 @@ from warpstore.checker.instrument.transfers import Transfers
 from warpstore.checker.layout import Feature, Queue
 from warpstore.ptx import tree
 from warpstore.ptx.printer import render_instruction
-
-# These would limit the hooks' registers too.
-_REGISTER_LIMITS = ("maxnreg", "minnctapersm", "maxnctapersm")
 
 
 class Guards(Protocol):
@@ -77,19 +79,10 @@ def instrument(
             )
         start = statements(_prologue(context, has_copy), features)
         changed[function.name] = replace(function, body=tree.Scope((*start, *body.statements)))
-    entry = changed[program.entry]
+    entry = with_register_limit(changed[program.entry], registers)
     config = tree.Variable("param", "b8", CONFIG, shape=(layout.CONFIG.size,), align=8)
-    directives = [each for each in entry.directives if each.name not in _REGISTER_LIMITS]
-    changed[entry.name] = replace(
-        entry,
-        parameters=(*entry.parameters, config),
-        directives=(*directives, tree.Directive("maxnreg", (str(registers),))),
-    )
-    items = (
-        changed.get(each.name, each) if isinstance(each, tree.Function) and each.body else each
-        for each in program.module.items
-    )
-    module = tree.Module(tuple(items))
+    changed[entry.name] = replace(entry, parameters=(*entry.parameters, config))
+    module = with_functions(program.module, changed)
     return link(with_outlined_collectives(module) if for_gpu else module, features=features)
 
 

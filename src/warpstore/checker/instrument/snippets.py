@@ -67,10 +67,13 @@ class Context:
         return text + f"cvta.{space}.u64 %ws_address, %ws_address;" * convert
 
 
+def parse_snippet(text: str) -> tree.Scope:
+    return parse(f".version 9.0\n.func f() {{ {text} }}").definitions["f"].body or tree.Scope(())
+
+
 def statements(text: str, features: int = 0) -> list[tree.Statement]:
     """Parse a snippet, and inline the fast-path hooks that it calls."""
-    body = parse(f".version 9.0\n.func f() {{ {text} }}").definitions["f"].body
-    return list(rewritten(body, partial(_inline, features)).statements if body else ())
+    return list(rewritten(parse_snippet(text), partial(_inline, features)).statements)
 
 
 def _inline(features: int, statement: tree.Statement) -> list[tree.Statement]:

@@ -2,12 +2,11 @@
 
 from warpstore.checker.analysis.classifier import sites_of
 from warpstore.checker.analysis.sites import Role, Shape, Site
-from warpstore.checker.analysis.transfers import product_rows
+from warpstore.checker.analysis.transfers import coordinates_of, multicast_mask, product_rows
 from warpstore.checker.instrument.snippets import Context, hook, render_operand
 from warpstore.checker.layout import Feature, Queue
 from warpstore.ptx import tree
 
-_MAX_RANK = 5
 _RUN_LENGTH = 4  # of the products that one hook checks
 _LEAVING = ("ret", "exit", "trap", "call")
 
@@ -56,9 +55,8 @@ class Transfers:
         common = "%ws_target", "%ws_source", "%ws_barrier", "%ws_blocks", *tags.values()
         if sides[0].shape is Shape.BOX:
             text += _im2col_offsets(instruction)
-            return (
-                text + hook("tensor_copy", *common, *_coordinates(instruction), "%ws_value") + inner
-            )
+            coordinates = map(render_operand, coordinates_of(instruction))
+            return text + hook("tensor_copy", *common, *coordinates, "%ws_value") + inner
         is_bulk = sides[0].shape is Shape.BULK
         nbytes = render_operand(instruction.operands[2]) if is_bulk else sides[0].nbytes
         return text + hook("bulk_copy", *common, nbytes, int(is_bulk)) + inner
@@ -125,19 +123,11 @@ def _product_shape(site: Site) -> tuple[int, int, int]:
 
 def _blocks(site: Site) -> str:
     """Return PTX for the mask of a copy's target blocks. It is zero if the address tells."""
-    modifiers, operands = site.instruction.modifiers, site.instruction.operands
-    if "multicast::cluster" in modifiers:
-        mask = operands[-1 - ("L2::cache_hint" in modifiers)]
+    if mask := multicast_mask(site.instruction):
         return f"cvt.u32.u16 %ws_blocks, {render_operand(mask)};"
     if site.remote:
         return "mov.b32 %ws_blocks, 0;"
     return "mov.u32 %ws_blocks, %cluster_ctarank; shl.b32 %ws_blocks, 1, %ws_blocks;"
-
-
-def _coordinates(instruction: tree.Instruction) -> list[str]:
-    addresses = (each for each in instruction.operands if isinstance(each, tree.Address))
-    (given,) = next(each.coordinates for each in addresses if each.coordinates)
-    return [*_items(given), *"0" * _MAX_RANK][:_MAX_RANK]
 
 
 def _im2col_offsets(instruction: tree.Instruction) -> str:

@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from warpstore.backends.protocol import Dim3
 from warpstore.checker import findings
 from warpstore.checker.analysis.provenance import Root
 from warpstore.checker.findings import Finding, lines_of
-from warpstore.checker.layout import Strength
+from warpstore.checker.layout import Strength, unravel
 from warpstore.checker.memory import layout, regions
 from warpstore.checker.memory.accesses import Access
 from warpstore.checker.memory.area import Example
@@ -74,7 +73,7 @@ class Describer:
         op = "write" if site.writes else "read"
         op = "atomic" if site.strength >= Strength.BLOCK_ATOMIC else op
         frame = origins.user_frame(access.node)
-        who = _unravel(example.block, launch.grid), _unravel(example.thread, launch.block)
+        who = unravel(example.block, launch.grid), unravel(example.thread, launch.block)
         made = findings.Access(
             frame.file, frame.line, frame.source, op, *who, origins.frames(access.node)
         )
@@ -125,7 +124,3 @@ def _is_explained(read: Finding, races: Sequence[Finding]) -> bool:
         or (race.space == read.space and race.buffer in (None, read.buffer))
         for race in races
     )
-
-
-def _unravel(number: int, extent: Dim3) -> Dim3:
-    return number % extent[0], number // extent[0] % extent[1], number // extent[0] // extent[1]

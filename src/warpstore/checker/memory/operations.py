@@ -3,14 +3,19 @@
 from warpstore.checker.analysis.classifier import sites_of
 from warpstore.checker.analysis.dataflow import results
 from warpstore.checker.analysis.sites import Role, Shape, Site, type_of
-from warpstore.checker.analysis.transfers import matrix_rows
+from warpstore.checker.analysis.transfers import (
+    coordinates_of,
+    matrix_rows,
+    multicast_mask,
+    source_size,
+    tensor_operand,
+)
 from warpstore.checker.instrument.snippets import render_operand
 from warpstore.checker.layout import Queue
 from warpstore.checker.memory.accesses import Access, Accesses
 from warpstore.ptx import tree
 
 _VECTORS = ("v2", "v4", "v8")
-_MAX_RANK = 5  # of a tensor
 _MAX_CLUSTER = 16
 
 
@@ -21,20 +26,16 @@ def measure(access: Access, accesses: Accesses, nothing: str) -> str:
     """
     site, instruction = access.site, access.site.instruction
     if access.is_through_map:
-        (given,) = access.address.coordinates
-        coordinates = given.items if isinstance(given, tree.Vector) else [given]
-        listed = ", ".join([*map(render_operand, coordinates), *"0" * _MAX_RANK][:_MAX_RANK])
+        listed = ", ".join(map(render_operand, coordinates_of(instruction)))
         return f"""
             {_map(instruction)} call (%wg_address), __ws_guard_box_end, (%wg_wide, {listed});
             setp.eq.u64 %wg_test, %wg_address, 0; @%wg_test bra {nothing}; mov.u32 %wg_bytes, 1;
         """
     text = _size(site)
-    end = -1 if "L2::cache_hint" in instruction.modifiers else None
-    # A `cp.async` may say how many bytes to read, or have a predicate to read none.
-    if site.queue is Queue.COPIES and site.reads and (extra := instruction.operands[3:end]):
-        if accesses.is_predicate(access.node, extra[0]):
-            return f"{text} @{render_operand(extra[0])} bra {nothing};"
-        text += f"min.u32 %wg_bytes, %wg_bytes, {render_operand(extra[0])};"
+    if site.queue is Queue.COPIES and site.reads and (size := source_size(instruction)):
+        if accesses.is_predicate(access.node, size):
+            return f"{text} @{render_operand(size)} bra {nothing};"
+        text += f"min.u32 %wg_bytes, %wg_bytes, {render_operand(size)};"
     elif site.shape is not Shape.BULK:
         return text
     return f"{text} setp.eq.u32 %wg_test, %wg_bytes, 0; @%wg_test bra {nothing};"
@@ -78,19 +79,17 @@ def _size(site: Site) -> str:
 
 def _map(instruction: tree.Instruction) -> str:
     """Put the generic address of a tensor copy's map in %wg_wide."""
-    addresses = (each for each in instruction.operands if isinstance(each, tree.Address))
-    address = next(each for each in addresses if each.coordinates)
+    address = tensor_operand(instruction)
     return f"add.s64 %wg_wide, {address.base}, {address.offset};"
 
 
 def _complete(instruction: tree.Instruction, barrier: tree.Address) -> str:
     """Count %wg_bytes as arrived at an mbarrier, in each block that a copy was meant for."""
-    modifiers, complete = instruction.modifiers, "mbarrier.complete_tx.relaxed.cluster"
-    if "multicast::cluster" not in modifiers:
+    complete = "mbarrier.complete_tx.relaxed.cluster"
+    if not (mask := multicast_mask(instruction)):
         return f"{complete}.shared::cluster.b64 {render_operand(barrier)}, %wg_bytes;"
-    mask = render_operand(instruction.operands[-1 - ("L2::cache_hint" in modifiers)])
     return f"""
-        cvt.u32.u16 %wg_word, {mask}; mov.u32 %wg_offset, 0;
+        cvt.u32.u16 %wg_word, {render_operand(mask)}; mov.u32 %wg_offset, 0;
         cvt.u32.u32 %wg_shared, {barrier.base}; add.s32 %wg_shared, %wg_shared, {barrier.offset};
         $wg_next_block:
         bfe.u32 %wg_variable, %wg_word, %wg_offset, 1; setp.ne.u32 %wg_test, %wg_variable, 0;

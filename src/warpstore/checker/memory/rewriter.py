@@ -7,11 +7,16 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from warpstore.checker.analysis.normalization import Rewriter, rewritten
+from warpstore.checker.analysis.normalization import (
+    Rewriter,
+    rewritten,
+    with_functions,
+    with_register_limit,
+)
 from warpstore.checker.analysis.sites import Shape, callee_of
 from warpstore.checker.instrument.collectives import with_outlined_collectives
 from warpstore.checker.instrument.library import inlined, link
-from warpstore.checker.instrument.snippets import render_operand
+from warpstore.checker.instrument.snippets import parse_snippet, render_operand
 from warpstore.checker.memory import layout, operations
 from warpstore.checker.memory.accesses import BY_ROWS, Access
 from warpstore.checker.memory.layout import Event
@@ -26,14 +31,12 @@ from warpstore.checker.memory.snippets import (
 )
 from warpstore.checker.memory.taint import Taint
 from warpstore.ptx import tree
-from warpstore.ptx.parser import parse
 
 _SOURCE = Path(__file__).with_name("guards.cu")
 # What a guard needs in any function: its register, its type and its offset in the header.
 _PASSED = (("%wg_area", "b64", 0), ("%wg_table", "b64", 8), ("%wg_dynamic", "b32", 16))
 # A call would serialise the first, and could need more registers than the second leaves.
 _WITHOUT_CALLS = {"wgmma", "setmaxnreg"}
-_REGISTER_LIMITS = ("maxnreg", "minnctapersm", "maxnctapersm")
 _DYNAMIC_SIZE = tree.Name("%dynamic_smem_size")
 
 
@@ -68,15 +71,9 @@ class GuardRewriter:
             body = rewritten(function.body or tree.Scope(()), self.around(self._unchanged))
             changed[function.name] = replace(function, body=body)
         if registers:
-            entry = changed[self._program.entry]
-            kept = [each for each in entry.directives if each.name not in _REGISTER_LIMITS]
-            limit = tree.Directive("maxnreg", (str(registers),))
-            changed[entry.name] = replace(entry, directives=(*kept, limit))
-        items = (
-            changed.get(each.name, each) if isinstance(each, tree.Function) and each.body else each
-            for each in self._program.module.items
-        )
-        module = tree.Module(tuple(items))
+            entry = self._program.entry
+            changed[entry] = with_register_limit(changed[entry], registers)
+        module = with_functions(self._program.module, changed)
         # Only these guards call a hook in a correct kernel, which can leave a warp diverged.
         diverges = (self._plan.looks_up or self._plan.reads) and not self._inlines
         is_outlined = diverges and not self._is_emulated
@@ -228,8 +225,7 @@ class GuardRewriter:
         """
 
     def _parse(self, text: str) -> tuple[tree.Statement, ...]:
-        body = parse(f".version 9.0\n.func f() {{ {text} }}").definitions["f"].body
-        return rewritten(body or tree.Scope(()), self._inline).statements
+        return rewritten(parse_snippet(text), self._inline).statements
 
     def _inline(self, statement: tree.Statement) -> list[tree.Statement]:
         match statement:
